@@ -1,0 +1,97 @@
+//! The frames that the daemon sends.
+//!
+//! An answer is any number of [`Event::Message`] frames, then exactly one other frame.
+
+use crate::wire::{Field, Fields, frames, record, take};
+use crate::{Block, Encoding, Error, Handle, Headers, Payload, Ticket};
+
+frames! {
+    /// A frame from the daemon to a client.
+    pub enum Event<'a> {
+        /// Answers `Hello`. `identity` differs between daemons; `clock` is in nanoseconds.
+        1 => Welcome { version: u32, identity: u64, client: u64, budget: u64, clock: u64 },
+        /// Success, with a count or a number where the request has one.
+        2 => Done { value: u64 },
+        /// Failure. After a mark, `cursor` is what the consumer's next `Get` carries.
+        3 => Failed { code: &'a str, message: &'a str, cursor: Option<u32> },
+        /// A queue or topic that the client now holds.
+        4 => Opened { handle: Handle, name: Option<&'a str>, cursor: u32, subscription: bool },
+        /// One message.
+        5 => Message(delivery: Delivery<'a>),
+        /// Loans, or the one object of a `Hold`, that the client now holds.
+        6 => Blocks { blocks: Vec<Block> },
+        /// Answers `Read`.
+        7 => Data { bytes: &'a [u8] },
+        /// Answers a request for a report.
+        8 => Report { map: Rest<'a> },
+        /// Rings only: messages are on offer under the id `lane`. If `ahead`, more will follow.
+        9 => Offered { lane: u64, ahead: bool },
+        /// Rings only: no more messages will follow under this id.
+        10 => Closed {},
+        /// Rings only: every ticket before `end` is good for one put of at most `size` bytes.
+        11 => Credit { queue: Handle, end: Ticket, size: u64 },
+        /// Rings only: a block loaned ahead, to whoever takes the ticket.
+        12 => Spare { block: Block, ticket: Ticket },
+    }
+}
+
+impl<'a> Event<'a> {
+    /// Reads a frame's id and event. Fields that a later version added are ignored.
+    #[inline]
+    pub fn decode(mut frame: &'a [u8]) -> Result<(u64, Self), Error> {
+        let mut fields = Fields::open(&mut frame)?;
+        let opcode = fields.next("opcode")?;
+        let id = fields.next("id")?;
+        Ok((id, Self::read_fields(opcode, &mut fields)?))
+    }
+
+    /// The frame that reports `error`.
+    pub fn failure(error: &'a Error) -> Self {
+        Self::Failed { code: error.kind().code(), message: error.message(), cursor: None }
+    }
+
+    /// The frame that carries a report, which [`write_map`](crate::wire::write_map) encoded.
+    pub fn report(map: &'a [u8]) -> Self {
+        Self::Report { map: Rest(map) }
+    }
+}
+
+record! {
+    /// A message on its way out. The client comes to hold its block and its `refs`.
+    pub struct Delivery<'a> {
+        /// The bytes, or where they are.
+        pub payload: Payload<'a>,
+        /// Rings only: the message is a mere offer until this ticket is taken.
+        pub ticket: Option<Ticket>,
+        /// The number by which to acknowledge a claim, else 0.
+        pub claim: u64,
+        /// How to read the payload.
+        pub encoding: Encoding,
+        /// Rings only: whether taking the ticket is to be reported with `Took`.
+        pub report: bool,
+        /// Whether others may read the block, so that it must not be written.
+        pub shared: bool,
+        /// How many earlier attempts failed.
+        pub failures: u32,
+        /// Text that travels beside the payload.
+        pub headers: Headers<'a>,
+        /// The handles that the message contains.
+        pub refs: Vec<Handle>,
+        /// The priority that it was put with.
+        pub priority: i64,
+    }
+}
+
+/// An encoded value that fills the rest of its frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Rest<'a>(pub &'a [u8]);
+
+impl<'a> Field<'a> for Rest<'a> {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.0);
+    }
+
+    fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
+        take(input, input.len()).map(Self)
+    }
+}

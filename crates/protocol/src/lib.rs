@@ -1,0 +1,30 @@
+//! What the daemon and its client have in common: frames, limits and the shared-memory rings.
+//!
+//! The bytes on the socket are stable, and `docs/protocol.md` describes them. This crate's Rust
+//! items are not, except for those that `brokerd-client` re-exports.
+
+pub mod address;
+mod error;
+mod event;
+mod headers;
+pub mod limits;
+mod payload;
+pub mod reports;
+mod request;
+mod settings;
+pub mod shared;
+pub mod wire;
+
+pub use error::{Error, ErrorKind};
+pub use event::{Delivery, Event};
+pub use headers::Headers;
+pub use payload::{Block, Encoding, Handle, Payload};
+pub use request::{Get, Hello, Post, Request, Until};
+pub use settings::{Order, Settings, WhenFull};
+pub use shared::ticket::Ticket;
+
+/// The newest version of the socket protocol.
+pub const VERSION: u32 = 1;
+
+/// The namespace of a client that names none.
+pub const DEFAULT_NAMESPACE: &str = "default";

@@ -1,0 +1,149 @@
+//! What the daemon tells about itself. Reports travel as maps, and later versions add keys.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Handle, Order, WhenFull};
+
+macro_rules! reports {
+    ($($report:item)*) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default)]
+        #[non_exhaustive]
+        $report
+    )*};
+}
+
+reports! {
+    /// The daemon and one namespace at a glance.
+    pub struct Status {
+        /// The daemon's version.
+        pub version: String,
+        /// The process that runs the loop.
+        pub pid: u32,
+        /// How long it has run, in microseconds.
+        pub uptime_us: u64,
+        /// Connected clients, the one that asks included.
+        pub clients: u64,
+        /// Named and anonymous queues, and topics.
+        pub queues: u64,
+        /// Blocks that are loaned, stored or carried by a message.
+        pub objects: u64,
+        /// The memory.
+        pub arena: ArenaInfo,
+    }
+
+    /// How an arena's budget is used.
+    pub struct ArenaInfo {
+        /// The bound on `used_bytes`.
+        pub budget_bytes: u64,
+        /// Payloads that someone holds, without bookkeeping or unused loans ahead.
+        pub live_bytes: u64,
+        /// Everything that counts against the budget.
+        pub used_bytes: u64,
+        /// The arena's pages that are in memory, as the kernel counts them.
+        pub resident_bytes: u64,
+        /// Requests that wait for memory.
+        pub waiting: u64,
+    }
+
+    /// A queue or topic: its settings, its backlog and what has passed through it.
+    pub struct QueueInfo {
+        /// Its handle.
+        pub handle: Handle,
+        /// Its name, unless it is anonymous.
+        pub name: Option<String>,
+        /// `queue`, `topic` or `subscription`.
+        pub kind: String,
+        /// For a subscription: its topic.
+        pub topic: Option<String>,
+        /// For a subscription: its group.
+        pub group: Option<String>,
+        /// Messages that wait for a consumer.
+        pub ready: u64,
+        /// Messages that wait for their time.
+        pub delayed: u64,
+        /// Messages that are claimed.
+        pub in_flight: u64,
+        /// The payload bytes of the ready and delayed messages.
+        pub bytes: u64,
+        /// How long the message that is next to go has waited, in microseconds.
+        pub oldest_age_us: Option<u64>,
+        /// Consumers that are blocked on it.
+        pub waiting_consumers: u64,
+        /// Producers that are blocked on it.
+        pub waiting_producers: u64,
+        /// Registered producers that have not finished.
+        pub producers: u64,
+        /// For a topic: its subscriptions.
+        pub subscribers: u64,
+        /// Whether it refuses puts.
+        pub shut_down: bool,
+        /// Its bound in messages.
+        pub max_items: Option<u64>,
+        /// Its bound in payload bytes.
+        pub max_bytes: Option<u64>,
+        /// Its order.
+        pub order: Order,
+        /// What a put does when it is full.
+        pub when_full: WhenFull,
+        /// How often a message may be claimed. Dead letters have no limit.
+        pub max_attempts: Option<u32>,
+        /// How many messages a shuffle keeps back.
+        pub min_after_dequeue: u64,
+        /// The default time to live, in microseconds.
+        pub ttl_us: Option<u64>,
+        /// What has happened since it was created.
+        pub totals: Totals,
+    }
+
+    /// Counts of messages, which only grow.
+    pub struct Totals {
+        /// Accepted.
+        pub put: u64,
+        /// Taken by `get`, or acknowledged.
+        pub done: u64,
+        /// Queued again after a failed attempt.
+        pub retried: u64,
+        /// Moved to the dead letters.
+        pub dead_lettered: u64,
+        /// Outlived their time to live.
+        pub expired: u64,
+        /// Dropped for want of room, or purged.
+        pub dropped: u64,
+    }
+
+    /// A client, and what it holds.
+    pub struct ClientInfo {
+        /// Its number.
+        pub id: u64,
+        /// What it calls itself.
+        pub name: String,
+        /// Its process, or 0 if that is hidden from the daemon.
+        pub pid: u32,
+        /// Its user.
+        pub uid: u32,
+        /// `rings` or `socket`; or `gone` while its last views keep its blocks.
+        pub transport: String,
+        /// How long ago it connected, in microseconds.
+        pub age_us: u64,
+        /// Messages that it has claimed.
+        pub claims: u64,
+        /// Its requests that wait.
+        pub waiting: u64,
+        /// The objects and loans that it holds.
+        pub held_objects: u64,
+        /// Their bytes.
+        pub held_bytes: u64,
+        /// How long it has held the oldest of them, in microseconds.
+        pub oldest_hold_us: Option<u64>,
+    }
+}
+
+/// Part of a listing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Page<T> {
+    /// The rows of this part.
+    pub rows: Vec<T>,
+    /// Where the next part starts, if there is one.
+    pub next: Option<u64>,
+}

@@ -1,0 +1,217 @@
+//! The frames that a client sends.
+//!
+//! A request's id comes back on every event that answers it. Id 0 asks for no answer. A timeout of
+//! `None` waits for ever.
+
+use std::time::Duration;
+
+use crate::wire::{Field, Fields, expected, frames, record};
+use crate::{Encoding, Error, Handle, Headers, Payload, Settings, Ticket};
+
+frames! {
+    /// A frame from a client to the daemon.
+    pub enum Request<'a> {
+        /// The first frame of a connection.
+        1 => Hello(hello: Hello<'a>),
+        /// Opens a queue, and creates it unless `existing`. Without a name it is anonymous.
+        2 => Open { name: Option<&'a str>, settings: Box<Settings>, existing: bool },
+        /// Puts a message on a queue or topic. With a `ticket` of credit, success is not answered.
+        3 => Put { queue: Handle, post: Post<'a>, timeout: Option<Duration>, ticket: Option<Ticket> },
+        /// Puts messages with no others between them, and answers how many went in.
+        4 => PutMany { queue: Handle, posts: Vec<Post<'a>>, timeout: Option<Duration> },
+        /// Gets or claims messages.
+        5 => Get(get: Get),
+        /// Finishes a claim. With `as_get` it counts as a `get`, which awaits a `TaskDone`.
+        6 => Ack { claim: u64, as_get: bool },
+        /// Gives up a claim as a failed attempt.
+        7 => Retry { claim: u64, delay: Duration, reason: &'a str },
+        /// Moves a claimed message to the dead letters.
+        8 => Reject { claim: u64, reason: &'a str },
+        /// Returns a claimed message to its old place, as no attempt.
+        9 => ReleaseClaim { claim: u64 },
+        /// Sets a claim's deadline, counted from now.
+        10 => Extend { claim: u64, deadline: Duration },
+        /// Borrows one block for each size, all or none. `queue` says what they are for.
+        11 => Loan { sizes: Vec<u64>, queue: Option<Handle>, timeout: Option<Duration> },
+        /// Turns a loan into an object of `len` bytes that anyone may hold.
+        12 => Seal { handle: Handle, len: u64 },
+        /// Adds a hold on a sealed object, a queue or a topic.
+        13 => Hold { handle: Handle },
+        /// Gives up one hold.
+        14 => Release { handle: Handle },
+        /// Writes into a loan, for a client that does not map the arena.
+        15 => Write { handle: Handle, offset: u64, bytes: &'a [u8] },
+        /// Reads from a held object, for a client that does not map the arena.
+        16 => Read { handle: Handle, offset: u64, len: u64 },
+        /// Ends a request that waits, or takes back what it was offered.
+        17 => Cancel { request: u64 },
+        /// Asks how many messages wait in a queue.
+        18 => Size { queue: Handle },
+        /// Waits until nothing is queued or claimed; with `tasks`, also for each `TaskDone`.
+        19 => Join { queue: Handle, timeout: Option<Duration>, tasks: bool },
+        /// Reports the work on one message from a `get` as done.
+        20 => TaskDone { queue: Handle },
+        /// Refuses further puts. With `immediate` it also frees the backlog.
+        21 => Shutdown { queue: Handle, immediate: bool },
+        /// Drops the messages that wait, and answers how many.
+        22 => Purge { queue: Handle },
+        /// Shuts a queue down at once and frees its name.
+        23 => Delete { queue: Handle },
+        /// Shows the next `count` messages, which stay queued.
+        24 => Peek { queue: Handle, count: u32 },
+        /// Opens a queue's dead letters.
+        25 => DeadLetters { queue: Handle },
+        /// Moves `count` dead letters, or all, back to `queue`, and answers how many.
+        26 => Requeue { queue: Handle, count: Option<u64> },
+        /// Registers a producer, and answers its number.
+        27 => Register { queue: Handle },
+        /// Ends a producer's work: cleanly, or with the reason for its `failure`.
+        28 => Finish { producer: u64, failure: Option<&'a str> },
+        /// Ends an epoch. A `producer` waits until every registered producer has done so.
+        29 => EndEpoch { queue: Handle, producer: Option<u64>, timeout: Option<Duration> },
+        /// Opens a topic.
+        30 => Topic { name: &'a str },
+        /// Opens a queue that receives what is put on `topic`. A `group` shares one.
+        31 => Subscribe { topic: Handle, group: Option<&'a str>, settings: Box<Settings> },
+        /// Asks for a [`Status`](crate::reports::Status).
+        32 => Status {},
+        /// Asks for a [`QueueInfo`](crate::reports::QueueInfo).
+        33 => Describe { queue: Handle },
+        /// Asks for a [`Page`](crate::reports::Page) of queues.
+        34 => ListQueues { from: u64 },
+        /// Asks for a [`Page`](crate::reports::Page) of clients.
+        35 => ListClients { from: u64 },
+        /// Copies the holds of another connection of this process, for a child about to be forked.
+        36 => Pin { client: u64 },
+        /// Rings only: says that tickets for the messages of request `lane` were taken.
+        37 => Took { lane: u64 },
+    }
+}
+
+impl<'a> Request<'a> {
+    /// Reads a frame's id and request. The id is 0 if the frame is broken before it.
+    #[inline]
+    pub fn decode(mut frame: &'a [u8]) -> (u64, Result<Self, Error>) {
+        let mut id = 0;
+        let mut read = || {
+            let mut fields = Fields::open(&mut frame)?;
+            let opcode = fields.next("opcode")?;
+            id = fields.next("id")?;
+            let request = Self::read_fields(opcode, &mut fields)?;
+            fields.close()?;
+            if frame.is_empty() { Ok(request) } else { Err(expected("the end of the frame")) }
+        };
+        let request = read();
+        (id, request)
+    }
+}
+
+record! {
+    /// Who a client is and what it can do.
+    pub struct Hello<'a> {
+        /// The newest protocol version that the client speaks.
+        pub version: u32,
+        /// The namespace to join.
+        pub namespace: Option<&'a str>,
+        /// What listings call the client.
+        pub name: &'a str,
+        /// Whether to pass the arena's descriptor.
+        pub map: bool,
+        /// The ring layout that the client knows, or 0 to stay on the socket.
+        pub ring_version: u32,
+    }
+}
+
+record! {
+    /// A message on its way in.
+    pub struct Post<'a> {
+        /// The bytes, a loan, or a sealed object that the client holds.
+        pub payload: Payload<'a>,
+        /// How to read the payload.
+        pub encoding: Encoding,
+        /// Text that travels beside the payload.
+        pub headers: Headers<'a>,
+        /// Handles that the message keeps alive, and that its consumer comes to hold.
+        pub refs: Vec<Handle>,
+        /// The place in a priority queue, smallest first.
+        pub priority: i64,
+        /// How long the message stays hidden.
+        pub delay: Duration,
+        /// How long it may then wait.
+        pub ttl: Option<Duration>,
+        /// Whether the client keeps its hold on a loan, which the put otherwise takes over.
+        pub keep: bool,
+    }
+}
+
+impl Post<'_> {
+    /// The bytes that travel in the frame and so live outside the arena.
+    #[inline]
+    pub fn weight(&self) -> usize {
+        let inline = match self.payload {
+            Payload::Bytes(bytes) => bytes.len(),
+            Payload::Block(_) => 0,
+        };
+        inline + self.headers.encoded().len() + self.refs.len() * Self::REF_WEIGHT
+    }
+
+    /// The most that one contained handle adds to a frame.
+    pub const REF_WEIGHT: usize = 9;
+
+    /// The length of the payload.
+    #[inline]
+    pub fn size(&self) -> u64 {
+        match self.payload {
+            Payload::Bytes(bytes) => bytes.len() as u64,
+            Payload::Block(block) => block.len,
+        }
+    }
+}
+
+record! {
+    /// What a consumer asks for.
+    #[derive(Copy)]
+    pub struct Get {
+        /// Where from.
+        pub queue: Handle,
+        /// How long to wait.
+        pub timeout: Option<Duration>,
+        /// Whether the messages come back unless they are acknowledged.
+        pub claim: bool,
+        /// The most messages to deliver. One by default.
+        pub count: Option<u32>,
+        /// When a batch is complete.
+        pub until: Until,
+        /// For [`Until::Linger`]: how long the oldest message may wait for others.
+        pub linger: Duration,
+        /// How long each claim may last.
+        pub deadline: Option<Duration>,
+        /// How many of the queue's marks this consumer has passed. `None` ignores marks.
+        pub cursor: Option<u32>,
+    }
+}
+
+/// When a batch is complete.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Until {
+    /// With its first message.
+    #[default]
+    Any,
+    /// When it is full, or when its oldest message has lingered.
+    Linger,
+    /// When it is full, or no more can come.
+    FullOrEnd,
+    /// Only when it is full.
+    Full,
+}
+
+impl Field<'_> for Until {
+    fn write(&self, out: &mut Vec<u8>) {
+        (*self as u8).write(out);
+    }
+
+    fn read(input: &mut &[u8]) -> Result<Self, Error> {
+        let all = [Self::Any, Self::Linger, Self::FullOrEnd, Self::Full];
+        all.get(usize::from(u8::read(input)?)).copied().ok_or_else(|| expected("0, 1, 2 or 3"))
+    }
+}

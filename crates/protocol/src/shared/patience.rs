@@ -1,0 +1,71 @@
+//! Waiting actively, but only while that pays.
+//!
+//! Sleeping and being woken costs tens of microseconds, so a waiter first yields the processor a
+//! few times. That is waste when nothing comes, and harm when the processors are busy: a yield then
+//! gives away a whole time slice, where a sleeper would be woken at once.
+
+use std::thread;
+
+use super::now;
+
+/// How long to yield before sleeping, in nanoseconds: about the cost of a sleep and a wake-up.
+const SPIN: u64 = 50_000;
+
+/// A yield that takes this long ran somebody's computation, not a peer's turn.
+const CONTENDED_YIELD: u64 = 1_000_000;
+
+/// How long to keep from yielding after that, at first and at most.
+const MIN_REST: u64 = 2_000_000;
+const MAX_REST: u64 = 500_000_000;
+
+/// After `n` spins in vain in a row, the next `2^n - 1` waits sleep at once.
+const MAX_MISSES: u32 = 6;
+
+/// What one waiter has learned about whether active waiting pays.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Patience {
+    misses: u32,
+    waits_to_skip: u32,
+    rest: u64,
+    resting_until: u64,
+}
+
+impl Patience {
+    /// Yields until `ready`, for a short while or not at all. False means: go to sleep.
+    pub fn spin(&mut self, mut ready: impl FnMut() -> bool) -> bool {
+        let start = now();
+        if start < self.resting_until {
+            return false;
+        }
+        if self.waits_to_skip > 0 {
+            self.waits_to_skip -= 1;
+            return false;
+        }
+        let mut before = start;
+        loop {
+            thread::yield_now();
+            let (after, found) = (now(), ready());
+            if after - before > CONTENDED_YIELD {
+                self.rest_from(before, after);
+                return found;
+            }
+            if found {
+                self.misses = 0;
+                return true;
+            }
+            if after - start > SPIN {
+                self.waits_to_skip = (1 << self.misses) - 1;
+                self.misses = (self.misses + 1).min(MAX_MISSES);
+                return false;
+            }
+            before = after;
+        }
+    }
+
+    /// Rests longer each time that contention returns soon after the last rest.
+    fn rest_from(&mut self, before: u64, after: u64) {
+        let soon = before < self.resting_until + self.rest;
+        self.rest = if soon { (self.rest * 4).min(MAX_REST) } else { MIN_REST };
+        self.resting_until = after + self.rest;
+    }
+}

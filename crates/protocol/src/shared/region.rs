@@ -1,0 +1,127 @@
+//! The memory that holds one client's rings and words.
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{
+    MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, fstat, ftruncate, memfd_create,
+};
+
+use super::ring::{Cursor, Ring};
+use super::ticket::{Ticket, Word};
+use crate::limits::{RING_BYTES, WORDS};
+
+const _: () = assert!(WORDS == Ticket::WORDS);
+
+/// Creates a memory file that only its owner can reopen and nobody can resize, so that no
+/// mapping of it can raise SIGBUS.
+pub fn sealed_memory(name: &str, len: u64) -> io::Result<OwnedFd> {
+    let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    ftruncate(&file, len)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// One direction's ring.
+#[repr(C)]
+pub struct SharedRing {
+    tail: Cursor,
+    head: Cursor,
+    bytes: UnsafeCell<[u8; RING_BYTES]>,
+}
+
+impl SharedRing {
+    #[inline]
+    fn span(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(at <= RING_BYTES && len <= RING_BYTES - at);
+        self.bytes.get().cast::<u8>().wrapping_add(at)
+    }
+}
+
+impl Ring for SharedRing {
+    const CAPACITY: usize = RING_BYTES;
+
+    #[inline]
+    fn tail(&self) -> &Cursor {
+        &self.tail
+    }
+
+    #[inline]
+    fn head(&self) -> &Cursor {
+        &self.head
+    }
+
+    #[inline]
+    fn store(&self, at: usize, bytes: &[u8]) {
+        // SAFETY: `span` checked the bounds, and no reference to the ring's bytes ever exists.
+        unsafe { self.span(at, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    #[inline]
+    fn load(&self, at: usize, len: usize, out: &mut Vec<u8>) {
+        out.reserve(len);
+        // SAFETY: `span` checked the source and `reserve` made room for the copy, which initializes
+        // it. A peer that writes meanwhile garbles the copy, but any bytes are valid `u8`s.
+        unsafe {
+            self.span(at, len).copy_to_nonoverlapping(out.as_mut_ptr().add(out.len()), len);
+            out.set_len(out.len() + len);
+        }
+    }
+}
+
+#[repr(C)]
+struct Layout {
+    requests: SharedRing,
+    events: SharedRing,
+    words: [Word; WORDS],
+}
+
+/// A mapping of one client's rings and words.
+pub struct Region(MmapRaw);
+
+impl Region {
+    /// Creates a region, and the descriptor to pass to the client.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let file = sealed_memory("brokerd-rings", size_of::<Layout>() as u64)?;
+        Ok((Self::map(&file)?, file))
+    }
+
+    /// Maps a region that the daemon created.
+    pub fn map(file: &OwnedFd) -> io::Result<Self> {
+        if fstat(file.as_fd())?.st_size as usize != size_of::<Layout>() {
+            return Err(io::Error::other("the rings have the wrong size"));
+        }
+        let map = MmapOptions::new().len(size_of::<Layout>()).map_raw(file)?;
+        map.advise(memmap2::Advice::DontDump)?;
+        Ok(Self(map))
+    }
+
+    #[inline]
+    fn layout(&self) -> &Layout {
+        // SAFETY: the mapping is page aligned, as large as `Layout` and lives as long as `self`.
+        // `Layout` holds only atomic integers and cells of bytes, which the peer may set to anything.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    /// The ring from the client to the daemon.
+    #[inline]
+    pub fn requests(&self) -> &SharedRing {
+        &self.layout().requests
+    }
+
+    /// The ring from the daemon to the client.
+    #[inline]
+    pub fn events(&self) -> &SharedRing {
+        &self.layout().events
+    }
+
+    /// The word with this index.
+    #[inline]
+    pub fn word(&self, index: usize) -> &Word {
+        &self.layout().words[index % WORDS]
+    }
+}

@@ -1,0 +1,151 @@
+//! A pipe of bytes from one writer to one reader, neither of which trusts the other.
+//!
+//! Each side keeps its own position in private memory and only publishes a copy. It reads the
+//! other's position once, checks it, and uses the checked value.
+
+use super::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+/// The peer published a position that it cannot have reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+/// One side's position, and whether the other side sleeps until it moves.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Cursor {
+    position: AtomicU64,
+    awaited: AtomicU32,
+}
+
+impl Cursor {
+    /// Moves the cursor, and says whether the other side must be woken.
+    #[inline]
+    fn publish(&self, position: u64) -> bool {
+        self.position.store(position, Ordering::Release);
+        // Pairs with the fence in `await_move`: they see the position, or we see their flag.
+        fence(Ordering::SeqCst);
+        self.awaited.load(Ordering::Relaxed) != 0 && self.awaited.swap(0, Ordering::Relaxed) != 0
+    }
+
+    /// Asks to be woken when the cursor leaves `seen`, and says whether it is safe to sleep.
+    fn await_move(&self, seen: u64) -> bool {
+        self.awaited.store(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        self.position() == seen
+    }
+
+    #[inline]
+    fn position(&self) -> u64 {
+        self.position.load(Ordering::Acquire)
+    }
+}
+
+/// The shared part of a ring.
+pub trait Ring {
+    /// How many bytes it holds.
+    const CAPACITY: usize;
+
+    /// How far the writer has written.
+    fn tail(&self) -> &Cursor;
+    /// How far the reader has read.
+    fn head(&self) -> &Cursor;
+    /// Stores `bytes` from index `at`, without wrapping.
+    fn store(&self, at: usize, bytes: &[u8]);
+    /// Appends `len` bytes from index `at` to `out`, without wrapping.
+    fn load(&self, at: usize, len: usize, out: &mut Vec<u8>);
+}
+
+/// What a write or a read achieved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Moved {
+    /// How many bytes went in or came out.
+    pub len: usize,
+    /// Whether the peer sleeps, and must now be woken.
+    pub wake_peer: bool,
+}
+
+/// The writer's private half of a ring.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Writer {
+    tail: u64,
+    /// The reader's position when we last looked. Looking costs a cache miss.
+    head: u64,
+}
+
+impl Writer {
+    /// Writes as much of `bytes` as fits.
+    #[inline]
+    pub fn write<R: Ring>(&mut self, ring: &R, bytes: &[u8]) -> Result<Moved, Corrupt> {
+        if self.room::<R>() < bytes.len() {
+            let head = ring.head().position();
+            if head < self.head || head > self.tail {
+                return Err(Corrupt);
+            }
+            self.head = head;
+        }
+        let len = bytes.len().min(self.room::<R>());
+        if len == 0 {
+            return Ok(Moved::default());
+        }
+        let at = self.tail as usize % R::CAPACITY;
+        let (first, wrapped) = bytes[..len].split_at(len.min(R::CAPACITY - at));
+        ring.store(at, first);
+        if !wrapped.is_empty() {
+            ring.store(0, wrapped);
+        }
+        self.tail += len as u64;
+        Ok(Moved { len, wake_peer: ring.tail().publish(self.tail) })
+    }
+
+    /// After a short write: asks to be woken when there is room. False if there may be already.
+    pub fn await_room(&self, ring: &impl Ring) -> bool {
+        ring.head().await_move(self.head)
+    }
+
+    #[inline]
+    fn room<R: Ring>(&self) -> usize {
+        R::CAPACITY - (self.tail - self.head) as usize
+    }
+}
+
+/// The reader's private half of a ring. A copy can watch for bytes while the original is locked.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reader {
+    head: u64,
+}
+
+impl Reader {
+    /// Appends everything that has been written to `out`, where the writer cannot change it.
+    #[inline]
+    pub fn read<R: Ring>(&mut self, ring: &R, out: &mut Vec<u8>) -> Result<Moved, Corrupt> {
+        let len = ring.tail().position().wrapping_sub(self.head);
+        if len == 0 {
+            return Ok(Moved::default());
+        }
+        if len > R::CAPACITY as u64 {
+            return Err(Corrupt);
+        }
+        let (at, len) = (self.head as usize % R::CAPACITY, len as usize);
+        let first = len.min(R::CAPACITY - at);
+        ring.load(at, first, out);
+        ring.load(0, len - first, out);
+        self.head += len as u64;
+        Ok(Moved { len, wake_peer: ring.head().publish(self.head) })
+    }
+
+    /// Whether anything has been written since the last read.
+    #[inline]
+    pub fn has_bytes(&self, ring: &impl Ring) -> bool {
+        ring.tail().position() != self.head
+    }
+
+    /// Asks to be woken by the next write. False if it has already happened.
+    pub fn await_bytes(&self, ring: &impl Ring) -> bool {
+        ring.tail().await_move(self.head)
+    }
+
+    /// Spares the writer a wake-up, when the reader will look again anyway.
+    pub fn stay_awake(&self, ring: &impl Ring) {
+        ring.tail().awaited.store(0, Ordering::Relaxed);
+    }
+}

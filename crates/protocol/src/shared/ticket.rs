@@ -1,0 +1,77 @@
+//! Tickets: how the daemon hands something out ahead of time, and takes it back without help.
+//!
+//! Each message sent ahead, block loaned ahead and put on credit has a ticket, which is a count on
+//! one shared word. The client takes a ticket by moving the word past it with compare-and-swap.
+//! The daemon takes back all that are left by swapping in the count after the last. A word only
+//! grows, so exactly one side wins each ticket and an old one can never be taken.
+
+use super::atomic::{AtomicU64, Ordering};
+
+const INDEX_BITS: u32 = 12;
+
+/// A count on one of a client's words.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub(super) u64);
+
+impl Ticket {
+    /// How many words a ticket can name.
+    pub const WORDS: usize = 1 << INDEX_BITS;
+
+    /// The ticket that is next when word `index` stands at `count`.
+    #[inline]
+    pub fn new(index: usize, count: u64) -> Self {
+        Self(count << INDEX_BITS | (index % Self::WORDS) as u64)
+    }
+
+    /// Which word.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize % Self::WORDS
+    }
+
+    /// Which count.
+    #[inline]
+    pub fn count(self) -> u64 {
+        self.0 >> INDEX_BITS
+    }
+}
+
+/// The count of the next ticket, above one bit that says whether the daemon watches it.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct Word(AtomicU64);
+
+const WATCHED: u64 = 1;
+
+/// A client won its tickets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Taken {
+    /// The daemon waits for this, and must be told.
+    pub watched: bool,
+}
+
+impl Word {
+    /// The count of the next ticket.
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.0.load(Ordering::Acquire) >> 1
+    }
+
+    /// For the client: takes `len` tickets from `count` on, unless the daemon took them back.
+    #[inline]
+    pub fn take(&self, count: u64, len: u64) -> Option<Taken> {
+        let next = |word: u64| (word >> 1 == count).then_some((count + len) << 1);
+        let before = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, next).ok()?;
+        Some(Taken { watched: before & WATCHED != 0 })
+    }
+
+    /// For the daemon: the count, with a request to be told when it next moves.
+    pub fn watch(&self) -> u64 {
+        self.0.fetch_or(WATCHED, Ordering::AcqRel) >> 1
+    }
+
+    /// For the daemon: takes back every ticket before `end`, and returns how far the client got.
+    pub fn skip_to(&self, end: u64) -> u64 {
+        self.0.swap(end << 1, Ordering::AcqRel) >> 1
+    }
+}

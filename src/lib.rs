@@ -1,0 +1,1 @@
+//! The brokerd daemon and the `brokerctl` tool, as a library.
