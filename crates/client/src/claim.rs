@@ -1,0 +1,195 @@
+//! A message that comes back unless it is acknowledged.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use brokerd_protocol::Request;
+use brokerd_protocol::limits::MAX_REASON_BYTES;
+use serde::Deserialize;
+
+use crate::connection::Parcel;
+use crate::hold::Hold;
+use crate::{Message, Result, bytes_of};
+
+/// How a claim ends.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Outcome<'a> {
+    /// The work is done.
+    Ack,
+    /// The attempt failed. After the queue's `max_attempts` the message becomes a dead letter.
+    Retry {
+        /// How long to wait before the next attempt.
+        delay: Duration,
+        /// What the dead letter would say.
+        reason: &'a str,
+    },
+    /// The message becomes a dead letter now, for this reason.
+    Reject(&'a str),
+    /// The message returns to its old place, and this counts as no attempt.
+    Release,
+}
+
+/// A claimed message. If it is dropped, or its process dies, the message is retried.
+pub struct Claim {
+    // Dropped first, so that the next consumer finds the payload unshared.
+    message: Message,
+    lease: Lease,
+}
+
+bytes_of!(Claim.message);
+
+impl Claim {
+    #[inline]
+    pub(crate) fn adopt(queue: &Arc<Hold>, parcel: Parcel, has_deadline: bool) -> Self {
+        let lease =
+            Lease { queue: Arc::clone(queue), claim: parcel.claim, has_deadline, open: true };
+        Self {
+            message: Message::adopt(queue.connection(), Parcel { shared: true, ..parcel }),
+            lease,
+        }
+    }
+
+    /// The message, with its headers.
+    pub fn message(&self) -> &Message {
+        &self.message
+    }
+
+    /// See [`Message::attempt`].
+    pub fn attempt(&self) -> u32 {
+        self.message.attempt()
+    }
+
+    /// See [`Message::header`].
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.message.header(name)
+    }
+
+    /// See [`Message::value`].
+    pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        self.message.value()
+    }
+
+    /// Finishes the message. After a deadline this fails, because another consumer may have it.
+    #[inline]
+    pub fn ack(self) -> Result<()> {
+        self.settle(Outcome::Ack)
+    }
+
+    /// Acknowledges each of `claims`. At the first error, the rest are retried.
+    pub fn ack_many(claims: impl IntoIterator<Item = Self>) -> Result<()> {
+        claims.into_iter().try_for_each(Self::ack)
+    }
+
+    /// Queues the message again, as a failed attempt.
+    pub fn retry(self) -> Result<()> {
+        self.retry_after(Duration::ZERO)
+    }
+
+    /// Queues the message again after `delay`, as a failed attempt.
+    pub fn retry_after(self, delay: Duration) -> Result<()> {
+        self.settle(Outcome::Retry { delay, reason: "" })
+    }
+
+    /// Moves the message to the dead letters.
+    pub fn reject(self, reason: &str) -> Result<()> {
+        self.settle(Outcome::Reject(reason))
+    }
+
+    /// Returns the message to its old place, as no attempt.
+    pub fn release(self) -> Result<()> {
+        self.settle(Outcome::Release)
+    }
+
+    /// Ends the claim in any of those ways.
+    #[inline]
+    pub fn settle(self, outcome: Outcome<'_>) -> Result<()> {
+        drop(self.message);
+        self.lease.settle(outcome)
+    }
+
+    /// [`settle`](Self::settle) as a future.
+    pub async fn settle_async(self, outcome: Outcome<'_>) -> Result<()> {
+        drop(self.message);
+        self.lease.settle_async(outcome).await
+    }
+
+    /// See [`Lease::extend`].
+    pub fn extend(&mut self, deadline: Duration) -> Result<()> {
+        self.lease.extend(deadline)
+    }
+
+    /// Separates the view from the duty to settle it, so that either can outlive the other.
+    pub fn into_parts(self) -> (Message, Lease) {
+        (self.message, self.lease)
+    }
+}
+
+/// The duty to settle a [`Claim`]. If it is dropped, the message is retried.
+#[derive(Debug)]
+pub struct Lease {
+    queue: Arc<Hold>,
+    claim: u64,
+    has_deadline: bool,
+    open: bool,
+}
+
+/// As much of `reason` as the daemon keeps.
+pub(crate) fn shorten(reason: &str) -> &str {
+    (0..=MAX_REASON_BYTES).rev().find_map(|end| reason.get(..end)).unwrap_or_default()
+}
+
+impl Lease {
+    /// Sets the claim's deadline to this long from now.
+    pub fn extend(&mut self, deadline: Duration) -> Result<()> {
+        self.has_deadline = true;
+        self.queue.connection().call(&Request::Extend { claim: self.claim, deadline })?.done()
+    }
+
+    /// Ends the claim.
+    #[inline]
+    pub fn settle(mut self, outcome: Outcome<'_>) -> Result<()> {
+        let (request, awaited) = self.close(outcome);
+        let connection = self.queue.connection();
+        if awaited { connection.call(&request)?.done() } else { connection.tell(&request) }
+    }
+
+    /// [`settle`](Self::settle) as a future. It takes effect when it is first polled.
+    pub async fn settle_async(mut self, outcome: Outcome<'_>) -> Result<()> {
+        let (request, awaited) = self.close(outcome);
+        let connection = self.queue.connection();
+        if awaited { connection.request(&request).await?.done() } else { connection.tell(&request) }
+    }
+
+    /// The request for `outcome`, and whether its answer matters.
+    #[inline]
+    fn close<'a>(&mut self, outcome: Outcome<'a>) -> (Request<'a>, bool) {
+        self.open = false;
+        let claim = self.claim;
+        match outcome {
+            Outcome::Ack => {
+                let certain = !self.has_deadline && self.queue.connection().has_rings();
+                (Request::Ack { claim, as_get: false }, !certain)
+            }
+            Outcome::Retry { delay, reason } => {
+                (Request::Retry { claim, delay, reason: shorten(reason) }, true)
+            }
+            Outcome::Reject(reason) => (Request::Reject { claim, reason: shorten(reason) }, true),
+            Outcome::Release => (Request::ReleaseClaim { claim }, true),
+        }
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        if self.open {
+            let _ = self.queue.connection().with(|session| {
+                // The message goes back in front of those that were sent ahead.
+                session.close_lane_ahead(self.queue.handle());
+                let reason = "its consumer dropped the claim";
+                session.tell(&Request::Retry { claim: self.claim, delay: Duration::ZERO, reason })
+            });
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The way in: a connection, and the queues, topics and objects that it opens.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use brokerd_protocol::reports::Page;
+use brokerd_protocol::{Handle, Request, Settings, error};
+use serde::de::DeserializeOwned;
+
+use crate::connection::{Connection, Reply};
+use crate::hold::{Hold, View};
+use crate::{
+    ClientInfo, ConnectOptions, Object, ObjectMut, Outgoing, Queue, QueueInfo, Result, Status,
+    Topic,
+};
+use crate::{blocking_forms, loan};
+
+/// A connection to the daemon. Clones share it, and so does everything opened through it.
+#[derive(Clone)]
+pub struct Client {
+    connection: Arc<Connection>,
+}
+
+impl Client {
+    pub(crate) fn new(connection: Arc<Connection>) -> Self {
+        Self { connection }
+    }
+
+    fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// Connects to the daemon at the [default place](ConnectOptions::socket).
+    pub fn connect_default() -> Result<Self> {
+        Self::options().connect()
+    }
+
+    /// Connects to the daemon at `socket`.
+    pub fn connect(socket: impl AsRef<Path>) -> Result<Self> {
+        Self::connect_timeout(socket, Duration::ZERO)
+    }
+
+    /// Connects to the daemon at `socket`, which has `timeout` to start.
+    pub fn connect_timeout(socket: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
+        Self::options().socket(socket.as_ref()).timeout(timeout).connect()
+    }
+
+    /// Starts choosing how to connect.
+    pub fn options() -> ConnectOptions {
+        ConnectOptions::default()
+    }
+
+    /// Opens a queue as it is, or creates it with the default settings.
+    pub fn queue(&self, name: &str) -> Result<Queue> {
+        self.queue_with(name, &Settings::new())
+    }
+
+    /// Opens or creates a queue. A setting that differs from an existing queue's is an error.
+    pub fn queue_with(&self, name: &str, settings: &Settings) -> Result<Queue> {
+        self.open(Some(name), settings, false)
+    }
+
+    /// Opens a queue, but does not create it.
+    pub fn existing_queue(&self, name: &str) -> Result<Queue> {
+        self.open(Some(name), &Settings::new(), true)
+    }
+
+    /// Creates a queue without a name, which lasts while a client or a message holds it.
+    pub fn anonymous_queue(&self, settings: &Settings) -> Result<Queue> {
+        self.open(None, settings, false)
+    }
+
+    fn open(&self, name: Option<&str>, settings: &Settings, existing: bool) -> Result<Queue> {
+        Queue::open(
+            &self.connection,
+            &Request::Open { name, settings: settings.clone().into(), existing },
+        )
+    }
+
+    /// Opens the queue with this [handle](Queue::handle).
+    pub fn queue_by_handle(&self, handle: Handle) -> Result<Queue> {
+        Queue::open(&self.connection, &Request::Hold { handle })
+    }
+
+    /// Opens a topic. Topics and queues have separate names.
+    pub fn topic(&self, name: &str) -> Result<Topic> {
+        Queue::open(&self.connection, &Request::Topic { name }).map(Topic::new)
+    }
+
+    blocking_forms! {
+        /// Borrows `len` bytes of the arena, to fill and then [seal](ObjectMut::seal).
+        create_object, try_create_object, create_object_timeout = create_object_async(len: usize) -> ObjectMut
+    }
+
+    /// [`create_object`](Self::create_object) as a future.
+    pub async fn create_object_async(
+        &self,
+        len: usize,
+        timeout: Option<Duration>,
+    ) -> Result<ObjectMut> {
+        loan::borrow(&self.connection, None, len, timeout).await.map(ObjectMut::new)
+    }
+
+    /// Stores a copy of `payload` as an object.
+    pub fn put_object(&self, payload: impl Outgoing) -> Result<Object> {
+        let mut object = self.create_object(payload.size())?;
+        payload.write_to(&mut object);
+        object.seal()
+    }
+
+    /// Gets and holds the sealed object with this [handle](Object::handle).
+    pub fn object(&self, handle: Handle) -> Result<Object> {
+        match self.connection.call(&Request::Hold { handle })? {
+            Reply::Opened(queue) => {
+                drop(Hold::adopt(&self.connection, queue.handle));
+                Err(error!(Invalid, "handle {handle} is a queue; open it with `queue_by_handle`"))
+            }
+            reply => Ok(Object::new(View::adopt(&self.connection, reply.blocks()?[0]))),
+        }
+    }
+
+    /// The daemon and this namespace at a glance.
+    pub fn status(&self) -> Result<Status> {
+        self.connection.call(&Request::Status {})?.report()
+    }
+
+    /// Every queue, topic and subscription.
+    pub fn queues(&self) -> Result<Vec<QueueInfo>> {
+        self.list(|from| Request::ListQueues { from })
+    }
+
+    /// Every client, with what it holds.
+    pub fn clients(&self) -> Result<Vec<ClientInfo>> {
+        self.list(|from| Request::ListClients { from })
+    }
+
+    fn list<T: DeserializeOwned>(
+        &self,
+        request: impl Fn(u64) -> Request<'static>,
+    ) -> Result<Vec<T>> {
+        let (mut rows, mut next) = (Vec::new(), Some(0));
+        while let Some(from) = next {
+            let page: Page<T> = self.connection.call(&request(from))?.report()?;
+            rows.extend(page.rows);
+            next = page.next;
+        }
+        Ok(rows)
+    }
+
+    /// The socket that this client connected to.
+    pub fn socket(&self) -> &Path {
+        &self.connection.destination.socket
+    }
+
+    /// The namespace that this client joined.
+    pub fn namespace(&self) -> &str {
+        &self.connection.destination.namespace
+    }
+
+    /// A number that tells this daemon from any other, and so says where a handle is good.
+    pub fn daemon_identity(&self) -> u64 {
+        self.connection.welcome.identity
+    }
+
+    /// The arena's budget in bytes, which no payload can exceed.
+    pub fn budget(&self) -> u64 {
+        self.connection.welcome.budget
+    }
+
+    /// False once the connection is known to have ended, and in a forked child.
+    pub fn is_connected(&self) -> bool {
+        self.connection.is_open()
+    }
+
+    /// Ends the connection for every clone. Claims are retried, and views stay readable.
+    pub fn close(&self) {
+        self.connection.close();
+    }
+
+    /// Lets an event loop drive this client's futures.
+    ///
+    /// Poll the client's [descriptor](AsFd) for reading and call this when it is ready. It wakes the
+    /// futures that wait. Other threads that use the client may wake them too.
+    pub fn dispatch(&self) {
+        self.connection.dispatch();
+    }
+
+    /// Blocks on a future that waits for nothing but this client, and leaves it alive.
+    ///
+    /// Returns `None` once `timeout` has passed, or sooner if a signal arrives. So a program can do
+    /// something else now and then without giving up its place among the waiters.
+    pub fn block_on_timeout<F>(&self, future: Pin<&mut F>, timeout: Duration) -> Option<F::Output>
+    where
+        F: Future + ?Sized,
+    {
+        self.connection.block_on_timeout(future, Some(timeout))
+    }
+}
+
+impl AsFd for Client {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.connection.socket()
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("socket", &self.socket())
+            .field("namespace", &self.namespace())
+            .finish()
+    }
+}

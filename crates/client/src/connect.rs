@@ -1,0 +1,104 @@
+//! Finding a daemon and connecting to it.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use brokerd_protocol::shared::RING_VERSION;
+use brokerd_protocol::{DEFAULT_NAMESPACE, ErrorKind, address};
+
+use crate::connection::{Connection, Destination};
+use crate::{Client, Result, fork};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// How to connect. Start from [`Client::options`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    socket: Option<PathBuf>,
+    namespace: Option<String>,
+    name: Option<String>,
+    timeout: Duration,
+    socket_only: bool,
+}
+
+impl ConnectOptions {
+    /// The daemon's socket; `@name` is a name in the abstract namespace.
+    ///
+    /// The default is `BROKERD_SOCKET`, else `$XDG_RUNTIME_DIR/brokerd/brokerd.sock` if it exists,
+    /// else `/run/brokerd/brokerd.sock`.
+    #[must_use]
+    pub fn socket(mut self, path: impl Into<PathBuf>) -> Self {
+        self.socket = Some(path.into());
+        self
+    }
+
+    /// The namespace to join. The default is `BROKERD_NAMESPACE`, else `default`.
+    #[must_use]
+    pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.namespace = Some(namespace.into());
+        self
+    }
+
+    /// What listings call this client. The default is the program's name.
+    #[must_use]
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// How long to wait for a daemon that has not started yet. The default is not to wait.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Sends frames over the socket, as when the daemon's rings are of another version.
+    ///
+    /// Payloads are still not copied, but every call costs a round trip.
+    #[must_use]
+    pub fn socket_only(mut self, socket_only: bool) -> Self {
+        self.socket_only = socket_only;
+        self
+    }
+
+    /// Connects.
+    pub fn connect(&self) -> Result<Client> {
+        let started = Instant::now();
+        let name = self.name.clone().unwrap_or_else(program_name);
+        let ring_version = if self.socket_only { 0 } else { RING_VERSION };
+        loop {
+            match Connection::open(self.destination(), &name, ring_version) {
+                Ok(connection) => {
+                    fork::register(&connection);
+                    return Ok(Client::new(connection));
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::Unreachable
+                        && started.elapsed() < self.timeout =>
+                {
+                    thread::sleep(RETRY_INTERVAL);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn destination(&self) -> Destination {
+        let socket = (self.socket.clone())
+            .or_else(address::from_environment)
+            .or_else(|| address::user_socket().filter(|path| path.exists()))
+            .unwrap_or_else(|| address::SYSTEM_SOCKET.into());
+        let namespace = (self.namespace.clone())
+            .or_else(|| env::var("BROKERD_NAMESPACE").ok().filter(|name| !name.is_empty()))
+            .unwrap_or_else(|| DEFAULT_NAMESPACE.into());
+        Destination { socket, namespace }
+    }
+}
+
+fn program_name() -> String {
+    let program = env::args_os().next().unwrap_or_default();
+    Path::new(&program).file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,146 @@
+//! From a socket path to a connection that the daemon has admitted.
+
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_HELLO_BYTES, MAX_NAME_BYTES};
+use brokerd_protocol::shared::now;
+use brokerd_protocol::wire::split_frame;
+use brokerd_protocol::{Error, ErrorKind, Event, Hello, Request, VERSION, address, error};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
+
+use crate::Result;
+
+/// Where a connection leads.
+#[derive(Clone, Debug)]
+pub(crate) struct Destination {
+    pub socket: PathBuf,
+    pub namespace: String,
+}
+
+/// What the daemon said on admitting us.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Welcome {
+    pub identity: u64,
+    pub client: u64,
+    pub budget: u64,
+    /// What to add to our clock to get the daemon's, which differs across time namespaces.
+    pub clock_offset: i64,
+}
+
+pub(super) struct Admission {
+    pub socket: OwnedFd,
+    pub welcome: Welcome,
+    pub arena: OwnedFd,
+    pub rings: Option<OwnedFd>,
+}
+
+pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<Admission> {
+    let path = &to.socket;
+    let socket = dial(&address::socket_address(path)?).map_err(|cause| no_daemon(path, cause))?;
+    let end = (0..=MAX_NAME_BYTES).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
+    let namespace = Some(to.namespace.as_str());
+    let hello = Hello { version: VERSION, namespace, name: &name[..end], map: true, ring_version };
+
+    let asked = now();
+    let (frame, files) = exchange(&socket, &Request::Hello(hello)).map_err(|cause| {
+        error!(Unreachable, "the daemon at {path:?} did not answer: {cause}; see its log")
+    })?;
+    let answered = now();
+
+    let mut files = files.into_iter();
+    match Event::decode(&frame)?.1 {
+        Event::Welcome { identity, client, budget, clock, .. } => {
+            let same_clock = (asked..=answered).contains(&clock);
+            let offset = clock.wrapping_sub(asked.midpoint(answered)) as i64;
+            let clock_offset = if same_clock { 0 } else { offset };
+            let arena = files.next().ok_or_else(|| {
+                error!(
+                    Limit,
+                    "no descriptor is free for the arena; raise the limit with `ulimit -n`"
+                )
+            })?;
+            let welcome = Welcome { identity, client, budget, clock_offset };
+            Ok(Admission { socket, welcome, arena, rings: files.next() })
+        }
+        other => Err(refusal(&other)),
+    }
+}
+
+/// The error that an answer other than the expected one stands for.
+pub(super) fn refusal(event: &Event<'_>) -> Error {
+    match *event {
+        Event::Failed { code, message, .. } => Error::new(ErrorKind::from_code(code), message),
+        _ => error!(Protocol, "the daemon's answer makes no sense here: {event:?}"),
+    }
+}
+
+fn dial(address: &net::SocketAddrUnix) -> rustix::io::Result<OwnedFd> {
+    let (family, kind) = (net::AddressFamily::UNIX, net::SocketType::STREAM);
+    let socket = net::socket_with(family, kind, net::SocketFlags::CLOEXEC, None)?;
+    set_socket_timeout(&socket, Timeout::Send, Some(HANDSHAKE_TIMEOUT))?;
+    set_socket_timeout(&socket, Timeout::Recv, Some(HANDSHAKE_TIMEOUT))?;
+    retry_on_intr(|| net::connect(&socket, address))?;
+    Ok(socket)
+}
+
+fn no_daemon(path: &Path, cause: Errno) -> Error {
+    let start = "start `brokerd`, or name its socket with BROKERD_SOCKET";
+    match cause {
+        Errno::NOENT => {
+            error!(Unreachable, "no daemon at {path:?}: there is no such socket; {start}")
+        }
+        Errno::CONNREFUSED => {
+            error!(Unreachable, "no daemon at {path:?}: nothing listens there; {start}")
+        }
+        Errno::ACCESS | Errno::PERM => error!(
+            Denied,
+            "user {} may not open the socket {path:?}; run as the daemon's user, or start your \
+             own with `brokerd --socket PATH`",
+            rustix::process::geteuid().as_raw()
+        ),
+        _ => error!(Unreachable, "cannot connect to {path:?}: {}", io::Error::from(cause)),
+    }
+}
+
+/// Sends one request over the socket, and reads one frame with the descriptors beside it.
+pub(super) fn exchange(
+    socket: &OwnedFd,
+    request: &Request<'_>,
+) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let mut bytes = Vec::new();
+    request.encode(1, &mut bytes);
+    // A daemon that refuses us may have closed already, and its reason is still there to read.
+    let _ = retry_on_intr(|| net::send(socket, &bytes, SendFlags::NOSIGNAL));
+
+    let (mut buffer, mut len, mut files) = ([0; MAX_HELLO_BYTES], 0, Vec::new());
+    loop {
+        if let Some(frame) =
+            split_frame(&buffer[..len], MAX_HELLO_BYTES).map_err(io::Error::other)?
+        {
+            return Ok((frame.to_vec(), files));
+        }
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut rest = [IoSliceMut::new(&mut buffer[len..])];
+        match retry_on_intr(|| {
+            net::recvmsg(socket, &mut rest, &mut control, RecvFlags::CMSG_CLOEXEC)
+        }) {
+            Ok(received) if received.bytes > 0 => len += received.bytes,
+            Ok(_) => return Err(io::Error::other("it closed the connection")),
+            Err(Errno::AGAIN) => {
+                return Err(io::Error::other(format!("{HANDSHAKE_TIMEOUT:?} passed")));
+            }
+            Err(cause) => return Err(cause.into()),
+        }
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                files.extend(received);
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What the daemon has sent and no caller has collected yet.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use brokerd_protocol::{Block, Delivery, Encoding, Error, Event, Handle, Payload, Request, Ticket};
+
+use super::handshake::refusal;
+
+/// The frame that ends an answer.
+#[derive(Debug)]
+pub(crate) enum Reply {
+    Done(u64),
+    Failed { error: Error, cursor: Option<u32> },
+    Opened(Opened),
+    Blocks(Vec<Block>),
+    Report(Vec<u8>),
+    Offered { lane: u64, ahead: bool },
+}
+
+#[derive(Debug)]
+pub(crate) struct Opened {
+    pub handle: Handle,
+    pub name: Option<String>,
+    pub cursor: u32,
+    pub subscription: bool,
+}
+
+/// A [`Delivery`] that has outlived its frame.
+pub(crate) struct Parcel {
+    pub contents: Contents,
+    pub ticket: Option<Ticket>,
+    pub claim: u64,
+    pub encoding: Encoding,
+    pub report: bool,
+    pub shared: bool,
+    pub failures: u32,
+    pub extras: Option<Box<Extras<Handle>>>,
+}
+
+pub(crate) enum Contents {
+    Bytes(Box<[u8]>),
+    Block(Block),
+}
+
+/// What most messages do without.
+pub(crate) struct Extras<Ref> {
+    pub headers: Box<[u8]>,
+    pub refs: Vec<Ref>,
+    pub priority: i64,
+}
+
+impl From<Delivery<'_>> for Parcel {
+    #[inline]
+    fn from(delivery: Delivery<'_>) -> Self {
+        let Delivery { ticket, claim, encoding, report, shared, failures, refs, priority, .. } =
+            delivery;
+        let contents = match delivery.payload {
+            Payload::Bytes(bytes) => Contents::Bytes(bytes.into()),
+            Payload::Block(block) => Contents::Block(block),
+        };
+        let headers = delivery.headers.encoded();
+        let extras = (!headers.is_empty() || !refs.is_empty() || priority != 0)
+            .then(|| Box::new(Extras { headers: headers.into(), refs, priority }));
+        Self { contents, ticket, claim, encoding, report, shared, failures, extras }
+    }
+}
+
+/// Which gets a lane of messages sent ahead is good for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Mode {
+    pub claim: bool,
+    pub cursor: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Credit {
+    pub end: Ticket,
+    pub size: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Mailbox {
+    /// Requests that someone waits on, and their replies once they have come.
+    pub replies: BTreeMap<u64, Option<Reply>>,
+    /// Messages, by the request that they answer.
+    pub lanes: BTreeMap<u64, VecDeque<Parcel>>,
+    /// The lane on which each queue sends messages ahead. It has closed if it is not in `lanes`.
+    pub ahead: BTreeMap<Handle, (u64, Mode)>,
+    pub credits: BTreeMap<Handle, Credit>,
+    /// Blocks loaned ahead, by size.
+    pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
+    /// Requests that give back what came for callers who had stopped waiting.
+    pub returns: Vec<Request<'static>>,
+    /// Why the daemon is about to hang up.
+    pub farewell: Option<Error>,
+}
+
+impl Mailbox {
+    #[inline]
+    pub fn receive(&mut self, id: u64, event: Event<'_>) {
+        let reply = match event {
+            Event::Message(delivery) => {
+                return match self.lanes.get_mut(&id) {
+                    Some(lane) => lane.push_back(delivery.into()),
+                    None => self.return_parcel(delivery.into()),
+                };
+            }
+            Event::Closed {} => return drop(self.lanes.remove(&id)),
+            Event::Credit { queue, end, size } => {
+                self.credits.insert(queue, Credit { end, size });
+                return;
+            }
+            Event::Spare { block, ticket } => {
+                return self.spares.entry(block.len).or_default().push_back((block, ticket));
+            }
+            Event::Failed { .. } if id == 0 => return self.farewell = Some(refusal(&event)),
+            Event::Failed { cursor, .. } => Reply::Failed { error: refusal(&event), cursor },
+            Event::Done { value } => Reply::Done(value),
+            Event::Opened { handle, name, cursor, subscription } => {
+                Reply::Opened(Opened { handle, name: name.map(Into::into), cursor, subscription })
+            }
+            Event::Blocks { blocks } => Reply::Blocks(blocks),
+            Event::Report { map } => Reply::Report(map.0.to_vec()),
+            Event::Offered { lane, ahead } => Reply::Offered { lane, ahead },
+            Event::Welcome { .. } | Event::Data { .. } => {
+                Reply::Failed { error: refusal(&event), cursor: None }
+            }
+        };
+        match self.replies.get_mut(&id) {
+            Some(slot) => *slot = Some(reply),
+            None => self.return_reply(reply),
+        }
+    }
+
+    /// Stops waiting on request `id`, and gives back whatever it has brought.
+    pub fn abandon(&mut self, id: u64) {
+        let lane = self.lanes.remove(&id);
+        let mut in_daemon = lane.as_ref().is_some_and(|lane| !lane.is_empty());
+        match self.replies.remove(&id) {
+            Some(None | Some(Reply::Offered { .. })) => in_daemon = true,
+            Some(Some(reply)) => self.return_reply(reply),
+            None => {}
+        }
+        if in_daemon {
+            self.returns.push(Request::Cancel { request: id });
+        }
+        lane.into_iter().flatten().for_each(|parcel| self.return_parcel(parcel));
+    }
+
+    /// Gives back the messages that `queue` has sent ahead.
+    pub fn close_lane_ahead(&mut self, queue: Handle) {
+        if let Some((lane, _)) = self.ahead.remove(&queue)
+            && self.lanes.remove(&lane).is_some()
+        {
+            self.returns.push(Request::Cancel { request: lane });
+        }
+    }
+
+    fn return_reply(&mut self, reply: Reply) {
+        match reply {
+            Reply::Opened(opened) => self.release([opened.handle]),
+            Reply::Blocks(blocks) => self.release(blocks.iter().map(|block| block.handle)),
+            _ => {}
+        }
+    }
+
+    fn return_parcel(&mut self, parcel: Parcel) {
+        if parcel.ticket.is_some() {
+            // It was only an offer.
+            return;
+        }
+        if let Contents::Block(block) = parcel.contents {
+            self.release([block.handle]);
+        }
+        self.release(parcel.extras.into_iter().flat_map(|extras| extras.refs));
+        if parcel.claim != 0 {
+            self.returns.push(Request::ReleaseClaim { claim: parcel.claim });
+        }
+    }
+
+    fn release(&mut self, handles: impl IntoIterator<Item = Handle>) {
+        self.returns.extend(handles.into_iter().map(|handle| Request::Release { handle }));
+    }
+}

@@ -1,0 +1,303 @@
+//! One connection to the daemon, shared by any number of threads and tasks.
+//!
+//! Every operation is written once, as a future. [`waiting`] has the ways to drive one.
+
+mod handshake;
+mod mailbox;
+mod session;
+mod transport;
+mod waiting;
+
+use std::future::poll_fn;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use brokerd_protocol::shared::region::Region;
+use brokerd_protocol::wire::read_map;
+use brokerd_protocol::{Block, Error, Event, Request, error};
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::handshake::{Destination, Welcome};
+pub(crate) use self::mailbox::{Contents, Extras, Opened, Parcel, Reply};
+use self::session::State;
+pub(crate) use self::session::{Ahead, Session};
+use self::transport::Transport;
+use crate::arena::Arena;
+use crate::{Result, fork};
+
+pub(crate) struct Connection {
+    pub destination: Destination,
+    pub welcome: Welcome,
+    /// Before `transport`, so that the daemon finds the mapping gone when it sees the hang-up.
+    arena: Arena,
+    wakers: waiting::Wakers,
+    transport: Transport,
+    state: Mutex<State>,
+    /// Counts the times that waiters had reason to look again.
+    news: AtomicU64,
+    followers: Condvar,
+    fork_generation: u64,
+}
+
+impl Connection {
+    pub fn open(destination: Destination, name: &str, ring_version: u32) -> Result<Arc<Self>> {
+        let admission = handshake::greet(&destination, name, ring_version)?;
+        let unmappable = |cause| {
+            error!(
+                Limit,
+                "cannot map the daemon's memory: {cause}; raise `ulimit -v`, or lower its arena size"
+            )
+        };
+        let region = admission.rings.as_ref().map(Region::map).transpose().map_err(unmappable)?;
+        let clock_offset = admission.welcome.clock_offset;
+        Ok(Arc::new(Self {
+            destination,
+            welcome: admission.welcome,
+            arena: Arena::map(admission.arena).map_err(unmappable)?,
+            wakers: waiting::Wakers::default(),
+            transport: Transport { socket: admission.socket, region, clock_offset },
+            state: Mutex::default(),
+            news: AtomicU64::new(0),
+            followers: Condvar::new(),
+            fork_generation: fork::generation(),
+        }))
+    }
+
+    /// Copies this connection's holds to a new description of the arena, which keeps them.
+    ///
+    /// It takes no lock, so a fork never waits for another thread.
+    pub fn pin(&self) -> Result<OwnedFd> {
+        let pin = handshake::greet(&self.destination, "forked child", 0)?;
+        if pin.welcome.identity != self.welcome.identity {
+            return Err(transport::hung_up());
+        }
+        let request = Request::Pin { client: self.welcome.client };
+        let (frame, _) =
+            handshake::exchange(&pin.socket, &request).map_err(|_| transport::hung_up())?;
+        match Event::decode(&frame)?.1 {
+            Event::Done { .. } => Ok(pin.arena),
+            other => Err(handshake::refusal(&other)),
+        }
+    }
+
+    #[inline]
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.transport.socket.as_fd()
+    }
+
+    #[inline]
+    pub fn has_rings(&self) -> bool {
+        self.transport.region.is_some()
+    }
+
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.fork_generation != fork::generation()
+    }
+
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `action` under the lock. It must drop nothing that talks to the daemon.
+    #[inline]
+    pub fn with<T>(&self, action: impl FnOnce(&mut Session<'_>) -> Result<T>) -> Result<T> {
+        if self.is_inherited() {
+            return Err(error!(
+                Disconnected,
+                "this client belongs to the parent process; connect anew after a fork"
+            ));
+        }
+        let mut state = self.lock();
+        let mut session = Session { transport: &self.transport, state: &mut state };
+        session.check_liveness();
+        let result = action(&mut session);
+        if state.has_news {
+            self.announce(state);
+        }
+        result
+    }
+
+    fn announce(&self, mut state: MutexGuard<'_, State>) {
+        state.has_news = false;
+        self.news.fetch_add(1, Ordering::Release);
+        let (has_followers, has_wakers) =
+            (state.followers > 0, std::mem::take(&mut state.has_wakers));
+        drop(state);
+        if has_followers {
+            self.followers.notify_all();
+        }
+        if has_wakers {
+            self.wakers.wake_all();
+        }
+    }
+
+    /// Waits until `look` finds something.
+    #[inline]
+    pub async fn until<T>(&self, mut look: impl FnMut(&mut Session<'_>) -> Option<T>) -> Result<T> {
+        poll_fn(|context| {
+            let found = self.with(|session| {
+                let found = look(session).or_else(|| {
+                    session.pump();
+                    look(session)
+                });
+                if found.is_none() {
+                    session.ensure_open()?;
+                    self.wakers.enlist(session, context);
+                }
+                Ok(found)
+            });
+            found.transpose().map_or_else(
+                || {
+                    self.drive(context);
+                    Poll::Pending
+                },
+                Poll::Ready,
+            )
+        })
+        .await
+    }
+
+    /// Sends a request that is not answered.
+    #[inline]
+    pub fn tell(&self, request: &Request<'_>) -> Result<()> {
+        self.with(|session| session.tell(request))
+    }
+
+    pub fn ask(&self, request: &Request<'_>) -> Result<Pending<'_>> {
+        self.with(|session| session.ask(request)).map(|id| self.pending(id))
+    }
+
+    pub fn pending(&self, id: u64) -> Pending<'_> {
+        Pending { connection: self, id, open: true }
+    }
+
+    /// Sends a request and awaits its reply.
+    pub async fn request(&self, request: &Request<'_>) -> Result<Reply> {
+        self.ask(request)?.finish().await
+    }
+
+    /// Sends a request and blocks until its reply.
+    pub fn call(&self, request: &Request<'_>) -> Result<Reply> {
+        self.block_on(self.request(request))
+    }
+
+    pub fn close(&self) {
+        let _ = self.with(|session| {
+            session.close(error!(Disconnected, "this client has been closed; connect again"));
+            Ok(())
+        });
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.with(|session| session.ensure_open()).is_ok()
+    }
+}
+
+/// A request under way. Dropping it cancels the request and gives back what it brought.
+pub(crate) struct Pending<'c> {
+    connection: &'c Connection,
+    id: u64,
+    open: bool,
+}
+
+impl Pending<'_> {
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub async fn reply(&self) -> Result<Reply> {
+        self.connection.until(|session| session.reply(self.id)).await
+    }
+
+    /// The reply, for a request that brings no messages.
+    pub async fn finish(self) -> Result<Reply> {
+        let reply = self.reply().await?;
+        self.leave_open();
+        match reply {
+            Reply::Failed { error, .. } => Err(error),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Ends the wait without cancelling anything.
+    pub fn leave_open(mut self) {
+        self.open = false;
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        if self.open {
+            let _ = self.connection.with(|session| {
+                session.abandon(self.id);
+                Ok(())
+            });
+        }
+    }
+}
+
+impl Reply {
+    pub fn value(self) -> Result<u64> {
+        match self {
+            Self::Done(value) => Ok(value),
+            other => Err(other.into_error()),
+        }
+    }
+
+    pub fn done(self) -> Result<()> {
+        self.value().map(drop)
+    }
+
+    pub fn opened(self) -> Result<Opened> {
+        match self {
+            Self::Opened(opened) => Ok(opened),
+            other => Err(other.into_error()),
+        }
+    }
+
+    pub fn blocks(self) -> Result<Vec<Block>> {
+        match self {
+            Self::Blocks(blocks) if !blocks.is_empty() => Ok(blocks),
+            other => Err(other.into_error()),
+        }
+    }
+
+    pub fn report<T: DeserializeOwned>(self) -> Result<T> {
+        match self {
+            Self::Report(map) => read_map(&mut map.as_slice()),
+            other => Err(other.into_error()),
+        }
+    }
+
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::Failed { error, .. } => error,
+            other => error!(Protocol, "the daemon's answer makes no sense here: {other:?}"),
+        }
+    }
+}
+
+/// One timeout, shared by the steps of an operation.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline(Option<Instant>);
+
+impl Deadline {
+    #[inline]
+    pub fn after(timeout: Option<Duration>) -> Self {
+        Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
+    }
+
+    #[inline]
+    pub fn remaining(self) -> Option<Duration> {
+        self.0.map(|end| end.saturating_duration_since(Instant::now()))
+    }
+}

@@ -1,0 +1,316 @@
+//! Everything that happens under the connection's lock. None of it waits for an answer.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::time::Duration;
+
+use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
+use brokerd_protocol::shared::patience::Patience;
+use brokerd_protocol::shared::ticket::Word;
+use brokerd_protocol::wire::{PREFIX_BYTES, split_frame};
+use brokerd_protocol::{Block, Error, ErrorKind, Event, Get, Handle, Post, Request, Ticket};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::mailbox::{Mailbox, Mode, Parcel, Reply};
+use super::transport::{Buffers, Transport, hung_up};
+use crate::Result;
+
+/// How often a client that never has to wait looks whether the daemon is still there.
+const LIVENESS_INTERVAL_MS: i64 = 100;
+
+#[derive(Default)]
+pub(super) struct State {
+    pub buffers: Buffers,
+    pub mailbox: Mailbox,
+    pub closed: Option<Error>,
+    /// Whether a thread is waiting on the socket. While one is, only it reads the socket.
+    pub has_leader: bool,
+    pub followers: usize,
+    pub has_wakers: bool,
+    /// Whether something has happened that other waiters must hear of.
+    pub has_news: bool,
+    pub patience: Patience,
+    last_id: u64,
+    next_liveness_check_ms: i64,
+}
+
+pub(crate) struct Session<'c> {
+    pub(super) transport: &'c Transport,
+    pub(super) state: &'c mut State,
+}
+
+/// What a look at the messages sent ahead found.
+pub(crate) enum Ahead {
+    Taken,
+    /// The daemon has to be asked.
+    Ask,
+}
+
+impl Session<'_> {
+    /// Sends a request that is not answered.
+    #[inline]
+    pub fn tell(&mut self, request: &Request<'_>) -> Result<()> {
+        self.send(0, request)
+    }
+
+    /// Sends a request, and returns the id under which its answer will be kept.
+    pub fn ask(&mut self, request: &Request<'_>) -> Result<u64> {
+        let id = self.next_id();
+        self.send(id, request)?;
+        self.state.mailbox.replies.insert(id, None);
+        if matches!(request, Request::Get(_) | Request::Peek { .. }) {
+            self.state.mailbox.lanes.insert(id, VecDeque::new());
+        }
+        Ok(id)
+    }
+
+    pub(super) fn reply(&mut self, id: u64) -> Option<Reply> {
+        let reply = self.state.mailbox.replies.get_mut(&id)?.take()?;
+        self.state.mailbox.replies.remove(&id);
+        Some(reply)
+    }
+
+    pub(super) fn abandon(&mut self, id: u64) {
+        self.state.mailbox.abandon(id);
+        self.send_returns();
+    }
+
+    /// Puts on credit if there is any. Otherwise returns the id of the answer to wait for.
+    #[inline]
+    pub fn put(
+        &mut self,
+        queue: Handle,
+        post: Post<'_>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<u64>> {
+        let ticket = self.credit_for(queue, &post).or_else(|| {
+            self.pump();
+            self.credit_for(queue, &post)
+        });
+        let id = self.next_id();
+        // Publish first: then a put whose ticket is taken arrives even if this process stops.
+        self.send(id, &Request::Put { queue, post, timeout, ticket })?;
+        if ticket.is_some_and(|ticket| self.take_ticket(ticket)) {
+            return Ok(None);
+        }
+        self.state.mailbox.replies.insert(id, None);
+        Ok(Some(id))
+    }
+
+    #[inline]
+    fn credit_for(&self, queue: Handle, post: &Post<'_>) -> Option<Ticket> {
+        let credit = self.state.mailbox.credits.get(&queue)?;
+        let count = self.word(credit.end)?.count();
+        let covered = post.size() <= credit.size && post.weight() <= MAX_LIGHT_BYTES;
+        (covered && count < credit.end.count()).then(|| Ticket::new(credit.end.index(), count))
+    }
+
+    /// Takes a block that was loaned ahead, if one is of about the right size.
+    #[inline]
+    pub fn take_spare(&mut self, len: u64) -> Option<Block> {
+        self.take_known_spare(len).or_else(|| {
+            self.pump();
+            self.take_known_spare(len)
+        })
+    }
+
+    fn take_known_spare(&mut self, len: u64) -> Option<Block> {
+        let region = self.transport.region.as_ref()?;
+        let sizes = len..=len.saturating_add(len / 4 + 64);
+        let mut spares = (self.state.mailbox.spares.range_mut(sizes))
+            .flat_map(|(_, stock)| std::iter::from_fn(|| stock.pop_front()));
+        let (block, _) = spares
+            .find(|(_, ticket)| region.word(ticket.index()).take(ticket.count(), 1).is_some())?;
+        Some(Block { len, ..block })
+    }
+
+    /// Serves `get` from the messages sent ahead. `None` means that they are worth waiting for.
+    #[inline]
+    pub fn take_ahead(&mut self, get: &Get, sink: &mut impl FnMut(Parcel)) -> Option<Ahead> {
+        let mailbox = &self.state.mailbox;
+        let wanted = get.count.unwrap_or(1) as usize;
+        let mode = Mode { claim: get.claim, cursor: get.cursor };
+        let Some(&(lane, _)) = mailbox.ahead.get(&get.queue).filter(|ahead| ahead.1 == mode) else {
+            return Some(Ahead::Ask);
+        };
+        let known = |session: &Self| session.state.mailbox.lanes.get(&lane).map(VecDeque::len);
+        if known(self).is_some_and(|len| len < wanted) {
+            self.pump();
+        }
+        match known(self) {
+            Some(len) if len >= wanted && self.take(lane, wanted, sink) => Some(Ahead::Taken),
+            // Only the daemon can say "empty", or that a short batch is all there is.
+            Some(0) if wanted == 1 && get.timeout.is_none() => None,
+            _ => Some(Ahead::Ask),
+        }
+    }
+
+    /// Takes the messages with which the daemon answered `get`, unless it has taken them back.
+    pub fn take_offered(
+        &mut self,
+        get: &Get,
+        lane: u64,
+        ahead: bool,
+        sink: &mut impl FnMut(Parcel),
+    ) -> bool {
+        if ahead && self.state.mailbox.lanes.contains_key(&lane) {
+            let mode = Mode { claim: get.claim, cursor: get.cursor };
+            self.state.mailbox.ahead.insert(get.queue, (lane, mode));
+        }
+        self.take(lane, get.count.unwrap_or(1) as usize, sink)
+    }
+
+    /// Takes up to `wanted` messages of a lane, all at once.
+    #[inline]
+    pub fn take(&mut self, lane: u64, wanted: usize, sink: &mut impl FnMut(Parcel)) -> bool {
+        let Some(parcels) = self.state.mailbox.lanes.get_mut(&lane) else { return false };
+        let Some(first) = parcels.front() else { return false };
+        let len = wanted.min(parcels.len());
+        let mut report = false;
+        if let (Some(ticket), Some(region)) = (first.ticket, &self.transport.region) {
+            let Some(taken) = region.word(ticket.index()).take(ticket.count(), len as u64) else {
+                self.state.mailbox.lanes.remove(&lane);
+                return false;
+            };
+            report = taken.watched;
+        }
+        for parcel in std::iter::from_fn(|| parcels.pop_front()).take(len) {
+            report |= parcel.report;
+            sink(parcel);
+        }
+        if report {
+            // The messages are ours even if the daemon has gone.
+            let _ = self.tell(&Request::Took { lane });
+        }
+        true
+    }
+
+    /// Gives back the messages that `queue` has sent ahead.
+    pub fn close_lane_ahead(&mut self, queue: Handle) {
+        self.state.mailbox.close_lane_ahead(queue);
+        self.send_returns();
+    }
+
+    /// Forgets a queue whose handle is being dropped.
+    pub fn forget(&mut self, queue: Handle) {
+        self.state.mailbox.credits.remove(&queue);
+        self.close_lane_ahead(queue);
+    }
+
+    #[inline]
+    fn word(&self, ticket: Ticket) -> Option<&Word> {
+        self.transport.region.as_ref().map(|region| region.word(ticket.index()))
+    }
+
+    #[inline]
+    fn take_ticket(&self, ticket: Ticket) -> bool {
+        self.word(ticket).and_then(|word| word.take(ticket.count(), 1)).is_some()
+    }
+
+    #[inline]
+    fn next_id(&mut self) -> u64 {
+        self.state.last_id += 1;
+        self.state.last_id
+    }
+
+    #[inline]
+    fn send(&mut self, id: u64, request: &Request<'_>) -> Result<()> {
+        self.ensure_open()?;
+        match self.transport.send(&mut self.state.buffers, id, request) {
+            Err(error) if error.kind() == ErrorKind::Disconnected => {
+                self.end(error);
+                self.ensure_open()
+            }
+            sent => sent,
+        }
+    }
+
+    fn send_returns(&mut self) {
+        for request in mem::take(&mut self.state.mailbox.returns) {
+            let _ = self.tell(&request);
+        }
+    }
+
+    #[inline]
+    pub(super) fn ensure_open(&self) -> Result<()> {
+        self.state.closed.clone().map_or(Ok(()), Err)
+    }
+
+    /// Credit and look-ahead need no answer, so without this a dead daemon could go unnoticed.
+    #[inline]
+    pub(super) fn check_liveness(&mut self) {
+        let time = clock_gettime(ClockId::MonotonicCoarse);
+        let now_ms = time.tv_sec * 1000 + time.tv_nsec / 1_000_000;
+        if now_ms >= self.state.next_liveness_check_ms {
+            self.state.next_liveness_check_ms = now_ms + LIVENESS_INTERVAL_MS;
+            if self.state.closed.is_none() && self.transport.has_hung_up(Duration::ZERO) {
+                self.end(hung_up());
+            }
+        }
+    }
+
+    /// Sorts what the ring has brought into the mailbox.
+    #[inline]
+    pub(super) fn pump(&mut self) {
+        match self.transport.read_ring(&mut self.state.buffers) {
+            Ok(false) => {}
+            Ok(true) => self.sort_input(),
+            Err(error) => self.close(error),
+        }
+    }
+
+    /// Like [`pump`](Self::pump), but reads the socket first. Only while there is no leader.
+    pub(super) fn pump_socket(&mut self) {
+        match self.transport.read_socket(&mut self.state.buffers) {
+            Ok(()) => {
+                self.sort_input();
+                self.pump();
+            }
+            Err(error) => self.end(error),
+        }
+    }
+
+    fn sort_input(&mut self) {
+        self.state.has_news = true;
+        let State { buffers, mailbox, .. } = &mut *self.state;
+        let mut sorted = 0;
+        let mut sort = || {
+            while let Some(frame) = split_frame(&buffers.input[sorted..], MAX_FRAME_BYTES)? {
+                sorted += PREFIX_BYTES + frame.len();
+                let (id, event) = Event::decode(frame)?;
+                mailbox.receive(id, event);
+            }
+            Ok(())
+        };
+        let outcome = sort();
+        buffers.consume(sorted);
+        match outcome {
+            Ok(()) => self.send_returns(),
+            Err(error) => self.close(error),
+        }
+    }
+
+    /// The daemon has hung up: reads its last words, which may say why.
+    #[cold]
+    fn end(&mut self, error: Error) {
+        self.state.closed.get_or_insert(error.clone());
+        let _ = self.transport.read_socket(&mut self.state.buffers);
+        let _ = self.transport.read_ring(&mut self.state.buffers);
+        self.sort_input();
+        if let Some(reason) = self.state.mailbox.farewell.take() {
+            let message = format!("the daemon has closed the connection: {reason}");
+            self.state.closed = Some(Error::new(ErrorKind::Disconnected, message));
+        }
+        self.close(error);
+    }
+
+    /// Makes every waiting and later call fail.
+    #[cold]
+    pub(super) fn close(&mut self, error: Error) {
+        self.transport.shut_down();
+        let State { closed, mailbox, has_news, .. } = &mut *self.state;
+        closed.get_or_insert(error);
+        *mailbox = Mailbox { replies: mem::take(&mut mailbox.replies), ..Mailbox::default() };
+        *has_news = true;
+    }
+}

@@ -1,0 +1,166 @@
+//! Moves frames to and from the daemon, over the rings if there are any, else over the socket.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use brokerd_protocol::limits::MAX_FRAME_BYTES;
+use brokerd_protocol::shared::region::Region;
+use brokerd_protocol::shared::ring::{Reader, Writer};
+use brokerd_protocol::shared::{STAMP_BYTES, now};
+use brokerd_protocol::wire::PREFIX_BYTES;
+use brokerd_protocol::{Error, Request, error};
+use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
+
+use crate::Result;
+
+/// Buffers that one large frame has grown past this are not kept.
+const KEPT_BUFFER_BYTES: usize = 1 << 20;
+
+/// A full ring is the daemon's to empty: yield to it this often, then look once a millisecond.
+const YIELDS_ON_A_FULL_RING: u32 = 64;
+
+/// The parts that threads share without a lock.
+pub(super) struct Transport {
+    pub socket: OwnedFd,
+    pub region: Option<Region>,
+    pub clock_offset: i64,
+}
+
+/// The parts that the connection's lock guards.
+#[derive(Default)]
+pub(super) struct Buffers {
+    pub reader: Reader,
+    pub input: Vec<u8>,
+    writer: Writer,
+    output: Vec<u8>,
+}
+
+impl Buffers {
+    pub fn consume(&mut self, len: usize) {
+        self.input.drain(..len);
+        self.input.shrink_to(KEPT_BUFFER_BYTES.max(2 * self.input.len()));
+    }
+}
+
+pub(super) fn hung_up() -> Error {
+    error!(Disconnected, "the daemon has closed the connection; see its log, and connect again")
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        // A process that is between its fork and its exec has a copy of the socket.
+        self.shut_down();
+    }
+}
+
+impl Transport {
+    pub fn shut_down(&self) {
+        let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+    }
+
+    #[inline]
+    pub fn send(&self, buffers: &mut Buffers, id: u64, request: &Request<'_>) -> Result<()> {
+        let Buffers { writer, output, .. } = buffers;
+        output.clear();
+        output.shrink_to(KEPT_BUFFER_BYTES);
+        output.extend_from_slice(&now().wrapping_add_signed(self.clock_offset).to_le_bytes());
+        request.encode(id, output);
+        let len = output.len() - STAMP_BYTES - PREFIX_BYTES;
+        if len > MAX_FRAME_BYTES {
+            return Err(error!(
+                Limit,
+                "a request of {len} bytes is over the limit of {MAX_FRAME_BYTES}"
+            ));
+        }
+        match &self.region {
+            Some(region) => self.write_ring(region, writer, output),
+            None => self.write_socket(&output[STAMP_BYTES..]),
+        }
+    }
+
+    #[inline]
+    fn write_ring(&self, region: &Region, writer: &mut Writer, mut bytes: &[u8]) -> Result<()> {
+        let mut stalls = 0;
+        loop {
+            let moved = writer.write(region.requests(), bytes).map_err(|_| hung_up())?;
+            if moved.wake_peer {
+                self.wake_daemon()?;
+            }
+            bytes = &bytes[moved.len..];
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            stalls = if moved.len > 0 { 0 } else { stalls + 1 };
+            if stalls < YIELDS_ON_A_FULL_RING {
+                std::thread::yield_now();
+            } else if self.has_hung_up(Duration::from_millis(1)) {
+                return Err(hung_up());
+            }
+        }
+    }
+
+    fn write_socket(&self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            match net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {
+                Ok(sent) => bytes = &bytes[sent..],
+                Err(Errno::INTR | Errno::AGAIN) => {}
+                Err(_) => return Err(hung_up()),
+            }
+        }
+        Ok(())
+    }
+
+    fn wake_daemon(&self) -> Result<()> {
+        match net::send(&self.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+            // A full socket has enough wake-ups in it.
+            Ok(_) | Err(Errno::AGAIN) => Ok(()),
+            Err(_) => Err(hung_up()),
+        }
+    }
+
+    /// Moves what the ring holds to the input, and says whether there was anything.
+    #[inline]
+    pub fn read_ring(&self, buffers: &mut Buffers) -> Result<bool> {
+        let Some(region) = &self.region else { return Ok(false) };
+        let moved =
+            buffers.reader.read(region.events(), &mut buffers.input).map_err(|_| hung_up())?;
+        if moved.wake_peer {
+            // If the daemon has gone, these are its last words, and the socket will tell.
+            let _ = self.wake_daemon();
+        }
+        Ok(moved.len > 0)
+    }
+
+    /// Empties the socket: of wake-ups if there are rings, else of frames.
+    pub fn read_socket(&self, buffers: &mut Buffers) -> Result<()> {
+        let input = &mut buffers.input;
+        loop {
+            let before = input.len();
+            input.reserve(4096);
+            let room = input.capacity() - before;
+            let received = net::recv(&self.socket, spare_capacity(input), RecvFlags::DONTWAIT);
+            if self.region.is_some() {
+                input.truncate(before);
+            }
+            match received {
+                Ok((0, _)) => return Err(hung_up()),
+                Ok((len, _)) if len == room => {}
+                Ok(_) | Err(Errno::AGAIN) => return Ok(()),
+                Err(_) => return Err(hung_up()),
+            }
+        }
+    }
+
+    pub fn has_hung_up(&self, timeout: Duration) -> bool {
+        self.poll(PollFlags::RDHUP, Some(timeout))
+    }
+
+    /// Whether the socket is ready. False when the time is up, or a signal came.
+    pub fn poll(&self, interest: PollFlags, timeout: Option<Duration>) -> bool {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        poll(&mut [PollFd::new(&self.socket, interest)], timeout.as_ref()) == Ok(1)
+    }
+}

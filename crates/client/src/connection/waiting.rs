@@ -1,0 +1,192 @@
+//! Driving futures: by blocking a thread, or from an event loop.
+//!
+//! Of the blocked threads, one leads: it watches the ring and sleeps on the socket, outside the
+//! lock. The others follow on a condition variable. Whoever brings news wakes them and every task.
+
+use std::pin::{Pin, pin};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+
+use super::session::Session;
+use super::{Connection, Deadline};
+
+/// Marks a poll as coming from a thread that will do its own waiting.
+static BLOCKING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Tasks::default()).into());
+
+#[inline]
+fn is_blocking(context: &Context<'_>) -> bool {
+    context.waker().data() == BLOCKING.data()
+}
+
+/// The tasks that wait. Waking this wakes them all.
+#[derive(Default)]
+struct Tasks(Mutex<Vec<Waker>>);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Wake for Tasks {
+    fn wake(self: Arc<Self>) {
+        let tasks = std::mem::take(&mut *lock(&self.0));
+        tasks.into_iter().for_each(Waker::wake);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Wakers {
+    tasks: Arc<Tasks>,
+    /// The socket's registration with each runtime that has waited on it.
+    #[cfg(feature = "tokio")]
+    reactors: Mutex<Vec<(tokio::runtime::Id, tokio::io::unix::AsyncFd<std::os::fd::RawFd>)>>,
+}
+
+impl Wakers {
+    /// Arranges for a task to be woken by the next news.
+    #[inline]
+    pub fn enlist(&self, session: &mut Session<'_>, context: &Context<'_>) {
+        if is_blocking(context) {
+            return;
+        }
+        let mut tasks = lock(&self.tasks.0);
+        if !tasks.iter().any(|task| task.will_wake(context.waker())) {
+            tasks.push(context.waker().clone());
+        }
+        session.state.has_wakers = true;
+        if let Some(region) = &session.transport.region {
+            session.state.has_news |= !session.state.buffers.reader.await_bytes(region.events());
+        }
+    }
+
+    pub fn wake_all(&self) {
+        self.tasks.wake_by_ref();
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        let mut future = pin!(future);
+        loop {
+            if let Some(output) = self.block_on_timeout(future.as_mut(), None) {
+                return output;
+            }
+        }
+    }
+
+    /// Gives up when the time is up, or a signal interrupts the sleep.
+    #[inline]
+    pub fn block_on_timeout<F>(
+        &self,
+        mut future: Pin<&mut F>,
+        timeout: Option<Duration>,
+    ) -> Option<F::Output>
+    where
+        F: Future + ?Sized,
+    {
+        let deadline = Deadline::after(timeout);
+        let mut context = Context::from_waker(&BLOCKING);
+        loop {
+            let seen = self.news.load(Ordering::Acquire);
+            if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
+                return Some(output);
+            }
+            let remaining = deadline.remaining();
+            if remaining == Some(Duration::ZERO) || !self.wait_for_news(seen, remaining) {
+                return None;
+            }
+        }
+    }
+
+    /// False if the sleep ended for want of time or by a signal.
+    fn wait_for_news(&self, seen: u64, timeout: Option<Duration>) -> bool {
+        let mut state = self.lock();
+        if self.news.load(Ordering::Acquire) != seen {
+            return true;
+        }
+        if state.has_leader {
+            state.followers += 1;
+            let waited = self.followers.wait_timeout(state, timeout.unwrap_or(Duration::MAX));
+            waited.unwrap_or_else(PoisonError::into_inner).0.followers -= 1;
+            return true;
+        }
+        state.has_leader = true;
+        let (reader, mut patience) = (state.buffers.reader, state.patience);
+        drop(state);
+
+        let in_ring = self.transport.region.as_ref().is_some_and(|region| {
+            patience.spin(|| reader.has_bytes(region.events()))
+                || !reader.await_bytes(region.events())
+        });
+        let in_socket = !in_ring && self.transport.poll(PollFlags::IN, timeout);
+
+        let mut state = self.lock();
+        (state.has_leader, state.patience) = (false, patience);
+        let mut session = Session { transport: &self.transport, state: &mut state };
+        if in_socket {
+            session.pump_socket()
+        } else {
+            session.pump()
+        }
+        // Even without news: someone else may have to lead now.
+        self.announce(state);
+        in_ring || in_socket
+    }
+
+    /// Reads what has made the socket readable, and wakes the tasks.
+    pub fn dispatch(&self) {
+        let _ = self.with(|session| {
+            if !session.state.has_leader {
+                session.pump_socket();
+            }
+            Ok(())
+        });
+    }
+
+    /// Without tokio, the program's own loop calls [`dispatch`](Self::dispatch).
+    #[cfg(not(feature = "tokio"))]
+    pub(super) fn drive(&self, _: &Context<'_>) {}
+
+    /// Has the current tokio runtime, if there is one, wake the tasks when the socket is readable.
+    #[cfg(feature = "tokio")]
+    pub(super) fn drive(&self, context: &Context<'_>) {
+        use std::os::fd::AsRawFd;
+
+        use tokio::io::Interest;
+        use tokio::io::unix::AsyncFd;
+
+        if is_blocking(context) {
+            return;
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let everyone = Waker::from(Arc::clone(&self.wakers.tasks));
+        let mut context = Context::from_waker(&everyone);
+        let mut reactors = lock(&self.wakers.reactors);
+        if !reactors.iter().any(|(id, _)| *id == runtime.id()) {
+            reactors.retain(|(_, socket)| {
+                !matches!(socket.poll_read_ready(&mut context), Poll::Ready(Err(_)))
+            });
+            // SAFETY: the connection keeps the socket open, and drops its wakers before it.
+            #[allow(unsafe_code)]
+            let registered = unsafe {
+                AsyncFd::register_with_interest(self.socket().as_raw_fd(), Interest::READABLE)
+            };
+            match registered {
+                Ok(socket) => reactors.push((runtime.id(), socket)),
+                Err(_) => return self.close(),
+            }
+        }
+        let ours = reactors.iter().find(|(id, _)| *id == runtime.id());
+        let ready = ours.map(|(_, socket)| {
+            socket.poll_read_ready(&mut context).map_ok(|mut ready| ready.clear_ready())
+        });
+        drop(reactors);
+        if let Some(Poll::Ready(Ok(()))) = ready {
+            self.dispatch();
+        }
+    }
+}

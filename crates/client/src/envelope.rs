@@ -1,0 +1,185 @@
+//! What can be put: a payload, and an envelope around it.
+
+use std::time::Duration;
+
+use brokerd_protocol::limits::MAX_HEADERS_BYTES;
+use brokerd_protocol::{Encoding, Handle, Headers, Payload, Post, error};
+use serde::Serialize;
+
+use crate::Result;
+
+/// Something that can be put. Anything that is `AsRef<[u8]>` is.
+///
+/// Implement it for a payload that is in several pieces, to copy each piece only once.
+pub trait Outgoing {
+    /// The length of the payload.
+    fn size(&self) -> usize;
+
+    /// Fills `out`, which is [`size`](Self::size) bytes long.
+    fn write_to(&self, out: &mut [u8]);
+
+    /// The payload, if it is in one piece.
+    fn as_slice(&self) -> Option<&[u8]> {
+        None
+    }
+
+    /// What travels with the payload.
+    fn envelope(&self) -> &Envelope {
+        static PLAIN: Envelope = Envelope::new();
+        &PLAIN
+    }
+}
+
+impl<T: AsRef<[u8]>> Outgoing for T {
+    fn size(&self) -> usize {
+        self.as_ref().len()
+    }
+
+    fn write_to(&self, out: &mut [u8]) {
+        out.copy_from_slice(self.as_ref());
+    }
+
+    fn as_slice(&self) -> Option<&[u8]> {
+        Some(self.as_ref())
+    }
+}
+
+/// Everything about a message but its payload.
+///
+/// ```no_run
+/// # use brokerd_client::{Client, Envelope};
+/// # let jobs = Client::connect_default()?.queue("jobs")?;
+/// jobs.put(Envelope::new().header("user", "ada").priority(-1).wrap(b"urgent"))?;
+/// # brokerd_client::Result::<()>::Ok(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Envelope {
+    encoding: Encoding,
+    headers: Vec<u8>,
+    refs: Vec<Handle>,
+    priority: i64,
+    delay: Duration,
+    ttl: Option<Duration>,
+}
+
+impl Envelope {
+    /// An envelope for plain bytes.
+    pub const fn new() -> Self {
+        let headers = Vec::new();
+        let refs = Vec::new();
+        Self {
+            encoding: Encoding::RAW,
+            headers,
+            refs,
+            priority: 0,
+            delay: Duration::ZERO,
+            ttl: None,
+        }
+    }
+
+    /// Says how to read the payload.
+    #[must_use]
+    pub fn encoding(self, encoding: Encoding) -> Self {
+        Self { encoding, ..self }
+    }
+
+    /// Sets a header.
+    #[must_use]
+    pub fn header(self, name: &str, value: &str) -> Self {
+        let others =
+            Headers::from_encoded(&self.headers).iter().filter(|(other, _)| *other != name);
+        Self { headers: Headers::encode(others.chain([(name, value)])), ..self }
+    }
+
+    /// Replaces all headers.
+    #[must_use]
+    pub fn headers<'a>(self, pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        Self { headers: Headers::encode(pairs), ..self }
+    }
+
+    /// Makes the message keep an object or queue alive, which this client must hold.
+    #[must_use]
+    pub fn containing(mut self, handle: Handle) -> Self {
+        self.refs.push(handle);
+        self
+    }
+
+    /// Sets the place in a priority queue. The smallest goes first, and the default is 0.
+    #[must_use]
+    pub fn priority(self, priority: i64) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Hides the message from consumers for a while.
+    #[must_use]
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// Drops the message if it has not been taken this long after its delay.
+    #[must_use]
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
+    }
+
+    /// Puts a payload in the envelope.
+    pub fn wrap<P: Outgoing>(self, payload: P) -> Wrapped<P> {
+        Wrapped { envelope: self, payload }
+    }
+
+    /// Puts a value in the envelope, as MessagePack with named fields.
+    pub fn wrap_value(self, value: &(impl Serialize + ?Sized)) -> Result<Wrapped<Vec<u8>>> {
+        let bytes = rmp_serde::to_vec_named(value)
+            .map_err(|cause| error!(Encoding, "cannot encode the value as MessagePack: {cause}"))?;
+        Ok(self.encoding(Encoding::MSGPACK).wrap(bytes))
+    }
+
+    #[inline]
+    pub(crate) fn post<'a>(&'a self, payload: Payload<'a>) -> Result<Post<'a>> {
+        let Self { encoding, priority, delay, ttl, .. } = *self;
+        if self.headers.len() > MAX_HEADERS_BYTES {
+            let len = self.headers.len();
+            return Err(error!(
+                Limit,
+                "headers of {len} bytes are over the limit of {MAX_HEADERS_BYTES}; move them into the payload"
+            ));
+        }
+        let headers = Headers::from_encoded(&self.headers);
+        Ok(Post {
+            payload,
+            encoding,
+            headers,
+            refs: self.refs.clone(),
+            priority,
+            delay,
+            ttl,
+            keep: false,
+        })
+    }
+}
+
+/// A payload in an [`Envelope`].
+#[derive(Clone, Debug)]
+pub struct Wrapped<P> {
+    envelope: Envelope,
+    payload: P,
+}
+
+impl<P: Outgoing> Outgoing for Wrapped<P> {
+    fn size(&self) -> usize {
+        self.payload.size()
+    }
+
+    fn write_to(&self, out: &mut [u8]) {
+        self.payload.write_to(out);
+    }
+
+    fn as_slice(&self) -> Option<&[u8]> {
+        self.payload.as_slice()
+    }
+
+    fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+}

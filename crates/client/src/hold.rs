@@ -1,0 +1,92 @@
+//! Holds, which keep things alive in the daemon, and views of the blocks that they keep.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::{fmt, slice};
+
+use brokerd_protocol::{Block, Handle, Request};
+
+use crate::connection::Connection;
+
+/// Keeps an object, a queue or a topic alive until it is dropped.
+pub struct Hold {
+    connection: Arc<Connection>,
+    handle: Handle,
+    ours: bool,
+}
+
+impl Hold {
+    /// Takes charge of a hold that the daemon has just counted.
+    pub(crate) fn adopt(connection: &Arc<Connection>, handle: Handle) -> Self {
+        Self { connection: Arc::clone(connection), handle, ours: true }
+    }
+
+    /// What is held.
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    pub(crate) fn connection(&self) -> &Arc<Connection> {
+        &self.connection
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        if self.ours {
+            // If the connection has ended, the daemon releases everything anyway.
+            let _ = self.connection.tell(&Request::Release { handle: self.handle });
+        }
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Hold").field(&self.handle.0).finish()
+    }
+}
+
+/// The bytes of a held block.
+pub(crate) struct View {
+    hold: Hold,
+    block: Block,
+}
+
+impl View {
+    pub fn adopt(connection: &Arc<Connection>, block: Block) -> Self {
+        Self { hold: Hold::adopt(connection, block.handle), block }
+    }
+
+    pub fn block(&self) -> Block {
+        self.block
+    }
+
+    pub fn connection(&self) -> &Arc<Connection> {
+        &self.hold.connection
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.block.len = self.block.len.min(len as u64);
+    }
+
+    /// Ends the view without a release, because a put has taken the hold over.
+    pub fn hand_over(mut self) {
+        self.hold.ours = false;
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        let start = self.connection().arena().start_of(&self.block);
+        // SAFETY: `start_of` checked the bounds, and the hold keeps both the mapping and the block.
+        // The daemon lets a client write to a block only while nobody else has a view of it.
+        unsafe { slice::from_raw_parts(start, self.block.len as usize) }
+    }
+
+    /// Only for a loan, or a message that the daemon delivered as unshared.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        let start = self.connection().arena().start_of(&self.block);
+        // SAFETY: as in `bytes`, and for those blocks this is the only view.
+        unsafe { slice::from_raw_parts_mut(start, self.block.len as usize) }
+    }
+}

@@ -1,0 +1,138 @@
+//! The client of brokerd, a shared-memory message broker for one Linux machine.
+//!
+//! A producer writes a payload once, into the daemon's arena, and a consumer reads those same bytes.
+//!
+//! ```no_run
+//! # fn main() -> brokerd_client::Result<()> {
+//! let client = brokerd_client::Client::connect_default()?;
+//! let frames = client.queue("frames")?;
+//!
+//! frames.put(b"copied once")?;
+//! let mut loan = frames.loan(1 << 20)?;
+//! loan.fill(7); // written in place
+//! loan.send()?;
+//!
+//! let message = frames.get()?; // at most once
+//! assert_eq!(&*message, b"copied once");
+//! let job = frames.claim()?; // at least once: it comes back unless it is acknowledged
+//! assert_eq!(job.len(), 1 << 20);
+//! job.ack()?;
+//! # Ok(()) }
+//! ```
+//!
+//! # Waiting
+//!
+//! A call that can wait has four forms, which fail with [`ErrorKind::Empty`], [`ErrorKind::Full`]
+//! or [`ErrorKind::TimedOut`] when their time is up:
+//!
+//! | Form | Waits |
+//! |---|---|
+//! | `get()` | for as long as it takes |
+//! | `try_get()` | only for the daemon's answer |
+//! | `get_timeout(duration)` | at most that long |
+//! | `get_async(Option<Duration>)` | as a future; dropping it loses no message |
+//!
+//! With the `tokio` feature, futures work in any tokio runtime that has I/O enabled. Any other event
+//! loop can drive them through [`Client::dispatch`].
+//!
+//! # Threads and forks
+//!
+//! A [`Client`] starts no thread and serves any number: one that waits never blocks another. A
+//! forked child keeps a private view of its parent's messages, and must connect anew.
+
+mod arena;
+mod claim;
+mod client;
+mod connect;
+mod connection;
+mod envelope;
+mod fork;
+mod hold;
+mod loan;
+mod message;
+mod object;
+mod producer;
+mod queue;
+mod select;
+mod topic;
+
+pub use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, Status, Totals};
+pub use brokerd_protocol::{Encoding, Error, ErrorKind, Handle, Order, Settings, WhenFull};
+
+pub use claim::{Claim, Lease, Outcome};
+pub use client::Client;
+pub use connect::ConnectOptions;
+pub use envelope::{Envelope, Outgoing, Wrapped};
+pub use hold::Hold;
+pub use loan::{Loan, SendError};
+pub use message::Message;
+pub use object::{Object, ObjectMut};
+pub use producer::Producer;
+pub use queue::{Batch, Queue};
+pub use select::Select;
+pub use topic::Topic;
+
+/// The result of a call to the daemon.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Declares the three blocking forms of an operation, given its `_async` form.
+macro_rules! blocking_forms {
+    (
+        $(#[$doc:meta])*
+        $plain:ident, $try:ident, $timeout:ident = $async:ident($($arg:ident: $type:ty),*) -> $out:ty
+    ) => {
+        $(#[$doc])*
+        #[inline]
+        pub fn $plain(&self, $($arg: $type),*) -> $crate::Result<$out> {
+            self.connection().block_on(self.$async($($arg,)* None))
+        }
+
+        #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), ") without waiting.")]
+        pub fn $try(&self, $($arg: $type),*) -> $crate::Result<$out> {
+            self.$timeout($($arg,)* std::time::Duration::ZERO)
+        }
+
+        #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), ") with a limit on the wait.")]
+        pub fn $timeout(&self, $($arg: $type,)* timeout: std::time::Duration) -> $crate::Result<$out> {
+            self.connection().block_on(self.$async($($arg,)* Some(timeout)))
+        }
+    };
+}
+
+/// Lets a type stand for the bytes of one of its fields.
+macro_rules! bytes_of {
+    ($name:ident.$field:ident) => {
+        impl std::ops::Deref for $name {
+            type Target = [u8];
+
+            #[inline]
+            fn deref(&self) -> &[u8] {
+                self.$field.bytes()
+            }
+        }
+
+        impl AsRef<[u8]> for $name {
+            fn as_ref(&self) -> &[u8] {
+                self
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).field("len", &self.len()).finish_non_exhaustive()
+            }
+        }
+    };
+    (mut $name:ident.$field:ident) => {
+        $crate::bytes_of!($name.$field);
+
+        impl std::ops::DerefMut for $name {
+            #[inline]
+            fn deref_mut(&mut self) -> &mut [u8] {
+                self.$field.bytes_mut()
+            }
+        }
+    };
+}
+
+pub(crate) use {blocking_forms, bytes_of};

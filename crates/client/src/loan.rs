@@ -1,0 +1,161 @@
+//! Space in the arena that a producer fills in place.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use brokerd_protocol::{Error, Handle, Payload, Post, Request};
+
+use crate::connection::Connection;
+use crate::hold::{Hold, View};
+use crate::{Envelope, Result, bytes_of};
+
+/// Borrows a block, which is meant for `queue` if there is one.
+#[inline]
+pub(crate) async fn borrow(
+    connection: &Arc<Connection>,
+    queue: Option<Handle>,
+    len: usize,
+    timeout: Option<Duration>,
+) -> Result<View> {
+    let block = match connection.with(|session| Ok(session.take_spare(len as u64)))? {
+        Some(block) => block,
+        None => connection
+            .request(&Request::Loan { sizes: vec![len as u64], queue, timeout })
+            .await?
+            .blocks()?[0],
+    };
+    Ok(View::adopt(connection, block))
+}
+
+/// Puts `post`. The put takes over the hold on `loan`, whatever comes of it.
+#[inline]
+pub(crate) async fn send(
+    queue: &Hold,
+    post: Post<'_>,
+    loan: Option<View>,
+    timeout: Option<Duration>,
+) -> Result<()> {
+    let connection = queue.connection();
+    let awaited = connection.with(|session| session.put(queue.handle(), post, timeout))?;
+    if let Some(loan) = loan {
+        loan.hand_over();
+    }
+    match awaited {
+        Some(id) => connection.pending(id).finish().await?.done(),
+        None => Ok(()),
+    }
+}
+
+/// Bytes of the arena to fill and [`send`](Self::send). Dropping the loan returns the space.
+///
+/// The bytes start out as whatever an earlier message left there. Sending consumes the loan, so
+/// writing afterwards does not compile:
+///
+/// ```compile_fail,E0382
+/// # let queue = brokerd_client::Client::connect_default()?.queue("frames")?;
+/// let mut loan = queue.loan(1024)?;
+/// loan.send()?;
+/// loan[0] = 1;
+/// # brokerd_client::Result::<()>::Ok(())
+/// ```
+pub struct Loan {
+    view: View,
+    queue: Arc<Hold>,
+    envelope: Envelope,
+}
+
+bytes_of!(mut Loan.view);
+
+impl Loan {
+    pub(crate) fn new(view: View, queue: Arc<Hold>) -> Self {
+        Self { view, queue, envelope: Envelope::new() }
+    }
+
+    /// Shortens the payload to `len` bytes, if it is longer.
+    pub fn truncate(&mut self, len: usize) {
+        self.view.truncate(len);
+    }
+
+    /// Sets what travels with the payload.
+    pub fn set_envelope(&mut self, envelope: Envelope) {
+        self.envelope = envelope;
+    }
+
+    /// Puts the payload on the queue that lent it, and waits for room there.
+    #[inline]
+    pub fn send(self) -> Result<()> {
+        let Self { view, queue, envelope } = self;
+        let post = envelope.post(Payload::Block(view.block()))?;
+        queue.connection().block_on(send(&queue, post, Some(view), None))
+    }
+
+    /// [`send`](Self::send) without waiting. The error gives the loan back.
+    pub fn try_send(self) -> Result<(), SendError> {
+        self.send_timeout(Duration::ZERO)
+    }
+
+    /// [`send`](Self::send) with a limit on the wait. The error gives the loan back.
+    pub fn send_timeout(self, timeout: Duration) -> Result<(), SendError> {
+        let connection = Arc::clone(self.view.connection());
+        connection.block_on(self.send_async(Some(timeout)))
+    }
+
+    /// [`send`](Self::send) as a future. If it is dropped, the payload may or may not be sent.
+    pub async fn send_async(self, timeout: Option<Duration>) -> Result<(), SendError> {
+        match self.send_and_keep(timeout).await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(SendError { error, loan: Box::new(self) }),
+        }
+    }
+
+    /// Sends the payload, but keeps its block from being reused until the loan is dropped.
+    ///
+    /// This is for bindings to languages in which a pointer to the loan can outlive its sending.
+    ///
+    /// # Safety
+    /// Unless this returns an error, the consumer owns the bytes and may write to them. The caller
+    /// must not dereference the loan or send it again, nor write through a pointer to it.
+    #[allow(unsafe_code)]
+    pub async unsafe fn send_in_place(&self, timeout: Option<Duration>) -> Result<()> {
+        self.send_and_keep(timeout).await
+    }
+
+    async fn send_and_keep(&self, timeout: Option<Duration>) -> Result<()> {
+        let post = self.envelope.post(Payload::Block(self.view.block()))?;
+        send(&self.queue, Post { keep: true, ..post }, None, timeout).await
+    }
+}
+
+/// A loan that was not sent, and why.
+#[derive(Debug)]
+pub struct SendError {
+    error: Error,
+    loan: Box<Loan>,
+}
+
+impl SendError {
+    /// Why it was not sent.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The loan, as it was filled.
+    pub fn into_loan(self) -> Loan {
+        *self.loan
+    }
+}
+
+impl From<SendError> for Error {
+    fn from(failure: SendError) -> Self {
+        failure.error
+    }
+}
+
+impl fmt::Display for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for SendError {}

@@ -1,0 +1,123 @@
+//! A message that has been received.
+
+use std::sync::Arc;
+
+use brokerd_protocol::{Encoding, Headers, error};
+use serde::Deserialize;
+
+use crate::connection::{Connection, Contents, Extras, Parcel};
+use crate::hold::{Hold, View};
+use crate::{Result, bytes_of};
+
+enum Body {
+    /// A small payload that came in its frame, or a copy of a shared one.
+    Owned(Box<[u8]>),
+    Exclusive(View),
+    Shared(View),
+}
+
+impl Body {
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::Exclusive(view) | Self::Shared(view) => view.bytes(),
+        }
+    }
+}
+
+/// A payload, read in place, with its envelope.
+///
+/// The bytes stay valid until the message is dropped, whatever becomes of the queue, the connection
+/// or the daemon. Until then they count against the arena's budget.
+pub struct Message {
+    body: Body,
+    encoding: Encoding,
+    failures: u32,
+    extras: Option<Box<Extras<Hold>>>,
+}
+
+bytes_of!(Message.body);
+
+impl Message {
+    #[inline]
+    pub(crate) fn adopt(connection: &Arc<Connection>, parcel: Parcel) -> Self {
+        let body = match parcel.contents {
+            Contents::Bytes(bytes) => Body::Owned(bytes),
+            Contents::Block(block) if parcel.shared => Body::Shared(View::adopt(connection, block)),
+            Contents::Block(block) => Body::Exclusive(View::adopt(connection, block)),
+        };
+        let extras = parcel.extras.map(|extras| {
+            let Extras { headers, refs, priority } = *extras;
+            let refs = refs.into_iter().map(|handle| Hold::adopt(connection, handle)).collect();
+            Box::new(Extras { headers, refs, priority })
+        });
+        Self { body, encoding: parcel.encoding, failures: parcel.failures, extras }
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        self.body.bytes()
+    }
+
+    /// The payload for writing. It is copied first if others may read it.
+    pub fn make_mut(&mut self) -> &mut [u8] {
+        if let Body::Shared(view) = &self.body {
+            self.body = Body::Owned(view.bytes().into());
+        }
+        match &mut self.body {
+            Body::Owned(bytes) => bytes,
+            Body::Exclusive(view) | Body::Shared(view) => view.bytes_mut(),
+        }
+    }
+
+    /// Whether the payload is read in the arena. Small ones arrive as copies.
+    pub fn is_in_arena(&self) -> bool {
+        !matches!(self.body, Body::Owned(_))
+    }
+
+    /// Decodes a MessagePack payload, such as [`Queue::put_value`](crate::Queue::put_value) sends.
+    pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        rmp_serde::from_slice(self).map_err(|cause| {
+            let (len, wanted) = (self.len(), std::any::type_name::<T>());
+            error!(
+                Encoding,
+                "the payload of {len} bytes is not MessagePack for a {wanted}: {cause}"
+            )
+        })
+    }
+
+    /// How the producer says that the payload is to be read.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// Which attempt this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.failures.saturating_add(1)
+    }
+
+    /// The priority that it was put with.
+    pub fn priority(&self) -> i64 {
+        self.extras.as_ref().map_or(0, |extras| extras.priority)
+    }
+
+    /// The names and values of the headers.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        Headers::from_encoded(self.extras.as_ref().map_or(&[], |extras| &extras.headers)).iter()
+    }
+
+    /// The value of one header.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers().find_map(|(other, value)| (other == name).then_some(value))
+    }
+
+    /// The objects and queues that the message [contains](crate::Envelope::containing).
+    pub fn contained(&self) -> &[Hold] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.refs)
+    }
+
+    /// Takes the contained holds, so that they can outlive the message or end before it.
+    pub fn take_contained(&mut self) -> Vec<Hold> {
+        self.extras.as_mut().map(|extras| std::mem::take(&mut extras.refs)).unwrap_or_default()
+    }
+}

@@ -1,0 +1,211 @@
+//! The consumer's side of a queue.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use brokerd_protocol::limits::MAX_BATCH;
+use brokerd_protocol::{Get, Request, Until, error};
+
+use super::Queue;
+use crate::connection::{Ahead, Deadline, Parcel, Reply};
+use crate::{Claim, Message, Result, blocking_forms};
+
+/// How many messages to take at once. A number `n` stands for [`Batch::up_to`]`(n)`.
+///
+/// The messages stay queued until the batch is complete, so a timeout loses none. A batch may be
+/// larger than the queue's bound, and has at most 65,536 messages.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Batch {
+    count: usize,
+    until: Until,
+    linger: Duration,
+}
+
+impl Batch {
+    /// Whatever is there, once there is anything, up to `count`.
+    pub fn up_to(count: usize) -> Self {
+        Self { count: count.min(MAX_BATCH), until: Until::Any, linger: Duration::ZERO }
+    }
+
+    /// Up to `count`, waiting for more until the oldest message has been queued for `delay`.
+    pub fn within(count: usize, delay: Duration) -> Self {
+        Self { until: Until::Linger, linger: delay, ..Self::up_to(count) }
+    }
+
+    /// Exactly `count`. A shorter rest at the end of the queue or of an epoch stays queued, and
+    /// gives [`ShortBatch`](crate::ErrorKind::ShortBatch).
+    pub fn exactly(count: usize) -> Self {
+        Self { count, until: Until::Full, linger: Duration::ZERO }
+    }
+
+    /// Exactly `count`, or the shorter rest at the end of the queue or of an epoch.
+    pub fn exactly_or_rest(count: usize) -> Self {
+        Self { until: Until::FullOrEnd, ..Self::exactly(count) }
+    }
+}
+
+impl From<usize> for Batch {
+    fn from(count: usize) -> Self {
+        Self::up_to(count)
+    }
+}
+
+impl Queue {
+    blocking_forms! {
+        /// Removes the next message. This is at most once: if this process dies, the message is gone.
+        get, try_get, get_timeout = get_async() -> Message
+    }
+
+    /// [`get`](Self::get) as a future.
+    #[inline]
+    pub async fn get_async(&self, timeout: Option<Duration>) -> Result<Message> {
+        let parcel = self.receive_one(self.wish(false, None, timeout)).await?;
+        self.own(parcel)
+    }
+
+    blocking_forms! {
+        /// Removes a batch of messages, each at most once.
+        get_many, try_get_many, get_many_timeout = get_many_async(batch: impl Into<Batch>) -> Vec<Message>
+    }
+
+    /// [`get_many`](Self::get_many) as a future.
+    pub async fn get_many_async(
+        &self,
+        batch: impl Into<Batch>,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<Message>> {
+        let parcels = self.receive_many(self.wish(false, Some(batch.into()), timeout)).await?;
+        parcels.into_iter().map(|parcel| self.own(parcel)).collect()
+    }
+
+    blocking_forms! {
+        /// Claims the next message. This is at least once: unless the claim is acknowledged, the
+        /// message goes to another consumer, also if this process is killed.
+        claim, try_claim, claim_timeout = claim_async() -> Claim
+    }
+
+    /// [`claim`](Self::claim) as a future.
+    #[inline]
+    pub async fn claim_async(&self, timeout: Option<Duration>) -> Result<Claim> {
+        self.receive_one(self.wish(true, None, timeout)).await.map(|parcel| self.lease(parcel))
+    }
+
+    blocking_forms! {
+        /// Claims a batch of messages, each at least once.
+        claim_many, try_claim_many, claim_many_timeout = claim_many_async(batch: impl Into<Batch>) -> Vec<Claim>
+    }
+
+    /// [`claim_many`](Self::claim_many) as a future.
+    pub async fn claim_many_async(
+        &self,
+        batch: impl Into<Batch>,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<Claim>> {
+        let parcels = self.receive_many(self.wish(true, Some(batch.into()), timeout)).await?;
+        Ok(parcels.into_iter().map(|parcel| self.lease(parcel)).collect())
+    }
+
+    /// A handle whose claims are retried unless they are settled or extended within `deadline`.
+    ///
+    /// Without one, a claim lasts as long as its process, however slow or stopped that is.
+    #[must_use]
+    pub fn with_claim_deadline(&self, deadline: Duration) -> Self {
+        Self { claim_deadline: Some(deadline), ..self.clone() }
+    }
+
+    /// The next `count` messages, or as many as are ready. They stay queued.
+    pub fn peek(&self, count: usize) -> Result<Vec<Message>> {
+        let connection = self.connection();
+        let pending = connection
+            .ask(&Request::Peek { queue: self.handle(), count: count.min(MAX_BATCH) as u32 })?;
+        connection.block_on(pending.reply())?.done()?;
+        let mut parcels = Vec::new();
+        connection.with(|session| {
+            Ok(session.take(pending.id(), count, &mut |parcel| parcels.push(parcel)))
+        })?;
+        Ok(parcels.into_iter().map(|parcel| Message::adopt(connection, parcel)).collect())
+    }
+
+    #[inline]
+    fn wish(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
+        Get {
+            queue: self.handle(),
+            timeout,
+            // Without tickets, only a claim can be given back if the caller stops waiting.
+            claim: claim || !self.connection().has_rings(),
+            count: batch.map(|batch| u32::try_from(batch.count).unwrap_or(u32::MAX)),
+            until: batch.map_or(Until::Any, |batch| batch.until),
+            linger: batch.map_or(Duration::ZERO, |batch| batch.linger),
+            deadline: self.claim_deadline.filter(|_| claim),
+            cursor: Some(self.marks_passed()),
+        }
+    }
+
+    #[inline]
+    fn own(&self, parcel: Parcel) -> Result<Message> {
+        let claim = parcel.claim;
+        let message = Message::adopt(self.connection(), parcel);
+        if claim != 0 {
+            self.connection().tell(&Request::Ack { claim, as_get: true })?;
+        }
+        Ok(message)
+    }
+
+    #[inline]
+    fn lease(&self, parcel: Parcel) -> Claim {
+        Claim::adopt(&self.shared.hold, parcel, self.claim_deadline.is_some())
+    }
+
+    #[inline]
+    async fn receive_one(&self, get: Get) -> Result<Parcel> {
+        let mut received = None;
+        self.receive(get, |parcel| received = Some(parcel)).await?;
+        received.ok_or_else(|| error!(Protocol, "the daemon answered without a message"))
+    }
+
+    async fn receive_many(&self, get: Get) -> Result<Vec<Parcel>> {
+        let mut received = Vec::new();
+        self.receive(get, |parcel| received.push(parcel)).await?;
+        Ok(received)
+    }
+
+    /// Takes messages in the same poll that returns, so that a dropped future has taken none.
+    #[inline]
+    async fn receive(&self, mut get: Get, mut sink: impl FnMut(Parcel)) -> Result<()> {
+        let deadline = Deadline::after(get.timeout);
+        let is_plain = get.until == Until::Any && get.deadline.is_none() && get.count != Some(0);
+        loop {
+            if is_plain
+                && let Ahead::Taken =
+                    self.connection().until(|session| session.take_ahead(&get, &mut sink)).await?
+            {
+                return Ok(());
+            }
+            if self.ask(&get, &mut sink).await? {
+                return Ok(());
+            }
+            get.timeout = deadline.remaining();
+        }
+    }
+
+    /// False if the daemon took its answer back because another consumer was quicker.
+    async fn ask(&self, get: &Get, sink: &mut impl FnMut(Parcel)) -> Result<bool> {
+        let pending = self.connection().ask(&Request::Get(*get))?;
+        let (lane, ahead) = match pending.reply().await? {
+            Reply::Offered { lane, ahead } => (lane, ahead),
+            Reply::Done(_) => (pending.id(), false),
+            Reply::Failed { error, cursor: Some(cursor) } => {
+                self.cursor.fetch_max(cursor, Ordering::Relaxed);
+                return Err(error);
+            }
+            other => return Err(other.into_error()),
+        };
+        let taken =
+            self.connection().with(|session| Ok(session.take_offered(get, lane, ahead, sink)))?;
+        if ahead && lane == pending.id() {
+            pending.leave_open();
+        }
+        Ok(taken)
+    }
+}

@@ -1,0 +1,209 @@
+//! Queues: opening them, asking about them and ending them.
+
+mod get;
+mod put;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use brokerd_protocol::{Handle, Request, error};
+
+pub use self::get::Batch;
+use crate::connection::{Connection, Reply};
+use crate::hold::{Hold, View};
+use crate::{Client, Producer, QueueInfo, Result, blocking_forms};
+
+/// A handle on a queue, which any number of producers and competing consumers share.
+///
+/// Each handle, and each clone, is one consumer as far as marks go: it is told once of each
+/// [epoch's end](Self::end_epoch) and each [lost producer](Self::producer).
+pub struct Queue {
+    shared: Arc<Shared>,
+    /// How many of the queue's marks this handle has passed.
+    cursor: AtomicU32,
+    claim_deadline: Option<Duration>,
+}
+
+struct Shared {
+    hold: Arc<Hold>,
+    name: Option<String>,
+    subscription: bool,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let _ = self.hold.connection().with(|session| {
+            session.forget(self.hold.handle());
+            Ok(())
+        });
+    }
+}
+
+impl Queue {
+    pub(crate) fn open(connection: &Arc<Connection>, request: &Request<'_>) -> Result<Self> {
+        let opened = match connection.call(request)? {
+            Reply::Blocks(blocks) if blocks.len() == 1 => {
+                let handle = View::adopt(connection, blocks[0]).block().handle;
+                return Err(error!(Invalid, "handle {handle} is an object; get it with `object`"));
+            }
+            reply => reply.opened()?,
+        };
+        let hold = Arc::new(Hold::adopt(connection, opened.handle));
+        let shared =
+            Arc::new(Shared { hold, name: opened.name, subscription: opened.subscription });
+        Ok(Self { shared, cursor: opened.cursor.into(), claim_deadline: None })
+    }
+
+    #[inline]
+    pub(crate) fn connection(&self) -> &Arc<Connection> {
+        self.shared.hold.connection()
+    }
+
+    /// The client that opened the queue.
+    pub fn client(&self) -> Client {
+        Client::new(Arc::clone(self.connection()))
+    }
+
+    /// What [`Client::queue_by_handle`] finds it by.
+    #[inline]
+    pub fn handle(&self) -> Handle {
+        self.shared.hold.handle()
+    }
+
+    /// Its name, unless it is anonymous.
+    pub fn name(&self) -> Option<&str> {
+        self.shared.name.as_deref()
+    }
+
+    /// Whether a [topic](crate::Topic) fills it.
+    pub fn is_subscription(&self) -> bool {
+        self.shared.subscription
+    }
+
+    /// How many marks this handle has passed: the ends of epochs, and lost producers.
+    pub fn marks_passed(&self) -> u32 {
+        self.cursor.load(Ordering::Relaxed)
+    }
+
+    /// Continues where a handle in another process stood, so that no mark goes unreported.
+    pub fn set_marks_passed(&self, marks: u32) {
+        self.cursor.store(marks, Ordering::Relaxed);
+    }
+
+    /// Exactly how many messages wait in it, delayed ones included and claimed ones not.
+    pub fn len(&self) -> Result<u64> {
+        self.connection().call(&Request::Size { queue: self.handle() })?.value()
+    }
+
+    /// Whether [`len`](Self::len) is 0.
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.len()? == 0)
+    }
+
+    /// Its settings, backlog and totals.
+    pub fn info(&self) -> Result<QueueInfo> {
+        self.connection().call(&Request::Describe { queue: self.handle() })?.report()
+    }
+
+    blocking_forms! {
+        /// Waits until everything put has been got, acknowledged, dead-lettered, expired or dropped.
+        join, try_join, join_timeout = join_async() -> ()
+    }
+
+    /// [`join`](Self::join) as a future.
+    pub async fn join_async(&self, timeout: Option<Duration>) -> Result<()> {
+        self.connection()
+            .request(&Request::Join { queue: self.handle(), timeout, tasks: false })
+            .await?
+            .done()
+    }
+
+    blocking_forms! {
+        /// Like [`join`](Self::join), but also waits for a [`task_done`](Self::task_done) for each
+        /// message that was taken by `get`.
+        join_tasks, try_join_tasks, join_tasks_timeout = join_tasks_async() -> ()
+    }
+
+    /// [`join_tasks`](Self::join_tasks) as a future.
+    pub async fn join_tasks_async(&self, timeout: Option<Duration>) -> Result<()> {
+        self.connection()
+            .request(&Request::Join { queue: self.handle(), timeout, tasks: true })
+            .await?
+            .done()
+    }
+
+    /// Reports the work on one message from `get` as done. More reports than messages is an error.
+    pub fn task_done(&self) -> Result<()> {
+        self.connection().call(&Request::TaskDone { queue: self.handle() })?.done()
+    }
+
+    /// Makes puts fail. Consumers drain the queue, retries included, and are then told of its end.
+    pub fn shutdown(&self) -> Result<()> {
+        self.connection()
+            .call(&Request::Shutdown { queue: self.handle(), immediate: false })?
+            .done()
+    }
+
+    /// Like [`shutdown`](Self::shutdown), but drops the backlog, so the end comes at once.
+    pub fn shutdown_immediately(&self) -> Result<()> {
+        self.connection().call(&Request::Shutdown { queue: self.handle(), immediate: true })?.done()
+    }
+
+    /// Drops the messages that wait, and returns how many.
+    pub fn purge(&self) -> Result<u64> {
+        self.connection().call(&Request::Purge { queue: self.handle() })?.value()
+    }
+
+    /// Shuts the queue down at once and frees its name. Its dead letters stay.
+    pub fn delete(self) -> Result<()> {
+        self.connection().call(&Request::Delete { queue: self.handle() })?.done()
+    }
+
+    /// The queue of its dead letters: `NAME.dead`, or an anonymous one for an anonymous queue.
+    ///
+    /// Each has the headers `brokerd-reason` and `brokerd-attempts`.
+    pub fn dead_letters(&self) -> Result<Self> {
+        Self::open(self.connection(), &Request::DeadLetters { queue: self.handle() })
+    }
+
+    /// Moves the oldest `count` dead letters, or all, back with fresh attempts. Returns how many.
+    pub fn requeue(&self, count: Option<u64>) -> Result<u64> {
+        self.connection().call(&Request::Requeue { queue: self.handle(), count })?.value()
+    }
+
+    /// Marks the end of an epoch behind the messages put so far.
+    ///
+    /// Once those are finished, every consumer gets [`EpochEnd`](crate::ErrorKind::EpochEnd) once.
+    /// No later message is delivered before that.
+    pub fn end_epoch(&self) -> Result<()> {
+        self.connection()
+            .call(&Request::EndEpoch { queue: self.handle(), producer: None, timeout: None })?
+            .done()
+    }
+
+    /// Registers a producer. The last one to finish shuts the queue down.
+    ///
+    /// If producers start at different times, set [`Settings::producers`](crate::Settings).
+    pub fn producer(&self) -> Result<Producer> {
+        let number =
+            self.connection().call(&Request::Register { queue: self.handle() })?.value()?;
+        Ok(Producer::new(Arc::clone(&self.shared.hold), number))
+    }
+}
+
+impl Clone for Queue {
+    fn clone(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), cursor: self.marks_passed().into(), ..*self }
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue")
+            .field("name", &self.name())
+            .field("handle", &self.handle().0)
+            .finish()
+    }
+}

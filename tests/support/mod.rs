@@ -1,0 +1,112 @@
+//! A real daemon for one test, and waits that have deadlines.
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use brokerd_client::Client;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+/// Far longer than anything should take, even on a busy machine.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Polls until `condition` holds, and fails the test at the deadline.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < DEADLINE, "timed out waiting until {what}");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A child that is killed when the test ends, however it ends.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// `kill -9`, and waits until the process has gone.
+    pub fn kill(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_until("the process exits", || self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The `brokerd` binary, on a socket of its own.
+pub struct Daemon {
+    pub process: Process,
+    pub socket: PathBuf,
+    directory: TempDir,
+}
+
+impl Daemon {
+    pub fn start() -> Self {
+        Self::with_arena("256MiB")
+    }
+
+    pub fn with_arena(size: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("brokerd.sock");
+        let log = File::create(directory.path().join("log")).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
+        command.arg("--socket").arg(&socket).args(["--arena-size", size]);
+        let process = Process::spawn(command.stdin(Stdio::null()).stderr(log));
+        let daemon = Self { process, socket, directory };
+        drop(daemon.client());
+        daemon
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect_timeout(&self.socket, DEADLINE).unwrap()
+    }
+
+    /// A scratch directory that goes with the daemon.
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.directory().join("log")).unwrap()
+    }
+
+    /// Waits until nobody holds any payload.
+    #[track_caller]
+    pub fn assert_drains(&self) {
+        let client = self.client();
+        wait_until("live bytes are zero", || client.status().unwrap().arena.live_bytes == 0);
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let log = self.log();
+        if thread::panicking() {
+            eprintln!("the daemon's log:\n{log}");
+        } else {
+            assert!(!log.contains("panicked"), "the daemon panicked:\n{log}");
+        }
+    }
+}
