@@ -1,0 +1,361 @@
+//! Every frame survives a round trip, and no input makes a decoder panic.
+
+use std::time::Duration;
+
+use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES};
+use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
+use brokerd_protocol::{
+    Block, Delivery, Encoding, Error, ErrorKind, Event, Get, Handle, Headers, Hello, Order,
+    Payload, Post, Request, Settings, Ticket, Until, WhenFull,
+};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+/// Values from which to build one frame of every kind. Frames borrow, so they cannot be drawn.
+#[derive(Debug)]
+struct Parts {
+    numbers: [u64; 8],
+    flags: [bool; 10],
+    texts: [String; 2],
+    bytes: Vec<u8>,
+    headers: Vec<u8>,
+    list: Vec<u64>,
+    report: Vec<u8>,
+}
+
+/// Zero is the default that writers leave out, and each width has an encoding of its own.
+fn number() -> impl Strategy<Value = u64> {
+    prop_oneof![Just(0), (any::<u64>(), 0..64).prop_map(|(bits, shift)| bits >> shift)]
+}
+
+fn text() -> impl Strategy<Value = String> {
+    prop_oneof![Just(String::new()), vec(any::<char>(), 0..40).prop_map(String::from_iter)]
+}
+
+prop_compose! {
+    fn parts()(
+        numbers in proptest::array::uniform(number()),
+        flags in any::<[bool; 10]>(),
+        texts in [text(), text()],
+        bytes in prop_oneof![Just(Vec::new()), vec(any::<u8>(), 0..300)],
+        pairs in vec((text(), text()), 0..3),
+        list in vec(number(), 0..20),
+    ) -> Parts {
+        let headers = Headers::encode(pairs.iter().map(|(name, value)| (&**name, &**value)));
+        let mut report = Vec::new();
+        write_map(&list, &mut report);
+        Parts { numbers, flags, texts, bytes, headers, list, report }
+    }
+}
+
+impl Parts {
+    fn maybe<T>(&self, flag: usize, value: T) -> Option<T> {
+        self.flags[flag].then_some(value)
+    }
+
+    fn duration(&self, number: usize) -> Duration {
+        Duration::from_micros(self.numbers[number])
+    }
+
+    fn block(&self) -> Block {
+        Block { handle: Handle(self.numbers[5]), len: self.numbers[6], offset: self.numbers[7] }
+    }
+
+    fn ticket(&self) -> Ticket {
+        Ticket::new(self.numbers[3] as usize, self.numbers[4])
+    }
+
+    fn post(&self) -> Post<'_> {
+        Post {
+            payload: self
+                .maybe(4, Payload::Block(self.block()))
+                .unwrap_or(Payload::Bytes(&self.bytes)),
+            encoding: Encoding(self.numbers[1] as u8),
+            headers: Headers::from_encoded(&self.headers),
+            refs: self.list.iter().copied().map(Handle).collect(),
+            priority: (self.numbers[2] as i64).wrapping_mul(if self.flags[5] { -1 } else { 1 }),
+            delay: self.duration(3),
+            ttl: self.maybe(6, self.duration(4)),
+            keep: self.flags[7],
+        }
+    }
+
+    fn settings(&self) -> Box<Settings> {
+        let [a, b, c, d, e, f, g, _] = self.numbers;
+        let mut settings = Settings::new();
+        settings.max_items = self.maybe(0, a);
+        settings.max_bytes = self.maybe(1, b);
+        settings.order =
+            self.maybe(2, [Order::Fifo, Order::Priority, Order::Shuffle][a as usize % 3]);
+        let policies = [WhenFull::Block, WhenFull::Refuse, WhenFull::DropOldest];
+        settings.when_full = self.maybe(3, policies[b as usize % 3]);
+        settings.max_attempts = self.maybe(4, c as u32);
+        settings.seed = self.maybe(5, d);
+        settings.min_after_dequeue = self.maybe(6, e);
+        settings.ttl_us = self.maybe(7, f);
+        settings.producers = self.maybe(8, g as u32);
+        settings.into()
+    }
+
+    /// In the order of their opcodes.
+    fn requests(&self) -> Vec<Request<'_>> {
+        let ([a, b, c, ..], [text, other]) = (self.numbers, &self.texts);
+        let (queue, handle, flag) = (Handle(a), Handle(a), self.flags[0]);
+        let (timeout, name) = (self.maybe(1, self.duration(1)), self.maybe(2, text.as_str()));
+        let until = [Until::Any, Until::Linger, Until::FullOrEnd, Until::Full][c as usize % 4];
+        let (version, ring_version) = (a as u32, b as u32);
+        vec![
+            Request::Hello(Hello {
+                version,
+                namespace: name,
+                name: other,
+                map: flag,
+                ring_version,
+            }),
+            Request::Open { name, settings: self.settings(), existing: flag },
+            Request::Put {
+                queue,
+                post: self.post(),
+                timeout,
+                ticket: self.maybe(3, self.ticket()),
+            },
+            Request::PutMany { queue, posts: vec![self.post(); b as usize % 3], timeout },
+            Request::Get(Get {
+                queue,
+                timeout,
+                claim: flag,
+                count: self.maybe(2, b as u32),
+                until,
+                linger: self.duration(3),
+                deadline: self.maybe(3, self.duration(4)),
+                cursor: self.maybe(4, c as u32),
+            }),
+            Request::Ack { claim: a, as_get: flag },
+            Request::Retry { claim: a, delay: self.duration(1), reason: text },
+            Request::Reject { claim: a, reason: text },
+            Request::ReleaseClaim { claim: a },
+            Request::Extend { claim: a, deadline: self.duration(1) },
+            Request::Loan { sizes: self.list.clone(), queue: self.maybe(0, queue), timeout },
+            Request::Seal { handle, len: b },
+            Request::Hold { handle },
+            Request::Release { handle },
+            Request::Write { handle, offset: b, bytes: &self.bytes },
+            Request::Read { handle, offset: b, len: c },
+            Request::Cancel { request: a },
+            Request::Size { queue },
+            Request::Join { queue, timeout, tasks: flag },
+            Request::TaskDone { queue },
+            Request::Shutdown { queue, immediate: flag },
+            Request::Purge { queue },
+            Request::Delete { queue },
+            Request::Peek { queue, count: b as u32 },
+            Request::DeadLetters { queue },
+            Request::Requeue { queue, count: self.maybe(0, b) },
+            Request::Register { queue },
+            Request::Finish { producer: a, failure: name },
+            Request::EndEpoch { queue, producer: self.maybe(0, b), timeout },
+            Request::Topic { name: text },
+            Request::Subscribe { topic: queue, group: name, settings: self.settings() },
+            Request::Status {},
+            Request::Describe { queue },
+            Request::ListQueues { from: a },
+            Request::ListClients { from: a },
+            Request::Pin { client: a },
+            Request::Took { lane: a },
+        ]
+    }
+
+    /// In the order of their opcodes.
+    fn events(&self) -> Vec<Event<'_>> {
+        let ([a, b, c, d, e, ..], [text, other]) = (self.numbers, &self.texts);
+        let Post { payload, encoding, headers, refs, priority, .. } = self.post();
+        let (flag, name) = (self.flags[0], self.maybe(1, text.as_str()));
+        vec![
+            Event::Welcome { version: a as u32, identity: b, client: c, budget: d, clock: e },
+            Event::Done { value: a },
+            Event::Failed { code: text, message: other, cursor: self.maybe(0, a as u32) },
+            Event::Opened { handle: Handle(a), name, cursor: b as u32, subscription: flag },
+            Event::Message(Delivery {
+                payload,
+                ticket: self.maybe(1, self.ticket()),
+                claim: a,
+                encoding,
+                report: flag,
+                shared: self.flags[2],
+                failures: b as u32,
+                headers,
+                refs,
+                priority,
+            }),
+            Event::Blocks { blocks: vec![self.block(); a as usize % 3] },
+            Event::Data { bytes: &self.bytes },
+            Event::report(&self.report),
+            Event::Offered { lane: a, ahead: flag },
+            Event::Closed {},
+            Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
+            Event::Spare { block: self.block(), ticket: self.ticket() },
+        ]
+    }
+
+    fn bodies(&self) -> Vec<Vec<u8>> {
+        let requests = self.requests().into_iter().map(|it| body(|out| it.encode(7, out)));
+        requests.chain(self.events().into_iter().map(|it| body(|out| it.encode(7, out)))).collect()
+    }
+}
+
+/// What `encode` writes, without the length before it.
+fn body(encode: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut out = Vec::new();
+    encode(&mut out);
+    let body = split_frame(&out, MAX_FRAME_BYTES).unwrap().unwrap();
+    assert_eq!(PREFIX_BYTES + body.len(), out.len());
+    body.to_vec()
+}
+
+/// Whatever the bytes: a typed error, or a frame that survives a round trip of its own.
+fn decode_anything(bytes: &[u8]) {
+    match Request::decode(bytes) {
+        (id, Ok(request)) => {
+            assert_eq!(Request::decode(&body(|out| request.encode(id, out))), (id, Ok(request)));
+        }
+        (_, Err(error)) => assert_eq!(error.kind(), ErrorKind::Protocol),
+    }
+    if let Err(error) = Event::decode(bytes) {
+        assert_eq!(error.kind(), ErrorKind::Protocol);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn requests_round_trip(parts in parts(), id in number()) {
+        for request in parts.requests() {
+            let body = body(|out| request.encode(id, out));
+            prop_assert_eq!(Request::decode(&body), (id, Ok(request)));
+        }
+    }
+
+    #[test]
+    fn events_round_trip(parts in parts(), id in number()) {
+        for event in parts.events() {
+            let body = body(|out| event.encode(id, out));
+            prop_assert_eq!(Event::decode(&body), Ok((id, event)));
+        }
+    }
+
+    #[test]
+    fn another_decoder_reads_each_frame_as_one_value(parts in parts()) {
+        for body in parts.bodies() {
+            let mut rest = body.as_slice();
+            rmp_serde::from_read::<_, serde::de::IgnoredAny>(&mut rest).unwrap();
+            prop_assert!(rest.is_empty());
+        }
+    }
+
+    #[test]
+    fn a_request_that_is_cut_short_or_runs_on_is_refused(parts in parts(), cut: Index, extra: u8) {
+        for request in parts.requests() {
+            let body = body(|out| request.encode(7, out));
+            prop_assert!(Request::decode(&body[..cut.index(body.len())]).1.is_err());
+            prop_assert!(Request::decode(&[&body[..], &[extra]].concat()).1.is_err());
+        }
+    }
+
+    #[test]
+    fn damaged_frames_never_panic(parts in parts(), damage in vec(any::<(Index, u8)>(), 1..4)) {
+        for mut body in parts.bodies() {
+            for (at, byte) in &damage {
+                *at.get_mut(&mut body) = *byte;
+            }
+            decode_anything(&body);
+        }
+    }
+
+    #[test]
+    fn random_bytes_never_panic(fields in 0..16u8, noise in vec(any::<u8>(), 0..64)) {
+        decode_anything(&noise);
+        for opcode in 0..40 {
+            decode_anything(&[&[0x90 | fields, opcode, 1], &noise[..]].concat());
+        }
+    }
+
+    #[test]
+    fn a_frame_is_split_off_only_when_it_is_whole(body in vec(any::<u8>(), 0..50), limit in 0..50usize) {
+        let stream = [&(body.len() as u32).to_le_bytes()[..], &body, b"next"].concat();
+        for end in 0..=stream.len() {
+            let expected = match end.checked_sub(PREFIX_BYTES) {
+                Some(_) if body.len() > limit => Err(ErrorKind::Protocol),
+                arrived => Ok(arrived.filter(|&len| len >= body.len()).map(|_| &body[..])),
+            };
+            prop_assert_eq!(split_frame(&stream[..end], limit).map_err(|it| it.kind()), expected);
+        }
+    }
+}
+
+fn refusal(body: &[u8]) -> Error {
+    Request::decode(body).1.unwrap_err()
+}
+
+/// A new opcode fails this test until the properties above cover it.
+#[test]
+fn the_properties_cover_every_opcode() {
+    use proptest::strategy::ValueTree;
+
+    let mut runner = proptest::test_runner::TestRunner::deterministic();
+    let parts = parts().new_tree(&mut runner).unwrap().current();
+    let known = |decodes: fn(&[u8]) -> bool| (0..128).filter(move |&it| decodes(&[0x92, it, 1]));
+    let requests = known(|body| Request::decode(body).1.is_ok());
+    let events = known(|body| Event::decode(body).is_ok());
+    let covered: Vec<u8> = parts.bodies().iter().map(|body| body[1]).collect();
+    assert_eq!(covered, requests.chain(events).collect::<Vec<_>>());
+}
+
+/// The socket protocol is frozen, so these bytes are for ever.
+#[test]
+fn the_bytes_of_a_put_do_not_change() {
+    let post = Post { payload: Payload::Bytes(b"hi"), ..Post::default() };
+    let mut out = Vec::new();
+    Request::Put { queue: Handle(300), post, timeout: None, ticket: None }.encode(9, &mut out);
+    assert_eq!(out, b"\x0b\0\0\0\x94\x03\x09\xcd\x01\x2c\x91\xc4\x02hi");
+}
+
+#[test]
+fn deep_nesting_is_refused_in_every_field() {
+    for (opcode, field) in (1..38).flat_map(|opcode| (0..8).map(move |field| (opcode, field))) {
+        for level in [&b"\x91"[..], b"\x81\xa5order"] {
+            let mut body = vec![0x93 + field, opcode, 1];
+            body.extend(vec![0xc0; field.into()]);
+            body.extend(level.repeat(100_000));
+            body.push(0xc0);
+            assert_eq!(refusal(&body).kind(), ErrorKind::Protocol);
+        }
+    }
+}
+
+#[test]
+fn a_long_list_is_refused_by_its_length() {
+    let loan = |len: usize| [&b"\x93\x0b\x01\xdd"[..], &(len as u32).to_be_bytes()].concat();
+    assert!(refusal(&loan(MAX_BATCH + 1)).message().contains("over the limit"));
+    assert!(Request::decode(&[loan(MAX_BATCH), vec![1; MAX_BATCH]].concat()).1.is_ok());
+}
+
+#[test]
+fn a_bad_field_is_named_and_the_id_survives() {
+    let (id, request) = Request::decode(b"\x94\x05\x2a\x01\xa4soon");
+    assert_eq!(id, 42);
+    assert!(request.unwrap_err().message().contains("`timeout`"));
+    assert!(refusal(b"\x94\x02\x01\xa1q\x81\xa4size\x01").message().contains("`size`"));
+}
+
+#[test]
+fn new_fields_are_ignored_in_events_and_refused_in_requests() {
+    assert_eq!(Event::decode(b"\x94\x02\x01\x05\xa3new"), Ok((1, Event::Done { value: 5 })));
+    assert!(refusal(b"\x94\x12\x01\x05\xa3new").message().contains("more fields"));
+}

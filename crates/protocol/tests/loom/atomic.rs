@@ -1,0 +1,71 @@
+//! Loom's atomics under the names that the code under test imports, and ways to weaken them.
+
+use std::cell::Cell;
+
+pub use loom::sync::atomic::{AtomicU32, Ordering};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sabotage {
+    /// Drops the fence that follows the store of a position: the one in `publish`.
+    PublishFence,
+    /// Drops the other fence: the one in `await_move`.
+    AwaitFence,
+    /// Makes every load and store of a position relaxed.
+    RelaxedPositions,
+    /// Makes every change of a word relaxed, and drops all fences.
+    RelaxedWords,
+}
+
+thread_local! {
+    // Loom runs all threads of a model on the thread of its test.
+    static SABOTAGE: Cell<Option<Sabotage>> = const { Cell::new(None) };
+    static JUST_STORED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn sabotaged(sabotage: Sabotage, model: fn()) {
+    SABOTAGE.set(Some(sabotage));
+    loom::model(model);
+}
+
+fn unless(sabotage: Sabotage, order: Ordering) -> Ordering {
+    if SABOTAGE.get() == Some(sabotage) { Ordering::Relaxed } else { order }
+}
+
+pub fn fence(order: Ordering) {
+    let this = if JUST_STORED.take() { Sabotage::PublishFence } else { Sabotage::AwaitFence };
+    if ![Some(this), Some(Sabotage::RelaxedWords)].contains(&SABOTAGE.get()) {
+        loom::sync::atomic::fence(order);
+    }
+}
+
+#[derive(Default)]
+pub struct AtomicU64(loom::sync::atomic::AtomicU64);
+
+impl AtomicU64 {
+    pub fn load(&self, order: Ordering) -> u64 {
+        self.0.load(unless(Sabotage::RelaxedPositions, order))
+    }
+
+    pub fn store(&self, value: u64, order: Ordering) {
+        self.0.store(value, unless(Sabotage::RelaxedPositions, order));
+        JUST_STORED.set(true);
+    }
+
+    pub fn swap(&self, value: u64, order: Ordering) -> u64 {
+        self.0.swap(value, unless(Sabotage::RelaxedWords, order))
+    }
+
+    pub fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
+        self.0.fetch_or(bits, unless(Sabotage::RelaxedWords, order))
+    }
+
+    pub fn fetch_update(
+        &self,
+        set: Ordering,
+        fetch: Ordering,
+        next: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<u64, u64> {
+        let weaken = |order| unless(Sabotage::RelaxedWords, order);
+        self.0.fetch_update(weaken(set), weaken(fetch), next)
+    }
+}
