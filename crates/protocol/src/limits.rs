@@ -32,8 +32,14 @@ pub const MAX_REASON_BYTES: usize = KIB;
 /// Connected clients, each of which costs two descriptors and its rings.
 pub const MAX_CLIENTS: usize = 4096;
 
-/// Named and anonymous queues and topics.
+/// Named and anonymous queues and topics. A small arena allows one for each 4 KiB of its budget.
 pub const MAX_QUEUES: usize = 100_000;
+
+/// The ends of epochs that may wait behind the messages of one queue.
+pub const MAX_MARKS: usize = 65_536;
+
+/// One client's registered producers.
+pub const MAX_PRODUCERS: usize = 65_536;
 
 /// One client's requests that wait at the same time.
 pub const MAX_WAITING_REQUESTS: usize = 2048;
@@ -68,6 +74,9 @@ pub const MAX_LIGHT_BYTES: usize = 640;
 /// The queues on which one client may have look-ahead at the same time.
 pub const MAX_LOOK_AHEADS: usize = 32;
 
+/// The queues on which one client may have credit at the same time.
+pub const MAX_CREDITS: usize = 1024;
+
 /// The block sizes that one client may have on loan ahead at the same time.
 pub const MAX_STOCKS: usize = 16;
 
@@ -84,7 +93,7 @@ const _: () = {
     assert!(RING_BYTES.is_power_of_two() && WORDS.is_power_of_two());
     assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES);
     assert!(MAX_CHUNK_BYTES + MAX_HEADERS_BYTES + 9 * MAX_BATCH < MAX_FRAME_BYTES);
-    assert!(MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_STOCKS < WORDS);
+    assert!(MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS < WORDS);
     // A stopped client is never dropped for what it was sent unasked, plus one reply.
     let ahead = MAX_LOOK_AHEADS * MAX_WINDOW as usize * (MAX_LIGHT_BYTES + 64);
     assert!(ahead + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);

@@ -1,0 +1,258 @@
+//! Finding, creating and destroying queues, topics and subscriptions.
+
+use brokerd_protocol::limits::MAX_QUEUES;
+use brokerd_protocol::{Event, Handle, Settings, error};
+
+use crate::broker::client::Caller;
+use crate::broker::holds::Held;
+use crate::broker::memory::QUEUE_COST;
+use crate::broker::queue::{DEAD_SUFFIX, Queue, Role, Rules, check_name};
+use crate::broker::table::QueueId;
+use crate::broker::time::Timer;
+use crate::broker::{Broker, Host, Result};
+
+impl<H: Host> Broker<H> {
+    /// A queue, a subscription or a topic.
+    #[inline]
+    pub(in crate::broker) fn find_any(&self, handle: Handle) -> Result<QueueId> {
+        match Held::from_handle(handle) {
+            Some(Held::Queue(id)) if self.state.queues.get(id).is_some() => Ok(id),
+            _ => Err(error!(
+                Stale,
+                "handle {handle} is no queue, or nobody held it any more; open it again"
+            )),
+        }
+    }
+
+    /// Something that has messages to take.
+    pub(in crate::broker) fn find_queue(&self, handle: Handle) -> Result<QueueId> {
+        let id = self.find_any(handle)?;
+        match &self.state.queues[id] {
+            topic @ Queue { role: Role::Topic(_), .. } => {
+                Err(error!(Invalid, "{topic} keeps no messages; subscribe to it"))
+            }
+            _ => Ok(id),
+        }
+    }
+
+    /// Something that takes puts.
+    #[inline]
+    pub(in crate::broker) fn find_inlet(&self, handle: Handle) -> Result<QueueId> {
+        let id = self.find_any(handle)?;
+        match self.state.queues[id].topic() {
+            Some(topic) => Err(error!(
+                Invalid,
+                "a subscription takes no puts; publish to {}", self.state.queues[topic]
+            )),
+            None => Ok(id),
+        }
+    }
+
+    pub(in crate::broker) fn open(
+        &mut self,
+        caller: Caller,
+        name: Option<&str>,
+        settings: &Settings,
+        existing: bool,
+    ) -> Result<()> {
+        if let Some(name) = name {
+            check_name("queue name", name)?;
+        }
+        let id = match name.and_then(|name| self.state.queue_names.get(name)) {
+            Some(&id) => self.check_same(id, settings)?,
+            None if existing => {
+                let name = name.unwrap_or_default();
+                return Err(error!(
+                    NotFound,
+                    "there is no queue {name:?}; `brokerctl queue list` shows those there are"
+                ));
+            }
+            None => {
+                let rules =
+                    Rules::new(settings, name.is_some_and(|name| name.ends_with(DEAD_SUFFIX)))
+                        .check()?;
+                self.check_room_for_queue()?;
+                self.create(name.map(Into::into), Role::Queue, rules)
+            }
+        };
+        self.reply_opened(caller, id);
+        Ok(())
+    }
+
+    pub(in crate::broker) fn open_topic(&mut self, caller: Caller, name: &str) -> Result<()> {
+        check_name("topic name", name)?;
+        let id = match self.state.topic_names.get(name) {
+            Some(&id) => id,
+            None => {
+                self.check_room_for_queue()?;
+                self.create(
+                    Some(name.into()),
+                    Role::Topic(Vec::new()),
+                    Rules::new(&Settings::new(), false),
+                )
+            }
+        };
+        self.reply_opened(caller, id);
+        Ok(())
+    }
+
+    pub(in crate::broker) fn subscribe(
+        &mut self,
+        caller: Caller,
+        topic: Handle,
+        group: Option<&str>,
+        settings: &Settings,
+    ) -> Result<()> {
+        let topic = self.find_any(topic)?;
+        let Some(subscribers) = self.state.queues[topic].subscribers() else {
+            return Err(error!(Invalid, "{} is not a topic", self.state.queues[topic]));
+        };
+        if let Some(group) = group {
+            check_name("group name", group)?;
+        }
+        let is_the_group = |id: &&QueueId| matches!(&self.state.queues[**id].role, Role::Subscription { group: Some(other), .. } if Some(other.as_str()) == group);
+        let id = match subscribers.iter().find(is_the_group) {
+            Some(&id) => self.check_same(id, settings)?,
+            None => {
+                let rules = Rules::new(settings, false).check()?;
+                self.check_room_for_queue()?;
+                // The credit was given without regard to this subscriber's bounds.
+                self.take_back_credits(topic, |_| true);
+                self.create(None, Role::Subscription { topic, group: group.map(Into::into) }, rules)
+            }
+        };
+        self.reply_opened(caller, id);
+        Ok(())
+    }
+
+    pub(in crate::broker) fn open_dead_letters(
+        &mut self,
+        caller: Caller,
+        queue: Handle,
+    ) -> Result<()> {
+        let id = self.find_queue(queue)?;
+        if self.find_dead_letters(id).is_none() {
+            self.check_room_for_queue()?;
+        }
+        let dead_letters = self.dead_letters(id);
+        self.reply_opened(caller, dead_letters);
+        Ok(())
+    }
+
+    pub(super) fn find_dead_letters(&self, id: QueueId) -> Option<QueueId> {
+        let queue = &self.state.queues[id];
+        match &queue.name {
+            Some(name) => self.state.queue_names.get(&format!("{name}{DEAD_SUFFIX}")).copied(),
+            None => queue.dead_letters,
+        }
+    }
+
+    /// Creates them if need be, whatever the limits: a dead letter must have somewhere to go.
+    pub(super) fn dead_letters(&mut self, id: QueueId) -> QueueId {
+        self.find_dead_letters(id).unwrap_or_else(|| {
+            let name =
+                self.state.queues[id].name.as_ref().map(|name| format!("{name}{DEAD_SUFFIX}"));
+            let is_anonymous = name.is_none();
+            let dead_letters = self.create(name, Role::Queue, Rules::new(&Settings::new(), true));
+            if is_anonymous {
+                self.retain(Held::Queue(dead_letters));
+                self.state.queues[id].dead_letters = Some(dead_letters);
+            }
+            dead_letters
+        })
+    }
+
+    pub(in crate::broker) fn reply_opened(&mut self, caller: Caller, id: QueueId) {
+        self.hold(caller.client, Held::Queue(id));
+        let queue = &self.state.queues[id];
+        let (name, cursor, subscription) =
+            (queue.name.clone(), queue.segments.passed(), queue.topic().is_some());
+        self.reply(
+            caller,
+            &Event::Opened {
+                handle: Held::Queue(id).handle(),
+                name: name.as_deref(),
+                cursor,
+                subscription,
+            },
+        );
+    }
+
+    fn check_same(&self, id: QueueId, settings: &Settings) -> Result<QueueId> {
+        let queue = &self.state.queues[id];
+        queue.rules.check_same(queue, settings).map(|()| id)
+    }
+
+    /// A full arena does not stop a queue from being made, since that may be what empties it.
+    fn check_room_for_queue(&self) -> Result<()> {
+        let limit = (self.state.memory.budget / 4 / QUEUE_COST).min(MAX_QUEUES as u64);
+        if self.state.queues.len() as u64 >= limit {
+            return Err(error!(
+                Limit,
+                "there are {limit} queues, the limit for this arena size; delete some"
+            ));
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, name: Option<String>, role: Role, rules: Rules) -> QueueId {
+        let queue = Queue::new(name.clone(), role, rules, self.state.random.next());
+        let (topic, is_topic) = (queue.topic(), queue.subscribers().is_some());
+        let id = self.state.queues.insert(queue);
+        self.state.memory.books += QUEUE_COST;
+        match name {
+            // A topic has nothing to keep, so its name does not hold it.
+            Some(name) if is_topic => drop(self.state.topic_names.insert(name, id)),
+            Some(name) => {
+                self.state.queue_names.insert(name, id);
+                self.retain(Held::Queue(id));
+            }
+            None => {}
+        }
+        if let Some(topic) = topic {
+            self.retain(Held::Queue(topic));
+            if let Role::Topic(subscribers) = &mut self.state.queues[topic].role {
+                subscribers.push(id);
+            }
+        }
+        id
+    }
+
+    /// Those who still hold the queue find it shut down. Its name is free for a new one.
+    pub(in crate::broker) fn delete(&mut self, id: QueueId) {
+        self.shut_down(id, true);
+        let queue = &mut self.state.queues[id];
+        if let Role::Subscription { group, .. } = &mut queue.role {
+            *group = None;
+        }
+        if let Some(name) =
+            queue.name.as_ref().filter(|&name| self.state.queue_names.get(name) == Some(&id))
+        {
+            self.state.queue_names.remove(name);
+            self.let_go(Held::Queue(id));
+        }
+    }
+
+    /// Removes a queue that nothing holds.
+    pub(super) fn destroy(&mut self, id: QueueId) {
+        self.shut_down(id, true);
+        self.fail_everyone(id);
+        self.drop_credits_on(id);
+        let Some(queue) = self.state.queues.remove(id) else { return };
+        self.cancel_timer(queue.wake_at, Timer::Queue(id));
+        self.state.memory.refund(QUEUE_COST);
+        if let (Role::Topic(_), Some(name)) = (&queue.role, &queue.name) {
+            self.state.topic_names.remove(name);
+        }
+        if let Some(topic) = queue.topic()
+            && let Role::Topic(subscribers) = &mut self.state.queues[topic].role
+        {
+            subscribers.retain(|&subscriber| subscriber != id);
+        }
+        queue
+            .topic()
+            .into_iter()
+            .chain(queue.dead_letters)
+            .for_each(|other| self.let_go(Held::Queue(other)));
+    }
+}

@@ -1,0 +1,346 @@
+//! Messages on their way in.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use brokerd_protocol::limits::{MAX_CHUNK_BYTES, MAX_HEADERS_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::{Error, ErrorKind, Handle, Payload, Post, Ticket, WhenFull, error};
+
+use crate::broker::client::Caller;
+use crate::broker::holds::Held;
+use crate::broker::message::{Body, Message};
+use crate::broker::queue::{Letter, Load, Phase, Putter};
+use crate::broker::table::{ClientId, ObjectId, QueueId};
+use crate::broker::waiting::Awaits;
+use crate::broker::{Broker, Host, Result};
+
+impl<H: Host> Broker<H> {
+    #[inline]
+    pub(in crate::broker) fn put(
+        &mut self,
+        caller: Caller,
+        queue: Handle,
+        post: Post<'_>,
+        timeout: Option<Duration>,
+        ticket: Option<Ticket>,
+    ) -> Result<()> {
+        let target = self.find_inlet(queue);
+        if let (Ok(id), Some(ticket)) = (&target, ticket)
+            && self.redeem_credit(*id, caller, ticket, &post)
+        {
+            let letter = self.check_post(caller.client, &post)?;
+            self.accept(*id, letter);
+            // It was on its way when the queue dropped its backlog.
+            if self.state.queues[*id].phase == Phase::Closed {
+                self.purge(*id);
+            }
+            return Ok(());
+        }
+        self.queue_up(caller, target, &[post], timeout, None)
+    }
+
+    pub(in crate::broker) fn put_many(
+        &mut self,
+        caller: Caller,
+        queue: Handle,
+        posts: &[Post<'_>],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        self.queue_up(caller, self.find_inlet(queue), posts, timeout, Some(0))
+    }
+
+    /// Parks a put behind the others, from where [`admit`](Self::admit) takes it.
+    fn queue_up(
+        &mut self,
+        caller: Caller,
+        target: Result<QueueId>,
+        posts: &[Post<'_>],
+        timeout: Option<Duration>,
+        accepted: Option<u64>,
+    ) -> Result<()> {
+        // Every post is looked at even if one is bad, because a put always takes over its loans.
+        let (mut letters, mut target) = (VecDeque::with_capacity(posts.len()), target);
+        for post in posts {
+            match self.check_post(caller.client, post) {
+                Ok(letter) => letters.push_back(letter),
+                Err(error) => target = target.and(Err(error)),
+            }
+        }
+        let bytes = letters.iter().map(|letter| letter.message.cost() as usize).sum();
+        let parked = target.and_then(|id| {
+            self.state.queues[id].check_open()?;
+            letters.iter().try_for_each(|letter| self.check_size(id, &letter.message))?;
+            self.park(caller, Awaits::Room(id), timeout, bytes).map(|()| id)
+        });
+        match parked {
+            Ok(id) => {
+                self.state.queues[id].putters.push_back(Putter { caller, letters, accepted });
+                self.stir(id);
+                Ok(())
+            }
+            Err(error) => {
+                self.drop_letters(letters);
+                Err(error)
+            }
+        }
+    }
+
+    #[inline]
+    fn check_post(&mut self, client: ClientId, post: &Post<'_>) -> Result<Letter> {
+        let object = match post.payload {
+            Payload::Block(block) => Some(self.object_held_by(client, block.handle)?),
+            Payload::Bytes(_) => None,
+        };
+        let loan = object.filter(|&id| self.state.objects[id].writer == Some(client));
+        let message = self.compose(post, object, loan.is_some());
+        if let Ok(message) = &message {
+            message.holds().for_each(|held| self.retain(held));
+        }
+        if let Some(id) = loan.filter(|_| !post.keep) {
+            self.release(client, Held::Object(id));
+        }
+        Ok(Letter { message: message?, delay: post.delay, was_loan: loan.is_some() })
+    }
+
+    #[inline]
+    fn compose(
+        &mut self,
+        post: &Post<'_>,
+        object: Option<ObjectId>,
+        is_loan: bool,
+    ) -> Result<Message> {
+        let (headers, len) = (post.headers.encoded().len(), post.size());
+        if headers > MAX_HEADERS_BYTES {
+            return Err(error!(
+                Limit,
+                "headers of {headers} bytes are over the limit of {MAX_HEADERS_BYTES}"
+            ));
+        }
+        let refs =
+            post.refs.iter().map(|&handle| self.find_public(handle)).collect::<Result<_>>()?;
+        let body = match (object, post.payload) {
+            (Some(id), _) => {
+                self.extent_of(id, 0, len)?;
+                if is_loan && !std::mem::replace(&mut self.state.objects[id].sent, true) {
+                    self.resize(id, len);
+                }
+                Body::Object { id, len }
+            }
+            (None, Payload::Bytes(bytes)) if bytes.len() <= MAX_CHUNK_BYTES => {
+                Body::Inline(bytes.into())
+            }
+            (None, _) => {
+                return Err(error!(
+                    Limit,
+                    "a payload of {len} bytes is over the limit of {MAX_CHUNK_BYTES} for a frame; write it into a loan"
+                ));
+            }
+        };
+        Ok(Message::new(post, body, refs))
+    }
+
+    fn check_size(&self, id: QueueId, message: &Message) -> Result<()> {
+        let (queue, size) = (&self.state.queues[id], message.size());
+        if let Some(max) = queue.rules.max_bytes.filter(|&max| size > max) {
+            return Err(error!(
+                TooLarge,
+                "a payload of {size} bytes is over the max_bytes of {queue}, which is {max}; split it, or use a larger queue"
+            ));
+        }
+        if message.weight() > MAX_INLINE_BYTES {
+            self.cost_of_blocks(&[message.weight() as u64])?;
+        }
+        Ok(())
+    }
+
+    fn drop_letters(&mut self, letters: VecDeque<Letter>) {
+        letters.iter().flat_map(|letter| letter.message.holds()).for_each(|held| self.let_go(held));
+    }
+
+    /// Lets waiting puts in, in order, for as long as there is room and memory.
+    pub(super) fn admit(&mut self, id: QueueId) {
+        while let Some(putter) = self.state.queues[id].putters.front() {
+            let caller = putter.caller;
+            let Some(size) = putter.letters.front().map(|letter| letter.message.size()) else {
+                self.finish_putter(id, None);
+                continue;
+            };
+            if !self.make_room(id, size) {
+                self.leave_line(caller);
+                if self.state.queues[id].rules.when_full != WhenFull::Refuse {
+                    return;
+                }
+                self.fail(caller, &self.state.queues[id].full());
+                continue;
+            }
+            let Some(letter) = self.pop_affordable_letter(id, caller) else { return };
+            self.accept(id, letter);
+            if self.state.queues[id].putters.front().is_some_and(|putter| putter.letters.is_empty())
+            {
+                self.finish_putter(id, Some(size));
+            }
+        }
+    }
+
+    /// Whether a message may go in, once unused credit is back and all takes are counted.
+    fn make_room(&mut self, id: QueueId, size: u64) -> bool {
+        if self.has_room(id, size) {
+            return true;
+        }
+        self.take_back_credits(id, |_| true);
+        for subscriber in self.state.queues[id].subscribers().unwrap_or_default().to_vec() {
+            self.settle_lanes(subscriber, true);
+        }
+        self.has_room(id, size)
+    }
+
+    fn has_room(&self, id: QueueId, size: u64) -> bool {
+        let reserved = self.state.queues[id].reserved;
+        self.bounding_outlets(id)
+            .all(|queue| !queue.can_ever_hold(size) || queue.has_room(reserved, size))
+    }
+
+    /// The first putter's next letter, with a block if its payload came in a frame and is large.
+    fn pop_affordable_letter(&mut self, id: QueueId, caller: Caller) -> Option<Letter> {
+        let Letter { message, was_loan, .. } =
+            self.state.queues[id].putters.front()?.letters.front()?;
+        let spilled =
+            Some(message.inline_len() as u64).filter(|&len| len > MAX_INLINE_BYTES as u64);
+        let mut blocks = Vec::new();
+        if !was_loan {
+            let books = (message.cost() - spilled.unwrap_or(0)) * self.outlets(id).count() as u64;
+            let cost =
+                books + self.cost_of_blocks(spilled.as_slice()).unwrap_or(self.state.memory.budget);
+            let Some(obtained) = self.obtain(caller, Some(id), cost, spilled.as_slice()) else {
+                self.join_line(caller, Some(id), cost, Vec::new());
+                return None;
+            };
+            self.leave_line(caller);
+            blocks = obtained;
+        }
+        let putter = self.state.queues[id].putters.front_mut()?;
+        putter.accepted = putter.accepted.map(|accepted| accepted + 1);
+        let mut letter = putter.letters.pop_front()?;
+        if let (&[id], Body::Inline(bytes)) = (blocks.as_slice(), &letter.message.body) {
+            let len = bytes.len() as u64;
+            self.resize(id, len);
+            self.retain(Held::Object(id));
+            self.host.write_arena(self.block(id).offset, bytes);
+            letter.message.body = Body::Object { id, len };
+        }
+        Some(letter)
+    }
+
+    /// Answers the first putter, all of whose letters are in. `size` is that of its last.
+    fn finish_putter(&mut self, id: QueueId, size: Option<u64>) {
+        let Some(Putter { caller, accepted, .. }) = self.state.queues[id].putters.pop_front()
+        else {
+            return;
+        };
+        self.unpark(caller);
+        if let (Some(size), None) = (size, accepted) {
+            // Before the answer, so that the next put finds it.
+            self.extend_credit(id, caller.client, size);
+        }
+        self.reply_done(caller, accepted.unwrap_or(0));
+    }
+
+    /// Ends a parked put. A batch that only ran out of time or room is told how far it got.
+    pub(in crate::broker) fn withdraw_putter(
+        &mut self,
+        id: QueueId,
+        caller: Caller,
+        error: &Error,
+    ) {
+        let putters = &mut self.state.queues[id].putters;
+        let position = putters.iter().position(|putter| putter.caller == caller);
+        let Some(putter) = position.and_then(|position| putters.remove(position)) else { return };
+        self.drop_letters(putter.letters);
+        self.stir(id);
+        match putter.accepted {
+            Some(accepted) if error.kind() == ErrorKind::Full => self.reply_done(caller, accepted),
+            Some(accepted @ 1..) => {
+                let message =
+                    format!("{error}; the first {accepted} messages of the batch went in");
+                self.reply_failure(caller, &Error::new(error.kind(), message));
+            }
+            _ => self.reply_failure(caller, error),
+        }
+    }
+
+    /// Takes a letter into a queue, or into every subscription of a topic.
+    #[inline]
+    fn accept(&mut self, id: QueueId, Letter { message, delay, .. }: Letter) {
+        let Some(subscribers) = self.state.queues[id].subscribers().map(<[_]>::to_vec) else {
+            return self.enqueue(id, message, delay);
+        };
+        for subscriber in subscribers {
+            if self.subscriber_takes(subscriber, message.size()) {
+                message.holds().for_each(|held| self.retain(held));
+                self.enqueue(subscriber, message.clone(), delay);
+            }
+        }
+        self.state.queues[id].totals.put += 1;
+        message.holds().for_each(|held| self.let_go(held));
+        self.stir(id);
+    }
+
+    /// Whether a subscription wants a message. If it only has no room, that counts as a drop.
+    fn subscriber_takes(&mut self, id: QueueId, size: u64) -> bool {
+        let refuses = |broker: &Self| {
+            let queue = &broker.state.queues[id];
+            !queue.can_ever_hold(size)
+                || (queue.rules.when_full == WhenFull::Refuse
+                    && !queue.has_room(Load::default(), size))
+        };
+        if self.state.queues[id].phase != Phase::Open {
+            return false;
+        }
+        if refuses(self) {
+            self.settle_lanes(id, false);
+        }
+        let refused = refuses(self);
+        self.state.queues[id].totals.dropped += u64::from(refused);
+        !refused
+    }
+
+    /// Adds a message to a queue whatever its bounds, after which a queue that drops does so.
+    #[inline]
+    pub(super) fn enqueue(&mut self, id: QueueId, mut message: Message, delay: Duration) {
+        let (serial, now) = (self.state.next_serial(), self.state.now);
+        let queue = &mut self.state.queues[id];
+        if queue.rules.ttl.is_some() && message.ttl().is_none() {
+            message.extras.get_or_insert_default().ttl = queue.rules.ttl;
+        }
+        message.segment = queue.segments.last();
+        queue.totals.put += 1;
+        self.state.memory.charge_message(&message);
+        if delay.is_zero() {
+            queue.push(message, serial, now);
+        } else {
+            queue.push_delayed(message, serial, now + delay);
+        }
+        if queue.rules.when_full == WhenFull::DropOldest {
+            self.drop_excess(id);
+        }
+        self.stir(id);
+    }
+
+    /// Messages on offer are as good as gone. Dropping them could keep a consumer from ever winning one.
+    fn drop_excess(&mut self, id: QueueId) {
+        loop {
+            let queue = &mut self.state.queues[id];
+            let offers = || queue.lanes.iter().flat_map(|lane| &lane.offers);
+            let items = queue.load.items - offers().count() as u64;
+            let bytes = queue.load.bytes - offers().map(|(_, message)| message.size()).sum::<u64>();
+            let is_over =
+                queue.rules.max_items.is_some_and(|max| items > max) || !queue.can_ever_hold(bytes);
+            if !is_over || items <= queue.wanted() {
+                return;
+            }
+            let Some(oldest) = queue.pop_oldest() else { return };
+            queue.totals.dropped += 1;
+            self.discard(oldest);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Who keeps what alive. An object or a queue lives while a client, a message or a name holds it.
+
+use brokerd_protocol::{Error, Event, Handle, error};
+use serde::{Deserialize, Serialize};
+
+use super::client::Caller;
+use super::table::{ClientId, Key, ObjectId, QueueId};
+use super::{Broker, Host, Result, Time};
+
+/// What a handle stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Held {
+    Object(ObjectId),
+    Queue(QueueId),
+}
+
+/// The low bits of a handle. Neither is 0, so no handle is.
+const KIND_BITS: u32 = 2;
+const OBJECT: u64 = 1;
+const QUEUE: u64 = 2;
+
+impl Held {
+    pub fn from_handle(handle: Handle) -> Option<Self> {
+        let bits = handle.0 >> KIND_BITS;
+        match handle.0 % (1 << KIND_BITS) {
+            OBJECT => Some(Self::Object(ObjectId::from_bits(bits))),
+            QUEUE => Some(Self::Queue(QueueId::from_bits(bits))),
+            _ => None,
+        }
+    }
+
+    pub fn handle(self) -> Handle {
+        match self {
+            Self::Object(id) => Handle(id.bits() << KIND_BITS | OBJECT),
+            Self::Queue(id) => Handle(id.bits() << KIND_BITS | QUEUE),
+        }
+    }
+}
+
+/// One client's holds on one thing.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Holding {
+    pub count: u64,
+    pub since: Time,
+}
+
+pub(super) fn not_held(handle: Handle) -> Error {
+    error!(
+        Stale,
+        "this client does not hold handle {handle}: it was released, or is another client's"
+    )
+}
+
+impl<H: Host> Broker<H> {
+    /// Counts a hold by a message, a name or another queue.
+    pub(super) fn retain(&mut self, held: Held) {
+        match held {
+            Held::Object(id) => self.state.objects[id].holds += 1,
+            Held::Queue(id) => self.state.queues[id].holds += 1,
+        }
+    }
+
+    /// Ends a hold that [`retain`](Self::retain) counted.
+    pub(super) fn let_go(&mut self, held: Held) {
+        match held {
+            Held::Object(id) => {
+                let object = &mut self.state.objects[id];
+                object.holds -= 1;
+                if object.holds == 0 {
+                    self.free_object(id);
+                }
+            }
+            Held::Queue(id) => {
+                let queue = &mut self.state.queues[id];
+                queue.holds -= 1;
+                self.state.may_have_cycles |=
+                    queue.name.is_none() && queue.clients == 0 && queue.holds > 0;
+                // Destroying it here could recurse through the queues that its messages contain.
+                self.stir(id);
+            }
+        }
+    }
+
+    /// Gives a client one more hold.
+    pub(super) fn hold(&mut self, client: ClientId, held: Held) {
+        let since = self.state.now;
+        let holding =
+            self.state.clients[client].holds.entry(held).or_insert(Holding { count: 0, since });
+        holding.count += 1;
+        if holding.count == 1 {
+            if let Held::Queue(id) = held {
+                self.state.queues[id].clients += 1;
+            }
+            self.retain(held);
+        }
+    }
+
+    /// What `handle` stands for, if the client holds it.
+    pub(super) fn held_by(&mut self, client: ClientId, handle: Handle) -> Result<Held> {
+        let held = Held::from_handle(handle).ok_or_else(|| not_held(handle))?;
+        let holds = |broker: &Self| broker.state.clients[client].holds.contains_key(&held);
+        if !holds(self) {
+            self.settle_client(client);
+            if !holds(self) {
+                return Err(not_held(handle));
+            }
+        }
+        Ok(held)
+    }
+
+    /// Ends one of a client's holds.
+    pub(super) fn release(&mut self, client: ClientId, held: Held) {
+        let Some(holding) = self.state.clients[client].holds.get_mut(&held) else { return };
+        holding.count -= 1;
+        if holding.count == 0 {
+            self.state.clients[client].holds.remove(&held);
+            self.end_holding(client, held);
+        } else if let Held::Object(id) = held {
+            self.state.objects[id].forget_writer(client);
+        }
+    }
+
+    pub(super) fn release_all(&mut self, client: ClientId, chosen: impl Fn(Held) -> bool) {
+        let holds = &mut self.state.clients[client].holds;
+        let ended: Vec<Held> = holds.keys().copied().filter(|&held| chosen(held)).collect();
+        holds.retain(|&held, _| !chosen(held));
+        ended.into_iter().for_each(|held| self.end_holding(client, held));
+    }
+
+    fn end_holding(&mut self, client: ClientId, held: Held) {
+        match held {
+            Held::Object(id) => self.state.objects[id].forget_writer(client),
+            Held::Queue(id) => self.state.queues[id].clients -= 1,
+        }
+        self.let_go(held);
+    }
+
+    /// What `handle` stands for, if anyone may hold it.
+    pub(super) fn find_public(&self, handle: Handle) -> Result<Held> {
+        let is_public = |held: &Held| match *held {
+            Held::Object(id) => self.state.objects.get(id).is_some_and(|object| object.public),
+            Held::Queue(id) => self.state.queues.get(id).is_some(),
+        };
+        Held::from_handle(handle).filter(is_public).ok_or_else(|| {
+            error!(
+                Stale,
+                "handle {handle} is stale or not sealed; keep a hold until its receiver has one"
+            )
+        })
+    }
+
+    pub(super) fn hold_by_handle(&mut self, caller: Caller, handle: Handle) -> Result<()> {
+        match self.find_public(handle)? {
+            Held::Queue(id) => self.reply_opened(caller, id),
+            held @ Held::Object(id) => {
+                self.hold(caller.client, held);
+                self.reply(caller, &Event::Blocks { blocks: vec![self.block(id)] });
+            }
+        }
+        Ok(())
+    }
+}

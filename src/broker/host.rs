@@ -1,0 +1,47 @@
+//! Everything that the broker needs of the world.
+
+use brokerd_protocol::Event;
+use brokerd_protocol::reports::Status;
+use serde::{Deserialize, Serialize};
+
+use super::ClientId;
+
+/// A range of the arena.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub start: u64,
+    pub len: u64,
+}
+
+impl Extent {
+    pub fn end(self) -> u64 {
+        self.start + self.len
+    }
+}
+
+/// Of the answers that a host gives, only the readings of shared words affect the broker's state.
+pub trait Host {
+    /// Sends a frame. A client that has gone misses it.
+    fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>);
+
+    /// Reads one of a client's words. With `watch`, the client will report its next move.
+    fn read_word(&mut self, client: ClientId, word: usize, watch: bool) -> u64;
+
+    /// Sets one of a client's words, and returns what it was.
+    fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64;
+
+    /// Copies out of the arena, for a client that does not map it.
+    fn read_arena(&mut self, extent: Extent) -> Vec<u8>;
+
+    /// Copies into the arena, for a client that does not map it.
+    fn write_arena(&mut self, start: u64, bytes: &[u8]);
+
+    /// Gives pages back to the kernel, and later calls [`Broker::trimmed`](super::Broker::trimmed).
+    fn trim(&mut self, extent: Extent);
+
+    /// Fills in what only the host knows.
+    fn complete_status(&mut self, status: &mut Status);
+
+    /// Tells the operator of something that looks wrong.
+    fn warn(&mut self, message: &str);
+}

@@ -1,0 +1,117 @@
+//! The budget, and who gets memory when there is not enough.
+
+mod line;
+mod objects;
+mod stocks;
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use self::line::Need;
+pub(super) use self::objects::{OBJECT_COST, Object};
+pub(super) use self::stocks::Stock;
+use super::allocator::Allocator;
+use super::message::Message;
+use super::{Broker, Extent, Host, Time};
+
+/// What a queue's bookkeeping counts against the budget.
+pub(super) const QUEUE_COST: u64 = 1024;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Memory {
+    pub budget: u64,
+    pub allocator: Allocator,
+    /// What lies outside the arena: bookkeeping, inline payloads, and room promised to credit.
+    pub books: u64,
+    /// The payload bytes that someone holds.
+    pub live: u64,
+    /// How much of `used` is handed out ahead, as credit or as spare blocks.
+    pub ahead: u64,
+    /// The requests that wait for memory, oldest first.
+    pub line: VecDeque<Need>,
+    line_needs_a_look: bool,
+    review_is_due: bool,
+    quiet_until: Time,
+}
+
+impl Memory {
+    pub fn new(budget: u64) -> Self {
+        Self {
+            budget,
+            allocator: Allocator::new(budget),
+            books: 0,
+            live: 0,
+            ahead: 0,
+            line: VecDeque::new(),
+            line_needs_a_look: false,
+            review_is_due: false,
+            quiet_until: Time(0),
+        }
+    }
+
+    pub fn used(&self) -> u64 {
+        self.allocator.used() + self.books
+    }
+
+    /// How far backlogs may fill the budget. The rest is for queues whose consumers have nothing,
+    /// so that an early stage of a pipeline cannot starve a later one.
+    pub fn backlog_limit(&self) -> u64 {
+        self.budget / 4 * 3
+    }
+
+    /// How much more may be handed out ahead: a small share in all, and none while anyone waits.
+    pub fn room_ahead(&self) -> u64 {
+        if !self.line.is_empty() {
+            return 0;
+        }
+        (self.budget / 16)
+            .saturating_sub(self.ahead)
+            .min(self.backlog_limit().saturating_sub(self.used()))
+    }
+
+    pub fn refund(&mut self, cost: u64) {
+        self.books -= cost;
+        self.note_change();
+    }
+
+    /// Something has happened that may let a waiting request through.
+    pub fn note_change(&mut self) {
+        self.line_needs_a_look = !self.line.is_empty();
+    }
+
+    pub fn take_change(&mut self) -> bool {
+        std::mem::take(&mut self.line_needs_a_look)
+    }
+
+    pub fn charge_message(&mut self, message: &Message) {
+        self.books += message.cost();
+        self.live += message.inline_len() as u64;
+    }
+
+    pub fn refund_message(&mut self, message: &Message) {
+        self.refund(message.cost());
+        self.live -= message.inline_len() as u64;
+    }
+}
+
+impl<H: Host> Broker<H> {
+    /// The host has given back the pages of an extent that it was asked to [trim](Host::trim).
+    pub fn trimmed(&mut self, extent: Extent) {
+        self.state.memory.allocator.trimmed(extent);
+        self.state.memory.note_change();
+    }
+
+    pub(super) fn trim(&mut self, mut len: u64) {
+        while let Some(extent) = self.state.memory.allocator.start_trim(len) {
+            self.host.trim(extent);
+            len = len.saturating_sub(extent.len);
+        }
+    }
+
+    /// Free pages that are still in memory may only fill what the budget has left.
+    pub(super) fn trim_to_budget(&mut self) {
+        let memory = &self.state.memory;
+        self.trim((memory.used() + memory.allocator.warm()).saturating_sub(memory.budget));
+    }
+}

@@ -1,0 +1,131 @@
+//! A message inside the broker. There may be millions, so it is kept small.
+
+use std::time::Duration;
+
+use brokerd_protocol::limits::MAX_LIGHT_BYTES;
+use brokerd_protocol::{Encoding, Headers, Post};
+use serde::{Deserialize, Serialize};
+
+use super::Time;
+use super::holds::Held;
+use super::table::ObjectId;
+
+/// What a message's bookkeeping counts against the budget.
+pub(super) const MESSAGE_COST: u64 = 128;
+
+/// What it counts on top if it has extras.
+const EXTRAS_COST: u64 = 192;
+
+/// The most that a message which goes on credit can count.
+pub(super) const LIGHT_COST: u64 = MESSAGE_COST + EXTRAS_COST + MAX_LIGHT_BYTES as u64;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Message {
+    pub body: Body,
+    pub extras: Option<Box<Extras>>,
+    pub encoding: Encoding,
+    /// Its priority; in a shuffle, the number that it drew.
+    pub rank: i64,
+    /// When it joined its queue, as a number and as a time.
+    pub serial: u64,
+    pub since: Time,
+    /// How many marks came before it.
+    pub segment: u32,
+    pub failures: u32,
+    /// A consumer died holding it and one attempt is left, so it must not take others down with it.
+    pub suspect: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Body {
+    Inline(Box<[u8]>),
+    Object { id: ObjectId, len: u64 },
+}
+
+/// What most messages do without.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Extras {
+    pub headers: Box<[u8]>,
+    pub refs: Box<[Held]>,
+    /// Counted from `since`.
+    pub ttl: Option<Duration>,
+}
+
+impl Message {
+    #[inline]
+    pub fn new(post: &Post<'_>, body: Body, refs: Box<[Held]>) -> Self {
+        let headers = post.headers.encoded();
+        let extras = (!headers.is_empty() || !refs.is_empty() || post.ttl.is_some())
+            .then(|| Box::new(Extras { headers: headers.into(), refs, ttl: post.ttl }));
+        let (encoding, rank) = (post.encoding, post.priority);
+        Self {
+            body,
+            extras,
+            encoding,
+            rank,
+            serial: 0,
+            since: Time(0),
+            segment: 0,
+            failures: 0,
+            suspect: false,
+        }
+    }
+
+    /// The length of its payload.
+    pub fn size(&self) -> u64 {
+        match &self.body {
+            Body::Inline(bytes) => bytes.len() as u64,
+            Body::Object { len, .. } => *len,
+        }
+    }
+
+    pub fn inline_len(&self) -> usize {
+        match &self.body {
+            Body::Inline(bytes) => bytes.len(),
+            Body::Object { .. } => 0,
+        }
+    }
+
+    pub fn object(&self) -> Option<ObjectId> {
+        match self.body {
+            Body::Inline(_) => None,
+            Body::Object { id, .. } => Some(id),
+        }
+    }
+
+    pub fn headers(&self) -> Headers<'_> {
+        Headers::from_encoded(self.extras.as_ref().map_or(&[], |extras| &extras.headers))
+    }
+
+    pub fn refs(&self) -> &[Held] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.refs)
+    }
+
+    /// Everything that it keeps alive.
+    pub fn holds(&self) -> impl Iterator<Item = Held> {
+        self.object().map(Held::Object).into_iter().chain(self.refs().iter().copied())
+    }
+
+    pub fn ttl(&self) -> Option<Duration> {
+        self.extras.as_ref()?.ttl
+    }
+
+    pub fn expiry(&self) -> Option<Time> {
+        self.ttl().map(|ttl| self.since + ttl)
+    }
+
+    /// The bytes that it has outside the arena, as [`Post::weight`] counts them.
+    pub fn weight(&self) -> usize {
+        self.inline_len() + self.headers().encoded().len() + self.refs().len() * Post::REF_WEIGHT
+    }
+
+    /// What it counts against the budget, apart from its block.
+    pub fn cost(&self) -> u64 {
+        MESSAGE_COST + self.weight() as u64 + if self.extras.is_some() { EXTRAS_COST } else { 0 }
+    }
+
+    /// Whether it may be sent to a consumer that has not asked for it.
+    pub fn can_go_ahead(&self) -> bool {
+        self.weight() <= MAX_LIGHT_BYTES && self.ttl().is_none() && !self.suspect
+    }
+}

@@ -1,0 +1,154 @@
+//! Those who wait on a queue, or have been given something of it ahead.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use brokerd_protocol::Until;
+use serde::{Deserialize, Serialize};
+
+use crate::broker::Time;
+use crate::broker::client::Caller;
+use crate::broker::message::Message;
+use crate::broker::tickets::Tickets;
+
+/// A message that has been checked but not yet accepted. It holds what it contains.
+#[derive(Serialize, Deserialize)]
+pub struct Letter {
+    pub message: Message,
+    pub delay: Duration,
+    /// Its payload was a loan, so it has waited for memory already.
+    pub was_loan: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Putter {
+    pub caller: Caller,
+    pub letters: VecDeque<Letter>,
+    /// For a batch: how many have gone in.
+    pub accepted: Option<u64>,
+}
+
+/// What a consumer wants done with the messages that it takes.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub claim: bool,
+    pub deadline: Option<Duration>,
+    pub cursor: Option<u32>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Getter {
+    pub caller: Caller,
+    pub terms: Terms,
+    pub count: u64,
+    pub until: Until,
+    pub linger: Duration,
+    /// When its timeout passed. It may still wait for an offer to another consumer to be decided.
+    pub overdue: Option<Time>,
+}
+
+/// The consumers that wait, oldest first.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Getters {
+    line: VecDeque<Getter>,
+    overdue: usize,
+}
+
+impl Getters {
+    pub fn len(&self) -> usize {
+        self.line.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.line.is_empty()
+    }
+
+    pub fn get(&self, position: usize) -> Option<Getter> {
+        self.line.get(position).copied()
+    }
+
+    pub fn push(&mut self, getter: Getter) {
+        self.line.push_back(getter);
+    }
+
+    pub fn remove(&mut self, caller: Caller) {
+        let removed = self.position(caller).and_then(|position| self.line.remove(position));
+        self.overdue -= usize::from(removed.is_some_and(|getter| getter.overdue.is_some()));
+    }
+
+    pub fn make_overdue(&mut self, caller: Caller, now: Time) {
+        if let Some(position) = self.position(caller) {
+            self.line[position].overdue = Some(now);
+            self.overdue += 1;
+        }
+    }
+
+    pub fn has_overdue(&self) -> bool {
+        self.overdue > 0
+    }
+
+    /// The most messages that one of them waits for.
+    pub fn largest_batch(&self) -> u64 {
+        let wanted = |getter: &Getter| if getter.until == Until::Any { 1 } else { getter.count };
+        self.line.iter().map(wanted).max().unwrap_or(0)
+    }
+
+    /// The one that is served is near the front, and one that gives up at once is at the back.
+    fn position(&self, caller: Caller) -> Option<usize> {
+        match self.line.back() {
+            Some(last) if last.caller == caller => Some(self.line.len() - 1),
+            _ => self.line.iter().position(|getter| getter.caller == caller),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Joiner {
+    pub caller: Caller,
+    pub tasks: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Producers {
+    pub active: u32,
+    pub ever_registered: u32,
+    /// By producer: the requests that wait for the others to end the epoch.
+    pub at_barrier: BTreeMap<u64, Caller>,
+    /// Why the first one that was lost was.
+    pub loss: Option<String>,
+}
+
+/// Messages on offer to a client with rings. They still count as queued.
+#[derive(Serialize, Deserialize)]
+pub struct Lane {
+    /// The request that opened it.
+    pub caller: Caller,
+    pub terms: Terms,
+    pub tickets: Tickets,
+    /// Each with the number of the claim that it would become.
+    pub offers: VecDeque<(u64, Message)>,
+    /// Whether it stays open for messages that the client has not asked for.
+    pub ahead: bool,
+    /// How many offers have been made since one that asked for a report.
+    pub unreported: u64,
+    pub opened: Time,
+}
+
+/// Puts that one client may make without asking.
+#[derive(Serialize, Deserialize)]
+pub struct Credit {
+    pub tickets: Tickets,
+    /// How many puts may still arrive.
+    pub left: u64,
+    /// The largest payload, where bytes are bounded.
+    pub size: Option<u64>,
+    /// The memory that is set aside for each put.
+    pub cost: u64,
+    pub window: u64,
+    /// False once it has been taken back. Only puts that were on their way are `left` then.
+    pub open: bool,
+    /// The id of the last put that arrived.
+    pub last_put: u64,
+    /// Whether it has been used since the last tidy.
+    pub active: bool,
+}

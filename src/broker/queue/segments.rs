@@ -1,0 +1,102 @@
+//! Marks cut a queue into segments, and only the first segment is delivered.
+//!
+//! A mark is the end of an epoch or the loss of a producer. Each consumer counts the marks that it
+//! has passed, so the queue need not know its consumers to tell each of them once.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use brokerd_protocol::limits::MAX_MARKS;
+use serde::{Deserialize, Serialize};
+
+/// The losses whose reasons are remembered for slow consumers. The queue's end repeats the first.
+const REMEMBERED_LOSSES: usize = 256;
+
+/// Where the unfinished messages between two marks are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Segment {
+    pub ready: u64,
+    pub delayed: u64,
+    pub offered: u64,
+    pub claimed: u64,
+}
+
+impl Segment {
+    pub fn waiting(&self) -> u64 {
+        self.ready + self.delayed + self.offered
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Segments {
+    /// How many marks have been passed, which is the number of the first segment.
+    passed: u32,
+    /// Never empty. A mark stands between each two.
+    counts: VecDeque<Segment>,
+    /// By the number of the segment before them: the marks that are losses, and why.
+    losses: BTreeMap<u32, String>,
+}
+
+impl Default for Segments {
+    fn default() -> Self {
+        Self { passed: 0, counts: [Segment::default()].into(), losses: BTreeMap::new() }
+    }
+}
+
+impl Segments {
+    pub fn passed(&self) -> u32 {
+        self.passed
+    }
+
+    /// The segment that new messages join.
+    pub fn last(&self) -> u32 {
+        self.passed + self.marks() as u32
+    }
+
+    pub fn marks(&self) -> usize {
+        self.counts.len() - 1
+    }
+
+    pub fn first(&self) -> &Segment {
+        &self.counts[0]
+    }
+
+    /// A claim may have outlasted its segment, and then belongs to the first.
+    #[inline]
+    pub fn of(&mut self, segment: u32) -> &mut Segment {
+        &mut self.counts[segment.saturating_sub(self.passed) as usize]
+    }
+
+    /// Adds a mark behind all messages, unless there are too many.
+    pub fn mark(&mut self, loss: Option<String>) -> bool {
+        if self.marks() >= MAX_MARKS || self.last() == u32::MAX {
+            return false;
+        }
+        if let Some(reason) = loss {
+            self.losses.insert(self.last(), reason);
+            if self.losses.len() > REMEMBERED_LOSSES {
+                self.losses.pop_first();
+            }
+        }
+        self.counts.push_back(Segment::default());
+        true
+    }
+
+    /// Why a producer was lost, if that is what the mark after `segment` says.
+    pub fn loss_after(&self, segment: u32) -> Option<&str> {
+        self.losses.get(&segment).map(String::as_str)
+    }
+
+    /// Passes the first mark if its messages are finished. A loss does not wait for claims.
+    pub fn pass_mark(&mut self) -> bool {
+        let first = *self.first();
+        let can_pass = self.marks() > 0
+            && first.waiting() == 0
+            && (first.claimed == 0 || self.losses.contains_key(&self.passed));
+        if can_pass {
+            self.counts.pop_front();
+            self.counts[0].claimed += first.claimed;
+            self.passed += 1;
+        }
+        can_pass
+    }
+}

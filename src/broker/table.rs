@@ -1,0 +1,138 @@
+//! Storage by keys that are never reused, so that a stale key finds nothing.
+
+use std::marker::PhantomData;
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+
+/// A slot's generation above its index.
+pub trait Key: Copy {
+    fn from_bits(bits: u64) -> Self;
+    fn bits(self) -> u64;
+
+    /// A small number that no two live keys of one table share.
+    fn index(self) -> usize {
+        self.bits() as u32 as usize
+    }
+}
+
+macro_rules! keys {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub struct $name(u64);
+
+        impl Key for $name {
+            fn from_bits(bits: u64) -> Self {
+                Self(bits)
+            }
+
+            fn bits(self) -> u64 {
+                self.0
+            }
+        }
+    )*};
+}
+
+keys!(ClientId, ObjectId, QueueId, SlabId);
+
+impl ClientId {
+    /// A small number that no two clients share while the broker knows both.
+    pub fn slot(self) -> usize {
+        self.index()
+    }
+}
+
+/// A slot that has been used this often is retired, which leaves two bits of a key to its handle.
+const GENERATIONS: u32 = 1 << 30;
+
+#[derive(Serialize, Deserialize)]
+struct Slot<T> {
+    generation: u32,
+    value: Option<T>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Table<K, T> {
+    slots: Vec<Slot<T>>,
+    vacant: Vec<u32>,
+    len: usize,
+    key: PhantomData<K>,
+}
+
+impl<K, T> Default for Table<K, T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), vacant: Vec::new(), len: 0, key: PhantomData }
+    }
+}
+
+impl<K: Key, T> Table<K, T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn insert(&mut self, value: T) -> K {
+        let index = self.vacant.pop().map_or(self.slots.len(), |index| index as usize);
+        if index == self.slots.len() {
+            self.slots.push(Slot { generation: 0, value: None });
+        }
+        self.slots[index].value = Some(value);
+        self.len += 1;
+        self.key_at(index)
+    }
+
+    pub fn remove(&mut self, key: K) -> Option<T> {
+        let slot = self.slot_mut(key)?;
+        let value = slot.value.take()?;
+        slot.generation += 1;
+        if slot.generation < GENERATIONS {
+            self.vacant.push(key.index() as u32);
+        }
+        self.len -= 1;
+        Some(value)
+    }
+
+    pub fn get(&self, key: K) -> Option<&T> {
+        let slot = self.slots.get(key.index())?;
+        slot.value.as_ref().filter(|_| u64::from(slot.generation) == key.bits() >> 32)
+    }
+
+    pub fn get_mut(&mut self, key: K) -> Option<&mut T> {
+        self.slot_mut(key)?.value.as_mut()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (K, &T)> {
+        self.iter_from(0)
+    }
+
+    pub fn iter_from(&self, index: usize) -> impl Iterator<Item = (K, &T)> {
+        (index..self.slots.len())
+            .filter_map(|index| Some((self.key_at(index), self.slots[index].value.as_ref()?)))
+    }
+
+    fn slot_mut(&mut self, key: K) -> Option<&mut Slot<T>> {
+        self.slots
+            .get_mut(key.index())
+            .filter(|slot| u64::from(slot.generation) == key.bits() >> 32)
+    }
+
+    fn key_at(&self, index: usize) -> K {
+        K::from_bits(u64::from(self.slots[index].generation) << 32 | index as u64)
+    }
+}
+
+/// For keys that the broker itself keeps alive. Those from clients go through `get`.
+impl<K: Key, T> Index<K> for Table<K, T> {
+    type Output = T;
+
+    #[track_caller]
+    fn index(&self, key: K) -> &T {
+        self.get(key).expect("the broker keeps no stale key")
+    }
+}
+
+impl<K: Key, T> IndexMut<K> for Table<K, T> {
+    #[track_caller]
+    fn index_mut(&mut self, key: K) -> &mut T {
+        self.get_mut(key).expect("the broker keeps no stale key")
+    }
+}

@@ -1,0 +1,133 @@
+//! The life of a request that cannot be answered at once: parked, then served, timed out or cancelled.
+
+use std::time::Duration;
+
+use brokerd_protocol::limits::{MAX_WAITING_BYTES, MAX_WAITING_REQUESTS};
+use brokerd_protocol::{Error, error};
+use serde::{Deserialize, Serialize};
+
+use super::client::Caller;
+use super::table::{ClientId, QueueId};
+use super::time::Timer;
+use super::{Broker, Host, Result, Time};
+
+/// Where the rest of a parked request is kept.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Awaits {
+    Room(QueueId),
+    Messages(QueueId),
+    Join(QueueId),
+    Producers(QueueId),
+    Memory,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Waiting {
+    awaits: Awaits,
+    pub deadline: Option<Time>,
+    bytes: usize,
+}
+
+impl<H: Host> Broker<H> {
+    /// Records that a request waits. `bytes` is about how much of the daemon's memory it occupies.
+    pub(super) fn park(
+        &mut self,
+        caller: Caller,
+        awaits: Awaits,
+        timeout: Option<Duration>,
+        bytes: usize,
+    ) -> Result<()> {
+        let client = &self.state.clients[caller.client];
+        if caller.id == 0
+            || client.waiting.contains_key(&caller.id)
+            || client.lanes.contains_key(&caller.id)
+        {
+            return Err(error!(
+                Invalid,
+                "id {} is 0 or in use; a request that may wait needs its own", caller.id
+            ));
+        }
+        if client.waiting.len() + client.lanes.len() - client.lanes_ahead >= MAX_WAITING_REQUESTS
+            || client.waiting_bytes + bytes > MAX_WAITING_BYTES
+        {
+            return Err(error!(
+                Limit,
+                "this client is at its limit of {MAX_WAITING_REQUESTS} waiting requests or \
+                 {MAX_WAITING_BYTES} bytes in them; let some finish, or use another connection"
+            ));
+        }
+        let deadline = timeout.map(|timeout| self.set_timer(timeout, Timer::Request(caller)));
+        let client = &mut self.state.clients[caller.client];
+        client.waiting.insert(caller.id, Waiting { awaits, deadline, bytes });
+        client.waiting_bytes += bytes;
+        Ok(())
+    }
+
+    /// Records that a request waits no more. Whoever keeps the rest of it must answer it.
+    pub(super) fn unpark(&mut self, caller: Caller) {
+        let client = &mut self.state.clients[caller.client];
+        if let Some(waiting) = client.waiting.remove(&caller.id) {
+            client.waiting_bytes -= waiting.bytes;
+            self.cancel_timer(waiting.deadline, Timer::Request(caller));
+        }
+    }
+
+    fn awaits(&self, caller: Caller) -> Option<Awaits> {
+        self.state.clients[caller.client].waiting.get(&caller.id).map(|waiting| waiting.awaits)
+    }
+
+    pub(super) fn time_out(&mut self, caller: Caller) {
+        let error = match self.awaits(caller) {
+            None => return,
+            Some(Awaits::Messages(queue)) => return self.make_overdue(queue, caller),
+            Some(Awaits::Room(queue)) => {
+                self.no_memory(caller).unwrap_or_else(|| self.state.queues[queue].full())
+            }
+            Some(Awaits::Memory) => {
+                self.no_memory(caller).unwrap_or_else(|| error!(Full, "the arena is full"))
+            }
+            Some(Awaits::Join(queue)) => {
+                error!(TimedOut, "{} still has unfinished messages", self.state.queues[queue])
+            }
+            Some(Awaits::Producers(queue)) => {
+                error!(
+                    TimedOut,
+                    "other producers of {} have not ended the epoch", self.state.queues[queue]
+                )
+            }
+        };
+        self.fail(caller, &error);
+    }
+
+    pub(super) fn cancel(&mut self, caller: Caller) {
+        self.fail(caller, &error!(Cancelled, "the request was cancelled"));
+        if let Some(&queue) = self.state.clients[caller.client].lanes.get(&caller.id) {
+            self.close_lanes(queue, |lane| lane.caller == caller);
+        }
+    }
+
+    pub(super) fn cancel_all(&mut self, client: ClientId) {
+        while let Some((&id, _)) = self.state.clients[client].waiting.first_key_value() {
+            self.cancel(Caller { client, id });
+        }
+    }
+
+    /// Ends a parked request, wherever it waits.
+    pub(super) fn fail(&mut self, caller: Caller, error: &Error) {
+        let Some(awaits) = self.awaits(caller) else { return };
+        self.unpark(caller);
+        self.leave_line(caller);
+        match awaits {
+            Awaits::Room(queue) => return self.withdraw_putter(queue, caller, error),
+            Awaits::Messages(queue) => self.state.queues[queue].getters.remove(caller),
+            Awaits::Join(queue) => {
+                self.state.queues[queue].joiners.retain(|joiner| joiner.caller != caller)
+            }
+            Awaits::Producers(queue) => {
+                self.state.queues[queue].producers.at_barrier.retain(|_, other| *other != caller)
+            }
+            Awaits::Memory => {}
+        }
+        self.reply_failure(caller, error);
+    }
+}
