@@ -1,1 +1,21 @@
 //! The brokerd daemon and the `brokerctl` tool, as a library.
+//!
+//! Programs talk to a daemon through `brokerd-client`. This crate is for running one inside a
+//! program, as tests and examples do:
+//!
+//! ```
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let directory = tempfile::tempdir()?;
+//! # let socket = directory.path().join("brokerd.sock");
+//! let daemon = brokerd::Daemon::start(brokerd::Config::new(socket).arena_size(64 << 20))?;
+//! let jobs = brokerd_client::Client::connect(daemon.socket())?.queue("jobs")?;
+//! jobs.put(b"hello")?;
+//! assert_eq!(&*jobs.get()?, b"hello");
+//! # Ok(()) }
+//! ```
+
+mod broker;
+mod server;
+mod units;
+
+pub use server::{Config, Daemon, Error, main as daemon_main};

@@ -1,3 +1,5 @@
 //! The daemon.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    brokerd::daemon_main(std::env::args_os()).into()
+}

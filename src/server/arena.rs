@@ -1,0 +1,80 @@
+//! The arena's memory file. The daemon never maps it, so nothing a client does to it can fault here.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use brokerd_protocol::shared::region::sealed_memory;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::sys;
+use crate::broker::Extent;
+
+pub(super) struct Arena {
+    file: Arc<File>,
+    to_trim: mpsc::Sender<Extent>,
+    trimmed: mpsc::Receiver<Extent>,
+    last_lease: u64,
+}
+
+/// Stands for one client's description of the arena, and so for every mapping made through it.
+#[derive(Clone, Copy)]
+pub(super) struct Lease(u64);
+
+impl Arena {
+    /// Creates the file, and the thread that frees its pages and then calls on `waker`.
+    pub fn new(len: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
+        let file = Arc::new(File::from(sealed_memory("brokerd-arena", len)?));
+        let ((to_trim, requests), (done, trimmed)) = (mpsc::channel::<Extent>(), mpsc::channel());
+        let shared = Arc::clone(&file);
+        thread::Builder::new().name("brokerd-trim".into()).spawn(move || {
+            for extent in requests {
+                let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                if let Err(cause) = fallocate(&shared, flags, extent.start, extent.len) {
+                    tracing::warn!("cannot give {} bytes back to the kernel: {cause}", extent.len);
+                }
+                let _ = done.send(extent);
+                let _ = waker.wake();
+            }
+        })?;
+        Ok(Self { file, to_trim, trimmed, last_lease: 0 })
+    }
+
+    /// Opens a description of its own for a client, with a lock that lasts exactly as long.
+    pub fn lease(&mut self) -> io::Result<(Lease, OwnedFd)> {
+        let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+        let file = File::options().read(true).write(true).open(path)?;
+        self.last_lease += 1;
+        sys::lock_byte(&file, self.last_lease)?;
+        Ok((Lease(self.last_lease), file.into()))
+    }
+
+    /// Whether any process may still see the arena through a lease.
+    pub fn is_mapped(&self, lease: Lease) -> bool {
+        sys::is_byte_locked(&self.file, lease.0).unwrap_or(true)
+    }
+
+    pub fn read(&self, extent: Extent) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; extent.len as usize];
+        self.file.read_exact_at(&mut bytes, extent.start).map(|()| bytes)
+    }
+
+    pub fn write(&self, start: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, start)
+    }
+
+    pub fn trim(&self, extent: Extent) {
+        let _ = self.to_trim.send(extent);
+    }
+
+    pub fn next_trimmed(&self) -> Option<Extent> {
+        self.trimmed.try_recv().ok()
+    }
+
+    pub fn resident_bytes(&self) -> u64 {
+        self.file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
+    }
+}
