@@ -15,7 +15,9 @@
 //! ```
 
 mod broker;
+mod ctl;
 mod server;
 mod units;
 
+pub use ctl::main as ctl_main;
 pub use server::{Config, Daemon, Error, main as daemon_main};

@@ -1,0 +1,224 @@
+//! `queue`: everything about a queue but its messages' way in and out.
+
+use std::time::Duration;
+
+use brokerd_client::{Message, Queue, QueueInfo};
+use clap::{Args, Subcommand, value_parser};
+use serde_json::json;
+
+use super::failure::{Failure, Result};
+use super::global::Global;
+use super::inspect::queue_label;
+use super::report::{self, MessageReport, Table, or_dash};
+use super::settings::SettingFlags;
+use crate::units::{format_size, parse_duration};
+
+/// How much of a payload `peek` shows.
+const PREVIEW_CHARS: usize = 48;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create a queue, or check that it has these settings
+    Create {
+        #[command(flatten)]
+        queue: Named,
+        #[command(flatten)]
+        settings: SettingFlags,
+        /// How many producers must have registered before the last one's finish ends the queue
+        #[arg(long, value_name = "N")]
+        producers: Option<u32>,
+    },
+    /// List queues, topics and subscriptions
+    List,
+    /// Show a queue's backlog, settings and totals
+    Show(Named),
+    /// Show the next messages, which stay queued
+    Peek {
+        #[command(flatten)]
+        queue: Named,
+        /// Show at most this many
+        #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
+        #[arg(value_parser = value_parser!(u32).range(1..))]
+        count: u32,
+    },
+    /// Wait until every message has been finished
+    Join {
+        #[command(flatten)]
+        queue: Named,
+        /// Give up after this long [default: wait]
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        timeout: Option<Duration>,
+    },
+    /// Mark the end of an epoch behind the messages put so far
+    EndEpoch(Named),
+    /// Move dead letters from NAME.dead back to NAME, with fresh attempts
+    Requeue {
+        #[command(flatten)]
+        queue: Named,
+        /// Move only the oldest N [default: all]
+        #[arg(short = 'n', long, value_name = "N")]
+        count: Option<u64>,
+    },
+    /// Drop the messages that wait
+    Purge(Named),
+    /// Refuse further puts; consumers drain the queue and then stop
+    Shutdown {
+        #[command(flatten)]
+        queue: Named,
+        /// Drop the backlog too, so that consumers stop at once
+        #[arg(long)]
+        immediate: bool,
+    },
+    /// Drop a queue with its backlog, and free its name; its dead letters stay
+    Delete(Named),
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// The queue
+    name: String,
+}
+
+impl Command {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let client = global.connect("queue")?;
+        let open = |queue: &Named| client.existing_queue(&queue.name);
+        match self {
+            Self::Create { queue, settings, producers } => {
+                let mut settings = settings.settings();
+                settings.producers = producers;
+                global.report(&client.queue_with(&queue.name, &settings)?.info()?, String::new)
+            }
+            Self::List => list(client.queues()?, global),
+            Self::Show(queue) => {
+                let info = open(&queue)?.info()?;
+                global.report(&info, || describe(&info))
+            }
+            Self::Peek { queue, count } => peek(&open(&queue)?, count, global),
+            Self::Join { queue, timeout: None } => Ok(open(&queue)?.join()?),
+            Self::Join { queue, timeout: Some(time) } => Ok(open(&queue)?.join_timeout(time)?),
+            Self::EndEpoch(queue) => Ok(open(&queue)?.end_epoch()?),
+            Self::Requeue { queue, count } => {
+                let name = queue.name.strip_suffix(".dead").unwrap_or(&queue.name);
+                moved("requeued", client.existing_queue(name)?.requeue(count)?, global)
+            }
+            Self::Purge(queue) => moved("purged", open(&queue)?.purge()?, global),
+            Self::Shutdown { queue, immediate: false } => Ok(open(&queue)?.shutdown()?),
+            Self::Shutdown { queue, immediate: true } => Ok(open(&queue)?.shutdown_immediately()?),
+            Self::Delete(queue) => Ok(open(&queue)?.delete()?),
+        }
+    }
+}
+
+fn moved(verb: &str, count: u64, global: &Global) -> Result<()> {
+    global
+        .report(&json!({ verb: count }), || format!("{verb} {}\n", report::count(count, "message")))
+}
+
+fn state(info: &QueueInfo) -> String {
+    match info {
+        QueueInfo { shut_down: true, .. } => "shut down".into(),
+        _ if info.kind == "topic" => report::count(info.subscribers, "subscriber"),
+        QueueInfo { waiting_producers: 1.., .. } => "full".into(),
+        _ => "open".into(),
+    }
+}
+
+fn list(mut queues: Vec<QueueInfo>, global: &Global) -> Result<()> {
+    queues.sort_by_cached_key(queue_label);
+    let table = Table::new([
+        "NAME",
+        "KIND",
+        ">READY",
+        ">DELAYED",
+        ">IN FLIGHT",
+        ">SIZE",
+        ">OLDEST",
+        "STATE",
+    ]);
+    global.report(&queues, || {
+        table.render(queues.iter().map(|info| {
+            [
+                queue_label(info),
+                info.kind.clone(),
+                info.ready.to_string(),
+                info.delayed.to_string(),
+                info.in_flight.to_string(),
+                format_size(info.bytes),
+                or_dash(info.oldest_age_us.map(report::age)),
+                state(info),
+            ]
+        }))
+    })
+}
+
+fn describe(info: &QueueInfo) -> String {
+    let totals = &info.totals;
+    let backlog = [
+        ("name", queue_label(info)),
+        ("state", state(info)),
+        ("ready", info.ready.to_string()),
+        ("delayed", info.delayed.to_string()),
+        ("in flight", info.in_flight.to_string()),
+        ("size", format_size(info.bytes)),
+        ("oldest", or_dash(info.oldest_age_us.map(report::age))),
+        ("waiting consumers", info.waiting_consumers.to_string()),
+        ("waiting producers", info.waiting_producers.to_string()),
+        ("producers", info.producers.to_string()),
+    ];
+    let settings = [
+        ("max items", or_dash(info.max_items)),
+        ("max bytes", or_dash(info.max_bytes.map(format_size))),
+        ("when full", info.when_full.to_string()),
+        ("order", info.order.to_string()),
+        ("min after dequeue", info.min_after_dequeue.to_string()),
+        ("max attempts", or_dash(info.max_attempts)),
+        ("ttl", or_dash(info.ttl_us.map(Duration::from_micros).map(report::duration))),
+    ];
+    let totals = [
+        ("put", totals.put),
+        ("done", totals.done),
+        ("retried", totals.retried),
+        ("dead-lettered", totals.dead_lettered),
+        ("expired", totals.expired),
+        ("dropped", totals.dropped),
+    ];
+    let totals = totals.map(|(label, total)| (label, total.to_string()));
+    let gap = [("", String::new())];
+    report::fields([&backlog[..], &gap, &settings, &gap, &totals].concat())
+}
+
+fn peek(queue: &Queue, count: u32, global: &Global) -> Result<()> {
+    let messages = queue.peek(count as usize)?;
+    if global.json {
+        global
+            .report(&messages.iter().map(MessageReport::from).collect::<Vec<_>>(), String::new)?;
+    } else if !messages.is_empty() {
+        let table = Table::new([">SIZE", ">ATTEMPT", ">PRIORITY", "PAYLOAD", "HEADERS"]);
+        global.report(&(), || table.render(messages.iter().map(summarize)))?;
+    }
+    if messages.is_empty() {
+        let name = queue.name().unwrap_or_default();
+        return Err(Failure::nothing(format!("queue {name:?} has no message ready")));
+    }
+    Ok(())
+}
+
+fn summarize(message: &Message) -> [String; 5] {
+    let start = &message[..message.len().min(4 * (PREVIEW_CHARS + 1))];
+    let text = String::from_utf8_lossy(start);
+    let mut preview: String = report::escape(&text).chars().take(PREVIEW_CHARS + 1).collect();
+    if preview.chars().count() > PREVIEW_CHARS {
+        preview.pop();
+        preview.push('…');
+    }
+    let headers: Vec<_> =
+        message.headers().map(|(name, value)| format!("{name}={value}")).collect();
+    [
+        format_size(message.len() as u64),
+        message.attempt().to_string(),
+        message.priority().to_string(),
+        preview,
+        headers.join(", "),
+    ]
+}

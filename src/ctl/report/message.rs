@@ -1,0 +1,37 @@
+//! A message as JSON.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use brokerd_client::Message;
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub struct MessageReport<'a> {
+    size: usize,
+    attempt: u32,
+    priority: i64,
+    headers: BTreeMap<&'a str, &'a str>,
+    #[serde(flatten)]
+    payload: Payload<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Payload<'a> {
+    Text(&'a str),
+    Base64(String),
+}
+
+impl<'a> From<&'a Message> for MessageReport<'a> {
+    fn from(message: &'a Message) -> Self {
+        Self {
+            size: message.len(),
+            attempt: message.attempt(),
+            priority: message.priority(),
+            headers: message.headers().collect(),
+            payload: str::from_utf8(message)
+                .map_or_else(|_| Payload::Base64(BASE64_STANDARD.encode(message)), Payload::Text),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! `work`: claims a message whenever a job's place is free, and never before.
+
+mod job;
+
+use std::num::NonZeroUsize;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use brokerd_client::Queue;
+use clap::Args;
+
+use self::job::Job;
+use super::consume::{self, Next};
+use super::failure::{Context, Failure, Result};
+use super::global::Global;
+use super::interrupt::Interrupt;
+use super::report;
+use crate::units::parse_duration;
+
+/// How often a wait for a message pauses to look at the jobs, while any are running.
+const JOB_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// How much later than the job's deadline the daemon's comes. That one is for a stopped worker.
+const DEADLINE_GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub struct Work {
+    /// The queue, which is created on first use
+    queue: String,
+    /// Run this many commands at the same time
+    #[arg(long, short, value_name = "N", default_value = "1")]
+    jobs: NonZeroUsize,
+    /// Stop once nothing is queued, delayed or running here [default: at the queue's shutdown]
+    #[arg(long)]
+    all: bool,
+    /// Give up when there has been nothing to do for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    job: Job,
+}
+
+impl Work {
+    pub fn run(self, global: &Global) -> Result<()> {
+        let mut queue = global.connect("work")?.queue(&self.queue)?;
+        if let Some(deadline) = self.job.deadline {
+            queue = queue.with_claim_deadline(deadline.saturating_add(DEADLINE_GRACE));
+        }
+        let interrupt = Interrupt::catch()?;
+        let (finished, results) = mpsc::channel();
+        thread::scope(|scope| self.dispatch(scope, &queue, &interrupt, finished, &results))?;
+        results.try_iter().collect()
+    }
+
+    fn dispatch<'scope>(
+        &'scope self,
+        scope: &'scope thread::Scope<'scope, '_>,
+        queue: &'scope Queue,
+        interrupt: &'scope Interrupt,
+        finished: mpsc::Sender<Result<()>>,
+        results: &mpsc::Receiver<Result<()>>,
+    ) -> Result<()> {
+        let (mut running, mut last_busy) = (0, Instant::now());
+        loop {
+            let awaited = (running == self.jobs.get()).then(|| results.recv().ok()).flatten();
+            for result in awaited.into_iter().chain(results.try_iter()) {
+                result?;
+                (running, last_busy) = (running - 1, Instant::now());
+            }
+            if self.all && running == 0 && queue.is_empty()? {
+                return Ok(());
+            }
+
+            let idle_left = self.timeout.map(|time| time.saturating_sub(last_busy.elapsed()));
+            let wait = if running > 0 || self.all { Some(JOB_CHECK_INTERVAL) } else { idle_left };
+            match consume::next(queue, 1, wait, interrupt)? {
+                Next::Claims(claims) => {
+                    for claim in claims {
+                        let finished = finished.clone();
+                        let job =
+                            move || drop(finished.send(self.job.run(queue, claim, interrupt)));
+                        thread::Builder::new().spawn_scoped(scope, job).cannot("start a job")?;
+                        running += 1;
+                    }
+                }
+                Next::TimedOut if running == 0 && idle_left <= wait && idle_left.is_some() => {
+                    let (name, time) = (&self.queue, self.timeout.unwrap_or_default());
+                    let time = report::duration(time);
+                    return Err(Failure::nothing(format!(
+                        "no message came on queue {name:?} for {time}"
+                    )));
+                }
+                Next::TimedOut | Next::EpochEnd => {}
+                Next::End | Next::Interrupted => return Ok(()),
+            }
+        }
+    }
+}

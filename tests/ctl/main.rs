@@ -1,0 +1,16 @@
+//! `brokerctl` and the transfer example, as real processes against a real daemon.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bench;
+mod get;
+mod harness;
+mod manual;
+mod put;
+mod queue;
+mod reports;
+mod terminal;
+mod topics;
+mod transfer;
+mod work;

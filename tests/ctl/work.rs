@@ -1,0 +1,140 @@
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::harness::{Running, pattern};
+use crate::support::{DEADLINE, Daemon, wait_until};
+
+/// Waits until the file `go` appears, or the test's directory has gone.
+const AWAIT_GO: &str = "while [ ! -e go -a -e log ]; do sleep 0.02; done";
+
+fn worker(daemon: &Daemon, flags: &str, script: &str) -> Command {
+    let mut command = daemon.ctl(&format!("work q {flags} -- sh -c"));
+    command.arg(script);
+    command
+}
+
+fn await_file(daemon: &Daemon, name: &str) {
+    wait_until(name, || daemon.directory().join(name).exists());
+}
+
+#[test]
+fn the_command_gets_each_payload_until_the_queue_ends() {
+    let daemon = Daemon::start();
+    let payloads = [pattern(300_000), Vec::new(), b"$(exit 1)".to_vec()];
+    let work = Running::start(&mut daemon.ctl("work q -- cat"));
+    daemon.fill("q", &payloads);
+    daemon.run("queue shutdown q").ok();
+    assert!(work.finish().bytes() == payloads.concat());
+    assert_eq!(daemon.info("q").totals.done, 3);
+    daemon.assert_drains();
+}
+
+#[test]
+fn a_command_need_not_read_its_input() {
+    let daemon = Daemon::start();
+    daemon.fill("q", [pattern(1 << 20)]);
+    daemon.run("work q --all -- true").ok();
+    assert_eq!(daemon.info("q").totals.done, 1);
+    daemon.run("work q --timeout 10ms -- true").exits(1, &["10ms"]);
+}
+
+#[test]
+fn failures_are_retried_then_dead_lettered_and_can_be_requeued() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 3").ok();
+    daemon.pipe("x", "put q -H k=v").ok();
+    let script = r#"echo "$BROKERD_QUEUE $BROKERD_ATTEMPT $BROKERD_HEADERS"; exit 7"#;
+    let work = Running::start(&mut worker(&daemon, "--all --retry-delay 20ms", script)).finish();
+    let attempts: String = (1..=3).map(|n| format!("q {n} {{\"k\":\"v\"}}\n")).collect();
+    assert_eq!(work.exits(0, &["attempt 3"]).stdout, attempts.as_bytes());
+    assert!(daemon.run("queue peek q.dead").ok().contains("exit status: 7"));
+
+    assert_eq!(daemon.run("queue requeue q").ok(), "requeued 1 message\n");
+    let work = Running::start(&mut worker(&daemon, "--all --reject-on 7", script)).finish();
+    assert!(!work.exits(0, &["attempt 1"]).stderr.contains("attempt 2"));
+    assert_eq!(daemon.drain("q.dead"), [b"x"]);
+}
+
+#[test]
+fn a_retry_waits_for_its_delay() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["x"]);
+    let _work = Running::start(&mut daemon.ctl("work q --retry-delay 1h -- false"));
+    wait_until("it is delayed", || daemon.info("q").delayed == 1);
+    assert_eq!(daemon.info("q").totals.retried, 1);
+}
+
+#[test]
+fn a_command_that_cannot_start_costs_no_attempt() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 1").ok();
+    daemon.fill("q", ["a", "b", "c"]);
+    daemon.run("work q --jobs 2 -- ./missing").exits(2, &["./missing", "stays queued"]);
+    assert_eq!(daemon.drain("q"), [b"a", b"b", b"c"]);
+}
+
+#[test]
+fn the_free_job_takes_all_the_short_messages() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["long"].into_iter().chain(["short"; 20]));
+    let script = format!("if grep -q long; then {AWAIT_GO}; fi");
+    let work = Running::start(&mut worker(&daemon, "--jobs 2 --all", &script));
+    wait_until("the short ones are done", || daemon.info("q").totals.done == 20);
+    daemon.file("go", "");
+    work.finish().ok();
+    assert_eq!(daemon.info("q").totals.done, 21);
+}
+
+#[test]
+fn sigterm_lets_the_running_jobs_finish_and_starts_no_more() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a", "b", "c", "d"]);
+    let work = Running::start(&mut worker(&daemon, "-j 2", &format!("touch $(cat); {AWAIT_GO}")));
+    await_file(&daemon, "a");
+    await_file(&daemon, "b");
+    work.process.signal(Signal::TERM);
+    daemon.file("go", "");
+    work.finish().ok();
+    assert_eq!(daemon.info("q").totals.done, 2);
+    assert_eq!(daemon.drain("q"), [b"c", b"d"]);
+}
+
+#[test]
+fn ctrl_c_costs_no_attempt() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 1").ok();
+    daemon.fill("q", ["a"]);
+    let work = Running::start(worker(&daemon, "", ": > started; exec sleep 60").process_group(0));
+    await_file(&daemon, "started");
+    kill_process_group(Pid::from_child(&work.process.0), Signal::TERM).unwrap();
+    work.finish().ok();
+    assert_eq!(daemon.drain("q"), [b"a"]);
+}
+
+#[test]
+fn a_killed_workers_message_goes_to_another() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a"]);
+    let mut work = Running::start(&mut worker(&daemon, "", &format!("touch started; {AWAIT_GO}")));
+    await_file(&daemon, "started");
+    work.process.kill();
+    let again = daemon.client().queue("q").unwrap().claim_timeout(DEADLINE).unwrap();
+    assert_eq!((&*again, again.attempt()), (&b"a"[..], 2));
+}
+
+#[test]
+fn the_deadline_kills_the_command_and_its_children() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 1").ok();
+    daemon.fill("q", ["a"]);
+    let mut command = worker(&daemon, "--all --deadline 1s", "sleep 300 & echo $!; wait");
+    let output = Running::start(&mut command).finish().exits(0, &["deadline of 1s"]).stdout;
+    let child: u32 = str::from_utf8(&output).unwrap().trim().parse().unwrap();
+    wait_until("the child has died", || {
+        fs::read_to_string(format!("/proc/{child}/stat")).map_or(true, |stat| stat.contains(") Z "))
+    });
+    assert_eq!(daemon.drain("q.dead"), [b"a"]);
+}
