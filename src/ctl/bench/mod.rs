@@ -152,7 +152,7 @@ impl Results {
             [
                 format_size(stream.size),
                 format!("{:.0}", stream.messages_per_second),
-                format!("{:.2}", stream.bytes_per_second / 1e9),
+                format!("{:.3}", stream.bytes_per_second / 1e9),
             ]
         });
         let streams = Table::new([">SIZE", ">MESSAGES/S", ">GB/S"]).render(rows);
