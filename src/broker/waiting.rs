@@ -76,11 +76,19 @@ impl<H: Host> Broker<H> {
         self.state.clients[caller.client].waiting.get(&caller.id).map(|waiting| waiting.awaits)
     }
 
+    /// Whether a parked request's time is up, so that this flush ends it.
+    pub(super) fn is_overdue(&self, caller: Caller) -> bool {
+        let waiting = self.state.clients[caller.client].waiting.get(&caller.id);
+        waiting.and_then(|waiting| waiting.deadline).is_some_and(|due| due <= self.state.now)
+    }
+
     pub(super) fn time_out(&mut self, caller: Caller) {
         let error = match self.awaits(caller) {
             None => return,
             Some(Awaits::Messages(queue)) => return self.make_overdue(queue, caller),
             Some(Awaits::Room(queue)) => {
+                // A batch that has only waited for puts on credit still goes in as far as it can.
+                self.admit(queue);
                 self.no_memory(caller).unwrap_or_else(|| self.state.queues[queue].full())
             }
             Some(Awaits::Memory) => {

@@ -158,13 +158,16 @@ impl<H: Host> Broker<H> {
     }
 
     /// Lets waiting puts in, in order, for as long as there is room and memory.
-    pub(super) fn admit(&mut self, id: QueueId) {
+    pub(in crate::broker) fn admit(&mut self, id: QueueId) {
         while let Some(putter) = self.state.queues[id].putters.front() {
             let caller = putter.caller;
             let Some(size) = putter.letters.front().map(|letter| letter.message.size()) else {
                 self.finish_putter(id, None);
                 continue;
             };
+            if self.batch_awaits_credit(id) {
+                return;
+            }
             if !self.make_room(id, size) {
                 self.leave_line(caller);
                 if self.state.queues[id].rules.when_full != WhenFull::Refuse {
@@ -180,6 +183,18 @@ impl<H: Host> Broker<H> {
                 self.finish_putter(id, Some(size));
             }
         }
+    }
+
+    /// Whether the first putter is a batch that must let puts on credit arrive before it begins.
+    /// They cannot be held back, so they would land in the middle if the batch had to wait for room.
+    fn batch_awaits_credit(&mut self, id: QueueId) -> bool {
+        let putter = &self.state.queues[id].putters[0];
+        if putter.accepted != Some(0) || putter.letters.len() < 2 || self.is_overdue(putter.caller)
+        {
+            return false;
+        }
+        self.take_back_credits(id, |_| true);
+        self.state.queues[id].reserved.items > 0
     }
 
     /// Whether a message may go in, once unused credit is back and all takes are counted.
