@@ -25,6 +25,8 @@ pub(super) struct State {
     pub closed: Option<Error>,
     /// Whether a thread is waiting on the socket. While one is, only it reads the socket.
     pub has_leader: bool,
+    /// Whether an event loop has found the socket readable, and left the reading to the leader.
+    pub is_readable: bool,
     pub followers: usize,
     pub has_wakers: bool,
     /// Whether something has happened that other waiters must hear of.

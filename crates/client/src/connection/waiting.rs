@@ -126,6 +126,7 @@ impl Connection {
 
         let mut state = self.lock();
         (state.has_leader, state.patience) = (false, patience);
+        let in_socket = std::mem::take(&mut state.is_readable) || in_socket;
         let mut session = Session { transport: &self.transport, state: &mut state };
         if in_socket {
             session.pump_socket()
@@ -140,7 +141,9 @@ impl Connection {
     /// Reads what has made the socket readable, and wakes the tasks.
     pub fn dispatch(&self) {
         let _ = self.with(|session| {
-            if !session.state.has_leader {
+            if session.state.has_leader {
+                session.state.is_readable = true;
+            } else {
                 session.pump_socket();
             }
             Ok(())
