@@ -103,7 +103,9 @@ impl Session<'_> {
     fn credit_for(&self, queue: Handle, post: &Post<'_>) -> Option<Ticket> {
         let credit = self.state.mailbox.credits.get(&queue)?;
         let count = self.word(credit.end)?.count();
-        let covered = post.size() <= credit.size && post.weight() <= MAX_LIGHT_BYTES;
+        // A put on credit is not answered, and a contained handle may turn out to be stale.
+        let covered =
+            post.size() <= credit.size && post.weight() <= MAX_LIGHT_BYTES && post.refs.is_empty();
         (covered && count < credit.end.count()).then(|| Ticket::new(credit.end.index(), count))
     }
 
