@@ -199,6 +199,20 @@ impl Client {
     {
         self.connection.block_on_timeout(future, Some(timeout))
     }
+
+    /// Blocks on such a future, and leaves each pause between two polls to the caller.
+    ///
+    /// `pause` is given a function that sleeps until there is news, a signal arrives or its timeout
+    /// has passed. A language's runtime can let go of its own lock around that, and end the wait
+    /// with an error before anything has been taken.
+    #[inline]
+    pub fn block_on_with<F: Future, E>(
+        &self,
+        future: F,
+        pause: impl FnMut(&(dyn Fn(Duration) + Sync)) -> Result<(), E>,
+    ) -> Result<F::Output, E> {
+        self.connection.block_on_with(future, pause)
+    }
 }
 
 impl AsFd for Client {

@@ -102,6 +102,25 @@ impl Connection {
         }
     }
 
+    #[inline]
+    pub fn block_on_with<F: Future, E>(
+        &self,
+        future: F,
+        mut pause: impl FnMut(&(dyn Fn(Duration) + Sync)) -> Result<(), E>,
+    ) -> Result<F::Output, E> {
+        let mut future = pin!(future);
+        let mut context = Context::from_waker(&BLOCKING);
+        loop {
+            let seen = self.news.load(Ordering::Acquire);
+            if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
+                return Ok(output);
+            }
+            pause(&|timeout| {
+                self.wait_for_news(seen, Some(timeout));
+            })?;
+        }
+    }
+
     /// False if the sleep ended for want of time or by a signal.
     fn wait_for_news(&self, seen: u64, timeout: Option<Duration>) -> bool {
         let mut state = self.lock();
