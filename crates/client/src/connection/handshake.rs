@@ -10,7 +10,7 @@ use brokerd_protocol::shared::now;
 use brokerd_protocol::wire::split_frame;
 use brokerd_protocol::{Error, ErrorKind, Event, Hello, Request, VERSION, address, error};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 
 use crate::Result;
@@ -42,6 +42,9 @@ pub(super) struct Admission {
 pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<Admission> {
     let path = &to.socket;
     let socket = dial(&address::socket_address(path)?).map_err(|cause| no_daemon(path, cause))?;
+    if address::abstract_name(path).is_some() {
+        check_owner(&socket, path)?;
+    }
     let end = (0..=MAX_NAME_BYTES).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
     let namespace = Some(to.namespace.as_str());
     let hello = Hello { version: VERSION, namespace, name: &name[..end], map: true, ring_version };
@@ -86,6 +89,20 @@ fn dial(address: &net::SocketAddrUnix) -> rustix::io::Result<OwnedFd> {
     set_socket_timeout(&socket, Timeout::Recv, Some(HANDSHAKE_TIMEOUT))?;
     retry_on_intr(|| net::connect(&socket, address))?;
     Ok(socket)
+}
+
+/// An abstract name has no permissions, so any user can listen on it.
+fn check_owner(socket: &OwnedFd, path: &Path) -> Result<()> {
+    let owner = socket_peercred(socket).map_err(|cause| no_daemon(path, cause))?.uid;
+    if owner.is_root() || owner == rustix::process::geteuid() {
+        return Ok(());
+    }
+    Err(error!(
+        Denied,
+        "the socket {path:?} belongs to user {}, and an abstract socket is trusted only if it is \
+         yours or root's; use a socket file to share a daemon between users",
+        owner.as_raw()
+    ))
 }
 
 fn no_daemon(path: &Path, cause: Errno) -> Error {
