@@ -41,6 +41,7 @@
 //! forked child keeps a private view of its parent's messages, and must connect anew.
 
 mod arena;
+mod array;
 mod claim;
 mod client;
 mod connect;
@@ -59,6 +60,7 @@ mod topic;
 pub use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, Status, Totals};
 pub use brokerd_protocol::{Encoding, Error, ErrorKind, Handle, Order, Settings, WhenFull};
 
+pub use array::{Array, Element};
 pub use claim::{Claim, Lease, Outcome};
 pub use client::Client;
 pub use connect::ConnectOptions;
