@@ -1,0 +1,71 @@
+"""Queues in shared memory, for processes on one Linux machine.
+
+`brokerd.Queue` stands in for `multiprocessing.Queue`. There is no daemon to start: a program that
+finds none gets a private one.
+"""
+
+from typing import TYPE_CHECKING
+
+# The extension calls `_codec`. Importing it now keeps that out of a put, where a fork may cut in.
+from . import _codec, _native  # noqa: F401
+from ._connection import connect, disconnect, status
+from ._errors import (
+    ArenaFull,
+    BrokerError,
+    Cancelled,
+    ClaimExpired,
+    Disconnected,
+    EpochEnd,
+    NotFound,
+    ProducerLost,
+    ShortBatch,
+    ShutDown,
+    TooLarge,
+    WorkerLost,
+)
+from ._native import Claim, Message, Producer
+from ._queue import JoinableQueue, Queue, get_any
+from ._topic import Topic
+
+if TYPE_CHECKING:
+    from . import aio as aio
+    from . import compat as compat
+
+__all__ = [
+    "ArenaFull",
+    "BrokerError",
+    "Cancelled",
+    "Claim",
+    "ClaimExpired",
+    "Disconnected",
+    "EpochEnd",
+    "JoinableQueue",
+    "Message",
+    "NotFound",
+    "Producer",
+    "ProducerLost",
+    "Queue",
+    "ShortBatch",
+    "ShutDown",
+    "TooLarge",
+    "Topic",
+    "WorkerLost",
+    "connect",
+    "disconnect",
+    "get_any",
+    "status",
+]
+
+__version__: str = _native.VERSION
+
+# Imported on first use, so that a program pays only for what it needs.
+_SUBMODULES = {"aio", "compat"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _SUBMODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import importlib
+
+        return importlib.import_module(f".{name}", __name__)

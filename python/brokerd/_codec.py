@@ -1,0 +1,58 @@
+"""Takes items apart for the extension, which deals with `bytes` and plain data by itself."""
+
+import copyreg
+import functools
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import _arrays, _packing, _tensors
+from ._native import Memory
+
+Reducers = dict[type, Callable[[Any], Any]]
+
+
+def split(item: object) -> tuple[object, object, object]:
+    """Either `(dtype, shape, data)` of a typed array, or `(pickle, buffers, contained queues)`."""
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if type(item) is ndarray or type(item) is _arrays.Blank:
+        typed = _arrays.as_typed(item)
+        if typed is not None:
+            return typed
+
+    reducers: Reducers = dict(copyreg.dispatch_table)
+    # Everything that multiprocessing has its own reducers for comes with this module.
+    if "socket" in sys.modules:
+        reducers.update(_multiprocessing_reducers())
+    if ndarray is not None:
+        reducers[ndarray] = _arrays.reduce
+    if "torch.multiprocessing.reductions" in sys.modules:
+        reducers.update(_tensors.reducers())
+
+    packing = _packing.Packing()
+    pickler = pickle.Pickler(packing, 5, buffer_callback=packing.add_pickle_buffer)
+    pickler.dispatch_table = reducers
+    token = _packing.current.set(packing)
+    try:
+        pickler.dump(item)
+    finally:
+        _packing.current.reset(token)
+    return packing.chunks, packing.buffers, packing.contained
+
+
+def join(data: Memory, buffers: list[Memory]) -> Any:
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        # A traceback keeps this frame, which must not keep the payload.
+        del data, buffers
+
+
+@functools.cache
+def _multiprocessing_reducers() -> Reducers:
+    """The live table with the reducers for connections, sockets and shared tensors."""
+    from multiprocessing.reduction import ForkingPickler
+
+    reducers: Reducers = vars(ForkingPickler)["_extra_reducers"]
+    return reducers

@@ -1,0 +1,86 @@
+"""Arrays that are filled in the arena, and sent without a copy."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import _arrays, _native
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from numpy.typing import NDArray
+
+
+class PutOptions(TypedDict, total=False):
+    """The keyword arguments of `put`."""
+
+    priority: int
+    delay: float | None
+    ttl: float | None
+    headers: Mapping[str, str] | None
+
+
+class LoanedArray:
+    """The array over a loan's blank, and the means to tell whether views of it survive."""
+
+    __slots__ = ("_memory", "_root", "array")
+
+    def __init__(self, memory: _native.Memory, blank: _arrays.Blank) -> None:
+        self._memory = memory
+        self._root = _arrays.rebuild(memory, blank.dtype, blank.shape, "C")
+        # NumPy makes the root the base of every view, so views count there and names here.
+        self.array = self._root.view()
+
+    def freeze(self) -> bool:
+        """Make the array read-only, and say whether anything can still write to its memory."""
+        self._memory.freeze()
+        self._root.setflags(write=False)
+        self.array.setflags(write=False)
+        # Both are held by this object and by the call. The root is also the array's base, and the
+        # array has the user's name for it. A memoryview or a tensor would hold the array as well.
+        return sys.getrefcount(self._root) > 3 or sys.getrefcount(self.array) > 3
+
+
+class Loan:
+    """A context manager that gives an array to fill, and sends it unless the block raises."""
+
+    __slots__ = ("_blank", "_block", "_lent", "_options", "_queue", "_timeout")
+
+    def __init__(
+        self,
+        queue: _native.Endpoint[Any],
+        blank: _arrays.Blank,
+        block: bool,
+        timeout: float | None,
+        options: PutOptions,
+    ) -> None:
+        self._queue = queue
+        self._blank = blank
+        self._block = block
+        self._timeout = timeout
+        self._options = options
+
+    def __enter__(self) -> NDArray[Any]:
+        return self._open(self._borrow())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(kind is None)
+
+    def _borrow(self) -> _native.Loan:
+        return self._queue._loan(self._blank, self._block, self._timeout, **self._options)
+
+    def _open(self, loan: _native.Loan) -> NDArray[Any]:
+        loaned = LoanedArray(loan.blanks()[0], self._blank)
+        self._lent = loan, loaned
+        return loaned.array
+
+    def _close(self, send: bool) -> Any:
+        loan, loaned = self._lent
+        del self._lent
+        try:
+            return loan.send(loaned.freeze(), self._block, self._timeout) if send else None
+        finally:
+            # A traceback keeps this frame, which must not keep the memory.
+            del loan, loaned

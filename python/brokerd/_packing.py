@@ -1,0 +1,50 @@
+"""What a pickle leaves out of band, for reducers to add to."""
+
+from contextvars import ContextVar
+from pickle import PickleBuffer
+
+from ._native import Handle
+
+# Stands in the pickle for a buffer. It is writable, so that the buffer is not marked read-only.
+_PLACEHOLDER = PickleBuffer(bytearray())
+
+
+class Packing:
+    """The parts of one item. It serves the pickler as a file."""
+
+    __slots__ = ("buffers", "chunks", "contained", "write")
+
+    def __init__(self) -> None:
+        self.chunks: list[object] = []
+        self.buffers: list[object] = []
+        self.contained: list[Handle] = []
+        self.write = self.chunks.append
+
+    def add_pickle_buffer(self, buffer: PickleBuffer) -> None:
+        if buffer is not _PLACEHOLDER:
+            self.buffers.append(buffer.raw())
+
+
+current: ContextVar[Packing] = ContextVar("brokerd_packing")
+
+
+def out_of_band(part: object) -> PickleBuffer:
+    """Send `part` beside the pickle. The result must be the first argument of the reduction.
+
+    A part is a buffer with any strides, the length of a blank, or the tuple `(owner, address,
+    element size, shape, strides)`. It arrives as a `Memory` with the elements in row-major order.
+    """
+    current.get().buffers.append(part)
+    return _PLACEHOLDER
+
+
+def contain(handle: Handle) -> None:
+    """Keep a queue alive while the message or the process that is being pickled is on its way."""
+    packing = current.get(None)
+    if packing is not None:
+        packing.contained.append(handle)
+        return
+    from multiprocessing.context import get_spawning_popen
+
+    if (popen := get_spawning_popen()) is not None:
+        vars(popen).setdefault("_brokerd_in_transit", []).append(handle)

@@ -1,0 +1,74 @@
+"""Awaits the extension's operations in the running loop."""
+
+import asyncio
+import weakref
+from typing import Any, TypeVar, cast
+
+from .._native import Bell, Client, Later, Pending
+
+T = TypeVar("T")
+
+# Passed as `block`, this makes an operation return a `Pending` for `finish`.
+LATER: Any = Later()
+
+
+class _Driver:
+    """Wakes the tasks of one loop that wait on one client. It must not keep the loop alive."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.bell = Bell()
+        self._sleepers: set[asyncio.Future[None]] = set()
+        self._is_listening = False
+
+    async def news(self) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._is_listening:
+            loop.add_reader(self.client.fileno(), self._wake)
+            loop.add_reader(self.bell.fileno(), self._wake)
+            self._is_listening = True
+        sleeper = loop.create_future()
+        self._sleepers.add(sleeper)
+        try:
+            await sleeper
+        finally:
+            self._sleepers.discard(sleeper)
+
+    def _wake(self) -> None:
+        self.bell.answer(self.client)
+        if not self._sleepers:
+            # The socket of a daemon that has gone stays readable.
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self.client.fileno())
+            loop.remove_reader(self.bell.fileno())
+            self._is_listening = False
+        for sleeper in self._sleepers:
+            if not sleeper.done():
+                sleeper.set_result(None)
+
+
+_drivers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Client, _Driver]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _driver_for(client: Client) -> _Driver:
+    drivers = _drivers.setdefault(asyncio.get_running_loop(), {})
+    if client not in drivers:
+        # One that still listens is kept by the loop until it has told its tasks.
+        for ended in [other for other in drivers if not other.is_connected()]:
+            del drivers[ended]
+        drivers[client] = _Driver(client)
+    return drivers[client]
+
+
+async def finish(operation: T) -> T:
+    """The result of an operation that was started with `LATER`, typed as its blocking form."""
+    pending = cast(Pending, operation)
+    try:
+        driver = _driver_for(pending.client)
+        while (result := pending.poll(driver.bell)) is None:
+            await driver.news()
+        return cast(T, result[0])
+    finally:
+        pending.cancel()

@@ -1,0 +1,120 @@
+//! From a message to a Python object, whose large buffers are views of the payload.
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use brokerd_client::{Encoding, Error, ErrorKind, Message};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+
+use crate::client::Client;
+use crate::interpreter::{call, exception, imported};
+use crate::memory::{Memory, Span};
+use crate::{msgpack, pickled};
+
+/// People keep small pieces of results, so these are copied and pin nothing: buffers below this size,
+const SMALL_BUFFER_BYTES: usize = 4 << 10;
+/// and those that the largest in their message outweighs by this much.
+const SMALL_BUFFER_RATIO: usize = 128;
+
+/// One process pins at most one part in this many of the arena, and copies what it gets beyond that.
+const PINNED_SHARE: u64 = 3;
+
+/// Deserializes a payload. `writable` is for a consumer that owns it.
+#[inline]
+pub fn decode<'py>(
+    py: Python<'py>,
+    client: &Client,
+    message: Message,
+    writable: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    match message.encoding() {
+        Encoding::PICKLE => unpickle(py, client, message, writable),
+        Encoding::ARRAY => array(py, client, message, writable),
+        Encoding::MSGPACK => msgpack::decode(py, &message),
+        _ => Ok(PyBytes::new(py, &message).into_any()),
+    }
+}
+
+fn array<'py>(
+    py: Python<'py>,
+    client: &Client,
+    message: Message,
+    writable: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let array = message.array().map_err(|error| exception(py, &error))?;
+    let (shape, dtype) = (PyTuple::new(py, array.shape())?, array.dtype().into_pyobject(py)?);
+    let data = message.len() - array.data().len()..message.len();
+    let memory = lend(client, message, &[data], writable).1.pop();
+    call(imported!(py, "numpy", "ndarray")?, (shape, dtype, memory))
+}
+
+fn unpickle<'py>(
+    py: Python<'py>,
+    client: &Client,
+    mut message: Message,
+    writable: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let Some((pickle, buffers)) = pickled::parts(&message) else {
+        let text = format!("the payload of {} bytes is not a pickled item", message.len());
+        return Err(exception(py, &Error::new(ErrorKind::Encoding, text)));
+    };
+    // Unpickling takes holds of its own. These must last until then, and not as long as the views.
+    let _contained = message.take_contained();
+    if buffers.is_empty() && pickle.len() < SMALL_BUFFER_BYTES {
+        return call(imported!(py, "pickle", "loads")?, (PyBytes::new(py, &message[pickle]),));
+    }
+    let (payload, buffers) = lend(client, message, &buffers, writable);
+    let pickle = Memory::new(payload.slice(pickle), false);
+    call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
+}
+
+/// The whole payload, and a view or a copy of each of its `buffers`.
+#[allow(unsafe_code)]
+fn lend(
+    client: &Client,
+    message: Message,
+    buffers: &[Range<usize>],
+    writable: bool,
+) -> (Span, Vec<Memory>) {
+    let largest = buffers.iter().map(Range::len).max().unwrap_or(0);
+    let small = SMALL_BUFFER_BYTES.max(largest / SMALL_BUFFER_RATIO);
+    let pin = (largest >= small).then(|| Pin::new(client, &message)).flatten();
+    let in_place = pin.is_some();
+    // SAFETY: a message keeps its bytes in place, once `make_mut` has copied those that are shared.
+    let (payload, _) = unsafe {
+        Span::of((message, pin), |(message, _)| match in_place && writable {
+            true => message.make_mut(),
+            false => ptr::from_ref::<[u8]>(message).cast_mut(),
+        })
+    };
+    let memory = |range: &Range<usize>| match in_place && range.len() >= small {
+        true => Memory::new(payload.slice(range.clone()), writable),
+        false => Memory::new(Span::copy_of(&payload.bytes()[range.clone()]), writable),
+    };
+    let buffers = buffers.iter().map(memory).collect();
+    (payload, buffers)
+}
+
+/// Counts a payload among those that Python objects keep in the arena.
+struct Pin {
+    pinned: Arc<AtomicU64>,
+    len: u64,
+}
+
+impl Pin {
+    /// `None` if keeping the payload could leave producers without room.
+    fn new(client: &Client, message: &Message) -> Option<Self> {
+        let pin = Self { pinned: Arc::clone(&client.pinned), len: message.len() as u64 };
+        let pinned = pin.pinned.fetch_add(pin.len, Ordering::Relaxed) + pin.len;
+        (pinned <= client.inner.budget() / PINNED_SHARE).then_some(pin)
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.pinned.fetch_sub(self.len, Ordering::Relaxed);
+    }
+}

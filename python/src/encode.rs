@@ -1,0 +1,240 @@
+//! From a Python object to a payload, which is copied once.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use brokerd_client::{Array, Encoding, Envelope, Outgoing};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
+
+use crate::client::Client;
+use crate::handle::Handle;
+use crate::interpreter::{call, copying, exception, imported};
+use crate::pickled;
+use crate::source::Source;
+use crate::wait::seconds;
+
+/// How many objects are looked at to see whether an item is plain data.
+const PLAIN_OBJECTS: usize = 128;
+
+/// Longer `bytes` are worth the pickler that does not copy them.
+const PLAIN_BYTES: usize = 16 << 10;
+
+/// A serialized object.
+pub struct Item {
+    envelope: Envelope,
+    body: Body,
+}
+
+enum Body {
+    Bytes(PyBackedBytes),
+    Parts(Parts),
+}
+
+#[derive(Default)]
+struct Parts {
+    head: Vec<u8>,
+    /// What follows the head, and where.
+    rest: Vec<(usize, Source)>,
+    /// The queues inside the object, which stay held until the message holds them.
+    contained: Vec<Py<Handle>>,
+}
+
+impl Parts {
+    fn end(&self) -> usize {
+        self.rest.last().map_or(self.head.len(), |(start, source)| start + source.len())
+    }
+
+    fn push(&mut self, start: usize, source: Source) -> PyResult<()> {
+        // With sizes up to this, no sum or rounding of two can overflow.
+        if start.max(source.len()) > usize::MAX / 4 {
+            return Err(PyValueError::new_err("the item is too large"));
+        }
+        self.rest.push((start, source));
+        Ok(())
+    }
+}
+
+impl Item {
+    /// Serializes `obj` for a put through `client`.
+    #[inline]
+    pub fn encode(
+        obj: &Bound<'_, PyAny>,
+        envelope: Envelope,
+        client: &Py<Client>,
+    ) -> PyResult<Self> {
+        if let Ok(bytes) = obj.cast_exact::<PyBytes>() {
+            return Ok(Self { envelope, body: Body::Bytes(bytes.clone().into()) });
+        }
+        let (encoding, parts) = match obj.cast_exact::<Encoded>() {
+            Ok(encoded) => encoded.get().take()?,
+            Err(_) => serialize(obj)?,
+        };
+        // A queue on another daemon cannot be held from here. It travels by its address alone.
+        let contained = parts.contained.iter().map(Py::get).filter(|queue| queue.client.is(client));
+        let envelope =
+            contained.fold(envelope, |envelope, it| envelope.containing(it.queue.handle()));
+        Ok(Self { envelope: envelope.encoding(encoding), body: Body::Parts(parts) })
+    }
+
+    /// Where the blanks are, which a loan leaves for its caller to fill.
+    pub fn blanks(&self) -> impl Iterator<Item = Range<usize>> {
+        let rest = match &self.body {
+            Body::Bytes(_) => &[][..],
+            Body::Parts(parts) => &parts.rest,
+        };
+        let blanks = rest.iter().filter(|(_, source)| source.is_blank());
+        blanks.map(|(start, source)| *start..start + source.len())
+    }
+}
+
+impl Outgoing for Item {
+    #[inline]
+    fn size(&self) -> usize {
+        match &self.body {
+            Body::Bytes(bytes) => bytes.len(),
+            Body::Parts(parts) => parts.end(),
+        }
+    }
+
+    fn write_to(&self, out: &mut [u8]) {
+        let blank: usize = self.blanks().map(|blank| blank.len()).sum();
+        copying(out.len() - blank, || match &self.body {
+            Body::Bytes(bytes) => out.copy_from_slice(bytes),
+            Body::Parts(Parts { head, rest, .. }) => {
+                let mut end = head.len();
+                out[..end].copy_from_slice(head);
+                for (start, source) in rest {
+                    out[end..*start].fill(0);
+                    source.write_to(&mut out[*start..]);
+                    end = start + source.len();
+                }
+            }
+        });
+    }
+
+    #[inline]
+    fn as_slice(&self) -> Option<&[u8]> {
+        match &self.body {
+            Body::Bytes(bytes) => Some(bytes),
+            Body::Parts(parts) => parts.rest.is_empty().then_some(&parts.head),
+        }
+    }
+
+    #[inline]
+    fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+}
+
+fn serialize(obj: &Bound<'_, PyAny>) -> PyResult<(Encoding, Parts)> {
+    let py = obj.py();
+    if is_plain(obj, &mut { PLAIN_OBJECTS }) {
+        let pickle = call(imported!(py, "pickle", "dumps")?, (obj, 5))?.cast_into::<PyBytes>()?;
+        let pickle = pickle.as_bytes();
+        let mut head = pickled::header(pickle.len(), [].into_iter(), pickle.len());
+        head.extend_from_slice(pickle);
+        return Ok((Encoding::PICKLE, Parts { head, ..Parts::default() }));
+    }
+
+    let split = call(imported!(py, "brokerd._codec", "split")?, (obj,))?;
+    let (first, second, third): (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
+        split.extract()?;
+    if let Ok(dtype) = first.cast::<PyString>() {
+        let head = Array::header(dtype.to_str()?, &second.extract::<Vec<usize>>()?);
+        let mut parts =
+            Parts { head: head.map_err(|error| exception(py, &error))?, ..Parts::default() };
+        parts.push(parts.end(), Source::new(&third)?)?;
+        return Ok((Encoding::ARRAY, parts));
+    }
+
+    let sources = |list: Bound<'_, PyAny>| -> PyResult<Vec<Source>> {
+        list.cast_into::<PyList>()?.iter().map(|part| Source::new(&part)).collect()
+    };
+    let (chunks, buffers) = (sources(first)?, sources(second)?);
+    let head =
+        pickled::header(chunks.iter().map(Source::len).sum(), buffers.iter().map(Source::len), 0);
+    let mut parts = Parts { head, rest: Vec::new(), contained: third.extract()? };
+    for chunk in chunks {
+        parts.push(parts.end(), chunk)?;
+    }
+    for buffer in buffers {
+        parts.push(pickled::buffer_start(parts.end()), buffer)?;
+    }
+    Ok((Encoding::PICKLE, parts))
+}
+
+/// Whether `obj` is a little built-in data, for which setting up a pickler would be most of the work.
+fn is_plain(obj: &Bound<'_, PyAny>, budget: &mut usize) -> bool {
+    let Some(left) = budget.checked_sub(1) else { return false };
+    *budget = left;
+    if let Ok(tuple) = obj.cast_exact::<PyTuple>() {
+        tuple.iter().all(|item| is_plain(&item, budget))
+    } else if let Ok(list) = obj.cast_exact::<PyList>() {
+        list.iter().all(|item| is_plain(&item, budget))
+    } else if let Ok(dict) = obj.cast_exact::<PyDict>() {
+        dict.iter().all(|(key, value)| is_plain(&key, budget) && is_plain(&value, budget))
+    } else if obj.is_exact_instance_of::<PyString>() || obj.is_exact_instance_of::<PyBytes>() {
+        obj.len().is_ok_and(|len| len <= PLAIN_BYTES)
+    } else {
+        obj.is_exact_instance_of::<PyInt>()
+            || obj.is_exact_instance_of::<PyFloat>()
+            || obj.is_exact_instance_of::<PyBool>()
+            || obj.is_none()
+    }
+}
+
+/// An object that is serialized ahead of its one put, so that its size is known.
+#[pyclass(frozen, module = "brokerd._native")]
+pub struct Encoded {
+    contents: Mutex<Option<(Encoding, Parts)>>,
+    #[pyo3(get)]
+    size: usize,
+}
+
+impl Encoded {
+    fn take(&self) -> PyResult<(Encoding, Parts)> {
+        let contents = self.contents.lock().unwrap_or_else(PoisonError::into_inner).take();
+        contents.ok_or_else(|| PyValueError::new_err("the item has already been put"))
+    }
+}
+
+#[pymethods]
+impl Encoded {
+    #[new]
+    fn new(obj: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let contents = if obj.is_exact_instance_of::<PyBytes>() {
+            (Encoding::RAW, Parts { rest: vec![(0, Source::new(obj)?)], ..Parts::default() })
+        } else {
+            serialize(obj)?
+        };
+        Ok(Self { size: contents.1.end(), contents: Mutex::new(Some(contents)) })
+    }
+}
+
+/// The envelope that the keyword arguments of a put describe.
+#[inline]
+pub fn envelope(
+    priority: i64,
+    delay: Option<f64>,
+    ttl: Option<f64>,
+    headers: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Envelope> {
+    let mut envelope = Envelope::new().priority(priority);
+    if let Some(delay) = delay {
+        envelope = envelope.delay(seconds("delay", delay)?);
+    }
+    if let Some(ttl) = ttl {
+        envelope = envelope.ttl(seconds("ttl", ttl)?);
+    }
+    if let Some(headers) = headers {
+        let read = || headers.cast::<PyMapping>()?.items()?.extract::<Vec<(String, String)>>();
+        let pairs = read().map_err(|_| {
+            PyTypeError::new_err(format!("headers must map strings to strings, unlike {headers:?}"))
+        })?;
+        envelope = envelope.headers(pairs.iter().map(|(name, value)| (&**name, &**value)));
+    }
+    Ok(envelope)
+}

@@ -1,0 +1,85 @@
+//! Calling into Python, and turning the client's errors into its exceptions.
+#![allow(unsafe_code)]
+
+use std::{mem, ptr, thread};
+
+use brokerd_client::Error;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{BoundObject, ffi};
+
+/// Copies of this many bytes let other threads run meanwhile.
+const LONG_COPY_BYTES: usize = 256 << 10;
+
+/// An attribute of a module, which is imported on first use.
+macro_rules! imported {
+    ($py:expr, $module:literal, $name:literal) => {{
+        static VALUE: pyo3::sync::PyOnceLock<pyo3::Py<pyo3::PyAny>> = pyo3::sync::PyOnceLock::new();
+        // No lock is held across the import, which a fork in another thread would leave locked.
+        match VALUE.get($py) {
+            Some(value) => Ok(value.bind($py)),
+            None => $py
+                .import($module)
+                .and_then(|module| module.getattr($name))
+                .map(|value| VALUE.get_or_init($py, || value.unbind()).bind($py)),
+        }
+    }};
+}
+
+pub(crate) use imported;
+
+unsafe extern "C-unwind" {
+    fn PyObject_Call(
+        function: *mut ffi::PyObject,
+        args: *mut ffi::PyObject,
+        keywords: *mut ffi::PyObject,
+    ) -> *mut ffi::PyObject;
+}
+
+struct HangOnUnwind;
+
+impl Drop for HangOnUnwind {
+    fn drop(&mut self) {
+        loop {
+            thread::park();
+        }
+    }
+}
+
+/// Calls a function that may run Python code.
+///
+/// At exit, Python before 3.14 ends daemon threads with `pthread_exit`, which would abort the process
+/// on reaching our frames. So such a thread hangs here instead, as it does in later versions.
+pub fn call<'py, A>(function: &Bound<'py, PyAny>, args: A) -> PyResult<Bound<'py, PyAny>>
+where
+    A: IntoPyObject<'py, Target = PyTuple>,
+{
+    let py = function.py();
+    let args = args.into_pyobject(py).map_err(Into::into)?.into_bound();
+    let guard = HangOnUnwind;
+    // SAFETY: the thread is attached, and both objects are alive and of the right types.
+    let result = unsafe { PyObject_Call(function.as_ptr(), args.as_ptr(), ptr::null_mut()) };
+    mem::forget(guard);
+    // SAFETY: the call returned a new reference, or null with an exception set.
+    unsafe { Bound::from_owned_ptr_or_err(py, result) }
+}
+
+/// The exception that stands for `error`.
+pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    imported!(py, "brokerd._errors", "from_code")
+        .and_then(|from_code| call(from_code, (error.kind().code(), error.message())))
+        .map_or_else(|failure| failure, PyErr::from_value)
+}
+
+/// Makes a call that waits only for the daemon's answer.
+pub fn ask<T: Send>(
+    py: Python<'_>,
+    request: impl FnOnce() -> Result<T, Error> + Send,
+) -> PyResult<T> {
+    py.detach(request).map_err(|error| exception(py, &error))
+}
+
+/// Runs a copy of `len` bytes.
+pub fn copying<T: Send>(len: usize, copy: impl FnOnce() -> T + Send) -> T {
+    if len < LONG_COPY_BYTES { copy() } else { Python::attach(|py| py.detach(copy)) }
+}

@@ -1,0 +1,42 @@
+//! `brokerd._native`: the half of the Python package that must be fast or touch raw memory.
+//!
+//! Futures are polled with the GIL held, and it is released only to sleep and to copy much. The
+//! client never calls back under its lock, so the two locks cannot wait for each other.
+
+mod client;
+mod commands;
+mod decode;
+mod encode;
+mod endpoint;
+mod handle;
+mod interpreter;
+mod loan;
+mod memory;
+mod message;
+mod msgpack;
+mod pending;
+mod pickled;
+mod private;
+mod source;
+mod wait;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        client::Client,
+        commands::{ctl_main, daemon_main},
+        encode::Encoded,
+        endpoint::{Endpoint, get_any, unbind_all},
+        handle::{Handle, Producer},
+        loan::Loan,
+        memory::Memory,
+        message::{Claim, Message},
+        pending::{Bell, Pending},
+        private::{connect_private, digest, run_private},
+        wait::Later,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
