@@ -16,6 +16,12 @@ use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan};
 /// The most that a message adds to a frame beside its weight.
 const MESSAGE_OVERHEAD: usize = 64;
 
+/// The most that a block takes of the budget. In a small arena, all but the least get whole pages.
+fn footprint(size: usize) -> usize {
+    let paged = if size > 1024 { size.next_multiple_of(4096) } else { 0 };
+    paged.max(size + size / 4) + 4 * MESSAGE_OVERHEAD
+}
+
 #[inline]
 fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
     item.as_slice().map_or_else(
@@ -156,8 +162,7 @@ impl Queue {
             frame += item.envelope().post(Payload::default())?.weight() + MESSAGE_OVERHEAD;
             match item.size() {
                 size @ ..=MAX_INLINE_BYTES => frame += size,
-                // Blocks are rounded up, and each has its bookkeeping.
-                size => arena += (size + size / 4 + 4 * MESSAGE_OVERHEAD) as u64,
+                size => arena += footprint(size) as u64,
             }
             if frame > MAX_FRAME_BYTES - MESSAGE_OVERHEAD
                 || arena > self.connection().welcome.budget / 8 * 5
