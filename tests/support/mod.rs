@@ -1,14 +1,19 @@
 //! A real daemon for one test, and waits that have deadlines.
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
+mod probes;
+pub mod role;
+
+use std::fmt::Debug;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use brokerd_client::Client;
-use rustix::process::{Pid, Signal, kill_process};
+use brokerd_client::{Client, Error, ErrorKind};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use tempfile::TempDir;
 
 /// Far longer than anything should take, even on a busy machine.
@@ -21,6 +26,23 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     while !condition() {
         assert!(started.elapsed() < DEADLINE, "timed out waiting until {what}");
         thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The error of a call that must fail with `kind`.
+#[track_caller]
+pub fn fails<T: Debug>(kind: ErrorKind, result: Result<T, Error>) -> Error {
+    let error = result.expect_err(kind.code());
+    assert_eq!(error.kind(), kind, "{error}");
+    error
+}
+
+/// Checks that a message for people has each of `parts`.
+#[track_caller]
+pub fn mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from: {text}");
     }
 }
 
@@ -42,6 +64,19 @@ impl Process {
         let _ = self.0.wait();
     }
 
+    /// Kills the process at the deadline, unless the result has been dropped by then.
+    fn watchdog(&self) -> Sender<()> {
+        let process = pidfd_open(Pid::from_child(&self.0), PidfdFlags::empty()).unwrap();
+        let (leash, watch) = mpsc::channel();
+        thread::spawn(move || {
+            if watch.recv_timeout(2 * DEADLINE) == Err(RecvTimeoutError::Timeout) {
+                eprintln!("the test hangs; killing its daemon");
+                let _ = pidfd_send_signal(process, Signal::KILL);
+            }
+        });
+        leash
+    }
+
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         wait_until("the process exits", || self.0.try_wait().unwrap().is_some());
@@ -59,7 +94,11 @@ impl Drop for Process {
 pub struct Daemon {
     pub process: Process,
     pub socket: PathBuf,
+    /// Whether its clients stay on the socket.
+    pub socket_only: bool,
     directory: TempDir,
+    /// A call that would block for ever fails when its daemon is killed.
+    watchdog: Sender<()>,
 }
 
 impl Daemon {
@@ -74,13 +113,15 @@ impl Daemon {
         let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
         command.arg("--socket").arg(&socket).args(["--arena-size", size]);
         let process = Process::spawn(command.stdin(Stdio::null()).stderr(log));
-        let daemon = Self { process, socket, directory };
+        let watchdog = process.watchdog();
+        let daemon = Self { process, socket, socket_only: false, directory, watchdog };
         drop(daemon.client());
         daemon
     }
 
     pub fn client(&self) -> Client {
-        Client::connect_timeout(&self.socket, DEADLINE).unwrap()
+        let options = Client::options().socket(&self.socket).socket_only(self.socket_only);
+        options.timeout(DEADLINE).connect().unwrap()
     }
 
     /// A scratch directory that goes with the daemon.

@@ -1,0 +1,31 @@
+//! Every feature, through the Rust client, against the real daemon.
+
+/// Runs each scenario twice: with clients that use the rings, and with ones that do not.
+macro_rules! on_both_transports {
+    ($($scenario:ident),* $(,)?) => {
+        mod rings {
+            $(#[test] fn $scenario() { crate::kit::run(false, super::$scenario) })*
+        }
+        mod socket {
+            $(#[test] fn $scenario() { crate::kit::run(true, super::$scenario) })*
+        }
+    };
+}
+
+mod batches;
+mod bounds;
+mod claims;
+mod endings;
+mod forks;
+mod futures;
+mod kit;
+mod messages;
+mod objects;
+mod orders;
+mod real_time;
+mod select;
+mod settings;
+#[path = "../support/mod.rs"]
+mod support;
+mod threads;
+mod topics;

@@ -1,0 +1,105 @@
+//! Many threads on one client, and competing consumers.
+
+use crate::kit::*;
+
+on_both_transports!(
+    a_blocked_get_never_blocks_a_put,
+    threads_share_one_client,
+    competing_clients_get_each_message_once,
+    a_second_consumer_gets_what_was_sent_ahead_to_the_first,
+    timeouts_that_race_with_puts_lose_nothing,
+    closing_wakes_every_thread,
+);
+
+fn a_blocked_get_never_blocks_a_put(daemon: &Daemon) {
+    let pings = daemon.queue();
+    let pongs = pings.client().queue("pongs").unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| (0..1000).for_each(|_| pongs.put(pings.get().unwrap()).unwrap()));
+        await_consumers(&pings, 1);
+        for next in 0..1000 {
+            pings.put(item(next)).unwrap();
+            assert_eq!(number(pongs.get().unwrap()), next);
+        }
+    });
+}
+
+/// Four producers and four consumers, of which two get and two claim.
+fn crowd(open: impl Fn() -> Queue + Sync) {
+    let consume = |claims: bool| {
+        let (queue, mut taken) = (open(), Vec::new());
+        while claims && let Ok(claim) = queue.claim() {
+            taken.push(number(&claim));
+            claim.ack().unwrap();
+        }
+        taken.extend(drain_until(ShutDown, &queue));
+        taken
+    };
+    let taken = thread::scope(|scope| {
+        let (open, consume) = (&open, &consume);
+        let consumers =
+            [true, true, false, false].map(|claims| scope.spawn(move || consume(claims)));
+        let producers =
+            [0, 500, 1000, 1500].map(|at| scope.spawn(move || fill(&open(), at..at + 500)));
+        producers.into_iter().for_each(|producer| producer.join().unwrap());
+        open().shutdown().unwrap();
+        consumers.map(|consumer| consumer.join().unwrap())
+    });
+    for (numbers, producer) in
+        taken.iter().flat_map(|it| (0..4).map(move |producer| (it, producer)))
+    {
+        assert!(numbers.iter().filter(|&number| number / 500 == producer).is_sorted());
+    }
+    assert_eq!(sorted(taken.concat()), range(0..2000));
+}
+
+fn threads_share_one_client(daemon: &Daemon) {
+    let queue = daemon.queue_with(Settings::new().max_items(32));
+    crowd(|| queue.clone());
+}
+
+fn competing_clients_get_each_message_once(daemon: &Daemon) {
+    crowd(|| daemon.queue_with(Settings::new().max_items(32)));
+}
+
+fn a_second_consumer_gets_what_was_sent_ahead_to_the_first(daemon: &Daemon) {
+    let [producer, first, second] = [(); 3].map(|()| daemon.queue());
+    warm_up(&producer, &first, by_get);
+    fill(&producer, 0..100);
+    assert_eq!(number(first.get().unwrap()), 0);
+    assert_eq!(drain(&second), range(1..100));
+    fails(Empty, first.try_get());
+}
+
+fn timeouts_that_race_with_puts_lose_nothing(daemon: &Daemon) {
+    let (producer, consumer) = (daemon.queue_with(Settings::new().max_items(2)), daemon.queue());
+    let blink = |turn: u32| Duration::from_micros(u64::from(turn % 8) * 20);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for next in 0..500 {
+                while let full @ Err(_) = producer.put_timeout(item(next), blink(next)) {
+                    fails(Full, full);
+                }
+            }
+        });
+        for next in 0..500 {
+            let message = loop {
+                match consumer.get_timeout(blink(next / 8)) {
+                    Ok(message) => break message,
+                    empty => drop(fails(Empty, empty)),
+                }
+            };
+            assert_eq!(number(message), next);
+        }
+    });
+    assert!(consumer.is_empty().unwrap());
+}
+
+fn closing_wakes_every_thread(daemon: &Daemon) {
+    let queue = daemon.queue();
+    thread::scope(|scope| {
+        (0..4).for_each(|_| drop(scope.spawn(|| fails(Disconnected, queue.get()))));
+        await_consumers(&queue, 4);
+        queue.client().close();
+    });
+}

@@ -1,0 +1,31 @@
+//! What the kernel knows about a process.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use super::{Process, wait_until};
+
+impl Process {
+    fn stat(&self) -> Vec<String> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
+        stat.rsplit_once(')').unwrap().1.split_whitespace().map(Into::into).collect()
+    }
+
+    /// The processor time that it has used, in hundredths of a second.
+    pub fn ticks(&self) -> u64 {
+        self.stat()[11..13].iter().map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+    }
+
+    /// The most memory that it has had resident.
+    pub fn peak_bytes(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
+        let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next();
+        kib.unwrap().parse::<usize>().unwrap() * 1024
+    }
+
+    pub fn pause(&self) {
+        self.signal(Signal::STOP);
+        wait_until("the process has stopped", || self.stat()[0] == "T");
+    }
+}
