@@ -1,0 +1,14 @@
+//! Deaths, pauses, exhaustion and bad input, with real processes.
+
+mod arena;
+mod bad_frames;
+mod bad_peers;
+mod daemon_death;
+mod kills;
+mod kit;
+mod pauses;
+mod raw;
+mod sockets;
+#[path = "../support/mod.rs"]
+mod support;
+mod workers;
