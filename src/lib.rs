@@ -21,3 +21,7 @@ mod units;
 
 pub use ctl::main as ctl_main;
 pub use server::{Config, Daemon, Error, main as daemon_main};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct RustGuide;
