@@ -1,0 +1,103 @@
+"""Streams and round trips between two Rust processes."""
+
+from collections.abc import Callable
+from functools import partial
+from subprocess import Popen
+
+from harness.model import CPU, KIB, MEMORY, MIB, P50, P99, RATE, Case, Contender, Target, bandwidth
+from harness.processes import Figures
+from harness.trial import Trial
+
+BLOCKING, POLLING = "iceoryx2-blocking", "iceoryx2-polling"
+STREAM, ROUND_TRIP = ("produce", "consume"), ("echo", "ping")
+
+
+def depth(size: int) -> int:
+    return 1024 if size <= 4 * KIB else 8
+
+
+def workers(
+    trial: Trial, address: object, transport: str = "brokerd-put", size: int = 64
+) -> Callable[..., Popen[bytes]]:
+    """Gives a function that starts a worker, given its `role`."""
+    job = {"address": str(address), "transport": transport, "size": size, "depth": depth(size)}
+    return partial(trial.start_rust, **job, count=0)
+
+
+def pair(roles: tuple[str, str], transport: str, size: int = 64) -> Contender:
+    """Two workers, of which the second keeps the time."""
+
+    def run(trial: Trial) -> Figures:
+        if transport.startswith("brokerd"):
+            trial.start_brokerd()
+            address = str(trial.socket)
+        else:
+            address = trial.start_nats() if transport == "jetstream" else trial.prefix
+        start = workers(trial, address, transport, size)
+        start(role=roles[0])
+        return trial.measure(start(role=roles[1]))
+
+    return run
+
+
+def iceoryx2(roles: tuple[str, str], size: int = 64) -> dict[str, Contender]:
+    return {name: pair(roles, name, size) for name in (BLOCKING, POLLING)}
+
+
+def loans(mebibytes: int) -> Case:
+    size = mebibytes * MIB
+    speed = bandwidth(size)
+    return Case(
+        "rust",
+        f"rust-{mebibytes}mib",
+        f"a stream of {mebibytes} MiB loans",
+        {"brokerd": pair(STREAM, "brokerd-loan", size), **iceoryx2(STREAM, size)},
+        [speed, CPU, MEMORY],
+        [Target(speed, BLOCKING, at_least=0.8), Target(speed, POLLING, at_least=0.9)],
+    )
+
+
+CASES = [
+    Case(
+        "rust",
+        "rust-64b",
+        "a stream of 64 B, one put and one get each",
+        {"brokerd": pair(STREAM, "brokerd-put"), **iceoryx2(STREAM)},
+        [RATE, CPU, MEMORY],
+        [Target(RATE, BLOCKING, at_least=1.5), Target(RATE, POLLING, at_least=2)],
+    ),
+    Case(
+        "rust",
+        "rust-4kib",
+        "a stream of 4 KiB loans, and the same by put",
+        {
+            "brokerd": pair(STREAM, "brokerd-loan", 4 * KIB),
+            "brokerd-put": pair(STREAM, "brokerd-put", 4 * KIB),
+            **iceoryx2(STREAM, 4 * KIB),
+        },
+        [RATE, CPU, MEMORY],
+        [
+            Target(RATE, BLOCKING, at_least=1),
+            Target(RATE, BLOCKING, at_least=1, subject="brokerd-put"),
+            Target(RATE, POLLING, at_least=1),
+        ],
+    ),
+    loans(1),
+    loans(16),
+    Case(
+        "rust",
+        "rust-round-trip",
+        "64 B there and back",
+        {"brokerd": pair(ROUND_TRIP, "brokerd-put"), **iceoryx2(ROUND_TRIP)},
+        [P50, P99, CPU, MEMORY],
+        [Target(P50, BLOCKING, at_most=1 / 3), Target(P50, BLOCKING, at_most=1 / 8)],
+    ),
+    Case(
+        "rust",
+        "rust-ack",
+        "a stream of 64 B, each acknowledged",
+        {"brokerd": pair(STREAM, "brokerd-ack"), "jetstream": pair(STREAM, "jetstream")},
+        [RATE, CPU, MEMORY],
+        [Target(RATE, "jetstream", at_least=10), Target(RATE, "jetstream", at_least=25)],
+    ),
+]

@@ -1,0 +1,1 @@
+"""Builds, runs, measures and reports the cases. Uses only the standard library."""

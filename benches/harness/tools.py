@@ -1,0 +1,93 @@
+"""Builds and finds the programs that the cases run, each when it is first needed."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cached_property
+from pathlib import Path
+
+BENCHES = Path(__file__).resolve().parent.parent
+ROOT = BENCHES.parent
+
+
+class MissingError(Exception):
+    """A peer is not installed, so its row stays empty."""
+
+
+class Tools:
+    def __init__(self, *, build: bool) -> None:
+        self._build = build
+        self._modules: dict[str, bool] = {}
+
+    @cached_property
+    def brokerd(self) -> Path:
+        chosen = os.environ.get("BENCH_BROKERD")
+        return Path(chosen).resolve() if chosen else self._cargo(ROOT, "brokerd")
+
+    @cached_property
+    def worker(self) -> Path:
+        return self._cargo(BENCHES, "worker")
+
+    @cached_property
+    def nats_server(self) -> Path:
+        found = shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")
+        if not found:
+            raise MissingError("nats-server is not installed")
+        return Path(found)
+
+    @cached_property
+    def python(self) -> Path:
+        """An environment with this checkout and the peers, on top of what BENCH_PYTHON has."""
+        chosen = os.environ.get("BENCH_PYTHON", sys.executable)
+        base = shutil.which(chosen)
+        if not base:
+            sys.exit(f"BENCH_PYTHON is {chosen!r}, which is no program; name a Python interpreter")
+        digest = hashlib.sha256(os.fsencode(os.path.abspath(base))).hexdigest()[:8]
+        home = BENCHES / "target" / f"python-{digest}"
+        python = home / "bin" / "python"
+        if not self._build:
+            return _built(python)
+        if not python.exists():
+            _run(base, "-m", "venv", home)
+            sites = _output(base, "-c", "import site; print(*site.getsitepackages(), sep='\\n')")
+            (next(home.glob("lib/*/site-packages")) / "base.pth").write_text(sites)
+        install = (python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check")
+        # One at a time, so that a peer that does not install costs only its own rows.
+        for requirement in (BENCHES / "requirements.txt").read_text().split():
+            subprocess.run([*install, requirement], stdout=sys.stderr, check=False)
+        path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+        _run(*install, "--no-build-isolation", "--no-deps", "--force-reinstall", ROOT, PATH=path)
+        return python
+
+    def require(self, module: str) -> None:
+        """Raises `MissingError` unless the benchmarks' Python has `module`."""
+        if module not in self._modules:
+            find = "import importlib.util as u, sys; print(bool(u.find_spec(sys.argv[1])))"
+            self._modules[module] = _output(self.python, "-I", "-c", find, module) == "True\n"
+        if not self._modules[module]:
+            raise MissingError(f"`{module}` is not installed; set BENCH_PYTHON to one that has it")
+
+    def _cargo(self, workspace: Path, binary: str) -> Path:
+        manifest = ("--manifest-path", workspace / "Cargo.toml")
+        if self._build:
+            _run("cargo", "build", "--release", "--bin", binary, *manifest)
+        metadata = _output("cargo", "metadata", "--no-deps", "--format-version=1", *manifest)
+        return _built(Path(json.loads(metadata)["target_directory"], "release", binary))
+
+
+def _built(program: Path) -> Path:
+    if not program.exists():
+        sys.exit(f"{program} has not been built; run once without --no-build")
+    return program
+
+
+def _run(*command: str | Path, **environment: str) -> None:
+    if subprocess.run(command, stdout=sys.stderr, env=os.environ | environment).returncode:
+        sys.exit(f"setting up failed at: {' '.join(map(str, command))}")
+
+
+def _output(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True)

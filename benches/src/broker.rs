@@ -1,0 +1,121 @@
+//! brokerd as a transport, and the roles that measure its daemon.
+
+use std::thread;
+use std::time::Duration;
+
+use brokerd_client::{Client, ErrorKind, Queue, Settings};
+use rustix::time::{ClockId, clock_gettime};
+use serde_json::json;
+
+use crate::timing::report;
+use crate::{Job, Kind, Result, Role, Transport, payload, rest};
+
+const TOPIC: &str = "frames";
+
+fn connect(job: &Job) -> Result<Client> {
+    Ok(Client::connect(&job.address)?)
+}
+
+pub struct Broker<'a> {
+    job: &'a Job,
+    client: Client,
+}
+
+impl<'a> Broker<'a> {
+    pub fn open(job: &'a Job) -> Result<Self> {
+        Ok(Self { job, client: connect(job)? })
+    }
+
+    fn queue(&self, name: &str) -> Result<Queue> {
+        let settings = match self.job.role {
+            Role::Churn => Settings::new(),
+            _ => Settings::new().max_items(self.job.depth),
+        };
+        Ok(self.client.queue_with(name, &settings)?)
+    }
+}
+
+impl Transport for Broker<'_> {
+    fn sender(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
+        let (queue, size) = (self.queue(channel)?, self.job.size);
+        let loans = self.job.transport == Kind::BrokerdLoan;
+        let mut buffer = vec![0; size];
+        Ok(move |sequence| {
+            if loans {
+                let mut loan = queue.loan(size)?;
+                payload::write(&mut loan, sequence);
+                loan.send()?;
+            } else {
+                payload::write(&mut buffer, sequence);
+                queue.put(buffer.as_slice())?;
+            }
+            Ok(())
+        })
+    }
+
+    fn receiver(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
+        let (queue, size) = (self.queue(channel)?, self.job.size);
+        let acknowledges = self.job.transport == Kind::BrokerdAck;
+        Ok(move |sequence| {
+            if acknowledges {
+                let claim = queue.claim()?;
+                payload::check(&claim, size, sequence)?;
+                Ok(claim.ack()?)
+            } else {
+                payload::check(&queue.get()?, size, sequence)
+            }
+        })
+    }
+}
+
+/// Publishes one queue's worth of frames.
+pub fn publish(job: &Job) -> Result {
+    let topic = connect(job)?.topic(TOPIC)?;
+    for sequence in 0..job.depth {
+        let mut loan = topic.loan(job.size)?;
+        payload::write(&mut loan, sequence);
+        loan.send()?;
+    }
+    rest()
+}
+
+/// Reports once it has subscribed, and again once it has read, and still holds, every frame.
+pub fn subscribe(job: &Job) -> Result {
+    let frames = connect(job)?.topic(TOPIC)?.subscribe(&Settings::new().max_items(job.depth))?;
+    report(json!({}));
+    let mut held = Vec::new();
+    for sequence in 0..job.depth {
+        let frame = frames.get()?;
+        payload::check_whole(&frame, job.size, sequence)?;
+        held.push(frame);
+    }
+    report(json!({}));
+    rest()
+}
+
+/// Connects clients that each open a queue and then do nothing.
+pub fn idle(job: &Job) -> Result {
+    let _queues = (0..job.count)
+        .map(|index| Ok(connect(job)?.queue(&format!("idle-{index}"))?))
+        .collect::<Result<Vec<_>>>()?;
+    report(json!({}));
+    rest()
+}
+
+/// Reports that it is trying, and then when on the monotonic clock the daemon first answered.
+pub fn probe(job: &Job) -> Result {
+    report(json!({}));
+    // The client's own retries are too far apart to time a start.
+    let client = loop {
+        match Client::connect(&job.address) {
+            Err(error) if error.kind() == ErrorKind::Unreachable => {
+                thread::sleep(Duration::from_micros(100));
+            }
+            result => break result?,
+        }
+    };
+    client.status()?;
+    let now = Duration::try_from(clock_gettime(ClockId::Monotonic))?;
+    report(json!({ "clock": now.as_secs_f64() }));
+    rest()
+}

@@ -1,0 +1,101 @@
+//! iceoryx2's publish-subscribe with safe overflow off, so that it loses nothing either.
+
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+use std::{hint, thread};
+
+use iceoryx2::prelude::*;
+use iceoryx2::service::port_factory::{event, publish_subscribe};
+
+use crate::{Job, Kind, Result, Transport, payload};
+
+type Samples = publish_subscribe::PortFactory<ipc::Service, [u8], ()>;
+
+pub struct Iceoryx<'a> {
+    job: &'a Job,
+    node: Node<ipc::Service>,
+}
+
+impl<'a> Iceoryx<'a> {
+    pub fn open(job: &'a Job) -> Result<Self> {
+        set_log_level(LogLevel::Error);
+        let mut config = Config::default();
+        config.global.prefix = FileName::new(job.address.as_bytes())?;
+        config.global.set_root_path(&Path::new(job.directory.as_os_str().as_bytes())?);
+        let node = NodeBuilder::new()
+            .config(&config)
+            .signal_handling_mode(SignalHandlingMode::Disabled)
+            .create()?;
+        Ok(Self { job, node })
+    }
+
+    fn samples(&self, channel: &str) -> Result<Samples> {
+        Ok((self.node.service_builder(&channel.try_into()?))
+            .publish_subscribe::<[u8]>()
+            .payload_alignment(Alignment::new(64).ok_or("64 is no alignment")?)
+            .enable_safe_overflow(false)
+            .subscriber_max_buffer_size(self.job.depth as usize)
+            .subscriber_max_borrowed_samples(1)
+            .history_size(0)
+            .max_publishers(1)
+            .max_subscribers(1)
+            .open_or_create()?)
+    }
+
+    /// The wake-ups of a channel, unless its receiver polls.
+    fn events(&self, channel: &str) -> Result<Option<event::PortFactory<ipc::Service>>> {
+        if self.job.transport == Kind::Iceoryx2Polling {
+            return Ok(None);
+        }
+        Ok(Some(self.node.service_builder(&channel.try_into()?).event().open_or_create()?))
+    }
+}
+
+impl Transport for Iceoryx<'_> {
+    fn sender(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
+        let (samples, size) = (self.samples(channel)?, self.job.size);
+        while samples.dynamic_config().number_of_subscribers() == 0 {
+            thread::sleep(Duration::from_millis(1));
+        }
+        let publisher = (samples.publisher_builder())
+            .initial_max_slice_len(size)
+            .max_loaned_samples(1)
+            .backpressure_strategy(BackpressureStrategy::RetryUntilDelivered)
+            .create()?;
+        let notifier =
+            self.events(channel)?.map(|events| events.notifier_builder().create()).transpose()?;
+        Ok(move |sequence| {
+            // Until the subscriber has attached, a full queue drops the sample and does not wait.
+            let mut recipients = 0;
+            while recipients == 0 {
+                let mut sample = publisher.loan_slice_uninit(size)?;
+                let bytes: *mut [MaybeUninit<u8>] = sample.payload_mut();
+                // SAFETY: the loan is ours alone, and mapped memory always has a value.
+                payload::write(unsafe { &mut *(bytes as *mut [u8]) }, sequence);
+                // SAFETY: every byte has just been written.
+                recipients = unsafe { sample.assume_init() }.send()?;
+            }
+            if let Some(notifier) = &notifier {
+                notifier.notify()?;
+            }
+            Ok(())
+        })
+    }
+
+    fn receiver(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
+        let listener =
+            self.events(channel)?.map(|events| events.listener_builder().create()).transpose()?;
+        let subscriber = self.samples(channel)?.subscriber_builder().create()?;
+        let size = self.job.size;
+        Ok(move |sequence| {
+            loop {
+                match (subscriber.receive()?, &listener) {
+                    (Some(sample), _) => return payload::check(&sample, size, sequence),
+                    (None, Some(listener)) => _ = listener.blocking_wait(|_| {})?,
+                    (None, None) => hint::spin_loop(),
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,71 @@
+"""The timed window. A line of JSON tells the harness when it opens, and another what it held."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from types import SimpleNamespace
+from typing import NoReturn
+
+WARM_UP_SECONDS = 0.15
+
+Step = Callable[[int], object]
+"""Does one operation, given its sequence number."""
+
+
+def job() -> SimpleNamespace:
+    """The keywords of `Trial.start_python`, with `seconds` and `directory`."""
+    return SimpleNamespace(**json.loads(sys.argv[1]))
+
+
+def report(**figures: float) -> None:
+    print(json.dumps(figures), flush=True)
+
+
+def rate(step: Step, *, warm_up: int = 1, stride: int = 1) -> NoReturn:
+    """Reports how often `step` runs. The clock is read once in `stride` steps."""
+    seconds = job().seconds
+    first = done = _warm_up(step, warm_up)
+    started = perf_counter()
+    while (elapsed := perf_counter() - started) < seconds:
+        for sequence in range(done, done + stride):
+            step(sequence)
+        done += stride
+    report(rate=(done - first) / elapsed)
+    _rest()
+
+
+def latency(step: Step, *, warm_up: int = 1) -> NoReturn:
+    """Like `rate`, but also times each step."""
+    seconds = job().seconds
+    sequence = _warm_up(step, warm_up)
+    times = []
+    started = last = perf_counter()
+    while last - started < seconds:
+        step(sequence)
+        sequence += 1
+        now = perf_counter()
+        times.append(now - last)
+        last = now
+    times.sort()
+    count = len(times)
+    report(rate=count / (last - started), p50=times[count // 2], p99=times[count * 99 // 100])
+    _rest()
+
+
+def _warm_up(step: Step, steps: int) -> int:
+    # The first step waits for the other processes to start.
+    step(0)
+    started, done = perf_counter(), 1
+    while done < steps or perf_counter() - started < WARM_UP_SECONDS:
+        step(done)
+        done += 1
+    report()
+    return done
+
+
+def _rest() -> NoReturn:
+    """Keeps everything as it is, for the harness to measure."""
+    while True:
+        signal.pause()
