@@ -19,9 +19,6 @@ const SMALL_BUFFER_BYTES: usize = 4 << 10;
 /// and those that the largest in their message outweighs by this much.
 const SMALL_BUFFER_RATIO: usize = 128;
 
-/// One process pins at most one part in this many of the arena, and copies what it gets beyond that.
-const PINNED_SHARE: u64 = 3;
-
 /// Deserializes a payload. `writable` is for a consumer that owns it.
 #[inline]
 pub fn decode<'py>(
@@ -109,7 +106,8 @@ impl Pin {
     fn new(client: &Client, message: &Message) -> Option<Self> {
         let pin = Self { pinned: Arc::clone(&client.pinned), len: message.len() as u64 };
         let pinned = pin.pinned.fetch_add(pin.len, Ordering::Relaxed) + pin.len;
-        (pinned <= client.inner.budget() / PINNED_SHARE).then_some(pin)
+        // The daemon's word covers all clients, but for a message sent ahead it is as old as the offer.
+        (!message.is_arena_tight() && pinned <= client.inner.budget() / 2).then_some(pin)
     }
 }
 

@@ -88,8 +88,9 @@ impl<H: Host> Broker<H> {
             self.state.clients[client].holds.entry(held).or_insert(Holding { count: 0, since });
         holding.count += 1;
         if holding.count == 1 {
-            if let Held::Queue(id) = held {
-                self.state.queues[id].clients += 1;
+            match held {
+                Held::Object(id) => self.add_client(id),
+                Held::Queue(id) => self.state.queues[id].clients += 1,
             }
             self.retain(held);
         }
@@ -129,7 +130,7 @@ impl<H: Host> Broker<H> {
 
     fn end_holding(&mut self, client: ClientId, held: Held) {
         match held {
-            Held::Object(id) => self.state.objects[id].forget_writer(client),
+            Held::Object(id) => self.remove_client(id, client),
             Held::Queue(id) => self.state.queues[id].clients -= 1,
         }
         self.let_go(held);

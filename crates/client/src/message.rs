@@ -34,6 +34,7 @@ pub struct Message {
     body: Body,
     encoding: Encoding,
     failures: u32,
+    tight: bool,
     extras: Option<Box<Extras<Hold>>>,
 }
 
@@ -52,7 +53,13 @@ impl Message {
             let refs = refs.into_iter().map(|handle| Hold::adopt(connection, handle)).collect();
             Box::new(Extras { headers, refs, priority })
         });
-        Self { body, encoding: parcel.encoding, failures: parcel.failures, extras }
+        Self {
+            body,
+            encoding: parcel.encoding,
+            failures: parcel.failures,
+            tight: parcel.tight,
+            extras,
+        }
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
@@ -73,6 +80,13 @@ impl Message {
     /// Whether the payload is read in the arena. Small ones arrive as copies.
     pub fn is_in_arena(&self) -> bool {
         !matches!(self.body, Body::Owned(_))
+    }
+
+    /// Whether clients held half of the arena, this payload included, when it was delivered.
+    ///
+    /// A reader that may keep its results for long should then copy this one, and drop the message.
+    pub fn is_arena_tight(&self) -> bool {
+        self.tight
     }
 
     /// Decodes a MessagePack payload, such as [`Queue::put_value`](crate::Queue::put_value) sends.

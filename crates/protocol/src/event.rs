@@ -79,6 +79,8 @@ record! {
         pub refs: Vec<Handle>,
         /// The priority that it was put with.
         pub priority: i64,
+        /// Whether clients hold so much of the arena that a reader had better copy what it keeps.
+        pub tight: bool,
     }
 }
 

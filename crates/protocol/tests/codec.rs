@@ -188,6 +188,7 @@ impl Parts {
                 headers,
                 refs,
                 priority,
+                tight: self.flags[1],
             }),
             Event::Blocks { blocks: vec![self.block(); a as usize % 3] },
             Event::Data { bytes: &self.bytes },

@@ -308,6 +308,7 @@ impl<H: Host> Broker<H> {
         let delivery = Delivery {
             payload,
             shared,
+            tight: message.object().is_some_and(|id| self.would_be_tight(id)),
             ticket: handover.ticket,
             claim: handover.claim,
             report: handover.report,

@@ -26,6 +26,8 @@ pub(super) struct Memory {
     pub books: u64,
     /// The payload bytes that someone holds.
     pub live: u64,
+    /// Those of them in blocks that a client holds.
+    pub with_clients: u64,
     /// How much of `used` is handed out ahead, as credit or as spare blocks.
     pub ahead: u64,
     /// The requests that wait for memory, oldest first.
@@ -42,6 +44,7 @@ impl Memory {
             allocator: Allocator::new(budget),
             books: 0,
             live: 0,
+            with_clients: 0,
             ahead: 0,
             line: VecDeque::new(),
             line_needs_a_look: false,

@@ -19,6 +19,8 @@ pub struct Object {
     pub len: u64,
     /// The clients and messages that hold it.
     pub holds: u64,
+    /// The clients among them.
+    pub clients: u32,
     /// Who borrowed it, for as long as they keep that hold.
     pub writer: Option<ClientId>,
     /// It has been put or sealed, so it may no longer be written.
@@ -47,6 +49,7 @@ impl<H: Host> Broker<H> {
             place,
             len: 0,
             holds: 0,
+            clients: 0,
             writer: None,
             sent: false,
             public: false,
@@ -65,12 +68,40 @@ impl<H: Host> Broker<H> {
     pub(in crate::broker) fn resize(&mut self, id: ObjectId, len: u64) {
         let (object, memory) = (&mut self.state.objects[id], &mut self.state.memory);
         memory.live = memory.live - object.len + len;
+        if object.clients > 0 {
+            memory.with_clients = memory.with_clients - object.len + len;
+        }
         object.len = len;
         // A block that is only a little too large is worth more whole, for the next of its size.
         if len < object.place.extent.len / 2 {
             memory.allocator.shrink(&mut object.place, len);
             memory.note_change();
         }
+    }
+
+    /// One more client holds the object.
+    pub(in crate::broker) fn add_client(&mut self, id: ObjectId) {
+        let object = &mut self.state.objects[id];
+        if object.clients == 0 {
+            self.state.memory.with_clients += object.len;
+        }
+        object.clients += 1;
+    }
+
+    pub(in crate::broker) fn remove_client(&mut self, id: ObjectId, client: ClientId) {
+        let object = &mut self.state.objects[id];
+        object.forget_writer(client);
+        object.clients -= 1;
+        if object.clients == 0 {
+            self.state.memory.with_clients -= object.len;
+        }
+    }
+
+    /// Whether clients would hold more than half of the budget, if one came to hold this object.
+    pub(in crate::broker) fn would_be_tight(&self, id: ObjectId) -> bool {
+        let (object, memory) = (&self.state.objects[id], &self.state.memory);
+        let more = if object.clients == 0 { object.len } else { 0 };
+        memory.with_clients + more > memory.budget / 2
     }
 
     /// Makes a new object a client's loan of `len` bytes.

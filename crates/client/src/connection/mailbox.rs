@@ -33,6 +33,7 @@ pub(crate) struct Parcel {
     pub encoding: Encoding,
     pub report: bool,
     pub shared: bool,
+    pub tight: bool,
     pub failures: u32,
     pub extras: Option<Box<Extras<Handle>>>,
 }
@@ -61,7 +62,8 @@ impl From<Delivery<'_>> for Parcel {
         let headers = delivery.headers.encoded();
         let extras = (!headers.is_empty() || !refs.is_empty() || priority != 0)
             .then(|| Box::new(Extras { headers: headers.into(), refs, priority }));
-        Self { contents, ticket, claim, encoding, report, shared, failures, extras }
+        let tight = delivery.tight;
+        Self { contents, ticket, claim, encoding, report, shared, tight, failures, extras }
     }
 }
 
