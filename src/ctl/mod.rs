@@ -2,6 +2,7 @@
 
 mod bench;
 mod consume;
+mod daemons;
 mod failure;
 mod get;
 mod global;
@@ -53,6 +54,8 @@ enum Command {
     Clients,
     /// Show who holds how much memory, and for how long
     Memory,
+    /// List the private daemons that your Python programs have started
+    Daemons,
     /// Measure throughput and latency between two processes
     Bench(bench::Bench),
 }
@@ -69,6 +72,7 @@ impl Command {
             Self::Status => inspect::status(global),
             Self::Clients => inspect::clients(global),
             Self::Memory => inspect::memory(global),
+            Self::Daemons => daemons::list(global),
             Self::Bench(bench) => bench.run(global),
         }
     }
