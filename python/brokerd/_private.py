@@ -41,8 +41,6 @@ def connect(name: str) -> Client:
     args = ["-S", "-c", _LAUNCH, os.path.dirname(os.path.abspath(_native.__file__))]
     # `brokerctl daemons` reads this label.
     args += [f"brokerd for {name}[{os.getpid()}]", "--private", "--socket", socket]
-    if size := os.environ.get("BROKERD_ARENA_SIZE"):
-        args.append(f"--arena-size={size}")
     return _native.connect_private(socket, name, sys.executable or "python3", args)
 
 

@@ -24,7 +24,7 @@ SUITE = """
         test_queue_feeder_donot_stop_onexc = test_queue_feeder_on_queue_feeder_error = None
 
     if __name__ == "__main__":
-        multiprocessing.set_start_method(sys.argv.pop())
+        multiprocessing.set_start_method(sys.argv.pop(), force=True)
         result = unittest.main(exit=False).result
         print(result.wasSuccessful() and not result.skipped, result.testsRun)
 """
