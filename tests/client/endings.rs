@@ -15,6 +15,7 @@ on_both_transports!(
     every_consumer_sees_an_epoch_end_once,
     an_epoch_ends_only_when_its_claims_have,
     epochs_of_several_producers_never_mix,
+    a_consumer_that_waits_for_messages_sent_ahead_hears_of_every_end,
 );
 
 fn after_a_shutdown_puts_fail_and_gets_drain(daemon: &Daemon) {
@@ -196,4 +197,22 @@ fn epochs_of_several_producers_never_mix(daemon: &Daemon) {
             assert_eq!(sorted(all), range(start..start + 300));
         }
     });
+}
+
+fn a_consumer_that_waits_for_messages_sent_ahead_hears_of_every_end(daemon: &Daemon) {
+    let (producer, consumer) = (daemon.queue(), daemon.queue());
+    let [lost, last] = [(); 2].map(|()| producer.producer().unwrap());
+    let endings: [(_, Box<dyn FnOnce() -> _>); 3] = [
+        (EpochEnd, Box::new(|| producer.end_epoch())),
+        (ProducerLost, Box::new(|| lost.fail("no disk"))),
+        (ProducerLost, Box::new(|| last.finish())),
+    ];
+    for (kind, end) in endings {
+        warm_up(&producer, &consumer, by_get);
+        thread::scope(|scope| {
+            scope.spawn(|| fails(kind, consumer.get()));
+            await_consumers(&producer, 1);
+            end().unwrap();
+        });
+    }
 }

@@ -31,7 +31,10 @@ pub fn run(socket_only: bool, scenario: fn(&Daemon)) {
             client.queue(name).unwrap().delete().unwrap();
         }
     }
-    daemon.assert_drains();
+    wait_until("no memory is in use", || {
+        let status = client.status().unwrap();
+        [status.queues, status.objects, status.arena.live_bytes, status.arena.used_bytes] == [0; 4]
+    });
 }
 
 impl Daemon {

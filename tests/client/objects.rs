@@ -98,3 +98,11 @@ fn handles_of_the_wrong_kind_are_refused(daemon: &Daemon) {
         fails(Stale, client.object(Handle(handle)));
     }
 }
+
+#[test]
+fn a_queue_that_only_its_own_message_holds_is_collected() {
+    run(false, |daemon| {
+        let queue = daemon.client().anonymous_queue(&Settings::new()).unwrap();
+        queue.put(Envelope::new().containing(queue.handle()).wrap(item(4))).unwrap();
+    });
+}

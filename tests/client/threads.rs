@@ -9,6 +9,8 @@ on_both_transports!(
     a_second_consumer_gets_what_was_sent_ahead_to_the_first,
     timeouts_that_race_with_puts_lose_nothing,
     closing_wakes_every_thread,
+    a_waiter_outlasts_another_handle_on_its_queue,
+    a_crowd_that_mixes_every_call_loses_nothing,
 );
 
 fn a_blocked_get_never_blocks_a_put(daemon: &Daemon) {
@@ -102,4 +104,56 @@ fn closing_wakes_every_thread(daemon: &Daemon) {
         await_consumers(&queue, 4);
         queue.client().close();
     });
+}
+
+fn a_waiter_outlasts_another_handle_on_its_queue(daemon: &Daemon) {
+    let (producer, consumer) = (daemon.queue(), daemon.queue());
+    for next in 0..10 {
+        warm_up(&producer, &consumer, by_get);
+        thread::scope(|scope| {
+            scope.spawn(|| assert_eq!(number(consumer.get().unwrap()), next));
+            await_consumers(&producer, 1);
+            // Dropping a handle gives back its client's credit and look-ahead on that queue.
+            drop([&producer, &consumer].map(|queue| queue.client().queue("q").unwrap()));
+            producer.put(item(next)).unwrap();
+        });
+    }
+}
+
+fn a_crowd_that_mixes_every_call_loses_nothing(daemon: &Daemon) {
+    let queue = daemon.queue_with(Settings::new().max_items(24).max_attempts(u32::MAX));
+    let take = |queue: &Queue, turn: usize| match turn / 16 % 8 {
+        0 => queue.get().map(|message| vec![number(message)]),
+        1 => queue.get_many(5).map(numbers),
+        2 => queue.get_many(Batch::exactly_or_rest(30)).map(numbers),
+        3 => queue.try_get().map(|message| vec![number(message)]),
+        4 => queue.claim().and_then(|claim| claim.release()).map(|()| vec![]),
+        5 => queue.claim_many(3).map(|_dropped| vec![]),
+        6 => queue.peek(4).map(numbers).map(|_still_queued| vec![]),
+        _ => queue.claim().and_then(|claim| {
+            let number = number(&claim);
+            claim.ack().map(|()| vec![number])
+        }),
+    };
+    let consume = |queue: Queue, first_turn| {
+        let mut taken = Vec::new();
+        for turn in first_turn.. {
+            match take(&queue, turn) {
+                Ok(numbers) => taken.extend(numbers),
+                Err(error) if error.kind() == Empty => {}
+                end => return (fails(ShutDown, end), taken).1,
+            }
+        }
+        unreachable!()
+    };
+    let taken = thread::scope(|scope| {
+        let consumers = [(queue.clone(), 0), (queue.clone(), 40), (daemon.queue(), 80)];
+        let consumers = consumers.map(|(queue, turn)| scope.spawn(move || consume(queue, turn)));
+        let singles = scope.spawn(|| fill(&daemon.queue(), 0..1500));
+        (1500..3000).step_by(10).for_each(|at| queue.put_many((at..at + 10).map(item)).unwrap());
+        singles.join().unwrap();
+        queue.shutdown().unwrap();
+        consumers.map(|consumer| consumer.join().unwrap())
+    });
+    assert_eq!(sorted(taken.concat()), range(0..3000));
 }

@@ -174,3 +174,14 @@ fn freed_pages_go_back_to_the_system() {
     wait_until("the pages have gone", || resident() < 8 * MIB);
     assert_eq!(number(&kept), 6);
 }
+
+#[test]
+fn queues_cannot_use_up_the_budget() {
+    let daemon = small_daemon();
+    let client = daemon.client();
+    let open = || client.anonymous_queue(&Settings::new());
+    let mut queues: Vec<_> = (0..BUDGET / (4 * KIB)).map(|_| open().unwrap()).collect();
+    mentions(fails(Limit, open()), &["1024"]);
+    queues.pop();
+    assert_serves(&daemon);
+}
