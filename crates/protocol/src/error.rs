@@ -78,32 +78,40 @@ error_kinds! {
 }
 
 /// A failure: its [kind](ErrorKind), and a message with the cause and the next step.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error {
-    kind: ErrorKind,
-    message: Box<str>,
-}
+#[derive(Clone, PartialEq, Eq)]
+// Boxed, so that the results on the hot path fit in registers.
+pub struct Error(Box<(ErrorKind, Box<str>)>);
 
 impl Error {
     /// An error of this kind, which displays as `message`.
+    #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
-        Self { kind, message: message.into() }
+        Self(Box::new((kind, message.into())))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.0
     }
 
     /// The text that the error displays.
     pub fn message(&self) -> &str {
-        &self.message
+        &self.0.1
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error")
+            .field("kind", &self.kind())
+            .field("message", &self.message())
+            .finish()
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(self.message())
     }
 }
 

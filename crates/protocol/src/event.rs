@@ -37,12 +37,18 @@ frames! {
 
 impl<'a> Event<'a> {
     /// Reads a frame's id and event. Fields that a later version added are ignored.
+    pub fn decode(frame: &'a [u8]) -> Result<(u64, Self), Error> {
+        let mut event = Self::Closed {};
+        event.decode_in_place(frame).map(|id| (id, event))
+    }
+
+    /// [`decode`](Self::decode) for the hot path: overwrites `self`, and returns the id.
     #[inline]
-    pub fn decode(mut frame: &'a [u8]) -> Result<(u64, Self), Error> {
-        let mut fields = Fields::open(&mut frame)?;
-        let opcode = fields.next("opcode")?;
-        let id = fields.next("id")?;
-        Ok((id, Self::read_fields(opcode, &mut fields)?))
+    pub fn decode_in_place(&mut self, frame: &'a [u8]) -> Result<u64, Error> {
+        let (mut fields, mut opcode, mut id) = (Fields::open(frame)?, 0, 0);
+        fields.fill(&mut opcode, "opcode")?;
+        fields.fill(&mut id, "id")?;
+        self.fill(opcode, &mut fields).map(|()| id)
     }
 
     /// The frame that reports `error`.

@@ -61,4 +61,9 @@ impl<'a> Field<'a> for Headers<'a> {
         }
         Ok(Self(&start[..start.len() - input.len()]))
     }
+
+    #[inline]
+    fn is_default(&self) -> bool {
+        self.0.is_empty()
+    }
 }

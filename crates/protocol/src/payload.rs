@@ -79,9 +79,15 @@ impl<'a> Field<'a> for Payload<'a> {
 
     #[inline]
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
-        match input.first().copied().map(rmp::Marker::from_u8) {
-            Some(rmp::Marker::FixArray(_)) => Block::read(input).map(Self::Block),
+        match input {
+            // A short array.
+            [0x90..=0x9f, ..] => Block::read(input).map(Self::Block),
             _ => <&[u8]>::read(input).map(Self::Bytes),
         }
+    }
+
+    #[inline]
+    fn is_default(&self) -> bool {
+        matches!(self, Self::Bytes([]))
     }
 }

@@ -90,19 +90,20 @@ frames! {
 
 impl<'a> Request<'a> {
     /// Reads a frame's id and request. The id is 0 if the frame is broken before it.
+    pub fn decode(frame: &'a [u8]) -> (u64, Result<Self, Error>) {
+        let (mut id, mut request) = (0, Self::Status {});
+        let outcome = request.decode_in_place(&mut id, frame);
+        (id, outcome.map(|()| request))
+    }
+
+    /// [`decode`](Self::decode) for the hot path: overwrites `self` and `id`.
     #[inline]
-    pub fn decode(mut frame: &'a [u8]) -> (u64, Result<Self, Error>) {
-        let mut id = 0;
-        let mut read = || {
-            let mut fields = Fields::open(&mut frame)?;
-            let opcode = fields.next("opcode")?;
-            id = fields.next("id")?;
-            let request = Self::read_fields(opcode, &mut fields)?;
-            fields.close()?;
-            if frame.is_empty() { Ok(request) } else { Err(expected("the end of the frame")) }
-        };
-        let request = read();
-        (id, request)
+    pub fn decode_in_place(&mut self, id: &mut u64, frame: &'a [u8]) -> Result<(), Error> {
+        let (mut fields, mut opcode) = (Fields::open(frame)?, 0);
+        fields.fill(&mut opcode, "opcode")?;
+        fields.fill(id, "id")?;
+        self.fill(opcode, &mut fields)?;
+        if fields.close()?.is_empty() { Ok(()) } else { Err(expected("the end of the frame")) }
     }
 }
 

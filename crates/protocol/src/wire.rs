@@ -15,7 +15,14 @@ use crate::{Error, error};
 /// The size of the little-endian length before each frame.
 pub const PREFIX_BYTES: usize = 4;
 
+// The MessagePack markers of a stream's frames, which are handled here. `rmp` does all others.
+const FIXARRAY: u8 = 0x90;
 const NIL: u8 = 0xc0;
+const FALSE: u8 = 0xc2;
+const TRUE: u8 = 0xc3;
+const BIN8: u8 = 0xc4;
+const UINT32: u8 = 0xce;
+const UINT64: u8 = 0xcf;
 
 /// The body of the first frame of `bytes`, once all of it is there.
 #[inline]
@@ -45,6 +52,12 @@ pub(crate) trait Field<'a>: Default + PartialEq {
     fn write(&self, out: &mut Vec<u8>);
     fn read(input: &mut &'a [u8]) -> Result<Self, Error>;
 
+    /// Reads over a default value, which for a record is much cheaper than returning one.
+    #[inline]
+    fn read_into(&mut self, input: &mut &'a [u8]) -> Result<(), Error> {
+        Self::read(input).map(|value| *self = value)
+    }
+
     #[inline]
     fn is_default(&self) -> bool {
         *self == Self::default()
@@ -63,59 +76,102 @@ pub(crate) fn take<'a>(input: &mut &'a [u8], len: usize) -> Result<&'a [u8], Err
 
 #[inline]
 pub(crate) fn write_array_len(out: &mut Vec<u8>, len: usize) {
+    if len < 16 {
+        return out.push(FIXARRAY | len as u8);
+    }
     // Here and below: writing to a `Vec` cannot fail.
     let _ = rmp::encode::write_array_len(out, len as u32);
 }
 
+/// Reads a value's rarer forms, out of line and without making `input` leave its registers.
+#[inline]
+fn read_rare<'a, T, E>(
+    input: &mut &'a [u8],
+    what: &str,
+    read: fn(&mut &'a [u8]) -> Result<T, E>,
+) -> Result<T, Error> {
+    #[cold]
+    #[inline(never)]
+    fn run<'a, T, E>(
+        mut input: &'a [u8],
+        read: fn(&mut &'a [u8]) -> Result<T, E>,
+    ) -> Option<(T, &'a [u8])> {
+        read(&mut input).ok().map(|value| (value, input))
+    }
+    let (value, rest) = run(input, read).ok_or_else(|| expected(what))?;
+    *input = rest;
+    Ok(value)
+}
+
+/// Returns a value whose encoding ends where `rest` begins.
+#[inline]
+fn found<'a, T>(input: &mut &'a [u8], rest: &'a [u8], value: T) -> Result<T, Error> {
+    *input = rest;
+    Ok(value)
+}
+
 /// The fields of one array, read in order.
-pub(crate) struct Fields<'i, 'a> {
-    input: &'i mut &'a [u8],
+pub(crate) struct Fields<'a> {
+    pub input: &'a [u8],
     left: u32,
 }
 
-impl<'i, 'a> Fields<'i, 'a> {
+impl<'a> Fields<'a> {
     #[inline]
-    pub fn open(input: &'i mut &'a [u8]) -> Result<Self, Error> {
-        let left = rmp::decode::read_array_len(input).map_err(|_| expected("an array"))?;
+    pub fn open(mut input: &'a [u8]) -> Result<Self, Error> {
+        let left = match *input {
+            [marker @ FIXARRAY..=0x9f, ref rest @ ..] => {
+                found(&mut input, rest, (marker - FIXARRAY).into())
+            }
+            _ => read_rare(&mut input, "an array", rmp::decode::read_array_len),
+        }?;
         Ok(Self { input, left })
     }
 
+    /// Reads the next field over its default.
     #[inline]
-    pub fn next<T: Field<'a>>(&mut self, name: &str) -> Result<T, Error> {
+    pub fn fill<T: Field<'a>>(&mut self, field: &mut T, name: &str) -> Result<(), Error> {
         if self.left == 0 {
-            return Ok(T::default());
+            return Ok(());
         }
         self.left -= 1;
-        if let [NIL, rest @ ..] = *self.input {
-            *self.input = rest;
-            return Ok(T::default());
+        if let [NIL, rest @ ..] = self.input {
+            return found(&mut self.input, rest, ());
         }
-        T::read(self.input).map_err(|cause| in_field(name, &cause))
+        let mut input = self.input;
+        field.read_into(&mut input).map_err(|cause| in_field(name, cause))?;
+        found(&mut self.input, input, ())
     }
 
     /// Refuses fields that this version does not know, since ignoring one would ignore a wish.
     #[inline]
-    pub fn close(self) -> Result<(), Error> {
-        match self.left {
-            0 => Ok(()),
-            extra => Err(error!(Protocol, "{extra} more fields than this version knows")),
-        }
+    pub fn close(self) -> Result<&'a [u8], Error> {
+        if self.left == 0 { Ok(self.input) } else { Err(unknown_fields(self.left)) }
     }
 }
 
 #[cold]
-fn in_field(name: &str, cause: &Error) -> Error {
+fn unknown_fields(extra: u32) -> Error {
+    error!(Protocol, "{extra} more fields than this version knows")
+}
+
+#[cold]
+fn in_field(name: &str, cause: Error) -> Error {
     error!(Protocol, "field `{name}`: {cause}")
 }
 
 /// Writes `[head..., fields...]` without the trailing fields that have their defaults.
 macro_rules! write_fields {
     ($out:ident, [$($head:expr),*], [$($field:expr),*]) => {{
-        let used: &[bool] = &[$(!$crate::wire::Field::is_default($field)),*];
-        let mut _left = used.iter().rposition(|&used| used).map_or(0, |last| last + 1);
-        let head: &[u64] = &[$($head),*];
-        $crate::wire::write_array_len($out, head.len() + _left);
-        head.iter().for_each(|number| $crate::wire::Field::write(number, $out));
+        let (mut _left, mut _position) = (0, 0);
+        $(
+            _position += 1;
+            if !$crate::wire::Field::is_default($field) {
+                _left = _position;
+            }
+        )*
+        $crate::wire::write_array_len($out, <[u64]>::len(&[$($head),*]) + _left);
+        $(<u64 as $crate::wire::Field>::write(&$head, $out);)*
         $(if _left > 0 {
             _left -= 1;
             $crate::wire::Field::write($field, $out);
@@ -142,8 +198,9 @@ macro_rules! record {
             }
 
             #[inline]
-            fn read_fields(fields: &mut $crate::wire::Fields<'_, 'a>) -> Result<Self, $crate::Error> {
-                Ok(Self { $($field: fields.next(stringify!($field))?,)* })
+            fn fill(&mut self, fields: &mut $crate::wire::Fields<'a>) -> Result<(), $crate::Error> {
+                $(fields.fill(&mut self.$field, stringify!($field))?;)*
+                Ok(())
             }
         }
 
@@ -155,9 +212,20 @@ macro_rules! record {
 
             #[inline]
             fn read(input: &mut &'a [u8]) -> Result<Self, $crate::Error> {
+                let mut record = Self::default();
+                record.read_into(input).map(|()| record)
+            }
+
+            #[inline]
+            fn read_into(&mut self, input: &mut &'a [u8]) -> Result<(), $crate::Error> {
                 let mut fields = $crate::wire::Fields::open(input)?;
-                let record = Self::read_fields(&mut fields)?;
-                fields.close().map(|()| record)
+                self.fill(&mut fields)?;
+                fields.close().map(|rest| *input = rest)
+            }
+
+            #[inline]
+            fn is_default(&self) -> bool {
+                $($crate::wire::Field::is_default(&self.$field))&&*
             }
         }
     };
@@ -192,18 +260,26 @@ macro_rules! frames {
                 });
             }
 
+            /// Becomes the frame with this opcode. Frames are too large to move around cheaply.
             #[inline]
-            fn read_fields(
+            fn fill(
+                &mut self,
                 opcode: u64,
-                fields: &mut $crate::wire::Fields<'_, $life>,
-            ) -> Result<Self, $crate::Error> {
-                Ok(match opcode {
-                    $($opcode => Self::$variant
-                        $((<$record>::read_fields(fields)?))?
-                        $({ $($field: fields.next(stringify!($field))?),* })?,
-                    )*
+                fields: &mut $crate::wire::Fields<$life>,
+            ) -> Result<(), $crate::Error> {
+                match opcode {
+                    $($opcode => {
+                        *self = Self::$variant
+                            $((<$record>::default()))?
+                            $({ $($field: Default::default()),* })?;
+                        if let Self::$variant $(($body))? $({ $($field),* })? = self {
+                            $($body.fill(fields)?;)?
+                            $($(fields.fill($field, stringify!($field))?;)*)?
+                        }
+                    })*
                     _ => return Err($crate::error!(Protocol, "unknown opcode {opcode}")),
-                })
+                }
+                Ok(())
             }
         }
     };
@@ -211,28 +287,61 @@ macro_rules! frames {
 
 pub(crate) use {frames, record, write_fields};
 
-macro_rules! integer_fields {
-    ($($type:ty => $write:ident,)*) => {$(
+impl Field<'_> for u64 {
+    /// Of the unsigned forms, this uses only three, so that a growing number keeps its branch.
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>) {
+        let [a, b, c, d, e, f, g, h] = self.to_be_bytes();
+        match self {
+            0..0x80 => out.push(h),
+            0x80..=0xffff_ffff => out.extend_from_slice(&[UINT32, e, f, g, h]),
+            _ => out.extend_from_slice(&[UINT64, a, b, c, d, e, f, g, h]),
+        }
+    }
+
+    #[inline]
+    fn read(input: &mut &[u8]) -> Result<Self, Error> {
+        match **input {
+            [small @ 0..0x80, ref rest @ ..] => found(input, rest, small.into()),
+            [UINT32, e, f, g, h, ref rest @ ..] => {
+                found(input, rest, u32::from_be_bytes([e, f, g, h]).into())
+            }
+            [UINT64, a, b, c, d, e, f, g, h, ref rest @ ..] => {
+                found(input, rest, Self::from_be_bytes([a, b, c, d, e, f, g, h]))
+            }
+            _ => read_rare(input, "an integer that is not negative", rmp::decode::read_int),
+        }
+    }
+}
+
+macro_rules! narrow_fields {
+    ($($type:ty),*) => {$(
         impl Field<'_> for $type {
             #[inline]
             fn write(&self, out: &mut Vec<u8>) {
-                let _ = rmp::encode::$write(out, (*self).into());
+                u64::from(*self).write(out);
             }
 
             #[inline]
             fn read(input: &mut &[u8]) -> Result<Self, Error> {
-                rmp::decode::read_int(input)
+                Self::try_from(u64::read(input)?)
                     .map_err(|_| expected(concat!("an integer that fits ", stringify!($type))))
             }
         }
     )*};
 }
 
-integer_fields! {
-    u8 => write_uint,
-    u32 => write_uint,
-    u64 => write_uint,
-    i64 => write_sint,
+narrow_fields!(u8, u32);
+
+impl Field<'_> for i64 {
+    fn write(&self, out: &mut Vec<u8>) {
+        let _ = rmp::encode::write_sint(out, *self);
+    }
+
+    #[inline]
+    fn read(input: &mut &[u8]) -> Result<Self, Error> {
+        read_rare(input, "an integer that fits i64", rmp::decode::read_int)
+    }
 }
 
 /// Lets a newtype travel as the number inside it.
@@ -257,12 +366,15 @@ pub(crate) use number_field;
 impl Field<'_> for bool {
     #[inline]
     fn write(&self, out: &mut Vec<u8>) {
-        let _ = rmp::encode::write_bool(out, *self);
+        out.push(if *self { TRUE } else { FALSE });
     }
 
     #[inline]
     fn read(input: &mut &[u8]) -> Result<Self, Error> {
-        rmp::decode::read_bool(input).map_err(|_| expected("a boolean"))
+        match **input {
+            [marker @ (FALSE | TRUE), ref rest @ ..] => found(input, rest, marker == TRUE),
+            _ => Err(expected("a boolean")),
+        }
     }
 }
 
@@ -284,12 +396,19 @@ impl Field<'_> for Duration {
 impl<'a> Field<'a> for &'a [u8] {
     #[inline]
     fn write(&self, out: &mut Vec<u8>) {
-        let _ = rmp::encode::write_bin(out, self);
+        match u8::try_from(self.len()) {
+            Ok(len) => out.extend_from_slice(&[BIN8, len]),
+            Err(_) => drop(rmp::encode::write_bin_len(out, self.len() as u32)),
+        }
+        out.extend_from_slice(self);
     }
 
     #[inline]
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
-        let len = rmp::decode::read_bin_len(input).map_err(|_| expected("binary data"))?;
+        let len = match **input {
+            [BIN8, len, ref rest @ ..] => found(input, rest, len.into()),
+            _ => read_rare(input, "binary data", rmp::decode::read_bin_len),
+        }?;
         take(input, len as usize)
     }
 }
@@ -318,6 +437,11 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
         T::read(input).map(Some)
     }
+
+    #[inline]
+    fn is_default(&self) -> bool {
+        self.is_none()
+    }
 }
 
 impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
@@ -333,6 +457,11 @@ impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
             return Err(error!(Protocol, "a list of {len} items is over the limit of {MAX_BATCH}"));
         }
         (0..len).map(|_| T::read(input)).collect()
+    }
+
+    #[inline]
+    fn is_default(&self) -> bool {
+        self.is_empty()
     }
 }
 
