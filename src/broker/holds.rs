@@ -109,6 +109,10 @@ impl<H: Host> Broker<H> {
         Ok(held)
     }
 
+    pub(super) fn release_by_handle(&mut self, client: ClientId, handle: Handle) -> Result<()> {
+        self.held_by(client, handle).map(|held| self.release(client, held))
+    }
+
     /// Ends one of a client's holds.
     pub(super) fn release(&mut self, client: ClientId, held: Held) {
         let Some(holding) = self.state.clients[client].holds.get_mut(&held) else { return };

@@ -52,11 +52,12 @@ pub(super) struct Extras {
 }
 
 impl Message {
-    #[inline]
-    pub fn new(post: &Post<'_>, body: Body, refs: Box<[Held]>) -> Self {
+    #[inline(always)]
+    pub fn new(post: &Post<'_>, body: Body, refs: Vec<Held>) -> Self {
         let headers = post.headers.encoded();
-        let extras = (!headers.is_empty() || !refs.is_empty() || post.ttl.is_some())
-            .then(|| Box::new(Extras { headers: headers.into(), refs, ttl: post.ttl }));
+        let extras = (!headers.is_empty() || !refs.is_empty() || post.ttl.is_some()).then(|| {
+            Box::new(Extras { headers: headers.into(), refs: refs.into(), ttl: post.ttl })
+        });
         let (encoding, rank) = (post.encoding, post.priority);
         Self {
             body,
@@ -101,9 +102,13 @@ impl Message {
         self.extras.as_ref().map_or(&[], |extras| &extras.refs)
     }
 
-    /// Everything that it keeps alive.
-    pub fn holds(&self) -> impl Iterator<Item = Held> {
-        self.object().map(Held::Object).into_iter().chain(self.refs().iter().copied())
+    /// Visits everything that it keeps alive.
+    #[inline(always)]
+    pub fn for_each_hold(&self, mut visit: impl FnMut(Held)) {
+        if let Some(id) = self.object() {
+            visit(Held::Object(id));
+        }
+        self.refs().iter().copied().for_each(visit);
     }
 
     pub fn ttl(&self) -> Option<Duration> {

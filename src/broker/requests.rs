@@ -8,26 +8,42 @@ use super::{Broker, ClientId, Host, Result, Time};
 
 impl<H: Host> Broker<H> {
     /// Applies one request, which was made at `now`. Call [`flush`](Self::flush) after the last.
+    #[inline(always)]
     pub fn handle(&mut self, client: ClientId, id: u64, request: Request<'_>, now: Time) {
+        let caller = Caller { client, id };
+        self.state.now = self.state.now.max(now);
         // What a stream consists of needs no answer, so its effects can pile up until the flush.
-        let is_streamed = id == 0 || matches!(request, Request::Put { ticket: Some(_), .. });
-        if is_streamed {
-            self.state.now = self.state.now.max(now);
-        } else {
+        let outcome = match request {
+            Request::Put { queue, ref post, timeout, ticket: Some(ticket) } => {
+                self.put_on_credit(caller, queue, post, timeout, ticket)
+            }
+            Request::Ack { claim, as_get } if id == 0 => {
+                self.end_claim(client, claim, Outcome::Ack { as_get })
+            }
+            Request::Release { handle } if id == 0 => self.release_by_handle(client, handle),
+            _ => return self.handle_in_turn(caller, request, now),
+        };
+        self.plan_tidy();
+        if let Err(error) = outcome {
+            self.reply_failure(caller, &error);
+        }
+    }
+
+    /// A request that is answered sees all that came before it, and has its effects at once.
+    fn handle_in_turn(&mut self, caller: Caller, request: Request<'_>, now: Time) {
+        if caller.id != 0 {
             self.flush(now);
         }
-        let caller = Caller { client, id };
         if let Err(error) = self.apply(caller, request) {
             self.reply_failure(caller, &error);
         }
         self.plan_tidy();
-        if !is_streamed {
+        if caller.id != 0 {
             self.flush(now);
         }
     }
 
     /// An `Ok` has been answered or parked.
-    #[inline]
     fn apply(&mut self, caller: Caller, request: Request<'_>) -> Result<()> {
         let client = caller.client;
         let done = |result: Result<()>| result.map(|()| 0);
@@ -43,8 +59,8 @@ impl<H: Host> Broker<H> {
             }
             Request::DeadLetters { queue } => return self.open_dead_letters(caller, queue),
 
-            Request::Put { queue, post, timeout, ticket } => {
-                return self.put(caller, queue, post, timeout, ticket);
+            Request::Put { queue, post, timeout, .. } => {
+                return self.put(caller, queue, &post, timeout);
             }
             Request::PutMany { queue, posts, timeout } => {
                 return self.put_many(caller, queue, &posts, timeout);
@@ -84,9 +100,7 @@ impl<H: Host> Broker<H> {
             }
             Request::Read { handle, offset, len } => return self.read(caller, handle, offset, len),
             Request::Hold { handle } => return self.hold_by_handle(caller, handle),
-            Request::Release { handle } => {
-                done(self.held_by(client, handle).map(|held| self.release(client, held)))
-            }
+            Request::Release { handle } => done(self.release_by_handle(client, handle)),
             Request::Pin { client: number } => done(self.pin(client, number)),
 
             Request::Join { queue, timeout, tasks } => {

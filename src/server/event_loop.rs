@@ -293,10 +293,11 @@ impl EventLoop {
             if frame.stamp > others_from {
                 return Ok(Some(frame.stamp));
             }
-            match Request::decode(frame.body) {
-                (id, Ok(request)) => broker.handle(client, id, request, frame.stamp),
-                (0, Err(fault)) => return Err(fault),
-                (id, Err(fault)) => broker.host.send(client, id, &Event::failure(&fault)),
+            let (mut id, mut request) = (0, Request::Status {});
+            match request.decode_in_place(&mut id, frame.body) {
+                Ok(()) => broker.handle(client, id, request, frame.stamp),
+                Err(fault) if id == 0 => return Err(fault),
+                Err(fault) => broker.host.send(client, id, &Event::failure(&fault)),
             }
             connection.inbox.consume(frame.body.len());
             if broker.host.has_overflowed(client) {

@@ -135,7 +135,7 @@ impl Envelope {
         Ok(self.encoding(Encoding::MSGPACK).wrap(bytes))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post<'a>(&'a self, payload: Payload<'a>) -> Result<Post<'a>> {
         let Self { encoding, priority, delay, ttl, .. } = *self;
         if self.headers.len() > MAX_HEADERS_BYTES {
@@ -150,7 +150,7 @@ impl Envelope {
             payload,
             encoding,
             headers,
-            refs: self.refs.clone(),
+            refs: if self.refs.is_empty() { Vec::new() } else { self.refs.clone() },
             priority,
             delay,
             ttl,

@@ -28,22 +28,27 @@ pub(crate) async fn borrow(
     Ok(View::adopt(connection, block))
 }
 
-/// Puts `post`. The put takes over the hold on `loan`, whatever comes of it.
-#[inline]
-pub(crate) async fn send(
-    queue: &Hold,
+/// Puts `post` at once, and then awaits the answer if one is due. The put takes over the hold on
+/// `loan`, whatever comes of it.
+#[inline(always)]
+pub(crate) fn send<'q>(
+    queue: &'q Hold,
     post: Post<'_>,
     loan: Option<View>,
     timeout: Option<Duration>,
-) -> Result<()> {
+) -> impl Future<Output = Result<()>> + use<'q> {
     let connection = queue.connection();
-    let awaited = connection.with(|session| session.put(queue.handle(), post, timeout))?;
-    if let Some(loan) = loan {
+    let mut request = Request::Put { queue: queue.handle(), post, timeout, ticket: None };
+    let awaited = connection.with(|session| session.put(&mut request));
+    if let Some(loan) = loan.filter(|_| awaited.is_ok()) {
         loan.hand_over();
     }
-    match awaited {
-        Some(id) => connection.pending(id).finish().await?.done(),
-        None => Ok(()),
+    let pending = awaited.map(|id| id.map(|id| connection.pending(id)));
+    async move {
+        match pending? {
+            Some(pending) => pending.finish().await?.done(),
+            None => Ok(()),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use brokerd_protocol::{Encoding, Headers, error};
+use brokerd_protocol::{Encoding, Handle, Headers, error};
 use serde::Deserialize;
 
 use crate::connection::{Connection, Contents, Extras, Parcel};
@@ -26,6 +26,12 @@ impl Body {
     }
 }
 
+fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Extras<Hold>> {
+    let Extras { headers, refs, priority } = extras;
+    let refs = refs.into_iter().map(|handle| Hold::adopt(connection, handle)).collect();
+    Box::new(Extras { headers, refs, priority })
+}
+
 /// A payload, read in place, with its envelope.
 ///
 /// The bytes stay valid until the message is dropped, whatever becomes of the queue, the connection
@@ -41,25 +47,16 @@ pub struct Message {
 bytes_of!(Message.body);
 
 impl Message {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn adopt(connection: &Arc<Connection>, parcel: Parcel) -> Self {
         let body = match parcel.contents {
             Contents::Bytes(bytes) => Body::Owned(bytes),
             Contents::Block(block) if parcel.shared => Body::Shared(View::adopt(connection, block)),
             Contents::Block(block) => Body::Exclusive(View::adopt(connection, block)),
         };
-        let extras = parcel.extras.map(|extras| {
-            let Extras { headers, refs, priority } = *extras;
-            let refs = refs.into_iter().map(|handle| Hold::adopt(connection, handle)).collect();
-            Box::new(Extras { headers, refs, priority })
-        });
-        Self {
-            body,
-            encoding: parcel.encoding,
-            failures: parcel.failures,
-            tight: parcel.tight,
-            extras,
-        }
+        let extras = parcel.extras.map(|extras| adopt_extras(connection, *extras));
+        let Parcel { encoding, failures, tight, .. } = parcel;
+        Self { body, encoding, failures, tight, extras }
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

@@ -77,7 +77,7 @@ impl<H: Host> Broker<H> {
         ticket: Ticket,
         post: &Post<'_>,
     ) -> bool {
-        let queue = &mut self.state.queues[id];
+        let Some(queue) = self.state.queues.get_mut(id) else { return false };
         let Some(credit) = queue.credits.get_mut(&caller.client) else { return false };
         if credit.left == 0
             || ticket != credit.tickets.next()

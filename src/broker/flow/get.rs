@@ -243,7 +243,7 @@ impl<H: Host> Broker<H> {
     }
 
     /// A consumer has taken a message, which no stage of its queue counts any more.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hand_over(
         &mut self,
         id: QueueId,

@@ -77,7 +77,7 @@ impl<H: Host> Broker<H> {
         self.stir(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn offer(&mut self, id: QueueId, position: usize, message: Message, report: bool) {
         let claim = if self.state.queues[id].lanes[position].terms.claim {
             self.state.next_serial()

@@ -98,10 +98,10 @@ impl<H: Host> Broker<H> {
     }
 
     /// The end of a message that a queue had accepted.
-    #[inline]
+    #[inline(always)]
     fn discard(&mut self, message: Message) {
         self.state.memory.refund_message(&message);
-        message.holds().for_each(|held| self.let_go(held));
+        message.for_each_hold(|held| self.let_go(held));
     }
 
     /// The queues in which a put on `id` lands.

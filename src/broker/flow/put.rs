@@ -15,28 +15,36 @@ use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Host, Result};
 
 impl<H: Host> Broker<H> {
-    #[inline]
     pub(in crate::broker) fn put(
         &mut self,
         caller: Caller,
         queue: Handle,
-        post: Post<'_>,
+        post: &Post<'_>,
         timeout: Option<Duration>,
-        ticket: Option<Ticket>,
     ) -> Result<()> {
-        let target = self.find_inlet(queue);
-        if let (Ok(id), Some(ticket)) = (&target, ticket)
-            && self.redeem_credit(*id, caller, ticket, &post)
-        {
-            let letter = self.check_post(caller.client, &post)?;
-            self.accept(*id, letter);
-            // It was on its way when the queue dropped its backlog.
-            if self.state.queues[*id].phase == Phase::Closed {
-                self.purge(*id);
-            }
-            return Ok(());
+        self.queue_up(caller, self.find_inlet(queue), std::slice::from_ref(post), timeout, None)
+    }
+
+    /// A put whose ticket is no longer good is a put like any other.
+    pub(in crate::broker) fn put_on_credit(
+        &mut self,
+        caller: Caller,
+        queue: Handle,
+        post: &Post<'_>,
+        timeout: Option<Duration>,
+        ticket: Ticket,
+    ) -> Result<()> {
+        let id = match Held::from_handle(queue) {
+            Some(Held::Queue(id)) if self.redeem_credit(id, caller, ticket, post) => id,
+            _ => return self.put(caller, queue, post, timeout),
+        };
+        let letter = self.check_post(caller.client, post)?;
+        self.accept(id, letter);
+        // It was on its way when the queue dropped its backlog.
+        if self.state.queues[id].phase == Phase::Closed {
+            self.purge(id);
         }
-        self.queue_up(caller, target, &[post], timeout, None)
+        Ok(())
     }
 
     pub(in crate::broker) fn put_many(
@@ -85,7 +93,7 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_post(&mut self, client: ClientId, post: &Post<'_>) -> Result<Letter> {
         let object = match post.payload {
             Payload::Block(block) => Some(self.object_held_by(client, block.handle)?),
@@ -94,7 +102,7 @@ impl<H: Host> Broker<H> {
         let loan = object.filter(|&id| self.state.objects[id].writer == Some(client));
         let message = self.compose(post, object, loan.is_some());
         if let Ok(message) = &message {
-            message.holds().for_each(|held| self.retain(held));
+            message.for_each_hold(|held| self.retain(held));
         }
         if let Some(id) = loan.filter(|_| !post.keep) {
             self.release(client, Held::Object(id));
@@ -102,7 +110,7 @@ impl<H: Host> Broker<H> {
         Ok(Letter { message: message?, delay: post.delay, was_loan: loan.is_some() })
     }
 
-    #[inline]
+    #[inline(always)]
     fn compose(
         &mut self,
         post: &Post<'_>,
@@ -116,8 +124,10 @@ impl<H: Host> Broker<H> {
                 "headers of {headers} bytes are over the limit of {MAX_HEADERS_BYTES}"
             ));
         }
-        let refs =
-            post.refs.iter().map(|&handle| self.find_public(handle)).collect::<Result<_>>()?;
+        let mut refs = Vec::new();
+        for &handle in &post.refs {
+            refs.push(self.find_public(handle)?);
+        }
         let body = match (object, post.payload) {
             (Some(id), _) => {
                 self.extent_of(id, 0, len)?;
@@ -154,7 +164,9 @@ impl<H: Host> Broker<H> {
     }
 
     fn drop_letters(&mut self, letters: VecDeque<Letter>) {
-        letters.iter().flat_map(|letter| letter.message.holds()).for_each(|held| self.let_go(held));
+        for letter in letters {
+            letter.message.for_each_hold(|held| self.let_go(held));
+        }
     }
 
     /// Lets waiting puts in, in order, for as long as there is room and memory.
@@ -284,19 +296,29 @@ impl<H: Host> Broker<H> {
     }
 
     /// Takes a letter into a queue, or into every subscription of a topic.
-    #[inline]
+    #[inline(always)]
     fn accept(&mut self, id: QueueId, Letter { message, delay, .. }: Letter) {
-        let Some(subscribers) = self.state.queues[id].subscribers().map(<[_]>::to_vec) else {
-            return self.enqueue(id, message, delay);
-        };
+        match self.state.queues[id].subscribers() {
+            None => self.enqueue(id, message, delay),
+            Some(subscribers) => self.fan_out(id, subscribers.to_vec(), message, delay),
+        }
+    }
+
+    fn fan_out(
+        &mut self,
+        id: QueueId,
+        subscribers: Vec<QueueId>,
+        message: Message,
+        delay: Duration,
+    ) {
         for subscriber in subscribers {
             if self.subscriber_takes(subscriber, message.size()) {
-                message.holds().for_each(|held| self.retain(held));
+                message.for_each_hold(|held| self.retain(held));
                 self.enqueue(subscriber, message.clone(), delay);
             }
         }
         self.state.queues[id].totals.put += 1;
-        message.holds().for_each(|held| self.let_go(held));
+        message.for_each_hold(|held| self.let_go(held));
         self.stir(id);
     }
 
@@ -320,7 +342,7 @@ impl<H: Host> Broker<H> {
     }
 
     /// Adds a message to a queue whatever its bounds, after which a queue that drops does so.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enqueue(&mut self, id: QueueId, mut message: Message, delay: Duration) {
         let (serial, now) = (self.state.next_serial(), self.state.now);
         let queue = &mut self.state.queues[id];

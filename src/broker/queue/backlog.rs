@@ -35,18 +35,23 @@ impl Backlog {
         (message.segment, if self.ranked { message.rank } else { 0 }, message.serial)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, message: Message) {
         let key = self.key(&message);
+        let may_run = self.by_age.is_none() && message.ttl().is_none();
+        if may_run && self.run.back().is_none_or(|last| self.key(last) < key) {
+            self.run.push_back(message);
+        } else {
+            self.insert_out_of_order(key, message, may_run);
+        }
+    }
+
+    fn insert_out_of_order(&mut self, key: Key, message: Message, may_run: bool) {
+        if may_run && self.run.front().is_some_and(|first| key < self.key(first)) {
+            return self.run.push_front(message);
+        }
         if let Some(expiry) = message.expiry() {
             self.by_expiry.insert((expiry, key));
-        } else if self.by_age.is_none() {
-            if self.run.back().is_none_or(|last| self.key(last) < key) {
-                return self.run.push_back(message);
-            }
-            if self.run.front().is_some_and(|first| key < self.key(first)) {
-                return self.run.push_front(message);
-            }
         }
         if let Some(by_age) = &mut self.by_age {
             by_age.insert(message.serial, key);
@@ -66,7 +71,7 @@ impl Backlog {
         self.first_of_rest().map_or(self.run.front(), |key| self.rest.get(&key))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop_first(&mut self) -> Option<Message> {
         if let Some(key) = self.first_of_rest() {
             return self.remove(key);

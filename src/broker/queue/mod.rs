@@ -185,7 +185,7 @@ impl Queue {
     }
 
     /// Makes a message ready behind the others, or in the place that its rank gives it.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, mut message: Message, serial: u64, now: Time) {
         (message.serial, message.since) = (serial, now);
         if self.rules.order == Order::Shuffle {
@@ -197,7 +197,7 @@ impl Queue {
     }
 
     /// Makes a message ready in the place that it had.
-    #[inline]
+    #[inline(always)]
     pub fn put_back(&mut self, message: Message) {
         self.enter(Stage::Ready, &message);
         self.backlog.insert(message);
@@ -214,7 +214,7 @@ impl Queue {
         self.backlog.first().filter(|_| self.segments.first().ready > 0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Message> {
         let message = self.pop_by(Backlog::pop_first)?;
         if self.rules.order == Order::Shuffle {
@@ -241,7 +241,7 @@ impl Queue {
         Some((due, message))
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop_by(&mut self, pop: impl FnOnce(&mut Backlog) -> Option<Message>) -> Option<Message> {
         let message = pop(&mut self.backlog)?;
         self.leave(Stage::Ready, &message);

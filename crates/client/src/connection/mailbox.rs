@@ -1,6 +1,7 @@
 //! What the daemon has sent and no caller has collected yet.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 
 use brokerd_protocol::{Block, Delivery, Encoding, Error, Event, Handle, Payload, Request, Ticket};
 
@@ -50,18 +51,19 @@ pub(crate) struct Extras<Ref> {
     pub priority: i64,
 }
 
-impl From<Delivery<'_>> for Parcel {
-    #[inline]
-    fn from(delivery: Delivery<'_>) -> Self {
-        let Delivery { ticket, claim, encoding, report, shared, failures, refs, priority, .. } =
-            delivery;
+impl Parcel {
+    #[inline(always)]
+    fn new(delivery: &mut Delivery<'_>) -> Self {
+        let Delivery { ticket, claim, encoding, report, shared, failures, priority, .. } =
+            *delivery;
+        let refs = &mut delivery.refs;
         let contents = match delivery.payload {
             Payload::Bytes(bytes) => Contents::Bytes(bytes.into()),
             Payload::Block(block) => Contents::Block(block),
         };
         let headers = delivery.headers.encoded();
         let extras = (!headers.is_empty() || !refs.is_empty() || priority != 0)
-            .then(|| Box::new(Extras { headers: headers.into(), refs, priority }));
+            .then(|| Box::new(Extras { headers: headers.into(), refs: mem::take(refs), priority }));
         let tight = delivery.tight;
         Self { contents, ticket, claim, encoding, report, shared, tight, failures, extras }
     }
@@ -69,7 +71,7 @@ impl From<Delivery<'_>> for Parcel {
 
 /// Which gets a lane of messages sent ahead is good for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Mode {
+pub(crate) struct Mode {
     pub claim: bool,
     pub cursor: Option<u32>,
 }
@@ -99,14 +101,16 @@ pub(super) struct Mailbox {
 
 impl Mailbox {
     #[inline]
+    pub fn receive_message(&mut self, id: u64, delivery: &mut Delivery<'_>) {
+        match self.lanes.get_mut(&id) {
+            Some(lane) => lane.push_back(Parcel::new(delivery)),
+            None => self.return_parcel(Parcel::new(delivery)),
+        }
+    }
+
     pub fn receive(&mut self, id: u64, event: Event<'_>) {
         let reply = match event {
-            Event::Message(delivery) => {
-                return match self.lanes.get_mut(&id) {
-                    Some(lane) => lane.push_back(delivery.into()),
-                    None => self.return_parcel(delivery.into()),
-                };
-            }
+            Event::Message(mut delivery) => return self.receive_message(id, &mut delivery),
             Event::Closed {} => return drop(self.lanes.remove(&id)),
             Event::Credit { queue, end, size } => {
                 self.credits.insert(queue, Credit { end, size });

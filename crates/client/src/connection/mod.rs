@@ -21,7 +21,7 @@ use brokerd_protocol::{Block, Error, Event, Request, error};
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::handshake::{Destination, Welcome};
-pub(crate) use self::mailbox::{Contents, Extras, Opened, Parcel, Reply};
+pub(crate) use self::mailbox::{Contents, Extras, Mode, Opened, Parcel, Reply};
 use self::session::State;
 pub(crate) use self::session::{Ahead, Session};
 use self::transport::Transport;
@@ -108,13 +108,10 @@ impl Connection {
     }
 
     /// Runs `action` under the lock. It must drop nothing that talks to the daemon.
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Session<'_>) -> Result<T>) -> Result<T> {
         if self.is_inherited() {
-            return Err(error!(
-                Disconnected,
-                "this client belongs to the parent process; connect anew after a fork"
-            ));
+            return Err(inherited());
         }
         let mut state = self.lock();
         let mut session = Session { transport: &self.transport, state: &mut state };
@@ -200,6 +197,11 @@ impl Connection {
     pub fn is_open(&self) -> bool {
         self.with(|session| session.ensure_open()).is_ok()
     }
+}
+
+#[cold]
+fn inherited() -> Error {
+    error!(Disconnected, "this client belongs to the parent process; connect anew after a fork")
 }
 
 /// A request under way. Dropping it cancels the request and gives back what it brought.

@@ -77,22 +77,20 @@ impl Session<'_> {
         self.send_returns();
     }
 
-    /// Puts on credit if there is any. Otherwise returns the id of the answer to wait for.
-    #[inline]
-    pub fn put(
-        &mut self,
-        queue: Handle,
-        post: Post<'_>,
-        timeout: Option<Duration>,
-    ) -> Result<Option<u64>> {
-        let ticket = self.credit_for(queue, &post).or_else(|| {
-            self.pump();
-            self.credit_for(queue, &post)
-        });
+    /// Sends a put, on credit if there is any. Otherwise returns the id of the answer to wait for.
+    pub fn put(&mut self, request: &mut Request<'_>) -> Result<Option<u64>> {
+        let mut on_credit = None;
+        if let Request::Put { queue, post, ticket, .. } = request {
+            on_credit = self.credit_for(*queue, post).or_else(|| {
+                self.pump();
+                self.credit_for(*queue, post)
+            });
+            *ticket = on_credit;
+        }
         let id = self.next_id();
         // Publish first: then a put whose ticket is taken arrives even if this process stops.
-        self.send(id, &Request::Put { queue, post, timeout, ticket })?;
-        if ticket.is_some_and(|ticket| self.take_ticket(ticket)) {
+        self.send(id, request)?;
+        if on_credit.is_some_and(|ticket| self.take_ticket(ticket)) {
             return Ok(None);
         }
         self.state.mailbox.replies.insert(id, None);
@@ -126,6 +124,23 @@ impl Session<'_> {
         let (block, _) = spares
             .find(|(_, ticket)| region.word(ticket.index()).take(ticket.count(), 1).is_some())?;
         Some(Block { len, ..block })
+    }
+
+    /// The next message that `queue` has sent ahead, if it is here already. This is the hot path.
+    #[inline(always)]
+    pub fn take_next_ahead(&mut self, queue: Handle, mode: Mode) -> Option<Parcel> {
+        let mailbox = &mut self.state.mailbox;
+        let &(lane, _) = mailbox.ahead.get(&queue).filter(|ahead| ahead.1 == mode)?;
+        let parcels = mailbox.lanes.get_mut(&lane)?;
+        let (ticket, report) =
+            parcels.front().and_then(|next| Some((next.ticket?, next.report)))?;
+        let taken = self.transport.region.as_ref()?.word(ticket.index()).take(ticket.count(), 1)?;
+        if report || taken.watched {
+            let parcel = parcels.pop_front();
+            let _ = self.tell(&Request::Took { lane });
+            return parcel;
+        }
+        parcels.pop_front()
     }
 
     /// Serves `get` from the messages sent ahead. `None` means that they are worth waiting for.
@@ -237,7 +252,7 @@ impl Session<'_> {
 
     #[inline]
     pub(super) fn ensure_open(&self) -> Result<()> {
-        self.state.closed.clone().map_or(Ok(()), Err)
+        self.state.closed.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     /// Credit and look-ahead need no answer, so without this a dead daemon could go unnoticed.
@@ -281,8 +296,11 @@ impl Session<'_> {
         let mut sort = || {
             while let Some(frame) = split_frame(&buffers.input[sorted..], MAX_FRAME_BYTES)? {
                 sorted += PREFIX_BYTES + frame.len();
-                let (id, event) = Event::decode(frame)?;
-                mailbox.receive(id, event);
+                let mut event = Event::Closed {};
+                match (event.decode_in_place(frame)?, &mut event) {
+                    (id, Event::Message(delivery)) => mailbox.receive_message(id, delivery),
+                    (id, _) => mailbox.receive(id, event),
+                }
             }
             Ok(())
         };

@@ -7,7 +7,7 @@ use brokerd_protocol::limits::MAX_BATCH;
 use brokerd_protocol::{Get, Request, Until, error};
 
 use super::Queue;
-use crate::connection::{Ahead, Deadline, Parcel, Reply};
+use crate::connection::{Ahead, Deadline, Mode, Parcel, Reply};
 use crate::{Claim, Message, Result, blocking_forms};
 
 /// How many messages to take at once. A number `n` stands for [`Batch::up_to`]`(n)`.
@@ -60,6 +60,9 @@ impl Queue {
     /// [`get`](Self::get) as a future.
     #[inline]
     pub async fn get_async(&self, timeout: Option<Duration>) -> Result<Message> {
+        if let Some(parcel) = self.take_next_ahead(false) {
+            return Ok(Message::adopt(self.connection(), parcel));
+        }
         let parcel = self.receive_one(self.wish(false, None, timeout)).await?;
         self.own(parcel)
     }
@@ -88,6 +91,11 @@ impl Queue {
     /// [`claim`](Self::claim) as a future.
     #[inline]
     pub async fn claim_async(&self, timeout: Option<Duration>) -> Result<Claim> {
+        if self.claim_deadline.is_none()
+            && let Some(parcel) = self.take_next_ahead(true)
+        {
+            return Ok(self.lease(parcel));
+        }
         self.receive_one(self.wish(true, None, timeout)).await.map(|parcel| self.lease(parcel))
     }
 
@@ -127,7 +135,17 @@ impl Queue {
         Ok(parcels.into_iter().map(|parcel| Message::adopt(connection, parcel)).collect())
     }
 
-    #[inline]
+    #[inline(always)]
+    fn take_next_ahead(&self, claim: bool) -> Option<Parcel> {
+        let mode = Mode { claim, cursor: Some(self.marks_passed()) };
+        let mut next = None;
+        let _ = self.connection().with(|session| {
+            next = session.take_next_ahead(self.handle(), mode);
+            Ok(())
+        });
+        next
+    }
+
     fn wish(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
         Get {
             queue: self.handle(),
@@ -157,7 +175,6 @@ impl Queue {
         Claim::adopt(&self.shared.hold, parcel, self.claim_deadline.is_some())
     }
 
-    #[inline]
     async fn receive_one(&self, get: Get) -> Result<Parcel> {
         let mut received = None;
         self.receive(get, |parcel| received = Some(parcel)).await?;
@@ -171,7 +188,6 @@ impl Queue {
     }
 
     /// Takes messages in the same poll that returns, so that a dropped future has taken none.
-    #[inline]
     async fn receive(&self, mut get: Get, mut sink: impl FnMut(Parcel)) -> Result<()> {
         let deadline = Deadline::after(get.timeout);
         let is_plain = get.until == Until::Any && get.deadline.is_none() && get.count != Some(0);
