@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::flow::Claim;
 use super::holds::{Held, Holding};
+use super::lookup::Lookup;
 use super::memory::Stock;
 use super::table::{ClientId, QueueId};
 use super::tickets::Words;
@@ -41,8 +42,8 @@ pub(super) struct Client {
     pub connected: bool,
     /// It stands for a forked child, which needs all that it holds for as long as it lives.
     pub is_pin: bool,
-    pub holds: BTreeMap<Held, Holding>,
-    pub claims: BTreeMap<u64, Claim>,
+    pub holds: Lookup<Held, Holding>,
+    pub claims: Lookup<u64, Claim>,
     pub producers: BTreeMap<u64, QueueId>,
     pub waiting: BTreeMap<u64, Waiting>,
     pub waiting_bytes: usize,

@@ -1,5 +1,7 @@
 //! Who keeps what alive. An object or a queue lives while a client, a message or a name holds it.
 
+use std::collections::hash_map::Entry;
+
 use brokerd_protocol::{Error, Event, Handle, error};
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +10,7 @@ use super::table::{ClientId, Key, ObjectId, QueueId};
 use super::{Broker, Host, Result, Time};
 
 /// What a handle stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) enum Held {
     Object(ObjectId),
     Queue(QueueId),
@@ -110,26 +112,34 @@ impl<H: Host> Broker<H> {
     }
 
     pub(super) fn release_by_handle(&mut self, client: ClientId, handle: Handle) -> Result<()> {
-        self.held_by(client, handle).map(|held| self.release(client, held))
+        if !Held::from_handle(handle).is_some_and(|held| self.release(client, held)) {
+            let held = self.held_by(client, handle)?;
+            self.release(client, held);
+        }
+        Ok(())
     }
 
-    /// Ends one of a client's holds.
-    pub(super) fn release(&mut self, client: ClientId, held: Held) {
-        let Some(holding) = self.state.clients[client].holds.get_mut(&held) else { return };
-        holding.count -= 1;
-        if holding.count == 0 {
-            self.state.clients[client].holds.remove(&held);
+    /// Ends one of a client's holds. False if it is not known to have one.
+    pub(super) fn release(&mut self, client: ClientId, held: Held) -> bool {
+        let Entry::Occupied(mut holding) = self.state.clients[client].holds.entry(held) else {
+            return false;
+        };
+        holding.get_mut().count -= 1;
+        if holding.get().count == 0 {
+            holding.remove();
             self.end_holding(client, held);
         } else if let Held::Object(id) = held {
             self.state.objects[id].forget_writer(client);
         }
+        true
     }
 
     pub(super) fn release_all(&mut self, client: ClientId, chosen: impl Fn(Held) -> bool) {
-        let holds = &mut self.state.clients[client].holds;
-        let ended: Vec<Held> = holds.keys().copied().filter(|&held| chosen(held)).collect();
-        holds.retain(|&held, _| !chosen(held));
-        ended.into_iter().for_each(|held| self.end_holding(client, held));
+        let holds = self.state.clients[client].holds.keys().copied();
+        for held in holds.filter(|&held| chosen(held)).collect::<Vec<_>>() {
+            self.state.clients[client].holds.remove(&held);
+            self.end_holding(client, held);
+        }
     }
 
     fn end_holding(&mut self, client: ClientId, held: Held) {

@@ -12,6 +12,7 @@ mod client;
 mod flow;
 mod holds;
 mod host;
+mod lookup;
 mod memory;
 mod message;
 mod queue;
@@ -121,6 +122,8 @@ impl<H: Host> Broker<H> {
                 self.advance(queue);
             } else if self.state.memory.take_change() {
                 self.serve_line();
+            } else if let Some(size) = self.state.memory.freed_huge.take() {
+                self.recycle(size);
             } else if let Some(timer) = self.pop_due_timer() {
                 self.fire(timer);
             } else {

@@ -107,7 +107,7 @@ impl<H: Host> Broker<H> {
 
     pub(in crate::broker) fn fail_claims_of(&mut self, client: ClientId) {
         let reason = format!("its consumer, {}, went away", self.state.clients[client].label());
-        while let Some((&number, _)) = self.state.clients[client].claims.first_key_value() {
+        for number in self.state.clients[client].claims.keys().copied().collect::<Vec<_>>() {
             let _ = self.end_claim(client, number, Outcome::Lost(&reason));
         }
     }

@@ -32,6 +32,8 @@ pub(super) struct Memory {
     pub ahead: u64,
     /// The requests that wait for memory, oldest first.
     pub line: VecDeque<Need>,
+    /// The size of a huge block that has been freed since the last flush.
+    pub freed_huge: Option<u64>,
     line_needs_a_look: bool,
     review_is_due: bool,
     quiet_until: Time,
@@ -47,6 +49,7 @@ impl Memory {
             with_clients: 0,
             ahead: 0,
             line: VecDeque::new(),
+            freed_huge: None,
             line_needs_a_look: false,
             review_is_due: false,
             quiet_until: Time(0),

@@ -4,6 +4,7 @@ use brokerd_protocol::limits::MAX_CHUNK_BYTES;
 use brokerd_protocol::{Block, Event, Handle, error};
 use serde::{Deserialize, Serialize};
 
+use super::stocks::is_huge;
 use crate::broker::allocator::Place;
 use crate::broker::client::Caller;
 use crate::broker::holds::{Held, not_held};
@@ -61,6 +62,9 @@ impl<H: Host> Broker<H> {
             let memory = &mut self.state.memory;
             memory.allocator.free(object.place);
             memory.live -= object.len;
+            if object.sent && is_huge(object.len) {
+                memory.freed_huge = Some(object.len);
+            }
             memory.refund(OBJECT_COST);
         }
     }

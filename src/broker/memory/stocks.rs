@@ -14,6 +14,11 @@ use crate::broker::{Broker, Host};
 /// About how much a stock holds. More would only spread the stream over colder memory.
 const STOCK_BYTES: u64 = 4 << 20;
 
+/// A block this large is loaned ahead only just after one was freed, which may still be in the cache.
+pub(super) fn is_huge(size: u64) -> bool {
+    size > STOCK_BYTES / 2
+}
+
 /// One client's spare blocks of one size.
 #[derive(Serialize, Deserialize)]
 pub struct Stock {
@@ -30,7 +35,7 @@ impl<H: Host> Broker<H> {
     pub(super) fn note_demand(&mut self, id: ClientId, len: u64) {
         let (client, size) = (&mut self.state.clients[id], size_class(len, 8));
         if let Some(stock) = client.stocks.get_mut(&size) {
-            stock.depth = (2 * stock.depth).clamp(2, (STOCK_BYTES / size).clamp(2, MAX_WINDOW));
+            stock.depth = (2 * stock.depth).max(2).min((STOCK_BYTES / size).clamp(1, MAX_WINDOW));
             stock.active = true;
             self.settle_stocks(id);
         } else if client.peer.rings && client.stocks.len() < MAX_STOCKS {
@@ -44,6 +49,17 @@ impl<H: Host> Broker<H> {
 
     /// Turns the spares that a client has taken into loans, and replaces them.
     pub(in crate::broker) fn settle_stocks(&mut self, client: ClientId) {
+        self.settle_and_restock(client, |size| !is_huge(size));
+    }
+
+    /// Passes a huge block that has just been freed on to whoever streams that size.
+    pub(in crate::broker) fn recycle(&mut self, freed: u64) {
+        for client in self.state.with_stocks.clone() {
+            self.settle_and_restock(client, |size| size == size_class(freed, 8));
+        }
+    }
+
+    fn settle_and_restock(&mut self, client: ClientId, restocks: impl Fn(u64) -> bool) {
         let mut sizes = 0..;
         while let Some((&size, stock)) = self.state.clients[client].stocks.range_mut(sizes).next() {
             let taken = stock.tickets.settle(&mut self.host, false);
@@ -53,7 +69,9 @@ impl<H: Host> Broker<H> {
                     self.lend(client, id, size);
                 }
             }
-            self.restock(client, size);
+            if restocks(size) {
+                self.restock(client, size);
+            }
             sizes = size + 1..;
         }
     }
