@@ -21,7 +21,7 @@ impl<H: Host> Broker<H> {
         self.state.tidy_is_due = false;
         self.settle_all_lanes();
         for queue in self.state.with_credits.clone() {
-            self.take_back_credits(queue, |credit| !mem::take(&mut credit.active));
+            self.end_idle_credits(queue);
         }
         for client in self.state.with_stocks.clone() {
             self.take_back_stocks(client, |stock| !mem::take(&mut stock.active));

@@ -165,16 +165,27 @@ impl<H: Host> Broker<H> {
         memory.refund(len * credit.cost);
     }
 
-    /// Takes back the credits on a queue that `chosen` picks.
-    pub(in crate::broker) fn take_back_credits(
-        &mut self,
-        id: QueueId,
-        mut chosen: impl FnMut(&mut Credit) -> bool,
-    ) {
+    pub(in crate::broker) fn take_back_credits(&mut self, id: QueueId) {
+        for client in self.state.queues[id].credits.keys().copied().collect::<Vec<_>>() {
+            self.take_back_credit(id, client);
+        }
+    }
+
+    /// Ends the credits on a queue that have not been used since the last call.
+    pub(in crate::broker) fn end_idle_credits(&mut self, id: QueueId) {
         let credits = self.state.queues[id].credits.iter_mut();
-        let clients: Vec<ClientId> =
-            credits.filter_map(|(&client, credit)| chosen(credit).then_some(client)).collect();
-        clients.into_iter().for_each(|client| self.take_back_credit(id, client));
+        let idle = credits.filter_map(|(&client, credit)| {
+            (!std::mem::take(&mut credit.active)).then_some((client, credit.open))
+        });
+        for (client, is_open) in idle.collect::<Vec<_>>() {
+            if is_open {
+                self.take_back_credit(id, client);
+            } else {
+                // Puts that were really on their way would have come long ago.
+                self.drop_credit(id, client);
+                self.stir(id);
+            }
+        }
     }
 
     fn take_back_credit(&mut self, id: QueueId, client: ClientId) {
@@ -183,7 +194,7 @@ impl<H: Host> Broker<H> {
         else {
             return;
         };
-        credit.open = false;
+        (credit.open, credit.active) = (false, true);
         let (taken, arrived) =
             (credit.tickets.take_back_quietly(&mut self.host), credit.tickets.next().count());
         let on_the_way = taken.saturating_sub(arrived).min(credit.left);

@@ -197,7 +197,7 @@ impl<H: Host> Broker<H> {
             }
             self.fail_loans_for(id, &error);
         }
-        self.take_back_credits(id, |_| true);
+        self.take_back_credits(id);
         if immediate {
             self.purge(id);
         }

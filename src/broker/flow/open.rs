@@ -117,7 +117,7 @@ impl<H: Host> Broker<H> {
                 let rules = Rules::new(settings, false).check()?;
                 self.check_room_for_queue()?;
                 // The credit was given without regard to this subscriber's bounds.
-                self.take_back_credits(topic, |_| true);
+                self.take_back_credits(topic);
                 self.create(None, Role::Subscription { topic, group: group.map(Into::into) }, rules)
             }
         };

@@ -205,7 +205,7 @@ impl<H: Host> Broker<H> {
         {
             return false;
         }
-        self.take_back_credits(id, |_| true);
+        self.take_back_credits(id);
         self.state.queues[id].reserved.items > 0
     }
 
@@ -214,7 +214,7 @@ impl<H: Host> Broker<H> {
         if self.has_room(id, size) {
             return true;
         }
-        self.take_back_credits(id, |_| true);
+        self.take_back_credits(id);
         for subscriber in self.state.queues[id].subscribers().unwrap_or_default().to_vec() {
             self.settle_lanes(subscriber, true);
         }

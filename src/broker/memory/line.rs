@@ -19,7 +19,7 @@ use crate::units::format_size;
 
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 
-/// For the first review of each such period, nobody who can wait passes the oldest request.
+/// At 0, 1, 2, 4, ... of these into its wait, nobody passes the oldest request for one review.
 /// Otherwise shallow streams alone could starve one that needs nearly everything.
 const YIELD_PERIOD: Duration = Duration::from_secs(1);
 
@@ -142,15 +142,20 @@ impl<H: Host> Broker<H> {
 
         let is_shallow =
             queue.is_some_and(|queue| self.backlog_cost(queue) + cost <= memory.budget / 32);
-        let in_period = (self.state.now - oldest.since).as_nanos() % YIELD_PERIOD.as_nanos();
-        let deadline = self.state.clients[caller.client]
-            .waiting
-            .get(&caller.id)
-            .and_then(|waiting| waiting.deadline);
-        let can_wait =
-            deadline.is_none_or(|deadline| deadline > self.state.now + 2 * REVIEW_INTERVAL);
-        let yields = can_wait && in_period < REVIEW_INTERVAL.as_nanos() && is_hungry(oldest.queue);
+        let yields =
+            is_hungry(oldest.queue) && self.must_yield(caller, self.state.now - oldest.since);
         ((is_hungry(queue) || is_shallow) && !yields).then_some(limit)
+    }
+
+    /// Whether `caller` must stand back for a request that has waited this long.
+    fn must_yield(&self, caller: Caller, waited: Duration) -> bool {
+        let (waited, period) = (waited.as_nanos(), YIELD_PERIOD.as_nanos());
+        let waiting = self.state.clients[caller.client].waiting.get(&caller.id);
+        let deadline = waiting.and_then(|waiting| waiting.deadline);
+        let can_wait = deadline.is_none_or(|due| due > self.state.now + 2 * REVIEW_INTERVAL);
+        // A brief wait is no reason to fail someone else's `try_` call.
+        let is_due = if waited < period { can_wait } else { (waited / period).is_power_of_two() };
+        is_due && waited % period < REVIEW_INTERVAL.as_nanos()
     }
 
     /// Takes back all that was handed out ahead, and counts what consumers have taken.
@@ -159,7 +164,7 @@ impl<H: Host> Broker<H> {
             self.take_back_stocks(client, |_| true);
         }
         for queue in self.state.with_credits.clone() {
-            self.take_back_credits(queue, |_| true);
+            self.take_back_credits(queue);
         }
         for queue in self.state.with_lanes.clone() {
             self.settle_lanes(queue, true);
