@@ -6,19 +6,25 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use brokerd_protocol::Block;
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 pub(crate) struct Arena {
     map: MmapRaw,
     /// The daemon keeps this client's blocks until this description and its mappings are gone.
     file: OwnedFd,
+    /// A reader's is not.
+    pub is_writable: bool,
 }
 
 impl Arena {
     pub fn map(file: OwnedFd) -> io::Result<Self> {
-        let map = MmapOptions::new().map_raw(&file)?;
+        let is_writable = fcntl_getfl(&file)? & OFlags::RWMODE == OFlags::RDWR;
+        let options = MmapOptions::new();
+        let map =
+            if is_writable { options.map_raw(&file) } else { options.map_raw_read_only(&file) }?;
         map.advise(Advice::DontDump)?;
-        Ok(Self { map, file })
+        Ok(Self { map, file, is_writable })
     }
 
     /// Where a block starts.

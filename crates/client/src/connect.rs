@@ -27,7 +27,8 @@ impl ConnectOptions {
     /// The daemon's socket; `@name` is a name in the abstract namespace.
     ///
     /// The default is `BROKERD_SOCKET`, else `$XDG_RUNTIME_DIR/brokerd/brokerd.sock` if it exists,
-    /// else `/run/brokerd/brokerd.sock`.
+    /// else `/run/brokerd/brokerd.sock`. At those two places, a daemon that another
+    /// ordinary user could have planted is refused.
     #[must_use]
     pub fn socket(mut self, path: impl Into<PathBuf>) -> Self {
         self.socket = Some(path.into());
@@ -87,14 +88,15 @@ impl ConnectOptions {
     }
 
     fn destination(&self) -> Destination {
-        let socket = (self.socket.clone())
-            .or_else(address::from_environment)
+        let named = self.socket.clone().or_else(address::from_environment);
+        let is_default = named.is_none();
+        let socket = named
             .or_else(|| address::user_socket().filter(|path| path.exists()))
             .unwrap_or_else(|| address::SYSTEM_SOCKET.into());
         let namespace = (self.namespace.clone())
             .or_else(|| env::var("BROKERD_NAMESPACE").ok().filter(|name| !name.is_empty()))
             .unwrap_or_else(|| DEFAULT_NAMESPACE.into());
-        Destination { socket, namespace }
+        Destination { socket, is_default, namespace }
     }
 }
 

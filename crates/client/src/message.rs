@@ -51,7 +51,9 @@ impl Message {
     pub(crate) fn adopt(connection: &Arc<Connection>, parcel: Parcel) -> Self {
         let body = match parcel.contents {
             Contents::Bytes(bytes) => Body::Owned(bytes),
-            Contents::Block(block) if parcel.shared => Body::Shared(View::adopt(connection, block)),
+            Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
+                Body::Shared(View::adopt(connection, block))
+            }
             Contents::Block(block) => Body::Exclusive(View::adopt(connection, block)),
         };
         let extras = parcel.extras.map(|extras| adopt_extras(connection, *extras));
@@ -63,7 +65,8 @@ impl Message {
         self.body.bytes()
     }
 
-    /// The payload for writing. It is copied first if others may read it.
+    /// The payload for writing. It is copied first if others may read it, or if this client is only
+    /// a reader.
     pub fn make_mut(&mut self) -> &mut [u8] {
         if let Body::Shared(view) = &self.body {
             self.body = Body::Owned(view.bytes().into());

@@ -28,3 +28,6 @@ pub const VERSION: u32 = 1;
 
 /// The namespace of a client that names none.
 pub const DEFAULT_NAMESPACE: &str = "default";
+
+/// What a connection calls itself if it is only there to [pin](Request::Pin) for a fork.
+pub const PIN_NAME: &str = "forked child";

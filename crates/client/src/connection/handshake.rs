@@ -10,15 +10,18 @@ use brokerd_protocol::shared::now;
 use brokerd_protocol::wire::split_frame;
 use brokerd_protocol::{Error, ErrorKind, Event, Hello, Request, VERSION, address, error};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
 
+use super::trust;
 use crate::Result;
 
 /// Where a connection leads.
 #[derive(Clone, Debug)]
 pub(crate) struct Destination {
     pub socket: PathBuf,
+    /// Nobody named the socket.
+    pub is_default: bool,
     pub namespace: String,
 }
 
@@ -42,9 +45,7 @@ pub(super) struct Admission {
 pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<Admission> {
     let path = &to.socket;
     let socket = dial(&address::socket_address(path)?).map_err(|cause| no_daemon(path, cause))?;
-    if address::abstract_name(path).is_some() {
-        check_owner(&socket, path)?;
-    }
+    trust::check(&socket, to)?;
     let end = (0..=MAX_NAME_BYTES).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
     let namespace = Some(to.namespace.as_str());
     let hello = Hello { version: VERSION, namespace, name: &name[..end], map: true, ring_version };
@@ -91,20 +92,6 @@ fn dial(address: &net::SocketAddrUnix) -> rustix::io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// An abstract name has no permissions, so any user can listen on it.
-fn check_owner(socket: &OwnedFd, path: &Path) -> Result<()> {
-    let owner = socket_peercred(socket).map_err(|cause| no_daemon(path, cause))?.uid;
-    if owner.is_root() || owner == rustix::process::geteuid() {
-        return Ok(());
-    }
-    Err(error!(
-        Denied,
-        "the socket {path:?} belongs to user {}, and an abstract socket is trusted only if it is \
-         yours or root's; use a socket file to share a daemon between users",
-        owner.as_raw()
-    ))
-}
-
 fn no_daemon(path: &Path, cause: Errno) -> Error {
     let start = "start `brokerd`, or name its socket with BROKERD_SOCKET";
     match cause {
@@ -116,8 +103,8 @@ fn no_daemon(path: &Path, cause: Errno) -> Error {
         }
         Errno::ACCESS | Errno::PERM => error!(
             Denied,
-            "user {} may not open the socket {path:?}; run as the daemon's user, or start your \
-             own with `brokerd --socket PATH`",
+            "user {} may not open the socket {path:?}; have it listed in the daemon's config, \
+             or start your own daemon with `brokerd --socket PATH`",
             rustix::process::geteuid().as_raw()
         ),
         _ => error!(Unreachable, "cannot connect to {path:?}: {}", io::Error::from(cause)),

@@ -6,6 +6,7 @@ mod handshake;
 mod mailbox;
 mod session;
 mod transport;
+mod trust;
 mod waiting;
 
 use std::future::poll_fn;
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::wire::read_map;
-use brokerd_protocol::{Block, Error, Event, Request, error};
+use brokerd_protocol::{Block, Error, Event, PIN_NAME, Request, error};
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::handshake::{Destination, Welcome};
@@ -70,7 +71,7 @@ impl Connection {
     ///
     /// It takes no lock, so a fork never waits for another thread.
     pub fn pin(&self) -> Result<OwnedFd> {
-        let pin = handshake::greet(&self.destination, "forked child", 0)?;
+        let pin = handshake::greet(&self.destination, PIN_NAME, 0)?;
         if pin.welcome.identity != self.welcome.identity {
             return Err(transport::hung_up());
         }
