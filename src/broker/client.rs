@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use brokerd_protocol::error;
 use serde::{Deserialize, Serialize};
 
+use super::access::{Access, Payer};
 use super::flow::Claim;
 use super::holds::{Held, Holding};
 use super::lookup::Lookup;
@@ -36,6 +37,8 @@ pub(super) struct Caller {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Client {
     pub peer: Peer,
+    pub access: Access,
+    pub payer: Option<Payer>,
     /// What people and the protocol know it by.
     pub number: u64,
     pub since: Time,
@@ -67,7 +70,9 @@ impl<H: Host> Broker<H> {
     /// Admits a client, and returns its id and the number to tell it.
     pub fn connect(&mut self, peer: Peer, now: Time) -> (ClientId, u64) {
         let number = self.state.next_serial();
-        let client = Client { peer, number, since: now, connected: true, ..Client::default() };
+        let payer = self.state.memory.accounts.open(peer.uid);
+        let client =
+            Client { peer, payer, number, since: now, connected: true, ..Client::default() };
         (self.state.clients.insert(client), number)
     }
 
@@ -104,6 +109,7 @@ impl<H: Host> Broker<H> {
     /// Forgets a disconnected client, whose mappings are gone.
     pub fn unmapped(&mut self, id: ClientId) {
         self.release_all(id, |_| true);
+        self.state.memory.accounts.close(self.state.clients[id].payer);
         self.state.clients.remove(id);
         self.plan_tidy();
     }

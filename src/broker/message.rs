@@ -7,6 +7,7 @@ use brokerd_protocol::{Encoding, Headers, Post};
 use serde::{Deserialize, Serialize};
 
 use super::Time;
+use super::access::Payer;
 use super::holds::Held;
 use super::table::ObjectId;
 
@@ -34,6 +35,7 @@ pub(super) struct Message {
     pub failures: u32,
     /// A consumer died holding it and one attempt is left, so it must not take others down with it.
     pub suspect: bool,
+    pub payer: Option<Payer>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -69,6 +71,7 @@ impl Message {
             segment: 0,
             failures: 0,
             suspect: false,
+            payer: None,
         }
     }
 

@@ -7,6 +7,7 @@
 //! A request changes the state and *stirs* the queues that it touched. [`Broker::flush`] then lets
 //! each stirred queue do all that has become possible, so a run of puts is delivered in one go.
 
+mod access;
 mod allocator;
 mod client;
 mod flow;
@@ -30,11 +31,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use brokerd_protocol::{Error, Event};
 use serde::{Deserialize, Serialize};
 
+pub use self::access::{Access, Limits, Quota, check_declaration};
 pub use self::client::Peer;
 use self::client::{Caller, Client};
+pub use self::flow::max_queues;
 pub use self::host::{Extent, Host};
 use self::memory::{Memory, Object};
-use self::queue::Queue;
+pub use self::queue::check_name;
+use self::queue::{Queue, Rules};
 use self::random::Random;
 pub use self::table::ClientId;
 use self::table::{ObjectId, QueueId, Table};
@@ -59,6 +63,7 @@ struct State {
     queues: Table<QueueId, Queue>,
     queue_names: BTreeMap<String, QueueId>,
     topic_names: BTreeMap<String, QueueId>,
+    declared: BTreeMap<String, Rules>,
     memory: Memory,
     timers: BTreeSet<(Time, Timer)>,
     stirred: VecDeque<QueueId>,
@@ -93,6 +98,7 @@ impl<H: Host> Broker<H> {
             queues: Table::default(),
             queue_names: BTreeMap::new(),
             topic_names: BTreeMap::new(),
+            declared: BTreeMap::new(),
             memory: Memory::new(budget),
             timers: BTreeSet::new(),
             stirred: VecDeque::new(),

@@ -46,6 +46,7 @@ impl<H: Host> Broker<H> {
     /// An `Ok` has been answered or parked.
     fn apply(&mut self, caller: Caller, request: Request<'_>) -> Result<()> {
         let client = caller.client;
+        self.check_access(client, &request)?;
         let done = |result: Result<()>| result.map(|()| 0);
         let value = match request {
             Request::Hello(_) => Err(error!(Protocol, "this connection has already said hello")),

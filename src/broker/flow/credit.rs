@@ -132,9 +132,10 @@ impl<H: Host> Broker<H> {
             .map(|outlet| outlet.room(queue.reserved, size))
             .min()
             .unwrap_or(u64::MAX);
+        let payer = self.payer(client);
         let window = (2 * credit.window).min(MAX_WINDOW);
         let fair_share = room
-            .min(self.state.memory.room_ahead() / credit.cost)
+            .min(self.state.memory.room_ahead_for(payer) / credit.cost)
             .div_ceil(queue.credits.len() as u64);
         let len = (window - credit.left).min(fair_share);
         if len == 0 {
@@ -149,6 +150,7 @@ impl<H: Host> Broker<H> {
         queue.reserved.bytes += len * size;
         memory.books += len * credit.cost;
         memory.ahead += len * credit.cost;
+        memory.accounts.reserve(payer, len * credit.cost);
         let (end, size) = (credit.tickets.end(), credit.size.unwrap_or(u64::MAX));
         self.host.send(client, 0, &Event::Credit { queue: Held::Queue(id).handle(), end, size });
         credit.left > window / 2
@@ -163,6 +165,7 @@ impl<H: Host> Broker<H> {
         queue.reserved.bytes -= len * credit.size.unwrap_or(0);
         memory.ahead -= len * credit.cost;
         memory.refund(len * credit.cost);
+        memory.accounts.unreserve(self.state.clients[client].payer, len * credit.cost);
     }
 
     pub(in crate::broker) fn take_back_credits(&mut self, id: QueueId) {
@@ -188,7 +191,7 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    fn take_back_credit(&mut self, id: QueueId, client: ClientId) {
+    pub(in crate::broker) fn take_back_credit(&mut self, id: QueueId, client: ClientId) {
         let Some(credit) =
             self.state.queues[id].credits.get_mut(&client).filter(|credit| credit.open)
         else {

@@ -10,6 +10,7 @@ mod open;
 mod put;
 
 pub(super) use self::claims::{Claim, Outcome};
+pub use self::open::max_queues;
 use super::message::{MESSAGE_COST, Message};
 use super::queue::{Phase, Queue};
 use super::table::{ClientId, QueueId};

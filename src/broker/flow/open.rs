@@ -11,6 +11,11 @@ use crate::broker::table::QueueId;
 use crate::broker::time::Timer;
 use crate::broker::{Broker, Host, Result};
 
+/// How many queues, topics and subscriptions a budget allows.
+pub fn max_queues(budget: u64) -> u64 {
+    (budget / 4 / QUEUE_COST).min(MAX_QUEUES as u64)
+}
+
 impl<H: Host> Broker<H> {
     /// A queue, a subscription or a topic.
     #[inline]
@@ -68,11 +73,10 @@ impl<H: Host> Broker<H> {
                 ));
             }
             None => {
-                let rules =
-                    Rules::new(settings, name.is_some_and(|name| name.ends_with(DEAD_SUFFIX)))
-                        .check()?;
-                self.check_room_for_queue()?;
-                self.create(name.map(Into::into), Role::Queue, rules)
+                let rules = self.rules_for(name, settings)?;
+                self.create_for(caller.client, |this| {
+                    this.create(name.map(Into::into), Role::Queue, rules)
+                })?
             }
         };
         self.reply_opened(caller, id);
@@ -84,12 +88,8 @@ impl<H: Host> Broker<H> {
         let id = match self.state.topic_names.get(name) {
             Some(&id) => id,
             None => {
-                self.check_room_for_queue()?;
-                self.create(
-                    Some(name.into()),
-                    Role::Topic(Vec::new()),
-                    Rules::new(&Settings::new(), false),
-                )
+                let (role, rules) = (Role::Topic(Vec::new()), Rules::new(&Settings::new(), false));
+                self.create_for(caller.client, |this| this.create(Some(name.into()), role, rules))?
             }
         };
         self.reply_opened(caller, id);
@@ -115,10 +115,10 @@ impl<H: Host> Broker<H> {
             Some(&id) => self.check_same(id, settings)?,
             None => {
                 let rules = Rules::new(settings, false).check()?;
-                self.check_room_for_queue()?;
                 // The credit was given without regard to this subscriber's bounds.
                 self.take_back_credits(topic);
-                self.create(None, Role::Subscription { topic, group: group.map(Into::into) }, rules)
+                let role = Role::Subscription { topic, group: group.map(Into::into) };
+                self.create_for(caller.client, |this| this.create(None, role, rules))?
             }
         };
         self.reply_opened(caller, id);
@@ -132,7 +132,7 @@ impl<H: Host> Broker<H> {
     ) -> Result<()> {
         let id = self.find_queue(queue)?;
         if self.find_dead_letters(id).is_none() {
-            self.check_room_for_queue()?;
+            self.create_for(caller.client, |this| this.dead_letters(id))?;
         }
         let dead_letters = self.dead_letters(id);
         self.reply_opened(caller, dead_letters);
@@ -153,7 +153,9 @@ impl<H: Host> Broker<H> {
             let name =
                 self.state.queues[id].name.as_ref().map(|name| format!("{name}{DEAD_SUFFIX}"));
             let is_anonymous = name.is_none();
-            let dead_letters = self.create(name, Role::Queue, Rules::new(&Settings::new(), true));
+            let declared = name.as_ref().and_then(|name| self.state.declared.get(name)).cloned();
+            let rules = declared.unwrap_or_else(|| Rules::new(&Settings::new(), true));
+            let dead_letters = self.create(name, Role::Queue, rules);
             if is_anonymous {
                 self.retain(Held::Queue(dead_letters));
                 self.state.queues[id].dead_letters = Some(dead_letters);
@@ -184,8 +186,8 @@ impl<H: Host> Broker<H> {
     }
 
     /// A full arena does not stop a queue from being made, since that may be what empties it.
-    fn check_room_for_queue(&self) -> Result<()> {
-        let limit = (self.state.memory.budget / 4 / QUEUE_COST).min(MAX_QUEUES as u64);
+    pub(in crate::broker) fn check_room_for_queue(&self) -> Result<()> {
+        let limit = max_queues(self.state.memory.budget);
         if self.state.queues.len() as u64 >= limit {
             return Err(error!(
                 Limit,
@@ -195,7 +197,12 @@ impl<H: Host> Broker<H> {
         Ok(())
     }
 
-    fn create(&mut self, name: Option<String>, role: Role, rules: Rules) -> QueueId {
+    pub(in crate::broker) fn create(
+        &mut self,
+        name: Option<String>,
+        role: Role,
+        rules: Rules,
+    ) -> QueueId {
         let queue = Queue::new(name.clone(), role, rules, self.state.random.next());
         let (topic, is_topic) = (queue.topic(), queue.subscribers().is_some());
         let id = self.state.queues.insert(queue);
@@ -241,6 +248,7 @@ impl<H: Host> Broker<H> {
         let Some(queue) = self.state.queues.remove(id) else { return };
         self.cancel_timer(queue.wake_at, Timer::Queue(id));
         self.state.memory.refund(QUEUE_COST);
+        self.state.memory.accounts.refund_queue(id);
         if let (Role::Topic(_), Some(name)) = (&queue.role, &queue.name) {
             self.state.topic_names.remove(name);
         }

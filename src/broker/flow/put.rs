@@ -107,7 +107,8 @@ impl<H: Host> Broker<H> {
         if let Some(id) = loan.filter(|_| !post.keep) {
             self.release(client, Held::Object(id));
         }
-        Ok(Letter { message: message?, delay: post.delay, was_loan: loan.is_some() })
+        let message = Message { payer: self.payer(client), ..message? };
+        Ok(Letter { message, delay: post.delay, was_loan: loan.is_some() })
     }
 
     #[inline(always)]
@@ -188,6 +189,10 @@ impl<H: Host> Broker<H> {
                 self.fail(caller, &self.state.queues[id].full());
                 continue;
             }
+            if let Err(error) = self.check_letter(caller.client, id) {
+                self.fail(caller, &error);
+                continue;
+            }
             let Some(letter) = self.pop_affordable_letter(id, caller) else { return };
             self.accept(id, letter);
             if self.state.queues[id].putters.front().is_some_and(|putter| putter.letters.is_empty())
@@ -251,6 +256,7 @@ impl<H: Host> Broker<H> {
         if let (&[id], Body::Inline(bytes)) = (blocks.as_slice(), &letter.message.body) {
             let len = bytes.len() as u64;
             self.resize(id, len);
+            self.state.memory.accounts.charge_object(letter.message.payer, id, len);
             self.retain(Held::Object(id));
             self.host.write_arena(self.block(id).offset, bytes);
             letter.message.body = Body::Object { id, len };

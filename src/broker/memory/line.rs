@@ -63,6 +63,7 @@ impl<H: Host> Broker<H> {
             return Err(error!(Invalid, "a loan needs at least one size"));
         }
         let cost = self.cost_of_blocks(&sizes)?;
+        self.check_blocks(caller.client, &sizes)?;
         self.park(caller, Awaits::Memory, timeout, size_of_val(&*sizes))?;
         match self.obtain(caller, queue, cost, &sizes) {
             Some(ids) => self.grant(caller, &ids, &sizes),
@@ -229,6 +230,9 @@ impl<H: Host> Broker<H> {
                 let sizes = self.state.memory.line[position].sizes.clone();
                 if let Some(queue) = queue.filter(|_| sizes.is_empty()) {
                     self.stir(queue);
+                } else if let Err(error) = self.check_blocks(caller.client, &sizes) {
+                    self.fail(caller, &error);
+                    continue;
                 } else if let Some(ids) = self.try_obtain(caller, queue, cost, &sizes) {
                     self.leave_line(caller);
                     self.grant(caller, &ids, &sizes);

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use self::line::Need;
 pub(super) use self::objects::{OBJECT_COST, Object};
 pub(super) use self::stocks::Stock;
+use super::access::{Accounts, Payer};
 use super::allocator::Allocator;
 use super::message::Message;
 use super::{Broker, Extent, Host, Time};
@@ -34,6 +35,7 @@ pub(super) struct Memory {
     pub line: VecDeque<Need>,
     /// The size of a huge block that has been freed since the last flush.
     pub freed_huge: Option<u64>,
+    pub accounts: Accounts,
     line_needs_a_look: bool,
     review_is_due: bool,
     quiet_until: Time,
@@ -50,6 +52,7 @@ impl Memory {
             ahead: 0,
             line: VecDeque::new(),
             freed_huge: None,
+            accounts: Accounts::default(),
             line_needs_a_look: false,
             review_is_due: false,
             quiet_until: Time(0),
@@ -76,6 +79,11 @@ impl Memory {
             .min(self.backlog_limit().saturating_sub(self.used()))
     }
 
+    /// The same, within one client's limits.
+    pub fn room_ahead_for(&self, payer: Option<Payer>) -> u64 {
+        self.room_ahead().min(self.accounts.room_ahead(payer))
+    }
+
     pub fn refund(&mut self, cost: u64) {
         self.books -= cost;
         self.note_change();
@@ -92,11 +100,13 @@ impl Memory {
 
     pub fn charge_message(&mut self, message: &Message) {
         self.books += message.cost();
+        self.accounts.charge(message.payer, message.cost());
         self.live += message.inline_len() as u64;
     }
 
     pub fn refund_message(&mut self, message: &Message) {
         self.refund(message.cost());
+        self.accounts.refund(message.payer, message.cost());
         self.live -= message.inline_len() as u64;
     }
 }

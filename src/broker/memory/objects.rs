@@ -66,6 +66,7 @@ impl<H: Host> Broker<H> {
                 memory.freed_huge = Some(object.len);
             }
             memory.refund(OBJECT_COST);
+            memory.accounts.refund_object(id);
         }
     }
 
@@ -76,6 +77,7 @@ impl<H: Host> Broker<H> {
             memory.with_clients = memory.with_clients - object.len + len;
         }
         object.len = len;
+        memory.accounts.resize_object(id, len);
         // A block that is only a little too large is worth more whole, for the next of its size.
         if len < object.place.extent.len / 2 {
             memory.allocator.shrink(&mut object.place, len);
@@ -111,6 +113,7 @@ impl<H: Host> Broker<H> {
     /// Makes a new object a client's loan of `len` bytes.
     pub(super) fn lend(&mut self, client: ClientId, id: ObjectId, len: u64) {
         self.resize(id, len);
+        self.state.memory.accounts.charge_object(self.payer(client), id, len);
         self.state.objects[id].writer = Some(client);
         self.hold(client, Held::Object(id));
     }

@@ -83,13 +83,14 @@ impl<H: Host> Broker<H> {
     }
 
     fn restock(&mut self, client: ClientId, size: u64) {
-        let stock = &self.state.clients[client].stocks[&size];
+        let (stock, payer) = (&self.state.clients[client].stocks[&size], self.payer(client));
         for _ in stock.spares.len() as u64..stock.depth {
-            if self.state.memory.room_ahead() < size {
+            if self.state.memory.room_ahead_for(payer) < size {
                 break;
             }
             let Some(id) = self.allocate(size) else { break };
             self.state.memory.ahead += size;
+            self.state.memory.accounts.charge_object(payer, id, size);
             let block = Block { len: size, ..self.block(id) };
             if let Some(stock) = self.state.clients[client].stocks.get_mut(&size) {
                 stock.spares.push_back(id);

@@ -1,0 +1,84 @@
+//! Queues that the config declares. They have its settings, even if they are deleted and made anew.
+
+use std::collections::BTreeMap;
+
+use brokerd_protocol::{Error, Settings, error};
+
+use crate::broker::queue::{DEAD_SUFFIX, Role, Rules, check_name};
+use crate::broker::table::QueueId;
+use crate::broker::{Broker, Host, Result};
+
+fn rules_of(name: &str, settings: &Settings) -> Result<Rules> {
+    check_name("queue name", name)?;
+    Rules::new(settings, name.ends_with(DEAD_SUFFIX)).check()
+}
+
+/// Refuses a queue that no broker could create.
+pub fn check_declaration(name: &str, settings: &Settings) -> Result<()> {
+    rules_of(name, settings).map(drop)
+}
+
+impl<H: Host> Broker<H> {
+    /// Creates or adjusts these queues, and returns why any of them is not as declared.
+    pub fn declare(&mut self, queues: &BTreeMap<String, Settings>) -> Vec<Error> {
+        self.state.declared.clear();
+        queues
+            .iter()
+            .filter_map(|(name, settings)| self.declare_one(name, settings).err())
+            .collect()
+    }
+
+    fn declare_one(&mut self, name: &str, settings: &Settings) -> Result<()> {
+        let rules = rules_of(name, settings)?;
+        self.state.declared.insert(name.into(), rules.clone());
+        match self.state.queue_names.get(name) {
+            Some(&id) => self.adjust(id, rules),
+            None => {
+                self.check_room_for_queue()?;
+                self.create(Some(name.into()), Role::Queue, rules);
+                Ok(())
+            }
+        }
+    }
+
+    /// Changes a queue's bounds and lifetimes. Its other rules have shaped its backlog.
+    fn adjust(&mut self, id: QueueId, wanted: Rules) -> Result<()> {
+        let has = &self.state.queues[id].rules;
+        let fixed = [
+            ("order", has.order != wanted.order),
+            ("when_full", has.when_full != wanted.when_full),
+            ("seed", has.seed != wanted.seed),
+            ("min_after_dequeue", has.min_after_dequeue != wanted.min_after_dequeue),
+            ("producers", has.producers != wanted.producers),
+        ];
+        if let Some((field, _)) = fixed.iter().find(|(_, differs)| *differs) {
+            return Err(error!(
+                Conflict,
+                "{} keeps its old settings, because {field} cannot change while it exists; delete \
+                 the queue, or restart the daemon",
+                self.state.queues[id]
+            ));
+        }
+        // The credit was given under the old bounds.
+        self.take_back_credits(id);
+        self.state.queues[id].rules = wanted;
+        self.stir(id);
+        Ok(())
+    }
+
+    /// The rules for a new queue that a client opens with `settings`.
+    pub(in crate::broker) fn rules_for(
+        &self,
+        name: Option<&str>,
+        settings: &Settings,
+    ) -> Result<Rules> {
+        match name.and_then(|name| self.state.declared.get_key_value(name)) {
+            Some((name, rules)) => {
+                rules.check_same(&format!("queue {name:?}"), settings).map(|()| rules.clone())
+            }
+            None => {
+                Rules::new(settings, name.is_some_and(|name| name.ends_with(DEAD_SUFFIX))).check()
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the operator has decided: who may only read, who may use how much, and which queues exist.
+
+mod accounts;
+mod declared;
+mod limits;
+
+use brokerd_protocol::{Request, error};
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::accounts::{Accounts, Payer};
+pub use self::accounts::{Limits, Quota};
+pub use self::declared::check_declaration;
+use super::{Broker, ClientId, Host, Result};
+
+/// What a client may ask for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    #[default]
+    Member,
+    /// It may consume and look, but neither add messages nor end a queue's life.
+    Reader,
+    /// It came in over a limit on connections, so that a fork can keep its views.
+    PinOnly,
+}
+
+/// A request that is not listed here is for members only.
+fn is_for_readers(request: &Request<'_>) -> bool {
+    use Request::*;
+    matches!(
+        request,
+        Hello(_)
+            | Open { .. }
+            | Topic { .. }
+            | Subscribe { .. }
+            | DeadLetters { .. }
+            | Get(_)
+            | Peek { .. }
+            | Took { .. }
+            | Cancel { .. }
+            | Ack { .. }
+            | Retry { .. }
+            | Reject { .. }
+            | ReleaseClaim { .. }
+            | Extend { .. }
+            | Read { .. }
+            | Hold { .. }
+            | Release { .. }
+            | Pin { .. }
+            | Join { .. }
+            | TaskDone { .. }
+            | Size { .. }
+            | Status {}
+            | Describe { .. }
+            | ListQueues { .. }
+            | ListClients { .. }
+    )
+}
+
+impl<H: Host> Broker<H> {
+    #[inline]
+    pub(super) fn check_access(&self, client: ClientId, request: &Request<'_>) -> Result<()> {
+        let client = &self.state.clients[client];
+        match client.access {
+            Access::Reader if !is_for_readers(request) => Err(error!(
+                Denied,
+                "user {} is a reader in this namespace, and may only consume; list it under \
+                 `users` in the daemon's config",
+                client.peer.uid
+            )),
+            Access::PinOnly if !matches!(request, Request::Pin { .. }) => {
+                Err(error!(Limit, "this connection is over max_connections, and may only pin"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Sets what a client that has just connected may ask for. It starts as a member.
+    pub fn grant_access(&mut self, client: ClientId, access: Access) {
+        self.state.clients[client].access = access;
+    }
+}
