@@ -15,12 +15,14 @@
 //! ```
 
 mod broker;
+mod config;
 mod ctl;
 mod server;
 mod units;
 
+pub use config::Config;
 pub use ctl::main as ctl_main;
-pub use server::{Config, Daemon, Error, main as daemon_main};
+pub use server::{Daemon, Error, main as daemon_main};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]

@@ -44,9 +44,11 @@ impl Arena {
     }
 
     /// Opens a description of its own for a client, with a lock that lasts exactly as long.
-    pub fn lease(&mut self) -> io::Result<(Lease, OwnedFd)> {
+    ///
+    /// The file's mode keeps other users from reopening a read-only one for writing.
+    pub fn lease(&mut self, is_writable: bool) -> io::Result<(Lease, OwnedFd)> {
         let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-        let file = File::options().read(true).write(true).open(path)?;
+        let file = File::options().read(true).write(is_writable).open(path)?;
         self.last_lease += 1;
         sys::lock_byte(&file, self.last_lease)?;
         Ok((Lease(self.last_lease), file.into()))

@@ -13,7 +13,8 @@ use rustix::net::{self, RecvFlags};
 
 use super::arena::Lease;
 use super::inbox::Inbox;
-use crate::broker::{ClientId, Time};
+use crate::broker::{Access, ClientId, Time};
+use crate::config::Credentials;
 
 /// What the reading and the writing side of a connection share.
 pub(super) struct Link {
@@ -23,7 +24,10 @@ pub(super) struct Link {
 
 /// What a connection has once it is admitted.
 pub(super) struct Member {
+    /// Which of the loop's namespaces it is in.
+    pub namespace: usize,
     pub client: ClientId,
+    pub access: Access,
     pub link: Rc<Link>,
     pub lease: Option<Lease>,
     /// Readable when the client's process exits, which a child's copy of the socket cannot hide.
@@ -32,6 +36,7 @@ pub(super) struct Member {
 
 pub(super) struct Connection {
     pub socket: Rc<OwnedFd>,
+    pub credentials: Credentials,
     pub member: Option<Member>,
     pub inbox: Inbox,
     reader: Reader,
@@ -48,9 +53,10 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(socket: OwnedFd, now: Time) -> Self {
+    pub fn new(socket: OwnedFd, credentials: Credentials, now: Time) -> Self {
         Self {
             socket: Rc::new(socket),
+            credentials,
             member: None,
             inbox: Inbox::default(),
             reader: Reader::default(),

@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use super::error::Context;
 use super::event_loop::EventLoop;
+use super::manager::Manager;
 use super::{Config, Error};
 
 /// A daemon that runs on a thread of this program, until it is dropped.
@@ -24,7 +25,7 @@ impl Daemon {
         let (stop, trigger) = UnixStream::pair().cannot("make a pipe")?;
         let (socket, (ready, is_ready)) = (config.socket.clone(), mpsc::channel());
         let run = move || {
-            let event_loop = EventLoop::new(&config, stop)?;
+            let event_loop = EventLoop::new(config, stop, Manager::default())?;
             let _ = ready.send(());
             event_loop.run()
         };

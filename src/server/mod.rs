@@ -1,9 +1,7 @@
-//! The daemon around the broker: its socket, its connections, its arena and the loop.
+//! The daemon around the broker: its socket, its connections, its arenas and the loop.
 
 mod arena;
-mod budget;
-mod command;
-mod config;
+pub(crate) mod command;
 mod connection;
 mod daemon;
 mod error;
@@ -11,16 +9,19 @@ mod event_loop;
 mod handshake;
 mod inbox;
 mod listener;
+mod manager;
 mod namespace;
 mod outlets;
+mod screening;
+mod socket_file;
 mod sys;
 
 pub use self::command::main;
-pub use self::config::Config;
 pub use self::daemon::Daemon;
 pub use self::error::Error;
 
 use crate::broker::Time;
+use crate::config::Config;
 
 fn now() -> Time {
     Time(brokerd_protocol::shared::now())

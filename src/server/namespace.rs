@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brokerd_protocol::shared::region::Region;
-use brokerd_protocol::{Error, Event};
+use brokerd_protocol::{Error, Event, PIN_NAME};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::arena::{Arena, Lease};
@@ -15,7 +15,8 @@ use super::connection::{Link, Member};
 use super::handshake::{self, Applicant};
 use super::now;
 use super::outlets::Outlets;
-use crate::broker::{Broker, ClientId, Host, Time};
+use crate::broker::{Access, Broker, ClientId, Host, Time};
+use crate::config::{Members, NamespaceConfig};
 
 /// Nothing tells when a mapping goes, so we look: soon at first, and then ever less often.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
@@ -30,6 +31,8 @@ struct Ghost {
 }
 
 pub(super) struct Namespace {
+    pub name: String,
+    pub members: Members,
     pub broker: Broker<Outlets>,
     identity: u64,
     ghosts: Vec<Ghost>,
@@ -43,10 +46,26 @@ fn random() -> io::Result<u64> {
 }
 
 impl Namespace {
-    pub fn new(budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
+    /// It admits only operators until it is [configured](Self::configure).
+    pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
         let arena = Arena::new(Broker::<Outlets>::arena_len(budget), waker)?;
-        let broker = Broker::new(Outlets::new(arena), budget, random()?, now());
-        Ok(Self { broker, identity: random()?, ghosts: Vec::new(), next_look: None })
+        Ok(Self {
+            name: name.into(),
+            members: Members::default(),
+            broker: Broker::new(Outlets::new(arena), budget, random()?, now()),
+            identity: random()?,
+            ghosts: Vec::new(),
+            next_look: None,
+        })
+    }
+
+    /// Applies all but the size.
+    pub fn configure(&mut self, config: &NamespaceConfig) {
+        self.members = config.members.clone();
+        self.broker.set_limits(config.limits);
+        for error in self.broker.declare(&config.queues) {
+            tracing::warn!("in namespace {:?}, {error}", self.name);
+        }
     }
 
     /// Welcomes the client of connection `key`, whose `hello` had `id`.
@@ -56,11 +75,32 @@ impl Namespace {
         socket: &Rc<OwnedFd>,
         id: u64,
         applicant: Applicant,
+    ) -> Result<Member, Error> {
+        let access = match self.broker.check_connections(&applicant.peer, 1) {
+            Ok(()) => applicant.access,
+            // A fork at the limit must still be able to keep its views.
+            Err(_) if applicant.peer.name == PIN_NAME => {
+                self.broker.check_connections(&applicant.peer, 2).map(|()| Access::PinOnly)?
+            }
+            Err(error) => return Err(error),
+        };
+        let member =
+            self.welcome(key, socket, id, applicant).map_err(handshake::out_of_resources)?;
+        self.broker.grant_access(member.client, access);
+        Ok(member)
+    }
+
+    fn welcome(
+        &mut self,
+        key: usize,
+        socket: &Rc<OwnedFd>,
+        id: u64,
+        applicant: Applicant,
     ) -> io::Result<Member> {
-        let Applicant { peer, version } = applicant;
+        let Applicant { peer, version, namespace, access } = applicant;
         let process = handshake::watch_process(peer.pid)?;
-        let (lease, arena) =
-            peer.mapped.then(|| self.broker.host.arena.lease()).transpose()?.unzip();
+        let lease = peer.mapped.then(|| self.broker.host.arena.lease(access == Access::Member));
+        let (lease, arena) = lease.transpose()?.unzip();
         let (region, rings) = peer.rings.then(Region::create).transpose()?.unzip();
 
         let (client, number) = self.broker.connect(peer, now());
@@ -73,7 +113,7 @@ impl Namespace {
         }
         let link = Rc::new(Link { socket: Rc::clone(socket), region });
         self.broker.host.add(client, key, Rc::clone(&link));
-        Ok(Member { client, link, lease, process })
+        Ok(Member { namespace, client, access, link, lease, process })
     }
 
     /// Ends a membership. If the client is at fault, it is told why.

@@ -2,7 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::config::Credentials;
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -33,20 +36,52 @@ pub fn is_byte_locked(file: impl AsFd, byte: u64) -> io::Result<bool> {
         .map(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
 }
 
-/// Who connected. The process id is 0 if that process is in a namespace that we cannot see into.
-pub fn peer_credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
-    let mut credentials = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (socket, mut len) =
-        (socket.as_fd().as_raw_fd(), size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the descriptor is open, and the pointers are to a `ucred` and its length.
-    check(unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut credentials).cast(),
-            &mut len,
-        )
-    })
-    .map(|()| credentials)
+/// Reads a socket option into `values`, and sets `len` to the bytes that it has or needs.
+///
+/// # Safety
+/// Any bytes must be a valid `T`.
+unsafe fn socket_option<T>(
+    socket: BorrowedFd<'_>,
+    option: libc::c_int,
+    values: &mut [T],
+    len: &mut libc::socklen_t,
+) -> io::Result<()> {
+    *len = size_of_val(values) as libc::socklen_t;
+    let (socket, values) = (socket.as_raw_fd(), values.as_mut_ptr().cast());
+    // SAFETY: the descriptor is open, and the kernel writes at most `len` bytes to `values`.
+    check(unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, option, values, len) })
+}
+
+/// Who connected.
+pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
+    let (mut peer, mut len) = ([libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX }], 0);
+    // SAFETY: `ucred` is plain integers.
+    unsafe { socket_option(socket, libc::SO_PEERCRED, &mut peer, &mut len) }?;
+    let [libc::ucred { pid, uid, gid }] = peer;
+
+    let mut groups: Vec<libc::gid_t> = vec![0; 32];
+    loop {
+        // SAFETY: a group id is an integer.
+        let read = unsafe { socket_option(socket, libc::SO_PEERGROUPS, &mut groups, &mut len) };
+        groups.resize(len as usize / size_of::<libc::gid_t>(), gid);
+        match read {
+            Err(cause) if cause.raw_os_error() == Some(libc::ERANGE) => {}
+            read => break read?,
+        }
+    }
+    groups.push(gid);
+    Ok(Credentials { pid: pid as u32, uid, groups })
+}
+
+/// Takes over the first descriptor that a service manager passed, which it has said is ours.
+pub fn take_passed_descriptor() -> io::Result<OwnedFd> {
+    const FIRST: RawFd = 3;
+    static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+    if IS_TAKEN.swap(true, Ordering::Relaxed) {
+        return Err(io::Error::other("it has been taken already"));
+    }
+    // SAFETY: setting a flag touches no memory, and fails if the number is not open.
+    check(unsafe { libc::fcntl(FIRST, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: it is open, it was passed for this purpose, and only this one call takes it.
+    Ok(unsafe { OwnedFd::from_raw_fd(FIRST) })
 }

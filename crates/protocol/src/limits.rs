@@ -32,6 +32,9 @@ pub const MAX_REASON_BYTES: usize = KIB;
 /// Connected clients, each of which costs two descriptors and its rings.
 pub const MAX_CLIENTS: usize = 4096;
 
+/// The namespaces of one daemon, each of which costs a thread and a little of every turn.
+pub const MAX_NAMESPACES: usize = 256;
+
 /// Named and anonymous queues and topics. A small arena allows one for each 4 KiB of its budget.
 pub const MAX_QUEUES: usize = 100_000;
 

@@ -1,23 +1,28 @@
-//! The loop: one thread that carries frames between the connections and the broker.
+//! The loop: one thread that carries frames between the connections and the brokers.
+
+mod admission;
+mod reload;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_CLIENTS, MAX_HELLO_BYTES};
+use brokerd_protocol::limits::HANDSHAKE_TIMEOUT;
 use brokerd_protocol::shared::patience::Patience;
 use brokerd_protocol::{Event, Request, error};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use slab::Slab;
 
+use self::reload::Reload;
 use super::connection::Connection;
 use super::error::Context;
-use super::listener::{Arrival, Listener};
+use super::listener::Listener;
+use super::manager::Manager;
 use super::namespace::Namespace;
 use super::outlets::{Trouble, overflow};
 use super::{Config, Error, handshake, now};
@@ -29,12 +34,8 @@ type Fault = brokerd_protocol::Error;
 // Connection `key` has the tokens `2 * key` for its socket and `2 * key + 1` for its process.
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
-const TRIMMED: Token = Token(usize::MAX - 2);
-
-const ACCEPTS_PER_TURN: usize = 64;
-
-/// How long to leave the listener alone after it has failed, instead of spinning on it.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Another thread has trimmed an arena, or read the config.
+const WOKEN: Token = Token(usize::MAX - 2);
 
 /// A ring that has been empty for this long is no longer looked at, and its client wakes us.
 const QUIET_AFTER: Duration = Duration::from_millis(1);
@@ -53,7 +54,8 @@ pub(super) struct EventLoop {
     is_stopping: bool,
     /// For a private daemon: from when it ends as soon as it has no client.
     lonely_from: Option<Time>,
-    namespace: Namespace,
+    /// None is ever removed, so members know theirs by its index.
+    namespaces: Vec<Namespace>,
     connections: Slab<Connection>,
     /// The connections that each turn looks at.
     active: Vec<usize>,
@@ -62,6 +64,14 @@ pub(super) struct EventLoop {
     /// The connections with a frame that is due, by its stamp.
     due: BinaryHeap<Reverse<(Time, usize)>>,
     patience: Patience,
+    /// When a refusal may next be logged.
+    quiet_until: Time,
+    /// What the daemon started with.
+    config: Config,
+    manager: Manager,
+    waker: Arc<Waker>,
+    is_woken: bool,
+    reloads: Option<mpsc::Receiver<Reload>>,
 }
 
 fn watch(poll: &Poll, file: impl AsFd, token: Token) -> io::Result<()> {
@@ -69,18 +79,28 @@ fn watch(poll: &Poll, file: impl AsFd, token: Token) -> io::Result<()> {
 }
 
 impl EventLoop {
-    pub fn new(config: &Config, stop: UnixStream) -> Result<Self, Error> {
-        let budget = config.budget()?;
+    pub fn new(config: Config, stop: UnixStream, mut manager: Manager) -> Result<Self, Error> {
         let poll = Poll::new().cannot("create a poll")?;
-        let waker = Arc::new(Waker::new(poll.registry(), TRIMMED).cannot("create a waker")?);
-        let namespace = Namespace::new(budget, waker).cannot("create the arena")?;
-        let listener = Listener::bind(&config.socket)?;
+        let waker = Arc::new(Waker::new(poll.registry(), WOKEN).cannot("create a waker")?);
+        let mut namespaces = Vec::new();
+        for plan in config.plans().map_err(Error::new)? {
+            let namespace = Namespace::new(plan.name, plan.budget, Arc::clone(&waker));
+            let mut namespace = namespace.cannot("create the arena")?;
+            namespace.configure(plan.config);
+            namespaces.push(namespace);
+        }
+        let listener = match manager.socket.take() {
+            Some(socket) => Listener::adopt(socket)?,
+            None => Listener::bind(&config.socket)?,
+        };
+        listener.open_to(config.audience());
         watch(&poll, &listener, LISTENER)
             .and_then(|()| watch(&poll, &stop, STOP))
             .cannot("poll")?;
+        let budget = namespaces.iter().map(|namespace| namespace.broker.budget()).sum();
         tracing::info!(
             "listening at {:?}, with a budget of {}",
-            config.socket,
+            listener.path,
             format_size(budget)
         );
         Ok(Self {
@@ -91,24 +111,33 @@ impl EventLoop {
             _stop: stop,
             is_stopping: false,
             lonely_from: config.private.then(|| now() + FIRST_CLIENT_WAIT),
-            namespace,
+            namespaces,
             connections: Slab::new(),
             active: Vec::new(),
             strangers: VecDeque::new(),
             due: BinaryHeap::new(),
             patience: Patience::default(),
+            quiet_until: Time(0),
+            config,
+            manager,
+            waker,
+            is_woken: false,
+            reloads: None,
         })
     }
 
     pub fn run(mut self) -> Result<(), Error> {
+        self.manager.ready("running");
         while !self.is_stopping {
             self.turn().and_then(|()| self.wait()).cannot("poll")?;
         }
+        self.manager.stopping();
         let farewell = error!(Disconnected, "it was stopped");
         for connection in self.connections.drain() {
             if let Some(member) = &connection.member {
-                self.namespace.broker.host.send(member.client, 0, &Event::failure(&farewell));
-                self.namespace.broker.host.shut(member.client);
+                let outlets = &mut self.namespaces[member.namespace].broker.host;
+                outlets.send(member.client, 0, &Event::failure(&farewell));
+                outlets.shut(member.client);
             }
             let _ = rustix::net::shutdown(&connection.socket, rustix::net::Shutdown::Both);
         }
@@ -128,20 +157,33 @@ impl EventLoop {
             self.apply_frames(key, now);
         }
         self.drop_slow_strangers(now);
-        self.namespace.flush(now);
-        while let Some((key, trouble)) = self.namespace.broker.host.flush() {
+        if std::mem::take(&mut self.is_woken) {
+            self.namespaces.iter_mut().for_each(Namespace::collect_trimmed);
+            self.apply_reloads();
+        }
+        for namespace in 0..self.namespaces.len() {
+            self.flush(namespace, now);
+        }
+        self.manager.feed_watchdog(now);
+        self.rest_connections(|connection| now - connection.last_input > QUIET_AFTER);
+
+        let is_lonely = self.connections.is_empty()
+            && self.accept_at.is_none()
+            && !self.namespaces.iter().any(Namespace::has_ghosts);
+        self.is_stopping |= is_lonely && self.lonely_from.is_some_and(|from| from <= now);
+        Ok(())
+    }
+
+    /// Has a namespace do all that is due, and sends what comes of it.
+    fn flush(&mut self, namespace: usize, now: Time) {
+        self.namespaces[namespace].flush(now);
+        while let Some((key, trouble)) = self.namespaces[namespace].broker.host.flush() {
             match trouble {
                 Trouble::Blocked => self.await_room(key),
                 Trouble::Broken(fault) => self.close(key, Some(&fault)),
             }
-            self.namespace.flush(now);
+            self.namespaces[namespace].flush(now);
         }
-        self.rest_connections(|connection| now - connection.last_input > QUIET_AFTER);
-
-        let is_lonely =
-            self.connections.is_empty() && self.accept_at.is_none() && !self.namespace.has_ghosts();
-        self.is_stopping |= is_lonely && self.lonely_from.is_some_and(|from| from <= now);
-        Ok(())
     }
 
     /// Returns when there may be something to do: at once, after yielding a little, or after sleep.
@@ -169,8 +211,9 @@ impl EventLoop {
         let handshake =
             self.strangers.front().map(|&(accepted_at, _)| accepted_at + HANDSHAKE_TIMEOUT);
         let first_client = self.lonely_from.filter(|&from| from > now());
-        [self.namespace.next_deadline(), self.accept_at, handshake, first_client]
+        [self.manager.next_deadline(), self.accept_at, handshake, first_client]
             .into_iter()
+            .chain(self.namespaces.iter().map(Namespace::next_deadline))
             .flatten()
             .min()
     }
@@ -188,7 +231,7 @@ impl EventLoop {
                 match event.token() {
                     LISTENER => self.accept_at = self.accept_at.or(Some(Time(0))),
                     STOP => self.is_stopping = true,
-                    TRIMMED => self.namespace.collect_trimmed(),
+                    WOKEN => self.is_woken = true,
                     Token(token) => {
                         let Some(connection) = self.connections.get_mut(token / 2) else {
                             continue;
@@ -208,49 +251,11 @@ impl EventLoop {
         }
     }
 
-    fn accept(&mut self, now: Time) {
-        for _ in 0..ACCEPTS_PER_TURN {
-            if self.accept_at.is_none_or(|due| due > now) {
-                return;
-            }
-            match self.listener.accept() {
-                Ok(Arrival::Client(socket)) => self.add(socket, now),
-                Ok(Arrival::Surplus(socket)) => {
-                    handshake::refuse(
-                        socket,
-                        0,
-                        &handshake::out_of_resources(rustix::io::Errno::MFILE.into()),
-                    );
-                }
-                Ok(Arrival::Nobody) => self.accept_at = None,
-                Err(_) => self.accept_at = Some(now + ACCEPT_PAUSE),
-            }
-        }
-    }
-
-    fn add(&mut self, socket: OwnedFd, now: Time) {
-        if self.connections.len() >= MAX_CLIENTS {
-            let error = error!(
-                Limit,
-                "the daemon has {MAX_CLIENTS} clients, which is its limit; close some"
-            );
-            return handshake::refuse(socket, 0, &error);
-        }
-        let key = self.connections.vacant_key();
-        match watch(&self.poll, &socket, Token(2 * key)) {
-            Ok(()) => {
-                self.connections.insert(Connection::new(socket, now));
-                self.strangers.push_back((now, key));
-            }
-            Err(cause) => handshake::refuse(socket, 0, &handshake::out_of_resources(cause)),
-        }
-    }
-
     /// Reads a connection, and enters it in the merge.
     fn take_in(&mut self, key: usize, now: Time) {
         let connection = &mut self.connections[key];
         if let Some(member) = connection.member.as_ref().filter(|_| connection.is_readable) {
-            self.namespace.broker.host.retry(member.client);
+            self.namespaces[member.namespace].broker.host.retry(member.client);
         }
         let stamp = match connection.fill() {
             Ok(has_input) => {
@@ -284,10 +289,9 @@ impl EventLoop {
 
     /// Returns the stamp of a frame that is due but has to wait for others.
     fn apply_requests(&mut self, key: usize, now: Time) -> Result<Option<Time>, Fault> {
-        let (connection, broker) = (&mut self.connections[key], &mut self.namespace.broker);
-        let Some(client) = connection.member.as_ref().map(|member| member.client) else {
-            return Ok(None);
-        };
+        let connection = &mut self.connections[key];
+        let Some(member) = &connection.member else { return Ok(None) };
+        let (client, broker) = (member.client, &mut self.namespaces[member.namespace].broker);
         let others_from = self.due.peek().map_or(now, |&Reverse((stamp, _))| stamp);
         while let Some(frame) = connection.inbox.due(now)? {
             if frame.stamp > others_from {
@@ -305,56 +309,6 @@ impl EventLoop {
             }
         }
         connection.fault.take().map_or(Ok(None), Err)
-    }
-
-    fn apply_hello(&mut self, key: usize) -> Result<Option<Time>, Fault> {
-        let connection = &mut self.connections[key];
-        let (id, applicant) = match connection.inbox.peek(MAX_HELLO_BYTES) {
-            Ok(None) => return Ok(None),
-            Ok(Some(frame)) => {
-                let examined = handshake::examine(&connection.socket, frame.body);
-                connection.inbox.consume(frame.body.len());
-                examined
-            }
-            Err(fault) => (0, Err(fault)),
-        };
-        let admitted = applicant.and_then(|applicant| {
-            if applicant.peer.rings && !connection.inbox.is_empty() {
-                return Err(error!(
-                    Protocol,
-                    "a client that asks for rings must wait for the welcome"
-                ));
-            }
-            connection.inbox.is_stamped = applicant.peer.rings;
-            self.namespace
-                .admit(key, &connection.socket, id, applicant)
-                .map_err(handshake::out_of_resources)
-        });
-        let member = connection.member.insert(
-            admitted.inspect_err(|fault| handshake::refuse(&connection.socket, id, fault))?,
-        );
-        if let Some(process) = &member.process {
-            watch(&self.poll, process, Token(2 * key + 1)).map_err(handshake::out_of_resources)?;
-        }
-        self.lonely_from = self.lonely_from.and(Some(Time(0)));
-        Ok(None)
-    }
-
-    fn drop_slow_strangers(&mut self, now: Time) {
-        while let Some(&(accepted_at, key)) = self.strangers.front() {
-            let is_stranger = |connection: &&Connection| {
-                connection.member.is_none() && connection.accepted_at == accepted_at
-            };
-            if let Some(connection) = self.connections.get(key).filter(is_stranger) {
-                if now < accepted_at + HANDSHAKE_TIMEOUT {
-                    return;
-                }
-                let fault = error!(Protocol, "no hello came within {HANDSHAKE_TIMEOUT:?}");
-                handshake::refuse(&connection.socket, 0, &fault);
-                self.close(key, None);
-            }
-            self.strangers.pop_front();
-        }
     }
 
     fn await_room(&mut self, key: usize) {
@@ -387,7 +341,7 @@ impl EventLoop {
             let _ = self.poll.registry().deregister(&mut SourceFd(&file.as_raw_fd()));
         }
         if let Some(member) = connection.member {
-            self.namespace.dismiss(member, fault);
+            self.namespaces[member.namespace].dismiss(member, fault);
         }
         let _ = rustix::net::shutdown(&connection.socket, rustix::net::Shutdown::Both);
     }

@@ -1,0 +1,85 @@
+//! The budget of a daemon that was given none.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Half of the tighter of the machine's memory and this process's cgroup limits.
+pub(super) fn default_budget() -> u64 {
+    let machine = rustix::system::sysinfo();
+    let ram = machine.totalram as u64 * u64::from(machine.mem_unit);
+    let [mounts, membership] = ["/proc/self/mountinfo", "/proc/self/cgroup"].map(read);
+    cgroup_limit(&mounts, &membership).map_or(ram, |limit| limit.min(ram)) / 2
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The least memory limit of any group that `membership` names, or of any group above one.
+pub(super) fn cgroup_limit(mounts: &str, membership: &str) -> Option<u64> {
+    let limit_under = |mount: Mount| {
+        let group = membership.lines().find_map(|line| mount.version.group(line))?;
+        // A container's mount begins at its own group, and may not know that group's name.
+        let below = Path::new(group).strip_prefix(&mount.root).unwrap_or(Path::new(""));
+        below.ancestors().filter_map(|group| mount.version.limit(&mount.point.join(group))).min()
+    };
+    mounts.lines().filter_map(Mount::parse).filter_map(limit_under).min()
+}
+
+fn names_memory(list: &str) -> bool {
+    list.split(',').any(|name| name == "memory")
+}
+
+#[derive(Clone, Copy)]
+enum Version {
+    One,
+    Two,
+}
+
+impl Version {
+    /// The group in a line of `/proc/self/cgroup`, if that line is for this version's memory.
+    fn group(self, line: &str) -> Option<&str> {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        match self {
+            Self::One => names_memory(controllers).then_some(group),
+            Self::Two => controllers.is_empty().then_some(group),
+        }
+    }
+
+    fn limit(self, group: &Path) -> Option<u64> {
+        let number = |file: &str| read(group.join(file)).trim().parse().ok();
+        // This one counts the groups above the mount too.
+        let inherited = || {
+            let stat = read(group.join("memory.stat"));
+            stat.lines()
+                .find_map(|line| line.strip_prefix("hierarchical_memory_limit ")?.parse().ok())
+        };
+        let limits = match self {
+            Self::One => [number("memory.limit_in_bytes"), inherited()],
+            Self::Two => [number("memory.max"), number("memory.high")],
+        };
+        limits.into_iter().flatten().min()
+    }
+}
+
+/// Where a hierarchy that can limit memory is mounted, and which of its groups is found there.
+struct Mount {
+    version: Version,
+    root: PathBuf,
+    point: PathBuf,
+}
+
+impl Mount {
+    /// Reads a line of `/proc/self/mountinfo`.
+    fn parse(line: &str) -> Option<Self> {
+        let (place, filesystem) = line.split_once(" - ")?;
+        let version = match filesystem.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup2", ..] => Version::Two,
+            ["cgroup", _, options] if names_memory(options) => Version::One,
+            _ => return None,
+        };
+        let unescape = |path: &str| path.replace("\\040", " ").replace("\\134", "\\").into();
+        let mut paths = place.split(' ').skip(3).map(unescape);
+        Some(Self { version, root: paths.next()?, point: paths.next()? })
+    }
+}

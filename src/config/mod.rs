@@ -1,0 +1,121 @@
+//! What can be chosen about a daemon, and where the choices come from.
+
+mod budget;
+mod document;
+mod file;
+mod members;
+mod sources;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
+use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
+
+pub(crate) use self::members::{Audience, Credentials, Members};
+pub(crate) use self::sources::Sources;
+use crate::broker::{Limits, max_queues};
+use crate::units::format_size;
+
+/// How to run a [`Daemon`](crate::Daemon).
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    pub(crate) socket: PathBuf,
+    /// What the namespaces with no size of their own split.
+    arena_size: Option<u64>,
+    pub(crate) log_format: LogFormat,
+    namespaces: BTreeMap<String, NamespaceConfig>,
+    /// It serves one program, and ends with that program's last process.
+    pub(crate) private: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+pub(crate) enum LogFormat {
+    /// Lines for people
+    #[default]
+    Text,
+    /// One JSON object on each line
+    Json,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct NamespaceConfig {
+    arena_size: Option<u64>,
+    pub members: Members,
+    pub limits: Limits,
+    pub queues: BTreeMap<String, Settings>,
+}
+
+/// A namespace with its budget worked out.
+pub(crate) struct Plan<'c> {
+    pub name: &'c str,
+    pub budget: u64,
+    pub config: &'c NamespaceConfig,
+}
+
+impl Config {
+    /// A daemon that listens at `socket`. `@name` is a name in the abstract namespace, with no file.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self {
+            socket: socket.into(),
+            arena_size: None,
+            log_format: LogFormat::default(),
+            namespaces: [(DEFAULT_NAMESPACE.into(), NamespaceConfig::default())].into(),
+            private: false,
+        }
+    }
+
+    /// Sets the memory budget in bytes. The default is half of what the machine or cgroup allows.
+    #[must_use]
+    pub fn arena_size(mut self, bytes: u64) -> Self {
+        self.arena_size = Some(bytes);
+        self
+    }
+
+    /// The namespaces to run, unless a daemon could not run with this config.
+    pub(crate) fn plans(&self) -> Result<Vec<Plan<'_>>, String> {
+        address::socket_address(&self.socket).map_err(|error| error.to_string())?;
+        let sharers = self.namespaces.values().filter(|config| config.arena_size.is_none()).count();
+        let shared = check_budget(self.arena_size.unwrap_or_else(budget::default_budget))?;
+        let share = shared / sharers.max(1) as u64;
+        if share < MIN_BUDGET_BYTES {
+            let [shared, least] = [shared, MIN_BUDGET_BYTES].map(format_size);
+            return Err(format!(
+                "{sharers} namespaces cannot split {shared}, as each needs {least}; raise arena_size"
+            ));
+        }
+        let mut plans = Vec::new();
+        for (name, config) in &self.namespaces {
+            let budget = config.arena_size.unwrap_or(share);
+            let (queues, most) = (config.queues.len() as u64, max_queues(budget));
+            if queues > most {
+                return Err(format!(
+                    "namespace {name:?} declares {queues} queues, and a budget of {} allows {most}; \
+                     declare fewer, or raise its arena_size",
+                    format_size(budget)
+                ));
+            }
+            plans.push(Plan { name, budget, config });
+        }
+        Ok(plans)
+    }
+
+    /// Who needs to be able to open the socket.
+    pub(crate) fn audience(&self) -> Audience {
+        Audience::of(self.namespaces.values().map(|config| &config.members))
+    }
+}
+
+fn check_budget(budget: u64) -> Result<u64, String> {
+    if !(MIN_BUDGET_BYTES..=MAX_BUDGET_BYTES).contains(&budget) {
+        let [least, most] = [MIN_BUDGET_BYTES, MAX_BUDGET_BYTES].map(format_size);
+        return Err(format!(
+            "the arena size cannot be {budget} bytes; choose from {least} to {most}"
+        ));
+    }
+    Ok(budget)
+}

@@ -1,0 +1,88 @@
+//! Flags beat the environment, which beats the file, which beats the defaults.
+
+use std::env;
+use std::path::PathBuf;
+
+use brokerd_protocol::{DEFAULT_NAMESPACE, address};
+use clap::ValueEnum;
+
+use super::{Config, LogFormat, check_budget, file, text};
+use crate::units::parse_size;
+
+/// The config file, and what overrides it.
+#[derive(Clone, clap::Args)]
+pub(crate) struct Sources {
+    /// The TOML file to read, now and on SIGHUP [default: $BROKERD_CONFIG, else none]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Where to listen [default: $BROKERD_SOCKET, else the config's, else
+    /// $XDG_RUNTIME_DIR/brokerd/brokerd.sock, else /run/brokerd/brokerd.sock]
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+
+    /// The most memory to use, such as 4GiB [default: $BROKERD_ARENA_SIZE, else the config's, else
+    /// half of what the machine or cgroup allows]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    arena_size: Option<u64>,
+
+    /// How to write the log [default: $BROKERD_LOG_FORMAT, else the config's, else text]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    pub log_format: Option<LogFormat>,
+
+    /// Read no config file, and exit with the last client
+    #[arg(long, hide = true, conflicts_with = "config")]
+    pub private: bool,
+}
+
+/// Sets `choice` from a variable, unless a flag has set it. An empty variable counts as unset.
+fn fall_back<T>(
+    choice: &mut Option<T>,
+    variable: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<(), String> {
+    if let Some(value) = env::var_os(variable).filter(|value| choice.is_none() && !value.is_empty())
+    {
+        let parsed = parse(&value.to_string_lossy());
+        *choice = Some(parsed.map_err(|cause| format!("{variable}: {cause}"))?);
+    }
+    Ok(())
+}
+
+impl Sources {
+    /// Fills in from the environment what the flags have left open.
+    pub fn add_environment(&mut self) -> Result<(), String> {
+        self.socket = self.socket.take().or_else(address::from_environment);
+        if !self.private {
+            let named = env::var_os("BROKERD_CONFIG").filter(|path| !path.is_empty());
+            self.config = self.config.take().or(named.map(PathBuf::from));
+        }
+        fall_back(&mut self.log_format, "BROKERD_LOG_FORMAT", |text| {
+            LogFormat::from_str(text.trim(), true)
+                .map_err(|_| format!("{text:?} is not a log format; choose text or json"))
+        })?;
+        fall_back(&mut self.arena_size, "BROKERD_ARENA_SIZE", parse_size)
+    }
+
+    /// Reads the file afresh, and returns a config that a daemon can run with.
+    pub fn load(&self) -> Result<Config, String> {
+        let socket = address::user_socket().unwrap_or_else(|| address::SYSTEM_SOCKET.into());
+        let mut config = Config { private: self.private, ..Config::new(socket) };
+        if let Some(path) = &self.config {
+            file::apply(path, &text::read(path)?, &mut config)?;
+        }
+        config.socket = self.socket.clone().unwrap_or(config.socket);
+        config.log_format = self.log_format.unwrap_or(config.log_format);
+        if let Some(size) = self.arena_size {
+            config.arena_size = Some(check_budget(size)?);
+            let is_alone = config.namespaces.len() == 1;
+            for (name, namespace) in &mut config.namespaces {
+                if is_alone || name == DEFAULT_NAMESPACE {
+                    namespace.arena_size = namespace.arena_size.and(Some(size));
+                }
+            }
+        }
+        config.plans()?;
+        Ok(config)
+    }
+}

@@ -1,0 +1,134 @@
+//! A connection's way from the listener to a namespace.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_CLIENTS, MAX_HELLO_BYTES};
+use brokerd_protocol::{ErrorKind, error};
+use mio::Token;
+
+use super::{EventLoop, Fault, watch};
+use crate::broker::Time;
+use crate::server::connection::Connection;
+use crate::server::listener::Arrival;
+use crate::server::{handshake, now, screening, sys};
+
+const ACCEPTS_PER_TURN: usize = 64;
+
+/// How long to leave the listener alone after it has failed, instead of spinning on it.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The least time between two refusals in the log, so that nobody can flood it.
+const REFUSAL_INTERVAL: Duration = Duration::from_secs(1);
+
+impl EventLoop {
+    pub(super) fn accept(&mut self, now: Time) {
+        for _ in 0..ACCEPTS_PER_TURN {
+            if self.accept_at.is_none_or(|due| due > now) {
+                return;
+            }
+            match self.listener.accept() {
+                Ok(Arrival::Client(socket)) => self.add(socket, now),
+                Ok(Arrival::Surplus(socket)) => {
+                    handshake::refuse(
+                        socket,
+                        0,
+                        &handshake::out_of_resources(rustix::io::Errno::MFILE.into()),
+                    );
+                }
+                Ok(Arrival::Nobody) => self.accept_at = None,
+                Err(_) => self.accept_at = Some(now + ACCEPT_PAUSE),
+            }
+        }
+    }
+
+    /// Those whom no namespace admits are turned away here, so that they take up no place.
+    fn add(&mut self, socket: OwnedFd, now: Time) {
+        let credentials = match sys::peer_credentials(socket.as_fd()) {
+            Ok(credentials) => credentials,
+            Err(cause) => return handshake::refuse(socket, 0, &handshake::out_of_resources(cause)),
+        };
+        let key = self.connections.vacant_key();
+        let watched = screening::check_known(&credentials, &self.namespaces).and_then(|()| {
+            if self.connections.len() >= MAX_CLIENTS {
+                return Err(error!(
+                    Limit,
+                    "the daemon has {MAX_CLIENTS} clients, which is its limit; close some"
+                ));
+            }
+            watch(&self.poll, &socket, Token(2 * key)).map_err(handshake::out_of_resources)
+        });
+        match watched {
+            Ok(()) => {
+                self.connections.insert(Connection::new(socket, credentials, now));
+                self.strangers.push_back((now, key));
+            }
+            Err(fault) => {
+                self.log_refusal(credentials.uid, &fault);
+                handshake::refuse(socket, 0, &fault);
+            }
+        }
+    }
+
+    pub(super) fn apply_hello(&mut self, key: usize) -> Result<Option<Time>, Fault> {
+        let connection = &mut self.connections[key];
+        let (id, applicant) = match connection.inbox.peek(MAX_HELLO_BYTES) {
+            Ok(None) => return Ok(None),
+            Ok(Some(frame)) => {
+                let examined =
+                    screening::examine(frame.body, &connection.credentials, &self.namespaces);
+                connection.inbox.consume(frame.body.len());
+                examined
+            }
+            Err(fault) => (0, Err(fault)),
+        };
+        let admitted = applicant.and_then(|applicant| {
+            if applicant.peer.rings && !connection.inbox.is_empty() {
+                return Err(error!(
+                    Protocol,
+                    "a client that asks for rings must wait for the welcome"
+                ));
+            }
+            connection.inbox.is_stamped = applicant.peer.rings;
+            self.namespaces[applicant.namespace].admit(key, &connection.socket, id, applicant)
+        });
+        let member = match admitted {
+            Ok(member) => connection.member.insert(member),
+            Err(fault) => {
+                handshake::refuse(&connection.socket, id, &fault);
+                self.log_refusal(self.connections[key].credentials.uid, &fault);
+                return Err(fault);
+            }
+        };
+        if let Some(process) = &member.process {
+            watch(&self.poll, process, Token(2 * key + 1)).map_err(handshake::out_of_resources)?;
+        }
+        self.lonely_from = self.lonely_from.and(Some(Time(0)));
+        Ok(None)
+    }
+
+    pub(super) fn drop_slow_strangers(&mut self, now: Time) {
+        while let Some(&(accepted_at, key)) = self.strangers.front() {
+            let is_stranger = |connection: &&Connection| {
+                connection.member.is_none() && connection.accepted_at == accepted_at
+            };
+            if let Some(connection) = self.connections.get(key).filter(is_stranger) {
+                if now < accepted_at + HANDSHAKE_TIMEOUT {
+                    return;
+                }
+                let fault = error!(Protocol, "no hello came within {HANDSHAKE_TIMEOUT:?}");
+                handshake::refuse(&connection.socket, 0, &fault);
+                self.close(key, None);
+            }
+            self.strangers.pop_front();
+        }
+    }
+
+    fn log_refusal(&mut self, uid: u32, fault: &Fault) {
+        if matches!(fault.kind(), ErrorKind::Denied | ErrorKind::Limit) && self.quiet_until <= now()
+        {
+            self.quiet_until = now() + REFUSAL_INTERVAL;
+            tracing::warn!("refusing a connection of user {uid}: {fault}");
+        }
+    }
+}

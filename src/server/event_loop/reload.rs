@@ -1,0 +1,111 @@
+//! Changing the config of a daemon that runs.
+
+use std::sync::{Arc, mpsc};
+
+use brokerd_protocol::error;
+
+use super::EventLoop;
+use crate::broker::Access;
+use crate::config::{Config, Members, Plan};
+use crate::server::connection::Connection;
+use crate::server::namespace::Namespace;
+use crate::units::format_size;
+
+/// A new config, or why there is none.
+pub(super) type Reload = Result<Config, String>;
+
+impl EventLoop {
+    /// A function by which another thread hands the loop a config that it has read.
+    pub fn reloader(&mut self) -> impl Fn(Reload) + Send + use<> {
+        let ((sender, reloads), waker) = (mpsc::channel(), Arc::clone(&self.waker));
+        self.reloads = Some(reloads);
+        move |reload| {
+            let _ = sender.send(reload);
+            let _ = waker.wake();
+        }
+    }
+
+    pub(super) fn apply_reloads(&mut self) {
+        while let Some(reload) = self.reloads.as_ref().and_then(|reloads| reloads.try_recv().ok()) {
+            self.manager.reloading();
+            match reload.and_then(|config| self.reconfigure(&config)) {
+                Ok(()) => {
+                    tracing::info!("reloaded the config");
+                    self.manager.ready("running");
+                }
+                Err(cause) => {
+                    tracing::error!("keeping the old config: {cause}");
+                    self.manager.ready("running with the old config, as a reload failed");
+                }
+            }
+        }
+    }
+
+    fn reconfigure(&mut self, config: &Config) -> Result<(), String> {
+        let plans = config.plans()?;
+        self.add_namespaces(&plans)?;
+        if config.socket != self.config.socket {
+            let path = &self.listener.path;
+            tracing::warn!("socket cannot change without a restart, and stays {path:?}");
+        }
+        if config.log_format != self.config.log_format {
+            tracing::warn!("log_format cannot change without a restart");
+        }
+        for namespace in &mut self.namespaces {
+            let (name, budget) = (&namespace.name, namespace.broker.budget());
+            let Some(plan) = plans.iter().find(|plan| plan.name == name) else {
+                tracing::warn!(
+                    "namespace {name:?} cannot go without a restart; it keeps its messages, and \
+                     admits only root and the daemon's user"
+                );
+                namespace.members = Members::default();
+                continue;
+            };
+            if plan.budget != budget {
+                let [has, wanted] = [budget, plan.budget].map(format_size);
+                tracing::warn!(
+                    "arena_size cannot change without a restart, so namespace {name:?} keeps {has} \
+                     instead of {wanted}"
+                );
+            }
+            namespace.configure(plan.config);
+        }
+        self.listener.open_to(config.audience());
+        self.expel_outsiders();
+        Ok(())
+    }
+
+    /// Creates those that are new: all of them, or none.
+    fn add_namespaces(&mut self, plans: &[Plan<'_>]) -> Result<(), String> {
+        let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name != plan.name);
+        let create = |plan: &Plan<'_>| {
+            Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
+                .map_err(|cause| format!("cannot create namespace {:?}: {cause}", plan.name))
+        };
+        let added: Vec<_> = plans.iter().filter(is_new).map(create).collect::<Result<_, _>>()?;
+        self.namespaces.extend(added);
+        Ok(())
+    }
+
+    /// Drops the clients that came in with more access than they would be given now.
+    fn expel_outsiders(&mut self) {
+        let is_outsider = |connection: &Connection| {
+            connection.member.as_ref().is_some_and(|member| {
+                let members = &self.namespaces[member.namespace].members;
+                let access = members.access_of(&connection.credentials);
+                access != Some(Access::Member) && access != Some(member.access)
+            })
+        };
+        let fault = error!(Denied, "the daemon's config no longer gives this user that access");
+        for (key, connection) in self.connections.iter_mut() {
+            if is_outsider(connection) {
+                // The next turn closes it, once the puts that have returned are applied.
+                connection.fault = Some(fault.clone());
+                connection.is_readable = true;
+                if !std::mem::replace(&mut connection.is_active, true) {
+                    self.active.push(key);
+                }
+            }
+        }
+    }
+}

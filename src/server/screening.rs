@@ -1,0 +1,82 @@
+//! Who may come in, and to which namespace.
+
+use brokerd_protocol::limits::MAX_NAME_BYTES;
+use brokerd_protocol::shared::RING_VERSION;
+use brokerd_protocol::{DEFAULT_NAMESPACE, Error, Request, VERSION, error};
+
+use super::handshake::Applicant;
+use super::namespace::Namespace;
+use crate::broker::{Access, Peer};
+use crate::config::Credentials;
+
+/// How many namespaces a refusal names, which has to fit in a first frame.
+const NAMED_NAMESPACES: usize = 5;
+
+/// Refuses someone whom no namespace admits, in words that tell nothing about the daemon.
+pub(super) fn check_known(who: &Credentials, namespaces: &[Namespace]) -> Result<(), Error> {
+    if namespaces.iter().all(|namespace| namespace.members.access_of(who).is_none()) {
+        return Err(error!(
+            Denied,
+            "this daemon does not admit user {}; have it listed in the daemon's config, or start \
+             your own daemon",
+            who.uid
+        ));
+    }
+    Ok(())
+}
+
+/// Reads a `hello`. Returns its id too, under which it must be answered either way.
+pub(super) fn examine(
+    frame: &[u8],
+    who: &Credentials,
+    namespaces: &[Namespace],
+) -> (u64, Result<Applicant, Error>) {
+    let (id, request) = Request::decode(frame);
+    let examine = || {
+        let Request::Hello(hello) = request? else {
+            return Err(error!(Protocol, "the first frame must be a hello"));
+        };
+        if hello.version == 0 {
+            return Err(error!(
+                Protocol,
+                "there is no protocol version 0; this daemon speaks 1 to {VERSION}"
+            ));
+        }
+        if hello.name.len() > MAX_NAME_BYTES {
+            return Err(error!(
+                Invalid,
+                "the client's name has {} bytes; shorten it to {MAX_NAME_BYTES}",
+                hello.name.len()
+            ));
+        }
+        let (namespace, access) =
+            find_namespace(hello.namespace.unwrap_or(DEFAULT_NAMESPACE), who, namespaces)?;
+        let rings = hello.map && hello.ring_version == RING_VERSION;
+        let peer =
+            Peer { name: hello.name.into(), pid: who.pid, uid: who.uid, mapped: hello.map, rings };
+        Ok(Applicant { peer, version: hello.version.min(VERSION), namespace, access })
+    };
+    (id, examine())
+}
+
+/// Only an operator can tell a namespace that does not exist from one that does not admit them.
+fn find_namespace(
+    name: &str,
+    who: &Credentials,
+    namespaces: &[Namespace],
+) -> Result<(usize, Access), Error> {
+    let index = namespaces.iter().position(|namespace| namespace.name == name);
+    if let Some(found) = index.and_then(|at| Some((at, namespaces[at].members.access_of(who)?))) {
+        return Ok(found);
+    }
+    let name: String = name.chars().take(MAX_NAME_BYTES).collect();
+    let advice = "choose one with --namespace or BROKERD_NAMESPACE";
+    if !who.is_operator() {
+        return Err(error!(Denied, "no namespace {name:?} admits user {}; {advice}", who.uid));
+    }
+    let named = namespaces.iter().take(NAMED_NAMESPACES);
+    let names: Vec<String> = named.map(|namespace| format!("{:?}", namespace.name)).collect();
+    let more = if namespaces.len() > NAMED_NAMESPACES { " and more" } else { "" };
+    let names = names.join(", ");
+    Err(error!(NotFound, "there is no namespace {name:?}; this daemon has {names}{more}; {advice}"))
+}
