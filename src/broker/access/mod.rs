@@ -57,20 +57,27 @@ fn is_for_readers(request: &Request<'_>) -> bool {
 }
 
 impl<H: Host> Broker<H> {
-    #[inline]
     pub(super) fn check_access(&self, client: ClientId, request: &Request<'_>) -> Result<()> {
+        match self.state.clients[client].access {
+            Access::Reader if is_for_readers(request) => Ok(()),
+            Access::PinOnly if matches!(request, Request::Pin { .. }) => Ok(()),
+            _ => self.check_member(client),
+        }
+    }
+
+    pub(super) fn check_member(&self, client: ClientId) -> Result<()> {
         let client = &self.state.clients[client];
         match client.access {
-            Access::Reader if !is_for_readers(request) => Err(error!(
+            Access::Member => Ok(()),
+            Access::Reader => Err(error!(
                 Denied,
                 "user {} is a reader in this namespace, and may only consume; list it under \
                  `users` in the daemon's config",
                 client.peer.uid
             )),
-            Access::PinOnly if !matches!(request, Request::Pin { .. }) => {
+            Access::PinOnly => {
                 Err(error!(Limit, "this connection is over max_connections, and may only pin"))
             }
-            _ => Ok(()),
         }
     }
 

@@ -36,7 +36,11 @@ impl<H: Host> Broker<H> {
     ) -> Result<()> {
         let id = match Held::from_handle(queue) {
             Some(Held::Queue(id)) if self.redeem_credit(id, caller, ticket, post) => id,
-            _ => return self.put(caller, queue, post, timeout),
+            _ => {
+                // Only members are given credit, but anyone can make up a ticket.
+                self.check_member(caller.client)?;
+                return self.put(caller, queue, post, timeout);
+            }
         };
         let letter = self.check_post(caller.client, post)?;
         self.accept(id, letter);
