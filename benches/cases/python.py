@@ -1,8 +1,9 @@
 """Streams, round trips and the first message between two Python processes."""
 
+import os
+import stat
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 from harness.model import (
@@ -19,7 +20,6 @@ from harness.model import (
     bandwidth,
 )
 from harness.processes import Figures
-from harness.tools import MissingError
 from harness.trial import Trial
 
 from .rust import BLOCKING, POLLING, depth
@@ -37,7 +37,6 @@ MODULES = {
 FOR_BYTES = ["brokerd", STANDARD, "faster-fifo", "pyzmq", BLOCKING, POLLING]
 FOR_ARRAYS = ["brokerd", STANDARD, "faster-fifo", "pyzmq", "torch", BLOCKING]
 
-SYSTEM_SOCKET = Path("/run/brokerd/brokerd.sock")
 FIRST_MESSAGE = Metric("first_message", "first message, ms", 1e3)
 
 
@@ -93,8 +92,9 @@ def loans(mebibytes: int) -> Case:
 
 def first_message(name: str, trial: Trial) -> Figures:
     prepare(name, trial)
-    if name == "brokerd" and SYSTEM_SOCKET.exists():
-        raise MissingError(f"Python would join the daemon at {SYSTEM_SOCKET} and not start its own")
+    # A dead socket in the user's place keeps Python from trying the machine's daemon.
+    (trial.directory / "brokerd").mkdir()
+    os.mknod(trial.directory / "brokerd" / "brokerd.sock", stat.S_IFSOCK | 0o600)
     del trial.environment["BROKERD_SOCKET"]
     times: list[float] = []
     while sum(times) < trial.seconds:

@@ -21,7 +21,8 @@ def workers(
 ) -> Callable[..., Popen[bytes]]:
     """Gives a function that starts a worker, given its `role`."""
     job = {"address": str(address), "transport": transport, "size": size, "depth": depth(size)}
-    return partial(trial.start_rust, **job, count=0)
+    crate = "broker" if transport.startswith("brokerd") else "peers"
+    return partial(trial.start_rust, crate, **job, count=0)
 
 
 def pair(roles: tuple[str, str], transport: str, size: int = 64) -> Contender:

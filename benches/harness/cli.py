@@ -53,7 +53,7 @@ def main(cases: Sequence[Case]) -> int:
     # Building ends before any trial begins, so that no trial counts or ends a compiler's process.
     _ = tools.brokerd
     for language in {case.language for case, _ in plan}:
-        _ = tools.worker if language == "rust" else tools.python
+        _ = tools.rust_workers if language == "rust" else tools.python
     processes.prepare()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -25,11 +25,12 @@ class Tools:
     @cached_property
     def brokerd(self) -> Path:
         chosen = os.environ.get("BENCH_BROKERD")
-        return Path(chosen).resolve() if chosen else self._cargo(ROOT, "brokerd")
+        return Path(chosen).resolve() if chosen else self._cargo(ROOT, "--bin", "brokerd") / "brokerd"
 
     @cached_property
-    def worker(self) -> Path:
-        return self._cargo(BENCHES, "worker")
+    def rust_workers(self) -> Path:
+        """The directory of their programs."""
+        return self._cargo(BENCHES)
 
     @cached_property
     def nats_server(self) -> Path:
@@ -70,18 +71,18 @@ class Tools:
         if not self._modules[module]:
             raise MissingError(f"`{module}` is not installed; set BENCH_PYTHON to one that has it")
 
-    def _cargo(self, workspace: Path, binary: str) -> Path:
+    def _cargo(self, workspace: Path, *options: str) -> Path:
         manifest = ("--manifest-path", workspace / "Cargo.toml")
         if self._build:
-            _run("cargo", "build", "--release", "--bin", binary, *manifest)
+            _run("cargo", "build", "--release", *options, *manifest)
         metadata = _output("cargo", "metadata", "--no-deps", "--format-version=1", *manifest)
-        return _built(Path(json.loads(metadata)["target_directory"], "release", binary))
+        return _built(Path(json.loads(metadata)["target_directory"], "release"))
 
 
-def _built(program: Path) -> Path:
-    if not program.exists():
-        sys.exit(f"{program} has not been built; run once without --no-build")
-    return program
+def _built(path: Path) -> Path:
+    if not path.exists():
+        sys.exit(f"{path} has not been built; run once without --no-build")
+    return path
 
 
 def _run(*command: str | Path, **environment: str) -> None:

@@ -86,9 +86,9 @@ class Trial:
         self._wait_until(lambda: ports.exists() and ports.stat().st_size > 0)
         return str(json.loads(ports.read_text())["nats"][0])
 
-    def start_rust(self, **job: object) -> subprocess.Popen[bytes]:
-        """Starts the Rust worker; `Job` in src/main.rs lists the keywords."""
-        return self.start(self.tools.worker, self._job(job))
+    def start_rust(self, crate: str, **job: object) -> subprocess.Popen[bytes]:
+        """Starts `crates/<crate>`; `Job` in `crates/common` lists the keywords."""
+        return self.start(self.tools.rust_workers / f"bench-{crate}", self._job(job))
 
     def start_python(self, module: str, **job: object) -> subprocess.Popen[bytes]:
         """Starts `workers/<module>.py`, which finds the keywords in `timing.job()`."""

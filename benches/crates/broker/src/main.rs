@@ -1,28 +1,37 @@
-//! brokerd as a transport, and the roles that measure its daemon.
+//! A process of a benchmark that uses brokerd: as a transport, or to measure its daemon.
 
 use std::thread;
 use std::time::Duration;
 
+use bench_common::{Job, Kind, Result, Role, Transport, payload, play, report, rest};
 use brokerd_client::{Client, ErrorKind, Queue, Settings};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
-use crate::timing::report;
-use crate::{Job, Kind, Result, Role, Transport, payload, rest};
-
 const TOPIC: &str = "frames";
+
+fn main() -> Result {
+    let job = Job::from_arguments()?;
+    match job.role {
+        Role::Publish => publish(&job),
+        Role::Subscribe => subscribe(&job),
+        Role::Idle => idle(&job),
+        Role::Probe => probe(&job),
+        _ => play(&job, &Broker::open(&job)?),
+    }
+}
 
 fn connect(job: &Job) -> Result<Client> {
     Ok(Client::connect(&job.address)?)
 }
 
-pub struct Broker<'a> {
+struct Broker<'a> {
     job: &'a Job,
     client: Client,
 }
 
 impl<'a> Broker<'a> {
-    pub fn open(job: &'a Job) -> Result<Self> {
+    fn open(job: &'a Job) -> Result<Self> {
         Ok(Self { job, client: connect(job)? })
     }
 
@@ -69,7 +78,7 @@ impl Transport for Broker<'_> {
 }
 
 /// Publishes one queue's worth of frames.
-pub fn publish(job: &Job) -> Result {
+fn publish(job: &Job) -> Result {
     let topic = connect(job)?.topic(TOPIC)?;
     for sequence in 0..job.depth {
         let mut loan = topic.loan(job.size)?;
@@ -80,7 +89,7 @@ pub fn publish(job: &Job) -> Result {
 }
 
 /// Reports once it has subscribed, and again once it has read, and still holds, every frame.
-pub fn subscribe(job: &Job) -> Result {
+fn subscribe(job: &Job) -> Result {
     let frames = connect(job)?.topic(TOPIC)?.subscribe(&Settings::new().max_items(job.depth))?;
     report(json!({}));
     let mut held = Vec::new();
@@ -94,7 +103,7 @@ pub fn subscribe(job: &Job) -> Result {
 }
 
 /// Connects clients that each open a queue and then do nothing.
-pub fn idle(job: &Job) -> Result {
+fn idle(job: &Job) -> Result {
     let _queues = (0..job.count)
         .map(|index| Ok(connect(job)?.queue(&format!("idle-{index}"))?))
         .collect::<Result<Vec<_>>>()?;
@@ -103,7 +112,7 @@ pub fn idle(job: &Job) -> Result {
 }
 
 /// Reports that it is trying, and then when on the monotonic clock the daemon first answered.
-pub fn probe(job: &Job) -> Result {
+fn probe(job: &Job) -> Result {
     report(json!({}));
     // The client's own retries are too far apart to time a start.
     let client = loop {

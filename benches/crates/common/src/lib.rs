@@ -1,9 +1,6 @@
-//! One process of a benchmark. The harness starts it with a [`Job`] as JSON, and ends it.
+//! What the Rust processes of the benchmarks share. The harness gives each a [`Job`], and ends it.
 
-mod broker;
-mod iceoryx;
-mod jetstream;
-mod payload;
+pub mod payload;
 mod roles;
 mod timing;
 
@@ -12,28 +9,39 @@ use std::{env, thread};
 
 use serde::Deserialize;
 
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+pub use roles::play;
+pub use timing::report;
+
+pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 #[derive(Deserialize)]
-struct Job {
-    role: Role,
-    transport: Kind,
+pub struct Job {
+    pub role: Role,
+    pub transport: Kind,
     /// The trial's own socket, server or prefix for shared memory.
-    address: String,
+    pub address: String,
     /// The trial's scratch directory.
-    directory: PathBuf,
+    pub directory: PathBuf,
     /// Bytes in a message.
-    size: usize,
+    pub size: usize,
     /// Messages that may wait in a queue.
-    depth: u64,
+    pub depth: u64,
     /// How many idle clients, or messages of backlog, there are.
-    count: u64,
-    seconds: f64,
+    pub count: u64,
+    pub seconds: f64,
+}
+
+impl Job {
+    pub fn from_arguments() -> Result<Self> {
+        let json =
+            env::args().nth(1).ok_or("this is a part of the benchmarks; start benches/run")?;
+        Ok(serde_json::from_str(&json)?)
+    }
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum Role {
+pub enum Role {
     Produce,
     Consume,
     Ping,
@@ -47,7 +55,7 @@ enum Role {
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "kebab-case")]
-enum Kind {
+pub enum Kind {
     BrokerdPut,
     BrokerdLoan,
     BrokerdAck,
@@ -57,7 +65,7 @@ enum Kind {
 }
 
 /// A way to move numbered messages over named, one-way channels.
-trait Transport {
+pub trait Transport {
     /// Gives a function that writes and sends one message, and waits while the channel is full.
     fn sender(&self, channel: &str) -> Result<impl FnMut(u64) -> Result>;
 
@@ -65,24 +73,8 @@ trait Transport {
     fn receiver(&self, channel: &str) -> Result<impl FnMut(u64) -> Result>;
 }
 
-fn main() -> Result {
-    let job = env::args().nth(1).ok_or("this is a part of the benchmarks; start benches/run")?;
-    let job: Job = serde_json::from_str(&job)?;
-    match (job.role, job.transport) {
-        (Role::Publish, _) => broker::publish(&job),
-        (Role::Subscribe, _) => broker::subscribe(&job),
-        (Role::Idle, _) => broker::idle(&job),
-        (Role::Probe, _) => broker::probe(&job),
-        (_, Kind::Iceoryx2Blocking | Kind::Iceoryx2Polling) => {
-            roles::play(&job, &iceoryx::Iceoryx::open(&job)?)
-        }
-        (_, Kind::Jetstream) => roles::play(&job, &jetstream::JetStream::open(&job)?),
-        _ => roles::play(&job, &broker::Broker::open(&job)?),
-    }
-}
-
 /// Keeps everything as it is, for the harness to measure.
-fn rest() -> ! {
+pub fn rest() -> ! {
     loop {
         thread::park();
     }

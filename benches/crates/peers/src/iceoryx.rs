@@ -8,7 +8,7 @@ use std::{hint, thread};
 use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::{event, publish_subscribe};
 
-use crate::{Job, Kind, Result, Transport, payload};
+use bench_common::{Job, Kind, Result, Transport, payload};
 
 type Samples = publish_subscribe::PortFactory<ipc::Service, [u8], ()>;
 

@@ -9,7 +9,7 @@ use async_nats::{Client, Subject};
 use futures_util::StreamExt;
 use tokio::runtime::{self, Runtime};
 
-use crate::{Job, Result, Transport, payload};
+use bench_common::{Job, Result, Transport, payload};
 
 /// Messages in one pull, and between two reports of the consumer's progress.
 const BATCH: u64 = 1024;

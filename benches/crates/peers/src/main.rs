@@ -1,0 +1,14 @@
+//! A process of a benchmark that uses one of brokerd's peers.
+
+mod iceoryx;
+mod jetstream;
+
+use bench_common::{Job, Kind, Result, play};
+
+fn main() -> Result {
+    let job = Job::from_arguments()?;
+    match job.transport {
+        Kind::Jetstream => play(&job, &jetstream::JetStream::open(&job)?),
+        _ => play(&job, &iceoryx::Iceoryx::open(&job)?),
+    }
+}
