@@ -24,8 +24,9 @@ class Tools:
 
     @cached_property
     def brokerd(self) -> Path:
-        chosen = os.environ.get("BENCH_BROKERD")
-        return Path(chosen).resolve() if chosen else self._cargo(ROOT, "--bin", "brokerd") / "brokerd"
+        if chosen := os.environ.get("BENCH_BROKERD"):
+            return Path(chosen).resolve()
+        return self._cargo(ROOT, "--bin", "brokerd") / "brokerd"
 
     @cached_property
     def rust_workers(self) -> Path:
