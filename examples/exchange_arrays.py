@@ -11,4 +11,4 @@ matrices, sums = brokerd.Queue(name="matrices"), brokerd.Queue(name="sums")
 matrices.put(b"ones")
 matrices.put(np.ones((3, 1000), dtype=np.float32))
 
-print(sums.get().decode(), repr(sums.get()))
+print(sums.get().decode(), sums.get(), repr(sums.get()))

@@ -1,4 +1,4 @@
-//! Answers `exchange_arrays.py`: takes a label and a matrix, and returns the sum of each row.
+//! Answers `exchange_arrays.py`: takes a label and a matrix, and returns its shape and row sums.
 
 use brokerd_client::{Array, Client, Result};
 
@@ -14,5 +14,6 @@ fn main() -> Result<()> {
     let totals: Vec<f32> = values.chunks(columns).map(|row| row.iter().sum()).collect();
 
     sums.put([b"sums of ", &*label].concat())?;
+    sums.put_value(matrix.shape())?;
     sums.put(Array::new(&[rows], &totals)?)
 }

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with SIGINT ignored, which the tests' programs would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "arena(size): the budget of the test's daemon")
     config.addinivalue_line("markers", "install: builds and installs the package, which is slow")
 

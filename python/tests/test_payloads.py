@@ -216,4 +216,5 @@ def test_the_example_exchanges_arrays_with_rust(programs):
     python = programs.start((ROOT / "examples/exchange_arrays.py").read_text())
     command = ["cargo", "run", "--quiet", "--example", "exchange_arrays"]
     subprocess.run(command, cwd=ROOT, check=True, timeout=9 * DEADLINE)
-    assert programs.output_of(python) == "sums of ones array([1000., 1000., 1000.], dtype=float32)"
+    expected = "sums of ones [3, 1000] array([1000., 1000., 1000.], dtype=float32)"
+    assert programs.output_of(python) == expected
