@@ -93,11 +93,12 @@ impl<H: Host> Broker<H> {
         self.take_back_stocks(id, |_| true);
         self.fail_claims_of(id);
         self.lose_producers_of(id);
+        self.lose_workers_of(id);
 
         let client = &self.state.clients[id];
         let (mapped, is_pin) = (client.peer.mapped, client.is_pin);
         if !is_pin {
-            self.release_all(id, |held| matches!(held, Held::Queue(_)));
+            self.release_all(id, |held| !matches!(held, Held::Object(_)));
         }
         let lingers = mapped && (is_pin || !self.state.clients[id].holds.is_empty());
         if !lingers {

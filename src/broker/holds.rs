@@ -1,4 +1,4 @@
-//! Who keeps what alive. An object or a queue lives while a client, a message or a name holds it.
+//! Who keeps what alive. An object, a queue or a reference lives while anything holds it.
 
 use std::collections::hash_map::Entry;
 
@@ -6,7 +6,7 @@ use brokerd_protocol::{Error, Event, Handle, error};
 use serde::{Deserialize, Serialize};
 
 use super::client::Caller;
-use super::table::{ClientId, Key, ObjectId, QueueId};
+use super::table::{ClientId, Key, ObjectId, QueueId, RefId};
 use super::{Broker, Host, Result, Time};
 
 /// What a handle stands for.
@@ -14,12 +14,14 @@ use super::{Broker, Host, Result, Time};
 pub(super) enum Held {
     Object(ObjectId),
     Queue(QueueId),
+    Ref(RefId),
 }
 
-/// The low bits of a handle. Neither is 0, so no handle is.
+/// The low bits of a handle. None is 0, so no handle is.
 const KIND_BITS: u32 = 2;
 const OBJECT: u64 = 1;
 const QUEUE: u64 = 2;
+const REF: u64 = 3;
 
 impl Held {
     pub fn from_handle(handle: Handle) -> Option<Self> {
@@ -27,6 +29,7 @@ impl Held {
         match handle.0 % (1 << KIND_BITS) {
             OBJECT => Some(Self::Object(ObjectId::from_bits(bits))),
             QUEUE => Some(Self::Queue(QueueId::from_bits(bits))),
+            REF => Some(Self::Ref(RefId::from_bits(bits))),
             _ => None,
         }
     }
@@ -35,6 +38,7 @@ impl Held {
         match self {
             Self::Object(id) => Handle(id.bits() << KIND_BITS | OBJECT),
             Self::Queue(id) => Handle(id.bits() << KIND_BITS | QUEUE),
+            Self::Ref(id) => Handle(id.bits() << KIND_BITS | REF),
         }
     }
 }
@@ -59,6 +63,7 @@ impl<H: Host> Broker<H> {
         match held {
             Held::Object(id) => self.state.objects[id].holds += 1,
             Held::Queue(id) => self.state.queues[id].holds += 1,
+            Held::Ref(id) => self.state.refs.cells[id].holds += 1,
         }
     }
 
@@ -80,6 +85,7 @@ impl<H: Host> Broker<H> {
                 // Destroying it here could recurse through the queues that its messages contain.
                 self.stir(id);
             }
+            Held::Ref(id) => self.let_go_of_ref(id),
         }
     }
 
@@ -93,6 +99,7 @@ impl<H: Host> Broker<H> {
             match held {
                 Held::Object(id) => self.add_client(id),
                 Held::Queue(id) => self.state.queues[id].clients += 1,
+                Held::Ref(id) => self.state.refs.cells[id].clients += 1,
             }
             self.retain(held);
         }
@@ -146,6 +153,7 @@ impl<H: Host> Broker<H> {
         match held {
             Held::Object(id) => self.remove_client(id, client),
             Held::Queue(id) => self.state.queues[id].clients -= 1,
+            Held::Ref(id) => self.leave_ref(client, id),
         }
         self.let_go(held);
     }
@@ -155,6 +163,7 @@ impl<H: Host> Broker<H> {
         let is_public = |held: &Held| match *held {
             Held::Object(id) => self.state.objects.get(id).is_some_and(|object| object.public),
             Held::Queue(id) => self.state.queues.get(id).is_some(),
+            Held::Ref(id) => self.state.refs.cells.get(id).is_some(),
         };
         Held::from_handle(handle).filter(is_public).ok_or_else(|| {
             error!(
@@ -167,6 +176,7 @@ impl<H: Host> Broker<H> {
     pub(super) fn hold_by_handle(&mut self, caller: Caller, handle: Handle) -> Result<()> {
         match self.find_public(handle)? {
             Held::Queue(id) => self.reply_opened(caller, id),
+            Held::Ref(id) => self.reply_ref(caller, id),
             held @ Held::Object(id) => {
                 self.hold(caller.client, held);
                 self.reply(caller, &Event::Blocks { blocks: vec![self.block(id)] });

@@ -101,6 +101,10 @@ impl Message {
         Headers::from_encoded(self.extras.as_ref().map_or(&[], |extras| &extras.headers))
     }
 
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers().iter().find_map(|(other, value)| (other == name).then_some(value))
+    }
+
     pub fn refs(&self) -> &[Held] {
         self.extras.as_ref().map_or(&[], |extras| &extras.refs)
     }

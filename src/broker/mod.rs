@@ -18,9 +18,11 @@ mod memory;
 mod message;
 mod queue;
 mod random;
+mod refs;
 mod reports;
 mod requests;
 mod table;
+mod tasks;
 mod tickets;
 mod tidy;
 mod time;
@@ -40,8 +42,10 @@ use self::memory::{Memory, Object};
 pub use self::queue::check_name;
 use self::queue::{Queue, Rules};
 use self::random::Random;
+use self::refs::Refs;
 pub use self::table::ClientId;
 use self::table::{ObjectId, QueueId, Table};
+use self::tasks::Scheduler;
 pub use self::time::Time;
 use self::time::Timer;
 
@@ -64,6 +68,8 @@ struct State {
     queue_names: BTreeMap<String, QueueId>,
     topic_names: BTreeMap<String, QueueId>,
     declared: BTreeMap<String, Rules>,
+    refs: Refs,
+    scheduler: Scheduler,
     memory: Memory,
     timers: BTreeSet<(Time, Timer)>,
     stirred: VecDeque<QueueId>,
@@ -99,6 +105,8 @@ impl<H: Host> Broker<H> {
             queue_names: BTreeMap::new(),
             topic_names: BTreeMap::new(),
             declared: BTreeMap::new(),
+            refs: Refs::default(),
+            scheduler: Scheduler::default(),
             memory: Memory::new(budget),
             timers: BTreeSet::new(),
             stirred: VecDeque::new(),
@@ -126,6 +134,10 @@ impl<H: Host> Broker<H> {
         loop {
             if let Some(queue) = self.state.stirred.pop_front() {
                 self.advance(queue);
+            } else if self.state.refs.has_work() {
+                self.advance_refs();
+            } else if self.state.scheduler.has_work() {
+                self.dispatch();
             } else if self.state.memory.take_change() {
                 self.serve_line();
             } else if let Some(size) = self.state.memory.freed_huge.take() {
@@ -144,6 +156,7 @@ impl<H: Host> Broker<H> {
             Timer::Claim(client, claim) => self.expire_claim(client, claim),
             Timer::Queue(queue) => self.wake_queue(queue),
             Timer::Line => self.review_line(),
+            Timer::Tasks => self.review_tasks(),
             Timer::Tidy => self.tidy(),
         }
     }

@@ -17,13 +17,13 @@ use crate::units::format_size;
 const NAMED_HOLDERS: usize = 3;
 
 /// The keys of one page of a table, and where the next starts.
-fn page<K: Key, T>(table: &Table<K, T>, from: u64) -> (Vec<K>, Option<u64>) {
+pub(super) fn page<K: Key, T>(table: &Table<K, T>, from: u64) -> (Vec<K>, Option<u64>) {
     let mut keys = table.iter_from(usize::try_from(from).unwrap_or(usize::MAX)).map(|(key, _)| key);
     (keys.by_ref().take(MAX_PAGE_ROWS).collect(), keys.next().map(|key| key.index() as u64))
 }
 
 impl<H: Host> Broker<H> {
-    fn reply_report(&mut self, caller: Caller, report: &impl Serialize) -> Result<()> {
+    pub(super) fn reply_report(&mut self, caller: Caller, report: &impl Serialize) -> Result<()> {
         let mut map = Vec::new();
         write_map(report, &mut map);
         self.reply(caller, &Event::report(&map));
@@ -50,7 +50,7 @@ impl<H: Host> Broker<H> {
         status.objects =
             (state.objects.len() - state.with_stocks.iter().map(spares).sum::<usize>()) as u64;
         status.arena.budget_bytes = state.memory.budget;
-        status.arena.live_bytes = state.memory.live;
+        status.arena.live_bytes = state.memory.live.saturating_sub(state.refs.code_bytes);
         status.arena.used_bytes = state.memory.used();
         status.arena.waiting = state.memory.line.len() as u64;
         self.host.complete_status(&mut status);
@@ -140,7 +140,7 @@ impl<H: Host> Broker<H> {
     fn objects_of<'c>(&self, client: &'c Client) -> impl Iterator<Item = (u64, &'c Holding)> {
         client.holds.iter().filter_map(|(held, holding)| match *held {
             Held::Object(id) => Some((self.state.objects[id].len, holding)),
-            Held::Queue(_) => None,
+            _ => None,
         })
     }
 

@@ -121,6 +121,39 @@ impl<H: Host> Broker<H> {
             Request::Purge { queue } => self.find_queue(queue).map(|id| self.purge(id)),
             Request::Delete { queue } => done(self.find_queue(queue).map(|id| self.delete(id))),
 
+            Request::Promise { count, spare, timeout } => {
+                return self.promise(caller, count, spare, timeout);
+            }
+            Request::Fulfil { promise, fulfilment } => {
+                done(self.fulfil(client, promise, fulfilment))
+            }
+            Request::Fetch { refs, timeout } => return self.fetch(caller, refs, timeout),
+            Request::Wait { refs, count, timeout } => {
+                return self.wait(caller, refs, count, timeout);
+            }
+            Request::Name { handle, name, replace } => done(self.name(handle, name, replace)),
+            Request::Unname { name } => done(self.unname(name)),
+            Request::LookUp { name } => return self.look_up(caller, name),
+            Request::DescribeObject { handle } => return self.report_object(caller, handle),
+            Request::ListObjects { from, named } => {
+                return self.report_objects(caller, from, named);
+            }
+
+            Request::Submit { job } => done(self.submit(client, job)),
+            Request::CancelTask { result, running } => self.cancel_task(result, running),
+            Request::Enlist { functions, pool, slots, cancellations } => {
+                return self.enlist(caller, &functions, pool, slots, cancellations);
+            }
+            Request::Slots { worker, slots } => done(self.set_slots(client, worker, slots)),
+            Request::Complete { worker, task, results } => {
+                done(self.complete(client, worker, task, results))
+            }
+            Request::Abandon { worker, task } => done(self.abandon(client, worker, task)),
+            Request::Retire { worker } => done(self.retire(client, worker)),
+            Request::CountWorkers { function } => Ok(self.count_workers(function)),
+            Request::DescribeScheduler {} => return self.report_scheduler(caller),
+            Request::ListTasks { from } => return self.report_tasks(caller, from),
+
             Request::Size { queue } => self.size(queue),
             Request::Status {} => return self.report_status(caller),
             Request::Describe { queue } => return self.report_queue(caller, queue),

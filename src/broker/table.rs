@@ -34,6 +34,7 @@ macro_rules! keys {
 }
 
 keys!(ClientId, ObjectId, QueueId, SlabId);
+keys!(RefId, WaiterId, TaskId, LineId);
 
 impl ClientId {
     /// A small number that no two clients share while the broker knows both.

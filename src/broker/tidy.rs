@@ -28,6 +28,7 @@ impl<H: Host> Broker<H> {
         }
         if mem::take(&mut self.state.may_have_cycles) {
             self.collect_cycles();
+            self.collect_values();
         }
         let idle = self.state.memory.allocator.take_idle();
         self.trim(idle);
@@ -35,6 +36,7 @@ impl<H: Host> Broker<H> {
         let state = &self.state;
         let can_free_more = !(state.with_credits.is_empty()
             && state.with_stocks.is_empty()
+            && !state.refs.has_work()
             && state.stirred.is_empty());
         if can_free_more || state.memory.allocator.warm() > 0 {
             self.plan_tidy();

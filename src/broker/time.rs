@@ -37,6 +37,8 @@ pub(super) enum Timer {
     Claim(ClientId, u64),
     /// Requests still wait for memory.
     Line,
+    /// A worker may be stalled, a function unserved, or tasks in a cycle.
+    Tasks,
     /// A request's timeout has passed. It sorts after whatever might still serve it.
     Request(Caller),
     /// Unused credit, loans and pages may go back.

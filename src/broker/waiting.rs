@@ -7,7 +7,7 @@ use brokerd_protocol::{Error, error};
 use serde::{Deserialize, Serialize};
 
 use super::client::Caller;
-use super::table::{ClientId, QueueId};
+use super::table::{ClientId, QueueId, WaiterId};
 use super::time::Timer;
 use super::{Broker, Host, Result, Time};
 
@@ -18,6 +18,7 @@ pub(super) enum Awaits {
     Messages(QueueId),
     Join(QueueId),
     Producers(QueueId),
+    Refs(WaiterId),
     Memory,
 }
 
@@ -86,6 +87,7 @@ impl<H: Host> Broker<H> {
         let error = match self.awaits(caller) {
             None => return,
             Some(Awaits::Messages(queue)) => return self.make_overdue(queue, caller),
+            Some(Awaits::Refs(waiter)) => return self.time_out_waiter(waiter),
             Some(Awaits::Room(queue)) => {
                 // A batch that has only waited for puts on credit still goes in as far as it can.
                 self.admit(queue);
@@ -134,6 +136,7 @@ impl<H: Host> Broker<H> {
             Awaits::Producers(queue) => {
                 self.state.queues[queue].producers.at_barrier.retain(|_, other| *other != caller)
             }
+            Awaits::Refs(waiter) => self.withdraw_waiter(waiter),
             Awaits::Memory => {}
         }
         self.reply_failure(caller, error);

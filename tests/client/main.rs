@@ -23,9 +23,11 @@ mod messages;
 mod objects;
 mod orders;
 mod real_time;
+mod references;
 mod select;
 mod settings;
 #[path = "../support/mod.rs"]
 mod support;
+mod tasks;
 mod threads;
 mod topics;

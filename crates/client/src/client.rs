@@ -30,7 +30,7 @@ impl Client {
         Self { connection }
     }
 
-    fn connection(&self) -> &Connection {
+    pub(crate) fn connection(&self) -> &Arc<Connection> {
         &self.connection
     }
 
@@ -119,6 +119,10 @@ impl Client {
                 drop(Hold::adopt(&self.connection, queue.handle));
                 Err(error!(Invalid, "handle {handle} is a queue; open it with `queue_by_handle`"))
             }
+            Reply::Refs(_) => {
+                drop(Hold::adopt(&self.connection, handle));
+                Err(error!(Invalid, "handle {handle} is a reference; hold it with `reference`"))
+            }
             reply => Ok(Object::new(View::adopt(&self.connection, reply.blocks()?[0]))),
         }
     }
@@ -138,7 +142,7 @@ impl Client {
         self.list(|from| Request::ListClients { from })
     }
 
-    fn list<T: DeserializeOwned>(
+    pub(crate) fn list<T: DeserializeOwned>(
         &self,
         request: impl Fn(u64) -> Request<'static>,
     ) -> Result<Vec<T>> {

@@ -98,7 +98,7 @@ impl Envelope {
         Self { headers: Headers::encode(pairs), ..self }
     }
 
-    /// Makes the message keep an object or queue alive, which this client must hold.
+    /// Makes the message keep an object, a reference or a queue alive, which this client must hold.
     #[must_use]
     pub fn containing(mut self, handle: Handle) -> Self {
         self.refs.push(handle);

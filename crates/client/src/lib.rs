@@ -48,16 +48,23 @@ mod connect;
 mod connection;
 mod envelope;
 mod fork;
+mod function;
 mod hold;
 mod loan;
 mod message;
 mod object;
 mod producer;
+mod promise;
 mod queue;
+mod reference;
 mod select;
 mod topic;
+mod worker;
 
 pub use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, Status, Totals};
+pub use brokerd_protocol::reports::{
+    FunctionInfo, ObjectInfo, SchedulerInfo, TaskInfo, TaskTotals, WorkerInfo,
+};
 pub use brokerd_protocol::{Encoding, Error, ErrorKind, Handle, Order, Settings, WhenFull};
 
 pub use array::{Array, Element};
@@ -65,14 +72,18 @@ pub use claim::{Claim, Lease, Outcome};
 pub use client::Client;
 pub use connect::ConnectOptions;
 pub use envelope::{Envelope, Outgoing, Wrapped};
+pub use function::Function;
 pub use hold::Hold;
 pub use loan::{Loan, SendError};
 pub use message::Message;
 pub use object::{Object, ObjectMut};
 pub use producer::Producer;
+pub use promise::Promise;
 pub use queue::{Batch, Queue};
+pub use reference::Ref;
 pub use select::Select;
 pub use topic::Topic;
+pub use worker::{Duty, Returned, Task, Worker, WorkerOptions};
 
 /// The result of a call to the daemon.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -130,6 +130,12 @@ impl Message {
         self.extras.as_ref().map_or(&[], |extras| &extras.refs)
     }
 
+    pub(crate) fn set_contained(&mut self, holds: Vec<Hold>) {
+        if let Some(extras) = &mut self.extras {
+            extras.refs = holds;
+        }
+    }
+
     /// Takes the contained holds, so that they can outlive the message or end before it.
     pub fn take_contained(&mut self) -> Vec<Hold> {
         self.extras.as_mut().map(|extras| std::mem::take(&mut extras.refs)).unwrap_or_default()

@@ -73,6 +73,10 @@ error_kinds! {
     Disconnected = "disconnected",
     /// A value could not be encoded, or a payload decoded.
     Encoding = "encoding",
+    /// A task or a promise has failed, for the reason that its worker or its maker gave.
+    TaskFailed = "task_failed",
+    /// The process that was doing the work died.
+    WorkerLost = "worker_lost",
     /// A kind that a newer daemon knows.
     Other = "other",
 }

@@ -32,6 +32,11 @@ frames! {
         11 => Credit { queue: Handle, end: Ticket, size: u64 },
         /// Rings only: a block loaned ahead, to whoever takes the ticket.
         12 => Spare { block: Block, ticket: Ticket },
+
+        /// References that the client now holds.
+        30 => Refs { handles: Vec<Handle> },
+        /// Answers `Wait`: the places in its list of the references that are settled.
+        31 => Ready { positions: Vec<u32> },
     }
 }
 

@@ -13,6 +13,7 @@ pub mod reports;
 mod request;
 mod settings;
 pub mod shared;
+pub mod tasks;
 pub mod wire;
 
 pub use error::{Error, ErrorKind};

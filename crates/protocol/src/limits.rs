@@ -83,6 +83,15 @@ pub const MAX_CREDITS: usize = 1024;
 /// The block sizes that one client may have on loan ahead at the same time.
 pub const MAX_STOCKS: usize = 16;
 
+/// The functions and pools that have workers or tasks. A small arena allows one for each 8 KiB.
+pub const MAX_FUNCTIONS: usize = 16_384;
+
+/// The tasks that one worker runs at once.
+pub const MAX_SLOTS: usize = 1024;
+
+/// How long a task that could run waits for a function that no worker has.
+pub const NO_WORKER_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// The smallest budget for an arena.
 pub const MIN_BUDGET_BYTES: u64 = 64 * KIB as u64;
 

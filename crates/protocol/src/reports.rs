@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Handle, Order, WhenFull};
+use crate::{Encoding, Handle, Order, WhenFull};
 
 macro_rules! reports {
     ($($report:item)*) => {$(
@@ -136,6 +136,114 @@ reports! {
         pub held_bytes: u64,
         /// How long it has held the oldest of them, in microseconds.
         pub oldest_hold_us: Option<u64>,
+    }
+}
+
+reports! {
+    /// A reference, and the value that it stands for.
+    pub struct ObjectInfo {
+        /// Its handle.
+        pub handle: Handle,
+        /// Its name, if it has one.
+        pub name: Option<String>,
+        /// `ready`, `failed` or `promised`; for a task's result, the state of that task.
+        pub state: String,
+        /// The reference at the end of its chain, if it is an alias.
+        pub alias: Option<Handle>,
+        /// The size of the value.
+        pub bytes: u64,
+        /// How to read the value.
+        pub encoding: Encoding,
+        /// Whether the value is the code of a function.
+        pub is_code: bool,
+        /// How many handles the value contains.
+        pub contains: u64,
+        /// The clients, messages, values, tasks and names that hold it.
+        pub holds: u64,
+        /// How many of those are clients.
+        pub clients: u64,
+        /// Why it has failed.
+        pub error: Option<String>,
+    }
+
+    /// The functions, the workers and the tasks at a glance.
+    pub struct SchedulerInfo {
+        /// The functions that have workers or tasks.
+        pub functions: Vec<FunctionInfo>,
+        /// The workers.
+        pub workers: Vec<WorkerInfo>,
+        /// Tasks that wait for their inputs.
+        pub waiting: u64,
+        /// Tasks that wait for a worker.
+        pub queued: u64,
+        /// Tasks that have begun.
+        pub running: u64,
+        /// What has become of the others.
+        pub totals: TaskTotals,
+    }
+
+    /// Counts of tasks, which only grow.
+    pub struct TaskTotals {
+        /// Accepted.
+        pub submitted: u64,
+        /// Ended with their results.
+        pub finished: u64,
+        /// Ended with a failure of their own, or of an input.
+        pub failed: u64,
+        /// Cancelled.
+        pub cancelled: u64,
+        /// Queued again after a worker was lost.
+        pub retried: u64,
+    }
+
+    /// A function, and who can run it.
+    pub struct FunctionInfo {
+        /// Its name.
+        pub name: String,
+        /// The pool to which its tasks were sent, if they were.
+        pub pool: Option<String>,
+        /// How many workers can run it.
+        pub workers: u64,
+    }
+
+    /// A worker.
+    pub struct WorkerInfo {
+        /// The number of its client.
+        pub client: u64,
+        /// What that client calls itself.
+        pub name: String,
+        /// Its process.
+        pub pid: u32,
+        /// The pool that it belongs to.
+        pub pool: Option<String>,
+        /// How many functions it has by name.
+        pub functions: u64,
+        /// How many tasks it runs at once.
+        pub slots: u64,
+        /// The tasks that it has begun.
+        pub running: u64,
+        /// The tasks that it has run.
+        pub finished: u64,
+    }
+
+    /// A task that has not finished.
+    pub struct TaskInfo {
+        /// The handle of its first result.
+        pub handle: Handle,
+        /// Its function.
+        pub function: String,
+        /// The pool to which it was sent, if it was.
+        pub pool: Option<String>,
+        /// `waiting` for inputs, `queued` for a worker, `running`, or `cancelled` while running.
+        pub state: String,
+        /// The first 32 of its inputs that are not ready.
+        pub waits_for: Vec<Handle>,
+        /// The client of the worker to which it is assigned.
+        pub worker: Option<u64>,
+        /// Which attempt is next or under way, from 1.
+        pub attempt: u32,
+        /// How long ago it was submitted, in microseconds.
+        pub age_us: u64,
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use crate::tasks::{Fulfilment, Job};
 use crate::wire::{Field, Fields, expected, frames, record};
 use crate::{Encoding, Error, Handle, Headers, Payload, Settings, Ticket};
 
@@ -85,6 +86,45 @@ frames! {
         36 => Pin { client: u64 },
         /// Rings only: says that tickets for the messages of request `lane` were taken.
         37 => Took { lane: u64 },
+
+        /// Promises `count` references. If they are only `spare`, there may be fewer, and no wait.
+        60 => Promise { count: u32, spare: bool, timeout: Option<Duration> },
+        /// Keeps a promise. If the fulfilment is refused, the promise fails with that error.
+        61 => Fulfil { promise: Handle, fulfilment: Fulfilment<'a> },
+        /// Waits for values and delivers them in order, up to the first failure. Answers how many.
+        62 => Fetch { refs: Vec<Handle>, timeout: Option<Duration> },
+        /// Answers which references are settled, once `count` are or the time is up.
+        63 => Wait { refs: Vec<Handle>, count: u32, timeout: Option<Duration> },
+        /// Gives a reference a name, which holds it.
+        64 => Name { handle: Handle, name: &'a str, replace: bool },
+        /// Frees an object's name.
+        65 => Unname { name: &'a str },
+        /// Adds a hold on the reference with this name.
+        66 => LookUp { name: &'a str },
+        /// Asks for an [`ObjectInfo`](crate::reports::ObjectInfo).
+        67 => DescribeObject { handle: Handle },
+        /// Asks for a [`Page`](crate::reports::Page) of objects, or of the `named` ones.
+        68 => ListObjects { from: u64, named: bool },
+        /// Submits a task. If it is refused, its results fail with that error.
+        70 => Submit { job: Job<'a> },
+        /// Cancels the task that owes `result`, even if it is `running`. Answers 1 if it did.
+        71 => CancelTask { result: Handle, running: bool },
+        /// Becomes a worker, and opens the queue from which to get its tasks, which names it.
+        72 => Enlist { functions: Vec<&'a str>, pool: Option<&'a str>, slots: u32, cancellations: Option<Handle> },
+        /// Sets how many tasks a worker runs at once.
+        73 => Slots { worker: Handle, slots: u32 },
+        /// Finishes a task, with one fulfilment for each of its results.
+        74 => Complete { worker: Handle, task: Handle, results: Vec<Fulfilment<'a>> },
+        /// Gives up a task as a failed attempt.
+        75 => Abandon { worker: Handle, task: Handle },
+        /// Ends a worker. The tasks that it has begun are failed attempts.
+        76 => Retire { worker: Handle },
+        /// Asks how many workers have a function.
+        77 => CountWorkers { function: &'a str },
+        /// Asks for a [`SchedulerInfo`](crate::reports::SchedulerInfo).
+        78 => DescribeScheduler {},
+        /// Asks for a [`Page`](crate::reports::Page) of tasks.
+        79 => ListTasks { from: u64 },
     }
 }
 

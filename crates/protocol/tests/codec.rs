@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES};
+use brokerd_protocol::tasks::{Fulfilment, Job, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
 use brokerd_protocol::{
     Block, Delivery, Encoding, Error, ErrorKind, Event, Get, Handle, Headers, Hello, Order,
@@ -106,6 +107,19 @@ impl Parts {
         let (timeout, name) = (self.maybe(1, self.duration(1)), self.maybe(2, text.as_str()));
         let until = [Until::Any, Until::Linger, Until::FullOrEnd, Until::Full][c as usize % 4];
         let (version, ring_version) = (a as u32, b as u32);
+        let Post { payload, encoding, refs, .. } = self.post();
+        let value = Value { payload, encoding, refs: refs.clone() };
+        let alias = self.maybe(3, Handle(b));
+        let fulfilment = Fulfilment { value: value.clone(), alias, failure: name };
+        let job = Job {
+            function: other,
+            results: refs.clone(),
+            arguments: value,
+            inputs: refs.clone(),
+            pool: name,
+            code: alias,
+            max_attempts: self.maybe(0, c as u32),
+        };
         vec![
             Request::Hello(Hello {
                 version,
@@ -164,6 +178,34 @@ impl Parts {
             Request::ListClients { from: a },
             Request::Pin { client: a },
             Request::Took { lane: a },
+            Request::Promise { count: a as u32, spare: flag, timeout },
+            Request::Fulfil { promise: handle, fulfilment: fulfilment.clone() },
+            Request::Fetch { refs: refs.clone(), timeout },
+            Request::Wait { refs, count: a as u32, timeout },
+            Request::Name { handle, name: text, replace: flag },
+            Request::Unname { name: text },
+            Request::LookUp { name: text },
+            Request::DescribeObject { handle },
+            Request::ListObjects { from: a, named: flag },
+            Request::Submit { job },
+            Request::CancelTask { result: handle, running: flag },
+            Request::Enlist {
+                functions: vec![text; b as usize % 3],
+                pool: name,
+                slots: a as u32,
+                cancellations: alias,
+            },
+            Request::Slots { worker: handle, slots: b as u32 },
+            Request::Complete {
+                worker: handle,
+                task: Handle(b),
+                results: vec![fulfilment; c as usize % 3],
+            },
+            Request::Abandon { worker: handle, task: Handle(b) },
+            Request::Retire { worker: handle },
+            Request::CountWorkers { function: text },
+            Request::DescribeScheduler {},
+            Request::ListTasks { from: a },
         ]
     }
 
@@ -197,6 +239,8 @@ impl Parts {
             Event::Closed {},
             Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
             Event::Spare { block: self.block(), ticket: self.ticket() },
+            Event::Refs { handles: self.post().refs },
+            Event::Ready { positions: self.list.iter().map(|&it| it as u32).collect() },
         ]
     }
 
@@ -282,7 +326,7 @@ proptest! {
     #[test]
     fn random_bytes_never_panic(fields in 0..16u8, noise in vec(any::<u8>(), 0..64)) {
         decode_anything(&noise);
-        for opcode in 0..40 {
+        for opcode in 0..128 {
             decode_anything(&[&[0x90 | fields, opcode, 1], &noise[..]].concat());
         }
     }

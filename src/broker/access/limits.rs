@@ -80,7 +80,7 @@ impl<H: Host> Broker<H> {
         self.check_bytes(client, letter.message.cost() * copies)
     }
 
-    fn check_bytes(&mut self, client: ClientId, cost: u64) -> Result<()> {
+    pub(in crate::broker) fn check_bytes(&mut self, client: ClientId, cost: u64) -> Result<()> {
         let Some(payer) = self.payer(client) else { return Ok(()) };
         if self.state.memory.accounts.room(payer) < cost {
             self.settle_user(client);

@@ -53,6 +53,14 @@ fn is_for_readers(request: &Request<'_>) -> bool {
             | Describe { .. }
             | ListQueues { .. }
             | ListClients { .. }
+            | Fetch { .. }
+            | Wait { .. }
+            | LookUp { .. }
+            | DescribeObject { .. }
+            | ListObjects { .. }
+            | CountWorkers { .. }
+            | DescribeScheduler {}
+            | ListTasks { .. }
     )
 }
 

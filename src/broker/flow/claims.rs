@@ -38,7 +38,7 @@ pub enum Outcome<'a> {
 }
 
 /// As much of a client's text as is kept.
-pub(super) fn shorten(reason: &str) -> &str {
+pub fn shorten(reason: &str) -> &str {
     (0..=MAX_REASON_BYTES).rev().find_map(|end| reason.get(..end)).unwrap_or_default()
 }
 

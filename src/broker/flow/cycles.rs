@@ -40,7 +40,7 @@ impl<H: Host> Broker<H> {
         let queue = &self.state.queues[id];
         let contained = queue.messages().flat_map(Message::refs).filter_map(|held| match *held {
             Held::Queue(inner) => Some(inner),
-            Held::Object(_) => None,
+            _ => None,
         });
         contained.chain(queue.dead_letters)
     }

@@ -14,7 +14,7 @@ use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Extent, Host, Result, Time};
 
 /// The most that a message's frame has beside its weight and a copied payload.
-const FRAME_OVERHEAD: usize = 96;
+pub const FRAME_OVERHEAD: usize = 96;
 
 enum Verdict {
     Deliver(u64),
@@ -278,7 +278,11 @@ impl<H: Host> Broker<H> {
 
     /// Where the payload is, if this client gets a copy of it in the frame.
     #[inline]
-    fn copied_extent(&self, client: ClientId, message: &Message) -> Option<Extent> {
+    pub(in crate::broker) fn copied_extent(
+        &self,
+        client: ClientId,
+        message: &Message,
+    ) -> Option<Extent> {
         let Body::Object { id, len } = message.body else { return None };
         let is_copied = !self.state.clients[client].peer.mapped && len <= MAX_CHUNK_BYTES as u64;
         is_copied.then(|| Extent { start: self.block(id).offset, len })

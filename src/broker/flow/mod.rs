@@ -9,7 +9,8 @@ mod lanes;
 mod open;
 mod put;
 
-pub(super) use self::claims::{Claim, Outcome};
+pub(super) use self::claims::{Claim, Outcome, shorten};
+pub(super) use self::get::FRAME_OVERHEAD;
 pub use self::open::max_queues;
 use super::message::{MESSAGE_COST, Message};
 use super::queue::{Phase, Queue};
@@ -100,7 +101,7 @@ impl<H: Host> Broker<H> {
 
     /// The end of a message that a queue had accepted.
     #[inline(always)]
-    fn discard(&mut self, message: Message) {
+    pub(super) fn discard(&mut self, message: Message) {
         self.state.memory.refund_message(&message);
         message.for_each_hold(|held| self.let_go(held));
     }

@@ -98,7 +98,11 @@ impl<H: Host> Broker<H> {
     }
 
     #[inline(always)]
-    fn check_post(&mut self, client: ClientId, post: &Post<'_>) -> Result<Letter> {
+    pub(in crate::broker) fn check_post(
+        &mut self,
+        client: ClientId,
+        post: &Post<'_>,
+    ) -> Result<Letter> {
         let object = match post.payload {
             Payload::Block(block) => Some(self.object_held_by(client, block.handle)?),
             Payload::Bytes(_) => None,
@@ -353,7 +357,12 @@ impl<H: Host> Broker<H> {
 
     /// Adds a message to a queue whatever its bounds, after which a queue that drops does so.
     #[inline(always)]
-    pub(super) fn enqueue(&mut self, id: QueueId, mut message: Message, delay: Duration) {
+    pub(in crate::broker) fn enqueue(
+        &mut self,
+        id: QueueId,
+        mut message: Message,
+        delay: Duration,
+    ) {
         let (serial, now) = (self.state.next_serial(), self.state.now);
         let queue = &mut self.state.queues[id];
         if queue.rules.ttl.is_some() && message.ttl().is_none() {

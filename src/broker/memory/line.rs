@@ -34,7 +34,7 @@ pub struct Need {
     caller: Caller,
     queue: Option<QueueId>,
     cost: u64,
-    /// The blocks of a loan. A put has none here, and tries again from its queue.
+    /// The blocks of a loan. Promises have none, nor has a put, which tries again from its queue.
     sizes: Vec<u64>,
     since: Time,
     /// The least memory that has been in use during the wait, and when that was.
@@ -132,8 +132,11 @@ impl<H: Host> Broker<H> {
     /// How far `caller` may fill the budget, if `cost` more is within that and it is its turn.
     fn limit_for(&self, caller: Caller, queue: Option<QueueId>, cost: u64) -> Option<u64> {
         let memory = &self.state.memory;
-        let is_hungry = |queue: Option<QueueId>| queue.is_none_or(|queue| self.is_hungry(queue));
-        let limit = if is_hungry(queue) { memory.budget } else { memory.backlog_limit() };
+        let is_hungry = |caller: Caller, queue: Option<QueueId>| match queue {
+            Some(queue) => self.is_hungry(queue),
+            None => !self.state.scheduler.is_backlogged_for(caller.client),
+        };
+        let limit = if is_hungry(caller, queue) { memory.budget } else { memory.backlog_limit() };
         if memory.used() + cost > limit {
             return None;
         }
@@ -143,9 +146,9 @@ impl<H: Host> Broker<H> {
 
         let is_shallow =
             queue.is_some_and(|queue| self.backlog_cost(queue) + cost <= memory.budget / 32);
-        let yields =
-            is_hungry(oldest.queue) && self.must_yield(caller, self.state.now - oldest.since);
-        ((is_hungry(queue) || is_shallow) && !yields).then_some(limit)
+        let yields = is_hungry(oldest.caller, oldest.queue)
+            && self.must_yield(caller, self.state.now - oldest.since);
+        ((is_hungry(caller, queue) || is_shallow) && !yields).then_some(limit)
     }
 
     /// Whether `caller` must stand back for a request that has waited this long.
@@ -235,7 +238,10 @@ impl<H: Host> Broker<H> {
                     continue;
                 } else if let Some(ids) = self.try_obtain(caller, queue, cost, &sizes) {
                     self.leave_line(caller);
-                    self.grant(caller, &ids, &sizes);
+                    match sizes.len() {
+                        0 => self.grant_promises_worth(caller, cost),
+                        _ => self.grant(caller, &ids, &sizes),
+                    }
                     continue;
                 }
             }

@@ -134,7 +134,7 @@ impl<H: Host> Broker<H> {
     ) -> Result<ObjectId> {
         match self.held_by(client, handle)? {
             Held::Object(id) => Ok(id),
-            Held::Queue(_) => Err(not_held(handle)),
+            _ => Err(not_held(handle)),
         }
     }
 

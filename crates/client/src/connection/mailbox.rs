@@ -14,6 +14,8 @@ pub(crate) enum Reply {
     Failed { error: Error, cursor: Option<u32> },
     Opened(Opened),
     Blocks(Vec<Block>),
+    Refs(Vec<Handle>),
+    Ready(Vec<u32>),
     Report(Vec<u8>),
     Offered { lane: u64, ahead: bool },
 }
@@ -126,6 +128,8 @@ impl Mailbox {
                 Reply::Opened(Opened { handle, name: name.map(Into::into), cursor, subscription })
             }
             Event::Blocks { blocks } => Reply::Blocks(blocks),
+            Event::Refs { handles } => Reply::Refs(handles),
+            Event::Ready { positions } => Reply::Ready(positions),
             Event::Report { map } => Reply::Report(map.0.to_vec()),
             Event::Offered { lane, ahead } => Reply::Offered { lane, ahead },
             Event::Welcome { .. } | Event::Data { .. } => {
@@ -165,6 +169,7 @@ impl Mailbox {
     fn return_reply(&mut self, reply: Reply) {
         match reply {
             Reply::Opened(opened) => self.release([opened.handle]),
+            Reply::Refs(handles) => self.release(handles),
             Reply::Blocks(blocks) => self.release(blocks.iter().map(|block| block.handle)),
             _ => {}
         }

@@ -4,6 +4,7 @@
 
 mod handshake;
 mod mailbox;
+mod promises;
 mod session;
 mod transport;
 mod trust;

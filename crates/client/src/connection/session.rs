@@ -22,6 +22,7 @@ const LIVENESS_INTERVAL_MS: i64 = 100;
 pub(super) struct State {
     pub buffers: Buffers,
     pub mailbox: Mailbox,
+    pub promises: super::promises::Stock,
     pub closed: Option<Error>,
     /// Whether a thread is waiting on the socket. While one is, only it reads the socket.
     pub has_leader: bool,
@@ -60,7 +61,7 @@ impl Session<'_> {
         let id = self.next_id();
         self.send(id, request)?;
         self.state.mailbox.replies.insert(id, None);
-        if matches!(request, Request::Get(_) | Request::Peek { .. }) {
+        if matches!(request, Request::Get(_) | Request::Peek { .. } | Request::Fetch { .. }) {
             self.state.mailbox.lanes.insert(id, VecDeque::new());
         }
         Ok(id)
@@ -251,7 +252,7 @@ impl Session<'_> {
     }
 
     #[inline]
-    pub(super) fn ensure_open(&self) -> Result<()> {
+    pub fn ensure_open(&self) -> Result<()> {
         self.state.closed.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 

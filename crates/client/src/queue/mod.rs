@@ -11,6 +11,7 @@ use std::time::Duration;
 use brokerd_protocol::{Handle, Request, error};
 
 pub use self::get::Batch;
+pub(crate) use self::put::in_one_piece;
 use crate::connection::{Connection, Reply};
 use crate::hold::{Hold, View};
 use crate::{Client, Producer, QueueInfo, Result, blocking_forms};
@@ -47,6 +48,13 @@ impl Queue {
             Reply::Blocks(blocks) if blocks.len() == 1 => {
                 let handle = View::adopt(connection, blocks[0]).block().handle;
                 return Err(error!(Invalid, "handle {handle} is an object; get it with `object`"));
+            }
+            Reply::Refs(handles) if handles.len() == 1 => {
+                let handle = Hold::adopt(connection, handles[0]).handle();
+                return Err(error!(
+                    Invalid,
+                    "handle {handle} is a reference; hold it with `reference`"
+                ));
             }
             reply => reply.opened()?,
         };

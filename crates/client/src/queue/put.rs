@@ -23,7 +23,7 @@ fn footprint(size: usize) -> usize {
 }
 
 #[inline]
-fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
+pub(crate) fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
     item.as_slice().map_or_else(
         || {
             let mut bytes = vec![0; item.size()];

@@ -1,0 +1,183 @@
+//! Requests that wait for references: to read their values, or only to learn which are ready.
+
+use std::time::Duration;
+
+use brokerd_protocol::limits::MAX_REPLY_BYTES;
+use brokerd_protocol::{Block, Delivery, Event, Handle, Payload, error};
+use serde::{Deserialize, Serialize};
+
+use super::Watcher;
+use crate::broker::client::Caller;
+use crate::broker::flow::FRAME_OVERHEAD;
+use crate::broker::holds::Held;
+use crate::broker::message::Body;
+use crate::broker::table::{RefId, WaiterId};
+use crate::broker::waiting::Awaits;
+use crate::broker::{Broker, Host, Result};
+
+/// It holds none of its references: one that is freed meanwhile is found stale.
+#[derive(Serialize, Deserialize)]
+pub struct Waiter {
+    caller: Caller,
+    refs: Vec<Handle>,
+    wish: Wish,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Wish {
+    /// It watches only the first reference that is not ready, which is at this position.
+    Values { next: usize },
+    /// It watches all that are not ready.
+    Readiness { missing: usize },
+}
+
+impl<H: Host> Broker<H> {
+    /// Delivers values in order, once all are there or all up to a failure.
+    pub(in crate::broker) fn fetch(
+        &mut self,
+        caller: Caller,
+        refs: Vec<Handle>,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let id =
+            self.add_waiter(Waiter { caller, refs, wish: Wish::Values { next: 0 } }, timeout)?;
+        self.wake_waiter(id);
+        Ok(())
+    }
+
+    /// Says which references are settled, once `count` are or the time is up.
+    pub(in crate::broker) fn wait(
+        &mut self,
+        caller: Caller,
+        refs: Vec<Handle>,
+        count: u32,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if count as usize > refs.len() {
+            let len = refs.len();
+            return Err(error!(
+                Invalid,
+                "{count} of {len} references can never be ready; ask for fewer"
+            ));
+        }
+        let mut promised = Vec::new();
+        for &handle in &refs {
+            let root = self.root_of(handle)?;
+            promised.extend(self.state.refs.cells[root].owner().map(|_| root));
+        }
+        let missing = (count as usize).saturating_sub(refs.len() - promised.len());
+        let wish = Wish::Readiness { missing };
+        let id = self.add_waiter(Waiter { caller, refs, wish }, timeout)?;
+        match missing {
+            0 => self.tell_readiness(id),
+            _ => promised.into_iter().for_each(|root| self.watch(root, Watcher::Request(id))),
+        }
+        Ok(())
+    }
+
+    fn add_waiter(&mut self, waiter: Waiter, timeout: Option<Duration>) -> Result<WaiterId> {
+        let (caller, bytes) = (waiter.caller, waiter.refs.len() * size_of::<(Handle, Watcher)>());
+        let id = self.state.refs.waiters.insert(waiter);
+        let parked = self.park(caller, Awaits::Refs(id), timeout, bytes);
+        parked.map(|()| id).inspect_err(|_| self.withdraw_waiter(id))
+    }
+
+    pub(in crate::broker) fn withdraw_waiter(&mut self, id: WaiterId) {
+        self.state.refs.waiters.remove(id);
+    }
+
+    fn root_of(&mut self, handle: Handle) -> Result<RefId> {
+        self.find_ref(handle).map(|id| self.resolve(id))
+    }
+
+    /// A cell that the waiter watched has been settled.
+    pub(super) fn wake_waiter(&mut self, id: WaiterId) {
+        let Some(waiter) = self.state.refs.waiters.get_mut(id) else { return };
+        match &mut waiter.wish {
+            Wish::Readiness { missing: 1 } => self.tell_readiness(id),
+            Wish::Readiness { missing } => *missing -= 1,
+            &mut Wish::Values { next } => {
+                let caller = waiter.caller;
+                if let Err(error) = self.seek_values(id, next) {
+                    self.fail(caller, &error);
+                }
+            }
+        }
+    }
+
+    pub(in crate::broker) fn time_out_waiter(&mut self, id: WaiterId) {
+        let Waiter { caller, ref refs, wish } = self.state.refs.waiters[id];
+        let Wish::Values { next } = wish else { return self.tell_readiness(id) };
+        let handle = refs[next];
+        let owner = self.root_of(handle).ok().and_then(|root| self.state.refs.cells[root].owner());
+        let cause = owner.map_or_else(|| "it has been freed".into(), |owner| self.why_owed(owner));
+        self.fail(caller, &error!(TimedOut, "object {handle} is not ready: {cause}"));
+    }
+
+    fn tell_readiness(&mut self, id: WaiterId) {
+        let Some(Waiter { caller, refs, .. }) = self.state.refs.waiters.remove(id) else { return };
+        self.unpark(caller);
+        let mut is_ready = |handle| {
+            self.root_of(handle).is_ok_and(|root| self.state.refs.cells[root].owner().is_none())
+        };
+        let positions = (0..).zip(refs).filter_map(|(at, it)| is_ready(it).then_some(at)).collect();
+        self.reply(caller, &Event::Ready { positions });
+    }
+
+    fn seek_values(&mut self, id: WaiterId, mut next: usize) -> Result<()> {
+        while let Some(&handle) = self.state.refs.waiters[id].refs.get(next) {
+            let root = self.root_of(handle)?;
+            if self.state.refs.cells[root].owner().is_some() {
+                self.state.refs.waiters[id].wish = Wish::Values { next };
+                self.watch(root, Watcher::Request(id));
+                return Ok(());
+            }
+            next += 1;
+            if self.state.refs.cells[root].has_failed() {
+                break;
+            }
+        }
+        let (caller, mut room, mut sent) = (self.state.refs.waiters[id].caller, MAX_REPLY_BYTES, 0);
+        while sent < next {
+            let root = self.root_of(self.state.refs.waiters[id].refs[sent])?;
+            if !self.send_value(caller, root, &mut room) {
+                break;
+            }
+            sent += 1;
+        }
+        self.withdraw_waiter(id);
+        self.unpark(caller);
+        self.reply_done(caller, sent as u64);
+        Ok(())
+    }
+
+    /// False if the answer has no `room` left for it.
+    fn send_value(&mut self, to: Caller, id: RefId, room: &mut usize) -> bool {
+        let Some(value) = self.state.refs.cells[id].value() else { return false };
+        let extent = self.copied_extent(to.client, value);
+        let len = FRAME_OVERHEAD + value.weight() + extent.map_or(0, |extent| extent.len as usize);
+        let Some(left) = room.checked_sub(len) else { return false };
+        *room = left;
+
+        let copy = extent.map(|extent| self.host.read_arena(extent));
+        let payload = match (&copy, &value.body) {
+            (Some(bytes), _) => Payload::Bytes(bytes),
+            (None, Body::Inline(bytes)) => Payload::Bytes(bytes),
+            (None, &Body::Object { id, len }) => Payload::Block(Block { len, ..self.block(id) }),
+        };
+        let delivery = Delivery {
+            payload,
+            encoding: value.encoding,
+            shared: matches!(payload, Payload::Block(_)),
+            headers: value.headers(),
+            refs: value.refs().iter().map(|held| held.handle()).collect(),
+            ..Delivery::default()
+        };
+        self.host.send(to.client, to.id, &Event::Message(delivery));
+        let block = value.object().map(Held::Object).filter(|_| copy.is_none());
+        for held in block.into_iter().chain(value.refs().iter().copied()).collect::<Vec<_>>() {
+            self.hold(to.client, held);
+        }
+        true
+    }
+}
