@@ -10,6 +10,7 @@ use brokerd_protocol::address;
 use rustix::fs::{Mode, fchmod};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{self, SocketAddrUnix, SocketType, sockopt};
+use rustix::process::umask;
 
 use super::Error;
 use super::error::Context;
@@ -37,31 +38,30 @@ pub(super) enum Arrival {
 }
 
 impl Listener {
-    pub fn bind(path: &Path) -> Result<Self, Error> {
+    pub fn bind(path: &Path, audience: Audience) -> Result<Self, Error> {
         let address = address::socket_address(path).map_err(Error::new)?;
         let has_file = address::abstract_name(path).is_none();
         let lock = has_file.then(|| claim_path(path, &address)).transpose()?;
 
         let socket = new_socket().cannot("make a socket")?;
-        // The file takes its mode from the socket, so it is not open to others too soon.
-        fchmod(&socket, Mode::RUSR | Mode::WUSR).cannot("set the socket's mode")?;
-        match net::bind(&socket, &address) {
+        match bind_for(audience, &socket, &address) {
             Err(Errno::ADDRINUSE) => return Err(in_use(path)),
             bound => bound.map_err(|cause| unusable(path, cause.into()))?,
         }
-        let socket_file = has_file.then(|| OwnFile::at(path)).flatten();
-        net::listen(&socket, BACKLOG).cannot("listen")?;
-        Ok(Self {
-            _socket_file: socket_file,
+        let listener = Self {
+            _socket_file: has_file.then(|| OwnFile::at(path)).flatten(),
             _lock: lock,
             reserve: socket.try_clone().ok(),
             socket,
             path: path.into(),
-        })
+        };
+        listener.open_to(audience);
+        net::listen(&listener.socket, BACKLOG).cannot("listen")?;
+        Ok(listener)
     }
 
     /// Listens on a socket that a service manager has bound, and whose file stays when we go.
-    pub fn adopt(socket: OwnedFd) -> Result<Self, Error> {
+    pub fn adopt(socket: OwnedFd, audience: Audience) -> Result<Self, Error> {
         let address = net::getsockname(&socket).and_then(SocketAddrUnix::try_from).ok();
         let listens = sockopt::socket_type(&socket) == Ok(SocketType::STREAM)
             && sockopt::socket_acceptconn(&socket) == Ok(true);
@@ -77,7 +77,9 @@ impl Listener {
             None => address.path_bytes().unwrap_or_default(),
         };
         let (path, reserve) = (OsStr::from_bytes(path).into(), socket.try_clone().ok());
-        Ok(Self { _socket_file: None, _lock: None, socket, path, reserve })
+        let listener = Self { _socket_file: None, _lock: None, socket, path, reserve };
+        listener.open_to(audience);
+        Ok(listener)
     }
 
     /// Lets `audience` connect, and as few others as a mode can.
@@ -105,6 +107,20 @@ impl Listener {
             accepted => Ok(accepted?),
         }
     }
+}
+
+/// The file takes its mode from the socket. One for other users starts open to all, so that a
+/// client that waits for us finds nobody listening yet, instead of being denied.
+fn bind_for(audience: Audience, socket: &OwnedFd, address: &SocketAddrUnix) -> Result<(), Errno> {
+    if audience == Audience::Owner {
+        fchmod(socket, Mode::RUSR | Mode::WUSR)?;
+        return net::bind(socket, address);
+    }
+    // Only the command has a config that admits others, so the umask is ours to change.
+    let inherited = umask(Mode::XUSR | Mode::XGRP | Mode::XOTH);
+    let bound = net::bind(socket, address);
+    umask(inherited);
+    bound
 }
 
 impl AsFd for Listener {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brokerd_protocol::shared::region::Region;
-use brokerd_protocol::{Error, Event, PIN_NAME};
+use brokerd_protocol::{Error, Event};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::arena::{Arena, Lease};
@@ -76,14 +76,7 @@ impl Namespace {
         id: u64,
         applicant: Applicant,
     ) -> Result<Member, Error> {
-        let access = match self.broker.check_connections(&applicant.peer, 1) {
-            Ok(()) => applicant.access,
-            // A fork at the limit must still be able to keep its views.
-            Err(_) if applicant.peer.name == PIN_NAME => {
-                self.broker.check_connections(&applicant.peer, 2).map(|()| Access::PinOnly)?
-            }
-            Err(error) => return Err(error),
-        };
+        let access = self.broker.access_within_limits(&applicant.peer, applicant.access)?;
         let member =
             self.welcome(key, socket, id, applicant).map_err(handshake::out_of_resources)?;
         self.broker.grant_access(member.client, access);

@@ -107,16 +107,24 @@ impl Daemon {
     }
 
     pub fn with_arena(size: &str) -> Self {
+        let daemon = Self::launch(|socket| {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
+            command.arg("--socket").arg(socket).args(["--arena-size", size]);
+            command.env_remove("BROKERD_CONFIG");
+            command
+        });
+        drop(daemon.client());
+        daemon
+    }
+
+    /// Runs the command that is made for a socket in a scratch directory, and does not wait for it.
+    pub fn launch(command: impl FnOnce(&Path) -> Command) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let socket = directory.path().join("brokerd.sock");
         let log = File::create(directory.path().join("log")).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
-        command.arg("--socket").arg(&socket).args(["--arena-size", size]);
-        let process = Process::spawn(command.stdin(Stdio::null()).stderr(log));
+        let process = Process::spawn(command(&socket).stdin(Stdio::null()).stderr(log));
         let watchdog = process.watchdog();
-        let daemon = Self { process, socket, socket_only: false, directory, watchdog };
-        drop(daemon.client());
-        daemon
+        Self { process, socket, socket_only: false, directory, watchdog }
     }
 
     pub fn client(&self) -> Client {

@@ -2,8 +2,9 @@
 //!
 //! What would exceed one is refused at once. If it waited, it would hold up those behind it.
 
-use brokerd_protocol::error;
+use brokerd_protocol::{PIN_NAME, error};
 
+use super::Access;
 use super::accounts::{Limits, Payer};
 use crate::broker::memory::OBJECT_COST;
 use crate::broker::table::QueueId;
@@ -27,8 +28,19 @@ impl<H: Host> Broker<H> {
         }
     }
 
+    /// What a peer that is due `access` gets, now that it has as many connections as it has.
+    pub fn access_within_limits(&self, peer: &Peer, access: Access) -> Result<Access> {
+        match self.check_connections(peer, 1) {
+            // A fork at the limit must still be able to keep its views.
+            Err(_) if peer.name == PIN_NAME => {
+                self.check_connections(peer, 2).map(|()| Access::PinOnly)
+            }
+            checked => checked.map(|()| access),
+        }
+    }
+
     /// Refuses a peer that has all the connections that it may have, counting `times` its quota.
-    pub fn check_connections(&self, peer: &Peer, times: u64) -> Result<()> {
+    fn check_connections(&self, peer: &Peer, times: u64) -> Result<()> {
         let Limits { per_client, per_user } = self.state.memory.accounts.limits;
         let of_user = || {
             let clients = self.state.clients.iter().map(|(_, client)| client);

@@ -90,10 +90,9 @@ impl EventLoop {
             namespaces.push(namespace);
         }
         let listener = match manager.socket.take() {
-            Some(socket) => Listener::adopt(socket)?,
-            None => Listener::bind(&config.socket)?,
+            Some(socket) => Listener::adopt(socket, config.audience())?,
+            None => Listener::bind(&config.socket, config.audience())?,
         };
-        listener.open_to(config.audience());
         watch(&poll, &listener, LISTENER)
             .and_then(|()| watch(&poll, &stop, STOP))
             .cannot("poll")?;

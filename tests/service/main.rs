@@ -1,0 +1,13 @@
+//! brokerd as a system service: its config, its users, their limits, and systemd.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod config;
+mod kit;
+mod limits;
+mod namespaces;
+mod readers;
+mod reload;
+mod systemd;
+mod trust;

@@ -1,0 +1,94 @@
+//! SIGHUP applies what can change, and says what cannot.
+
+use crate::kit::*;
+
+#[test]
+fn a_reload_adds_namespaces_and_queues_and_moves_bounds_and_limits() {
+    let daemon = Daemon::with_config("[namespaces.default.queues.jobs]\nmax_items = 1000");
+    let client = daemon.client();
+    let jobs = client.queue("jobs").unwrap();
+    // These leave it with credit that the new bound does not allow.
+    (0..3).for_each(|_| jobs.put(b"kept").unwrap());
+    daemon.reload(
+        "[namespaces.default]\nper_client.max_bytes = '1MiB'\nqueues.jobs.max_items = 4\n\
+         queues.more = {}\n[namespaces.extra]\narena_size = '1MiB'",
+    );
+    jobs.try_put(b"last").unwrap();
+    fails(Full, jobs.try_put(b"over"));
+    assert_eq!(&*jobs.get().unwrap(), b"kept");
+    client.existing_queue("more").unwrap();
+    fails(Limit, client.create_object(2 * MIB));
+    assert_eq!(daemon.join("extra").unwrap().budget(), MIB as u64);
+
+    daemon.reload("");
+    client.create_object(2 * MIB).unwrap();
+    assert_eq!(jobs.len().unwrap(), 3);
+}
+
+#[test]
+fn a_reload_says_what_cannot_change() {
+    let config = "[namespaces.old]\n[namespaces.default]\narena_size = '1MiB'\nqueues.jobs = {}";
+    let daemon = Daemon::with_config(config);
+    let log = daemon.reload(
+        "log_format = 'json'\n[namespaces.default]\narena_size = '2MiB'\n\
+         queues.jobs.order = 'priority'\nqueues.more = {}",
+    );
+    mentions(log, &["log_format cannot", "arena_size cannot", "order cannot", "\"old\" cannot go"]);
+    assert_eq!(daemon.client().budget(), MIB as u64);
+    daemon.client().existing_queue("more").unwrap();
+}
+
+#[test]
+fn the_socket_stays_where_it_is() {
+    let daemon = Daemon::launch(|socket| {
+        let mut command = clean(BROKERD);
+        command.args(&arguments(socket, "socket = 'brokerd.sock'")[..2]);
+        command
+    });
+    daemon.await_log("listening");
+    mentions(daemon.reload("socket = 'other.sock'"), &["socket cannot change"]);
+    daemon.client().status().unwrap();
+    assert!(!daemon.directory().join("other.sock").exists());
+}
+
+#[test]
+fn a_bad_file_leaves_the_old_config_running() {
+    let daemon = Daemon::with_config("[namespaces.default]\nper_client.max_bytes = '1MiB'");
+    let client = daemon.client();
+    let log = daemon.reload("[namespaces.default.queues.new]\n[namespaces.default]\nuserz = []");
+    mentions(log, &["keeping the old config", "line 3", "\"users\""]);
+    fails(NotFound, client.existing_queue("new"));
+    fails(Limit, client.create_object(2 * MIB));
+}
+
+#[test]
+fn a_daemon_with_no_file_survives_sighup() {
+    let daemon = Daemon::start();
+    mentions(daemon.reload(""), &["no file to reload"]);
+    daemon.client().status().unwrap();
+}
+
+#[test]
+fn those_who_lose_access_are_dropped_and_their_claims_retried() {
+    if lacks_root() {
+        return;
+    }
+    let daemon =
+        Daemon::with_config(&format!("[namespaces.default]\nusers = [{ALICE}, {BOB}, {CAROL}]"));
+    let [removed, demoted, kept] = [ALICE, BOB, CAROL]
+        .map(|uid| daemon.join_as(uid, &[], "default").unwrap().queue("jobs").unwrap());
+    kept.put(b"job").unwrap();
+    let _claim = removed.claim().unwrap();
+
+    daemon.reload(&format!("[namespaces.default]\nusers = [{CAROL}]\nreaders = [{BOB}]"));
+    assert_eq!(kept.claim().unwrap().attempt(), 2);
+    for dropped in [removed, demoted] {
+        mentions(dropped.len().unwrap_err(), &["no longer"]);
+    }
+    fails(Denied, daemon.join_as(ALICE, &[], "default"));
+    fails(Denied, daemon.join_as(BOB, &[], "default").unwrap().create_object(1));
+
+    daemon.reload("[namespaces.other]");
+    fails(Denied, daemon.join_as(CAROL, &[], "default"));
+    assert_eq!(daemon.client().queue("jobs").unwrap().len().unwrap(), 1);
+}
