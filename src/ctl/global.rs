@@ -41,10 +41,15 @@ impl Global {
     /// Prints `value` as JSON, or else `text`.
     pub fn report(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
         let output = if self.json { report::json_line(value) } else { text() };
-        let mut stdout = io::stdout().lock();
-        match stdout.write_all(output.as_bytes()).and_then(|()| stdout.flush()) {
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            written => written.cannot("write the report"),
-        }
+        print(output.as_bytes())
+    }
+}
+
+/// Writes to standard output, whose reader is free to lose interest.
+pub fn print(output: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(output).and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.cannot("write the report"),
     }
 }

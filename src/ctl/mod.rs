@@ -4,20 +4,24 @@ mod bench;
 mod consume;
 mod daemons;
 mod failure;
+mod generate;
 mod get;
 mod global;
 mod inspect;
 mod interrupt;
+mod metrics;
 mod progress;
 mod put;
 mod queue;
+mod reading;
 mod report;
 mod settings;
+mod top;
 mod work;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::failure::{ERROR, Result};
 use self::global::Global;
@@ -56,8 +60,16 @@ enum Command {
     Memory,
     /// List the private daemons that your Python programs have started
     Daemons,
+    /// Watch queues, clients and memory
+    Top(top::Top),
+    /// Print metrics in Prometheus's format, or serve them
+    Metrics(metrics::Metrics),
     /// Measure throughput and latency between two processes
     Bench(bench::Bench),
+    /// Print a shell's completion script
+    Completions(generate::Completions),
+    /// Write the man pages of brokerctl and brokerd
+    Man(generate::ManPages),
 }
 
 impl Command {
@@ -73,7 +85,11 @@ impl Command {
             Self::Clients => inspect::clients(global),
             Self::Memory => inspect::memory(global),
             Self::Daemons => daemons::list(global),
+            Self::Top(top) => top.run(global),
+            Self::Metrics(metrics) => metrics.run(global),
             Self::Bench(bench) => bench.run(global),
+            Self::Completions(completions) => completions.run(Cli::command()),
+            Self::Man(pages) => pages.run(Cli::command()),
         }
     }
 }

@@ -115,7 +115,7 @@ fn moved(verb: &str, count: u64, global: &Global) -> Result<()> {
         .report(&json!({ verb: count }), || format!("{verb} {}\n", report::count(count, "message")))
 }
 
-fn state(info: &QueueInfo) -> String {
+pub fn state(info: &QueueInfo) -> String {
     match info {
         QueueInfo { shut_down: true, .. } => "shut down".into(),
         _ if info.kind == "topic" => report::count(info.subscribers, "subscriber"),

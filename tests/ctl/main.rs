@@ -4,13 +4,16 @@
 mod support;
 
 mod bench;
+mod generate;
 mod get;
 mod harness;
 mod manual;
+mod metrics;
 mod put;
 mod queue;
 mod reports;
 mod terminal;
+mod top;
 mod topics;
 mod transfer;
 mod work;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use self::message::MessageReport;
-pub use self::table::{Table, fields};
+pub use self::table::{Table, align, fields};
 
 /// Control characters, and those that hide or reorder their neighbours.
 fn is_unprintable(c: char) -> bool {

@@ -20,18 +20,20 @@ impl<const N: usize> Table<N> {
 
     pub fn render(mut self, rows: impl IntoIterator<Item = [String; N]>) -> String {
         self.rows.extend(rows.into_iter().map(|row| row.map(|cell| escape(&cell))));
-        let widths: [usize; N] = std::array::from_fn(|column| {
-            self.rows.iter().map(|row| row[column].width()).max().unwrap_or(0)
-        });
-        let line = |row: &[String; N]| {
-            let cells: [String; N] = std::array::from_fn(|column| {
-                let (cell, gap) = (&row[column], " ".repeat(widths[column] - row[column].width()));
-                if self.right_aligned[column] { gap + cell } else { format!("{cell}{gap}") }
-            });
-            format!("{}\n", cells.join("  ").trim_end())
-        };
-        self.rows.iter().map(line).collect()
+        align(&self.rows, &self.right_aligned)
     }
+}
+
+/// Lines up cells that have been escaped.
+pub fn align(rows: &[impl AsRef<[String]>], right_aligned: &[bool]) -> String {
+    let width_of = |column: usize| rows.iter().map(|row| row.as_ref()[column].width()).max();
+    let widths: Vec<_> = (0..right_aligned.len()).filter_map(width_of).collect();
+    let pad = |(column, cell): (usize, &String)| {
+        let gap = " ".repeat(widths[column] - cell.width());
+        if right_aligned[column] { gap + cell } else { format!("{cell}{gap}") }
+    };
+    let line = |row: &[String]| row.iter().enumerate().map(pad).collect::<Vec<_>>().join("  ");
+    rows.iter().map(|row| format!("{}\n", line(row.as_ref()).trim_end())).collect()
 }
 
 /// Labels and their values, one pair to a line.

@@ -1,0 +1,215 @@
+//! The tables: which rows they have, in what order, and what each cell says.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use brokerd_client::{ClientInfo, QueueInfo};
+use clap::ValueEnum;
+use serde::Serialize;
+
+use super::trends::{HISTORY, Trend, Trends};
+use crate::ctl::inspect::queue_label;
+use crate::ctl::queue::state;
+use crate::ctl::report::{self, or_dash};
+use crate::units::format_size;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Sort {
+    /// The most messages in and out
+    Rate,
+    /// The most messages ready
+    Depth,
+    /// The longest wait
+    Age,
+    /// By name
+    Name,
+}
+
+impl Sort {
+    pub fn next(self) -> Self {
+        let all = Self::value_variants();
+        all[(self as usize + 1) % all.len()]
+    }
+}
+
+/// What the user wants to see.
+pub struct Choice {
+    pub filter: String,
+    pub sort: Sort,
+}
+
+#[derive(Serialize)]
+pub struct QueueRow<'a> {
+    #[serde(skip)]
+    label: String,
+    #[serde(flatten)]
+    info: &'a QueueInfo,
+    #[serde(flatten)]
+    trend: &'a Trend,
+}
+
+impl Choice {
+    pub fn queues<'a>(&self, trends: &'a Trends) -> Vec<QueueRow<'a>> {
+        let mut rows: Vec<_> = (trends.reading.queues.iter())
+            .map(|info| QueueRow { label: queue_label(info), info, trend: trends.of(info) })
+            .filter(|row| row.label.contains(&self.filter))
+            .collect();
+        let weight = |QueueRow { info, trend, .. }: &QueueRow<'_>| match self.sort {
+            Sort::Rate => {
+                ((trend.put_per_second + trend.done_per_second).ceil() as u64, info.ready)
+            }
+            Sort::Depth => (info.ready, info.in_flight),
+            Sort::Age => (info.oldest_age_us.unwrap_or(0), 0),
+            Sort::Name => (0, 0),
+        };
+        rows.sort_by(|a, b| weight(b).cmp(&weight(a)).then_with(|| a.label.cmp(&b.label)));
+        rows
+    }
+
+    pub fn clients<'a>(&self, trends: &'a Trends) -> Vec<&'a ClientInfo> {
+        let clients = trends.reading.clients.iter();
+        let mut rows: Vec<_> =
+            clients.filter(|client| client.name.contains(&self.filter)).collect();
+        rows.sort_by_key(|client| (Reverse((client.held_bytes, client.claims)), client.id));
+        rows
+    }
+
+    pub fn panes<'a>(&self, trends: &'a Trends) -> Vec<Pane<'a>> {
+        let sort = self.sort.to_possible_value().unwrap_or_default();
+        vec![
+            Pane::new(
+                format!("Queues by {}", sort.get_name()),
+                queue_columns(),
+                self.queues(trends),
+            ),
+            Pane::new("Clients".into(), client_columns(), self.clients(trends)),
+        ]
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// It grows beyond its width where there is room.
+    Name,
+    Text,
+    Number,
+    Sparkline,
+}
+
+#[derive(Clone, Copy)]
+pub struct Column {
+    pub heading: &'static str,
+    pub kind: Kind,
+    pub width: u16,
+    /// A narrow terminal loses the columns of the highest rank first.
+    pub rank: u8,
+}
+
+type Cell<T> = (Column, fn(&T) -> String);
+
+fn column<T>(
+    heading: &'static str,
+    kind: Kind,
+    width: u16,
+    rank: u8,
+    text: fn(&T) -> String,
+) -> Cell<T> {
+    (Column { heading, kind, width, rank }, text)
+}
+
+/// A table whose cells are worked out only when they are shown.
+pub struct Pane<'a> {
+    pub title: String,
+    pub columns: Vec<Column>,
+    pub len: usize,
+    cell: Box<dyn Fn(usize, usize) -> String + 'a>,
+}
+
+impl<'a> Pane<'a> {
+    fn new<T: 'a>(title: String, cells: Vec<Cell<T>>, rows: Vec<T>) -> Self {
+        Self {
+            title,
+            columns: cells.iter().map(|(column, _)| *column).collect(),
+            len: rows.len(),
+            cell: Box::new(move |row, column| cells[column].1(&rows[row])),
+        }
+    }
+
+    /// Every cell is escaped here, so no column can forget to.
+    pub fn cell(&self, row: usize, column: usize) -> String {
+        report::escape(&(self.cell)(row, column))
+    }
+}
+
+fn queue_columns<'a>() -> Vec<Cell<QueueRow<'a>>> {
+    use Kind::{Name, Number, Sparkline, Text};
+    const SPARK: u16 = HISTORY as u16;
+    vec![
+        column("NAME", Name, 14, 0, |q| q.label.clone()),
+        column("READY", Number, 6, 1, |q| brief(q.info.ready as f64)),
+        column("READY TREND", Sparkline, SPARK, 5, |q| sparkline(&q.trend.depths)),
+        column("PUT/S", Number, 6, 3, |q| brief(q.trend.put_per_second)),
+        column("DONE/S", Number, 6, 2, |q| brief(q.trend.done_per_second)),
+        column("DONE/S TREND", Sparkline, SPARK, 9, |q| sparkline(&q.trend.done_rates)),
+        column("OLDEST", Number, 7, 4, |q| or_dash(q.info.oldest_age_us.map(report::age))),
+        column("IN FLIGHT", Number, 9, 6, |q| brief(q.info.in_flight as f64)),
+        column("DELAYED", Number, 7, 10, |q| brief(q.info.delayed as f64)),
+        column("SIZE", Number, 10, 7, |q| format_size(q.info.bytes)),
+        column("STATE", Text, 14, 8, |q| state(q.info)),
+    ]
+}
+
+fn client_columns<'a>() -> Vec<Cell<&'a ClientInfo>> {
+    use Kind::{Name, Number, Text};
+    vec![
+        column("NAME", Name, 14, 0, |c| c.name.clone()),
+        column("PID", Number, 7, 2, |c| c.pid.to_string()),
+        column("UID", Number, 10, 7, |c| c.uid.to_string()),
+        column("AGE", Number, 7, 6, |c| report::age(c.age_us)),
+        column("CLAIMS", Number, 6, 3, |c| brief(c.claims as f64)),
+        column("WAITING", Number, 7, 5, |c| brief(c.waiting as f64)),
+        column("HELD", Number, 10, 1, |c| format_size(c.held_bytes)),
+        column("HELD FOR", Number, 8, 4, |c| or_dash(c.oldest_hold_us.map(report::age))),
+        column("TRANSPORT", Text, 14, 8, |c| c.transport.clone()),
+    ]
+}
+
+/// A count or a rate in at most six characters.
+fn brief(number: f64) -> String {
+    match number {
+        ..9.95 if number.fract() != 0.0 => format!("{number:.1}"),
+        ..99_999.5 => format!("{number:.0}"),
+        ..999_500.0 => format!("{:.0}k", number / 1e3),
+        ..999_950_000.0 => format!("{:.1}M", number / 1e6),
+        _ => format!("{:.1}G", number / 1e9),
+    }
+}
+
+/// A bar for each value, the latest on the right. Only zero is blank.
+fn sparkline(values: &VecDeque<f32>) -> String {
+    // A full block would run into the row above.
+    const BARS: [char; 8] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'];
+    let highest = values.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+    let bar = |value: &f32| BARS[(value / highest * 7.0).ceil() as usize];
+    format!("{:>HISTORY$}", values.iter().map(bar).collect::<String>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{brief, sparkline};
+
+    #[test]
+    fn numbers_stay_short() {
+        let numbers = [0.0, 0.26, 9.97, 99_999.0, 99_999.6, 999_600.0, 12_340_000.0, 999_960_000.0];
+        assert_eq!(
+            numbers.map(brief),
+            ["0", "0.3", "10", "99999", "100k", "1.0M", "12.3M", "1.0G"]
+        );
+    }
+
+    #[test]
+    fn a_sparkline_tells_little_from_nothing() {
+        assert!(sparkline(&[1000.0, 0.0, 1.0, 500.0].into()).ends_with(" ▇ ▁▄"));
+        assert_eq!(sparkline(&[0.0; 3].into()).trim(), "");
+    }
+}
