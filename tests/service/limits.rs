@@ -1,5 +1,7 @@
 //! Limits per client and per user, on bytes, connections and queues.
 
+use std::thread;
+
 use brokerd_client::Queue;
 
 use crate::kit::*;
@@ -51,6 +53,21 @@ fn loans_count_until_they_are_freed() {
         queue.put([0; 100 * KIB]).unwrap();
         queue.claim().unwrap().ack().unwrap();
     }
+}
+
+#[test]
+fn loans_that_waited_together_cannot_pass_the_limit_together() {
+    let daemon = limited("per_client.max_bytes = '40MiB'");
+    let hoard = [(); 2].map(|()| daemon.client().create_object(30 * MIB).unwrap());
+    let client = daemon.client();
+    thread::scope(|scope| {
+        let waiters = [(); 2].map(|()| scope.spawn(|| client.create_object(25 * MIB)));
+        wait_until("both wait", || client.status().unwrap().arena.waiting == 2);
+        drop(hoard);
+        let outcomes = waiters.map(|waiter| waiter.join().unwrap());
+        let refusals: Vec<_> = outcomes.iter().filter_map(|it| it.as_ref().err()).collect();
+        assert_eq!(refusals.iter().map(|error| error.kind()).collect::<Vec<_>>(), [Limit]);
+    });
 }
 
 #[test]
