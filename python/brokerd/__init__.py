@@ -30,9 +30,13 @@ from ._topic import Topic
 if TYPE_CHECKING:
     from . import aio as aio
     from . import compat as compat
+    from . import data as data
+    from .data._batches import Batches
+    from .data._producers import Producers
 
 __all__ = [
     "ArenaFull",
+    "Batches",
     "BrokerError",
     "Cancelled",
     "Claim",
@@ -44,6 +48,7 @@ __all__ = [
     "NotFound",
     "Producer",
     "ProducerLost",
+    "Producers",
     "Queue",
     "ShortBatch",
     "ShutDown",
@@ -59,13 +64,16 @@ __all__ = [
 __version__: str = _native.VERSION
 
 # Imported on first use, so that a program pays only for what it needs.
-_SUBMODULES = {"aio", "compat"}
+_SUBMODULES = {"aio", "compat", "data"}
+_HOMES = {"Batches": ".data._batches", "Producers": ".data._producers"}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _SUBMODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import importlib
 
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name], __name__), name)
+        if name not in _SUBMODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f".{name}", __name__)

@@ -1,0 +1,131 @@
+"""Worker processes that cannot outlive their parent, and words that they share with it."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from multiprocessing.context import BaseContext
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+from . import _memfd
+
+Context = BaseContext | str | None
+
+# How long a worker that was told to stop may take before it is killed.
+GRACE_SECONDS = 1.0
+
+# The ends that only this process may hold, or a sibling would hide its death.
+_lifelines: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def resolve(context: Context) -> BaseContext:
+    if isinstance(context, BaseContext):
+        return context
+    if context is not None and not isinstance(context, str):
+        raise TypeError(f"expected a multiprocessing context or its name, not {context!r}")
+    # Asking for the default by name leaves the program free to choose another later.
+    default = multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.get_context(
+        context or default or multiprocessing.get_all_start_methods()[0]
+    )
+
+
+class Child:
+    """A process that the kernel kills when this object or this process goes.
+
+    That needs no thread in the child, so it works while the child is stuck in native code.
+    """
+
+    def __init__(self, context: Any, name: str, target: Callable[..., None], *args: object) -> None:
+        theirs, self._lifeline = multiprocessing.Pipe(duplex=False)
+        _lifelines.add(self._lifeline)
+        with theirs:
+            self.process = context.Process(
+                target=_run, args=(theirs, target, args), name=name, daemon=True
+            )
+            self.process.start()
+            # A spawned child may spend seconds on imports before it can do this itself.
+            _kill_on_hang_up(theirs, self.process.pid)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.join()
+
+    def fate(self) -> str:
+        """How it ended, as the predicate of a sentence."""
+        code = self.process.exitcode
+        if code is None or code >= 0:
+            return f"exited with status {code}"
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def reap(children: Iterable[Child]) -> None:
+    """Wait briefly for children that were told to stop, and kill the rest."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    for child in children:
+        child.process.join(max(0, deadline - time.monotonic()))
+        child.kill()
+
+
+def limit_torch_to_one_thread() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    else:
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+
+def reseed() -> None:
+    """Forks would all draw the same numbers. Python's own generator is reseeded already."""
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _kill_on_hang_up(lifeline: Connection, pid: int) -> None:
+    try:
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, pid)
+    except ProcessLookupError:
+        return
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _run(lifeline: Connection, target: Callable[..., None], args: tuple[object, ...]) -> None:
+    _kill_on_hang_up(lifeline, os.getpid())
+    if lifeline.poll():
+        return
+    # Ctrl-C is for the parent, which may want to go on. Unlike SIG_IGN, this ends with an exec.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    target(*args)
+
+
+def _drop_lifelines() -> None:
+    for lifeline in list(_lifelines):
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+class SharedWords:
+    """Integers that a child's arguments share with it, and that can be read after its death."""
+
+    def __init__(self, count: int, inherited: Any = None) -> None:
+        self._file = inherited.detach() if inherited else _memfd.create("shared-words")
+        weakref.finalize(self, os.close, self._file)
+        os.ftruncate(self._file, 8 * count)
+        self.words = memoryview(mmap.mmap(self._file, 0)).cast("q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedWords, (len(self.words), DupFd(self._file))

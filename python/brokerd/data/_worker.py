@@ -1,0 +1,149 @@
+"""A loader's worker process: takes tasks, and collates their batches into the arena."""
+
+import contextlib
+import ctypes
+import pickle
+import queue
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._errors import Disconnected, ShutDown
+from .._queue import Queue
+from . import _collate, _fetch, _info, _random
+from ._board import Abandoned, Board, Phase
+from ._children import limit_torch_to_one_thread
+from ._failure import Failure, locate
+from ._fetch import COLLATING, Missing, Recipe, Skips, Task
+from ._torch import torch
+
+# How long a batch waits for memory before its worker asks whether waiting can help.
+_PATIENCE_SECONDS = 0.25
+_PIECE_BYTES = 1 << 20
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Answer(NamedTuple):
+    run: int
+    position: int
+    value: Any
+    """A batch, a `Missing` or a `Failure`."""
+    skips: Skips
+    is_unsharded: bool = False
+
+
+class Piece(NamedTuple):
+    """A part of the pickle of an answer for which the arena has no room."""
+
+    worker: int
+    start: int
+    total: int
+    data: bytes
+
+
+def work(
+    recipe: Recipe, number: int, base_seed: int, board: Board, tasks: Queue[Any], out: Queue[Any]
+) -> None:
+    worker = _Worker(recipe, number, base_seed, board, out)
+    with contextlib.suppress(ShutDown, Disconnected):
+        while True:
+            board.enter(Phase.IDLE)
+            with contextlib.suppress(Abandoned):
+                worker.answer(Task(*tasks.get()))
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc returns each batch's samples to the kernel, and faults in the next's."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+class _Worker:
+    def __init__(
+        self, recipe: Recipe, number: int, base_seed: int, board: Board, out: Queue[Any]
+    ) -> None:
+        self._recipe, self._number, self._board, self._out = recipe, number, board, out
+        self._fetcher = _fetch.fetcher(recipe, board.begin_step)
+        _keep_freed_memory()
+        limit_torch_to_one_thread()
+        if torch:
+            _collate.keep_torch_out_of_dev_shm()
+        _random.seed_worker(base_seed, number)
+        self._info = _info.announce(
+            id=number,
+            num_workers=recipe.num_workers,
+            seed=base_seed + number,
+            dataset=recipe.dataset,
+        )
+        self._init_failure: Failure | None = None
+        board.enter(Phase.INITIALIZING)
+        try:
+            if recipe.worker_init_fn is not None:
+                recipe.worker_init_fn(number)
+        except Exception as error:
+            self._init_failure = Failure(locate(error, f"in worker_init_fn({number})"))
+
+    def answer(self, task: Task) -> None:
+        self._board.begin_task(task.run, task.position, COLLATING)
+        answer = Answer(task.run, task.position, self._init_failure, [])
+        if self._init_failure is None:
+            try:
+                return self._make_batch(task, answer)
+            except Exception as error:
+                answer = answer._replace(value=Failure(error))
+        self._begin_sending()
+        self._out.put(answer)
+
+    def _make_batch(self, task: Task, answer: Answer) -> None:
+        recipe = self._recipe
+        samples = self._fetcher.load(task, answer.skips)
+        self._board.begin_step(COLLATING)
+        stacks: list[_collate.Stack] = []
+        if isinstance(samples, Missing):
+            batch = samples
+        elif recipe.collate_fn is _collate.default_collate and isinstance(samples, list):
+            batch, stacks = _fetch.collate(recipe, task, _collate.plan, samples)
+        else:
+            batch = _fetch.collate(recipe, task, recipe.collate_fn, samples)
+
+        is_unsharded = recipe.lanes > 1 and not self._info._consulted
+        answer = answer._replace(value=batch, is_unsharded=is_unsharded)
+        try:
+            if not self._send(answer, stacks):
+                whole = recipe.collate_fn(samples) if stacks else batch
+                self._send_in_pieces(answer._replace(value=whole))
+        except Exception as error:
+            raise locate(error, f"in sending {recipe.describe(task, COLLATING)}")  # noqa: B904
+
+    def _begin_sending(self) -> None:
+        # In this order, a trainer that leaves the epoch is either seen here or sees the phase.
+        self._board.enter(Phase.SENDING)
+        self._board.begin_step(COLLATING)
+
+    def _send(self, answer: Answer, stacks: Sequence[_collate.Stack]) -> bool:
+        """False if the trainer has taken all that it can, and still there is no room."""
+        while True:
+            self._begin_sending()
+            try:
+                if not stacks:
+                    self._out.put(answer, True, _PATIENCE_SECONDS)
+                    return True
+                loan = self._out._loan(answer, True, _PATIENCE_SECONDS)
+            except queue.Full:
+                if self._out.empty():
+                    return False
+            else:
+                for stack, memory in zip(stacks, loan.blanks(), strict=True):
+                    stack.fill(memory)
+                loan.send(False, True, None)
+                return True
+
+    def _send_in_pieces(self, answer: Answer) -> None:
+        """Slow, but it gets a late batch past the later and the kept ones that hold the memory."""
+        data = pickle.dumps(answer, 5)
+        budget = self._out._handle().client.status()["arena"]["budget_bytes"]
+        size = min(_PIECE_BYTES, budget // 32)
+        for start in range(0, len(data), size):
+            self._begin_sending()
+            self._out.put(Piece(self._number, start, len(data), data[start : start + size]))
