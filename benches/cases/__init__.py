@@ -1,5 +1,5 @@
 """Every case, in the order of the report."""
 
-from . import daemon, python, rust
+from . import daemon, loader, python, rust
 
-CASES = [*rust.CASES, *daemon.CASES, *python.CASES]
+CASES = [*rust.CASES, *daemon.CASES, *python.CASES, *loader.CASES]
