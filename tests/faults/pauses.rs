@@ -96,3 +96,28 @@ fn a_client_that_stops_at_any_point_delays_nobody() {
     let done = queue.info().unwrap().totals.done;
     wait_until("it goes on", || queue.info().unwrap().totals.done > done + 700);
 }
+
+/// Enough that a wait which doubled with each of them would never end.
+const CROWD: u64 = 32;
+
+#[test]
+#[ignore = "a role for child processes"]
+fn crowd() {
+    play(|client, _| {
+        let queues = (0..CROWD).map(|_| Client::connect(client.socket()).unwrap().queue("q"));
+        thread::scope(|scope| {
+            queues.for_each(|queue| drop(scope.spawn(|| queue.unwrap().get().is_ok())));
+        });
+    });
+}
+
+#[test]
+fn many_stopped_waiters_hold_up_no_message() {
+    let daemon = Daemon::start();
+    let queue = daemon.client().queue("q").unwrap();
+    let child = daemon.cast(crowd);
+    wait_until("they wait", || queue.info().unwrap().waiting_consumers == CROWD);
+    child.process.pause();
+    queue.put(item(0)).unwrap();
+    assert_eq!(number(&queue.get_timeout(DEADLINE).unwrap()), 0);
+}

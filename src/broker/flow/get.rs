@@ -114,6 +114,7 @@ impl<H: Host> Broker<H> {
         }
         self.park(caller, Awaits::Messages(id), get.timeout, 0)?;
         let queue = &mut self.state.queues[id];
+        queue.forgive(caller.client);
         queue.getters.push(getter);
         if let verdict @ Verdict::Mark(..) = queue.judge(&getter, self.state.now) {
             self.carry_out(id, &getter, verdict);

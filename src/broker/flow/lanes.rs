@@ -177,6 +177,7 @@ impl<H: Host> Broker<H> {
             let queue = &mut self.state.queues[id];
             queue.streak.len += len;
             queue.grace = Queue::FIRST_GRACE;
+            queue.late.clear();
         }
         for _ in 0..len {
             let queue = &mut self.state.queues[id];
@@ -245,8 +246,12 @@ impl<H: Host> Broker<H> {
             let due = oldest.opened + grace;
             return self.wake_queue_by(id, due);
         }
-        // If every consumer is slow, they must not rob each other for ever.
-        queue.grace = grace.saturating_mul(2);
-        self.close_lanes(id, |lane| lane.opened + grace <= now);
+        let is_idle = |lane: &Lane| lane.opened + grace <= now;
+        queue
+            .late
+            .extend(queue.lanes.iter().filter(|lane| is_idle(lane)).map(|lane| lane.caller.client));
+        // Their other requests would most likely leave an offer lying too.
+        queue.getters.send_to_back(&queue.late);
+        self.close_lanes(id, is_idle);
     }
 }

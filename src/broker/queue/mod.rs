@@ -106,6 +106,8 @@ pub(super) struct Queue {
     pub streak: Streak,
     /// How long an offer may lie untaken while another consumer waits.
     pub grace: Duration,
+    /// Who has let an offer lie for longer, since a message was last taken.
+    pub late: BTreeSet<ClientId>,
 
     pub is_stirred: bool,
     pub wake_at: Option<Time>,
@@ -144,6 +146,7 @@ impl Queue {
             low_on_credit: BTreeSet::new(),
             streak: Streak::default(),
             grace: Self::FIRST_GRACE,
+            late: BTreeSet::new(),
             is_stirred: false,
             wake_at: None,
             rules,
@@ -291,6 +294,14 @@ impl Queue {
     pub fn available(&self) -> u64 {
         let kept_back = if self.is_sealed() { 0 } else { self.rules.min_after_dequeue };
         self.segments.first().ready.saturating_sub(kept_back)
+    }
+
+    /// A late consumer that asks again was only slow. Such ones must not rob each other for ever.
+    pub fn forgive(&mut self, consumer: ClientId) {
+        if self.late.contains(&consumer) {
+            self.late.clear();
+            self.grace = self.grace.saturating_mul(2);
+        }
     }
 
     pub fn unfinished(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! Those who wait on a queue, or have been given something of it ahead.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use brokerd_protocol::Until;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::broker::Time;
 use crate::broker::client::Caller;
 use crate::broker::message::Message;
+use crate::broker::table::ClientId;
 use crate::broker::tickets::Tickets;
 
 /// A message that has been checked but not yet accepted. It holds what it contains.
@@ -74,6 +75,10 @@ impl Getters {
     pub fn remove(&mut self, caller: Caller) {
         let removed = self.position(caller).and_then(|position| self.line.remove(position));
         self.overdue -= usize::from(removed.is_some_and(|getter| getter.overdue.is_some()));
+    }
+
+    pub fn send_to_back(&mut self, clients: &BTreeSet<ClientId>) {
+        self.line.make_contiguous().sort_by_key(|getter| clients.contains(&getter.caller.client));
     }
 
     pub fn make_overdue(&mut self, caller: Caller, now: Time) {
