@@ -9,10 +9,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use brokerd_protocol::address;
+use brokerd_protocol::shared::now;
 use rustix::net::{self, SendFlags, SocketAddrUnix};
 
 use super::error::Context;
-use super::{Error, now, sys};
+use super::{Error, sys};
 use crate::broker::Time;
 
 /// How long news may wait for a manager that is busy, as it is during boot.
@@ -69,7 +70,7 @@ impl Manager {
     }
 
     pub fn reloading(&self) {
-        self.tell(&format!("RELOADING=1\nMONOTONIC_USEC={}", now().0 / 1000));
+        self.tell(&format!("RELOADING=1\nMONOTONIC_USEC={}", now() / 1000));
     }
 
     pub fn stopping(&self) {

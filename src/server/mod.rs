@@ -20,9 +20,15 @@ pub use self::command::main;
 pub use self::daemon::Daemon;
 pub use self::error::Error;
 
+use std::sync::LazyLock;
+
+use brokerd_protocol::shared;
+
 use crate::broker::Time;
 use crate::config::Config;
 
+/// The machine's own clock, which a client in any time namespace can work out exactly.
 fn now() -> Time {
-    Time(brokerd_protocol::shared::now())
+    static CORRECTION: LazyLock<i64> = LazyLock::new(shared::clock_correction);
+    Time(shared::now().wrapping_add_signed(*CORRECTION))
 }

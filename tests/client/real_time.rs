@@ -1,5 +1,9 @@
 //! An operation that has returned is seen by any that begins later, in any process.
 
+use std::process::Command;
+
+use rustix::process::Signal;
+
 use crate::kit::*;
 
 on_both_transports!(
@@ -7,6 +11,7 @@ on_both_transports!(
     a_sentinel_comes_after_everything_that_was_put,
     the_length_is_exact_after_another_process_acts,
     a_stopped_daemon_keeps_the_order_too,
+    clients_in_other_time_and_pid_namespaces_keep_the_order,
 );
 
 /// Does as it is told, and says when the call has returned.
@@ -64,8 +69,6 @@ fn the_length_is_exact_after_another_process_acts(daemon: &Daemon) {
 
 /// With the daemon stopped, puts on credit pile up in two rings, and only their stamps order them.
 fn a_stopped_daemon_keeps_the_order_too(daemon: &Daemon) {
-    use rustix::process::Signal;
-
     let producers = [(); 2].map(|()| daemon.queue());
     (0..40).for_each(|next| producers[next % 2].put(item(0)).unwrap());
     producers[0].purge().unwrap();
@@ -81,4 +84,36 @@ fn a_stopped_daemon_keeps_the_order_too(daemon: &Daemon) {
         daemon.process.signal(Signal::CONT);
     });
     assert_eq!(drain(&producers[0]), small.collect::<Vec<_>>());
+}
+
+/// The daemon is stopped during the handshakes, so they tell little about the clocks' difference.
+fn clients_in_other_time_and_pid_namespaces_keep_the_order(daemon: &Daemon) {
+    let unshare = |shift| ["unshare", "-cpT", "--kill-child", "--monotonic", shift];
+    if !Command::new("env").args(unshare("1")).arg("true").status().unwrap().success() {
+        return eprintln!("skipped: this user may not make namespaces");
+    }
+    daemon.process.pause();
+    let mut puppets = [&unshare("1000")[..], &unshare("-1"), &[]]
+        .map(|launcher| daemon.cast_through(launcher, puppet));
+    thread::sleep(10 * BRIEF);
+    daemon.process.signal(Signal::CONT);
+
+    let mut put = |puppet: usize, number: u32| {
+        puppets[puppet].line.say(format!("put {number} {}", number + 1));
+        puppets[puppet].line.expect("done");
+    };
+    (0..60).for_each(|next| put(next % 3, 0));
+    let queue = daemon.queue();
+    queue.purge().unwrap();
+    let small: Vec<u32> = (0..30).map(|next| 5 * next).collect();
+    daemon.process.pause();
+    thread::scope(|scope| {
+        let puts = scope.spawn(|| small.iter().for_each(|&next| put(next as usize % 3, next)));
+        let stopped = Instant::now();
+        wait_until("they end or stall", || puts.is_finished() || stopped.elapsed() > 10 * BRIEF);
+        // Past any stamp that runs ahead, which the daemon would otherwise clamp.
+        thread::sleep(10 * BRIEF);
+        daemon.process.signal(Signal::CONT);
+    });
+    assert_eq!(drain(&queue), small);
 }

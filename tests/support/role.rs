@@ -59,9 +59,15 @@ impl Child {
 impl Daemon {
     /// Starts a process that plays `role` against this daemon, in its scratch directory.
     pub fn cast(&self, role: impl Fn()) -> Child {
+        self.cast_through(&[], role)
+    }
+
+    /// The same, through a program that runs its arguments, such as `unshare`.
+    pub fn cast_through(&self, launcher: &[&str], role: impl Fn()) -> Child {
         let (_crate, test) = type_name_of_val(&role).split_once("::").unwrap();
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut command = Command::new("env");
+        command.args(launcher).arg(env::current_exe().unwrap());
         command.args([test, "--exact", "--ignored", "--nocapture"]).current_dir(self.directory());
         command.env("BROKERD_SOCKET", &self.socket).env_remove("BROKERD_NAMESPACE");
         command.env(SOCKET_ONLY, self.socket_only.to_string());

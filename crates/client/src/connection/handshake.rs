@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_HELLO_BYTES, MAX_NAME_BYTES};
-use brokerd_protocol::shared::now;
+use brokerd_protocol::shared::{clock_correction, now};
 use brokerd_protocol::wire::split_frame;
 use brokerd_protocol::{Error, ErrorKind, Event, Hello, Request, VERSION, address, error};
 use rustix::io::{Errno, retry_on_intr};
@@ -59,9 +59,11 @@ pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<A
     let mut files = files.into_iter();
     match Event::decode(&frame)?.1 {
         Event::Welcome { identity, client, budget, clock, .. } => {
-            let same_clock = (asked..=answered).contains(&clock);
-            let offset = clock.wrapping_sub(asked.midpoint(answered)) as i64;
-            let clock_offset = if same_clock { 0 } else { offset };
+            let fits =
+                |offset: &i64| (asked..=answered).contains(&clock.wrapping_sub(*offset as u64));
+            // An estimate is off by up to half of the handshake, in which calls could change places.
+            let estimate = clock.wrapping_sub(asked.midpoint(answered)) as i64;
+            let clock_offset = [clock_correction(), 0].into_iter().find(fits).unwrap_or(estimate);
             let arena = files.next().ok_or_else(|| {
                 error!(
                     Limit,
