@@ -155,10 +155,11 @@ impl<H: Host> Broker<H> {
             let verdict = self.state.queues[id].judge(&getter, self.state.now);
             if !self.carry_out(id, &getter, verdict) {
                 let queue = &self.state.queues[id];
-                if !everyone && queue.available() == 0 && !queue.getters.has_overdue() {
-                    return;
-                }
                 position += 1;
+                if !everyone && queue.available() == 0 {
+                    let Some(overdue) = queue.getters.next_overdue(position) else { return };
+                    position = overdue;
+                }
             }
         }
     }

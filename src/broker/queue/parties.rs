@@ -1,5 +1,6 @@
 //! Those who wait on a queue, or have been given something of it ahead.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -48,11 +49,20 @@ pub struct Getter {
     pub overdue: Option<Time>,
 }
 
+impl Getter {
+    /// How many messages it waits for, if that is more than one.
+    fn batch(&self) -> Option<u64> {
+        (self.until != Until::Any && self.count > 1).then_some(self.count)
+    }
+}
+
 /// The consumers that wait, oldest first.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Getters {
     line: VecDeque<Getter>,
     overdue: usize,
+    /// How many of them wait for each size of batch above one.
+    batches: BTreeMap<u64, usize>,
 }
 
 impl Getters {
@@ -69,12 +79,24 @@ impl Getters {
     }
 
     pub fn push(&mut self, getter: Getter) {
+        if let Some(batch) = getter.batch() {
+            *self.batches.entry(batch).or_default() += 1;
+        }
         self.line.push_back(getter);
     }
 
     pub fn remove(&mut self, caller: Caller) {
         let removed = self.position(caller).and_then(|position| self.line.remove(position));
-        self.overdue -= usize::from(removed.is_some_and(|getter| getter.overdue.is_some()));
+        let Some(getter) = removed else { return };
+        self.overdue -= usize::from(getter.overdue.is_some());
+        if let Some(Entry::Occupied(mut waiting)) =
+            getter.batch().map(|batch| self.batches.entry(batch))
+        {
+            *waiting.get_mut() -= 1;
+            if *waiting.get() == 0 {
+                waiting.remove();
+            }
+        }
     }
 
     pub fn send_to_back(&mut self, clients: &BTreeSet<ClientId>) {
@@ -88,14 +110,15 @@ impl Getters {
         }
     }
 
-    pub fn has_overdue(&self) -> bool {
-        self.overdue > 0
+    /// The first from `position` on whose time is up. The search begins where a `try_` call is.
+    pub fn next_overdue(&self, position: usize) -> Option<usize> {
+        let is_overdue = |position: &usize| self.line[*position].overdue.is_some();
+        (position..self.line.len()).rev().filter(is_overdue).take(self.overdue).last()
     }
 
     /// The most messages that one of them waits for.
     pub fn largest_batch(&self) -> u64 {
-        let wanted = |getter: &Getter| if getter.until == Until::Any { 1 } else { getter.count };
-        self.line.iter().map(wanted).max().unwrap_or(0)
+        self.batches.last_key_value().map_or(u64::from(!self.is_empty()), |(&batch, _)| batch)
     }
 
     /// The one that is served is near the front, and one that gives up at once is at the back.
