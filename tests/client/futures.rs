@@ -8,12 +8,14 @@ use std::task::{Context, Poll, Wake, Waker};
 use brokerd_client::Outcome;
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinSet;
 
 use crate::kit::*;
 
 on_both_transports!(
     tasks_share_one_client_on_one_thread,
     tasks_and_blocked_threads_share_one_client,
+    each_of_many_waiting_tasks_gets_a_message,
     a_client_outlives_a_runtime,
     a_dropped_get_loses_nothing_even_once_it_is_answered,
     gets_that_are_dropped_at_random_lose_nothing,
@@ -76,6 +78,21 @@ fn tasks_and_blocked_threads_share_one_client(daemon: &Daemon) {
         }
     });
     tasks.into_iter().for_each(|task| runtime.block_on(task).unwrap());
+}
+
+fn each_of_many_waiting_tasks_gets_a_message(daemon: &Daemon) {
+    const TASKS: u32 = 1000;
+    let (queue, producer) = (daemon.queue(), daemon.queue());
+    let producer = thread::spawn(move || {
+        await_consumers(&producer, TASKS.into());
+        producer.put_many((0..TASKS).map(item)).unwrap();
+    });
+    let taken = one_thread().block_on(async {
+        let take = |queue: Queue| async move { number(queue.get_async(None).await.unwrap()) };
+        JoinSet::from_iter((0..TASKS).map(|_| take(queue.clone()))).join_all().await
+    });
+    assert_eq!(sorted(taken), range(0..TASKS));
+    producer.join().unwrap();
 }
 
 fn a_client_outlives_a_runtime(daemon: &Daemon) {

@@ -3,7 +3,9 @@
 //! Of the blocked threads, one leads: it watches the ring and sleeps on the socket, outside the
 //! lock. The others follow on a condition variable. Whoever brings news wakes them and every task.
 
+use std::collections::BTreeMap;
 use std::pin::{Pin, pin};
+use std::ptr;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
@@ -22,9 +24,9 @@ fn is_blocking(context: &Context<'_>) -> bool {
     context.waker().data() == BLOCKING.data()
 }
 
-/// The tasks that wait. Waking this wakes them all.
+/// The tasks that wait, by what tells their wakers apart. Waking this wakes them all.
 #[derive(Default)]
-struct Tasks(Mutex<Vec<Waker>>);
+struct Tasks(Mutex<BTreeMap<[usize; 2], Waker>>);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -33,7 +35,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Wake for Tasks {
     fn wake(self: Arc<Self>) {
         let tasks = std::mem::take(&mut *lock(&self.0));
-        tasks.into_iter().for_each(Waker::wake);
+        tasks.into_values().for_each(Waker::wake);
     }
 }
 
@@ -52,10 +54,9 @@ impl Wakers {
         if is_blocking(context) {
             return;
         }
-        let mut tasks = lock(&self.tasks.0);
-        if !tasks.iter().any(|task| task.will_wake(context.waker())) {
-            tasks.push(context.waker().clone());
-        }
+        let waker = context.waker().clone();
+        let task = [waker.data().addr(), ptr::from_ref(waker.vtable()).addr()];
+        lock(&self.tasks.0).insert(task, waker);
         session.state.has_wakers = true;
         if let Some(region) = &session.transport.region {
             session.state.has_news |= !session.state.buffers.reader.await_bytes(region.events());
