@@ -6,6 +6,7 @@ mod bad_peers;
 mod daemon_death;
 mod kills;
 mod kit;
+mod limits;
 mod pauses;
 mod raw;
 mod sockets;
