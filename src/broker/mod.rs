@@ -123,6 +123,11 @@ impl<H: Host> Broker<H> {
         self.state.memory.budget
     }
 
+    /// How much of the budget is in use outside the arena.
+    pub fn books(&self) -> u64 {
+        self.state.memory.books
+    }
+
     /// When [`flush`](Self::flush) must next be called, if nothing else happens.
     pub fn next_deadline(&self) -> Option<Time> {
         self.state.timers.first().map(|&(due, _)| due)

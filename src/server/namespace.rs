@@ -13,14 +13,17 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::arena::{Arena, Lease};
 use super::connection::{Link, Member};
 use super::handshake::{self, Applicant};
-use super::now;
 use super::outlets::Outlets;
+use super::{now, sys};
 use crate::broker::{Access, Broker, ClientId, Host, Time};
 use crate::config::{Members, NamespaceConfig};
 
 /// Nothing tells when a mapping goes, so we look: soon at first, and then ever less often.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
 const RAREST_LOOK: Duration = Duration::from_millis(500);
+
+/// The least fall in bookkeeping for which the heap's pages go back to the kernel.
+const HEAP_SLACK: u64 = 16 << 20;
 
 /// A client that has gone, but whose process or children may still have views.
 struct Ghost {
@@ -37,6 +40,8 @@ pub(super) struct Namespace {
     identity: u64,
     ghosts: Vec<Ghost>,
     next_look: Option<Time>,
+    /// The most bookkeeping that there has been since the heap was trimmed.
+    peak_books: u64,
 }
 
 fn random() -> io::Result<u64> {
@@ -56,6 +61,7 @@ impl Namespace {
             identity: random()?,
             ghosts: Vec::new(),
             next_look: None,
+            peak_books: 0,
         })
     }
 
@@ -154,6 +160,17 @@ impl Namespace {
             self.look_for_ghosts(now);
         }
         self.broker.flush(now);
+        self.trim_heap();
+    }
+
+    /// Only when a backlog has halved, so the cost is small beside that of its messages.
+    fn trim_heap(&mut self) {
+        let books = self.broker.books();
+        self.peak_books = self.peak_books.max(books);
+        if self.peak_books - books > books.max(HEAP_SLACK) {
+            self.peak_books = books;
+            sys::trim_heap();
+        }
     }
 
     fn look_for_ghosts(&mut self, now: Time) {

@@ -36,6 +36,15 @@ pub fn is_byte_locked(file: impl AsFd, byte: u64) -> io::Result<bool> {
         .map(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
 }
 
+/// Gives the heap's free pages back. By itself, glibc keeps all that lie below a live allocation.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions, and takes the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Reads a socket option into `values`, and sets `len` to the bytes that it has or needs.
 ///
 /// # Safety

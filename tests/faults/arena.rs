@@ -176,6 +176,19 @@ fn freed_pages_go_back_to_the_system() {
 }
 
 #[test]
+fn the_memory_of_small_messages_goes_back_too() {
+    let daemon = Daemon::start();
+    let [backlog, kept] = ["backlog", "kept"].map(|name| daemon.client().queue(name).unwrap());
+    for _ in 0..40 {
+        backlog.put_many(vec![[1; 500]; 4000]).unwrap();
+        kept.put([2; 500]).unwrap();
+    }
+    let before = daemon.process.resident_bytes();
+    backlog.purge().unwrap();
+    wait_until("the pages have gone", || daemon.process.resident_bytes() < before - 60 * MIB);
+}
+
+#[test]
 fn queues_cannot_use_up_the_budget() {
     let daemon = small_daemon();
     let client = daemon.client();

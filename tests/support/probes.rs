@@ -19,8 +19,16 @@ impl Process {
 
     /// The most memory that it has had resident.
     pub fn peak_bytes(&self) -> usize {
+        self.memory("VmHWM:")
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        self.memory("VmRSS:")
+    }
+
+    fn memory(&self, field: &str) -> usize {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next();
+        let kib = status.split_once(field).unwrap().1.split_whitespace().next();
         kib.unwrap().parse::<usize>().unwrap() * 1024
     }
 
