@@ -6,6 +6,7 @@ use brokerd_protocol::error;
 use serde::{Deserialize, Serialize};
 
 use super::access::{Access, Payer};
+use super::calls::Account;
 use super::flow::Claim;
 use super::holds::{Held, Holding};
 use super::lookup::Lookup;
@@ -57,6 +58,7 @@ pub(super) struct Client {
     pub credits: BTreeSet<QueueId>,
     /// Its blocks loaned ahead, by size.
     pub stocks: BTreeMap<u64, Stock>,
+    pub calls: Account,
 }
 
 impl Client {
@@ -88,6 +90,7 @@ impl<H: Host> Broker<H> {
     pub fn disconnect(&mut self, id: ClientId) -> bool {
         self.state.clients[id].connected = false;
         self.cancel_all(id);
+        self.end_calls_of(id);
         self.close_lanes_of(id);
         self.drop_credits_of(id);
         self.take_back_stocks(id, |_| true);
@@ -135,5 +138,6 @@ impl<H: Host> Broker<H> {
     pub(super) fn settle_client(&mut self, id: ClientId) {
         self.settle_stocks(id);
         self.settle_lanes_of(id);
+        self.settle_offers_to(id);
     }
 }

@@ -9,6 +9,7 @@
 
 mod access;
 mod allocator;
+mod calls;
 mod client;
 mod flow;
 mod holds;
@@ -34,6 +35,7 @@ use brokerd_protocol::{Error, Event};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Access, Limits, Quota, check_declaration};
+use self::calls::Calls;
 pub use self::client::Peer;
 use self::client::{Caller, Client};
 pub use self::flow::max_queues;
@@ -68,6 +70,7 @@ struct State {
     queue_names: BTreeMap<String, QueueId>,
     topic_names: BTreeMap<String, QueueId>,
     declared: BTreeMap<String, Rules>,
+    calls: Calls,
     refs: Refs,
     scheduler: Scheduler,
     memory: Memory,
@@ -105,6 +108,7 @@ impl<H: Host> Broker<H> {
             queue_names: BTreeMap::new(),
             topic_names: BTreeMap::new(),
             declared: BTreeMap::new(),
+            calls: Calls::default(),
             refs: Refs::default(),
             scheduler: Scheduler::default(),
             memory: Memory::new(budget),
@@ -139,6 +143,8 @@ impl<H: Host> Broker<H> {
         loop {
             if let Some(queue) = self.state.stirred.pop_front() {
                 self.advance(queue);
+            } else if let Some(service) = self.state.calls.pop_stirred() {
+                self.advance_service(service);
             } else if self.state.refs.has_work() {
                 self.advance_refs();
             } else if self.state.scheduler.has_work() {
@@ -160,6 +166,7 @@ impl<H: Host> Broker<H> {
             Timer::Request(caller) => self.time_out(caller),
             Timer::Claim(client, claim) => self.expire_claim(client, claim),
             Timer::Queue(queue) => self.wake_queue(queue),
+            Timer::Calls(alarm) => self.ring(alarm),
             Timer::Line => self.review_line(),
             Timer::Tasks => self.review_tasks(),
             Timer::Tidy => self.tidy(),

@@ -37,6 +37,7 @@ impl<H: Host> Broker<H> {
     }
 
     pub(super) fn report_status(&mut self, caller: Caller) -> Result<()> {
+        let services = self.list_services();
         self.settle_all_lanes();
         for client in self.state.with_stocks.clone() {
             self.settle_stocks(client);
@@ -53,6 +54,7 @@ impl<H: Host> Broker<H> {
         status.arena.live_bytes = state.memory.live.saturating_sub(state.refs.code_bytes);
         status.arena.used_bytes = state.memory.used();
         status.arena.waiting = state.memory.line.len() as u64;
+        status.services = services;
         self.host.complete_status(&mut status);
         self.reply_report(caller, &status)
     }

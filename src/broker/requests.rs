@@ -4,6 +4,7 @@ use brokerd_protocol::{Request, error};
 
 use super::client::Caller;
 use super::flow::Outcome;
+use super::waiting::Awaits;
 use super::{Broker, ClientId, Host, Result, Time};
 
 impl<H: Host> Broker<H> {
@@ -120,6 +121,36 @@ impl<H: Host> Broker<H> {
             }
             Request::Purge { queue } => self.find_queue(queue).map(|id| self.purge(id)),
             Request::Delete { queue } => done(self.find_queue(queue).map(|id| self.delete(id))),
+
+            Request::Call { service, post, terms } => {
+                return self.call(caller, service, &post, &terms);
+            }
+            Request::Pull { call, read, waiting } => {
+                self.pull(Caller { client, id: call }, read, waiting);
+                Ok(0)
+            }
+            Request::Forget { call, read } => {
+                self.forget_call(Caller { client, id: call }, read);
+                Ok(0)
+            }
+            Request::LoanForCall { size, timeout } => {
+                return self.loan_as(caller, vec![size], None, timeout, Awaits::CallMemory);
+            }
+            Request::Serve { service, sequence_idle, about } => {
+                self.serve(client, service, sequence_idle, about)
+            }
+            Request::Unserve { handler } => done(self.unserve(client, handler)),
+            Request::Accept { handler, timeout, count, linger } => {
+                return self.accept_requests(caller, handler, timeout, count, linger);
+            }
+            Request::Respond { call, post, last } => done(self.respond(client, call, &post, last)),
+            Request::Reserve { call, bytes } => done(self.reserve(client, call, bytes)),
+            Request::End { call } => done(self.end_call(client, call)),
+            Request::Fail { call, message, detail } => {
+                done(self.fail_call(client, call, message, detail))
+            }
+            Request::GiveUp { call, begun } => done(self.give_up(client, call, begun)),
+            Request::DescribeService { service } => return self.report_service(caller, service),
 
             Request::Promise { count, spare, timeout } => {
                 return self.promise(caller, count, spare, timeout);

@@ -34,6 +34,7 @@ macro_rules! keys {
 }
 
 keys!(ClientId, ObjectId, QueueId, SlabId);
+keys!(CallId, HandlerId, SequenceId, ServiceId);
 keys!(RefId, WaiterId, TaskId, LineId);
 
 impl ClientId {

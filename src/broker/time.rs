@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::calls::Alarm;
 use super::client::Caller;
 use super::table::{ClientId, QueueId};
 use super::{Broker, Host};
@@ -35,6 +36,8 @@ pub(super) enum Timer {
     Queue(QueueId),
     /// A claim's deadline has passed.
     Claim(ClientId, u64),
+    /// A call, a sequence or a service needs a look.
+    Calls(Alarm),
     /// Requests still wait for memory.
     Line,
     /// A worker may be stalled, a function unserved, or tasks in a cycle.

@@ -7,7 +7,7 @@ use brokerd_protocol::{Error, error};
 use serde::{Deserialize, Serialize};
 
 use super::client::Caller;
-use super::table::{ClientId, QueueId, WaiterId};
+use super::table::{ClientId, QueueId, ServiceId, WaiterId};
 use super::time::Timer;
 use super::{Broker, Host, Result, Time};
 
@@ -20,6 +20,9 @@ pub(super) enum Awaits {
     Producers(QueueId),
     Refs(WaiterId),
     Memory,
+    /// Memory for the request of a call.
+    CallMemory,
+    Requests(ServiceId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,7 +76,7 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    fn awaits(&self, caller: Caller) -> Option<Awaits> {
+    pub(super) fn awaits(&self, caller: Caller) -> Option<Awaits> {
         self.state.clients[caller.client].waiting.get(&caller.id).map(|waiting| waiting.awaits)
     }
 
@@ -93,7 +96,8 @@ impl<H: Host> Broker<H> {
                 self.admit(queue);
                 self.no_memory(caller).unwrap_or_else(|| self.state.queues[queue].full())
             }
-            Some(Awaits::Memory) => {
+            Some(Awaits::Requests(service)) => return self.time_out_accept(service, caller),
+            Some(Awaits::Memory | Awaits::CallMemory) => {
                 self.no_memory(caller).unwrap_or_else(|| error!(Full, "the arena is full"))
             }
             Some(Awaits::Join(queue)) => {
@@ -111,6 +115,7 @@ impl<H: Host> Broker<H> {
 
     pub(super) fn cancel(&mut self, caller: Caller) {
         self.fail(caller, &error!(Cancelled, "the request was cancelled"));
+        self.cancel_call_or_offer(caller);
         if let Some(&queue) = self.state.clients[caller.client].lanes.get(&caller.id) {
             self.close_lanes(queue, |lane| lane.caller == caller);
         }
@@ -137,7 +142,8 @@ impl<H: Host> Broker<H> {
                 self.state.queues[queue].producers.at_barrier.retain(|_, other| *other != caller)
             }
             Awaits::Refs(waiter) => self.withdraw_waiter(waiter),
-            Awaits::Memory => {}
+            Awaits::Requests(service) => self.withdraw_wish(service, caller),
+            Awaits::Memory | Awaits::CallMemory => {}
         }
         self.reply_failure(caller, error);
     }

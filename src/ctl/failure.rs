@@ -41,9 +41,9 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        use ErrorKind::{Empty, Full, NotFound, TimedOut};
+        use ErrorKind::{Empty, Full, NoHandler, NotFound, TimedOut};
         match error.kind() {
-            Empty | Full | NotFound | TimedOut => Self::nothing(error),
+            Empty | Full | NoHandler | NotFound | TimedOut => Self::nothing(error),
             _ => Self::error(error),
         }
     }

@@ -6,6 +6,7 @@ use brokerd_client::{ArenaInfo, ClientInfo, QueueInfo};
 use serde::Serialize;
 use serde_json::json;
 
+use super::call::service_table;
 use super::failure::Result;
 use super::global::Global;
 use super::report::{self, Table, or_dash};
@@ -47,6 +48,7 @@ pub fn status(global: &Global) -> Result<()> {
             ("objects", status.objects.to_string()),
         ];
         report::fields(daemon.into_iter().chain(arena_fields(&status.arena)))
+            + &service_table(&status.services)
     })
 }
 

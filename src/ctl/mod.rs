@@ -1,6 +1,7 @@
 //! `brokerctl`, written on the client crate. Each command is its arguments and a `run` method.
 
 mod bench;
+mod call;
 mod consume;
 mod daemons;
 mod failure;
@@ -52,6 +53,8 @@ enum Command {
     Publish(put::Publish),
     /// Write what is published on a topic to standard output
     Subscribe(get::Subscribe),
+    /// Send a request to a service, and write its responses as they come
+    Call(call::Call),
     /// Show the daemon at a glance
     Status,
     /// List the connected clients
@@ -81,6 +84,7 @@ impl Command {
             Self::Queue(command) => command.run(global),
             Self::Publish(publish) => publish.run(global),
             Self::Subscribe(subscribe) => subscribe.run(global),
+            Self::Call(call) => call.run(global),
             Self::Status => inspect::status(global),
             Self::Clients => inspect::clients(global),
             Self::Memory => inspect::memory(global),

@@ -14,6 +14,8 @@ macro_rules! on_both_transports {
 
 mod batches;
 mod bounds;
+mod call_flow;
+mod calls;
 mod claims;
 mod endings;
 mod forks;
@@ -25,6 +27,7 @@ mod orders;
 mod real_time;
 mod references;
 mod select;
+mod sequences;
 mod settings;
 #[path = "../support/mod.rs"]
 mod support;

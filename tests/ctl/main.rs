@@ -4,6 +4,7 @@
 mod support;
 
 mod bench;
+mod call;
 mod generate;
 mod get;
 mod harness;

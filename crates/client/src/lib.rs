@@ -42,6 +42,7 @@
 
 mod arena;
 mod array;
+mod calls;
 mod claim;
 mod client;
 mod connect;
@@ -61,13 +62,18 @@ mod select;
 mod topic;
 mod worker;
 
-pub use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, Status, Totals};
+pub use brokerd_protocol::reports::{
+    ArenaInfo, ClientInfo, QueueInfo, ServiceInfo, Status, Totals,
+};
 pub use brokerd_protocol::reports::{
     FunctionInfo, ObjectInfo, SchedulerInfo, TaskInfo, TaskTotals, WorkerInfo,
 };
 pub use brokerd_protocol::{Encoding, Error, ErrorKind, Handle, Order, Settings, WhenFull};
 
 pub use array::{Array, Element};
+pub use calls::{
+    Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Step, Stream, Work,
+};
 pub use claim::{Claim, Lease, Outcome};
 pub use client::Client;
 pub use connect::ConnectOptions;

@@ -65,6 +65,12 @@ error_kinds! {
     Denied = "denied",
     /// The request was cancelled.
     Cancelled = "cancelled",
+    /// The process that was doing the work died, or gave it up.
+    WorkerLost = "worker_lost",
+    /// The service had no handler in the time allowed.
+    NoHandler = "no_handler",
+    /// The handler of a call reported an error.
+    HandlerFailed = "handler_failed",
     /// The peer sent something that is not in the protocol.
     Protocol = "protocol",
     /// No daemon answers at the address.
@@ -75,8 +81,6 @@ error_kinds! {
     Encoding = "encoding",
     /// A task or a promise has failed, for the reason that its worker or its maker gave.
     TaskFailed = "task_failed",
-    /// The process that was doing the work died.
-    WorkerLost = "worker_lost",
     /// A kind that a newer daemon knows.
     Other = "other",
 }

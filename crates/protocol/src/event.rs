@@ -2,6 +2,7 @@
 //!
 //! An answer is any number of [`Event::Message`] frames, then exactly one other frame.
 
+use crate::calls::Called;
 use crate::wire::{Field, Fields, frames, record, take};
 use crate::{Block, Encoding, Error, Handle, Headers, Payload, Ticket};
 
@@ -32,6 +33,19 @@ frames! {
         11 => Credit { queue: Handle, end: Ticket, size: u64 },
         /// Rings only: a block loaned ahead, to whoever takes the ticket.
         12 => Spare { block: Block, ticket: Ticket },
+
+        /// Part of the answer to `Accept`: the next message is the request of this call.
+        20 => Called(called: Called<'a>),
+        /// A handler has this much more room for the responses of a call.
+        21 => Room { call: u64, items: u64, bytes: u64 },
+        /// Nobody reads a call's responses any more. Its handler must still end it.
+        22 => Cancelled { call: u64, reason: &'a str },
+        /// A sequence of this handler's has been idle for too long.
+        23 => Expired { handler: u64, sequence: &'a str },
+        /// Ends a call with what its handler said in `Fail`.
+        24 => Raised { message: &'a str, detail: &'a [u8] },
+        /// One response of a call.
+        25 => Response(delivery: Delivery<'a>),
 
         /// References that the client now holds.
         30 => Refs { handles: Vec<Handle> },

@@ -4,6 +4,7 @@
 //! items are not, except for those that `brokerd-client` re-exports.
 
 pub mod address;
+pub mod calls;
 mod error;
 mod event;
 mod headers;

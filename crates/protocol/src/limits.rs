@@ -105,7 +105,8 @@ const _: () = {
     assert!(RING_BYTES.is_power_of_two() && WORDS.is_power_of_two());
     assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES);
     assert!(MAX_CHUNK_BYTES + MAX_HEADERS_BYTES + 9 * MAX_BATCH < MAX_FRAME_BYTES);
-    assert!(MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS < WORDS);
+    let for_queues = MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS;
+    assert!(for_queues + crate::calls::MAX_ACCEPTS < WORDS);
     // A stopped client is never dropped for what it was sent unasked, plus one reply.
     let ahead = MAX_LOOK_AHEADS * MAX_WINDOW as usize * (MAX_LIGHT_BYTES + 64);
     assert!(ahead + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);

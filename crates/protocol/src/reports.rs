@@ -30,6 +30,33 @@ reports! {
         pub objects: u64,
         /// The memory.
         pub arena: ArenaInfo,
+        /// The services that have a handler or a call.
+        pub services: Vec<ServiceInfo>,
+    }
+
+    /// A service: who handles it, and its calls.
+    pub struct ServiceInfo {
+        /// Its name.
+        pub name: String,
+        /// Its registered handlers.
+        pub handlers: u64,
+        /// Requests that no handler has begun.
+        pub backlog: u64,
+        /// Calls that a handler has begun and not ended.
+        pub running: u64,
+        /// Those of them that wait for their caller to read.
+        pub paused: u64,
+        /// Its open sequences.
+        pub sequences: u64,
+        /// Calls that ended well, since it last had neither a handler nor a call.
+        pub done: u64,
+        /// Calls that ended with an error, since then.
+        pub failed: u64,
+        /// Calls that were cancelled or outlived their deadline, since then.
+        pub cancelled: u64,
+        /// What its newest handler says about it. A status leaves this out.
+        #[serde(skip_serializing_if = "String::is_empty")]
+        pub about: String,
     }
 
     /// How an arena's budget is used.

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use crate::calls::Terms;
 use crate::tasks::{Fulfilment, Job};
 use crate::wire::{Field, Fields, expected, frames, record};
 use crate::{Encoding, Error, Handle, Headers, Payload, Settings, Ticket};
@@ -86,6 +87,33 @@ frames! {
         36 => Pin { client: u64 },
         /// Rings only: says that tickets for the messages of request `lane` were taken.
         37 => Took { lane: u64 },
+
+        /// Sends a request to a service. The responses and the end come under this frame's id.
+        40 => Call { service: &'a str, post: Post<'a>, terms: Box<Terms<'a>> },
+        /// Says how many responses of a call have been read, and whether the next is waited for.
+        41 => Pull { call: u64, read: u64, waiting: bool },
+        /// Borrows a block for a request, which may have to wait like a put behind a backlog.
+        42 => LoanForCall { size: u64, timeout: Option<Duration> },
+        /// Registers a handler of a service, and answers its number.
+        43 => Serve { service: &'a str, sequence_idle: Option<Duration>, about: &'a str },
+        /// Gives a handler no more requests. Those that it has begun go on.
+        44 => Unserve { handler: u64 },
+        /// Asks for up to `count` requests, of which the oldest may `linger` for the others.
+        45 => Accept { handler: u64, timeout: Option<Duration>, count: Option<u32>, linger: Duration },
+        /// Sends a response, for which there must be room. The `last` one also ends the call.
+        46 => Respond { call: u64, post: Post<'a>, last: bool },
+        /// Asks for room for one response of `bytes`. If there is any, it comes before the answer.
+        47 => Reserve { call: u64, bytes: u64 },
+        /// Ends a call.
+        48 => End { call: u64 },
+        /// Ends a call with an error. `detail` is for programs, and is only passed on.
+        49 => Fail { call: u64, message: &'a str, detail: &'a [u8] },
+        /// Leaves a call unfinished. Unless it was `begun`, another handler gets it.
+        50 => GiveUp { call: u64, begun: bool },
+        /// Asks for a [`ServiceInfo`](crate::reports::ServiceInfo).
+        51 => DescribeService { service: &'a str },
+        /// Finishes with a call, cancels it if need be, and releases all but the `read` responses.
+        52 => Forget { call: u64, read: u64 },
 
         /// Promises `count` references. If they are only `spare`, there may be fewer, and no wait.
         60 => Promise { count: u32, spare: bool, timeout: Option<Duration> },

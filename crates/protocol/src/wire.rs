@@ -193,12 +193,15 @@ macro_rules! record {
         #[allow(dead_code, reason = "a record is either a whole frame or a field of one")]
         impl<'a> $name $(<$life>)? {
             #[inline]
-            fn write_frame(&self, opcode: u64, id: u64, out: &mut Vec<u8>) {
+            pub(crate) fn write_frame(&self, opcode: u64, id: u64, out: &mut Vec<u8>) {
                 $crate::wire::write_fields!(out, [opcode, id], [$(&self.$field),*]);
             }
 
             #[inline]
-            fn fill(&mut self, fields: &mut $crate::wire::Fields<'a>) -> Result<(), $crate::Error> {
+            pub(crate) fn fill(
+                &mut self,
+                fields: &mut $crate::wire::Fields<'a>,
+            ) -> Result<(), $crate::Error> {
                 $(fields.fill(&mut self.$field, stringify!($field))?;)*
                 Ok(())
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use brokerd_protocol::calls::{Called, Step, Terms};
 use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES};
 use brokerd_protocol::tasks::{Fulfilment, Job, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
@@ -100,6 +101,22 @@ impl Parts {
         settings.into()
     }
 
+    fn step(&self) -> Option<Step<'_>> {
+        self.maybe(9, Step { sequence: &self.texts[1], start: self.flags[7], end: self.flags[8] })
+    }
+
+    fn terms(&self) -> Box<Terms<'_>> {
+        Box::new(Terms {
+            deadline: self.maybe(0, self.duration(0)),
+            request_id: &self.texts[0],
+            eager: self.flags[1],
+            handler_wait: self.maybe(2, self.duration(1)),
+            max_items: self.maybe(3, self.numbers[2]),
+            max_bytes: self.maybe(4, self.numbers[3]),
+            step: self.step(),
+        })
+    }
+
     /// In the order of their opcodes.
     fn requests(&self) -> Vec<Request<'_>> {
         let ([a, b, c, ..], [text, other]) = (self.numbers, &self.texts);
@@ -178,6 +195,24 @@ impl Parts {
             Request::ListClients { from: a },
             Request::Pin { client: a },
             Request::Took { lane: a },
+            Request::Call { service: text, post: self.post(), terms: self.terms() },
+            Request::Pull { call: a, read: b, waiting: flag },
+            Request::LoanForCall { size: a, timeout },
+            Request::Serve { service: text, sequence_idle: timeout, about: other },
+            Request::Unserve { handler: a },
+            Request::Accept {
+                handler: a,
+                timeout,
+                count: self.maybe(2, b as u32),
+                linger: self.duration(3),
+            },
+            Request::Respond { call: a, post: self.post(), last: flag },
+            Request::Reserve { call: a, bytes: b },
+            Request::End { call: a },
+            Request::Fail { call: a, message: text, detail: &self.bytes },
+            Request::GiveUp { call: a, begun: flag },
+            Request::DescribeService { service: text },
+            Request::Forget { call: a, read: b },
             Request::Promise { count: a as u32, spare: flag, timeout },
             Request::Fulfil { promise: handle, fulfilment: fulfilment.clone() },
             Request::Fetch { refs: refs.clone(), timeout },
@@ -239,6 +274,19 @@ impl Parts {
             Event::Closed {},
             Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
             Event::Spare { block: self.block(), ticket: self.ticket() },
+            Event::Called(Called {
+                call: a,
+                items: b,
+                bytes: c,
+                request_id: text,
+                deadline: self.maybe(0, self.duration(3)),
+                step: self.step(),
+            }),
+            Event::Room { call: a, items: b, bytes: c },
+            Event::Cancelled { call: a, reason: text },
+            Event::Expired { handler: a, sequence: text },
+            Event::Raised { message: text, detail: &self.bytes },
+            Event::Response(Delivery { payload, encoding, report: flag, ..Delivery::default() }),
             Event::Refs { handles: self.post().refs },
             Event::Ready { positions: self.list.iter().map(|&it| it as u32).collect() },
         ]

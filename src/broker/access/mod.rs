@@ -51,6 +51,7 @@ fn is_for_readers(request: &Request<'_>) -> bool {
             | Size { .. }
             | Status {}
             | Describe { .. }
+            | DescribeService { .. }
             | ListQueues { .. }
             | ListClients { .. }
             | Fetch { .. }

@@ -213,7 +213,7 @@ impl<H: Host> Broker<H> {
         Ok((0..fitting).map_while(|_| queue.pop()).collect())
     }
 
-    fn fitting_in_reply<'m>(
+    pub(in crate::broker) fn fitting_in_reply<'m>(
         &self,
         client: ClientId,
         messages: impl Iterator<Item = &'m Message>,
@@ -269,7 +269,7 @@ impl<H: Host> Broker<H> {
     }
 
     #[inline]
-    fn share_contents(&mut self, client: ClientId, message: &Message) {
+    pub(in crate::broker) fn share_contents(&mut self, client: ClientId, message: &Message) {
         if let Some(object) =
             message.object().filter(|_| self.copied_extent(client, message).is_none())
         {

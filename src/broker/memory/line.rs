@@ -55,6 +55,17 @@ impl<H: Host> Broker<H> {
         queue: Option<Handle>,
         timeout: Option<Duration>,
     ) -> Result<()> {
+        self.loan_as(caller, sizes, queue, timeout, Awaits::Memory)
+    }
+
+    pub(in crate::broker) fn loan_as(
+        &mut self,
+        caller: Caller,
+        sizes: Vec<u64>,
+        queue: Option<Handle>,
+        timeout: Option<Duration>,
+        awaits: Awaits,
+    ) -> Result<()> {
         let queue = queue.map(|queue| self.find_inlet(queue)).transpose()?;
         if let Some(queue) = queue {
             self.state.queues[queue].check_open()?;
@@ -64,7 +75,7 @@ impl<H: Host> Broker<H> {
         }
         let cost = self.cost_of_blocks(&sizes)?;
         self.check_blocks(caller.client, &sizes)?;
-        self.park(caller, Awaits::Memory, timeout, size_of_val(&*sizes))?;
+        self.park(caller, awaits, timeout, size_of_val(&*sizes))?;
         match self.obtain(caller, queue, cost, &sizes) {
             Some(ids) => self.grant(caller, &ids, &sizes),
             None => self.join_line(caller, queue, cost, sizes),
@@ -134,7 +145,10 @@ impl<H: Host> Broker<H> {
         let memory = &self.state.memory;
         let is_hungry = |caller: Caller, queue: Option<QueueId>| match queue {
             Some(queue) => self.is_hungry(queue),
-            None => !self.state.scheduler.is_backlogged_for(caller.client),
+            None => {
+                !self.state.scheduler.is_backlogged_for(caller.client)
+                    && !self.adds_to_call_backlog(caller)
+            }
         };
         let limit = if is_hungry(caller, queue) { memory.budget } else { memory.backlog_limit() };
         if memory.used() + cost > limit {
@@ -176,6 +190,9 @@ impl<H: Host> Broker<H> {
     }
 
     fn grant(&mut self, caller: Caller, ids: &[ObjectId], sizes: &[u64]) {
+        if let Some(Awaits::CallMemory) = self.awaits(caller) {
+            self.state.clients[caller.client].calls.last_loan = ids.first().copied();
+        }
         self.unpark(caller);
         for (&id, &size) in ids.iter().zip(sizes) {
             self.lend(caller.client, id, size);

@@ -1,6 +1,6 @@
 //! `put` and `publish`.
 
-mod input;
+pub(super) mod input;
 mod lines;
 mod sender;
 mod text;
@@ -65,7 +65,7 @@ struct Messages {
     timeout: Option<Duration>,
 }
 
-fn parse_header(text: &str) -> std::result::Result<(String, String), &'static str> {
+pub(super) fn parse_header(text: &str) -> std::result::Result<(String, String), &'static str> {
     match text.split_once('=') {
         Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
         _ => Err("write a header as NAME=VALUE, such as user=ada"),

@@ -5,6 +5,7 @@ use std::mem;
 
 use brokerd_protocol::{Block, Delivery, Encoding, Error, Event, Handle, Payload, Request, Ticket};
 
+use super::calls::{Calling, Serving};
 use super::handshake::refusal;
 
 /// The frame that ends an answer.
@@ -55,7 +56,7 @@ pub(crate) struct Extras<Ref> {
 
 impl Parcel {
     #[inline(always)]
-    fn new(delivery: &mut Delivery<'_>) -> Self {
+    pub(super) fn new(delivery: &mut Delivery<'_>) -> Self {
         let Delivery { ticket, claim, encoding, report, shared, failures, priority, .. } =
             *delivery;
         let refs = &mut delivery.refs;
@@ -95,6 +96,8 @@ pub(super) struct Mailbox {
     pub credits: BTreeMap<Handle, Credit>,
     /// Blocks loaned ahead, by size.
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
+    pub calling: Calling,
+    pub serving: Serving,
     /// Requests that give back what came for callers who had stopped waiting.
     pub returns: Vec<Request<'static>>,
     /// Why the daemon is about to hang up.
@@ -121,6 +124,12 @@ impl Mailbox {
             Event::Spare { block, ticket } => {
                 return self.spares.entry(block.len).or_default().push_back((block, ticket));
             }
+            Event::Called(_)
+            | Event::Room { .. }
+            | Event::Cancelled { .. }
+            | Event::Expired { .. } => return self.receive_for_handler(id, event),
+            Event::Response(delivery) => return self.calling.receive(id, delivery),
+            Event::Raised { message, detail } => return self.calling.raise(id, message, detail),
             Event::Failed { .. } if id == 0 => return self.farewell = Some(refusal(&event)),
             Event::Failed { cursor, .. } => Reply::Failed { error: refusal(&event), cursor },
             Event::Done { value } => Reply::Done(value),
@@ -138,6 +147,7 @@ impl Mailbox {
         };
         match self.replies.get_mut(&id) {
             Some(slot) => *slot = Some(reply),
+            None if self.calling.has(id) => self.calling.end(id, reply),
             None => self.return_reply(reply),
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! Every operation is written once, as a future. [`waiting`] has the ways to drive one.
 
+pub(crate) mod calls;
 mod handshake;
 mod mailbox;
 mod promises;

@@ -228,13 +228,13 @@ impl Session<'_> {
     }
 
     #[inline]
-    fn next_id(&mut self) -> u64 {
+    pub(crate) fn next_id(&mut self) -> u64 {
         self.state.last_id += 1;
         self.state.last_id
     }
 
     #[inline]
-    fn send(&mut self, id: u64, request: &Request<'_>) -> Result<()> {
+    pub(super) fn send(&mut self, id: u64, request: &Request<'_>) -> Result<()> {
         self.ensure_open()?;
         match self.transport.send(&mut self.state.buffers, id, request) {
             Err(error) if error.kind() == ErrorKind::Disconnected => {
@@ -245,7 +245,7 @@ impl Session<'_> {
         }
     }
 
-    fn send_returns(&mut self) {
+    pub(super) fn send_returns(&mut self) {
         for request in mem::take(&mut self.state.mailbox.returns) {
             let _ = self.tell(&request);
         }

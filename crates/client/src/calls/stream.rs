@@ -1,0 +1,145 @@
+//! The responses of one call.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use brokerd_protocol::error;
+
+use super::Service;
+use crate::connection::calls::{Failure, Next};
+use crate::connection::{Connection, Deadline};
+use crate::{Message, Result};
+
+/// The responses of a call, in order, and then at most one error. Dropping it cancels the call.
+///
+/// A stream that is not read pauses, which frees its handler to serve others.
+pub struct Stream {
+    connection: Arc<Connection>,
+    service: Arc<str>,
+    id: u64,
+    is_over: AtomicBool,
+    detail: OnceLock<Box<[u8]>>,
+}
+
+impl Stream {
+    pub(super) fn new(service: &Service, id: u64) -> Self {
+        Self {
+            connection: Arc::clone(&service.connection),
+            service: service.shared_name(),
+            id,
+            is_over: AtomicBool::new(false),
+            detail: OnceLock::new(),
+        }
+    }
+
+    /// The next response, or `None` after the last.
+    #[inline]
+    pub fn get(&self) -> Result<Option<Message>> {
+        self.connection.block_on(self.get_async())
+    }
+
+    /// [`get`](Self::get) as a future. Dropping it loses no response.
+    #[inline]
+    pub async fn get_async(&self) -> Result<Option<Message>> {
+        if self.is_over.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let end = match self.connection.until(|session| session.next(self.id)).await {
+            Ok(Next::Response(parcel)) => {
+                return Ok(Some(Message::adopt(&self.connection, parcel)));
+            }
+            Ok(Next::End(end)) => end,
+            Err(error) => Err(error.into()),
+        };
+        self.is_over.store(true, Ordering::Relaxed);
+        end.map(|()| None).map_err(|Failure { error, detail }| {
+            let _ = self.detail.set(detail);
+            error
+        })
+    }
+
+    /// Waits up to `timeout` until [`get`](Self::get) would return at once, and says whether so.
+    pub fn poll(&self, timeout: Duration) -> bool {
+        let (deadline, mut ready) =
+            (Deadline::after(Some(timeout)), std::pin::pin!(self.ready_async()));
+        loop {
+            let remaining = deadline.remaining();
+            if self.connection.block_on_timeout(ready.as_mut(), remaining).is_some() {
+                return true;
+            }
+            if remaining == Some(Duration::ZERO) {
+                return false;
+            }
+        }
+    }
+
+    /// Waits until [`get`](Self::get) would return at once.
+    pub async fn ready_async(&self) {
+        let ready = self.connection.until(|session| {
+            session.catch_up();
+            session.has_next(self.id).then_some(())
+        });
+        // A connection that has ended is for `get` to report.
+        let _ = ready.await;
+    }
+
+    /// The one response of the call, once it has ended. None or several are an error.
+    pub async fn single_async(&self) -> Result<Message> {
+        let wrong = |what| {
+            let service = &self.service;
+            error!(
+                Invalid,
+                "service {service:?} gave {what}, where a call needs one; stream it instead"
+            )
+        };
+        let response = self.get_async().await?.ok_or_else(|| wrong("no response"))?;
+        if self.get_async().await?.is_some() {
+            self.cancel();
+            return Err(wrong("several responses"));
+        }
+        Ok(response)
+    }
+
+    /// Cancels the call and frees its unread responses. Unless the end has been read, the next
+    /// [`get`](Self::get), in any thread, gives [`Cancelled`](crate::ErrorKind::Cancelled).
+    pub fn cancel(&self) {
+        let _ = self.connection.with(|session| {
+            session.cancel_call(self.id);
+            Ok(())
+        });
+    }
+
+    /// After [`HandlerFailed`](crate::ErrorKind::HandlerFailed): the detail that
+    /// [`Responder::fail_with`](super::Responder::fail_with) sent.
+    pub fn failure_detail(&self) -> &[u8] {
+        self.detail.get().map_or(&[], |detail| detail)
+    }
+}
+
+impl Iterator for Stream {
+    type Item = Result<Message>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.get().transpose()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if !*self.is_over.get_mut() {
+            let _ = self.connection.with(|session| {
+                session.drop_call(self.id);
+                Ok(())
+            });
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream").field("service", &self.service).finish_non_exhaustive()
+    }
+}
