@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-BINARIES = ROOT / "target/debug"
+BINARIES = Path(sys.executable).parent
 EXAMPLE = ROOT / "examples/plain_client.py"
 DEADLINE = 60
 STATUS = 32
