@@ -77,7 +77,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
         if durable:
             raise Invalid(
                 "durable=True needs a daemon that outlives the program, and this one is private; "
-                "start `brokerd --state-dir DIR` first"
+                "leave it out"
                 if _private.is_private(client)
                 else "durable=True is not supported by this version of brokerd; leave it out"
             )

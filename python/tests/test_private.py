@@ -148,7 +148,7 @@ def test_a_name_warns_once_and_durable_is_an_error(programs):
     """
     warning, error = programs.run(source).splitlines()
     assert warning.startswith("True the queue 'jobs'") and "other programs will not see" in warning
-    assert "durable" in error and "private" in error
+    assert "durable" in error and "private" in error and "leave it out" in error
 
 
 def test_the_environment_sets_its_budget(programs):
