@@ -115,7 +115,13 @@ class Queue(_native.Endpoint[T], Generic[T]):
         client, held = _connection.client_at(self._origin), self._held
         if held is not None and held.client is client and client.is_connected():
             return held
-        return client.queue_by_handle(self._number, held.marks_passed if held else self._marks)
+        try:
+            return client.queue_by_handle(self._number, held.marks_passed if held else self._marks)
+        except NotFound:
+            raise NotFound(
+                f"{self!r} has gone: it was deleted, or nobody held it any more; keep it open in "
+                "the sender until it has arrived, or send it through a brokerd queue"
+            ) from None
 
     def _reopen(self) -> Handle:
         """Called by the extension after a fork or a `connect`, and when the queue is closed."""

@@ -92,7 +92,7 @@ def test_a_pickle_alone_keeps_nothing_alive():
     pickle.loads(pickled).put(1)
     assert q.get() == 1
     del q
-    with pytest.raises(brokerd.NotFound):
+    with pytest.raises(brokerd.NotFound, match="keep it open in the sender"):
         pickle.loads(pickled)
 
 
