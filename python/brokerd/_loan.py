@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
+# The modules whose frames lie between a `with` block and its loan.
+_BETWEEN = ("brokerd.", "contextlib")
+# `inspect.CO_OPTIMIZED`, without the slow import.
+_FUNCTION = 1
+
 
 class PutOptions(TypedDict, total=False):
     """The keyword arguments of `put`."""
@@ -38,9 +43,24 @@ class LoanedArray:
         self._memory.freeze()
         self._root.setflags(write=False)
         self.array.setflags(write=False)
-        # Both are held by this object and by the call. The root is also the array's base, and the
-        # array has the user's name for it. A memoryview or a tensor would hold the array as well.
-        return sys.getrefcount(self._root) > 3 or sys.getrefcount(self.array) > 3
+        names = _count_names(self.array)
+        # Both are held by this object and by the call, and the root is also the array's base.
+        # A memoryview or a tensor holds the array just as a name does.
+        return sys.getrefcount(self._root) > 3 or sys.getrefcount(self.array) > 2 + names
+
+
+def _count_names(value: object) -> int:
+    """How many variables hold `value` in the code whose `with` block is ending."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
+        frame = frame.f_back
+    scope = frame.f_locals
+    count = sum(other is value for other in list(scope.values()))
+    # Before Python 3.13 a function's scope is a copy, which its frame keeps with all that is in it.
+    # One that the function got from `locals()` is not ours to empty.
+    if type(scope) is dict and frame.f_code.co_flags & _FUNCTION and sys.getrefcount(scope) <= 3:
+        scope.clear()
+    return count
 
 
 class Loan:

@@ -1,6 +1,7 @@
 """What items look like on arrival, and how often they are copied."""
 
 import collections
+import contextlib
 import copyreg
 import subprocess
 import tracemalloc
@@ -163,6 +164,24 @@ def test_a_surviving_view_of_a_loan_forces_a_copy(derive):
     view[0] = 2
     got = q.get()
     assert got.flags.writeable and (got == 1).all()
+
+
+def test_a_view_that_takes_over_the_loans_name_forces_a_copy():
+    q = brokerd.Queue()
+    with q.loan(MIB, np.uint8) as array:
+        array[:] = 1
+        array = memoryview(array)
+    array[0] = 2
+    assert (q.get() == 1).all()
+
+
+def test_further_names_for_a_loan_force_no_copy_and_are_not_kept():
+    q = brokerd.Queue()
+    with contextlib.ExitStack() as stack:
+        array = alias = stack.enter_context(q.loan(MIB, np.uint8))
+    assert q.get().ctypes.data == array.ctypes.data
+    del array, alias
+    assert_drains()
 
 
 def test_a_loan_whose_block_raises_sends_nothing():

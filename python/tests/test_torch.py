@@ -67,6 +67,6 @@ def test_a_write_to_a_claimed_tensor_does_not_reach_the_retry():
 def test_a_tensor_over_a_loan_counts_as_a_view():
     q = brokerd.Queue()
     with q.loan(100_000, "float32") as array:
-        tensor = torch.from_numpy(array).fill_(1)
-    tensor.fill_(2)
+        array = torch.from_numpy(array).fill_(1)
+    array.fill_(2)
     assert (q.get() == 1).all()
