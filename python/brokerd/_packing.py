@@ -38,13 +38,17 @@ def out_of_band(part: object) -> PickleBuffer:
     return _PLACEHOLDER
 
 
-def contain(handle: Handle) -> None:
-    """Keep a queue alive while the message or the process that is being pickled is on its way."""
+def contain(handle: Handle) -> bool:
+    """Keep a queue alive while the message or the process that is being pickled is on its way.
+
+    True if it is a process.
+    """
     packing = current.get(None)
     if packing is not None:
         packing.contained.append(handle)
-        return
+        return False
     from multiprocessing.context import get_spawning_popen
 
     if (popen := get_spawning_popen()) is not None:
         vars(popen).setdefault("_brokerd_in_transit", []).append(handle)
+    return popen is not None

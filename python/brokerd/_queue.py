@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 from collections.abc import Iterable, Iterator
+from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack
 
 from . import _connection, _native, _packing, _private
 from ._arrays import Blank, Shape
-from ._errors import Disconnected, EpochEnd, Invalid, NotFound, ShutDown
+from ._errors import BrokerError, Disconnected, EpochEnd, Invalid, NotFound, ShutDown
 from ._loan import Loan, PutOptions
 from ._native import Client, Handle, Producer
 
@@ -145,12 +147,17 @@ class Queue(_native.Endpoint[T], Generic[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         handle = self._handle()
-        _packing.contain(handle)
-        return {**vars(self), "_held": None, "_marks": handle.marks_passed}
+        state = {**vars(self), "_held": None, "_marks": handle.marks_passed}
+        if _packing.contain(handle) and self._recipe is None:
+            state["_escort"] = _escort(handle)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reopen()
+        handle = self._reopen()
+        if (escort := vars(self).pop("_escort", None)) is not None:
+            with contextlib.suppress(NotFound):
+                handle.client.queue_by_handle(escort, 0).purge()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return vars(copyreg)["__newobj__"], (type(self),), self.__getstate__()
@@ -305,6 +312,19 @@ class JoinableQueue(Queue[T]):
                 return handle.task_done()
         except Invalid:
             raise ValueError("task_done() called too many times") from None
+
+
+def _escort(handle: Handle) -> int | None:
+    """Have a message hold a queue for a child that is starting, and say which queue to purge then.
+
+    A producer that is a queue's only holder gets `ArenaFull`, where it should wait for the child.
+    """
+    with contextlib.suppress(Full, BrokerError):
+        escort: Queue[object] = Queue._around(handle.client.queue(None, {}), None)
+        escort.put_nowait(Queue._around(handle, None))
+        _packing.contain(escort._handle())
+        return escort._number
+    return None
 
 
 def follow(client: Client, recipe: Recipe) -> Handle:

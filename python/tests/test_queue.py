@@ -75,6 +75,37 @@ def test_a_queue_lives_on_its_way_to_a_child(context, start):
     assert outbox.get_nowait() == "kept"
 
 
+class Gate:
+    """Holds up a child's start, as a slow import does, until the queue "gate" has an item."""
+
+    def __reduce__(self):
+        return pass_gate, ()
+
+
+def pass_gate():
+    brokerd.Queue(name="gate").get()
+
+
+def take_some(_gate, inbox, count):
+    for _ in range(count):
+        inbox.get()
+
+
+@pytest.mark.arena("16MiB")
+def test_a_full_arena_waits_for_a_child_that_is_slow_to_start(start):
+    q, item = brokerd.Queue(), bytes(4 * MIB)
+    worker = start(take_some, Gate(), q, 2, context=multiprocessing.get_context("spawn"))
+    q.put_many([item] * 2)
+    # Longer than the daemon takes to call it a deadlock.
+    with pytest.raises(queue.Full):
+        q.put(item, timeout=5)
+    brokerd.Queue(name="gate").put(None)
+    finish(worker)
+    with pytest.raises(brokerd.ArenaFull, match="no other process"):
+        for _ in range(3):
+            q.put(item, timeout=DEADLINE)
+
+
 def test_a_message_keeps_its_queue_alive_and_no_longer():
     outer, inner = brokerd.Queue(), brokerd.Queue()
     inner.put(bytes(MIB))
