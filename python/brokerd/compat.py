@@ -196,7 +196,7 @@ class SharedQueue:
         return message.item
 
     def release(self) -> None:
-        """Let go of the queue. Its memory is freed when the last process has done so."""
+        """Let go of the queue. Drain it first if it has a manager that you go on using."""
         self._is_released = True
         self._queue.close()
 
