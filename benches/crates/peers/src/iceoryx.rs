@@ -8,9 +8,12 @@ use std::{hint, thread};
 use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::{event, publish_subscribe};
 
-use bench_common::{Job, Kind, Result, Transport, payload};
+use bench_common::{Job, Kind, Result, Role, Transport, payload};
 
 type Samples = publish_subscribe::PortFactory<ipc::Service, [u8], ()>;
+
+/// With an unlimited wait, fast streams now and then stalled for good.
+const LONGEST_WAIT: Duration = Duration::from_millis(1);
 
 pub struct Iceoryx<'a> {
     job: &'a Job,
@@ -87,11 +90,14 @@ impl Transport for Iceoryx<'_> {
         let listener =
             self.events(channel)?.map(|events| events.listener_builder().create()).transpose()?;
         let subscriber = self.samples(channel)?.subscriber_builder().create()?;
-        let size = self.job.size;
+        let (size, is_stream) = (self.job.size, matches!(self.job.role, Role::Consume));
         Ok(move |sequence| {
             loop {
                 match (subscriber.receive()?, &listener) {
                     (Some(sample), _) => return payload::check(&sample, size, sequence),
+                    (None, Some(listener)) if is_stream => {
+                        _ = listener.timed_wait(|_| {}, LONGEST_WAIT)?
+                    }
                     (None, Some(listener)) => _ = listener.blocking_wait(|_| {})?,
                     (None, None) => hint::spin_loop(),
                 }
