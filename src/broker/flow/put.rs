@@ -108,6 +108,7 @@ impl<H: Host> Broker<H> {
             Payload::Bytes(_) => None,
         };
         let loan = object.filter(|&id| self.state.objects[id].writer == Some(client));
+        let was_loan = loan.is_some_and(|id| !self.state.objects[id].sent);
         let message = self.compose(post, object, loan.is_some());
         if let Ok(message) = &message {
             message.for_each_hold(|held| self.retain(held));
@@ -116,7 +117,7 @@ impl<H: Host> Broker<H> {
             self.release(client, Held::Object(id));
         }
         let message = Message { payer: self.payer(client), ..message? };
-        Ok(Letter { message, delay: post.delay, was_loan: loan.is_some() })
+        Ok(Letter { message, delay: post.delay, was_loan })
     }
 
     #[inline(always)]

@@ -18,7 +18,7 @@ use crate::broker::tickets::Tickets;
 pub struct Letter {
     pub message: Message,
     pub delay: Duration,
-    /// Its payload was a loan, so it has waited for memory already.
+    /// Its payload was a fresh loan, so it has waited for memory already.
     pub was_loan: bool,
 }
 
