@@ -19,10 +19,17 @@ impl Extent {
     }
 }
 
-/// Of the answers that a host gives, only the readings of shared words affect the broker's state.
+/// Of the answers that a host gives, only the readings of shared words and of congestion affect the
+/// broker's state.
 pub trait Host {
     /// Sends a frame. A client that has gone misses it.
     fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>);
+
+    /// Whether a client has much unread. If so, [`Broker::relieve`](super::Broker::relieve) follows
+    /// once it has caught up.
+    fn is_congested(&mut self, _client: ClientId) -> bool {
+        false
+    }
 
     /// Reads one of a client's words. With `watch`, the client will report its next move.
     fn read_word(&mut self, client: ClientId, word: usize, watch: bool) -> u64;

@@ -86,6 +86,16 @@ impl<H: Host> Broker<H> {
         waiting.and_then(|waiting| waiting.deadline).is_some_and(|due| due <= self.state.now)
     }
 
+    /// A client that was [congested](Host::is_congested) has caught up, so its gets may go on.
+    pub fn relieve(&mut self, client: ClientId) {
+        let waiting = self.state.clients[client].waiting.values();
+        for awaits in waiting.map(|waiting| waiting.awaits).collect::<Vec<_>>() {
+            if let Awaits::Messages(queue) = awaits {
+                self.stir(queue);
+            }
+        }
+    }
+
     pub(super) fn time_out(&mut self, caller: Caller) {
         let error = match self.awaits(caller) {
             None => return,

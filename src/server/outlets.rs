@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use brokerd_protocol::limits::{MAX_UNREAD_BYTES, RING_BYTES};
+use brokerd_protocol::limits::{CONGESTION_BYTES, MAX_UNREAD_BYTES, RING_BYTES};
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::ring::Writer;
 use brokerd_protocol::shared::ticket::Word;
@@ -26,33 +26,41 @@ struct Outbox {
     sent: usize,
     writer: Writer,
     is_listed: bool,
+    /// Set while the broker holds messages back from this client.
+    congested: Option<ClientId>,
     /// It takes no more frames, because its client has gone or does not read.
     is_shut: bool,
 }
 
-/// Why output could not all be sent.
-pub(super) enum Trouble {
+/// What the loop must see to after output has been sent.
+pub(super) enum FollowUp {
+    /// The broker may send this client messages again.
+    CaughtUp(ClientId),
     /// The socket is full, and must be polled for room.
     Blocked,
     Broken(Error),
 }
 
 impl Outbox {
-    fn flush(&mut self) -> Result<(), Trouble> {
+    fn flush(&mut self) -> Result<(), FollowUp> {
         let outcome = self.send_unsent();
         if self.sent >= self.bytes.len() / 2 {
             self.bytes.drain(..std::mem::take(&mut self.sent));
             self.bytes.shrink_to(RING_BYTES.max(2 * self.bytes.len()));
         }
-        outcome
+        outcome?;
+        let has_caught_up = self.bytes.len() - self.sent <= CONGESTION_BYTES;
+        self.congested
+            .take_if(|_| has_caught_up)
+            .map_or(Ok(()), |client| Err(FollowUp::CaughtUp(client)))
     }
 
-    fn send_unsent(&mut self) -> Result<(), Trouble> {
+    fn send_unsent(&mut self) -> Result<(), FollowUp> {
         while let unsent @ [_, ..] = &self.bytes[self.sent..] {
             let Some(region) = &self.link.region else {
                 match net::send(&self.link.socket, unsent, SEND_FLAGS) {
                     Ok(len) => self.sent += len,
-                    Err(Errno::AGAIN) => return Err(Trouble::Blocked),
+                    Err(Errno::AGAIN) => return Err(FollowUp::Blocked),
                     // The reading side will find that the client has gone, after its last request.
                     Err(_) => self.sent = self.bytes.len(),
                 }
@@ -60,7 +68,7 @@ impl Outbox {
             };
             let moved = self.writer.write(region.events(), unsent);
             let moved = moved.map_err(|_| {
-                Trouble::Broken(error!(Protocol, "the ring's read position is impossible"))
+                FollowUp::Broken(error!(Protocol, "the ring's read position is impossible"))
             })?;
             if moved.wake_peer {
                 let _ = net::send(&self.link.socket, &[0], SEND_FLAGS);
@@ -91,8 +99,16 @@ impl Outlets {
     pub fn add(&mut self, client: ClientId, key: usize, link: Rc<Link>) {
         self.outboxes.resize_with(self.outboxes.len().max(client.slot() + 1), || None);
         let (bytes, writer) = Default::default();
-        self.outboxes[client.slot()] =
-            Some(Outbox { key, link, bytes, sent: 0, writer, is_listed: false, is_shut: false });
+        self.outboxes[client.slot()] = Some(Outbox {
+            key,
+            link,
+            bytes,
+            sent: 0,
+            writer,
+            is_listed: false,
+            congested: None,
+            is_shut: false,
+        });
     }
 
     /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
@@ -121,16 +137,16 @@ impl Outlets {
         }
     }
 
-    /// Sends output until some connection is in trouble, and names that one.
-    pub fn flush(&mut self) -> Option<(usize, Trouble)> {
+    /// Sends output until some connection needs a follow-up, and names that one.
+    pub fn flush(&mut self) -> Option<(usize, FollowUp)> {
         while let Some(slot) = self.listed.pop() {
             let Some(outbox) = &mut self.outboxes[slot] else { continue };
             outbox.is_listed = false;
             if outbox.is_shut {
-                return Some((outbox.key, Trouble::Broken(overflow())));
+                return Some((outbox.key, FollowUp::Broken(overflow())));
             }
-            if let Err(trouble) = outbox.flush() {
-                return Some((outbox.key, trouble));
+            if let Err(follow_up) = outbox.flush() {
+                return Some((outbox.key, follow_up));
             }
         }
         None
@@ -158,6 +174,14 @@ impl Host for Outlets {
         event.encode(id, &mut outbox.bytes);
         outbox.is_shut = outbox.bytes.len() - outbox.sent > MAX_UNREAD_BYTES;
         self.retry(client);
+    }
+
+    fn is_congested(&mut self, client: ClientId) -> bool {
+        let is_behind = |outbox: &&mut Outbox| outbox.bytes.len() - outbox.sent > CONGESTION_BYTES;
+        self.outbox(client)
+            .filter(is_behind)
+            .map(|outbox| outbox.congested = Some(client))
+            .is_some()
     }
 
     fn read_word(&mut self, client: ClientId, word: usize, watch: bool) -> u64 {

@@ -143,6 +143,22 @@ fn a_client_that_never_reads_is_dropped_with_bounded_memory() {
 }
 
 #[test]
+fn pipelined_gets_of_more_than_may_be_unread_lose_nothing() {
+    let daemon = Daemon::start();
+    let queue = daemon.client().queue("large").unwrap();
+    let count = MAX_UNREAD_BYTES / MAX_CHUNK_BYTES + 16;
+    (0..count).for_each(|_| queue.put(vec![1; MAX_CHUNK_BYTES]).unwrap());
+
+    let (mut raw, mut gets) = (Raw::greet(&daemon), Vec::new());
+    for id in 1..=count as u64 {
+        Request::Get(Get { queue: queue.handle(), ..Get::default() }).encode(id, &mut gets);
+    }
+    raw.send(&gets);
+    let frames = (0..2 * count).map(|_| raw.receive().expect("the daemon hung up"));
+    assert_eq!(frames.filter(|frame| frame.len() > MAX_CHUNK_BYTES).count(), count);
+}
+
+#[test]
 fn a_client_that_never_finishes_its_handshake_is_dropped() {
     let daemon = Daemon::start();
     let mut stalled = [(); 100].map(|()| Raw::dial(&daemon));

@@ -53,6 +53,9 @@ pub const MAX_WAITING_BYTES: usize = 64 * MIB;
 /// The frames that answer one `get` or `peek`.
 pub const MAX_REPLY_BYTES: usize = 40 * MIB;
 
+/// Output that a client has not read, beyond which its gets wait until it catches up.
+pub const CONGESTION_BYTES: usize = MIB;
+
 /// Output that a client has not read. Beyond this it is dropped.
 pub const MAX_UNREAD_BYTES: usize = 64 * MIB;
 
@@ -109,5 +112,5 @@ const _: () = {
     assert!(for_queues + crate::calls::MAX_ACCEPTS < WORDS);
     // A stopped client is never dropped for what it was sent unasked, plus one reply.
     let ahead = MAX_LOOK_AHEADS * MAX_WINDOW as usize * (MAX_LIGHT_BYTES + 64);
-    assert!(ahead + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
+    assert!(ahead + CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
 };

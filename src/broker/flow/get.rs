@@ -173,6 +173,8 @@ impl<H: Host> Broker<H> {
                 self.wake_queue_by(id, due);
                 return false;
             }
+            // A large answer on top of others could get the client dropped, with its messages.
+            Verdict::Deliver(_) if self.host.is_congested(caller.client) => return false,
             Verdict::Deliver(len) => (self.gather(id, getter, len), None),
             Verdict::Fail(error) => (Err(error), None),
             Verdict::Mark(error, cursor) => (Err(error), Some(cursor)),

@@ -24,7 +24,7 @@ use super::error::Context;
 use super::listener::Listener;
 use super::manager::Manager;
 use super::namespace::Namespace;
-use super::outlets::{Trouble, overflow};
+use super::outlets::{FollowUp, overflow};
 use super::{Config, Error, handshake, now};
 use crate::broker::{Host, Time};
 use crate::units::format_size;
@@ -176,10 +176,11 @@ impl EventLoop {
     /// Has a namespace do all that is due, and sends what comes of it.
     fn flush(&mut self, namespace: usize, now: Time) {
         self.namespaces[namespace].flush(now);
-        while let Some((key, trouble)) = self.namespaces[namespace].broker.host.flush() {
-            match trouble {
-                Trouble::Blocked => self.await_room(key),
-                Trouble::Broken(fault) => self.close(key, Some(&fault)),
+        while let Some((key, follow_up)) = self.namespaces[namespace].broker.host.flush() {
+            match follow_up {
+                FollowUp::CaughtUp(client) => self.namespaces[namespace].broker.relieve(client),
+                FollowUp::Blocked => self.await_room(key),
+                FollowUp::Broken(fault) => self.close(key, Some(&fault)),
             }
             self.namespaces[namespace].flush(now);
         }
