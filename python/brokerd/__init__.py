@@ -8,6 +8,20 @@ from typing import TYPE_CHECKING
 
 # The extension calls `_codec`. Importing it now keeps that out of a put, where a fork may cut in.
 from . import _codec, _native  # noqa: F401
+from ._calls import (
+    Channel,
+    DeadlineExceeded,
+    HandlerError,
+    NoHandler,
+    Response,
+    Server,
+    Service,
+    call,
+    current_call,
+    current_calls,
+    serve,
+    stream,
+)
 from ._connection import connect, disconnect, status
 from ._errors import (
     ArenaFull,
@@ -23,7 +37,7 @@ from ._errors import (
     TooLarge,
     WorkerLost,
 )
-from ._native import Claim, Message, Producer
+from ._native import Call, Claim, Message, Producer, Stream
 from ._queue import JoinableQueue, Queue, get_any
 from ._topic import Topic
 
@@ -38,27 +52,41 @@ __all__ = [
     "ArenaFull",
     "Batches",
     "BrokerError",
+    "Call",
     "Cancelled",
+    "Channel",
     "Claim",
     "ClaimExpired",
+    "DeadlineExceeded",
     "Disconnected",
     "EpochEnd",
+    "HandlerError",
     "JoinableQueue",
     "Message",
+    "NoHandler",
     "NotFound",
     "Producer",
     "ProducerLost",
     "Producers",
     "Queue",
+    "Response",
+    "Server",
+    "Service",
     "ShortBatch",
     "ShutDown",
+    "Stream",
     "TooLarge",
     "Topic",
     "WorkerLost",
+    "call",
     "connect",
+    "current_call",
+    "current_calls",
     "disconnect",
     "get_any",
+    "serve",
     "status",
+    "stream",
 ]
 
 __version__: str = _native.VERSION

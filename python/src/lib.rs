@@ -3,6 +3,7 @@
 //! Futures are polled with the GIL held, and it is released only to sleep and to copy much. The
 //! client never calls back under its lock, so the two locks cannot wait for each other.
 
+mod calls;
 mod client;
 mod commands;
 mod decode;
@@ -24,6 +25,7 @@ mod wait;
 mod _native {
     #[pymodule_export]
     use crate::{
+        calls::{Call, Channel, Handler, Service, Stream},
         client::Client,
         commands::{ctl_main, daemon_main},
         encode::Encoded,

@@ -12,7 +12,7 @@ use crate::interpreter::exception;
 use crate::pending::Pending;
 
 /// The longest sleep, and so the delay of a signal that did not interrupt this very thread.
-const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+pub const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// As the `block` of any operation, this makes it return a [`Pending`] for an event loop to drive.
 #[pyclass(frozen, module = "brokerd._native")]

@@ -1,0 +1,25 @@
+"""`python -m brokerd COMMAND`. A command is a module with `SUMMARY`, `add_arguments` and `run`."""
+
+import argparse
+
+from ._calls import command as serve
+from ._errors import BrokerError
+
+_COMMANDS = {"serve": serve}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m brokerd")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        summary = command.SUMMARY
+        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args()
+    try:
+        _COMMANDS[args.command].run(args, commands.choices[args.command])
+    except BrokerError as error:
+        parser.exit(2, f"{parser.prog} {args.command}: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

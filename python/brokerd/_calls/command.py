@@ -1,0 +1,71 @@
+"""`python -m brokerd serve`."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .._connection import connect
+from .server import Server
+
+SUMMARY = "serve a function or a generator as one of a service's handlers"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("handler", metavar="MODULE:HANDLER", help="such as speech:synthesize")
+    add("--name", help="the service (default: the handler's name)")
+    add("--concurrency", type=int, default=1, metavar="N", help="serve N requests at once")
+    add("--batch-size", type=int, metavar="N", help="give the handler lists of up to N requests")
+    add("--batch-delay", type=float, default=0.0, metavar="SECONDS", help="wait to fill a batch")
+    add("--sequence-idle", type=float, default=60.0, metavar="SECONDS", help="(default: 60)")
+    add("--socket", metavar="PATH", help="the daemon (default: as for brokerctl)")
+    add("--namespace", metavar="NAME")
+
+
+def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    connect(args.socket, args.namespace)
+    handler = _load(args.handler, parser)
+    name = args.name or args.handler.replace(":", ".").rpartition(".")[2]
+    try:
+        server = Server(
+            name,
+            handler,
+            concurrency=args.concurrency,
+            batch_size=args.batch_size,
+            batch_delay=args.batch_delay,
+            sequence_idle=args.sequence_idle,
+        )
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+
+    def stop(number: int, _frame: object) -> None:
+        # A second signal does not wait for the handler.
+        signal.signal(number, signal.SIG_DFL)
+        server.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    print(f"serving {name!r}", file=sys.stderr, flush=True)
+    server.run()
+
+
+def _load(target: str, parser: argparse.ArgumentParser) -> Callable[[Any], object]:
+    module, _, path = target.partition(":")
+    if not module or not path or module.startswith("."):
+        parser.error(f"{target!r} is not MODULE:HANDLER, such as speech:synthesize")
+    try:
+        found: Any = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        # What the module itself fails to import deserves its traceback.
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        parser.error(f"there is no module {module!r}; name it as for `import`, from its directory")
+    for name in path.split("."):
+        if not hasattr(found, name):
+            parser.error(f"module {module!r} has no {path!r}")
+        found = getattr(found, name)
+    handler: Callable[[Any], object] = found
+    return handler

@@ -1,0 +1,290 @@
+//! Taking requests and answering them. `brokerd._calls.jobs` runs the user's code in between.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use brokerd_client::{Envelope, Error, ErrorKind, Message, Responder, ServeOptions, Step, Work};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use super::caller::{Service, value};
+use super::outbox::{Entry, Outbox};
+use crate::client::Client;
+use crate::encode::Item;
+use crate::interpreter::{ask, exception};
+use crate::wait::{Block, seconds};
+
+/// How long a stream keeps its handler while another could go on.
+const TURN: Duration = Duration::from_millis(2);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[pyclass(frozen, module = "brokerd._native")]
+pub struct Handler {
+    inner: brokerd_client::Handler,
+    client: Py<Client>,
+    count: usize,
+    delay: Duration,
+    /// The state of each open sequence. Locked only while the GIL is held.
+    states: Mutex<HashMap<String, Py<PyDict>>>,
+}
+
+impl Handler {
+    /// The state of a step's sequence, and the one that this replaces or ends.
+    fn state_for(&self, py: Python<'_>, step: &Step) -> (Py<PyDict>, Option<Py<PyDict>>) {
+        let (fresh, mut states) = (PyDict::new(py).unbind(), lock(&self.states));
+        let old = states.remove(&step.sequence);
+        let state = old.as_ref().filter(|_| !step.start).map_or(fresh, |old| old.clone_ref(py));
+        if !step.end {
+            states.insert(step.sequence.clone(), state.clone_ref(py));
+        }
+        (state, old)
+    }
+
+    fn begin(this: &Py<Self>, py: Python<'_>, request: Message, responder: Responder) -> Call {
+        Call {
+            headers: request.headers().map(|(name, value)| (name.into(), value.into())).collect(),
+            state: responder.step().map(|step| this.get().state_for(py, step).0),
+            request: Mutex::new(Some(request)),
+            responder,
+            handler: this.clone_ref(py),
+            outbox: Outbox::default(),
+            has_ended: AtomicBool::new(false),
+            turn_began: Mutex::new(Instant::now()),
+        }
+    }
+}
+
+#[pymethods]
+impl Handler {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        service: &Service,
+        count: usize,
+        delay: f64,
+        sequence_idle: f64,
+        about: &str,
+    ) -> PyResult<Self> {
+        let delay = seconds("batch_delay", delay)?;
+        let options = ServeOptions::new()
+            .sequence_idle(seconds("sequence_idle", sequence_idle)?)
+            .about(about);
+        let inner = ask(py, || service.inner.handler_with(&options))?;
+        let client = service.client.clone_ref(py);
+        Ok(Self { inner, client, count, delay, states: Mutex::default() })
+    }
+
+    /// New calls, which may be none; the number of a paused one that can go on; or `None` once
+    /// the handler has been retired.
+    fn work(slf: &Bound<'_, Self>, block: Block) -> PyResult<Py<PyAny>> {
+        let this = slf.clone().unbind();
+        let next = async move {
+            let Self { inner, count, delay, .. } = this.get();
+            Ok((inner.work_async(*count, *delay).await, this))
+        };
+        block.run(slf.get().client.bind(slf.py()), next, |py, (work, this)| match work {
+            Ok(Work::Requests(requests)) => {
+                let begin = |(request, responder)| Self::begin(&this, py, request, responder);
+                requests.into_iter().map(begin).collect::<Vec<_>>().into_py_any(py)
+            }
+            Ok(Work::Resume(number)) => number.into_py_any(py),
+            Ok(other) => {
+                if let Work::Expired(sequence) = other {
+                    let state = lock(&this.get().states).remove(&sequence);
+                    drop(state);
+                }
+                Vec::<Call>::new().into_py_any(py)
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::ShutDown | ErrorKind::Stale) => {
+                Ok(py.None())
+            }
+            Err(error) => Err(exception(py, &error)),
+        })
+    }
+
+    /// The number of the next call to be cancelled.
+    fn cancelled(slf: &Bound<'_, Self>, block: Block) -> PyResult<Py<PyAny>> {
+        let this = slf.clone().unbind();
+        let next = async move { this.get().inner.cancelled_async().await };
+        block.run(slf.get().client.bind(slf.py()), next, |py, number| number.into_py_any(py))
+    }
+
+    fn retire(&self) {
+        self.inner.retire();
+    }
+}
+
+/// What a handler can know about the call that it serves.
+#[pyclass(frozen, module = "brokerd")]
+pub struct Call {
+    responder: Responder,
+    handler: Py<Handler>,
+    request: Mutex<Option<Message>>,
+    headers: Vec<(String, String)>,
+    /// A dictionary that lasts as long as the request's sequence, if it is in one.
+    #[pyo3(get)]
+    state: Option<Py<PyDict>>,
+    outbox: Outbox,
+    /// Whether its end has been sent, or waits in the outbox.
+    has_ended: AtomicBool,
+    turn_began: Mutex<Instant>,
+}
+
+impl Call {
+    fn client(&self) -> &Py<Client> {
+        &self.handler.get().client
+    }
+
+    fn finish(&self, entry: Entry) {
+        if !self.has_ended.swap(true, Ordering::Relaxed) {
+            self.outbox.push(entry);
+        }
+    }
+
+    /// Whether the job has had its turn, and another waits. An event loop may always have one.
+    #[inline]
+    fn should_yield(&self, block: Block) -> bool {
+        let (now, mut began) = (Instant::now(), lock(&self.turn_began));
+        now - *began >= TURN && {
+            *began = now;
+            block == Block::Later || self.handler.get().inner.has_resumable()
+        }
+    }
+
+    #[inline]
+    fn flush(slf: &Bound<'_, Self>, may_yield: bool, block: Block) -> PyResult<Py<PyAny>> {
+        let this = slf.clone().unbind();
+        let flushed = async move {
+            let this = this.get();
+            let flushed = this.outbox.flush(&this.responder).await;
+            let flushed = flushed.inspect_err(|_| {
+                // Whatever was to follow would leave a gap. The failure is the end now.
+                this.outbox.clear();
+                this.has_ended.store(false, Ordering::Relaxed);
+            });
+            Ok(flushed? && !(may_yield && this.should_yield(block)))
+        };
+        block.run(slf.get().client().bind(slf.py()), flushed, |py, all| all.into_py_any(py))
+    }
+}
+
+#[pymethods]
+impl Call {
+    /// The caller's label for the request, as a string. It may be empty.
+    #[getter]
+    fn request_id(&self) -> &str {
+        self.responder.request_id()
+    }
+
+    /// The headers of the request.
+    #[getter]
+    fn headers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        (&self.headers).into_py_dict(py)
+    }
+
+    /// The id of the request's sequence, as a string, if it is in one.
+    #[getter]
+    fn sequence_id(&self) -> Option<&str> {
+        self.responder.step().map(|step| step.sequence.as_str())
+    }
+
+    /// Whether the request opens its sequence.
+    #[getter]
+    fn sequence_start(&self) -> bool {
+        self.responder.step().is_some_and(|step| step.start)
+    }
+
+    /// Whether the request closes its sequence.
+    #[getter]
+    fn sequence_end(&self) -> bool {
+        self.responder.step().is_some_and(|step| step.end)
+    }
+
+    /// The seconds until the call's deadline, if it has one.
+    #[getter]
+    fn time_left(&self) -> Option<f64> {
+        let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        self.responder.deadline().map(|deadline| left(deadline).as_secs_f64())
+    }
+
+    /// Whether nobody will read another response. A long computation can look, and stop.
+    #[getter]
+    fn cancelled(&self) -> bool {
+        self.responder.is_cancelled()
+    }
+
+    /// End the call early, as one of a batch that is finished before the others.
+    fn end(&self) {
+        self.finish(Entry::End);
+    }
+
+    #[getter]
+    fn _number(&self) -> u64 {
+        self.responder.number()
+    }
+
+    #[getter]
+    fn _has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::Relaxed)
+    }
+
+    /// Whether something waits to be sent.
+    #[getter]
+    fn _is_behind(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    fn _take_request(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let request = lock(&self.request).take();
+        value(py, self.client(), request.ok_or_else(|| PyValueError::new_err("it has been taken"))?)
+    }
+
+    /// Sends a response. False if the job has to pause, and then to flush.
+    fn _send(
+        slf: &Bound<'_, Self>,
+        response: &Bound<'_, PyAny>,
+        is_last: bool,
+        block: Block,
+    ) -> PyResult<Py<PyAny>> {
+        let this = slf.get();
+        if this._has_ended() {
+            let text = "the call has ended, and nothing can be sent after its end";
+            return Err(exception(slf.py(), &Error::new(ErrorKind::ShutDown, text)));
+        }
+        let response = Item::encode(response, Envelope::new(), this.client())?.into();
+        this.has_ended.store(is_last, Ordering::Relaxed);
+        this.outbox.push(Entry::Response { response, is_last });
+        Self::flush(slf, !is_last, block)
+    }
+
+    fn _flush(slf: &Bound<'_, Self>, block: Block) -> PyResult<Py<PyAny>> {
+        Self::flush(slf, false, block)
+    }
+
+    /// Makes a failure the end, unless there is one. A flush sends it.
+    fn _fail(&self, message: String, detail: &[u8]) {
+        self.finish(Entry::Failure { message, detail: detail.into() });
+    }
+
+    /// Has the handler's `work` give this call's number once it can go on.
+    fn _pause(&self) {
+        // If the connection has ended, `work` says so.
+        let _ = self.responder.pause();
+    }
+
+    /// Gives the call up, unless its end has been sent, and frees what it has.
+    fn _close(&self) {
+        let _ = self.responder.give_up();
+        self.has_ended.store(true, Ordering::Relaxed);
+        self.outbox.clear();
+        let request = lock(&self.request).take();
+        drop(request);
+    }
+}
