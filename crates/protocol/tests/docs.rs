@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, Status, Totals};
+use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, ServiceInfo, Status, Totals};
 use brokerd_protocol::wire::{read_map, write_map};
-use brokerd_protocol::{ErrorKind, Event, Request, Settings, limits};
+use brokerd_protocol::{ErrorKind, Event, Request, Settings, calls, limits};
 use serde::de::IgnoredAny;
 
 const LIMITS: &str = include_str!("../../../docs/limits.md");
@@ -45,6 +45,24 @@ fn every_limit_is_documented_with_its_value() {
     assert_eq!(values.len(), include_str!("../src/limits.rs").matches("pub const").count());
 
     let rows = rows(LIMITS, "| Limit");
+    let documented = rows.iter().map(|row| (names(row[0])[0], quantity(row[1])));
+    assert_eq!(documented.collect::<BTreeMap<_, _>>(), values);
+}
+
+#[test]
+fn every_limit_on_calls_is_documented_with_its_value() {
+    macro_rules! values {
+        ($($name:ident),*) => { BTreeMap::from([$((stringify!($name), calls::$name as u64)),*]) };
+    }
+    let mut values = values! {
+        CALLER_ITEMS, MAX_ACCEPTS, MAX_HANDLERS, MAX_REQUEST_BATCH, MAX_SEQUENCES, MAX_SERVICES,
+        MAX_TEXT_BYTES, STREAM_ITEMS
+    };
+    values.insert("HANDLER_WAIT", calls::HANDLER_WAIT.as_secs());
+    values.insert("SEQUENCE_IDLE", calls::SEQUENCE_IDLE.as_secs());
+    assert_eq!(values.len(), include_str!("../src/calls.rs").matches("pub const").count());
+
+    let rows = rows(LIMITS, "| Constant");
     let documented = rows.iter().map(|row| (names(row[0])[0], quantity(row[1])));
     assert_eq!(documented.collect::<BTreeMap<_, _>>(), values);
 }
@@ -110,6 +128,7 @@ fn every_key_of_a_report_is_documented() {
     check("status", Status::default());
     check("arena", ArenaInfo::default());
     check("queue", QueueInfo::default());
+    check("service", ServiceInfo::default());
     check("totals", Totals::default());
     check("client", ClientInfo::default());
 }
