@@ -22,6 +22,8 @@ mod random;
 mod refs;
 mod reports;
 mod requests;
+#[cfg(test)]
+mod simulation;
 mod table;
 mod tasks;
 mod tickets;

@@ -27,6 +27,11 @@ impl Extents {
         self.by_len.last().map(|&(len, start)| Extent { start, len })
     }
 
+    #[cfg(test)]
+    pub fn iter(&self) -> impl Iterator<Item = Extent> {
+        self.len_by_start.iter().map(|(&start, &len)| Extent { start, len })
+    }
+
     /// Adds a range that overlaps none in the set.
     pub fn insert(&mut self, extent: Extent) {
         let (mut start, mut end) = (extent.start, extent.end());

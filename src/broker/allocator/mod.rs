@@ -5,6 +5,8 @@
 //! costs no page faults. They are preferred until they are trimmed.
 
 mod extents;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 

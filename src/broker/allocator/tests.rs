@@ -1,0 +1,119 @@
+use super::*;
+use crate::broker::random::Random;
+
+impl Allocator {
+    /// Checks that `places`, the free ranges and those being trimmed tile the arena exactly.
+    pub fn audit(&self, budget: u64, places: impl Iterator<Item = Place>, trimming: &[Extent]) {
+        let mut vacant: BTreeMap<SlabId, u64> = (self.slabs.iter())
+            .map(|(id, slab)| (id, u64::MAX >> (u64::BITS - slab.slots)))
+            .collect();
+        let mut tiles: Vec<Extent> = self.slabs.iter().map(|(_, slab)| slab.pages).collect();
+        for Place { extent, slab } in places {
+            assert_eq!(extent.start % ALIGNMENT, 0, "{extent:?}");
+            let Some(id) = slab else {
+                tiles.push(extent);
+                continue;
+            };
+            let (pages, vacant) = (self.slabs[id].pages, vacant.get_mut(&id).unwrap());
+            let offset = extent.start - pages.start;
+            let slot = 1 << (offset / extent.len);
+            assert!(offset % extent.len == 0 && extent.end() <= pages.end(), "{extent:?}");
+            assert_ne!(*vacant & slot, 0, "{extent:?} is handed out twice");
+            *vacant &= !slot;
+        }
+        for (id, slab) in self.slabs.iter() {
+            assert_eq!(slab.vacant, vacant[&id]);
+            assert!(slab.vacant.count_ones() < slab.slots, "an empty slab is kept");
+            let is_listed = self.open_slabs.values().any(|open| open.get(slab.position) == Some(&id));
+            assert_eq!(is_listed, slab.vacant != 0);
+        }
+        assert_eq!(self.used, tiles.iter().map(|tile| tile.len).sum::<u64>());
+
+        tiles.extend(self.free.iter().chain(trimming.iter().copied()));
+        tiles.sort_by_key(|tile| tile.start);
+        let end = tiles.iter().fold(0, |end, tile| {
+            assert!(tile.start == end && tile.len % PAGE == 0, "{tile:?} follows {end}");
+            tile.end()
+        });
+        assert_eq!(end, arena_len(budget));
+
+        assert_eq!(self.warm(), self.warm.iter().map(|warm| warm.len).sum::<u64>());
+        for warm in self.warm.iter() {
+            let covers = |free: Extent| free.start <= warm.start && warm.end() <= free.end();
+            assert!(self.free.iter().any(covers), "{warm:?} is warm, but not free");
+        }
+    }
+}
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn blocks_free_ranges_and_trims_always_tile_the_arena() {
+    for seed in 0..24 {
+        println!("seed {seed}");
+        let mut random = Random::new(seed);
+        let budget = [64 << 10, MIB, 64 * MIB][seed as usize % 3];
+        let mut allocator = Allocator::new(budget);
+        let (mut places, mut trimming) = (Vec::<Place>::new(), Vec::new());
+        for _ in 0..400 {
+            let len = random.next() % (budget >> (random.next() % 14));
+            let pick = random.next() as usize;
+            match random.next() % 10 {
+                0..4 => {
+                    let Some(place) = allocator.allocate(len) else { continue };
+                    assert_eq!(place.extent.len, allocator.capacity_for(len));
+                    assert!(place.extent.len >= len);
+                    places.push(place);
+                }
+                4..7 if !places.is_empty() => allocator.free(places.swap_remove(pick % places.len())),
+                7 if !places.is_empty() => {
+                    let index = pick % places.len();
+                    let before = places[index].extent;
+                    allocator.shrink(&mut places[index], len % before.len);
+                    let after = places[index].extent;
+                    assert!(after.start == before.start && after.len >= len % before.len);
+                }
+                8 => trimming.extend(allocator.start_trim(len)),
+                _ => trimming.pop().into_iter().for_each(|extent| allocator.trimmed(extent)),
+            }
+            allocator.audit(budget, places.iter().copied(), &trimming);
+        }
+        places.into_iter().for_each(|place| allocator.free(place));
+        trimming.into_iter().for_each(|extent| allocator.trimmed(extent));
+        assert_eq!(allocator.used(), 0);
+        assert_eq!(allocator.free.largest(), Some(Extent { start: 0, len: arena_len(budget) }));
+    }
+}
+
+#[test]
+fn warm_pages_are_reused_before_a_cold_range_that_fits_better() {
+    let mut allocator = Allocator::new(64 * MIB);
+    let [cold, _, warm, _] = [MIB, MIB, 4 * MIB, MIB].map(|len| allocator.allocate(len).unwrap());
+    allocator.free(cold);
+    let trimmed = allocator.start_trim(MIB).unwrap();
+    allocator.trimmed(trimmed);
+    allocator.free(warm);
+    assert_eq!(allocator.allocate(MIB).unwrap().extent.start, warm.extent.start);
+}
+
+#[test]
+fn a_range_is_not_handed_out_while_it_is_trimmed() {
+    let mut allocator = Allocator::new(MIB);
+    let everything = allocator.allocate(arena_len(MIB)).unwrap();
+    allocator.free(everything);
+    let trimmed = allocator.start_trim(u64::from(u32::MAX)).unwrap();
+    assert!(allocator.allocate(1).is_none());
+    allocator.trimmed(trimmed);
+    assert!(allocator.allocate(1).is_some());
+}
+
+#[test]
+fn only_pages_that_went_unused_for_a_whole_period_are_idle() {
+    let mut allocator = Allocator::new(64 * MIB);
+    let first = allocator.allocate(4 * MIB).unwrap();
+    allocator.free(first);
+    assert_eq!(allocator.take_idle(), 0);
+    let second = allocator.allocate(MIB).unwrap();
+    allocator.free(second);
+    assert_eq!(allocator.take_idle(), 3 * MIB);
+}

@@ -1,0 +1,82 @@
+//! The end of a run: all work drains, and everything returns to zero.
+
+use std::mem;
+use std::time::Duration;
+
+use brokerd_protocol::{Get, Request};
+
+use super::actions::take_put_ticket;
+use super::actor::{Life, Purpose};
+use super::world::World;
+use crate::broker::holds::Held;
+use crate::broker::{ClientId, Peer};
+
+/// Longer than any delay that is meant to pass.
+const LONG: Duration = Duration::from_secs(10);
+
+impl World {
+    pub fn wind_down(&mut self) {
+        for client in self.actors.keys().copied().collect::<Vec<_>>() {
+            take_put_ticket(self, client);
+            let life = self.actors[&client].life;
+            if life == Life::Running {
+                self.give_everything_back(client);
+            }
+            if life != Life::Ghost {
+                self.hang_up(client);
+            }
+            if self.actors.contains_key(&client) {
+                self.unmap(client);
+            }
+        }
+        self.drain_named_queues();
+        for _ in 0..8 {
+            self.pass(LONG);
+            while !self.broker.host.trimming.is_empty() {
+                self.finish_trim(0);
+            }
+        }
+
+        let (state, memory) = (&self.broker.state, &self.broker.state.memory);
+        assert_eq!([state.clients.len(), state.queues.len(), state.objects.len()], [0; 3]);
+        assert_eq!([memory.used(), memory.live, memory.ahead, memory.allocator.warm()], [0; 4]);
+        assert_eq!(self.broker.next_deadline(), None, "an idle broker sets no timer");
+    }
+
+    /// Shows that the client and the broker agree on what it has.
+    fn give_everything_back(&mut self, client: ClientId) {
+        self.turn();
+        for request in self.actors[&client].unanswered.keys().copied().collect::<Vec<_>>() {
+            self.tell(client, Request::Cancel { request });
+        }
+        self.turn();
+        let actor = self.actor(client);
+        assert!(actor.unanswered.is_empty(), "{:?} have no answer", actor.unanswered.keys());
+        for hold in mem::take(&mut actor.holds) {
+            self.tell(client, Request::Release { handle: hold.block.handle });
+        }
+        self.ask(client, Purpose::Nothing, Request::Status {});
+        self.turn();
+        let left = &self.broker.state.clients[client].holds;
+        assert!(left.is_empty(), "{client:?} does not know that it holds {:?}", left.keys());
+    }
+
+    fn drain_named_queues(&mut self) {
+        let client = self.connect(Peer::default());
+        self.pass(LONG);
+        while let Some((_, &id)) = self.broker.state.queue_names.first_key_value() {
+            let queue = Held::Queue(id).handle();
+            self.ask(client, Purpose::Nothing, Request::Shutdown { queue, immediate: false });
+            self.turn();
+            while self.model.has_messages_for_consumers(id) {
+                let get = Get { queue, count: Some(1000), ..Get::default() };
+                self.ask(client, Purpose::Nothing, Request::Get(get));
+                self.turn();
+                assert!(self.actors[&client].unanswered.is_empty(), "{id:?} does not drain");
+            }
+            self.ask(client, Purpose::Nothing, Request::Delete { queue });
+            self.turn();
+        }
+        self.hang_up(client);
+    }
+}

@@ -1,0 +1,133 @@
+//! A host whose arena, words and connections are plain values.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+
+use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::ticket::{Taken, Word};
+use brokerd_protocol::wire::PREFIX_BYTES;
+use brokerd_protocol::{Block, Event, Headers, Payload, Ticket};
+
+use crate::broker::client::Caller;
+use crate::broker::{ClientId, Extent, Host};
+
+/// The header that names a message whose payload cannot.
+pub const TAG_HEADER: &str = "tag";
+
+/// `len` bytes that begin with `tag`, as far as it fits.
+pub fn payload(tag: u64, len: u64) -> Vec<u8> {
+    let mut bytes = vec![tag as u8 | 1; len.max(8) as usize];
+    bytes[..8].copy_from_slice(&tag.to_le_bytes());
+    bytes.truncate(len as usize);
+    bytes
+}
+
+/// The number by which the simulation knows a message.
+pub fn tag_of(headers: Headers<'_>, payload: &[u8]) -> u64 {
+    match headers.iter().find(|(name, _)| *name == TAG_HEADER) {
+        Some((_, tag)) => tag.parse().unwrap(),
+        None => u64::from_le_bytes(*payload.first_chunk().expect("a message has a tag")),
+    }
+}
+
+/// A frame that the broker has sent.
+pub struct Output {
+    pub to: Caller,
+    frame: Vec<u8>,
+    /// For a message: its bytes as they were at that moment.
+    pub payload: Rc<[u8]>,
+    /// For an offer: whether its word stood beyond its ticket already, as a scribbled one can.
+    pub is_forfeit: bool,
+}
+
+impl Output {
+    pub fn event(&self) -> Event<'_> {
+        Event::decode(&self.frame[PREFIX_BYTES..]).expect("the broker's frames decode").1
+    }
+}
+
+#[derive(Default)]
+pub struct FakeHost {
+    pub arena: Vec<u8>,
+    pub words: BTreeMap<(ClientId, usize), Word>,
+    pub outputs: Vec<Output>,
+    /// The ranges that it has been asked to trim, and has not reported back.
+    pub trimming: Vec<Extent>,
+    digest: DefaultHasher,
+}
+
+impl FakeHost {
+    pub fn new(arena_len: u64) -> Self {
+        Self { arena: vec![0; arena_len as usize], ..Self::default() }
+    }
+
+    /// Stands for everything that the broker has sent, swapped and trimmed.
+    pub fn digest(&self) -> u64 {
+        self.digest.finish()
+    }
+
+    pub fn bytes(&self, block: Block) -> &[u8] {
+        &self.arena[block.offset as usize..][..block.len as usize]
+    }
+
+    pub fn contents<'a>(&'a self, payload: Payload<'a>) -> &'a [u8] {
+        match payload {
+            Payload::Bytes(bytes) => bytes,
+            Payload::Block(block) => self.bytes(block),
+        }
+    }
+
+    /// Where the word of a ticket stands.
+    pub fn count(&self, client: ClientId, ticket: Ticket) -> u64 {
+        self.words[&(client, ticket.index())].count()
+    }
+
+    pub fn take(&self, client: ClientId, first: Ticket, len: usize) -> Option<Taken> {
+        self.words[&(client, first.index())].take(first.count(), len as u64)
+    }
+}
+
+impl Host for FakeHost {
+    fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>) {
+        let mut frame = Vec::new();
+        event.encode(id, &mut frame);
+        (client.slot(), &frame[..frame.len().min(256)]).hash(&mut self.digest);
+        let (payload, ticket) = match event {
+            Event::Message(delivery) => (self.contents(delivery.payload).into(), delivery.ticket),
+            _ => (Rc::default(), None),
+        };
+        let is_forfeit = ticket.is_some_and(|ticket| self.count(client, ticket) > ticket.count());
+        self.outputs.push(Output { to: Caller { client, id }, frame, payload, is_forfeit });
+    }
+
+    fn read_word(&mut self, client: ClientId, word: usize, watch: bool) -> u64 {
+        let word = &self.words[&(client, word)];
+        if watch { word.watch() } else { word.count() }
+    }
+
+    fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64 {
+        (client.slot(), word, count).hash(&mut self.digest);
+        self.words.entry((client, word)).or_default().skip_to(count)
+    }
+
+    fn read_arena(&mut self, extent: Extent) -> Vec<u8> {
+        self.arena[extent.start as usize..extent.end() as usize].to_vec()
+    }
+
+    fn write_arena(&mut self, start: u64, bytes: &[u8]) {
+        self.arena[start as usize..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn trim(&mut self, extent: Extent) {
+        (extent.start, extent.len).hash(&mut self.digest);
+        self.write_arena(extent.start, &vec![0; extent.len as usize]);
+        self.trimming.push(extent);
+    }
+
+    fn complete_status(&mut self, _: &mut Status) {}
+
+    fn warn(&mut self, message: &str) {
+        message.hash(&mut self.digest);
+    }
+}

@@ -1,0 +1,215 @@
+//! What the daemon's loop does: it carries frames, hang-ups and the time to the broker.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+use std::{env, fmt, mem};
+
+use brokerd_protocol::wire::PREFIX_BYTES;
+use brokerd_protocol::{Handle, Request};
+
+use super::actor::{Actor, Kind, Life, Purpose};
+use super::audit;
+use super::dice::Dice;
+use super::host::FakeHost;
+use super::model::{Cause, Letter, Model};
+use crate::broker::client::Caller;
+use crate::broker::holds::Held;
+use crate::broker::{Broker, ClientId, Peer, Time};
+
+pub struct World {
+    pub broker: Broker<FakeHost>,
+    pub dice: Dice,
+    pub now: Time,
+    pub actors: BTreeMap<ClientId, Actor>,
+    /// The frames that are published but not yet handled, in the order of their stamps.
+    pub frames: VecDeque<(ClientId, Vec<u8>)>,
+    pub model: Model,
+    /// How long frames tend to lie in the rings.
+    pub lag: u64,
+    pub last_tag: u64,
+    is_flushed: bool,
+    is_traced: bool,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut dice = Dice::new(seed);
+        let budget = dice.of(&[64 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]);
+        let host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
+        let now = Time(1_000_000_000);
+        Self {
+            broker: Broker::new(host, budget, seed, now),
+            now,
+            actors: BTreeMap::new(),
+            frames: VecDeque::new(),
+            model: Model::default(),
+            lag: dice.of(&[1, 1, 2, 5]),
+            // Above every handle, since a loan's handle is its tag.
+            last_tag: 1 << 60,
+            is_flushed: true,
+            is_traced: env::var_os("BROKERD_SIM_TRACE").is_some(),
+            dice,
+        }
+    }
+
+    pub fn trace(&self, line: fmt::Arguments<'_>) {
+        if self.is_traced {
+            println!("{:.400}", line.to_string());
+        }
+    }
+
+    pub fn actor(&mut self, client: ClientId) -> &mut Actor {
+        self.actors.get_mut(&client).expect("the client is known")
+    }
+
+    /// A client of which `is_wanted` holds.
+    pub fn someone(&mut self, is_wanted: impl Fn(&Actor) -> bool) -> Option<ClientId> {
+        self.dice.pick(self.actors.iter().filter(|(_, actor)| is_wanted(actor)).map(|(&id, _)| id))
+    }
+
+    /// The handle of one of a client's holds of these kinds.
+    pub fn held(&mut self, client: ClientId, kinds: &[Kind]) -> Option<Handle> {
+        let actor = &self.actors[&client];
+        self.dice.pick(actor.holding(kinds)).map(|index| actor.holds[index].block.handle)
+    }
+
+    pub fn connect(&mut self, peer: Peer) -> ClientId {
+        let (client, number) = self.broker.connect(peer.clone(), self.now);
+        self.trace(format_args!("{client:?} connects as {peer:?}"));
+        self.actors.insert(client, Actor::new(peer, number));
+        client
+    }
+
+    /// Publishes a request that wants no answer.
+    pub fn tell(&mut self, client: ClientId, request: Request<'_>) {
+        self.publish(client, 0, &request);
+    }
+
+    /// Publishes a request that must be answered exactly once, and returns its id.
+    pub fn ask(&mut self, client: ClientId, purpose: Purpose, request: Request<'_>) -> u64 {
+        let actor = self.actor(client);
+        actor.last_id += 1;
+        let id = actor.last_id;
+        actor.unanswered.insert(id, purpose);
+        self.publish(client, id, &request);
+        id
+    }
+
+    fn publish(&mut self, client: ClientId, id: u64, request: &Request<'_>) {
+        let mut frame = Vec::new();
+        request.encode(id, &mut frame);
+        self.frames.push_back((client, frame));
+    }
+
+    /// Handles all that is published, and flushes.
+    pub fn turn(&mut self) {
+        self.handle_frames(self.frames.len());
+        self.flush();
+    }
+
+    pub fn handle_frames(&mut self, len: usize) {
+        for _ in 0..len {
+            let Some((client, frame)) = self.frames.pop_front() else { return };
+            let (id, request) = Request::decode(&frame[PREFIX_BYTES..]);
+            let request = request.expect("the clients' frames decode");
+            let is_streamed = id == 0 || matches!(request, Request::Put { ticket: Some(_), .. });
+            if !is_streamed {
+                // The broker would do so itself, but the model wants one cause at a time.
+                self.flush();
+            }
+            let letters = Letter::all_in(&request, &self.broker.host);
+            if self.is_traced {
+                let tags: Vec<u64> = letters.iter().map(|letter| letter.tag).collect();
+                self.trace(format_args!("{client:?} #{id} {tags:?} {}", brief(&request)));
+            }
+            self.broker.handle(client, id, request.clone(), self.now);
+            self.check(Cause::Request(Caller { client, id }, &request, letters), !is_streamed);
+        }
+    }
+
+    pub fn flush(&mut self) {
+        if !self.is_flushed {
+            self.trace(format_args!("flush at {:?}", self.now));
+            self.broker.flush(self.now);
+            self.check(Cause::Other, true);
+        }
+    }
+
+    pub fn pass(&mut self, time: Duration) {
+        self.flush();
+        (self.now, self.is_flushed) = (self.now + time, false);
+        self.flush();
+    }
+
+    pub fn finish_trim(&mut self, index: usize) {
+        let extent = self.broker.host.trimming.swap_remove(index);
+        self.broker.trimmed(extent);
+        self.check(Cause::Other, false);
+    }
+
+    /// Ends a connection, whose last frames are handled first.
+    pub fn hang_up(&mut self, client: ClientId) {
+        let last = self.frames.iter().rposition(|(sender, _)| *sender == client);
+        self.handle_frames(last.map_or(0, |last| last + 1));
+        self.trace(format_args!("{client:?} hangs up"));
+        let actor = self.actor(client);
+        actor.life = Life::Ghost;
+        actor.holds.retain(|hold| hold.view.is_some());
+        let has_views = !actor.holds.is_empty();
+        if !self.broker.disconnect(client) {
+            assert!(!has_views, "{client:?} is forgotten, though it has views");
+            self.actors.remove(&client);
+        }
+        self.check(Cause::HangUp(client), false);
+    }
+
+    pub fn unmap(&mut self, client: ClientId) {
+        self.trace(format_args!("{client:?} unmaps"));
+        self.actors.remove(&client);
+        self.broker.unmapped(client);
+        self.check(Cause::Other, false);
+    }
+
+    pub fn save_and_restore(&mut self) {
+        let saved = rmp_serde::to_vec(&self.broker.state).expect("the state serializes");
+        self.broker.state = rmp_serde::from_slice(&saved).expect("the state deserializes");
+    }
+
+    /// A handle that some queue has or had, whoever holds it.
+    pub fn any_queue(&mut self) -> Option<Handle> {
+        self.dice.pick(self.model.ever_seen.iter().map(|&id| Held::Queue(id).handle()))
+    }
+
+    /// Follows up a call into the broker.
+    fn check(&mut self, cause: Cause<'_>, is_flushed: bool) {
+        self.is_flushed = is_flushed;
+        let outputs = mem::take(&mut self.broker.host.outputs);
+        for output in outputs.iter().filter(|_| self.is_traced) {
+            let Caller { client, id } = output.to;
+            self.trace(format_args!("    -> {client:?} #{id} {}", brief(&output.event())));
+        }
+        self.model.follow(&self.broker, cause, &outputs, is_flushed);
+        for output in &outputs {
+            if let Some(actor) = self.actors.get_mut(&output.to.client) {
+                actor.receive(output, &mut self.broker.host);
+            }
+        }
+        audit::CHECKS.iter().for_each(|check| check(self));
+        let has_rogue = self.actors.values().any(|actor| actor.life == Life::Rogue);
+        if is_flushed && self.frames.is_empty() && !has_rogue {
+            self.model.assert_nobody_waits_in_vain(&self.broker);
+        }
+    }
+}
+
+/// A frame's fields, with each payload cut down to the bytes of its tag.
+fn brief(frame: &impl fmt::Debug) -> String {
+    let text = format!("{frame:?}");
+    let mut parts = text.split("Bytes([");
+    let head = parts.next().unwrap_or_default().to_owned();
+    parts.fold(head, |text, part| {
+        let (bytes, rest) = part.split_once("])").unwrap_or_default();
+        let bytes: Vec<&str> = bytes.split_terminator(", ").collect();
+        format!("{text}{} bytes [{}]{rest}", bytes.len(), bytes[..bytes.len().min(8)].join(" "))
+    })
+}
