@@ -30,12 +30,15 @@ impl<H: Host> Broker<H> {
 
     /// Does all that a queue can do now. A step that may enable an earlier one stirs it again.
     pub(super) fn advance(&mut self, id: QueueId) {
-        let Some(queue) = self.state.queues.get(id) else { return };
-        if queue.holds == 0 {
-            return self.destroy(id);
+        if self.state.queues.get(id).is_none() {
+            return;
         }
         self.settle_lanes(id, self.awaits_takes(id));
         self.pass_time(id);
+        // Only now, since a message that has just expired may have been its last holder.
+        if self.state.queues[id].holds == 0 {
+            return self.destroy(id);
+        }
         self.state.queues[id].is_stirred = false;
 
         self.admit(id);
