@@ -79,7 +79,8 @@ impl<H: Host> Broker<H> {
         object.len = len;
         memory.accounts.resize_object(id, len);
         // A block that is only a little too large is worth more whole, for the next of its size.
-        if len < object.place.extent.len / 2 {
+        // One that a forked child has pinned is still mapped there at its full length.
+        if len < object.place.extent.len / 2 && object.holds <= 1 {
             memory.allocator.shrink(&mut object.place, len);
             memory.note_change();
         }
