@@ -24,7 +24,8 @@ impl Allocator {
         for (id, slab) in self.slabs.iter() {
             assert_eq!(slab.vacant, vacant[&id]);
             assert!(slab.vacant.count_ones() < slab.slots, "an empty slab is kept");
-            let is_listed = self.open_slabs.values().any(|open| open.get(slab.position) == Some(&id));
+            let is_listed =
+                self.open_slabs.values().any(|open| open.get(slab.position) == Some(&id));
             assert_eq!(is_listed, slab.vacant != 0);
         }
         assert_eq!(self.used, tiles.iter().map(|tile| tile.len).sum::<u64>());
@@ -65,7 +66,9 @@ fn blocks_free_ranges_and_trims_always_tile_the_arena() {
                     assert!(place.extent.len >= len);
                     places.push(place);
                 }
-                4..7 if !places.is_empty() => allocator.free(places.swap_remove(pick % places.len())),
+                4..7 if !places.is_empty() => {
+                    allocator.free(places.swap_remove(pick % places.len()))
+                }
                 7 if !places.is_empty() => {
                     let index = pick % places.len();
                     let before = places[index].extent;

@@ -20,9 +20,9 @@ pub const CHECKS: &[fn(&World)] = &[holds, loads, books, arena, views, credits, 
 
 /// Every message that counts against the budget.
 fn accepted(state: &State) -> impl Iterator<Item = &Message> {
-    let claims = state.clients.iter().flat_map(|(_, client)| client.claims.values());
+    let claims = state.clients.iter().flat_map(|(_, client)| client.claims.iter());
     let queued = state.queues.iter().flat_map(|(_, queue)| queue.messages());
-    queued.chain(claims.map(|claim| &claim.message))
+    queued.chain(claims.map(|(_, claim)| &claim.message))
 }
 
 /// Each block that is loaned ahead, and its size.
@@ -33,12 +33,13 @@ fn spares(state: &State) -> impl Iterator<Item = (ObjectId, u64)> {
 
 /// One entry for each hold that there is.
 fn all_holds(state: &State) -> Vec<Held> {
-    let mut holds: Vec<Held> = accepted(state).flat_map(Message::holds).collect();
+    let mut holds = Vec::new();
+    accepted(state).for_each(|message| message.for_each_hold(|held| holds.push(held)));
     holds.extend(state.queue_names.values().map(|&id| Held::Queue(id)));
     holds.extend(state.clients.iter().flat_map(|(_, client)| client.holds.keys()));
     for (_, queue) in state.queues.iter() {
         let letters = queue.putters.iter().flat_map(|putter| &putter.letters);
-        holds.extend(letters.flat_map(|letter| letter.message.holds()));
+        letters.for_each(|letter| letter.message.for_each_hold(|held| holds.push(held)));
         holds.extend(queue.topic().into_iter().chain(queue.dead_letters).map(Held::Queue));
     }
     holds
@@ -70,9 +71,11 @@ fn loads(world: &World) {
         let (items, bytes) = (queue.messages().count(), queue.messages().map(Message::size).sum());
         assert_eq!(queue.load, Load { items: items as u64, bytes }, "{id:?}");
 
-        let claims = state.clients.iter().flat_map(|(_, client)| client.claims.values());
-        let claimed: Vec<&Message> =
-            claims.filter(|claim| claim.queue == id).map(|claim| &claim.message).collect();
+        let claims = state.clients.iter().flat_map(|(_, client)| client.claims.iter());
+        let claimed: Vec<&Message> = claims
+            .filter(|(_, claim)| claim.queue == id)
+            .map(|(_, claim)| &claim.message)
+            .collect();
         assert_eq!(queue.claimed, claimed.len() as u64, "{id:?}");
 
         // A wrong count for a later segment shows once that is the first.
@@ -108,6 +111,11 @@ fn books(world: &World) {
     let inline: usize = accepted(state).map(Message::inline_len).sum();
     let stored: u64 = state.objects.iter().map(|(_, object)| object.len).sum();
     assert_eq!(memory.live, inline as u64 + stored);
+
+    let with_clients = state.objects.iter().filter(|&(id, _)| {
+        state.clients.iter().any(|(_, client)| client.holds.contains_key(&Held::Object(id)))
+    });
+    assert_eq!(memory.with_clients, with_clients.map(|(_, object)| object.len).sum::<u64>());
 }
 
 fn arena(world: &World) {

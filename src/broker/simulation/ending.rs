@@ -57,8 +57,8 @@ impl World {
         }
         self.ask(client, Purpose::Nothing, Request::Status {});
         self.turn();
-        let left = &self.broker.state.clients[client].holds;
-        assert!(left.is_empty(), "{client:?} does not know that it holds {:?}", left.keys());
+        let left = self.broker.state.clients[client].holds.keys().next();
+        assert_eq!(left, None, "{client:?} has a hold that it does not know of");
     }
 
     fn drain_named_queues(&mut self) {

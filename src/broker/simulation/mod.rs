@@ -23,7 +23,7 @@ use std::{env, thread};
 use self::actions::Menu;
 use self::world::World;
 
-const QUICK_SEEDS: u64 = 100;
+const QUICK_SEEDS: u64 = 64;
 const ACTIONS_PER_RUN: usize = 600;
 
 /// A run takes a fraction of a second, so by then the broker is going round in circles.

@@ -16,6 +16,9 @@ use crate::broker::client::Caller;
 use crate::broker::holds::Held;
 use crate::broker::{Broker, ClientId, Peer, Time};
 
+/// A frame that is published during one turn is handled in the next, so it never lies this long.
+const LONGEST_LAG: Duration = Duration::from_millis(100);
+
 pub struct World {
     pub broker: Broker<FakeHost>,
     pub dice: Dice,
@@ -136,6 +139,9 @@ impl World {
     }
 
     pub fn pass(&mut self, time: Duration) {
+        if time >= LONGEST_LAG {
+            self.handle_frames(self.frames.len());
+        }
         self.flush();
         (self.now, self.is_flushed) = (self.now + time, false);
         self.flush();

@@ -57,7 +57,8 @@ fn consume(world: &mut World, client: ClientId) -> Option<()> {
 /// Tries for the tickets of a lane, which may have been taken back long ago.
 fn take(world: &mut World, client: ClientId) -> Option<()> {
     let lanes = &mut world.actors.get_mut(&client)?.lanes;
-    let (&id, lane) = world.dice.pick(lanes.iter_mut().filter(|(_, lane)| !lane.offers.is_empty()))?;
+    let (&id, lane) =
+        world.dice.pick(lanes.iter_mut().filter(|(_, lane)| !lane.offers.is_empty()))?;
     let wanted = if lane.is_ahead { world.dice.of(&[1, 1, 1, 4]) } else { usize::MAX };
     let len = wanted.min(lane.offers.len());
     let Some(taken) = world.broker.host.take(client, lane.offers[0].ticket?, len) else {

@@ -1,7 +1,5 @@
 //! Opening, looking at, ending and letting go of queues.
 
-use std::time::Duration;
-
 use brokerd_protocol::{Handle, Order, Request, Settings, WhenFull};
 
 use super::Family;
@@ -151,14 +149,11 @@ fn end(world: &mut World, client: ClientId) -> Option<()> {
     })
 }
 
-/// Gives up a request that waits, or a lane. Now and then it lets the loop see the time first.
+/// Gives up a request that waits, or a lane.
 fn cancel(world: &mut World, client: ClientId) -> Option<()> {
     let actor = &world.actors[&client];
     let request = world.dice.pick(actor.unanswered.keys().chain(&actor.open_lanes).copied())?;
     world.actor(client).lanes.remove(&request);
     world.tell(client, Request::Cancel { request });
-    if world.dice.one_in(8) {
-        world.pass(Duration::from_millis(10));
-    }
     Some(())
 }

@@ -52,7 +52,8 @@ fn misuse_object(world: &mut World, client: ClientId) -> Option<()> {
         5 => Request::Pin { client: huge },
         _ => {
             let payload = Payload::Block(Block { handle, len: huge, offset: huge });
-            let (queue, post) = (world.any_queue()?, Post { payload, keep: true, ..Post::default() });
+            let (queue, post) =
+                (world.any_queue()?, Post { payload, keep: true, ..Post::default() });
             Request::Put { queue, post, timeout: None, ticket: None }
         }
     };

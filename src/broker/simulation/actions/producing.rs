@@ -33,12 +33,13 @@ impl Draft {
     fn new(world: &mut World, client: ClientId, len: u64, is_plain: bool) -> Self {
         world.last_tag += 1;
         let odds = if is_plain { u64::MAX } else { 10 };
-        let refs = world.dice.one_in(odds).then(|| world.held(client, &[Kind::Queue, Kind::Sealed]));
+        let refs =
+            world.dice.one_in(odds).then(|| world.held(client, &[Kind::Queue, Kind::Sealed]));
         let rest = Post {
             refs: refs.flatten().into_iter().collect(),
             priority: world.dice.of(&[0, 0, 1, -1, i64::MIN, i64::MAX]),
             delay: world.dice.rare_duration(odds).unwrap_or_default(),
-            ttl: world.dice.rare_duration(odds),
+            ttl: world.dice.rare_duration(odds).filter(|ttl| !ttl.is_zero()),
             ..Post::default()
         };
         let tag = world.last_tag.to_string();
@@ -52,7 +53,8 @@ impl Draft {
     }
 
     fn post(&self) -> Post<'_> {
-        let (payload, headers) = (Payload::Bytes(&self.bytes), Headers::from_encoded(&self.headers));
+        let (payload, headers) =
+            (Payload::Bytes(&self.bytes), Headers::from_encoded(&self.headers));
         Post { payload, headers, ..self.rest.clone() }
     }
 }

@@ -117,7 +117,8 @@ impl Model {
             assert!(total - went_in <= letters.len(), "{caller:?} is told less than went in");
             let queue = &self.queues[&id];
             let may_be_full = is_overdue || queue.rules.when_full == WhenFull::Refuse;
-            let is_full = failure == Some(ErrorKind::Full) || (failure.is_none() && went_in < total);
+            let is_full =
+                failure == Some(ErrorKind::Full) || (failure.is_none() && went_in < total);
             assert!(may_be_full || !is_full, "{caller:?} gives up early");
             self.admit(id, caller, total - went_in);
             self.queue(id).putters.retain(|&putter| putter != caller);

@@ -37,8 +37,12 @@ impl Model {
         match *request {
             Request::Put { queue, timeout, ticket, .. } => {
                 let id = self.find(queue)?;
-                let is_parked = broker.state.clients[caller.client].waiting.contains_key(&caller.id);
+                let is_parked =
+                    broker.state.clients[caller.client].waiting.contains_key(&caller.id);
                 if ticket.is_some() && answer.is_none() && !is_parked {
+                    let first = self.queues[&id].putters.front().map(|by| &self.pending[by].wish);
+                    let is_mid_batch = matches!(first, Some(Wish::Put { accepted: Some(1..), .. }));
+                    assert!(!is_mid_batch, "{caller:?} lands in the middle of a batch");
                     self.accept(id, &letters[0], true);
                 } else {
                     self.queue(id).putters.push_back(caller);
@@ -88,7 +92,9 @@ impl Model {
                 succeeds_if(!queue.is_joined(true))?;
                 queue.tasks -= 1;
             }
-            Request::Purge { queue } => expect(self.find_queue(queue).map(|id| self.queue(id).purge())),
+            Request::Purge { queue } => {
+                expect(self.find_queue(queue).map(|id| self.queue(id).purge()))
+            }
             Request::Shutdown { queue, immediate } => {
                 self.queue(self.find_queue(queue)?).shut_down(immediate);
             }
@@ -131,6 +137,12 @@ impl Model {
     }
 
     pub(super) fn hang_up(&mut self, client: ClientId) {
+        for id in self.queues.keys().copied().collect::<Vec<_>>() {
+            let is_its = |entry: &mut Entry| matches!(entry.stage, Stage::Claimed { by, .. } if by.client == client);
+            for entry in self.queue(id).entries.extract_if(.., is_its).collect::<Vec<_>>() {
+                self.fail_attempt(id, entry, Duration::ZERO, true);
+            }
+        }
         let own = Caller { client, id: 0 }..=Caller { client, id: u64::MAX };
         let producers: Vec<_> = self.producers.range(own).map(|(&by, &id)| (by, id)).collect();
         for (by, id) in &producers {
@@ -140,12 +152,6 @@ impl Model {
             self.producers.remove(&by);
             if let Some(queue) = self.queues.get_mut(&id) {
                 queue.finish_producer(by.id, true);
-            }
-        }
-        for id in self.queues.keys().copied().collect::<Vec<_>>() {
-            let is_its = |entry: &mut Entry| matches!(entry.stage, Stage::Claimed { by, .. } if by.client == client);
-            for entry in self.queue(id).entries.extract_if(.., is_its).collect::<Vec<_>>() {
-                self.fail_attempt(id, entry, Duration::ZERO, true);
             }
         }
     }
@@ -177,7 +183,8 @@ impl Model {
             && let waiting = (0..entries.len()).filter(|&index| !entries[index].is_claimed())
             && let Some(oldest) = waiting.min_by_key(|&index| place(&entries[index]))
         {
-            let letter = Letter { ttl: None, delay: Duration::ZERO, ..entries.remove(oldest).letter };
+            let letter =
+                Letter { ttl: None, delay: Duration::ZERO, ..entries.remove(oldest).letter };
             let arrival = Arrival::Put(self.next_number());
             self.queue(id).add(letter, arrival, true, now);
             moved += 1;

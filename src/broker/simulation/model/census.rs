@@ -26,6 +26,7 @@ enum Place {
 struct Sighting {
     place: Place,
     serial: u64,
+    segment: u32,
     failures: u32,
 }
 
@@ -52,7 +53,8 @@ impl Census {
                 Body::Object { id, .. } => Payload::Block(broker.block(id)),
             };
             let tag = tag_of(message.headers(), host.contents(payload));
-            let sighting = Sighting { place, serial: message.serial, failures: message.failures };
+            let Message { serial, segment, failures, .. } = *message;
+            let sighting = Sighting { place, serial, segment, failures };
             assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
         };
         for (id, queue) in state.queues.iter() {
@@ -77,9 +79,11 @@ impl Census {
             }
         }
         for (client, owner) in state.clients.iter() {
-            for (&id, claim) in &owner.claims {
+            for (&id, claim) in owner.claims.iter() {
                 match state.queues.get(claim.queue) {
-                    Some(_) => sight(claim.queue, &claim.message, Place::Claimed(Caller { client, id })),
+                    Some(_) => {
+                        sight(claim.queue, &claim.message, Place::Claimed(Caller { client, id }))
+                    }
                     None => drop(self.orphans.insert(Caller { client, id })),
                 }
             }
@@ -101,7 +105,8 @@ impl Model {
                 self.ever_seen.push(id);
                 Queue::new(real.rules.clone(), real.subscribers().is_some(), real.topic())
             });
-            let named = |name| broker.state.queue_names.get(&format!("{name}{DEAD_SUFFIX}")).copied();
+            let named =
+                |name| broker.state.queue_names.get(&format!("{name}{DEAD_SUFFIX}")).copied();
             queue.dead_letters = real.name.as_ref().map_or(real.dead_letters, named);
             queue.awaits_puts = real.reserved.items > 0;
             queue.crowd = queue.load(|_| true);
@@ -220,7 +225,8 @@ impl Model {
                     Place::Claimed(*by)
                 }
             };
-            assert_eq!((&seen.place, seen.failures), (&place, entry.failures), "{tag} of {id:?}");
+            let expected = (&place, entry.segment, entry.failures);
+            assert_eq!((&seen.place, seen.segment, seen.failures), expected, "{tag} of {id:?}");
             entry.is_just_back = false;
             if !matches!(place, Place::Delayed(_)) {
                 let arrival = mem::replace(&mut entry.arrival, Arrival::Earlier(seen.serial));

@@ -42,12 +42,25 @@ struct Pending {
 
 enum Wish {
     /// The letters that are not in yet, and for a batch how many are.
-    Put { letters: VecDeque<Letter>, accepted: Option<u64> },
+    Put {
+        letters: VecDeque<Letter>,
+        accepted: Option<u64>,
+    },
     /// How many messages it is owed, if the model can tell, and how many it has been sent.
-    Get { get: Get, owed: Option<usize>, sent: usize },
-    Join { tasks: bool },
-    Barrier { producer: u64 },
-    Loan { sizes: Vec<u64> },
+    Get {
+        get: Get,
+        owed: Option<usize>,
+        sent: usize,
+    },
+    Join {
+        tasks: bool,
+    },
+    Barrier {
+        producer: u64,
+    },
+    Loan {
+        sizes: Vec<u64>,
+    },
 }
 
 #[derive(Default)]
@@ -107,7 +120,8 @@ impl Model {
     /// A consumer has won the ticket of an offer.
     pub fn take(&mut self, lane: Caller, tag: u64) {
         let (id, _) = self.gets[&lane];
-        let entry = self.queues.get(&id).and_then(|queue| Some(&queue.entries[queue.position(tag)?]));
+        let entry =
+            self.queues.get(&id).and_then(|queue| Some(&queue.entries[queue.position(tag)?]));
         match entry.map(|entry| entry.stage) {
             Some(Stage::Offered { lane: to, claim, .. }) if to == lane => {
                 self.hand_over(lane, tag, claim);
@@ -147,7 +161,8 @@ impl Model {
         let position = queue.position(tag).expect("the message is queued");
         if get.claim {
             let lapse = get.deadline.map_or(Lapse::Never, Lapse::After);
-            queue.entries[position].stage = Stage::Claimed { by: Caller { id: claim, ..to }, lapse };
+            queue.entries[position].stage =
+                Stage::Claimed { by: Caller { id: claim, ..to }, lapse };
         } else {
             queue.entries.remove(position);
             queue.tasks += 1;
@@ -185,9 +200,10 @@ impl Model {
             // Credit was given before its holder could know of a new subscriber or a large batch.
             let load = queue.load(|entry| !entry.is_forced);
             let is_excused = is_on_credit && (outlet != id || queue.stretch > 0);
-            let is_within = queue.can_hold(if is_excused { Load { bytes: 0, ..load } } else { load })
-                || load.items <= queue.stretch
-                || (is_on_credit && outlet != id);
+            let is_within =
+                queue.can_hold(if is_excused { Load { bytes: 0, ..load } } else { load })
+                    || load.items <= queue.stretch
+                    || (is_on_credit && outlet != id);
             assert!(is_within || queue.is_lossy() || is_abandoned, "{outlet:?} holds {load:?}");
         }
     }
@@ -208,7 +224,8 @@ impl Model {
     /// Removes the message of a claim. The queue may be gone.
     fn end_claim(&mut self, claim: Caller) -> Option<(QueueId, Entry)> {
         self.queues.iter_mut().find_map(|(&id, queue)| {
-            let is_it = |entry: &Entry| matches!(entry.stage, Stage::Claimed { by, .. } if by == claim);
+            let is_it =
+                |entry: &Entry| matches!(entry.stage, Stage::Claimed { by, .. } if by == claim);
             let position = queue.entries.iter().position(is_it)?;
             Some((id, queue.entries.remove(position)))
         })

@@ -52,8 +52,8 @@ impl Model {
                 let is_first = queue.putters.front() == Some(&by);
                 let size = letters.front().map_or(0, |letter| letter.payload.len() as u64);
                 let can_go = queue.rules.when_full == WhenFull::Refuse || self.has_room(id, size);
-                let lacks_memory = broker.no_memory(by).is_some()
-                    && !self.has_memory(broker, Some(id), &[size]);
+                let lacks_memory =
+                    broker.no_memory(by).is_some() && !self.has_memory(broker, Some(id), &[size]);
                 is_shut || (is_first && can_go && !lacks_memory)
             }
             (Wish::Loan { sizes }, _) => is_shut || self.has_memory(broker, pending.queue, sizes),
@@ -85,7 +85,8 @@ impl Model {
         let outlets = id.map(|id| self.outlets(id)).unwrap_or_default();
         let is_hungry = outlets.iter().all(|id| self.queues[id].load(|_| true).items == 0);
         let limit = if is_hungry { memory.budget } else { memory.backlog_limit() };
-        let cost = sizes.iter().map(|size| size + SLAB_SLACK).sum::<u64>() + 1024 * outlets.len() as u64;
+        let cost =
+            sizes.iter().map(|size| size + SLAB_SLACK).sum::<u64>() + 1024 * outlets.len() as u64;
         memory.line.len() <= 1 && memory.used() - memory.ahead + cost <= limit
     }
 }

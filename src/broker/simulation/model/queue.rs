@@ -32,7 +32,8 @@ impl Letter {
             _ => &[],
         };
         let letters = posts.iter().filter_map(|post| {
-            if matches!(post.payload, Payload::Block(block) if block.len > host.arena.len() as u64) {
+            if matches!(post.payload, Payload::Block(block) if block.len > host.arena.len() as u64)
+            {
                 return None;
             }
             let payload = host.contents(post.payload);
@@ -63,9 +64,16 @@ pub enum Stage {
     /// Until this time, with a number that breaks ties.
     Delayed(Time, u64),
     Ready,
-    Offered { lane: Caller, ticket: Ticket, claim: u64 },
+    Offered {
+        lane: Caller,
+        ticket: Ticket,
+        claim: u64,
+    },
     /// `by` is the client with the number of its claim.
-    Claimed { by: Caller, lapse: Lapse },
+    Claimed {
+        by: Caller,
+        lapse: Lapse,
+    },
 }
 
 /// A message's place in line. Within one step, the broker may mix arrivals of different kinds.
@@ -243,7 +251,8 @@ impl Queue {
                 (entry.stage, entry.arrival) = (Stage::Ready, Arrival::Due(due, tie));
                 entry.since = due;
             }
-            entry.stage != Stage::Ready || entry.letter.ttl.is_none_or(|ttl| now < entry.since + ttl)
+            entry.stage != Stage::Ready
+                || entry.letter.ttl.is_none_or(|ttl| now < entry.since + ttl)
         });
     }
 
