@@ -134,7 +134,7 @@ fn views(world: &World) {
             let block = hold.block;
             let extent = match Held::from_handle(block.handle).expect("a handle is well formed") {
                 Held::Object(id) => state.objects.get(id).map(|object| Some(object.place.extent)),
-                Held::Queue(id) => state.queues.get(id).map(|_| None),
+                held => world.broker.find_public(held.handle()).ok().map(|_| None),
             };
             let extent = extent.unwrap_or_else(|| panic!("{client:?} has lost {block:?}"));
             if let (Some(view), Some(extent)) = (&hold.view, extent) {
