@@ -163,7 +163,7 @@ impl<H: Host> Broker<H> {
         let is_public = |held: &Held| match *held {
             Held::Object(id) => self.state.objects.get(id).is_some_and(|object| object.public),
             Held::Queue(id) => self.state.queues.get(id).is_some(),
-            Held::Ref(id) => self.state.refs.cells.get(id).is_some(),
+            Held::Ref(id) => self.state.refs.is_live(id),
         };
         Held::from_handle(handle).filter(is_public).ok_or_else(|| {
             error!(

@@ -79,7 +79,9 @@ impl<H: Host> Broker<H> {
                 contained.chain(cell.target().map(Held::Ref)).collect()
             }
             Held::Queue(id) => {
-                self.state.queues[id].messages().flat_map(Message::refs).copied().collect()
+                let queue = &self.state.queues[id];
+                let contained = queue.messages().flat_map(Message::refs).copied();
+                contained.chain(queue.dead_letters.map(Held::Queue)).collect()
             }
             Held::Object(_) => Vec::new(),
         }

@@ -119,6 +119,11 @@ impl Cell {
 }
 
 impl Refs {
+    /// A cell that nothing holds waits to be freed. It may be a promise that nobody will keep.
+    pub fn is_live(&self, id: RefId) -> bool {
+        self.cells.get(id).is_some_and(|cell| cell.holds > 0)
+    }
+
     #[inline]
     pub fn has_work(&self) -> bool {
         !self.woken.is_empty() || !self.unheld.is_empty()
@@ -128,7 +133,7 @@ impl Refs {
 impl<H: Host> Broker<H> {
     pub(super) fn find_ref(&self, handle: Handle) -> Result<RefId> {
         match Held::from_handle(handle) {
-            Some(Held::Ref(id)) if self.state.refs.cells.get(id).is_some() => Ok(id),
+            Some(Held::Ref(id)) if self.state.refs.is_live(id) => Ok(id),
             _ => Err(error!(
                 Stale,
                 "{handle} is no reference, or its object has been freed; keep a reference until \
@@ -189,9 +194,7 @@ impl<H: Host> Broker<H> {
         }
         while let Some(id) = self.state.refs.unheld.pop() {
             let refs = &mut self.state.refs;
-            if refs.cells.get(id).is_some_and(|cell| cell.holds == 0)
-                && let Some(cell) = refs.cells.remove(id)
-            {
+            if let Some(cell) = refs.cells.remove(id) {
                 refs.suspects.remove(&id);
                 self.refund_cell(cell.payer, CELL_COST);
                 self.drop_state(cell.state, cell.payer);
