@@ -27,3 +27,7 @@ pub use server::{Daemon, Error, main as daemon_main};
 #[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 struct RustGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tasks.md")]
+struct TasksGuide;

@@ -54,6 +54,14 @@ def latency(step: Step, *, warm_up: int = 1) -> NoReturn:
     _rest()
 
 
+def once(run: Callable[[], int]) -> NoReturn:
+    """Reports the rate of one long job, which returns how many operations it did."""
+    report()
+    started = perf_counter()
+    report(rate=run() / (perf_counter() - started))
+    _rest()
+
+
 def _warm_up(step: Step, steps: int) -> int:
     # The first step waits for the other processes to start.
     step(0)

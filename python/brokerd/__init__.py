@@ -34,10 +34,12 @@ from ._errors import (
     ProducerLost,
     ShortBatch,
     ShutDown,
+    TaskError,
     TooLarge,
     WorkerLost,
 )
-from ._native import Call, Claim, Message, Producer, Stream
+from ._native import Call, Claim, Message, Producer, Promise, Ref, Stream
+from ._objects import cancel, delete, get, lookup, put, wait
 from ._queue import JoinableQueue, Queue, get_any
 from ._topic import Topic
 
@@ -45,6 +47,9 @@ if TYPE_CHECKING:
     from . import aio as aio
     from . import compat as compat
     from . import data as data
+    from ._tasks.executor import Executor
+    from ._tasks.pool import Workers
+    from ._tasks.remote import RemoteFunction, remote, scheduler_info
     from .data._batches import Batches
     from .data._producers import Producers
 
@@ -60,6 +65,7 @@ __all__ = [
     "DeadlineExceeded",
     "Disconnected",
     "EpochEnd",
+    "Executor",
     "HandlerError",
     "JoinableQueue",
     "Message",
@@ -68,32 +74,53 @@ __all__ = [
     "Producer",
     "ProducerLost",
     "Producers",
+    "Promise",
     "Queue",
+    "Ref",
+    "RemoteFunction",
     "Response",
     "Server",
     "Service",
     "ShortBatch",
     "ShutDown",
     "Stream",
+    "TaskError",
     "TooLarge",
     "Topic",
     "WorkerLost",
+    "Workers",
     "call",
+    "cancel",
     "connect",
     "current_call",
     "current_calls",
+    "delete",
     "disconnect",
+    "get",
     "get_any",
+    "lookup",
+    "put",
+    "remote",
+    "scheduler_info",
     "serve",
     "status",
     "stream",
+    "wait",
 ]
 
 __version__: str = _native.VERSION
 
 # Imported on first use, so that a program pays only for what it needs.
 _SUBMODULES = {"aio", "compat", "data"}
-_HOMES = {"Batches": ".data._batches", "Producers": ".data._producers"}
+_HOMES = {
+    "Batches": ".data._batches",
+    "Executor": "._tasks.executor",
+    "Producers": ".data._producers",
+    "RemoteFunction": "._tasks.remote",
+    "Workers": "._tasks.pool",
+    "remote": "._tasks.remote",
+    "scheduler_info": "._tasks.remote",
+}
 
 if not TYPE_CHECKING:
 

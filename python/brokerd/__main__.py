@@ -4,8 +4,9 @@ import argparse
 
 from ._calls import command as serve
 from ._errors import BrokerError
+from ._tasks import command as worker
 
-_COMMANDS = {"serve": serve}
+_COMMANDS = {"serve": serve, "worker": worker}
 
 
 def main() -> None:

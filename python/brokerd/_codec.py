@@ -13,8 +13,8 @@ from ._native import Memory
 Reducers = dict[type, Callable[[Any], Any]]
 
 
-def split(item: object) -> tuple[object, object, object]:
-    """Either `(dtype, shape, data)` of a typed array, or `(pickle, buffers, contained queues)`."""
+def split(item: object, by_value: bool) -> tuple[object, object, object]:
+    """Either `(dtype, shape, data)` of a typed array, or `(pickle, buffers, contained handles)`."""
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     if type(item) is ndarray or type(item) is _arrays.Blank:
         typed = _arrays.as_typed(item)
@@ -31,8 +31,13 @@ def split(item: object) -> tuple[object, object, object]:
         reducers.update(_tensors.reducers())
 
     packing = _packing.Packing()
-    pickler = pickle.Pickler(packing, 5, buffer_callback=packing.add_pickle_buffer)
-    pickler.dispatch_table = reducers
+    if by_value:
+        from ._by_value import Pickler
+
+        pickler: pickle.Pickler = Pickler(packing, reducers)
+    else:
+        pickler = pickle.Pickler(packing, 5, buffer_callback=packing.add_pickle_buffer)
+        pickler.dispatch_table = reducers
     token = _packing.current.set(packing)
     try:
         pickler.dump(item)

@@ -38,6 +38,10 @@ class WorkerLost(BrokerError):
     """The process that was doing the work died."""
 
 
+class TaskError(BrokerError):
+    """A task failed in another language, or with an exception that cannot be rebuilt here."""
+
+
 class Cancelled(BrokerError):
     """The work was cancelled."""
 
@@ -87,6 +91,8 @@ _BY_CODE: dict[str, type[Exception]] = {
     "invalid": Invalid,
     "limit": Invalid,
     "denied": Denied,
+    "task_failed": TaskError,
+    "worker_lost": WorkerLost,
     "cancelled": Cancelled,
     "unreachable": Unreachable,
     "disconnected": Disconnected,

@@ -2,8 +2,9 @@
 
 from contextvars import ContextVar
 from pickle import PickleBuffer
+from typing import Any
 
-from ._native import Handle
+from ._native import Handle, Ref
 
 # Stands in the pickle for a buffer. It is writable, so that the buffer is not marked read-only.
 _PLACEHOLDER = PickleBuffer(bytearray())
@@ -17,7 +18,7 @@ class Packing:
     def __init__(self) -> None:
         self.chunks: list[object] = []
         self.buffers: list[object] = []
-        self.contained: list[Handle] = []
+        self.contained: list[Handle | Ref[Any]] = []
         self.write = self.chunks.append
 
     def add_pickle_buffer(self, buffer: PickleBuffer) -> None:
@@ -38,8 +39,8 @@ def out_of_band(part: object) -> PickleBuffer:
     return _PLACEHOLDER
 
 
-def contain(handle: Handle) -> bool:
-    """Keep a queue alive while the message or the process that is being pickled is on its way.
+def contain(handle: Handle | Ref[Any]) -> bool:
+    """Hold a queue or a value while the message or process that is being pickled is on its way.
 
     True if it is a process.
     """

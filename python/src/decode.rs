@@ -12,6 +12,7 @@ use pyo3::types::{PyBytes, PyTuple};
 use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
 use crate::memory::{Memory, Span};
+use crate::refs::Arrival;
 use crate::{msgpack, pickled};
 
 /// People keep small pieces of results, so these are copied and pin nothing: buffers below this size,
@@ -27,9 +28,35 @@ pub fn decode<'py>(
     message: Message,
     writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
+    decode_as(py, client, message, if writable { Access::Owned } else { Access::Shared })
+}
+
+/// Deserializes a stored value. A copy would free nothing, so it is always read in place.
+pub fn decode_stored<'py>(
+    py: Python<'py>,
+    client: &Client,
+    value: Message,
+) -> PyResult<Bound<'py, PyAny>> {
+    decode_as(py, client, value, Access::Stored)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Owned,
+    Shared,
+    Stored,
+}
+
+#[inline]
+fn decode_as<'py>(
+    py: Python<'py>,
+    client: &Client,
+    message: Message,
+    access: Access,
+) -> PyResult<Bound<'py, PyAny>> {
     match message.encoding() {
-        Encoding::PICKLE => unpickle(py, client, message, writable),
-        Encoding::ARRAY => array(py, client, message, writable),
+        Encoding::PICKLE => unpickle(py, client, message, access),
+        Encoding::ARRAY => array(py, client, message, access),
         Encoding::MSGPACK => msgpack::decode(py, &message),
         _ => Ok(PyBytes::new(py, &message).into_any()),
     }
@@ -39,12 +66,12 @@ fn array<'py>(
     py: Python<'py>,
     client: &Client,
     message: Message,
-    writable: bool,
+    access: Access,
 ) -> PyResult<Bound<'py, PyAny>> {
     let array = message.array().map_err(|error| exception(py, &error))?;
     let (shape, dtype) = (PyTuple::new(py, array.shape())?, array.dtype().into_pyobject(py)?);
     let data = message.len() - array.data().len()..message.len();
-    let memory = lend(client, message, &[data], writable).1.pop();
+    let memory = lend(client, message, &[data], access).1.pop();
     call(imported!(py, "numpy", "ndarray")?, (shape, dtype, memory))
 }
 
@@ -52,18 +79,18 @@ fn unpickle<'py>(
     py: Python<'py>,
     client: &Client,
     mut message: Message,
-    writable: bool,
+    access: Access,
 ) -> PyResult<Bound<'py, PyAny>> {
     let Some((pickle, buffers)) = pickled::parts(&message) else {
         let text = format!("the payload of {} bytes is not a pickled item", message.len());
         return Err(exception(py, &Error::new(ErrorKind::Encoding, text)));
     };
     // Unpickling takes holds of its own. These must last until then, and not as long as the views.
-    let _contained = message.take_contained();
+    let _contained = Arrival::new(client, message.take_contained());
     if buffers.is_empty() && pickle.len() < SMALL_BUFFER_BYTES {
         return call(imported!(py, "pickle", "loads")?, (PyBytes::new(py, &message[pickle]),));
     }
-    let (payload, buffers) = lend(client, message, &buffers, writable);
+    let (payload, buffers) = lend(client, message, &buffers, access);
     let pickle = Memory::new(payload.slice(pickle), false);
     call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
 }
@@ -74,12 +101,13 @@ fn lend(
     client: &Client,
     message: Message,
     buffers: &[Range<usize>],
-    writable: bool,
+    access: Access,
 ) -> (Span, Vec<Memory>) {
     let largest = buffers.iter().map(Range::len).max().unwrap_or(0);
-    let small = SMALL_BUFFER_BYTES.max(largest / SMALL_BUFFER_RATIO);
-    let pin = (largest >= small).then(|| Pin::new(client, &message)).flatten();
-    let in_place = pin.is_some();
+    let (writable, is_stored) = (access == Access::Owned, access == Access::Stored);
+    let small = SMALL_BUFFER_BYTES.max(if is_stored { 0 } else { largest / SMALL_BUFFER_RATIO });
+    let pin = (largest >= small && !is_stored).then(|| Pin::new(client, &message)).flatten();
+    let in_place = is_stored || pin.is_some();
     // SAFETY: a message keeps its bytes in place, once `make_mut` has copied those that are shared.
     let (payload, _) = unsafe {
         Span::of((message, pin), |(message, _)| match in_place && writable {

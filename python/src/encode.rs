@@ -12,15 +12,26 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, Py
 use crate::client::Client;
 use crate::handle::Handle;
 use crate::interpreter::{call, copying, exception, imported};
-use crate::pickled;
+use crate::refs::Ref;
 use crate::source::Source;
 use crate::wait::seconds;
+use crate::{msgpack, pickled};
 
 /// How many objects are looked at to see whether an item is plain data.
 const PLAIN_OBJECTS: usize = 128;
 
 /// Longer `bytes` are worth the pickler that does not copy them.
 const PLAIN_BYTES: usize = 16 << 10;
+
+/// How an object that is neither `bytes` nor an array is serialized.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pickling {
+    Standard,
+    /// With the functions and classes that its reader could not import.
+    ByValue,
+    /// As MessagePack, for readers in any language.
+    Portable,
+}
 
 /// A serialized object.
 pub struct Item {
@@ -38,8 +49,8 @@ struct Parts {
     head: Vec<u8>,
     /// What follows the head, and where.
     rest: Vec<(usize, Source)>,
-    /// The queues inside the object, which stay held until the message holds them.
-    contained: Vec<Py<Handle>>,
+    /// The queues and references inside the object, which stay held until the message holds them.
+    contained: Vec<Py<PyAny>>,
 }
 
 impl Parts {
@@ -65,17 +76,35 @@ impl Item {
         envelope: Envelope,
         client: &Py<Client>,
     ) -> PyResult<Self> {
+        Self::new(obj, Pickling::Standard, envelope, client)
+    }
+
+    /// Serializes a stored value, or a task's arguments.
+    pub fn encode_as(
+        obj: &Bound<'_, PyAny>,
+        pickling: Pickling,
+        client: &Py<Client>,
+    ) -> PyResult<Self> {
+        Self::new(obj, pickling, Envelope::new(), client)
+    }
+
+    #[inline]
+    fn new(
+        obj: &Bound<'_, PyAny>,
+        pickling: Pickling,
+        envelope: Envelope,
+        client: &Py<Client>,
+    ) -> PyResult<Self> {
         if let Ok(bytes) = obj.cast_exact::<PyBytes>() {
             return Ok(Self { envelope, body: Body::Bytes(bytes.clone().into()) });
         }
         let (encoding, parts) = match obj.cast_exact::<Encoded>() {
             Ok(encoded) => encoded.get().take()?,
-            Err(_) => serialize(obj)?,
+            Err(_) => serialize(obj, pickling)?,
         };
-        // A queue on another daemon cannot be held from here. It travels by its address alone.
-        let contained = parts.contained.iter().map(Py::get).filter(|queue| queue.client.is(client));
-        let envelope =
-            contained.fold(envelope, |envelope, it| envelope.containing(it.queue.handle()));
+        let contained =
+            parts.contained.iter().filter_map(|it| handle_of(it.bind(obj.py()), client));
+        let envelope = contained.fold(envelope, Envelope::containing);
         Ok(Self { envelope: envelope.encoding(encoding), body: Body::Parts(parts) })
     }
 
@@ -129,8 +158,20 @@ impl Outgoing for Item {
     }
 }
 
-fn serialize(obj: &Bound<'_, PyAny>) -> PyResult<(Encoding, Parts)> {
+/// What belongs to another daemon cannot be held from here. It travels by its address alone.
+fn handle_of(contained: &Bound<'_, PyAny>, client: &Py<Client>) -> Option<brokerd_client::Handle> {
+    if let Ok(reference) = contained.cast::<Ref>() {
+        return reference.get().known_to(client.get()).map(brokerd_client::Ref::handle);
+    }
+    let handle = contained.cast::<Handle>().ok()?.get();
+    handle.client.is(client).then(|| handle.queue.handle())
+}
+
+fn serialize(obj: &Bound<'_, PyAny>, pickling: Pickling) -> PyResult<(Encoding, Parts)> {
     let py = obj.py();
+    if pickling == Pickling::Portable && obj.get_type().name()? != "ndarray" {
+        return Ok((Encoding::MSGPACK, Parts { head: msgpack::encode(obj)?, ..Parts::default() }));
+    }
     if is_plain(obj, &mut { PLAIN_OBJECTS }) {
         let pickle = call(imported!(py, "pickle", "dumps")?, (obj, 5))?.cast_into::<PyBytes>()?;
         let pickle = pickle.as_bytes();
@@ -139,7 +180,8 @@ fn serialize(obj: &Bound<'_, PyAny>) -> PyResult<(Encoding, Parts)> {
         return Ok((Encoding::PICKLE, Parts { head, ..Parts::default() }));
     }
 
-    let split = call(imported!(py, "brokerd._codec", "split")?, (obj,))?;
+    let split =
+        call(imported!(py, "brokerd._codec", "split")?, (obj, pickling == Pickling::ByValue))?;
     let (first, second, third): (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
         split.extract()?;
     if let Ok(dtype) = first.cast::<PyString>() {
@@ -208,7 +250,7 @@ impl Encoded {
         let contents = if obj.is_exact_instance_of::<PyBytes>() {
             (Encoding::RAW, Parts { rest: vec![(0, Source::new(obj)?)], ..Parts::default() })
         } else {
-            serialize(obj)?
+            serialize(obj, Pickling::Standard)?
         };
         Ok(Self { size: contents.1.end(), contents: Mutex::new(Some(contents)) })
     }

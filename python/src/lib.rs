@@ -18,7 +18,9 @@ mod msgpack;
 mod pending;
 mod pickled;
 mod private;
+mod refs;
 mod source;
+mod tasks;
 mod wait;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -36,6 +38,8 @@ mod _native {
         message::{Claim, Message},
         pending::{Bell, Pending},
         private::{connect_private, digest, run_private},
+        refs::{Promise, Ref, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
+        tasks::{Function, Task, Worker, describe_scheduler, end_with, open_process},
         wait::Later,
     };
 

@@ -4,10 +4,11 @@ use std::fmt;
 
 use brokerd_client::{Error, ErrorKind};
 use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList};
-use serde::Serialize;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyList, PyString, PyTuple};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Serialize, Serializer, ser};
 
 use crate::interpreter::exception;
 
@@ -18,6 +19,49 @@ pub fn decode<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>>
     let mut input = rmp_serde::Deserializer::from_read_ref(bytes);
     input.set_max_depth(MAX_DEPTH);
     Value(py).deserialize(&mut input).map_err(|cause| unreadable(py, &cause))
+}
+
+pub fn encode(value: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    rmp_serde::to_vec(&Plain(value.clone(), 0)).map_err(|cause| {
+        PyTypeError::new_err(format!(
+            "{cause} cannot go to another language; use None, numbers, str, bytes, lists and dicts"
+        ))
+    })
+}
+
+/// Built-in data, and how deeply it is nested.
+struct Plain<'py>(Bound<'py, PyAny>, usize);
+
+impl Serialize for Plain<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let (value, inner) = (&self.0, |item| Plain(item, self.1 + 1));
+        if self.1 >= MAX_DEPTH {
+            Err(ser::Error::custom(format!("data nested over {MAX_DEPTH} deep")))
+        } else if value.is_none() {
+            out.serialize_unit()
+        } else if let Ok(flag) = value.cast::<PyBool>() {
+            out.serialize_bool(flag.is_true())
+        } else if let Ok(text) = value.cast::<PyString>() {
+            out.serialize_str(text.to_str().map_err(ser::Error::custom)?)
+        } else if let Ok(bytes) = value.cast::<PyBytes>() {
+            out.serialize_bytes(bytes.as_bytes())
+        } else if let Ok(list) = value.cast::<PyList>() {
+            out.collect_seq(list.to_tuple().iter().map(inner))
+        } else if let Ok(tuple) = value.cast::<PyTuple>() {
+            out.collect_seq(tuple.iter().map(inner))
+        } else if let Ok(dict) = value.cast::<PyDict>() {
+            let entries: Vec<_> = dict.iter().collect();
+            out.collect_map(entries.into_iter().map(|(key, value)| (inner(key), inner(value))))
+        } else if let Ok(number) = value.cast::<pyo3::types::PyFloat>() {
+            out.serialize_f64(number.value())
+        } else if let Ok(number) = value.extract::<i64>() {
+            out.serialize_i64(number)
+        } else if let Ok(number) = value.extract::<u64>() {
+            out.serialize_u64(number)
+        } else {
+            Err(ser::Error::custom(format!("this {}", value.get_type())))
+        }
+    }
 }
 
 pub fn report<'py>(py: Python<'py>, report: &impl Serialize) -> PyResult<Bound<'py, PyAny>> {

@@ -78,12 +78,22 @@ impl Block {
             };
             return Ok(Py::new(py, Pending::new(client.clone().unbind(), finished))?.into_any());
         }
-        let outcome = client.get().inner.block_on_with(future, |sleep| {
-            py.detach(|| sleep(SIGNAL_CHECK_INTERVAL));
-            py.check_signals()
-        })?;
-        finish(py, outcome)
+        finish(py, Ok(blocking(client, future)?))
     }
+}
+
+/// Blocks this thread on `future`, which waits for nothing but `client`.
+#[inline]
+pub fn blocking<T>(
+    client: &Bound<'_, Client>,
+    future: impl Future<Output = Result<T, Error>>,
+) -> PyResult<T> {
+    let py = client.py();
+    let outcome = client.get().inner.block_on_with(future, |sleep| {
+        py.detach(|| sleep(SIGNAL_CHECK_INTERVAL));
+        py.check_signals()
+    })?;
+    outcome.map_err(|error| exception(py, &error))
 }
 
 /// The result of an operation that has none.

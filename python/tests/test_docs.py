@@ -3,7 +3,7 @@ import re
 import pytest
 from support import ROOT
 
-PAGE = (ROOT / "docs/python.md").read_text()
+PAGE = "".join((ROOT / f"docs/{page}.md").read_text() for page in ["python", "objects", "tasks"])
 EXAMPLES = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 

@@ -1,0 +1,83 @@
+"""Exceptions as stored failures, and back."""
+
+import contextlib
+import pickle
+import traceback
+from typing import Any
+
+from ._errors import from_code
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that was raised in another process: its traceback there."""
+
+    def __str__(self) -> str:
+        return f"\n{self.args[0]}"
+
+
+def describe(error: BaseException) -> tuple[str, tuple[bytes | None, str]]:
+    """A line that any language can show, and the details for `revive`."""
+    summary = traceback.TracebackException.from_exception(error)
+    kind = type(error).__qualname__
+    lines = summary.format_exception_only()
+    reason = next((line for line in lines if kind in line), kind).strip()
+    details = _pickled(error), "".join(summary.format()).rstrip()
+    return reason.encode(errors="backslashreplace").decode(), details
+
+
+def revive(code: str, reason: str, details: object) -> BaseException:
+    """The exception as its own type if that can be had here, else as a `TaskError`."""
+    error: BaseException = from_code(code, reason)
+    if isinstance(details, tuple):
+        pickled, text = details
+        with contextlib.suppress(Exception):
+            error = pickle.loads(pickled)
+        error.__cause__ = RemoteTraceback(text)
+    return error
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    with contextlib.suppress(Exception):
+        data = _dumps(error)
+        copy = pickle.loads(data)
+        if type(copy) is type(error) and str(copy) == str(error):
+            return data
+    # Its constructor takes other arguments than it keeps, or some part cannot be pickled.
+    with contextlib.suppress(Exception):
+        args = tuple(map(_portable, error.args))
+        state = {name: _portable(value) for name, value in vars(error).items()}
+        return _dumps(_Parts(type(error), args, state))
+    return None
+
+
+def _dumps(value: object) -> bytes:
+    import cloudpickle
+
+    return bytes(cloudpickle.dumps(value))
+
+
+def _portable(value: object) -> object:
+    try:
+        _dumps(value)
+    except Exception:
+        return repr(value)
+    return value
+
+
+class _Parts:
+    """Unpickles as an exception that was put together without its constructor."""
+
+    def __init__(self, *parts: object) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, self._parts
+
+
+def _assemble(
+    kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]
+) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error

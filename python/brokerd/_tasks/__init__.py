@@ -1,0 +1,1 @@
+"""Remote functions, the workers that run them, and an executor on top of the same scheduler."""

@@ -1,0 +1,191 @@
+"""What a remote function accepts and returns."""
+
+import contextlib
+import inspect
+import itertools
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
+from types import NoneType, SimpleNamespace
+from typing import Any
+
+from .._native import Ref
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+# What is made of a function whose signature cannot be read, as with many built-in ones.
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+class Types:
+    """The types of a row of values: those of the first few, and one for the rest."""
+
+    def __init__(self, types: Sequence[object] = (), rest: object = Any) -> None:
+        self.first, self.rest = list(types), rest
+        if len(self.first) > 1 and self.first[-1] is ...:
+            self.first.pop()
+            self.rest = self.first[-1]
+
+    def at(self, position: int) -> object:
+        return self.first[position] if position < len(self.first) else self.rest
+
+
+class Checks:
+    """It travels with the function, since a worker may lack the names that annotations use."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        arg_types: Sequence[object] | None,
+        return_types: Sequence[object] | None,
+    ) -> None:
+        try:
+            signature = inspect.signature(function)
+        except ValueError:
+            signature = _ANYTHING
+        parameters = list(signature.parameters.values())
+        positional = [it for it in parameters if it.kind in _POSITIONAL]
+        hints = {it.name: _resolve(function, it.annotation) for it in parameters}
+        variadic = {it.kind: it.name for it in parameters if it.kind not in _POSITIONAL}
+        star, stars = variadic.get(Parameter.VAR_POSITIONAL), variadic.get(Parameter.VAR_KEYWORD)
+
+        self._name = name
+        self._names = [it.name for it in positional]
+        if arg_types is None:
+            self._positional = Types([hints[it] for it in self._names], hints.get(star or "", Any))
+        else:
+            self._positional = given = Types(arg_types)
+            if star is None and len(given.first) > len(parameters):
+                raise TypeError(
+                    f"arg_types has {len(given.first)} types, but {name}() has only "
+                    f"{len(parameters)} parameters"
+                )
+            if star is not None and len(given.first) == len(positional) + 1:
+                given.rest = given.first[-1]
+            typed = positional if star is not None else parameters
+            hints |= {it.name: given.at(position) for position, it in enumerate(typed)}
+        by_keyword = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        self._keywords = {it.name: hints[it.name] for it in parameters if it.kind in by_keyword}
+        self._other_keywords = hints.get(stars or "", Any)
+        every = [*self._positional.first, self._positional.rest, *hints.values()]
+        self._is_typed = any(hint is not Any for hint in every)
+
+        self._returned = _resolve(function, signature.return_annotation)
+        self._each_returned = None if return_types is None else Types(return_types)
+
+        # Only its shape is kept: defaults and annotations need not be picklable.
+        self._signature = inspect.Signature(
+            [Parameter(it.name, it.kind, default=_shape_of(it.default)) for it in parameters]
+        )
+        required = [
+            it for it in parameters if it.default is it.empty and it.name not in (star, stars)
+        ]
+        most = len(positional) if star is None else 1 << 32
+        needs_keywords = any(it.kind is Parameter.KEYWORD_ONLY for it in required)
+        self._sure_counts = range(0) if needs_keywords else range(len(required), most + 1)
+
+    def call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        """Checks a call, but for the references among its arguments."""
+        if kwargs or len(args) not in self._sure_counts:
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self._name}(): {error}") from None
+        if self._is_typed:
+            placed: list[tuple[int | str, object]] = [*enumerate(args), *kwargs.items()]
+            for place, value in placed:
+                if type(value) is not Ref:
+                    self.argument(place, value)
+
+    def argument(self, place: int | str, value: object) -> None:
+        if isinstance(place, str):
+            hint = self._keywords.get(place, self._other_keywords)
+        else:
+            hint = self._positional.at(place)
+        if hint is Any or type(value) is hint or (flaw := _flaw(value, hint)) is None:
+            return
+        if isinstance(place, str):
+            raise TypeError(f"{self._name}(): argument {place!r} {flaw}")
+        label = f" ({self._names[place]!r})" if place < len(self._names) else ""
+        raise TypeError(f"{self._name}(): argument {place + 1}{label} {flaw}")
+
+    def results(self, returned: Any, count: int) -> tuple[object, ...]:
+        """What the function has returned, as its `count` results. References are not checked."""
+        types = self._each_returned
+        if count == 1:
+            results: tuple[object, ...] = (returned,)
+            if types is None and (self._returned is Any or type(returned) is self._returned):
+                return results
+            types = types or Types([self._returned])
+        else:
+            results = self._split(returned, count)
+            if types is None and typing.get_origin(self._returned) is tuple:
+                types = Types(typing.get_args(self._returned))
+        if types is None:
+            if Ref not in map(type, results) and (flaw := _flaw(returned, self._returned)):
+                raise TypeError(f"{self._name}(): the return value {flaw}")
+            return results
+        for position, result in enumerate(results):
+            if type(result) is not Ref and (flaw := _flaw(result, types.at(position))):
+                raise TypeError(f"{self._name}(): return value {position + 1} {flaw}")
+        return results
+
+    def _split(self, returned: Any, count: int) -> tuple[object, ...]:
+        try:
+            iterator = iter(returned)
+        except TypeError:
+            kind = type(returned).__name__
+            raise TypeError(f"{self._name}() must return {count} values, not {kind}") from None
+        results = tuple(itertools.islice(iterator, count + 1))
+        if len(results) != count:
+            given = len(results) if len(results) < count else "more"
+            raise ValueError(f"{self._name}() must return {count} values, but returned {given}")
+        return results
+
+
+def _shape_of(default: object) -> object:
+    return default if default is Parameter.empty else None
+
+
+def _resolve(function: Callable[..., Any], annotation: object) -> object:
+    """An annotation that names something unknown, as under `TYPE_CHECKING`, is not checked."""
+    if annotation is not Parameter.empty:
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        with contextlib.suppress(Exception):
+            return typing.get_type_hints(holder, scope)["it"]
+    return Any
+
+
+def _flaw(value: object, hint: object) -> str | None:
+    """What is wrong with `value`, as the end of a sentence."""
+    if hint is Any or type(value) is hint:
+        return None
+    import typeguard
+
+    every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
+    try:
+        typeguard.check_type(value, hint, collection_check_strategy=every_item)
+    except typeguard.TypeCheckError as error:
+        detail = f": {error}" if isinstance(value, list | tuple | dict | set | frozenset) else ""
+        return f"must be {_name_of(hint)}, not {_type_of(value)}{detail}"
+    return None
+
+
+def _name_of(hint: object) -> str:
+    if hint is None or hint is NoneType:
+        return "None"
+    return hint.__qualname__ if isinstance(hint, type) else repr(hint).replace("typing.", "")
+
+
+def _type_of(value: object) -> str:
+    def union(items: Any) -> str:
+        return " | ".join(sorted({_name_of(type(item)) for item in items})[:4])
+
+    name = _name_of(type(value))
+    if isinstance(value, dict) and value:
+        return f"{name}[{union(value)}, {union(value.values())}]"
+    if isinstance(value, list | set | frozenset) and value:
+        return f"{name}[{union(value)}]"
+    return name

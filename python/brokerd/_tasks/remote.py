@@ -1,0 +1,256 @@
+"""`@remote`, and the choice of where a function's tasks go."""
+
+import functools
+import math
+import operator
+import os
+import sys
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+
+from .. import _connection, _native
+from .._native import Client, Function
+from . import pool
+from .checks import Checks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# For this many seconds it is believed that some worker has a function by name, or that none has.
+_BELIEF = 1.0
+
+_MAX_NAME_BYTES = 200
+_MAX_RETURNS = 65_536
+
+# A function that arrives by value again, inside itself or another, is not copied again.
+_by_identity: weakref.WeakValueDictionary[bytes, "RemoteFunction[..., Any]"] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class _Route(NamedTuple):
+    function: Function
+    client: Client
+    pools_version: int
+    expiry: float
+
+
+class RemoteFunction(Generic[P, T]):
+    """A function that `.remote(...)` runs in a worker. Calling it runs it here."""
+
+    _route: _Route | None = None
+
+    def __init__(
+        self,
+        function: Callable[P, T] | None,
+        name: str,
+        num_returns: int = 1,
+        max_attempts: int | None = None,
+        types: tuple[Sequence[object] | None, Sequence[object] | None] = (None, None),
+    ) -> None:
+        if function is not None:
+            functools.update_wrapper(self, function, updated=())
+        self._function, self.name, self._types = function, name, types
+        self._num_returns, self._max_attempts = num_returns, max_attempts
+        self._identity = os.urandom(16)
+        _by_identity[self._identity] = self
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._function is None:
+            raise TypeError(f"{self.name!r} is known only by its name; use .remote()")
+        return self._function(*args, **kwargs)
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submit a task, and return the `Ref` of its result at once, or a list of several.
+
+        An argument that is a `Ref` is waited for, and arrives as its value.
+        """
+        return self._submit(self._destination(), args, kwargs, self._num_returns)
+
+    def options(
+        self, *, num_returns: int | None = None, max_attempts: int | None = None
+    ) -> "Options":
+        """Other settings for the tasks that the result's `.remote(...)` submits."""
+        count = self._num_returns if num_returns is None else num_returns
+        return Options(self, *_check_options(count, max_attempts))
+
+    def _submit(
+        self, to: Function, args: tuple[Any, ...], kwargs: dict[str, Any], count: int
+    ) -> Any:
+        if self._function is not None:
+            self._checks.call(args, kwargs)
+            return to.submit(args, kwargs, count)
+        if kwargs:
+            raise TypeError(f"{self.name!r} is known only by its name, so it takes no keywords")
+        return to.submit_portable(args, count)
+
+    @functools.cached_property
+    def _checks(self) -> Checks:
+        """Made on first use, when the names in annotations have been defined."""
+        assert self._function is not None
+        label = getattr(self._function, "__qualname__", self.name)
+        return Checks(self._function, label, *self._types)
+
+    def _destination(self) -> Function:
+        client, route = _connection.client(), self._route
+        if (
+            route is None
+            or route.client is not client
+            or route.pools_version != pool.version
+            or route.expiry < time.monotonic()
+        ):
+            route = self._route = self._find_route(client)
+        return route.function
+
+    def _find_route(self, client: Client) -> _Route:
+        """To the open pool; else to the workers that have it by name; else to a pool of its own."""
+        function, expiry = Function(client, self.name, None, None), math.inf
+        name = pool.chosen(client)
+        if self._function is not None:
+            # Anything else may be another function under the same name.
+            if name is None and "<" not in self.name and not self.name.startswith("__main__."):
+                expiry = time.monotonic() + _BELIEF
+            if expiry == math.inf or function.workers() == 0:
+                code = self._code_for(client)
+                function = Function(client, self.name, name or pool.automatic(client), code)
+        if self._max_attempts is not None:
+            function = function.with_attempts(self._max_attempts)
+        return _Route(function, client, pool.version, expiry)
+
+    def _code_for(self, client: Client) -> _native.Ref[Any]:
+        """It is pickled once, so workers see its globals as they were at its first submission."""
+        stored: tuple[Client, _native.Ref[Any]] | None = vars(self).get("_code")
+        if stored is None or stored[0] is not client:
+            stored = vars(self)["_code"] = client, _native.store(client, self, True, None)
+        return stored[1]
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        qualname = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
+        for part in qualname.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return qualname
+        state = {key: value for key, value in vars(self).items() if key not in ("_route", "_code")}
+        if self._function is not None:
+            state["_checks"] = self._checks
+        # The state comes second, so that the function may refer to this very object.
+        return _find_or_make, (self._identity,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_function" not in vars(self):
+            vars(self).update(state)
+
+    def __repr__(self) -> str:
+        return f"<remote function {self.name}>"
+
+
+def _find_or_make(identity: bytes) -> RemoteFunction[..., Any]:
+    return _by_identity.setdefault(identity, RemoteFunction.__new__(RemoteFunction))
+
+
+class Options:
+    """A remote function with other settings."""
+
+    def __init__(
+        self, function: RemoteFunction[..., Any], count: int, attempts: int | None
+    ) -> None:
+        self._function, self._count, self._attempts = function, count, attempts
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Like the function's own `remote`."""
+        to = self._function._destination()
+        if self._attempts is not None:
+            to = to.with_attempts(self._attempts)
+        return self._function._submit(to, args, kwargs, self._count)
+
+
+def _check_options(num_returns: int, max_attempts: int | None) -> tuple[int, int | None]:
+    if not 1 <= operator.index(num_returns) <= _MAX_RETURNS:
+        raise ValueError(f"num_returns must be from 1 to {_MAX_RETURNS}, not {num_returns}")
+    if max_attempts is not None and not 1 <= operator.index(max_attempts) < 1 << 32:
+        raise ValueError(f"max_attempts must be from 1 to {(1 << 32) - 1}, not {max_attempts}")
+    return num_returns, max_attempts
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    described = function if hasattr(function, "__qualname__") else type(function)
+    name = f"{getattr(described, '__module__', None) or 'builtins'}.{described.__qualname__}"
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        return "<...>" + name.encode()[5 - _MAX_NAME_BYTES :].decode(errors="ignore")
+    # An object that is called has more to it than its class's name says.
+    return name if described is function and not hasattr(function, "__self__") else f"<{name}>"
+
+
+@overload
+def remote(
+    function: Callable[P, T],
+    /,
+    *,
+    num_returns: int | None = None,
+    max_attempts: int | None = None,
+    arg_types: Sequence[object] | None = None,
+    return_types: Sequence[object] | None = None,
+    name: str | None = None,
+) -> RemoteFunction[P, T]: ...
+@overload
+def remote(
+    function: str, /, *, num_returns: int | None = None, max_attempts: int | None = None
+) -> RemoteFunction[..., Any]: ...
+@overload
+def remote(
+    *,
+    num_returns: int | None = None,
+    max_attempts: int | None = None,
+    arg_types: Sequence[object] | None = None,
+    return_types: Sequence[object] | None = None,
+    name: str | None = None,
+) -> Callable[[Callable[P, T]], RemoteFunction[P, T]]: ...
+def remote(
+    function: Callable[..., Any] | str | None = None,
+    /,
+    *,
+    num_returns: int | None = None,
+    max_attempts: int | None = None,
+    arg_types: Sequence[object] | None = None,
+    return_types: Sequence[object] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Let a function run as tasks: `f.remote(...)` submits one and returns a `Ref`.
+
+    A task has `num_returns` results, and is started at most `max_attempts` times (3) if its workers
+    die. Types are checked against the annotations, or against `arg_types` and `return_types`, in
+    which a final `...` repeats the type before it. Workers know it by `name`: `module.function`.
+
+    Given a name in place of a function, this stands for whichever worker has that, in any language.
+    """
+    for field, types in [("arg_types", arg_types), ("return_types", return_types)]:
+        if types is not None and not isinstance(types, list | tuple):
+            raise TypeError(f"{field} must be a list of types, not {types!r}")
+    if return_types and return_types[-1] is not ...:
+        if num_returns not in (None, len(return_types)):
+            count = len(return_types)
+            raise ValueError(f"num_returns is {num_returns}, but return_types has {count} types")
+        num_returns = len(return_types)
+    options = _check_options(1 if num_returns is None else num_returns, max_attempts)
+
+    def decorate(function: Callable[..., Any] | str) -> RemoteFunction[..., Any]:
+        if isinstance(function, str):
+            return RemoteFunction(None, function, *options)
+        if isinstance(function, RemoteFunction) and function._function is not None:
+            function = function._function
+        if not callable(function):
+            raise TypeError(f"remote() takes a function or its name, not {function!r}")
+        return RemoteFunction(
+            function, name or _name_of(function), *options, (arg_types, return_types)
+        )
+
+    return decorate if function is None else decorate(function)
+
+
+def scheduler_info() -> dict[str, Any]:
+    """The functions, the workers, the tasks with what each waits for, and the objects."""
+    info, tasks, objects = _native.describe_scheduler(_connection.client())
+    return {**info, "tasks": tasks, "objects": objects}

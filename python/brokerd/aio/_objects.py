@@ -1,0 +1,48 @@
+"""The object store, for asyncio."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import TypeVar, overload
+
+from .. import _connection, _native, _objects
+from .._native import Ref
+from ._driver import LATER, finish
+
+T = TypeVar("T")
+
+
+async def put(
+    value: T, *, name: str | None = None, replace: bool = False, timeout: float | None = None
+) -> Ref[T]:
+    """Like `brokerd.put`."""
+    client = _connection.client()
+    ref = await finish(_native.store(client, value, LATER, timeout))
+    return _objects.named(ref, client, name, replace)
+
+
+@overload
+async def get(ref_or_refs: Ref[T], timeout: float | None = None) -> T: ...
+@overload
+async def get(ref_or_refs: Iterable[Ref[T]], timeout: float | None = None) -> list[T]: ...
+async def get(ref_or_refs: Ref[T] | Iterable[Ref[T]], timeout: float | None = None) -> T | list[T]:
+    """Like `brokerd.get`."""
+    if isinstance(ref_or_refs, Ref):
+        return (await get([ref_or_refs], timeout))[0]
+    refs = _objects.as_list("get", ref_or_refs)
+    with _waiting():
+        return await finish(_native.fetch(refs, LATER, timeout)) if refs else []
+
+
+async def wait(
+    refs: Iterable[Ref[T]], num_returns: int = 1, timeout: float | None = None
+) -> tuple[list[Ref[T]], list[Ref[T]]]:
+    """Like `brokerd.wait`."""
+    listed = _objects.as_list("wait", refs)
+    count = _objects.check_count(num_returns, listed)
+    with _waiting():
+        ready = await finish(_native.find_ready(listed, count, LATER, timeout)) if count else []
+    return _objects.divide(listed, ready[:count])
+
+
+def _waiting() -> contextlib.AbstractContextManager[None]:
+    return (_objects.while_waiting or contextlib.nullcontext)()

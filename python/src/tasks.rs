@@ -1,0 +1,279 @@
+//! Submitting and running tasks.
+//!
+//! Between Python programs, a task's arguments are the pickled tuple `(args, kwargs, places)`. The
+//! places are the positions and keywords at which its inputs belong. Other languages send and
+//! receive a MessagePack array of positional arguments, which the inputs follow.
+
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+use std::{io, thread};
+
+use brokerd_client::{Duty, Encoding, Message, Returned, WorkerOptions};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
+
+use crate::client::Client;
+use crate::decode::decode;
+use crate::encode::{Item, Pickling};
+use crate::handle::Handle;
+use crate::interpreter::ask;
+use crate::msgpack;
+use crate::refs::{Ref, describe, value_of};
+use crate::wait::{blocking, seconds};
+
+/// Where the tasks of one function go.
+#[pyclass(frozen, module = "brokerd._native")]
+pub struct Function {
+    inner: brokerd_client::Function,
+    client: Py<Client>,
+}
+
+impl Function {
+    fn send(
+        &self,
+        py: Python<'_>,
+        item: Item,
+        inputs: &[brokerd_client::Ref],
+        count: usize,
+    ) -> PyResult<Py<PyAny>> {
+        let client = self.client.bind(py);
+        let results =
+            blocking(client, self.inner.submit_returning_async(count, item, inputs, None))?;
+        let mut results = results.into_iter().map(|result| Ref::new(result, client));
+        match count {
+            1 => results.next().into_py_any(py),
+            _ => results.collect::<Vec<_>>().into_py_any(py),
+        }
+    }
+}
+
+#[pymethods]
+impl Function {
+    #[new]
+    fn new(
+        client: Py<Client>,
+        name: &str,
+        pool: Option<&str>,
+        code: Option<&Ref>,
+    ) -> PyResult<Self> {
+        let mut inner = client.get().inner.function(name);
+        if let Some(pool) = pool {
+            inner = inner.pool(pool);
+        }
+        if let Some(code) = code {
+            inner = inner.code(code.for_use_by(client.get())?);
+        }
+        Ok(Self { inner, client })
+    }
+
+    fn with_attempts(&self, py: Python<'_>, max_attempts: u32) -> Self {
+        Self {
+            inner: self.inner.clone().max_attempts(max_attempts),
+            client: self.client.clone_ref(py),
+        }
+    }
+
+    fn workers(&self, py: Python<'_>) -> PyResult<u64> {
+        ask(py, || self.inner.workers())
+    }
+
+    /// Submits a call to a Python function.
+    fn submit(
+        &self,
+        args: &Bound<'_, PyTuple>,
+        kwargs: &Bound<'_, PyDict>,
+        count: usize,
+    ) -> PyResult<Py<PyAny>> {
+        let py = args.py();
+        let (args, kwargs, places) = (args.to_list(), kwargs.copy()?, PyList::empty(py));
+        let mut inputs = Vec::new();
+        for (position, value) in args.iter().enumerate() {
+            if let Ok(input) = value.cast::<Ref>() {
+                inputs.push(input.get().for_use_by(self.client.get())?);
+                places.append(position)?;
+                args.set_item(position, py.None())?;
+            }
+        }
+        for (keyword, value) in kwargs.iter() {
+            if let Ok(input) = value.cast::<Ref>() {
+                inputs.push(input.get().for_use_by(self.client.get())?);
+                places.append(&keyword)?;
+                kwargs.set_item(keyword, py.None())?;
+            }
+        }
+        let arguments = (args, kwargs, places).into_bound_py_any(py)?;
+        self.send(py, Item::encode_as(&arguments, Pickling::ByValue, &self.client)?, &inputs, count)
+    }
+
+    /// Submits a call to a function in any language.
+    fn submit_portable(&self, args: &Bound<'_, PyTuple>, count: usize) -> PyResult<Py<PyAny>> {
+        let plain = args.iter().position(|it| it.is_instance_of::<Ref>()).unwrap_or(args.len());
+        let input = |value: Bound<'_, PyAny>| match value.cast::<Ref>() {
+            Ok(input) => input.get().for_use_by(self.client.get()),
+            Err(_) => Err(PyTypeError::new_err(
+                "a function that is known by its name takes its references after all other arguments",
+            )),
+        };
+        let inputs = args.iter().skip(plain).map(input).collect::<PyResult<Vec<_>>>()?;
+        let item = Item::encode_as(&args.get_slice(0, plain), Pickling::Portable, &self.client)?;
+        self.send(args.py(), item, &inputs, count)
+    }
+
+    /// Submits one object, which waits for none of the references in it.
+    fn submit_object(&self, object: &Bound<'_, PyAny>, by_value: bool) -> PyResult<Py<PyAny>> {
+        let pickling = if by_value { Pickling::ByValue } else { Pickling::Standard };
+        self.send(object.py(), Item::encode_as(object, pickling, &self.client)?, &[], 1)
+    }
+}
+
+#[pyclass(frozen, module = "brokerd._native")]
+pub struct Worker {
+    inner: brokerd_client::Worker,
+    client: Py<Client>,
+}
+
+#[pymethods]
+impl Worker {
+    #[new]
+    fn new(
+        client: &Bound<'_, Client>,
+        functions: Vec<String>,
+        pool: Option<&str>,
+        slots: u32,
+        cancellations: Option<&Handle>,
+    ) -> PyResult<Self> {
+        let mut options = WorkerOptions::new().slots(slots);
+        options = functions.iter().fold(options, |options, name| options.function(name));
+        if let Some(pool) = pool {
+            options = options.pool(pool);
+        }
+        if let Some(handle) = cancellations {
+            options = options.cancellations(&handle.queue);
+        }
+        let inner = &client.get().inner;
+        Ok(Self {
+            inner: ask(client.py(), || inner.worker_with(&options))?,
+            client: client.clone().unbind(),
+        })
+    }
+
+    fn next_task(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Task> {
+        let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
+        let task = blocking(self.client.bind(py), self.inner.next_task_async(timeout))?;
+        let (handle, code, returns) = (task.handle().0, task.code().map(|it| it.0), task.returns());
+        let function = PyString::new(py, task.function()).unbind();
+        let is_portable = task.arguments().encoding() != Encoding::PICKLE;
+        let (arguments, inputs, duty) = task.into_parts();
+        let (arguments, duty, client) = (Some(arguments), Some(duty), self.client.clone_ref(py));
+        Ok(Task { handle, function, code, returns, is_portable, arguments, inputs, duty, client })
+    }
+
+    fn set_slots(&self, py: Python<'_>, slots: u32) -> PyResult<()> {
+        ask(py, || self.inner.set_slots(slots))
+    }
+}
+
+#[pyclass(module = "brokerd._native")]
+pub struct Task {
+    #[pyo3(get)]
+    handle: u64,
+    #[pyo3(get)]
+    function: Py<PyString>,
+    #[pyo3(get)]
+    code: Option<u64>,
+    #[pyo3(get)]
+    returns: usize,
+    /// Whether its submitter may not be Python.
+    #[pyo3(get)]
+    is_portable: bool,
+    arguments: Option<Message>,
+    inputs: Vec<brokerd_client::Ref>,
+    duty: Option<Duty>,
+    client: Py<Client>,
+}
+
+impl Task {
+    fn settle(&mut self, py: Python<'_>, results: &[Returned<Item>]) -> PyResult<()> {
+        let duty = self.duty.as_mut().ok_or_else(|| PyValueError::new_err("the task has ended"))?;
+        blocking(self.client.bind(py), duty.finish_async(results))?;
+        (self.arguments, self.duty) = (None, None);
+        self.inputs.clear();
+        Ok(())
+    }
+}
+
+#[pymethods]
+impl Task {
+    /// What was submitted. It can be taken once.
+    fn take_arguments<'py>(
+        &mut self,
+        py: Python<'py>,
+        writable: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let taken = || PyValueError::new_err("the arguments have been taken");
+        decode(py, self.client.get(), self.arguments.take().ok_or_else(taken)?, writable)
+    }
+
+    /// The values of its inputs. They can be taken once.
+    fn take_inputs<'py>(&mut self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (client, inputs) = (self.client.bind(py), std::mem::take(&mut self.inputs));
+        let values = blocking(client, client.get().inner.fetch_async(&inputs, None))?;
+        values.into_iter().map(|value| value_of(py, client.get(), value)).collect()
+    }
+
+    /// If a result cannot be stored, the task stays open.
+    fn finish(&mut self, results: &Bound<'_, PyTuple>) -> PyResult<()> {
+        let pickling = if self.is_portable { Pickling::Portable } else { Pickling::ByValue };
+        let returned = |result: Bound<'_, PyAny>| match result.cast::<Ref>() {
+            Ok(target) => target.get().for_use_by(self.client.get()).map(Returned::Alias),
+            Err(_) => Item::encode_as(&result, pickling, &self.client).map(Returned::Value),
+        };
+        let returned = results.iter().map(returned).collect::<PyResult<Vec<_>>>()?;
+        self.settle(results.py(), &returned)
+    }
+
+    fn fail(&mut self, error: &Bound<'_, PyAny>) -> PyResult<()> {
+        let failure =
+            |_| describe(error, &self.client).map(|(why, item)| Returned::Failure(why, item));
+        let failures = (0..self.returns).map(failure).collect::<PyResult<Vec<_>>>()?;
+        self.settle(error.py(), &failures)
+    }
+}
+
+/// The scheduler at a glance, its tasks, and the objects.
+#[pyfunction]
+pub fn describe_scheduler<'py>(py: Python<'py>, client: &Client) -> PyResult<Bound<'py, PyAny>> {
+    let inner = &client.inner;
+    msgpack::report(
+        py,
+        &ask(py, || Ok((inner.scheduler_info()?, inner.tasks()?, inner.objects()?)))?,
+    )
+}
+
+fn open(pid: i32) -> io::Result<OwnedFd> {
+    let pid = Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+}
+
+/// Some builds of Python lack `os.pidfd_open`.
+#[pyfunction]
+pub fn open_process(pid: i32) -> io::Result<RawFd> {
+    open(pid).map(IntoRawFd::into_raw_fd)
+}
+
+/// Kills this process when another ends, whatever the interpreter is doing then.
+#[pyfunction]
+pub fn end_with(pid: i32) -> io::Result<()> {
+    let process = open(pid)?;
+    thread::Builder::new().name("brokerd-owner".into()).spawn(move || {
+        while poll(&mut [PollFd::new(&process, PollFlags::IN)], None) != Ok(1) {
+            thread::sleep(Duration::from_millis(10));
+        }
+        kill_process(getpid(), Signal::KILL)
+    })?;
+    Ok(())
+}

@@ -1,0 +1,254 @@
+"""Remote functions, their types and their workers."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+
+import brokerd
+import numpy as np
+import pytest
+from brokerd import get, remote
+from support import DEADLINE, MIB, ROOT, assert_drains, die, in_arena, is_running, wait_until
+
+pytestmark = pytest.mark.usefixtures("daemon")
+
+
+@pytest.fixture
+def pool(daemon):
+    with brokerd.Workers(2) as pool:
+        yield pool
+
+
+def identity(value):
+    return value
+
+
+def test_arguments_arrive_as_values_and_results_as_views(pool):
+    @remote
+    def look(first, nested, *, scale=2, last=None):
+        kinds = type(nested[0]).__name__, in_arena(first), first.flags.writeable
+        return first * scale + last, kinds
+
+    ones = brokerd.put(np.ones(MIB))
+    total, kinds = get(look.remote(ones, [ones], last=remote(identity).remote(5)))
+    assert kinds == ("Ref", True, False)
+    assert total[0] == 7 and in_arena(total) and not total.flags.writeable
+    assert look(np.ones(1), [0], last=1)[0] == [3]
+    with pytest.raises(TypeError, match=r"look\(\): missing a required argument: 'nested'"):
+        look.remote(1)
+    del ones, total
+    assert_drains()
+
+
+def test_several_results_aliases_and_closures(pool):
+    offset = 10
+    shift = remote(lambda x: x + offset)
+    split = remote(num_returns=2)(lambda x: (x, shift.remote(x)))
+    assert get(split.remote(1)) == [1, 11]
+    assert get(remote(range).options(num_returns=3).remote(3)) == [0, 1, 2]
+    with pytest.raises(ValueError, match="must return 3 values, but returned 2"):
+        get(remote(range).options(num_returns=3).remote(2))
+
+
+def test_long_chains_of_tasks_and_of_aliases(pool):
+    @remote
+    def count_down(n):
+        return count_down.remote(n - 1) if n else "zero"
+
+    step, ref = remote(lambda x: x + 1), 0
+    for _ in range(1500):
+        ref = step.remote(ref)
+    assert get([ref, count_down.remote(1500)]) == [1500, "zero"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_tasks_that_wait_for_tasks_do_not_deadlock(size):
+    @remote
+    def fib(n):
+        if n < 2:
+            return n, {os.getpid()}, threading.active_count()
+        (a, some, x), (b, others, y) = get([fib.remote(n - 1), fib.remote(n - 2)])
+        return a + b, some | others, max(x, y)
+
+    with brokerd.Workers(size) as pool:
+        value, pids, threads = get(fib.remote(12), timeout=DEADLINE)
+        assert value == 144 and pids <= set(pool.pids) and threads < 100
+
+
+def test_a_waiting_task_is_not_buried_under_one_that_waits_for_it():
+    unwrap = remote(lambda box: get(box[0]))
+    with brokerd.Workers(1):
+        promise = brokerd.Promise()
+        second = unwrap.remote([unwrap.remote([promise.ref])])
+        wait_until(lambda: brokerd.scheduler_info()["running"] == 2)
+        promise.fulfil("free")
+        assert get(second, timeout=DEADLINE) == "free"
+
+
+def test_types_are_checked_at_each_stage(pool):
+    @remote
+    def join(words: "list[str]", *more: int, times: float = 1) -> str:
+        return "".join(words) or 0
+
+    assert get(join.remote(["a", "b"], 1, 2, times=3)) == "ab"
+    with pytest.raises(
+        TypeError, match=r"join\(\): argument 1 .* list\[str\], not list\[int \| str"
+    ):
+        join.remote(["a"] * 1000 + [1])
+    with pytest.raises(TypeError, match="argument 3 must be int, not str"):
+        join.remote([], 1, "2")
+    late = join.remote([], times=brokerd.put("often"))
+    with pytest.raises(TypeError, match="argument 'times' must be float, not str"):
+        get(late)
+    with pytest.raises(TypeError, match="return value 1 must be str, not int"):
+        get(join.remote([]))
+
+
+def test_explicit_types_may_be_variadic(pool):
+    echo = remote(arg_types=[str, int, ...], return_types=[str, int])(lambda *args: args)
+    assert get(echo.remote("a", 1)) == ["a", 1]
+    with pytest.raises(TypeError, match="argument 4 must be int, not None"):
+        echo.remote("a", 1, 2, None)
+    spread = remote(return_types=[int, ...], num_returns=3)(identity)
+    with pytest.raises(TypeError, match="return value 3 must be int, not str"):
+        get(spread.remote([1, 2, "3"]))
+
+
+def test_an_exception_keeps_its_type_and_traceback_and_passes_on(pool):
+    class Odd(Exception):
+        def __init__(self, code, lock):
+            super().__init__(f"code {code}")
+            self.code, self.lock = code, lock
+
+    @remote
+    def explode(_):
+        raise Odd(7, threading.Lock())
+
+    with pytest.raises(Odd, match="code 7") as caught:
+        get(remote(identity).remote(explode.remote(np.ones(MIB))))
+    assert caught.value.code == 7
+    assert "in explode" in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(TypeError, match="pickle"):
+        get(remote(lambda: threading.Lock()).remote())
+    del caught
+    assert_drains()
+
+
+def test_a_killed_worker_is_replaced_and_its_task_retried(pool):
+    @remote
+    def fragile(attempts, survives, _):
+        attempts.put(b"")
+        if attempts.qsize() < survives:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return attempts.qsize()
+
+    assert get(fragile.remote(brokerd.Queue(), 2, np.ones(MIB))) == 2
+    attempts = brokerd.Queue()
+    with pytest.raises(brokerd.WorkerLost, match="fragile"):
+        get(fragile.remote(attempts, 99, np.ones(MIB)))
+    assert attempts.qsize() == 3
+    with pytest.raises(brokerd.WorkerLost, match="attempt 1 of 1"):
+        get(remote(die).options(max_attempts=1).remote())
+    wait_until(lambda: len(brokerd.scheduler_info()["workers"]) == 2)
+    assert_drains()
+
+
+def test_cancelling_interrupts_a_task_and_fails_its_dependents():
+    sleep = remote(lambda _: time.sleep(3600))
+    with brokerd.Workers(1) as pool:
+        running, queued = sleep.remote(np.ones(MIB)), sleep.remote(np.ones(MIB))
+        waiting, pids = sleep.remote(running), pool.pids
+        wait_until(lambda: running.info()["state"] == "running")
+        info = brokerd.scheduler_info()
+        assert (info["waiting"], info["queued"], info["running"]) == (1, 1, 1)
+        waits = {task["handle"]: task["waits_for"] for task in info["tasks"]}
+        assert waits[waiting.handle] == [running.handle]
+        assert brokerd.cancel(queued) and brokerd.cancel(running)
+        for ref in [running, queued, waiting]:
+            with pytest.raises(brokerd.Cancelled):
+                get(ref, timeout=0)
+        assert [get(remote(os.getpid).remote(), timeout=DEADLINE)] == pids
+        assert_drains()
+
+
+def test_closing_a_pool_ends_its_workers_and_fails_its_tasks():
+    with brokerd.Workers(1) as pool:
+        refs, pids = [remote(time.sleep).remote(3600) for _ in range(2)], pool.pids
+    assert not any(map(is_running, pids))
+    for ref in refs:
+        with pytest.raises(brokerd.WorkerLost, match="pool"):
+            get(ref, timeout=DEADLINE)
+    with pytest.raises(ValueError, match="at least 1"):
+        brokerd.Workers(0)
+
+
+def test_a_pool_whose_workers_cannot_start_says_so(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    with pytest.raises(brokerd.WorkerLost, match="die as they start"):
+        brokerd.Workers(1)
+
+
+def test_a_script_needs_no_daemon_no_pool_and_no_guard(programs, monkeypatch):
+    monkeypatch.delenv("BROKERD_SOCKET")
+    source = """
+        import brokerd, dataclasses
+        @dataclasses.dataclass
+        class Point:
+            x: int
+        @brokerd.remote
+        def move(point: Point) -> Point:
+            return Point(point.x + 1)
+        print(brokerd.get(move.remote(move.remote(Point(0)))) == Point(2))
+    """
+    assert programs.run(source) == "True"
+
+
+@pytest.mark.parametrize("kind", ["Workers", "Executor"])
+def test_workers_end_with_their_killed_owner_even_without_the_gil(programs, kind):
+    source = """
+        import brokerd, os, re, sys
+        def spin():
+            print(os.getpid(), flush=True)
+            re.match("(a*)*b", "a" * 99)
+        pool = getattr(brokerd, sys.argv[1])(1)
+        pool.submit(spin) if sys.argv[1] == "Executor" else brokerd.remote(spin).remote()
+        input()
+    """
+    owner = programs.start(source, kind)
+    worker = int(owner.stdout.readline())
+    owner.kill()
+    wait_until(lambda: not is_running(worker))
+    wait_until(lambda: not brokerd.scheduler_info()["tasks"])
+
+
+def test_a_module_s_worker_serves_by_name(tmp_path, monkeypatch):
+    (tmp_path / "sums.py").write_text(
+        "import brokerd, os\n"
+        "@brokerd.remote\n"
+        "def add(a: int, b: int):\n"
+        "    return a + b, os.getpid()\n"
+    )
+    command = [sys.executable, "-m", "brokerd", "worker"]
+    with subprocess.Popen([*command, "sums"], cwd=tmp_path) as worker:
+        try:
+            by_name = remote("sums.add")
+            wait_until(lambda: brokerd.scheduler_info()["workers"])
+            assert get(by_name.remote(1, brokerd.put(2))) == [3, worker.pid]
+            with pytest.raises(TypeError, match="must be int, not str"):
+                get(by_name.remote(1, "2"))
+            monkeypatch.syspath_prepend(tmp_path)
+            assert get(__import__("sums").add.remote(3, b=4)) == (7, worker.pid)
+        finally:
+            worker.kill()
+    with pytest.raises(brokerd.NotFound, match=r"no worker .*sums\.add"):
+        get(by_name.remote(1, 2), timeout=DEADLINE)
+    missing = subprocess.run([*command, "no_such_module"], capture_output=True, text=True)
+    assert missing.returncode == 2 and "cannot import 'no_such_module'" in missing.stderr
+
+
+def test_the_matrix_example_agrees_with_numpy(programs):
+    assert "agrees with NumPy" in programs.run((ROOT / "examples/matrix_product.py").read_text())
