@@ -3,12 +3,20 @@
 from typing import TYPE_CHECKING
 
 from ._info import get_worker_info
+from ._proxy import DatasetProxy, spawn_process, spawn_thread
 from ._shared_list import SharedList
 
 if TYPE_CHECKING:
     from ._loader import DataLoader
 
-__all__ = ["DataLoader", "SharedList", "get_worker_info"]
+__all__ = [
+    "DataLoader",
+    "DatasetProxy",
+    "SharedList",
+    "get_worker_info",
+    "spawn_process",
+    "spawn_thread",
+]
 
 if not TYPE_CHECKING:
 
