@@ -79,6 +79,13 @@ def test_ragged_dimensions_are_padded_or_named():
         next(Batches(filled([{"a": 1}, {"b": 1}]), 2))
 
 
+@pytest.mark.arena("4MiB")
+def test_a_batch_may_be_larger_than_the_arena():
+    q = Queue()
+    with Producers(q, [lambda: (np.full(50_000, n) for n in range(40))]):
+        assert [batch[:, -1].sum() for batch in Batches(q, 20)] == [190, 590]
+
+
 def test_tensors_stay_tensors():
     torch = pytest.importorskip("torch")
     (batch,) = Batches(filled([torch.ones(1), torch.ones(2)]), 2, epoch_size=2, pad=True)
@@ -136,6 +143,13 @@ def test_a_failure_is_never_the_end_of_the_data(source, processes, kind, text):
                 next(batches)
         with pytest.raises(kind, match=text):
             producers.join(DEADLINE)
+
+
+def test_a_loss_that_leaves_the_block_has_the_sources_exception_as_its_cause():
+    q = Queue()
+    with pytest.raises(brokerd.ProducerLost) as caught, Producers(q, [partial(fail_after, 1)]):
+        list(Batches(q))
+    assert isinstance(caught.value.__cause__, KeyError)
 
 
 @pytest.mark.parametrize("processes", [False, True])

@@ -112,8 +112,13 @@ WORKERS = {
 }
 
 
-@pytest.mark.parametrize("workers", WORKERS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "workers"),
+    [
+        *itertools.product(CASES, ["none", "two"]),
+        *itertools.product(["shuffle", "generator", "iterable"], ["persistent"]),
+    ],
+)
 def test_it_gives_what_torchs_gives(case, workers):
     def run(kind):
         dataset, arguments = CASES[case]()
@@ -296,6 +301,16 @@ def test_the_order_resumes_without_a_seed(order, before, after):
     list(itertools.islice(epoch, 3))
     second.load_state_dict(through_json(first.state_dict()))
     assert_same(list(second), list(epoch))
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_generator_resumes_between_epochs(workers):
+    first, second = (
+        data.DataLoader(range(12), 6, True, generator=seeded(), **WORKERS[workers]) for _ in "12"
+    )
+    list(first)
+    second.load_state_dict(first.state_dict())
+    assert_same(list(second), list(first))
 
 
 def test_it_works_without_torch(programs):

@@ -1,11 +1,18 @@
 """`Batches`: examples from a queue, stacked."""
 
 import operator
+from queue import Empty
 from typing import Any, Self
 
 from .._errors import EpochEnd, ShutDown
 from .._queue import Queue
 from . import _producers
+
+# The most that one answer of the daemon's is sure to hold.
+_MAX_COUNT = 32_768
+
+# How long a batch may take to gather before the arena is suspected of being too small for it.
+_PATIENCE_SECONDS = 1.0
 
 
 class Batches:
@@ -37,6 +44,7 @@ class Batches:
         self._allows_smaller, self._pad = allow_smaller_final_batch, pad
         self._taken = self._marks = 0
         self._examples: list[Any] = []
+        self._is_exact = True
 
     @property
     def num_examples(self) -> int | None:
@@ -104,7 +112,7 @@ class Batches:
                 self._epoch_size = _producers.size_in(message.headers)
                 taken = [message.item]
             else:
-                taken = queue.get_many(count, exact=True, allow_short=True)
+                taken = self._get_many(queue, min(count, _MAX_COUNT))
         except EpochEnd:
             self._marks += 1
         except ShutDown:
@@ -113,3 +121,13 @@ class Batches:
             self._examples += taken
             self._taken += len(taken)
         return True
+
+    def _get_many(self, queue: Queue[Any], count: int) -> list[Any]:
+        """Whole batches keep competing consumers from splitting the last few between them."""
+        while self._is_exact:
+            try:
+                return queue.get_many(count, True, _PATIENCE_SECONDS, exact=True, allow_short=True)
+            except Empty:
+                arena = queue._handle().client.status()["arena"]
+                self._is_exact = arena["live_bytes"] < arena["budget_bytes"] // 2
+        return queue.get_many(count)

@@ -1,6 +1,5 @@
 """`DataLoader`: its arguments, and what lasts from one epoch to the next."""
 
-import itertools
 import operator
 import warnings
 import weakref
@@ -68,7 +67,7 @@ class DataLoader(_Base[T_co]):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}")
 
         if not self._is_indexed:
-            sampler = itertools.repeat(None)
+            sampler = _samplers.Endless()
         elif sampler is None:
             sampler = _samplers.sampler(dataset, bool(shuffle), generator)
         if batch_sampler is not None:
@@ -153,10 +152,10 @@ class DataLoader(_Base[T_co]):
         """Where the latest epoch stands, in types that JSON and `torch.save` accept."""
         self._check_resumable()
         progress = self._progress
+        epochs = [sampler.epoch for sampler in self._samplers_with_epochs()]
         if progress.finished:
             states = [_random.state_of(generator) for generator in self._generators()]
-            progress = Progress(progress.epoch + 1, generators=[states])
-        epochs = [sampler.epoch for sampler in self._samplers_with_epochs()]
+            progress, epochs = Progress(progress.epoch + 1, generators=[states]), []
         return {**self._identity(), **progress.to_plain(), "seed": self.seed, "samplers": epochs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -169,6 +168,11 @@ class DataLoader(_Base[T_co]):
                     "resume with the dataset and the arguments that it was saved with"
                 )
         self._progress, self._is_started = Progress.from_plain(state), False
+        if len(self._progress.generators) == 1 and not self.persistent_workers:
+            # The epoch had drawn nothing yet, not even the seed of its new workers.
+            states = self._progress.generators.pop()
+            for generator, saved in zip(self._generators(), states, strict=True):
+                _random.set_state_of(generator, saved)
         for sampler, epoch in zip(self._samplers_with_epochs(), state["samplers"], strict=False):
             sampler.set_epoch(epoch)
         if self._pool and self.seed != state["seed"]:

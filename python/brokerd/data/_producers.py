@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
-from .._errors import BrokerError, ShutDown, WorkerLost
+from .._errors import BrokerError, ProducerLost, ShutDown, WorkerLost
 from .._native import Producer
 from .._queue import Queue
 from . import _children
@@ -96,8 +96,12 @@ class Producers:
         sources = list(sources)
         _check(sources, num_examples=num_examples, epochs=epochs)
         starter = _children.resolve(context) if processes or context is not None else None
-        self.num_examples = vars(queue)[_SIZE_HEADER] = num_examples
-        headers = None if num_examples is None else {_SIZE_HEADER: str(num_examples)}
+        self.num_examples = num_examples
+        headers = None
+        if num_examples is not None:
+            # A queue's attributes travel with it, and headers reach those who open it by name.
+            vars(queue)[_SIZE_HEADER] = num_examples
+            headers = {_SIZE_HEADER: str(num_examples)}
         self._job = _Job(queue, epochs, headers, SharedWords(1))
         self._errors: list[BaseException] = []
         self._children: list[Child] = []
@@ -132,8 +136,10 @@ class Producers:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         """Stop the sources. A process that is stuck is killed, and a thread is left behind."""
+        if isinstance(error, ProducerLost) and self._errors:
+            error.__cause__ = self._errors[0]
         self.request_stop()
         if not self._wait(_children.GRACE_SECONDS):
             for child in self._children:

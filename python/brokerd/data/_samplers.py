@@ -10,6 +10,13 @@ import numpy as np
 from ._torch import torch
 
 
+class Endless:
+    """An iterable dataset's sampler, as there are no indices."""
+
+    def __iter__(self) -> Iterator[None]:
+        return itertools.repeat(None)
+
+
 @dataclass
 class SequentialSampler:
     data_source: Sized
