@@ -1,6 +1,6 @@
 //! `call`, and the services in `status`.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use clap::Args;
 
 use super::failure::{Context, Failure, Result};
 use super::global::Global;
-use super::put::input::{Limit, Source, measure_rest};
+use super::put::input::{Limit, Source};
 use super::put::parse_header;
 use super::report::{self, MessageReport, Table};
 use crate::units::parse_duration;
@@ -50,7 +50,7 @@ pub struct Call {
 impl Call {
     pub fn run(self, global: &Global) -> Result<()> {
         let client = global.connect("call")?;
-        let request = self.read_request(Limit::new(client.budget(), None))?;
+        let request = Source::find(&self.file)?.read_all(Limit::new(client.budget(), None))?;
         let envelope = (self.headers.iter())
             .fold(Envelope::new(), |envelope, (name, value)| envelope.header(name, value));
         let mut has_warned = global.json;
@@ -63,18 +63,6 @@ impl Call {
             self.write(&response, global.json).cannot("write to standard output")?;
         }
         Ok(())
-    }
-
-    fn read_request(&self, limit: Limit) -> Result<Vec<u8>> {
-        let source = Source::find(&self.file)?;
-        limit.admit(&source, source.size.unwrap_or(0))?;
-        let (file, mut request) = (source.open()?, Vec::new());
-        let size = source.reading((&file).take(limit.bytes + 1).read_to_end(&mut request))? as u64;
-        if size > limit.bytes {
-            let (rest, is_whole) = measure_rest(&file);
-            return Err(limit.refuse(&source, size + rest, is_whole));
-        }
-        Ok(request)
     }
 
     fn open_service(&self, client: &Client) -> Service {

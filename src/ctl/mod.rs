@@ -11,12 +11,14 @@ mod global;
 mod inspect;
 mod interrupt;
 mod metrics;
+mod object;
 mod progress;
 mod put;
 mod queue;
 mod reading;
 mod report;
 mod settings;
+mod tasks;
 mod top;
 mod work;
 
@@ -53,6 +55,9 @@ enum Command {
     Publish(put::Publish),
     /// Write what is published on a topic to standard output
     Subscribe(get::Subscribe),
+    /// Store, read, list and delete objects
+    #[command(subcommand)]
+    Object(object::Command),
     /// Send a request to a service, and write its responses as they come
     Call(call::Call),
     /// Show the daemon at a glance
@@ -61,6 +66,8 @@ enum Command {
     Clients,
     /// Show who holds how much memory, and for how long
     Memory,
+    /// Show the functions, the workers, the tasks and what they wait for, and the references
+    Tasks(tasks::Tasks),
     /// List the private daemons that your Python programs have started
     Daemons,
     /// Watch queues, clients and memory
@@ -85,9 +92,11 @@ impl Command {
             Self::Publish(publish) => publish.run(global),
             Self::Subscribe(subscribe) => subscribe.run(global),
             Self::Call(call) => call.run(global),
+            Self::Object(command) => command.run(global),
             Self::Status => inspect::status(global),
             Self::Clients => inspect::clients(global),
             Self::Memory => inspect::memory(global),
+            Self::Tasks(tasks) => tasks.run(global),
             Self::Daemons => daemons::list(global),
             Self::Top(top) => top.run(global),
             Self::Metrics(metrics) => metrics.run(global),

@@ -51,6 +51,17 @@ impl<'a> Source<'a> {
         })
     }
 
+    pub fn read_all(&self, limit: Limit) -> Result<Vec<u8>> {
+        limit.admit(self, self.size.unwrap_or(0))?;
+        let (file, mut bytes) = (self.open()?, Vec::new());
+        let size = self.reading((&file).take(limit.bytes + 1).read_to_end(&mut bytes))? as u64;
+        if size > limit.bytes {
+            let (rest, is_whole) = measure_rest(&file);
+            return Err(limit.refuse(self, size + rest, is_whole));
+        }
+        Ok(bytes)
+    }
+
     /// Names this source in the error of a read.
     pub fn reading<T>(&self, result: io::Result<T>) -> Result<T> {
         result.cannot(format_args!("read {self}"))

@@ -23,15 +23,22 @@ enum Payload<'a> {
     Base64(String),
 }
 
+impl<'a> MessageReport<'a> {
+    /// Bytes that came without an envelope.
+    pub fn plain(bytes: &'a [u8]) -> Self {
+        let payload = str::from_utf8(bytes)
+            .map_or_else(|_| Payload::Base64(BASE64_STANDARD.encode(bytes)), Payload::Text);
+        Self { size: bytes.len(), attempt: 1, priority: 0, headers: BTreeMap::new(), payload }
+    }
+}
+
 impl<'a> From<&'a Message> for MessageReport<'a> {
     fn from(message: &'a Message) -> Self {
         Self {
-            size: message.len(),
             attempt: message.attempt(),
             priority: message.priority(),
             headers: message.headers().collect(),
-            payload: str::from_utf8(message)
-                .map_or_else(|_| Payload::Base64(BASE64_STANDARD.encode(message)), Payload::Text),
+            ..Self::plain(message)
         }
     }
 }
