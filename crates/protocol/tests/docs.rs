@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use brokerd_protocol::reports::{ArenaInfo, ClientInfo, QueueInfo, ServiceInfo, Status, Totals};
+use brokerd_protocol::reports::*;
+use brokerd_protocol::tasks::{Fulfilment, Job, Value};
 use brokerd_protocol::wire::{read_map, write_map};
 use brokerd_protocol::{ErrorKind, Event, Request, Settings, calls, limits};
 use serde::de::IgnoredAny;
@@ -39,9 +40,11 @@ fn every_limit_is_documented_with_its_value() {
         MAX_HEADERS_BYTES, MAX_HELLO_BYTES, MAX_INLINE_BYTES, MAX_LIGHT_BYTES, MAX_LOOK_AHEADS,
         MAX_MARKS, MAX_NAME_BYTES, MAX_NAMESPACES, MAX_PAGE_ROWS, MAX_PRODUCERS, MAX_QUEUES,
         MAX_REASON_BYTES, MAX_REPLY_BYTES, MAX_STOCKS, MAX_UNREAD_BYTES, MAX_WAITING_BYTES,
-        MAX_WAITING_REQUESTS, MAX_WINDOW, MIN_BUDGET_BYTES, RING_BYTES, TURN_BYTES, WORDS
+        MAX_WAITING_REQUESTS, MAX_WINDOW, MIN_BUDGET_BYTES, RING_BYTES, TURN_BYTES, WORDS,
+        MAX_FUNCTIONS, MAX_SLOTS, CONGESTION_BYTES
     };
     values.insert("HANDSHAKE_TIMEOUT", limits::HANDSHAKE_TIMEOUT.as_secs());
+    values.insert("NO_WORKER_TIMEOUT", limits::NO_WORKER_TIMEOUT.as_secs());
     assert_eq!(values.len(), include_str!("../src/limits.rs").matches("pub const").count());
 
     let rows = rows(LIMITS, "| Limit");
@@ -115,6 +118,16 @@ fn the_fields_of_posts_and_settings_are_documented() {
 }
 
 #[test]
+fn the_fields_of_values_and_jobs_are_documented() {
+    let rows = rows(PROTOCOL, "| Array");
+    for (name, fields) in
+        [outline(Value::default()), outline(Fulfilment::default()), outline(Job::default())]
+    {
+        assert_eq!(names(rows.iter().find(|row| row[0] == name).unwrap()[1]), fields);
+    }
+}
+
+#[test]
 fn every_key_of_a_report_is_documented() {
     fn check(name: &str, report: impl serde::Serialize) {
         let mut map = Vec::new();
@@ -131,6 +144,12 @@ fn every_key_of_a_report_is_documented() {
     check("service", ServiceInfo::default());
     check("totals", Totals::default());
     check("client", ClientInfo::default());
+    check("object", ObjectInfo::default());
+    check("scheduler", SchedulerInfo::default());
+    check("task totals", TaskTotals::default());
+    check("function", FunctionInfo::default());
+    check("worker", WorkerInfo::default());
+    check("task", TaskInfo::default());
 }
 
 #[test]
