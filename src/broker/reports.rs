@@ -1,5 +1,7 @@
 //! What the broker tells about itself. Each report first counts what clients have taken.
 
+use std::collections::BTreeMap;
+
 use brokerd_protocol::limits::MAX_PAGE_ROWS;
 use brokerd_protocol::reports::{ClientInfo, Page, QueueInfo, Status};
 use brokerd_protocol::wire::{micros, write_map};
@@ -8,6 +10,7 @@ use serde::Serialize;
 
 use super::client::{Caller, Client};
 use super::holds::{Held, Holding};
+use super::memory::Need;
 use super::queue::{Phase, Role};
 use super::table::{ClientId, Key, QueueId, Table};
 use super::{Broker, Host, Result};
@@ -15,6 +18,9 @@ use crate::units::format_size;
 
 /// How many holders an error or a warning names.
 const NAMED_HOLDERS: usize = 3;
+
+/// How many holds one page of clients looks at before it stops taking rows.
+const MAX_PAGE_HOLDS: usize = 8192;
 
 /// The keys of one page of a table, and where the next starts.
 pub(super) fn page<K: Key, T>(table: &Table<K, T>, from: u64) -> (Vec<K>, Option<u64>) {
@@ -60,23 +66,44 @@ impl<H: Host> Broker<H> {
     }
 
     pub(super) fn report_queue(&mut self, caller: Caller, queue: Handle) -> Result<()> {
-        let info = self.queue_info(self.find_any(queue)?);
+        let info = self.queue_info(self.find_any(queue)?, &self.waiting_loans());
         self.reply_report(caller, &info)
     }
 
     pub(super) fn report_queues(&mut self, caller: Caller, from: u64) -> Result<()> {
         let (ids, next) = page(&self.state.queues, from);
-        let rows = ids.into_iter().map(|id| self.queue_info(id)).collect();
+        let loans = self.waiting_loans();
+        let rows = ids.into_iter().map(|id| self.queue_info(id, &loans)).collect();
         self.reply_report(caller, &Page { rows, next })
     }
 
     pub(super) fn report_clients(&mut self, caller: Caller, from: u64) -> Result<()> {
-        let (ids, next) = page(&self.state.clients, from);
+        let (mut ids, mut next) = page(&self.state.clients, from);
+        // A row costs as much as its client holds, so the page may have to end early.
+        let mut holds = 0;
+        let is_beyond = |id: &ClientId| {
+            let before = holds;
+            holds += self.state.clients[*id].holds.len();
+            before > MAX_PAGE_HOLDS
+        };
+        if let Some(end) = ids.iter().position(is_beyond) {
+            next = Some(ids[end].index() as u64);
+            ids.truncate(end);
+        }
         let rows = ids.into_iter().map(|id| self.client_info(id)).collect();
         self.reply_report(caller, &Page { rows, next })
     }
 
-    fn queue_info(&mut self, id: QueueId) -> QueueInfo {
+    /// How many loans wait for memory, by their queue. One pass serves a whole page.
+    fn waiting_loans(&self) -> BTreeMap<QueueId, usize> {
+        let mut loans = BTreeMap::new();
+        for queue in self.state.memory.line.iter().filter_map(Need::loan_for) {
+            *loans.entry(queue).or_default() += 1;
+        }
+        loans
+    }
+
+    fn queue_info(&mut self, id: QueueId, loans: &BTreeMap<QueueId, usize>) -> QueueInfo {
         self.settle_lanes(id, false);
         let (queue, mut info) = (&self.state.queues[id], QueueInfo::default());
         info.handle = Held::Queue(id).handle();
@@ -97,10 +124,9 @@ impl<H: Host> Broker<H> {
         info.bytes = queue.load.bytes;
         let next = queue.messages().next().filter(|_| info.ready > 0);
         info.oldest_age_us = next.map(|message| micros(self.state.now - message.since));
-        let loans = self.state.memory.line.iter().filter(|need| need.is_loan_for(id)).count();
         let idle_lanes = queue.lanes.iter().filter(|lane| lane.offers.is_empty()).count();
         info.waiting_consumers = (queue.getters.len() + idle_lanes) as u64;
-        info.waiting_producers = (queue.putters.len() + loans) as u64;
+        info.waiting_producers = (queue.putters.len() + loans.get(&id).unwrap_or(&0)) as u64;
         info.producers = queue.producers.active.into();
         info.shut_down = queue.phase != Phase::Open;
         info.max_items = queue.rules.max_items;

@@ -85,3 +85,15 @@ fn help_is_output_and_bad_usage_is_an_error() {
     assert!(daemon.run("--version").ok().contains(env!("CARGO_PKG_VERSION")));
     assert_eq!(daemon.run("stats").exits(2, &["status"]).stdout, b"");
 }
+
+#[test]
+fn clients_that_hold_too_much_for_one_page_are_all_listed() {
+    let daemon = Daemon::start();
+    let hoarders = ["first", "second", "third"].map(|name| {
+        let client = Client::options().socket(&daemon.socket).name(name).connect().unwrap();
+        (0..5000).map(|_| client.create_object(64).unwrap()).collect::<Vec<_>>()
+    });
+    let clients = daemon.run("clients --json").json();
+    let hold_all = |client: &&serde_json::Value| client["held_objects"] == 5000;
+    assert_eq!(clients.as_array().unwrap().iter().filter(hold_all).count(), hoarders.len());
+}

@@ -42,8 +42,9 @@ pub struct Need {
 }
 
 impl Need {
-    pub fn is_loan_for(&self, queue: QueueId) -> bool {
-        self.queue == Some(queue) && !self.sizes.is_empty()
+    /// The queue for which this is a loan, if it is one.
+    pub fn loan_for(&self) -> Option<QueueId> {
+        self.queue.filter(|_| !self.sizes.is_empty())
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use self::line::Need;
+pub(super) use self::line::Need;
 pub(super) use self::objects::{OBJECT_COST, Object};
 pub(super) use self::stocks::Stock;
 use super::access::{Accounts, Payer};
