@@ -26,7 +26,11 @@ class Tools:
     def brokerd(self) -> Path:
         if chosen := os.environ.get("BENCH_BROKERD"):
             return Path(chosen).resolve()
-        return self._cargo(ROOT, "--bin", "brokerd") / "brokerd"
+        return self._cargo(ROOT, "--bins") / "brokerd"
+
+    @cached_property
+    def brokerctl(self) -> Path:
+        return _built(self.brokerd.with_name("brokerctl"))
 
     @cached_property
     def rust_workers(self) -> Path:

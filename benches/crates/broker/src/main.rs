@@ -16,6 +16,7 @@ fn main() -> Result {
         Role::Publish => publish(&job),
         Role::Subscribe => subscribe(&job),
         Role::Idle => idle(&job),
+        Role::Queues => queues(&job),
         Role::Probe => probe(&job),
         _ => play(&job, &Broker::open(&job)?),
     }
@@ -107,6 +108,16 @@ fn idle(job: &Job) -> Result {
     let _queues = (0..job.count)
         .map(|index| Ok(connect(job)?.queue(&format!("idle-{index}"))?))
         .collect::<Result<Vec<_>>>()?;
+    report(json!({}));
+    rest()
+}
+
+/// Creates queues that each keep one message.
+fn queues(job: &Job) -> Result {
+    let client = connect(job)?;
+    for index in 0..job.count {
+        client.queue(&format!("queue-{index}"))?.put(vec![0; job.size])?;
+    }
     report(json!({}));
     rest()
 }

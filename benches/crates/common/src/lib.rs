@@ -26,7 +26,7 @@ pub struct Job {
     pub size: usize,
     /// Messages that may wait in a queue.
     pub depth: u64,
-    /// How many idle clients, or messages of backlog, there are.
+    /// How many idle clients, queues or messages of backlog, there are.
     pub count: u64,
     pub seconds: f64,
 }
@@ -50,6 +50,7 @@ pub enum Role {
     Publish,
     Subscribe,
     Idle,
+    Queues,
     Probe,
 }
 
