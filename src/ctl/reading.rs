@@ -1,6 +1,6 @@
 //! All of the daemon's reports together, for `top` and `metrics`.
 
-use brokerd_client::{Client, ClientInfo, QueueInfo, Status};
+use brokerd_client::{Client, ClientInfo, ObjectInfo, QueueInfo, SchedulerInfo, Status};
 use serde::Serialize;
 
 use super::failure::Result;
@@ -12,6 +12,8 @@ pub struct Reading {
     pub status: Status,
     pub queues: Vec<QueueInfo>,
     pub clients: Vec<ClientInfo>,
+    pub named_objects: Vec<ObjectInfo>,
+    pub scheduler: SchedulerInfo,
 }
 
 impl Reading {
@@ -21,6 +23,8 @@ impl Reading {
             status: client.status()?,
             queues: client.queues()?,
             clients: client.clients()?,
+            named_objects: client.named_objects()?,
+            scheduler: client.scheduler_info()?,
         })
     }
 }

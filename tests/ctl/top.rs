@@ -207,3 +207,30 @@ fn without_a_terminal_it_reports_one_interval() {
     assert!(idle["name"] == "jobs-idle" && idle["put_per_second"] == 0.0, "{idle}");
     mentions(daemon.run("top --interval 0").exits(2, &[]).stderr, &["50ms"]);
 }
+
+#[test]
+fn calls_tasks_and_objects_show_in_top_and_in_metrics() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    let service = client.service("echo");
+    let _handler = service.handler().unwrap();
+    let _calls = ["a", "b"].map(|request| service.stream(request).unwrap());
+    let worker = client.worker(&["f"]).unwrap();
+    let results = [(); 3].map(|()| client.function("f").submit("", &[]).unwrap());
+    worker.next_task().unwrap().finish(pattern(2048)).unwrap();
+    results[0].set_name("weights").unwrap();
+
+    let mut terminal = Terminal::start(&daemon, "");
+    terminal.says(&["Tasks: 0 waiting, 2 queued, 0 running, 1 finished"]);
+    terminal.shows(|text| row(text, "echo").starts_with(&["echo", "1", "2", "0"]));
+    terminal.shows(|text| row(text, "weights").starts_with(&["weights", "2.0", "KiB"]));
+    terminal.quit();
+    let samples = [
+        "brokerd_service_waiting_calls{service=\"echo\"} 2\n",
+        "brokerd_tasks_queued 2\n",
+        "brokerd_tasks_finished_total 1\n",
+        "brokerd_workers 1\n",
+        "brokerd_named_objects_bytes 2048\n",
+    ];
+    mentions(daemon.run("metrics").ok(), &samples);
+}

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use brokerd_client::{ClientInfo, QueueInfo, Status};
+use brokerd_client::{ClientInfo, ObjectInfo, QueueInfo, SchedulerInfo, ServiceInfo, Status};
 
 use super::exposition::{Exposition, Family, Labels};
 use crate::ctl::reading::Reading;
@@ -49,6 +49,38 @@ const TOPICS: &[Family<QueueInfo>] = &[
     ("topic_published_total", "Messages published.", |t| Some(t.totals.put)),
 ];
 
+#[rustfmt::skip]
+const SERVICES: &[Family<ServiceInfo>] = &[
+    ("service_handlers", "Registered handlers.", |s| Some(s.handlers)),
+    ("service_waiting_calls", "Calls that no handler has begun.", |s| Some(s.backlog)),
+    ("service_running_calls", "Calls that a handler has begun.", |s| Some(s.running)),
+    ("service_paused_calls", "Running calls that wait for their caller.", |s| Some(s.paused)),
+    ("service_sequences", "Open sequences.", |s| Some(s.sequences)),
+    ("service_done_total", "Calls that ended well.", |s| Some(s.done)),
+    ("service_failed_total", "Calls that ended with an error.", |s| Some(s.failed)),
+    ("service_cancelled_total", "Calls that were cancelled or ran out of time.", |s| Some(s.cancelled)),
+];
+
+#[rustfmt::skip]
+const NAMED_OBJECTS: &[Family<Vec<ObjectInfo>>] = &[
+    ("named_objects", "Objects that have names.", |all| Some(all.len() as u64)),
+    ("named_objects_bytes", "Their values.", |all| Some(all.iter().map(|o| o.bytes).sum())),
+];
+
+#[rustfmt::skip]
+const TASKS: &[Family<SchedulerInfo>] = &[
+    ("workers", "Workers that run tasks.", |s| Some(s.workers.len() as u64)),
+    ("worker_slots", "How many tasks they can run at once.", |s| Some(s.workers.iter().map(|w| w.slots).sum())),
+    ("tasks_waiting", "Tasks that wait for their inputs.", |s| Some(s.waiting)),
+    ("tasks_queued", "Tasks that wait for a worker.", |s| Some(s.queued)),
+    ("tasks_running", "Tasks that have begun.", |s| Some(s.running)),
+    ("tasks_submitted_total", "Tasks accepted.", |s| Some(s.totals.submitted)),
+    ("tasks_finished_total", "Tasks that ended with their results.", |s| Some(s.totals.finished)),
+    ("tasks_failed_total", "Tasks that failed, or whose input did.", |s| Some(s.totals.failed)),
+    ("tasks_cancelled_total", "Tasks cancelled.", |s| Some(s.totals.cancelled)),
+    ("tasks_retried_total", "Tasks queued again after a worker was lost.", |s| Some(s.totals.retried)),
+];
+
 /// Clients that have the same name and user. A series for each connection would never stop growing.
 type Namesakes<'a> = Vec<&'a ClientInfo>;
 
@@ -93,13 +125,18 @@ fn labelled<'a>(queues: impl Iterator<Item = &'a QueueInfo>) -> Vec<(Labels, &'a
 pub fn render(reading: Option<&Reading>) -> String {
     let mut out = Exposition::default();
     out.add(UP, &[(Labels::default(), &reading.is_some())]);
-    let Some(Reading { namespace, status, queues, clients }) = reading else {
+    let Some(Reading { namespace, status, queues, clients, named_objects, scheduler }) = reading
+    else {
         return out.into_text();
     };
     out.add(INFO, &[(Labels::of("version", &status.version).and("namespace", namespace), &())]);
     out.add(DAEMON, &[(Labels::default(), status)]);
     out.add(QUEUES, &labelled(queues.iter().filter(|queue| queue.kind != "topic")));
     out.add(TOPICS, &labelled(queues.iter().filter(|queue| queue.kind == "topic")));
+    let services = status.services.iter().map(|each| (Labels::of("service", &each.name), each));
+    out.add(SERVICES, &services.collect::<Vec<_>>());
+    out.add(NAMED_OBJECTS, &[(Labels::default(), named_objects)]);
+    out.add(TASKS, &[(Labels::default(), scheduler)]);
 
     let mut namesakes = BTreeMap::<Labels, Namesakes<'_>>::new();
     for client in clients {

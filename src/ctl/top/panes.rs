@@ -3,13 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
-use brokerd_client::{ClientInfo, QueueInfo};
+use brokerd_client::{ClientInfo, ObjectInfo, QueueInfo, SchedulerInfo, ServiceInfo, WorkerInfo};
 use clap::ValueEnum;
 use serde::Serialize;
 
 use super::trends::{HISTORY, Trend, Trends};
 use crate::ctl::inspect::queue_label;
 use crate::ctl::queue::state;
+use crate::ctl::reading::Reading;
 use crate::ctl::report::{self, or_dash};
 use crate::units::format_size;
 
@@ -67,24 +68,49 @@ impl Choice {
     }
 
     pub fn clients<'a>(&self, trends: &'a Trends) -> Vec<&'a ClientInfo> {
-        let clients = trends.reading.clients.iter();
-        let mut rows: Vec<_> =
-            clients.filter(|client| client.name.contains(&self.filter)).collect();
+        let mut rows = self.matching(&trends.reading.clients, |client| &client.name);
         rows.sort_by_key(|client| (Reverse((client.held_bytes, client.claims)), client.id));
         rows
     }
 
-    pub fn panes<'a>(&self, trends: &'a Trends) -> Vec<Pane<'a>> {
-        let sort = self.sort.to_possible_value().unwrap_or_default();
-        vec![
-            Pane::new(
-                format!("Queues by {}", sort.get_name()),
-                queue_columns(),
-                self.queues(trends),
-            ),
-            Pane::new("Clients".into(), client_columns(), self.clients(trends)),
-        ]
+    fn matching<'a, T>(&self, all: &'a [T], name: fn(&T) -> &str) -> Vec<&'a T> {
+        all.iter().filter(|row| name(row).contains(&self.filter)).collect()
     }
+
+    /// Queues and clients, and the other tables where the daemon has anything for them.
+    pub fn panes<'a>(&self, trends: &'a Trends) -> Vec<Pane<'a>> {
+        let Reading { status, named_objects, scheduler, .. } = &trends.reading;
+        let sort = self.sort.to_possible_value().unwrap_or_default();
+        let title = format!("Queues by {}", sort.get_name());
+        let mut panes = vec![Pane::new(title, queue_columns(), self.queues(trends))];
+        if !status.services.is_empty() {
+            let services = self.matching(&status.services, |service| &service.name);
+            panes.push(Pane::new("Services".into(), service_columns(), services));
+        }
+        if !scheduler.workers.is_empty() || scheduler.totals.submitted > 0 {
+            let workers = self.matching(&scheduler.workers, |worker| &worker.name);
+            panes.push(Pane::new(tasks_title(scheduler), worker_columns(), workers));
+        }
+        if !named_objects.is_empty() {
+            let mut objects = self.matching(named_objects, object_name);
+            objects.sort_by_key(|object| Reverse(object.bytes));
+            panes.push(Pane::new("Named objects".into(), object_columns(), objects));
+        }
+        panes.push(Pane::new("Clients".into(), client_columns(), self.clients(trends)));
+        panes
+    }
+}
+
+fn tasks_title(SchedulerInfo { waiting, queued, running, totals, .. }: &SchedulerInfo) -> String {
+    let [finished, failed] = [totals.finished, totals.failed].map(|count| brief(count as f64));
+    format!(
+        "Tasks: {waiting} waiting, {queued} queued, {running} running, {finished} finished, \
+         {failed} failed. Workers"
+    )
+}
+
+fn object_name(object: &ObjectInfo) -> &str {
+    object.name.as_deref().unwrap_or_default()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -171,6 +197,42 @@ fn client_columns<'a>() -> Vec<Cell<&'a ClientInfo>> {
         column("HELD", Number, 10, 1, |c| format_size(c.held_bytes)),
         column("HELD FOR", Number, 8, 4, |c| or_dash(c.oldest_hold_us.map(report::age))),
         column("TRANSPORT", Text, 14, 8, |c| c.transport.clone()),
+    ]
+}
+
+fn service_columns<'a>() -> Vec<Cell<&'a ServiceInfo>> {
+    use Kind::{Name, Number};
+    vec![
+        column("NAME", Name, 14, 0, |s| s.name.clone()),
+        column("HANDLERS", Number, 8, 3, |s| s.handlers.to_string()),
+        column("WAITING", Number, 7, 1, |s| brief(s.backlog as f64)),
+        column("RUNNING", Number, 7, 2, |s| brief(s.running as f64)),
+        column("PAUSED", Number, 6, 7, |s| brief(s.paused as f64)),
+        column("DONE", Number, 6, 4, |s| brief(s.done as f64)),
+        column("FAILED", Number, 6, 5, |s| brief(s.failed as f64)),
+        column("CANCELLED", Number, 9, 6, |s| brief(s.cancelled as f64)),
+    ]
+}
+
+fn worker_columns<'a>() -> Vec<Cell<&'a WorkerInfo>> {
+    use Kind::{Name, Number, Text};
+    vec![
+        column("NAME", Name, 14, 0, |w| w.name.clone()),
+        column("PID", Number, 7, 3, |w| w.pid.to_string()),
+        column("RUNNING", Number, 7, 1, |w| w.running.to_string()),
+        column("SLOTS", Number, 5, 4, |w| w.slots.to_string()),
+        column("FINISHED", Number, 8, 2, |w| brief(w.finished as f64)),
+        column("POOL", Text, 24, 6, |w| or_dash(w.pool.as_ref())),
+    ]
+}
+
+fn object_columns<'a>() -> Vec<Cell<&'a ObjectInfo>> {
+    use Kind::{Name, Number, Text};
+    vec![
+        column("NAME", Name, 14, 0, |o| object_name(o).into()),
+        column("SIZE", Number, 10, 1, |o| format_size(o.bytes)),
+        column("CLIENTS", Number, 7, 3, |o| o.clients.to_string()),
+        column("STATE", Text, 9, 2, |o| o.state.clone()),
     ]
 }
 
