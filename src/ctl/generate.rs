@@ -63,6 +63,8 @@ impl ManPages {
 fn write_pages(command: &Command, directory: &Path) -> io::Result<()> {
     Man::new(command.clone())
         .title(command.get_display_name().unwrap_or(command.get_name()).to_uppercase())
+        // An empty date would be left out, and the source would take its place.
+        .date(" ")
         .source(concat!("brokerd ", env!("CARGO_PKG_VERSION")))
         .generate_to(directory)?;
     command.get_subcommands().try_for_each(|command| write_pages(command, directory))
