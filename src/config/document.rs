@@ -47,6 +47,7 @@ fn syntax_fault(text: &str, error: &toml::de::Error) -> Fault {
         _ if code.contains(['“', '”', '‘', '’']) => "; use straight quotes".into(),
         _ if code.contains('\u{a0}') => "; replace the no-break space by a plain one".into(),
         _ if error.message().contains("duplicate") => "; keep one of the two".into(),
+        Some((_, "True" | "TRUE" | "False" | "FALSE")) => "; write it in lower case".into(),
         Some((key, value)) if !value.is_empty() && !value.contains(['"', '\'', '[', '{']) => {
             format!("; write {} = {:?}", shorten(key).escape_debug(), shorten(value))
         }

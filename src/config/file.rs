@@ -1,7 +1,7 @@
 //! The keys of the config file, and what each one sets.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use brokerd_protocol::limits::MAX_NAMESPACES;
 use brokerd_protocol::wire::micros;
@@ -76,13 +76,7 @@ pub(super) fn apply(
     document::read(path, text, |top| {
         for entry in top.entries()? {
             match entry.key {
-                "socket" => {
-                    let socket = Path::new(entry.text()?);
-                    address::socket_address(socket).map_err(|error| entry.fault(error))?;
-                    let directory =
-                        path.parent().filter(|_| address::abstract_name(socket).is_none());
-                    config.socket = directory.unwrap_or(Path::new("")).join(socket);
-                }
+                "socket" => config.socket = socket(&entry, path)?,
                 "arena_size" => config.arena_size = arena_size(&entry)?,
                 "log_format" => {
                     config.log_format =
@@ -95,6 +89,16 @@ pub(super) fn apply(
         }
         Ok(())
     })
+}
+
+fn socket(entry: &Entry<'_>, file: &Path) -> Result<PathBuf> {
+    let socket = Path::new(entry.text()?);
+    address::socket_address(socket).map_err(|error| entry.fault(error))?;
+    if entry.text()?.starts_with(['~', '$']) {
+        return Err(entry.fault(format!("no shell expands {socket:?} here; write the full path")));
+    }
+    let directory = file.parent().filter(|_| address::abstract_name(socket).is_none());
+    Ok(directory.unwrap_or(Path::new("")).join(socket))
 }
 
 fn arena_size(entry: &Entry<'_>) -> Result<Option<u64>> {
@@ -225,6 +229,9 @@ fn queue(table: &Entry<'_>) -> Result<Settings> {
                 ));
             }
             "durable" => {}
+            _ if entry.entries().is_ok() && !NAMESPACE.keys.contains(&entry.key) => {
+                return Err(entry.unknown("a name with a dot needs quotes, as in queues.\"a.b\""));
+            }
             _ => return Err(QUEUE.refuse(entry)),
         }
     }

@@ -100,6 +100,8 @@ fn a_mistake_is_reported_with_its_line_and_the_way_out() {
         ("arena_size = 64", "choose from 64.0 KiB"),
         ("arena_size = 'atuo'", "did you mean \"auto\""),
         ("socket = ''", "0 bytes long"),
+        ("socket = '~/brokerd.sock'", "write the full path"),
+        ("socket = '$XDG_RUNTIME_DIR/brokerd.sock'", "write the full path"),
         ("namespaces = 1", "not a table"),
         ("[[namespaces.a]]", "a list is not a table"),
         ("[namespaces.' a']", "begins or ends with a space"),
@@ -111,6 +113,8 @@ fn a_mistake_is_reported_with_its_line_and_the_way_out() {
         ("namespaces.a.queues.q.max_attempts = 5000000000", "too large"),
         ("namespaces.a.queues.q.order = 'fofi'", "did you mean \"fifo\""),
         ("namespaces.a.queues.q.durable = 'no'", "true or false"),
+        ("namespaces.a.queues.q.durable = False", "in lower case"),
+        ("[namespaces.a.queues.images.raw]", "a dot needs quotes"),
     ];
     for (line, advice) in cases {
         let error = parse(format!("\u{feff}# A comment\r\n\r\n{line}\r\n# Another")).unwrap_err();
