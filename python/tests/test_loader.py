@@ -300,6 +300,7 @@ def test_the_order_resumes_without_a_seed(order, before, after):
     epoch = iter(first)
     list(itertools.islice(epoch, 3))
     second.load_state_dict(through_json(first.state_dict()))
+    assert through_json(second.state_dict()) == through_json(first.state_dict())
     assert_same(list(second), list(epoch))
 
 

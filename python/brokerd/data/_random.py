@@ -73,9 +73,9 @@ def to_plain(state: State) -> State:
 
 
 def from_plain(plain: State) -> State:
-    (version, words, gauss), for_numpy, hexadecimal = plain
+    (version, words, gauss), (name, key, *rest), hexadecimal = plain
     tensor = _from_hex(hexadecimal) if torch and hexadecimal else None
-    return [(version, tuple(words), gauss), tuple(for_numpy), tensor]
+    return [(version, tuple(words), gauss), (name, np.array(key, np.uint32), *rest), tensor]
 
 
 def is_generator(candidate: object) -> bool:
