@@ -75,6 +75,8 @@ def test_ragged_dimensions_are_padded_or_named():
         next(Batches(filled(examples), 2))
     with pytest.raises(ValueError, match=r"\(2,\) and \(1, 1\)"):
         next(Batches(filled([np.ones(2), np.ones(3), np.ones((1, 1))]), 3, pad=True))
+    with pytest.raises(ValueError, match=r"'pair'.*differ in shape"):
+        next(Batches(filled([{"pair": [np.ones(2), 1]}]), 1))
     with pytest.raises(ValueError, match=r"keys \{'a'\} and \{'b'\}"):
         next(Batches(filled([{"a": 1}, {"b": 1}]), 2))
 

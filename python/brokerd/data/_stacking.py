@@ -50,12 +50,22 @@ def _check_alike(key: str, what: str, values: Sequence[object], advice: str = ""
             )
 
 
+def _as_array(value: Any, key: str) -> Any:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"cannot stack {key}: it is a {type(value).__name__} whose items differ in shape, so "
+            "it makes no array; give separate fields as a tuple or a dictionary"
+        ) from error
+
+
 def _stack_arrays(column: Sequence[Any], key: str, pad: bool) -> Any:
     torch = sys.modules.get("torch")
     if torch and all(isinstance(each, torch.Tensor) for each in column):
         library, arrays = torch, column
     else:
-        library, arrays = np, [np.asarray(each) for each in column]
+        library, arrays = np, [_as_array(each, key) for each in column]
     shapes = [tuple(array.shape) for array in arrays]
     if shapes.count(shapes[0]) == len(shapes):
         return np.array(arrays) if library is np else library.stack(arrays)
