@@ -94,6 +94,13 @@ def test_exceptions_arrive_with_their_tracebacks_and_the_worker_goes_on(spawn):
         assert list(items) == ["fine"]
 
 
+def test_a_sample_that_raises_stop_iteration_is_not_the_end_of_the_data(spawn):
+    with spawn(Results(int, iter([]).__next__, int)) as proxy:
+        with pytest.raises(RuntimeError, match=r"StopIteration \(in sample 1\)"):
+            list(proxy)
+        assert next(proxy) == 0
+
+
 def test_what_cannot_be_served_is_a_clear_error(spawn, monkeypatch):
     for wrong in (5, None, list):
         with pytest.raises(TypeError, match="__iter__ or __getitem__"):

@@ -15,7 +15,7 @@ from typing import Any, Self
 from .._calls import NoHandler, Server, Service, call, stream
 from .._errors import BrokerError, WorkerLost
 from . import _children
-from ._failure import Failure, summary
+from ._failure import Failure, locate, summary
 
 
 class Uncopyable(pickle.PicklingError, TypeError):
@@ -135,11 +135,17 @@ class _Host:
             case ("next", number):
                 return self._next(number)
             case ("item", index):
-                return (self._dataset[index],)
+                return (self._item(index),)
             case ("len", _):
                 return (len(self._dataset),)
         self.server.stop()
         return ()
+
+    def _item(self, index: Any) -> Any:
+        try:
+            return self._dataset[index]
+        except StopIteration as error:
+            raise locate(error, f"in sample {index!r}")  # noqa: B904
 
     def _next(self, number: int) -> tuple[Any, ...]:
         dataset = self._dataset
@@ -147,9 +153,7 @@ class _Host:
             # The old pass is cleaned up before the new one begins.
             self._items = iter(())
             is_counted = hasattr(dataset, "__len__") and not hasattr(dataset, "__iter__")
-            self._items = (
-                map(dataset.__getitem__, range(len(dataset))) if is_counted else iter(dataset)
-            )
+            self._items = map(self._item, range(len(dataset))) if is_counted else iter(dataset)
             self._pass = number
         try:
             return (next(self._items),)
