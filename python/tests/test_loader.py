@@ -278,6 +278,8 @@ def test_a_state_resumes_without_loading_what_came_before(before, after, save):
 
     with pytest.raises(ValueError, match="batch_size is 4 and this loader's is 5"):
         data.DataLoader(Random(), 5).load_state_dict(state)
+    with pytest.raises(ValueError, match="sampler is 'RandomSampler' and this loader's is 'Seq"):
+        data.DataLoader(Random(), 4).load_state_dict(state)
     with pytest.raises(TypeError, match="iterable"):
         data.DataLoader(Noise()).state_dict()
 

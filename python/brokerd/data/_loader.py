@@ -242,6 +242,7 @@ class DataLoader(_Base[T_co]):
         return {
             "version": _STATE_VERSION,
             "batch_size": self.batch_size,
+            "sampler": type(self.sampler).__name__,
             "dataset_size": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
             "generator_count": len(self._generators()),
         }
