@@ -316,6 +316,22 @@ def test_a_generator_resumes_between_epochs(workers):
     assert_same(list(second), list(first))
 
 
+@pytest.mark.parametrize("kind", ["PCG64", "MT19937", "Philox", "SFC64"])
+def test_a_sampler_with_a_generator_of_numpys_resumes(kind):
+    class Shuffled:
+        def __init__(self):
+            self.generator = np.random.Generator(getattr(np.random, kind)())
+
+        def __iter__(self):
+            return iter(self.generator.permutation(20).tolist())
+
+    first, second = (data.DataLoader(range(20), 2, sampler=Shuffled()) for _ in "12")
+    epoch = iter(first)
+    next(epoch)
+    second.load_state_dict(through_json(first.state_dict()))
+    assert_same(list(second), list(epoch))
+
+
 def test_it_works_without_torch(programs):
     source = """
         import sys

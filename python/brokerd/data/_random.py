@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import random
 import struct
 from collections.abc import Iterator
@@ -87,7 +88,8 @@ def is_generator(candidate: object) -> bool:
 def state_of(generator: Any) -> Any:
     """The plain state of a generator of NumPy's or torch's."""
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
+        # That of any but the default kind holds arrays.
+        return json.loads(json.dumps(generator.bit_generator.state, default=np.ndarray.tolist))
     return generator.get_state().numpy().tobytes().hex()
 
 
