@@ -1,6 +1,7 @@
 """The executor: CPython's own tests of its process pool, and what those leave out."""
 
 import os
+import queue
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import brokerd
 import cloudpickle
 import numpy as np
 import pytest
-from support import MIB, assert_drains, in_arena, wait_until
+from support import DEADLINE, MIB, assert_drains, in_arena, wait_until
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -100,6 +101,16 @@ def test_a_map_over_more_than_the_arena_holds():
     with brokerd.Executor(2) as executor:
         results = executor.map(np.negative, (np.full(MIB // 8, it) for it in range(50)))
         assert [result[0] for result in results] == list(range(0, -50, -1))
+
+
+@pytest.mark.arena("16MiB")
+def test_a_callback_can_submit_while_the_arena_is_full():
+    count, followers = 60, queue.SimpleQueue()
+    with brokerd.Executor(2) as executor:
+        for _ in range(count):
+            future = executor.submit(np.negative, np.ones(MIB, np.int8))
+            future.add_done_callback(lambda _: followers.put(executor.submit(abs, -1)))
+        assert sum(followers.get(timeout=DEADLINE).result(DEADLINE) for _ in range(count)) == count
 
 
 def test_a_future_can_be_cancelled_until_it_has_begun():

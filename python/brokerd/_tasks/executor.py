@@ -25,6 +25,7 @@ from typing import Any, ParamSpec, TypeVar
 from .. import _native
 from .._errors import Disconnected, ShutDown
 from .._queue import Queue
+from .callbacks import Callbacks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -130,6 +131,13 @@ class _Future(futures.Future[T]):
 
     task: tuple["_Pool", int, _native.Ref[Any]] | None = None
 
+    def __init__(self, callbacks: Callbacks) -> None:
+        super().__init__()
+        self._callbacks = callbacks
+
+    def add_done_callback(self, fn: Callable[[futures.Future[T]], object]) -> None:
+        super().add_done_callback(functools.partial(self._callbacks.run, fn))
+
     def cancel(self) -> bool:
         with contextlib.suppress(Disconnected):
             if (task := self.task) is not None and task[2].cancel(running=False):
@@ -163,6 +171,7 @@ class _Pool:
         self._retired: set[int] = set()
         self._sentries: dict[int, threading.Thread] = {}
         self._is_closed = False
+        self._callbacks = Callbacks()
         self.lock = threading.RLock()
         self.pending: dict[int, _Future[Any]] = {}
         self.processes: dict[int, BaseProcess] = {}
@@ -181,7 +190,7 @@ class _Pool:
             if len(self.processes) < self._size:
                 self._grow()
             number = next(self._numbers)
-            future: _Future[T] = _Future()
+            future: _Future[T] = _Future(self._callbacks)
             self.pending[number] = future
             try:
                 future.task = self, number, self._send((number, fn, args, kwargs))
@@ -251,10 +260,12 @@ class _Pool:
                 self._tell(_LOOK)
 
     def join(self) -> None:
-        if self.manager is not None and self.manager is not threading.current_thread():
+        ours = self.manager, self._callbacks.thread
+        if self.manager is not None and threading.current_thread() not in ours:
             self.manager.join()
 
     def _manage(self) -> None:
+        self._callbacks.spare_this_thread()
         try:
             while self.pending or not self._is_closed:
                 self._handle(*self._news.get())
@@ -267,6 +278,7 @@ class _Pool:
         self._anchor = None
         with contextlib.suppress(Disconnected):
             self._news.shutdown(immediate=True)
+        self._callbacks.finish()
 
     def _handle(self, kind: int, number: int, value: Any) -> None:
         if kind <= _ERROR and (future := self.pending.pop(number, None)) is not None:
