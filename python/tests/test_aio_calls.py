@@ -1,10 +1,11 @@
 import asyncio
 import contextlib
+import threading
 
 import brokerd
 import pytest
 from brokerd import aio
-from support import DEADLINE, MIB, assert_drains
+from support import DEADLINE, MIB, assert_drains, wait_until
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -107,3 +108,24 @@ def test_a_channel_drains_through_a_handler_of_batches():
                 await channel.send("s", n, request_id=n)
         by_request = sorted(heard, key=lambda pair: pair[0])
         assert by_request == [(0, 3), (1, 0), (3, 0), (3, 1), (3, 2), (3, "error")]
+
+
+def test_a_stream_that_is_cancelled_within_its_batch_never_starts():
+    begun, started = threading.Event(), []
+
+    def respond(request):
+        started.append(request)
+        yield request
+
+    def handler(requests):
+        begun.set()
+        wait_until(lambda: brokerd.current_calls()[0].cancelled)
+        return [respond(request) for request in requests]
+
+    @against(handler, batch_size=2, batch_delay=DEADLINE)
+    async def _():
+        dropped, kept = aio.stream("s", "dropped"), aio.stream("s", "kept")
+        await asyncio.to_thread(begun.wait, DEADLINE)
+        dropped.cancel()
+        assert [response async for response in kept] == ["kept"]
+        assert started == ["kept"]

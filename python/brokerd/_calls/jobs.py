@@ -173,7 +173,10 @@ class Jobs(abc.ABC):
         _current.set([call])
         try:
             try:
-                if responses is not None:
+                if responses is not None and call.cancelled:
+                    await _close(responses)
+                    call.end()
+                elif responses is not None:
                     await self._stream(call, responses)
             except Exception as error:
                 _fail(call, error)
