@@ -138,6 +138,18 @@ def test_an_exception_keeps_its_type_and_traceback_and_passes_on(pool):
     assert_drains()
 
 
+@pytest.mark.arena("16MiB")
+def test_an_exception_too_large_to_store_spares_its_worker(pool):
+    @remote
+    def explode():
+        raise ValueError(np.zeros(16 * MIB, np.uint8))
+
+    pids = pool.pids
+    with pytest.raises(brokerd.TaskError, match="explode raised a ValueError too large to store"):
+        get(explode.remote())
+    assert pool.pids == pids
+
+
 def test_a_killed_worker_is_replaced_and_its_task_retried(pool):
     @remote
     def fragile(attempts, survives, _):

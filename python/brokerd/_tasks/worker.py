@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _connection, _native, _objects
-from .._errors import Disconnected, NotFound
+from .._errors import Disconnected, NotFound, TaskError, TooLarge
 from .._native import Task
 from . import pool
 from .remote import RemoteFunction
@@ -87,7 +87,7 @@ class Worker:
                     self._interruptible = None
             task.finish(results)
         except BaseException as error:
-            task.fail(error.with_traceback(_without_our_frames(error)))
+            _fail(task, error.with_traceback(_without_our_frames(error)))
             # The frames hold the arguments, and may be part of a cycle.
             traceback.clear_frames(error.__traceback__)
 
@@ -162,6 +162,14 @@ class Worker:
         if self._interruptible in self._cancelled:
             self._interruptible = None
             raise _Interrupted
+
+
+def _fail(task: Task, error: BaseException) -> None:
+    try:
+        task.fail(error)
+    except TooLarge as cause:
+        kind = type(error).__name__
+        task.fail(TaskError(f"{task.function} raised a {kind} too large to store: {cause}"))
 
 
 def _without_our_frames(error: BaseException) -> Any:
