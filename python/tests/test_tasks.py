@@ -150,6 +150,14 @@ def test_an_exception_too_large_to_store_spares_its_worker(pool):
     assert pool.pids == pids
 
 
+def test_an_async_function_is_refused_at_submission(pool):
+    async def later():
+        pass
+
+    with pytest.raises(TypeError, match=r"later\(\) is async"):
+        remote(later).remote()
+
+
 def test_a_killed_worker_is_replaced_and_its_task_retried(pool):
     @remote
     def fragile(attempts, survives, _):

@@ -40,6 +40,11 @@ class Checks:
         arg_types: Sequence[object] | None,
         return_types: Sequence[object] | None,
     ) -> None:
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{name}() is async, but a task must be a plain function; "
+                "submit one that calls it with asyncio.run"
+            )
         try:
             signature = inspect.signature(function)
         except ValueError:
