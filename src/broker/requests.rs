@@ -176,8 +176,8 @@ impl<H: Host> Broker<H> {
                 return self.enlist(caller, &functions, pool, slots, cancellations);
             }
             Request::Slots { worker, slots } => done(self.set_slots(client, worker, slots)),
-            Request::Complete { worker, task, results } => {
-                done(self.complete(client, worker, task, results))
+            Request::Complete { worker, task, results, run_time } => {
+                done(self.complete(client, worker, task, results, run_time))
             }
             Request::Abandon { worker, task } => done(self.abandon(client, worker, task)),
             Request::Retire { worker } => done(self.retire(client, worker)),

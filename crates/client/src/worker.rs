@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::tasks::{Fulfilment, header};
 use brokerd_protocol::{Handle, Request, error};
@@ -126,7 +126,12 @@ impl Worker {
         let inputs = contained.len().min(number(&arguments, header::INPUTS).unwrap_or(0));
         let inputs = contained.drain(..inputs).map(Ref::from).collect();
         arguments.set_contained(contained);
-        let duty = Duty { inbox: Arc::clone(&self.inbox), task: Handle(handle), open: true };
+        let duty = Duty {
+            inbox: Arc::clone(&self.inbox),
+            task: Handle(handle),
+            begun: Instant::now(),
+            open: true,
+        };
         Ok(Task { arguments, inputs, duty })
     }
 
@@ -233,6 +238,7 @@ impl Task {
 pub struct Duty {
     inbox: Arc<Inbox>,
     task: Handle,
+    begun: Instant,
     open: bool,
 }
 
@@ -259,7 +265,9 @@ impl Duty {
             fulfilments.push(Fulfilment { value: staged.value()?, alias, failure });
         }
         let (worker, task) = (self.inbox.0.handle(), self.task);
-        let posted = post(connection, &Request::Complete { worker, task, results: fulfilments })?;
+        let run_time = Some(self.begun.elapsed());
+        let posted =
+            post(connection, &Request::Complete { worker, task, results: fulfilments, run_time })?;
         staged.into_iter().for_each(Staged::hand_over);
         self.open = false;
         posted.await

@@ -141,8 +141,9 @@ frames! {
         72 => Enlist { functions: Vec<&'a str>, pool: Option<&'a str>, slots: u32, cancellations: Option<Handle> },
         /// Sets how many tasks a worker runs at once.
         73 => Slots { worker: Handle, slots: u32 },
-        /// Finishes a task, with one fulfilment for each of its results.
-        74 => Complete { worker: Handle, task: Handle, results: Vec<Fulfilment<'a>> },
+        /// Finishes a task, with one fulfilment for each of its results. A worker that reports a
+        /// short `run_time` is sent tasks in advance.
+        74 => Complete { worker: Handle, task: Handle, results: Vec<Fulfilment<'a>>, run_time: Option<Duration> },
         /// Gives up a task as a failed attempt.
         75 => Abandon { worker: Handle, task: Handle },
         /// Ends a worker. The tasks that it has begun are failed attempts.

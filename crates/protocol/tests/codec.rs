@@ -235,6 +235,7 @@ impl Parts {
                 worker: handle,
                 task: Handle(b),
                 results: vec![fulfilment; c as usize % 3],
+                run_time: timeout,
             },
             Request::Abandon { worker: handle, task: Handle(b) },
             Request::Retire { worker: handle },

@@ -18,8 +18,12 @@ use crate::broker::{Broker, Host, Result};
 /// A task that takes longer gains little from being sent ahead.
 const QUICK: Duration = Duration::from_micros(500);
 
-/// A worker that finishes nothing for this long loses what it was assigned in advance.
+/// A worker that finishes nothing for this long is assigned no more in advance, and loses what it
+/// was if another is idle.
 const STALLED: Duration = Duration::from_millis(3);
+
+/// After this long it loses that in any case, so that later tasks cannot pass it for ever.
+const STUCK: Duration = Duration::from_millis(50);
 
 const MAX_WINDOW: usize = 64;
 
@@ -41,7 +45,8 @@ impl<H: Host> Broker<H> {
     fn assign_next(&mut self, id: WorkerId, in_advance: bool) -> bool {
         let (scheduler, now) = (&mut self.state.scheduler, self.state.now);
         let Some(worker) = scheduler.workers.get_mut(&id) else { return false };
-        let capacity = worker.slots + if in_advance { worker.window } else { 0 };
+        let is_moving = now - worker.progress_at < STALLED;
+        let capacity = worker.slots + if in_advance && is_moving { worker.window } else { 0 };
         if worker.assigned.len() >= capacity || self.state.queues[id.inbox].phase != Phase::Open {
             return false;
         }
@@ -108,6 +113,7 @@ impl<H: Host> Broker<H> {
         client: ClientId,
         worker: Handle,
         task: Handle,
+        run_time: Option<Duration>,
     ) -> Result<TaskId> {
         let id = self.find_worker(client, worker)?;
         let (scheduler, now) = (&mut self.state.scheduler, self.state.now);
@@ -118,9 +124,11 @@ impl<H: Host> Broker<H> {
         let task = position
             .and_then(|position| worker.assigned.remove(position))
             .ok_or_else(|| error!(Stale, "this worker has no task {task}"))?;
-        let was_quick = now - mem::replace(&mut worker.progress_at, now) < QUICK;
+        // By the daemon's own clock, no task on a busy machine would look quick.
+        let was_quick = run_time.is_some_and(|run_time| run_time < QUICK);
+        worker.progress_at = now;
         worker.window =
-            if was_quick { (worker.window + 1).min(MAX_WINDOW) } else { worker.window / 4 };
+            if was_quick { (2 * worker.window + 1).min(MAX_WINDOW) } else { worker.window / 4 };
         worker.finished += 1;
         // Slow tasks must not be left to queue up behind each other.
         if worker.window == 0 && worker.assigned.len() > worker.slots {
@@ -133,11 +141,13 @@ impl<H: Host> Broker<H> {
         let workers = self.state.scheduler.workers.iter();
         let loaded = workers.filter(|(_, worker)| worker.assigned.len() > worker.slots);
         for id in loaded.map(|(&id, _)| id).collect::<Vec<_>>() {
-            let worker = self.state.scheduler.worker(id);
-            if self.state.now - worker.progress_at < STALLED {
+            let (scheduler, worker) = (&self.state.scheduler, &self.state.scheduler.workers[&id]);
+            let peers = worker.lines.iter().flat_map(|&line| &scheduler.lines[line].workers);
+            let mut peers = peers.map(|peer| &scheduler.workers[peer]);
+            let has_idle_peer = peers.any(|peer| peer.assigned.len() < peer.slots);
+            if self.state.now - worker.progress_at < if has_idle_peer { STALLED } else { STUCK } {
                 self.plan_task_review(STALLED);
             } else {
-                worker.window = 0;
                 self.take_back_tasks(id);
             }
         }

@@ -180,8 +180,9 @@ impl<H: Host> Broker<H> {
         worker: Handle,
         task: Handle,
         results: Vec<Fulfilment<'_>>,
+        run_time: Option<Duration>,
     ) -> Result<()> {
-        let id = self.unassign(client, worker, task);
+        let id = self.unassign(client, worker, task, run_time);
         let owed = id.as_ref().map_or(0, |&id| self.state.scheduler.tasks[id].results.len());
         let given = results.len();
         if given != owed {
@@ -212,7 +213,7 @@ impl<H: Host> Broker<H> {
         worker: Handle,
         task: Handle,
     ) -> Result<()> {
-        let id = self.unassign(client, worker, task)?;
+        let id = self.unassign(client, worker, task, None)?;
         self.retry_task(id, client, "gave it up");
         Ok(())
     }
