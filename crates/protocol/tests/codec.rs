@@ -416,8 +416,11 @@ fn the_properties_cover_every_opcode() {
 fn the_bytes_of_a_put_do_not_change() {
     let post = Post { payload: Payload::Bytes(b"hi"), ..Post::default() };
     let mut out = Vec::new();
-    Request::Put { queue: Handle(300), post, timeout: None, ticket: None }.encode(9, &mut out);
-    assert_eq!(out, b"\x0b\0\0\0\x94\x03\x09\xcd\x01\x2c\x91\xc4\x02hi");
+    let put = Request::Put { queue: Handle(300), post, timeout: None, ticket: None };
+    put.encode(9, &mut out);
+    assert_eq!(out, b"\x0d\0\0\0\x94\x03\x09\xce\0\0\x01\x2c\x91\xc4\x02hi");
+    // Most libraries write each integer in its shortest form.
+    assert_eq!(Request::decode(b"\x94\x03\x09\xcd\x01\x2c\x91\xc4\x02hi"), (9, Ok(put)));
 }
 
 #[test]
