@@ -25,6 +25,10 @@ pub use ctl::main as ctl_main;
 pub use server::{Daemon, Error, main as daemon_main};
 
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/rust.md")]
 struct RustGuide;
 

@@ -3,7 +3,8 @@ import re
 import pytest
 from support import ROOT
 
-PAGE = "".join((ROOT / f"docs/{page}.md").read_text() for page in ["python", "objects", "tasks"])
+PAGES = ["README", "docs/python", "docs/objects", "docs/tasks"]
+PAGE = "".join((ROOT / f"{page}.md").read_text() for page in PAGES)
 EXAMPLES = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
