@@ -8,20 +8,6 @@ from typing import TYPE_CHECKING
 
 # The extension calls `_codec`. Importing it now keeps that out of a put, where a fork may cut in.
 from . import _codec, _native  # noqa: F401
-from ._calls import (
-    Channel,
-    DeadlineExceeded,
-    HandlerError,
-    NoHandler,
-    Response,
-    Server,
-    Service,
-    call,
-    current_call,
-    current_calls,
-    serve,
-    stream,
-)
 from ._connection import connect, disconnect, status
 from ._errors import (
     ArenaFull,
@@ -47,6 +33,20 @@ if TYPE_CHECKING:
     from . import aio as aio
     from . import compat as compat
     from . import data as data
+    from ._calls import (
+        Channel,
+        DeadlineExceeded,
+        HandlerError,
+        NoHandler,
+        Response,
+        Server,
+        Service,
+        call,
+        current_call,
+        current_calls,
+        serve,
+        stream,
+    )
     from ._tasks.executor import Executor
     from ._tasks.pool import Workers
     from ._tasks.remote import RemoteFunction, remote, scheduler_info
@@ -113,6 +113,18 @@ __version__: str = _native.VERSION
 # Imported on first use, so that a program pays only for what it needs.
 _SUBMODULES = {"aio", "compat", "data"}
 _HOMES = {
+    "Channel": "._calls",
+    "DeadlineExceeded": "._calls",
+    "HandlerError": "._calls",
+    "NoHandler": "._calls",
+    "Response": "._calls",
+    "Server": "._calls",
+    "Service": "._calls",
+    "call": "._calls",
+    "current_call": "._calls",
+    "current_calls": "._calls",
+    "serve": "._calls",
+    "stream": "._calls",
     "Batches": ".data._batches",
     "Executor": "._tasks.executor",
     "Producers": ".data._producers",
@@ -128,7 +140,8 @@ if not TYPE_CHECKING:
         import importlib
 
         if name in _HOMES:
-            return getattr(importlib.import_module(_HOMES[name], __name__), name)
+            globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
+            return globals()[name]
         if name not in _SUBMODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f".{name}", __name__)

@@ -92,7 +92,7 @@ def test_an_exception_comes_with_its_traceback_after_the_responses():
         raise KeyError("boom") if kind == "plain" else Unpicklable("bo", "om")
 
     with serving(failing):
-        for kind, expected in [("plain", KeyError), ("odd", brokerd.HandlerError)]:
+        for kind, expected in [("plain", KeyError), ("odd", Unpicklable)]:
             stream = brokerd.stream("s", kind)
             assert next(stream) == "before"
             with pytest.raises(expected, match="boom") as raised:
@@ -275,9 +275,9 @@ def test_a_batch_answers_each_request_separately():
         with pytest.raises(ValueError, match="no"):
             next(error)
         assert list(stream) == list(range(600))
-    with serving(lambda requests: [], batch_size=3, batch_delay=0.01):
-        with pytest.raises(ValueError, match="0 results for 1 requests"):
-            brokerd.call("s", 1)
+    careless = serving(lambda requests: [], batch_size=3, batch_delay=0.01)
+    with careless, pytest.raises(ValueError, match="0 results for 1 requests"):
+        brokerd.call("s", 1)
 
 
 def test_a_generator_of_batches_is_not_held_up_by_one_of_its_callers():

@@ -45,7 +45,7 @@ class BaseChannel:
         options: CallOptions,
         block: bool,
         from_callback: bool,
-    ) -> None:
+    ) -> object:
         if from_callback and options.get("timeout") is None:
             # At the limit of calls it would wait for itself. One with a deadline fails instead.
             options["timeout"] = sys.float_info.max

@@ -3,7 +3,8 @@
 import contextlib
 import pickle
 
-from .._errors import BrokerError, Cancelled, NotFound, WorkerLost, from_code
+from .._errors import BrokerError, Cancelled, NotFound, from_code
+from .._failures import RemoteTraceback, describe
 
 
 class NoHandler(NotFound):
@@ -15,38 +16,31 @@ class DeadlineExceeded(Cancelled, TimeoutError):
 
 
 class HandlerError(BrokerError):
-    """A handler's traceback: the cause of its exception, or itself if that could not travel."""
+    """A handler failed in another language, or with an exception that cannot be rebuilt here."""
 
 
 _BY_CODE: dict[str, type[Exception]] = {
     "no_handler": NoHandler,
     "timed_out": DeadlineExceeded,
-    "worker_lost": WorkerLost,
 }
 
 
 def pack(error: BaseException) -> tuple[str, bytes]:
     """The traceback of an exception, and its pickle if it has one."""
-    import traceback
-
-    text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
-    try:
-        return text, pickle.dumps(error)
-    except Exception:
-        return text, b""
+    _, (pickled, text) = describe(error)
+    return text.encode(errors="backslashreplace").decode(), pickled or b""
 
 
 def unpack(code: str, message: str, detail: bytes) -> BaseException:
     """The exception for the failure of a call. The extension calls this."""
     if code != "handler_failed":
         return _BY_CODE[code](message) if code in _BY_CODE else from_code(code, message)
-    cause = HandlerError(message.rstrip("\n"))
     with contextlib.suppress(Exception):
         error = pickle.loads(detail)
         # These two would pass for the end of the stream.
         if isinstance(error, Exception) and not isinstance(
             error, StopIteration | StopAsyncIteration
         ):
-            error.__cause__ = cause
+            error.__cause__ = RemoteTraceback(message)
             return error
-    return cause
+    return HandlerError(message)
