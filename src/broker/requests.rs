@@ -125,8 +125,8 @@ impl<H: Host> Broker<H> {
             Request::Call { service, post, terms } => {
                 return self.call(caller, service, &post, &terms);
             }
-            Request::Pull { call, read, waiting } => {
-                self.pull(Caller { client, id: call }, read, waiting);
+            Request::Pull { call, read, waiting, eager } => {
+                self.pull(Caller { client, id: call }, read, waiting, eager);
                 Ok(0)
             }
             Request::Forget { call, read } => {

@@ -76,12 +76,14 @@ fn a_hundred_unread_streams_pause_only_themselves() {
             assert_eq!(other.stream(order(MIB, 40)).unwrap().map(Result::unwrap).count(), 40);
             assert!(client.status().unwrap().arena.live_bytes <= 5 * MIB as u64);
 
-            // The caller itself gets whatever it waits for.
+            // The caller itself gets whatever it waits for, whatever it has only polled for.
+            streams.iter().for_each(|stream| _ = stream.poll(Duration::ZERO));
             assert_eq!(service.call(order(2 * MIB, 1)).unwrap().len(), 2 * MIB);
             for stream in streams.iter().rev() {
                 (0..3).for_each(|_| assert_eq!(stream.get().unwrap().unwrap().len(), size));
             }
-            assert!(client.status().unwrap().arena.live_bytes <= 6 * MIB as u64);
+            // Its limit is 4 MiB, which one response may pass; and each overdraft has 1 MiB.
+            assert!(client.status().unwrap().arena.live_bytes <= 7 * MIB as u64);
         });
         daemon.assert_drains();
     }

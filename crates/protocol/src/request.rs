@@ -90,8 +90,9 @@ frames! {
 
         /// Sends a request to a service. The responses and the end come under this frame's id.
         40 => Call { service: &'a str, post: Post<'a>, terms: Box<Terms<'a>> },
-        /// Says how many responses of a call have been read, and whether the next is waited for.
-        41 => Pull { call: u64, read: u64, waiting: bool },
+        /// Says how many responses of a call have been read, and whether a reader is blocked on it.
+        /// `eager` makes it an eager call from now on.
+        41 => Pull { call: u64, read: u64, waiting: bool, eager: bool },
         /// Borrows a block for a request, which may have to wait like a put behind a backlog.
         42 => LoanForCall { size: u64, timeout: Option<Duration> },
         /// Registers a handler of a service, and answers its number.

@@ -196,7 +196,7 @@ impl Parts {
             Request::Pin { client: a },
             Request::Took { lane: a },
             Request::Call { service: text, post: self.post(), terms: self.terms() },
-            Request::Pull { call: a, read: b, waiting: flag },
+            Request::Pull { call: a, read: b, waiting: flag, eager: self.flags[1] },
             Request::LoanForCall { size: a, timeout },
             Request::Serve { service: text, sequence_idle: timeout, about: other },
             Request::Unserve { handler: a },

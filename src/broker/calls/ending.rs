@@ -51,6 +51,11 @@ impl<H: Host> Broker<H> {
         }
         let id = self.find_running(client, number)?;
         let call = &self.state.calls.calls[id];
+        // A start that the handler has not looked at opens nothing.
+        if let Some(step) = call.step.filter(|step| step.start && !begun) {
+            self.unbind_sequence(step.sequence);
+        }
+        let call = &self.state.calls.calls[id];
         if begun || call.hearing != Hearing::Open {
             self.lose(id, client, "gave it up");
             return Ok(());

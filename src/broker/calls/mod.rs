@@ -3,6 +3,8 @@
 //! Requests wait here until a handler [accepts](dispatch) them. Responses never wait: each goes
 //! straight to its caller, and a handler sends only what it has been given [room](window) for.
 
+#[cfg(test)]
+mod audit;
 mod backlog;
 mod call;
 mod dispatch;

@@ -99,12 +99,19 @@ impl<H: Host> Broker<H> {
         Ok(())
     }
 
-    pub(in crate::broker) fn pull(&mut self, caller: Caller, read: u64, waiting: bool) {
+    pub(in crate::broker) fn pull(
+        &mut self,
+        caller: Caller,
+        read: u64,
+        waiting: bool,
+        eager: bool,
+    ) {
         let Some(&id) = self.state.clients[caller.client].calls.made.get(&caller.id) else {
             return;
         };
         // Its place in a backlog depends on the interest in it.
         self.state.calls.unqueue(id);
+        self.state.calls.calls[id].window.is_eager |= eager;
         self.with_window(id, |window, allowance, _| window.note_read(allowance, read, waiting));
         let call = &self.state.calls.calls[id];
         match (call.stage, call.hearing) {

@@ -33,7 +33,7 @@ pub struct Sequence {
     is_lost: bool,
     /// The request whose turn it is, and those behind it by their serial numbers.
     current: Option<CallId>,
-    waiting: BTreeMap<u64, CallId>,
+    pub waiting: BTreeMap<u64, CallId>,
     pub expires_at: Option<Time>,
 }
 
@@ -149,7 +149,7 @@ impl<H: Host> Broker<H> {
         self.state.calls.handlers[handler].sequences.insert(id);
     }
 
-    fn unbind_sequence(&mut self, id: SequenceId) {
+    pub(super) fn unbind_sequence(&mut self, id: SequenceId) {
         if let Some(handler) = self.state.calls.sequences[id].handler.take() {
             self.state.calls.handlers[handler].sequences.remove(&id);
         }

@@ -80,7 +80,7 @@ pub struct Window {
     pub holds: VecDeque<(u64, Held)>,
     /// What has been sent since a response that asked for a report.
     unreported: Load,
-    is_eager: bool,
+    pub is_eager: bool,
     is_awaited: bool,
     pub overdrawn: Option<(Interest, u64)>,
 }
@@ -215,7 +215,8 @@ impl Window {
         self.holds.drain(..self.holds.partition_point(|&(number, _)| number <= read));
         subtract(&mut allowance.committed, Load { items, bytes });
         self.is_awaited = waiting && self.unread.is_empty();
-        if items > 0 {
+        // A wait that has been given up must not use up what the next one needs.
+        if items > 0 || (!waiting && matches!(self.overdrawn, Some((Interest::Waiting, _)))) {
             self.repay(allowance);
         }
     }

@@ -9,6 +9,7 @@
 mod actions;
 mod actor;
 mod audit;
+mod calls;
 mod dice;
 mod ending;
 mod host;

@@ -46,7 +46,10 @@ impl Stream {
         if self.is_over.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        let end = match self.connection.until(|session| session.next(self.id)).await {
+        let wait = Wait(self);
+        let next = self.connection.until(|session| session.next(self.id)).await;
+        std::mem::forget(wait);
+        let end = match next {
             Ok(Next::Response(parcel)) => {
                 return Ok(Some(Message::adopt(&self.connection, parcel)));
             }
@@ -77,10 +80,7 @@ impl Stream {
 
     /// Waits until [`get`](Self::get) would return at once.
     pub async fn ready_async(&self) {
-        let ready = self.connection.until(|session| {
-            session.catch_up();
-            session.has_next(self.id).then_some(())
-        });
+        let ready = self.connection.until(|session| session.poll_call(self.id).then_some(()));
         // A connection that has ended is for `get` to report.
         let _ = ready.await;
     }
@@ -115,6 +115,18 @@ impl Stream {
     /// [`Responder::fail_with`](super::Responder::fail_with) sent.
     pub fn failure_detail(&self) -> &[u8] {
         self.detail.get().map_or(&[], |detail| detail)
+    }
+}
+
+/// A wait for a response, which is dropped only if it is given up.
+struct Wait<'s>(&'s Stream);
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.connection.with(|session| {
+            session.stop_waiting(self.0.id);
+            Ok(())
+        });
     }
 }
 

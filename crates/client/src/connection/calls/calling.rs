@@ -32,6 +32,7 @@ struct Inbound {
     read: u64,
     /// What the last `Pull` said.
     reported: (u64, bool),
+    is_polled: bool,
     /// Its channel, and its request id.
     channel: Option<(u64, Arc<str>)>,
 }
@@ -124,27 +125,48 @@ impl Session<'_> {
         Ok(id)
     }
 
-    /// Whether a call has something to read. If not, the daemon is told that it is waited for.
     #[inline]
-    pub fn has_next(&mut self, id: u64) -> bool {
-        let has_next = |session: &mut Self| match session.calling().inbound.get(&id) {
+    fn has_next(&mut self, id: u64) -> bool {
+        match self.calling().inbound.get(&id) {
             Some(inbound) => !inbound.parcels.is_empty() || inbound.end.is_some(),
-            None => session.ensure_open().is_ok(),
-        };
-        has_next(self) || {
-            self.pump();
-            has_next(self) || {
-                self.report(id, true);
-                false
-            }
+            None => self.ensure_open().is_ok(),
         }
     }
 
-    /// The next response of a call, or its end.
+    /// Whether a call has something to read. If not, the daemon is told that it is looked out for.
+    pub fn poll_call(&mut self, id: u64) -> bool {
+        self.catch_up();
+        let has_next = self.has_next(id);
+        if let Some(inbound) = self.calling().inbound.get_mut(&id).filter(|_| !has_next) {
+            let (read, (known, waiting)) = (inbound.read, inbound.reported);
+            if !mem::replace(&mut inbound.is_polled, true) || read > known {
+                let waiting = waiting && read == known;
+                inbound.reported = (read, waiting);
+                let _ = self.tell(&Request::Pull { call: id, read, waiting, eager: true });
+            }
+        }
+        has_next
+    }
+
+    /// The next response of a call, or its end. Without one, the daemon is told of the wait.
     #[inline]
     pub fn next(&mut self, id: u64) -> Option<Next> {
+        if !self.has_next(id) {
+            self.pump();
+            if !self.has_next(id) {
+                self.report(id, true);
+                return None;
+            }
+        }
         // Another reader of the stream may have had the end.
-        self.has_next(id).then(|| self.pop(id).unwrap_or(Next::End(Ok(()))))
+        Some(self.pop(id).unwrap_or(Next::End(Ok(()))))
+    }
+
+    /// Tells the daemon that a wait for [`next`](Self::next) has been given up.
+    pub fn stop_waiting(&mut self, id: u64) {
+        self.report(id, false);
+        // Any other reader of the stream has to say that it still waits.
+        self.state.has_news = true;
     }
 
     #[inline]
@@ -172,7 +194,7 @@ impl Session<'_> {
         let read = inbound.read;
         if mem::replace(&mut inbound.reported, (read, waiting)) != (read, waiting) {
             // If the daemon has gone, the next wait says so.
-            let _ = self.tell(&Request::Pull { call: id, read, waiting });
+            let _ = self.tell(&Request::Pull { call: id, read, waiting, eager: false });
         }
     }
 
