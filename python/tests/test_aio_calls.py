@@ -129,3 +129,11 @@ def test_a_stream_that_is_cancelled_within_its_batch_never_starts():
         dropped.cancel()
         assert [response async for response in kept] == ["kept"]
         assert started == ["kept"]
+
+
+def test_only_the_asyncio_channel_takes_an_async_callback():
+    async def callback(result, error):
+        pass
+
+    with pytest.raises(TypeError, match=r"use brokerd\.aio\.Channel"):
+        brokerd.Channel(callback)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -80,6 +81,8 @@ class Channel(BaseChannel):
     """
 
     def __init__(self, callback: Callback, *, ends: bool = False) -> None:
+        if inspect.iscoroutinefunction(callback):
+            raise TypeError(f"the callback {callback!r} is async; use brokerd.aio.Channel")
         super().__init__(callback, ends=ends)
         self._reader = threading.Thread(target=self._read, name="brokerd channel", daemon=True)
         self._reader.start()
