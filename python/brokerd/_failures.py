@@ -51,9 +51,31 @@ def _pickled(error: BaseException) -> bytes | None:
 
 
 def _dumps(value: object) -> bytes:
+    """A class of `__main__` is the receiver's own if it has one, as after a fork, else a copy."""
     import cloudpickle
 
-    return bytes(cloudpickle.dumps(value))
+    by_value = bytes(cloudpickle.dumps(value, 5))
+    with contextlib.suppress(Exception):
+        if (by_name := pickle.dumps(value, 5)) != by_value:
+            return pickle.dumps(_Either(by_name, by_value))
+    return by_value
+
+
+class _Either:
+    """Unpickles as the first of two pickles that can be loaded."""
+
+    def __init__(self, *pickles: bytes) -> None:
+        self._pickles = pickles
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_either, self._pickles
+
+
+def _load_either(first: bytes, second: bytes) -> object:
+    try:
+        return pickle.loads(first)
+    except Exception:
+        return pickle.loads(second)
 
 
 def _portable(value: object) -> object:

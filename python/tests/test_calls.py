@@ -103,6 +103,28 @@ def test_an_exception_comes_with_its_traceback_after_the_responses():
             list(brokerd.stream("s", "response"))
 
 
+def test_an_exception_of_the_main_module_is_caught_by_a_fork_and_by_a_stranger(programs):
+    program = programs.start("""
+        import os, brokerd
+
+        class Refused(KeyError):
+            pass
+
+        def refuse(_):
+            raise Refused
+
+        if os.fork():
+            brokerd.serve("s", refuse)
+        try:
+            brokerd.call("s", None, handler_wait=60)
+        except Exception as error:
+            print(type(error) is Refused, flush=True)
+    """)
+    assert program.stdout.readline().strip() == "True"
+    with pytest.raises(KeyError):
+        brokerd.call("s", None)
+
+
 def test_a_handlers_stop_iteration_does_not_pass_for_the_end():
     with serving(lambda _: next(iter([]))), pytest.raises(brokerd.HandlerError):
         list(brokerd.stream("s", None))
