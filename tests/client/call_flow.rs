@@ -146,7 +146,7 @@ fn a_client_has_a_limit_on_its_calls() {
     let daemon = Daemon::with_arena("1MiB");
     let (service, handler) = (daemon.service(), daemon.handler());
     let mut streams: Vec<_> = (0..128).map(|_| service.stream(item(0)).unwrap()).collect();
-    mentions(&fails(Limit, service.stream(item(0)).unwrap().get()), &["128 calls"]);
+    mentions(fails(Limit, service.stream(item(0)).unwrap().get()), &["128 calls"]);
     streams.clear();
     let stream = service.stream(item(1)).unwrap();
     let responder = accept(&handler, 1);

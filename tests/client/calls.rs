@@ -79,8 +79,8 @@ fn a_call_needs_exactly_one_response(daemon: &Daemon) {
         scope.spawn(|| {
             handler.serve(|request, _| vec![Ok::<_, String>(item(4)); number(request) as usize])
         });
-        mentions(&fails(Invalid, service.call(item(0))), &["no response"]);
-        mentions(&fails(Invalid, service.call(item(1000))), &["several responses"]);
+        mentions(fails(Invalid, service.call(item(0))), &["no response"]);
+        mentions(fails(Invalid, service.call(item(1000))), &["several responses"]);
         assert_eq!(number(service.call(item(1)).unwrap()), 4);
         handler.retire();
     });
@@ -102,7 +102,7 @@ fn nothing_is_sent_after_the_end(daemon: &Daemon) {
     let stream = daemon.service().stream(item(1)).unwrap();
     let responder = accept(&daemon.handler(), 1);
     responder.reply(item(2)).unwrap();
-    mentions(&fails(ShutDown, responder.send(item(3))), &["after its end"]);
+    mentions(fails(ShutDown, responder.send(item(3))), &["after its end"]);
     fails(ShutDown, responder.end());
     assert_eq!(read(stream), [2]);
 }
@@ -241,7 +241,7 @@ fn a_callers_death_cancels_its_calls(daemon: &Daemon) {
 
 fn a_request_waits_a_while_for_a_handler(daemon: &Daemon) {
     let (patient, hasty) = (daemon.service(), daemon.service().handler_wait(BRIEF));
-    mentions(&fails(NoHandler, hasty.call(item(4))), &["\"s\"", "no handler for 20ms"]);
+    mentions(fails(NoHandler, hasty.call(item(4))), &["\"s\"", "no handler for 20ms"]);
     fails(NotFound, hasty.info());
 
     let early = patient.handler_wait(NEVER).stream(item(1)).unwrap();
@@ -283,7 +283,7 @@ fn a_killed_handler_loses_only_what_it_had_begun(daemon: &Daemon) {
     child.process.kill();
 
     assert_eq!(number(begun.get().unwrap().unwrap()), 4);
-    mentions(&fails(WorkerLost, begun.get()), &["went away after 1 responses"]);
+    mentions(fails(WorkerLost, begun.get()), &["went away after 1 responses"]);
     let handler = daemon.handler();
     if let Some(offered) = offered {
         accept(&handler, 1).reply(item(2)).unwrap();
@@ -346,7 +346,7 @@ fn a_batch_goes_when_it_is_full_or_has_lingered(daemon: &Daemon) {
 fn bad_calls_are_refused(daemon: &Daemon) {
     let (client, handler) = (daemon.client(), daemon.handler());
     let service = client.service("s");
-    mentions(&fails(Invalid, client.service("").call(item(4))), &["service name"]);
+    mentions(fails(Invalid, client.service("").call(item(4))), &["service name"]);
     fails(Invalid, client.service("a\nb").handler());
     fails(Invalid, service.clone().max_items(0).call(item(4)));
     fails(Invalid, service.clone().request_id(&"x".repeat(201)).call(item(4)));
@@ -357,11 +357,11 @@ fn bad_calls_are_refused(daemon: &Daemon) {
     let stream = service.stream(item(1)).unwrap();
     let stale = Envelope::new().containing(brokerd_client::Handle(5 << 40 | 1));
     accept(&handler, 1).reply(stale.wrap(item(4))).unwrap();
-    mentions(&fails(Stale, stream.get()), &["a response was refused"]);
+    mentions(fails(Stale, stream.get()), &["a response was refused"]);
 
     let stream = service.stream(item(1)).unwrap();
     drop(accept(&handler, 1));
-    mentions(&fails(WorkerLost, stream.get()), &["gave it up"]);
+    mentions(fails(WorkerLost, stream.get()), &["gave it up"]);
 }
 
 fn tasks_call_and_serve_on_one_thread(daemon: &Daemon) {

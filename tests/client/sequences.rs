@@ -48,7 +48,7 @@ fn an_idle_sequence_expires(daemon: &Daemon) {
     assert_eq!(service.info().unwrap().sequences, 1);
     responder.end().unwrap();
     assert!(matches!(handler.work(1, Duration::ZERO).unwrap(), Work::Expired(id) if id == "a"));
-    mentions(&fails(NotFound, step(&service, 1).get()), &["\"a\"", "expired"]);
+    mentions(fails(NotFound, step(&service, 1).get()), &["\"a\"", "expired"]);
 }
 
 fn a_sequence_does_not_outlive_its_handler(daemon: &Daemon) {
