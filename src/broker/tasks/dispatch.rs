@@ -86,7 +86,11 @@ impl<H: Host> Broker<H> {
         let copies: Vec<_> =
             std::iter::from_fn(|| self.state.queues[id.inbox].pop_oldest()).collect();
         for copy in copies.into_iter().rev() {
-            if let Some(task) = self.state.scheduler.worker(id).assigned.pop_back() {
+            let scheduler = &mut self.state.scheduler;
+            let is_its = |&task: &TaskId| scheduler.tasks[task].has_copy(&copy);
+            if let Some(position) = scheduler.workers[&id].assigned.iter().rposition(is_its)
+                && let Some(task) = scheduler.worker(id).assigned.remove(position)
+            {
                 self.restore_task(task, &copy.body);
             }
             self.discard(copy);

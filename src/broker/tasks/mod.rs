@@ -103,7 +103,7 @@ struct Worker {
     /// How many tasks it runs at once, and how many more it is assigned while they are quick.
     slots: usize,
     window: usize,
-    /// In the order of its inbox, so those that have not begun are last.
+    /// Those that are no longer in its inbox have begun, which several gets may do in any order.
     assigned: VecDeque<TaskId>,
     /// When it last finished a task, or stopped being idle.
     progress_at: Time,
@@ -113,6 +113,11 @@ struct Worker {
 impl Task {
     fn function(&self) -> &str {
         self.message.header(header::FUNCTION).unwrap_or_default()
+    }
+
+    /// Its headers name it.
+    fn has_copy(&self, message: &Message) -> bool {
+        self.message.headers().encoded() == message.headers().encoded()
     }
 
     fn is_last_attempt(&self) -> bool {

@@ -34,10 +34,10 @@ impl<H: Host> Broker<H> {
             Stage::Queued => return "queued",
             Stage::Assigned(worker) => worker,
         };
-        let begun = self.begun_by(worker);
-        let has_begun =
-            self.state.scheduler.worker(worker).assigned.range(..begun).any(|&it| it == id);
-        match self.state.scheduler.tasks[id].results.len() {
+        self.settle_lanes(worker.inbox, false);
+        let task = &self.state.scheduler.tasks[id];
+        let has_begun = !self.state.queues[worker.inbox].messages().any(|it| task.has_copy(it));
+        match task.results.len() {
             0 => "cancelled",
             _ if has_begun => "running",
             _ => "queued",
