@@ -45,7 +45,7 @@ impl<H: Host> Broker<H> {
     fn assign_next(&mut self, id: WorkerId, in_advance: bool) -> bool {
         let (scheduler, now) = (&mut self.state.scheduler, self.state.now);
         let Some(worker) = scheduler.workers.get_mut(&id) else { return false };
-        let is_moving = now - worker.progress_at < STALLED;
+        let is_moving = worker.slots > 0 && now - worker.progress_at < STALLED;
         let capacity = worker.slots + if in_advance && is_moving { worker.window } else { 0 };
         if worker.assigned.len() >= capacity || self.state.queues[id.inbox].phase != Phase::Open {
             return false;
