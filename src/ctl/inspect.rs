@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use brokerd_client::{ArenaInfo, ClientInfo, QueueInfo};
+use brokerd_client::{ArenaInfo, ClientInfo, ObjectInfo, QueueInfo};
 use serde::Serialize;
 use serde_json::json;
 
@@ -82,7 +82,7 @@ pub fn clients(global: &Global) -> Result<()> {
     })
 }
 
-/// A client with what it holds, or a queue with its backlog.
+/// A client with what it holds, a queue with its backlog, or a name with its object.
 #[derive(Serialize)]
 struct Holder {
     kind: String,
@@ -119,11 +119,25 @@ impl From<QueueInfo> for Holder {
     }
 }
 
+impl From<ObjectInfo> for Holder {
+    fn from(object: ObjectInfo) -> Self {
+        Self {
+            kind: "object".into(),
+            name: object.name.unwrap_or_default(),
+            pid: None,
+            items: 1,
+            bytes: object.bytes,
+            oldest_us: None,
+        }
+    }
+}
+
 pub fn memory(global: &Global) -> Result<()> {
     let client = global.connect("memory")?;
     let arena = client.status()?.arena;
     let mut holders: Vec<_> = (client.clients()?.into_iter().map(Holder::from))
         .chain(client.queues()?.into_iter().map(Holder::from))
+        .chain(client.named_objects()?.into_iter().map(Holder::from))
         .filter(|holder| holder.items > 0)
         .collect();
     holders.sort_by_key(|holder| Reverse(holder.bytes));

@@ -35,6 +35,9 @@ fn a_name_is_replaced_only_on_request_and_by_a_whole_value() {
     daemon.run("object put x missing --replace").exits(2, &["missing"]);
     daemon.pipe(&old, "object put x --replace --timeout 0").exits(1, &[]);
     assert!(daemon.run("object get x").bytes() == old);
+    let holders = daemon.run("memory --json").json()["holders"].take();
+    let name = holders.as_array().unwrap().iter().find(|it| it["kind"] == "object").unwrap();
+    assert!(name["name"] == "x" && name["bytes"] == old.len(), "{name}");
     Running::writing_to(&mut daemon.ctl("object get x"), closed_pipe())
         .finish()
         .exits(2, &["write"]);
