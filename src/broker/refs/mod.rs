@@ -4,6 +4,8 @@
 //! failure, or as an alias of another cell. What follows from that, and from a cell's last hold
 //! ending, goes on a list that the next flush works off. So no chain or nest causes recursion.
 
+#[cfg(test)]
+mod audit;
 mod cycles;
 mod names;
 mod promises;

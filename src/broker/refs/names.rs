@@ -14,7 +14,7 @@ use crate::broker::table::{Key, RefId};
 use crate::broker::{Broker, Host, Result};
 
 /// What a name counts against the budget.
-const NAME_COST: u64 = 512;
+pub(super) const NAME_COST: u64 = 512;
 
 fn unknown(name: &str) -> Error {
     error!(NotFound, "there is no object {name:?}; `brokerctl object list` shows those there are")

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
+use brokerd_protocol::tasks::header;
 use brokerd_protocol::{Block, Delivery, Event, Handle, Payload, Ticket};
 
-use super::host::{FakeHost, Output, payload, tag_of};
+use super::host::{FakeHost, Output, number_in, payload, tag_of};
 use crate::broker::{Host, Peer};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +34,19 @@ pub enum Kind {
     Received,
     /// A handle that came in a message.
     Contained,
+    /// A reference that it has yet to keep.
+    Promise,
+    Ref,
+    /// A worker's inbox.
+    Worker,
+    Cancellations,
+}
+
+/// A task that a worker has begun.
+pub struct Duty {
+    pub worker: Handle,
+    pub task: Handle,
+    pub returns: u64,
 }
 
 /// One hold.
@@ -53,6 +67,7 @@ pub struct Parcel {
     /// Its block, if the client has been told that nobody else looks at it.
     pub exclusive: Option<Handle>,
     holds: Vec<Hold>,
+    duty: Option<Duty>,
 }
 
 #[derive(Default)]
@@ -86,6 +101,9 @@ pub struct Actor {
     /// By queue: the end of the tickets, and the largest payload.
     pub credits: BTreeMap<Handle, (Ticket, u64)>,
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
+    /// The workers whose gets had these ids.
+    pub inboxes: BTreeMap<u64, Handle>,
+    pub duties: Vec<Duty>,
 }
 
 impl Hold {
@@ -110,6 +128,8 @@ impl Actor {
             open_lanes: BTreeSet::new(),
             credits: BTreeMap::new(),
             spares: BTreeMap::new(),
+            inboxes: BTreeMap::new(),
+            duties: Vec::new(),
         }
     }
 
@@ -123,7 +143,7 @@ impl Actor {
         match output.event() {
             _ if matches!(self.life, Life::Rogue | Life::Ghost) => {}
             Event::Message(delivery) => {
-                let parcel = self.wrap(&delivery, &output.payload);
+                let parcel = self.wrap(id, &delivery, &output.payload);
                 match parcel.ticket {
                     Some(_) => self.lanes.entry(id).or_default().offers.push_back(parcel),
                     None => self.unwrap(parcel),
@@ -146,11 +166,16 @@ impl Actor {
         match (purpose, answer) {
             (Purpose::Hold(kind), Event::Opened { handle, cursor, .. }) => {
                 self.cursors.entry(handle).or_insert(cursor);
-                let kind = if kind == Kind::Topic { kind } else { Kind::Queue };
+                let kind =
+                    if kind == Kind::Sealed || kind == Kind::Loan { Kind::Queue } else { kind };
                 self.holds.push(Hold::of(kind, handle));
             }
             (Purpose::Hold(kind), Event::Blocks { blocks }) => {
                 blocks.into_iter().for_each(|block| self.map(kind, block, host));
+            }
+            (Purpose::Hold(kind), Event::Refs { handles }) => {
+                let kind = if kind == Kind::Promise { kind } else { Kind::Ref };
+                self.holds.extend(handles.into_iter().map(|handle| Hold::of(kind, handle)));
             }
             (Purpose::Messages(queue), Event::Failed { cursor: Some(cursor), .. }) => {
                 self.cursors.insert(queue, cursor);
@@ -175,7 +200,7 @@ impl Actor {
         self.holds.push(Hold { kind, block, view });
     }
 
-    fn wrap(&self, delivery: &Delivery<'_>, payload: &Rc<[u8]>) -> Parcel {
+    fn wrap(&self, id: u64, delivery: &Delivery<'_>, payload: &Rc<[u8]>) -> Parcel {
         let mut holds: Vec<Hold> =
             delivery.refs.iter().map(|&handle| Hold::of(Kind::Contained, handle)).collect();
         let mut exclusive = None;
@@ -184,12 +209,19 @@ impl Actor {
             exclusive = (!delivery.shared).then_some(block.handle);
         }
         let Delivery { ticket, claim, report, .. } = *delivery;
-        Parcel { tag: tag_of(delivery.headers, payload), ticket, claim, report, exclusive, holds }
+        let duty = number_in(delivery.headers, header::TASK).map(|task| Duty {
+            worker: self.inboxes[&id],
+            task: Handle(task),
+            returns: number_in(delivery.headers, header::RETURNS).unwrap_or(1),
+        });
+        let tag = tag_of(delivery.headers, payload);
+        Parcel { tag, ticket, claim, report, exclusive, holds, duty }
     }
 
     /// Makes a message its own.
     pub fn unwrap(&mut self, parcel: Parcel) {
         self.holds.extend(parcel.holds);
+        self.duties.extend(parcel.duty);
         self.claims.extend(Some(parcel.claim).filter(|&claim| claim != 0));
     }
 }

@@ -16,13 +16,15 @@ use crate::broker::table::ObjectId;
 use crate::broker::time::Timer;
 
 /// What holds after every call into the broker.
-pub const CHECKS: &[fn(&World)] = &[holds, loads, books, arena, views, credits, lanes, waits];
+pub const CHECKS: &[fn(&World)] =
+    &[holds, loads, books, arena, views, credits, lanes, waits, scheduler];
 
 /// Every message that counts against the budget.
 fn accepted(state: &State) -> impl Iterator<Item = &Message> {
     let claims = state.clients.iter().flat_map(|(_, client)| client.claims.iter());
     let queued = state.queues.iter().flat_map(|(_, queue)| queue.messages());
-    queued.chain(claims.map(|(_, claim)| &claim.message))
+    let stored = state.refs.values().chain(state.scheduler.arguments());
+    queued.chain(claims.map(|(_, claim)| &claim.message)).chain(stored)
 }
 
 /// Each block that is loaned ahead, and its size.
@@ -35,6 +37,7 @@ fn spares(state: &State) -> impl Iterator<Item = (ObjectId, u64)> {
 fn all_holds(state: &State) -> Vec<Held> {
     let mut holds = Vec::new();
     accepted(state).for_each(|message| message.for_each_hold(|held| holds.push(held)));
+    holds.extend(state.refs.holds().chain(state.scheduler.holds()));
     holds.extend(state.queue_names.values().map(|&id| Held::Queue(id)));
     holds.extend(state.clients.iter().flat_map(|(_, client)| client.holds.keys()));
     for (_, queue) in state.queues.iter() {
@@ -62,6 +65,7 @@ fn holds(world: &World) {
         assert!(queue.holds > 0 || queue.is_stirred, "{id:?} has leaked");
         assert_eq!(queue.is_stirred, state.stirred.contains(&id), "{id:?}");
     }
+    state.refs.audit(state, &mut counts);
     assert!(counts.is_empty(), "{counts:?} are held, but gone");
 }
 
@@ -90,9 +94,13 @@ fn loads(world: &World) {
         assert_eq!(first.claimed, count(&mut claimed.into_iter()), "{id:?}");
 
         // A subscription also counts what it has missed as dropped, and a topic keeps nothing.
+        // Tasks are taken back from an inbox, which is no end.
         let totals = &queue.totals;
         let ended = totals.done + totals.dead_lettered + totals.expired + totals.dropped;
-        if queue.topic().is_none() && queue.subscribers().is_none() {
+        if queue.topic().is_none()
+            && queue.subscribers().is_none()
+            && !world.model.unmodelled.contains(&id)
+        {
             assert_eq!(totals.put, ended + queue.unfinished(), "{id:?} has {totals:?}");
         }
     }
@@ -105,7 +113,10 @@ fn books(world: &World) {
     assert_eq!(memory.ahead, promised + spares(state).map(|(_, size)| size).sum::<u64>());
     assert!(memory.ahead <= memory.budget / 16, "{} bytes are handed out ahead", memory.ahead);
 
-    let fixed = state.queues.len() as u64 * QUEUE_COST + state.objects.len() as u64 * OBJECT_COST;
+    let fixed = state.queues.len() as u64 * QUEUE_COST
+        + state.objects.len() as u64 * OBJECT_COST
+        + state.refs.books()
+        + state.scheduler.books();
     assert_eq!(memory.books, fixed + promised + accepted(state).map(Message::cost).sum::<u64>());
 
     let inline: usize = accepted(state).map(Message::inline_len).sum();
@@ -211,4 +222,16 @@ fn waits(world: &World) {
     let waiting = state.clients.iter().flat_map(|(_, client)| client.waiting.values());
     let pending = waiting.filter(|waiting| waiting.deadline.is_some_and(|due| due > state.now));
     assert!(pending.count() <= timeouts, "a timeout has no timer");
+}
+
+fn scheduler(world: &World) {
+    let (state, host) = (&world.broker.state, &world.broker.host);
+    state.scheduler.audit(state, |id| {
+        let offers = state.queues[id].lanes.iter().flat_map(|lane| {
+            let first = lane.tickets.next();
+            let taken = host.count(lane.caller.client, first).saturating_sub(first.count());
+            lane.offers.iter().skip(taken as usize).map(|(_, message)| message)
+        });
+        offers.chain(state.queues[id].backlog.iter()).collect()
+    });
 }

@@ -7,6 +7,7 @@ use brokerd_protocol::{Get, Request};
 
 use super::actions::take_put_ticket;
 use super::actor::{Life, Purpose};
+use super::model::CANCELLATIONS;
 use super::world::World;
 use crate::broker::holds::Held;
 use crate::broker::{ClientId, Peer};
@@ -29,6 +30,7 @@ impl World {
                 self.unmap(client);
             }
         }
+        self.free_named_objects();
         self.drain_named_queues();
         for _ in 0..8 {
             self.pass(LONG);
@@ -39,6 +41,7 @@ impl World {
 
         let (state, memory) = (&self.broker.state, &self.broker.state.memory);
         assert_eq!([state.clients.len(), state.queues.len(), state.objects.len()], [0; 3]);
+        assert_eq!(state.refs.cells.len(), 0, "references have leaked");
         assert_eq!([memory.used(), memory.live, memory.ahead, memory.allocator.warm()], [0; 4]);
         assert_eq!(self.broker.next_deadline(), None, "an idle broker sets no timer");
     }
@@ -59,6 +62,20 @@ impl World {
         self.turn();
         let left = self.broker.state.clients[client].holds.keys().next();
         assert_eq!(left, None, "{client:?} has a hold that it does not know of");
+    }
+
+    /// With every client gone, no task or promise may be left open.
+    fn free_named_objects(&mut self) {
+        (0..3).for_each(|_| self.pass(LONG));
+        assert!(self.broker.state.scheduler.tasks.len() == 0 && self.ledger.is_all_settled());
+        let client = self.connect(Peer::default());
+        for name in &self.broker.state.refs.names() {
+            self.tell(client, Request::Unname { name });
+        }
+        if let Some(&id) = self.broker.state.queue_names.get(CANCELLATIONS) {
+            self.tell(client, Request::Delete { queue: Held::Queue(id).handle() });
+        }
+        self.hang_up(client);
     }
 
     fn drain_named_queues(&mut self) {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::ticket::{Taken, Word};
+use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Block, Event, Headers, Payload, Ticket};
 
@@ -23,12 +24,16 @@ pub fn payload(tag: u64, len: u64) -> Vec<u8> {
     bytes
 }
 
-/// The number by which the simulation knows a message.
+pub fn number_in(headers: Headers<'_>, header: &str) -> Option<u64> {
+    headers.iter().find(|(name, _)| *name == header).map(|(_, number)| number.parse().unwrap())
+}
+
+/// The number by which the simulation knows a message. The broker's own failures have none.
 pub fn tag_of(headers: Headers<'_>, payload: &[u8]) -> u64 {
-    match headers.iter().find(|(name, _)| *name == TAG_HEADER) {
-        Some((_, tag)) => tag.parse().unwrap(),
-        None => u64::from_le_bytes(*payload.first_chunk().expect("a message has a tag")),
-    }
+    (number_in(headers, TAG_HEADER))
+        .or_else(|| payload.first_chunk().copied().map(u64::from_le_bytes))
+        .or_else(|| headers.iter().any(|(name, _)| name == header::ERROR).then_some(0))
+        .expect("a message has a tag")
 }
 
 /// A frame that the broker has sent.

@@ -1,7 +1,8 @@
 //! A seeded simulation of the broker, with clients that stall, cheat and die.
 //!
 //! Each [action](actions) lets a [client](actor) or the [world] do something. After every call into
-//! the broker, its outputs go to the reference [model] and the [audit] recomputes its books.
+//! the broker, its outputs go to the reference [model] of queues and the [ledger] of references, and
+//! the [audit] recomputes its books.
 //!
 //! To cover a new kind of request, add a table of actions to [`actions::FAMILIES`], and what must
 //! always hold to [`audit::CHECKS`]. The model lets requests that it does not know pass.
@@ -13,6 +14,7 @@ mod calls;
 mod dice;
 mod ending;
 mod host;
+mod ledger;
 mod model;
 mod world;
 

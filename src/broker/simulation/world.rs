@@ -11,6 +11,7 @@ use super::actor::{Actor, Kind, Life, Purpose};
 use super::audit;
 use super::dice::Dice;
 use super::host::FakeHost;
+use super::ledger::Ledger;
 use super::model::{Cause, Letter, Model};
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
@@ -27,6 +28,7 @@ pub struct World {
     /// The frames that are published but not yet handled, in the order of their stamps.
     pub frames: VecDeque<(ClientId, Vec<u8>)>,
     pub model: Model,
+    pub ledger: Ledger,
     /// How long frames tend to lie in the rings.
     pub lag: u64,
     pub last_tag: u64,
@@ -46,6 +48,7 @@ impl World {
             actors: BTreeMap::new(),
             frames: VecDeque::new(),
             model: Model::default(),
+            ledger: Ledger::default(),
             lag: dice.of(&[1, 1, 2, 5]),
             // Above every handle, since a loan's handle is its tag.
             last_tag: 1 << 60,
@@ -194,6 +197,7 @@ impl World {
             let Caller { client, id } = output.to;
             self.trace(format_args!("    -> {client:?} #{id} {}", brief(&output.event())));
         }
+        self.ledger.follow(&self.broker, &cause, &outputs, is_flushed);
         self.model.follow(&self.broker, cause, &outputs, is_flushed);
         for output in &outputs {
             if let Some(actor) = self.actors.get_mut(&output.to.client) {

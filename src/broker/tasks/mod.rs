@@ -5,6 +5,8 @@
 //! workers as any message does, ahead of their asking, and what is still in an inbox has not begun
 //! and can be taken back.
 
+#[cfg(test)]
+mod audit;
 mod cycles;
 mod dispatch;
 mod lifecycle;

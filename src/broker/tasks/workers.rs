@@ -14,7 +14,7 @@ use crate::broker::table::{ClientId, LineId};
 use crate::broker::{Broker, Host, Result};
 
 /// What a worker counts against the budget for each line that it serves.
-const MEMBER_COST: u64 = 64;
+pub(super) const MEMBER_COST: u64 = 64;
 
 const UNSERVED_REVIEW: Duration = Duration::from_millis(250);
 

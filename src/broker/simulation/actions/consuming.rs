@@ -55,7 +55,7 @@ fn consume(world: &mut World, client: ClientId) -> Option<()> {
 }
 
 /// Tries for the tickets of a lane, which may have been taken back long ago.
-fn take(world: &mut World, client: ClientId) -> Option<()> {
+pub fn take(world: &mut World, client: ClientId) -> Option<()> {
     let lanes = &mut world.actors.get_mut(&client)?.lanes;
     let (&id, lane) =
         world.dice.pick(lanes.iter_mut().filter(|(_, lane)| !lane.offers.is_empty()))?;

@@ -5,6 +5,8 @@ mod lives;
 mod managing;
 mod nonsense;
 mod producing;
+mod storing;
+mod working;
 
 pub use self::producing::take_put_ticket;
 use super::actor::Life;
@@ -18,8 +20,15 @@ type Action = fn(&mut World, ClientId) -> Option<()>;
 /// Actions with their weights.
 type Family = &'static [(u64, Action)];
 
-pub const FAMILIES: &[Family] =
-    &[lives::ALL, managing::ALL, producing::ALL, consuming::ALL, nonsense::ALL];
+pub const FAMILIES: &[Family] = &[
+    lives::ALL,
+    managing::ALL,
+    producing::ALL,
+    consuming::ALL,
+    nonsense::ALL,
+    storing::ALL,
+    working::ALL,
+];
 
 /// One run's mix. Leaving some actions out and favouring others reaches states that an even mix
 /// never builds up to.

@@ -33,8 +33,10 @@ impl Draft {
     fn new(world: &mut World, client: ClientId, len: u64, is_plain: bool) -> Self {
         world.last_tag += 1;
         let odds = if is_plain { u64::MAX } else { 10 };
-        let refs =
-            world.dice.one_in(odds).then(|| world.held(client, &[Kind::Queue, Kind::Sealed]));
+        let refs = world
+            .dice
+            .one_in(odds)
+            .then(|| world.held(client, &[Kind::Queue, Kind::Sealed, Kind::Ref, Kind::Promise]));
         let rest = Post {
             refs: refs.flatten().into_iter().collect(),
             priority: world.dice.of(&[0, 0, 1, -1, i64::MIN, i64::MAX]),

@@ -5,8 +5,8 @@ use std::mem;
 
 use brokerd_protocol::{Event, Payload, WhenFull};
 
-use super::Model;
 use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
+use super::{CANCELLATIONS, Model};
 use crate::broker::client::Caller;
 use crate::broker::message::{Body, Message};
 use crate::broker::queue::{DEAD_SUFFIX, Phase};
@@ -44,7 +44,7 @@ pub struct Census {
 }
 
 impl Census {
-    fn take(&mut self, broker: &Broker<FakeHost>) {
+    fn take(&mut self, broker: &Broker<FakeHost>, unmodelled: &BTreeSet<QueueId>) {
         let (state, host) = (&broker.state, &broker.host);
         *self = Self { orphans: mem::take(&mut self.orphans), ..Self::default() };
         let mut sight = |id, message: &Message, place| {
@@ -57,7 +57,7 @@ impl Census {
             let sighting = Sighting { place, serial, segment, failures };
             assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
         };
-        for (id, queue) in state.queues.iter() {
+        for (id, queue) in state.queues.iter().filter(|(id, _)| !unmodelled.contains(id)) {
             queue.backlog.iter().for_each(|message| sight(id, message, Place::Ready));
             for (&(due, _), message) in &queue.delayed {
                 sight(id, message, Place::Delayed(due));
@@ -99,8 +99,11 @@ impl Census {
 impl Model {
     /// Learns of new queues, and of what the broker has come to.
     pub(super) fn begin_step(&mut self, broker: &Broker<FakeHost>) {
-        self.census.take(broker);
-        for (id, real) in broker.state.queues.iter() {
+        let cancellations = broker.state.queue_names.get(CANCELLATIONS).copied();
+        self.unmodelled.extend(broker.state.scheduler.inboxes().chain(cancellations));
+        self.census.take(broker, &self.unmodelled);
+        for (id, real) in broker.state.queues.iter().filter(|(id, _)| !self.unmodelled.contains(id))
+        {
             let queue = self.queues.entry(id).or_insert_with(|| {
                 self.ever_seen.push(id);
                 Queue::new(real.rules.clone(), real.subscribers().is_some(), real.topic())
@@ -159,7 +162,7 @@ impl Model {
     pub(super) fn end_step(&mut self, broker: &Broker<FakeHost>) {
         self.census.delivered.clear();
         let ids: Vec<QueueId> = self.queues.keys().copied().collect();
-        for (id, real) in broker.state.queues.iter() {
+        for (id, real) in broker.state.queues.iter().filter(|(id, _)| ids.contains(id)) {
             if let Some(putter) = real.putters.front() {
                 self.admit(id, putter.caller, putter.letters.len());
             }

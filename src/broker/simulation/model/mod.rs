@@ -27,6 +27,9 @@ use crate::broker::queue::{Load, Phase};
 use crate::broker::table::QueueId;
 use crate::broker::{Broker, ClientId, Time};
 
+/// The queue on which workers hear of cancelled tasks.
+pub const CANCELLATIONS: &str = "cancellations";
+
 pub enum Cause<'a> {
     Request(Caller, &'a Request<'a>, VecDeque<Letter>),
     HangUp(ClientId),
@@ -68,6 +71,8 @@ pub struct Model {
     pub ever_seen: Vec<QueueId>,
     now: Time,
     queues: BTreeMap<QueueId, Queue>,
+    /// The queues that the scheduler fills, which are left to its audit.
+    pub unmodelled: BTreeSet<QueueId>,
     pending: BTreeMap<Caller, Pending>,
     /// Every get there has been, since its id goes on to name its lane.
     gets: BTreeMap<Caller, (QueueId, Get)>,
@@ -119,7 +124,7 @@ impl Model {
 
     /// A consumer has won the ticket of an offer.
     pub fn take(&mut self, lane: Caller, tag: u64) {
-        let (id, _) = self.gets[&lane];
+        let Some(&(id, _)) = self.gets.get(&lane) else { return };
         let entry =
             self.queues.get(&id).and_then(|queue| Some(&queue.entries[queue.position(tag)?]));
         match entry.map(|entry| entry.stage) {

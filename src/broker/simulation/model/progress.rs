@@ -83,7 +83,9 @@ impl Model {
     fn has_memory(&self, broker: &Broker<FakeHost>, id: Option<QueueId>, sizes: &[u64]) -> bool {
         let memory = &broker.state.memory;
         let outlets = id.map(|id| self.outlets(id)).unwrap_or_default();
-        let is_hungry = outlets.iter().all(|id| self.queues[id].load(|_| true).items == 0);
+        let may_add_to_tasks = id.is_none() && broker.state.scheduler.tasks.len() > 0;
+        let is_hungry =
+            !may_add_to_tasks && outlets.iter().all(|id| self.queues[id].load(|_| true).items == 0);
         let limit = if is_hungry { memory.budget } else { memory.backlog_limit() };
         let cost =
             sizes.iter().map(|size| size + SLAB_SLACK).sum::<u64>() + 1024 * outlets.len() as u64;
