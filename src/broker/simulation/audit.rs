@@ -17,7 +17,7 @@ use crate::broker::time::Timer;
 
 /// What holds after every call into the broker.
 pub const CHECKS: &[fn(&World)] =
-    &[holds, loads, books, arena, views, credits, lanes, waits, scheduler];
+    &[holds, loads, books, arena, views, credits, lanes, waits, answers, scheduler];
 
 /// Every message that counts against the budget.
 fn accepted(state: &State) -> impl Iterator<Item = &Message> {
@@ -234,4 +234,15 @@ fn scheduler(world: &World) {
         });
         offers.chain(state.queues[id].backlog.iter()).collect()
     });
+}
+
+/// A client that awaits an answer has a request that is parked, or still on its way.
+fn answers(world: &World) {
+    let is_listening = |life| matches!(life, Life::Running | Life::Stopped);
+    for (&client, actor) in world.actors.iter().filter(|(_, actor)| is_listening(actor.life)) {
+        let waiting = &world.broker.state.clients[client].waiting;
+        let forgotten = actor.unanswered.keys().find(|id| !waiting.contains_key(id));
+        let is_heard = world.frames.iter().all(|(sender, _)| *sender != client);
+        assert!(forgotten.is_none() || !is_heard, "{client:?} gets no answer to {forgotten:?}");
+    }
 }

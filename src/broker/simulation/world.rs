@@ -111,11 +111,12 @@ impl World {
     pub fn turn(&mut self) {
         self.handle_frames(self.frames.len());
         self.flush();
+        self.check_progress();
     }
 
     pub fn handle_frames(&mut self, len: usize) {
         for _ in 0..len {
-            let Some((client, frame)) = self.frames.pop_front() else { return };
+            let Some((client, frame)) = self.frames.front().cloned() else { return };
             let (id, request) = Request::decode(&frame[PREFIX_BYTES..]);
             let request = request.expect("the clients' frames decode");
             let is_streamed = id == 0 || matches!(request, Request::Put { ticket: Some(_), .. });
@@ -123,6 +124,7 @@ impl World {
                 // The broker would do so itself, but the model wants one cause at a time.
                 self.flush();
             }
+            self.frames.pop_front();
             let letters = Letter::all_in(&request, &self.broker.host);
             if self.is_traced {
                 let tags: Vec<u64> = letters.iter().map(|letter| letter.tag).collect();
@@ -205,8 +207,13 @@ impl World {
             }
         }
         audit::CHECKS.iter().for_each(|check| check(self));
+        self.check_progress();
+    }
+
+    /// Also due when a client has taken a ticket and sent nothing, as it may if nobody waits.
+    fn check_progress(&self) {
         let has_rogue = self.actors.values().any(|actor| actor.life == Life::Rogue);
-        if is_flushed && self.frames.is_empty() && !has_rogue {
+        if self.is_flushed && self.frames.is_empty() && !has_rogue {
             self.model.assert_nobody_waits_in_vain(&self.broker);
         }
     }

@@ -3,13 +3,21 @@
 use brokerd_protocol::{Get, Handle, Request, Until};
 
 use super::Family;
+use super::producing::{is_swamped, stream_to, take_put_ticket};
 use crate::broker::ClientId;
 use crate::broker::client::Caller;
 use crate::broker::simulation::actor::{Kind, Parcel, Purpose};
 use crate::broker::simulation::world::World;
 
-pub const ALL: Family =
-    &[(12, get), (10, consume), (30, take), (12, acknowledge), (8, give_up), (1, extend)];
+pub const ALL: Family = &[
+    (12, get),
+    (8, consume),
+    (8, relay),
+    (30, take),
+    (12, acknowledge),
+    (8, give_up),
+    (1, extend),
+];
 
 /// A get as this client always makes it, so that it can become a queue's sole consumer.
 fn usual(world: &World, client: ClientId, queue: Handle) -> Get {
@@ -38,9 +46,24 @@ fn get(world: &mut World, client: ClientId) -> Option<()> {
     Some(())
 }
 
-/// A loop of gets, each of which first looks at what was sent ahead.
 fn consume(world: &mut World, client: ClientId) -> Option<()> {
-    let queue = world.held(client, &[Kind::Queue])?;
+    world.held(client, &[Kind::Queue]).map(|queue| consume_from(world, client, queue))
+}
+
+/// Streams through one queue for long enough to earn credit and look-ahead.
+fn relay(world: &mut World, client: ClientId) -> Option<()> {
+    let queue = world.held(client, &[Kind::Queue]).filter(|_| !is_swamped(world, client))?;
+    for _ in 0..2 {
+        stream_to(world, client, queue);
+        take_put_ticket(world, client);
+        world.turn();
+        consume_from(world, client, queue);
+    }
+    Some(())
+}
+
+/// A loop of gets, each of which first looks at what was sent ahead.
+fn consume_from(world: &mut World, client: ClientId, queue: Handle) {
     let purpose = Purpose::Messages(queue);
     for _ in 0..world.dice.below(10) {
         let is_waiting = world.actors[&client].unanswered.values().any(|other| *other == purpose);
@@ -51,7 +74,6 @@ fn consume(world: &mut World, client: ClientId) -> Option<()> {
             world.turn();
         }
     }
-    Some(())
 }
 
 /// Tries for the tickets of a lane, which may have been taken back long ago.

@@ -40,10 +40,16 @@ fn settings(dice: &mut Dice) -> Box<Settings> {
 }
 
 /// Whatever the mix, a client has something to work with.
-pub fn have_a_queue(world: &mut World, client: ClientId) {
-    if world.held(client, &[Kind::Queue]).is_none() {
-        open(world, client);
+pub fn have_a_queue(world: &mut World, client: ClientId) -> Option<()> {
+    let Some(queue) = world.held(client, &[Kind::Queue]) else { return open(world, client) };
+    let id = world.broker.find_any(queue).ok()?;
+    if world.broker.state.queues[id].check_open().is_err() && world.dice.one_in(8) {
+        let holds = &mut world.actor(client).holds;
+        holds.remove(holds.iter().position(|hold| hold.block.handle == queue)?);
+        world.ask(client, Purpose::Nothing, Request::Delete { queue });
+        world.tell(client, Request::Release { handle: queue });
     }
+    Some(())
 }
 
 fn open(world: &mut World, client: ClientId) -> Option<()> {

@@ -66,7 +66,7 @@ fn inlet(world: &mut World, client: ClientId) -> Option<Handle> {
 }
 
 /// Whether it has so many puts waiting that more would only slow the run down.
-fn is_swamped(world: &World, client: ClientId) -> bool {
+pub fn is_swamped(world: &World, client: ClientId) -> bool {
     world.actors[&client].unanswered.len() > 12 || world.model.len() > 150
 }
 
@@ -107,12 +107,16 @@ fn put(world: &mut World, client: ClientId) -> Option<()> {
 
 fn stream(world: &mut World, client: ClientId) -> Option<()> {
     let queue = inlet(world, client).filter(|_| !is_swamped(world, client))?;
+    stream_to(world, client, queue);
+    Some(())
+}
+
+pub fn stream_to(world: &mut World, client: ClientId, queue: Handle) {
     for _ in 0..world.dice.below(12) {
         take_put_ticket(world, client);
         let draft = Draft::new(world, client, 16, true);
         send(world, client, queue, draft.post());
     }
-    Some(())
 }
 
 fn put_many(world: &mut World, client: ClientId) -> Option<()> {
