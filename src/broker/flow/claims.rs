@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_REASON_BYTES;
-use brokerd_protocol::{Handle, Headers, error};
+use brokerd_protocol::{Handle, Headers, Order, error};
 use serde::{Deserialize, Serialize};
 
 use crate::broker::message::Message;
@@ -191,6 +191,10 @@ impl<H: Host> Broker<H> {
         self.state.memory.refund_message(&message);
         let attempts = (message.failures + 1).to_string();
         message.relabel(&[(REASON_HEADER, shorten(reason)), (ATTEMPTS_HEADER, &attempts)]);
+        if self.state.queues[id].rules.order == Order::Shuffle {
+            // The number that it drew must not pass for a priority.
+            message.rank = 0;
+        }
         let dead_letters = self.dead_letters(id);
         self.enqueue(dead_letters, message, Duration::ZERO);
     }
