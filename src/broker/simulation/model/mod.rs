@@ -208,7 +208,7 @@ impl Model {
             assert!(!queue.has_reported_its_end, "{outlet:?} has a put after it reported its end");
             // Credit was given before its holder could know of a new subscriber or a large batch.
             let load = queue.load(|entry| !entry.is_forced);
-            let is_excused = is_on_credit && (outlet != id || queue.stretch > 0);
+            let is_excused = size == 0 || (is_on_credit && queue.stretch > 0);
             let is_within =
                 queue.can_hold(if is_excused { Load { bytes: 0, ..load } } else { load })
                     || load.items <= queue.stretch

@@ -224,6 +224,9 @@ impl Queue {
 
     pub fn add(&mut self, mut letter: Letter, arrival: Arrival, is_forced: bool, now: Time) {
         letter.ttl = letter.ttl.or(self.rules.ttl);
+        if self.rules.order == Order::Shuffle {
+            letter.priority = 0;
+        }
         let stage = match arrival {
             Arrival::Put(tie) if !letter.delay.is_zero() => Stage::Delayed(now + letter.delay, tie),
             _ => Stage::Ready,
