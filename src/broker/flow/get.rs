@@ -73,8 +73,9 @@ impl Queue {
             }
             Until::FullOrEnd | Until::Full => {}
         }
-        // "Empty" would be a lie if an offer to another consumer came back.
-        match getter.overdue {
+        // "Empty" would be a lie if an offer to another consumer came back, or if another consumer
+        // has just finished the messages before a mark, which is about to be passed.
+        match getter.overdue.filter(|_| !self.segments.can_pass_mark()) {
             Some(since) if self.lanes.iter().all(|lane| lane.opened > since) => {
                 Verdict::Fail(match available {
                     0 => error!(Empty, "{self} has no message"),

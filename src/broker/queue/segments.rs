@@ -86,12 +86,17 @@ impl Segments {
         self.losses.get(&segment).map(String::as_str)
     }
 
-    /// Passes the first mark if its messages are finished. A loss does not wait for claims.
-    pub fn pass_mark(&mut self) -> bool {
-        let first = *self.first();
-        let can_pass = self.marks() > 0
+    /// Whether the messages before the first mark are finished. A loss does not wait for claims.
+    pub fn can_pass_mark(&self) -> bool {
+        let first = self.first();
+        self.marks() > 0
             && first.waiting() == 0
-            && (first.claimed == 0 || self.losses.contains_key(&self.passed));
+            && (first.claimed == 0 || self.losses.contains_key(&self.passed))
+    }
+
+    /// Passes the first mark if it can.
+    pub fn pass_mark(&mut self) -> bool {
+        let (first, can_pass) = (*self.first(), self.can_pass_mark());
         if can_pass {
             self.counts.pop_front();
             self.counts[0].claimed += first.claimed;
