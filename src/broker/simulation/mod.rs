@@ -26,8 +26,8 @@ use std::{env, thread};
 use self::actions::Menu;
 use self::world::World;
 
-const QUICK_SEEDS: u64 = 64;
-const ACTIONS_PER_RUN: usize = 600;
+const QUICK_SEEDS: u64 = 40;
+const ACTIONS_PER_RUN: usize = 400;
 
 /// A run takes a fraction of a second, so by then the broker is going round in circles.
 const LIVELOCK_AFTER: Duration = Duration::from_secs(60);

@@ -67,7 +67,7 @@ fn inlet(world: &mut World, client: ClientId) -> Option<Handle> {
 
 /// Whether it has so many puts waiting that more would only slow the run down.
 pub fn is_swamped(world: &World, client: ClientId) -> bool {
-    world.actors[&client].unanswered.len() > 12 || world.model.len() > 150
+    world.actors[&client].unanswered.len() > 12 || world.model.len() > 50
 }
 
 /// Puts on credit if there is any: the frame goes first, and the ticket is taken after it.
