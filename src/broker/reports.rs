@@ -172,24 +172,18 @@ impl<H: Host> Broker<H> {
         })
     }
 
-    /// The clients and backlogs that take the most memory, in words.
+    /// The clients, backlogs and stored values that take the most memory, in words.
     pub(super) fn largest_holders(&self) -> String {
         let held = |client| self.objects_of(client).map(|(len, _)| len).sum::<u64>();
-        let clients = self.state.clients.iter().map(|(_, client)| (held(client), Ok(client)));
-        let backlogs = self.state.queues.iter().filter(|(_, queue)| queue.load.items > 0);
-        let mut holders: Vec<_> = clients
-            .chain(backlogs.map(|(id, queue)| (self.backlog_cost(id), Err(queue))))
-            .collect();
+        let clients = self.state.clients.iter().map(|(_, client)| (held(client), client.label()));
+        let backlogs = (self.state.queues.iter().filter(|(_, queue)| queue.load.items > 0))
+            .map(|(id, queue)| (self.backlog_cost(id), queue.to_string()));
+        let stored = (self.state.refs.stored_bytes(), "stored objects".into());
+        let mut holders: Vec<_> = clients.chain(backlogs).chain([stored]).collect();
         holders.retain(|(bytes, _)| *bytes > 0);
         holders.sort_by_key(|(bytes, _)| std::cmp::Reverse(*bytes));
         let named: Vec<String> = (holders.into_iter().take(NAMED_HOLDERS))
-            .map(|(bytes, holder)| {
-                format!(
-                    "{} with {}",
-                    holder.map_or_else(ToString::to_string, Client::label),
-                    format_size(bytes)
-                )
-            })
+            .map(|(bytes, holder)| format!("{holder} with {}", format_size(bytes)))
             .collect();
         if named.is_empty() { "claimed messages and bookkeeping".into() } else { named.join(", ") }
     }

@@ -121,6 +121,11 @@ impl Cell {
 }
 
 impl Refs {
+    /// The size of all values.
+    pub fn stored_bytes(&self) -> u64 {
+        self.cells.iter().filter_map(|(_, cell)| cell.value()).map(Message::size).sum()
+    }
+
     /// A cell that nothing holds waits to be freed. It may be a promise that nobody will keep.
     pub fn is_live(&self, id: RefId) -> bool {
         self.cells.get(id).is_some_and(|cell| cell.holds > 0)
