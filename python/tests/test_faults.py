@@ -1,5 +1,6 @@
 """Signals, forks, deaths and consumers that never let go."""
 
+import gc
 import os
 import signal
 import threading
@@ -193,6 +194,7 @@ def test_a_consumer_that_keeps_everything_finishes(size, start):
 
     q, count = brokerd.Queue(), 100 * MIB // size
     producer = start(produce_numbered, q, count, size)
+    gc.collect()  # Earlier tests' connections would otherwise go in mid-count.
     before, kept = resources(), list(q)
     assert resources() == before
     finish(producer)
