@@ -17,7 +17,7 @@ use self::handlers::{Accept, Job};
 use self::ledger::Ledger;
 use super::dice::Dice;
 use super::host::{FakeHost, Output, payload};
-use super::{QUICK_SEEDS, for_each_seed, seeds};
+use super::{for_each_seed, seeds};
 use crate::broker::memory::OBJECT_COST;
 use crate::broker::{Broker, ClientId, Host, Peer, Time};
 
@@ -292,12 +292,12 @@ fn run(seed: u64, restore_every: usize) -> World {
 
 #[test]
 fn calls_keep_their_promises() {
-    for_each_seed(seeds(QUICK_SEEDS / 4), |seed| drop(run(seed, usize::MAX)));
+    for_each_seed(seeds(16), |seed| drop(run(seed, usize::MAX)));
 }
 
 #[test]
 fn restored_calls_give_the_same_outputs() {
-    for_each_seed(seeds(QUICK_SEEDS / 32), |seed| {
+    for_each_seed(seeds(2), |seed| {
         assert_eq!(run(seed, usize::MAX).broker.host.digest(), run(seed, 37).broker.host.digest());
     });
 }
