@@ -23,6 +23,10 @@ pub fn connect(world: &mut World) {
 pub fn carry_on(world: &mut World) -> Option<()> {
     let client = world.someone(|actor| actor.life != Life::Running)?;
     match world.actors[&client].life {
+        // Stopped there, it may find its credit taken back as unused.
+        Life::Putting(..) if world.dice.one_in(3) => {
+            (0..2).for_each(|_| world.pass(Duration::from_secs(3)));
+        }
         Life::Putting(..) => take_put_ticket(world, client),
         _ if !world.dice.one_in(5) => {}
         Life::Running | Life::Stopped => world.actor(client).life = Life::Running,
