@@ -36,12 +36,15 @@ impl<'a> JetStream<'a> {
     }
 
     fn stream(&self, channel: &str) -> Result<Stream> {
-        Ok(self.runtime.block_on(self.context.create_stream(stream::Config {
+        let config = stream::Config {
             name: channel.into(),
             retention: RetentionPolicy::WorkQueue,
             storage: StorageType::Memory,
             ..Default::default()
-        }))?)
+        };
+        let create = || self.runtime.block_on(self.context.create_stream(config.clone()));
+        // If both ends create it at the same moment, the server refuses one of them once.
+        Ok(create().or_else(|_| create())?)
     }
 }
 
