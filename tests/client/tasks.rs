@@ -1,5 +1,7 @@
 //! Tasks and workers.
 
+use std::sync::{Arc, RwLock};
+
 use brokerd_client::{Ref, Returned, Task, Worker, WorkerOptions};
 
 use crate::kit::*;
@@ -37,12 +39,20 @@ fn next(worker: &Worker) -> Task {
 
 /// Runs `scenario` while two threads work on the function `f`.
 fn with_workers(daemon: &Daemon, handler: fn(Task), scenario: impl FnOnce()) {
+    // A result can be read before its worker hears that it arrived, so closing waits for handlers.
+    let handling = Arc::new(RwLock::new(()));
     let clients = [daemon.client(), daemon.client()];
     let threads = clients.each_ref().map(|client| {
-        let worker = client.worker(&["f"]).unwrap();
-        thread::spawn(move || std::iter::from_fn(|| worker.next_task().ok()).for_each(handler))
+        let (worker, handling) = (client.worker(&["f"]).unwrap(), Arc::clone(&handling));
+        thread::spawn(move || {
+            while let Ok(task) = worker.next_task() {
+                let _handling = handling.read().unwrap();
+                handler(task);
+            }
+        })
     });
     scenario();
+    drop(handling.write().unwrap());
     clients.iter().for_each(Client::close);
     threads.into_iter().for_each(|thread| thread.join().unwrap());
 }
