@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Time;
 use super::access::Payer;
 use super::holds::Held;
-use super::table::ObjectId;
+use super::table::{ClientId, ObjectId};
 
 /// What a message's bookkeeping counts against the budget.
 pub(super) const MESSAGE_COST: u64 = 128;
@@ -27,6 +27,8 @@ pub(super) struct Message {
     pub encoding: Encoding,
     /// Its priority; in a shuffle, the number that it drew.
     pub rank: i64,
+    /// Given anew each time that it is put on a queue, and kept through retries.
+    pub id: u64,
     /// When it joined its queue, as a number and as a time.
     pub serial: u64,
     pub since: Time,
@@ -51,6 +53,8 @@ pub(super) struct Extras {
     pub refs: Box<[Held]>,
     /// Counted from `since`.
     pub ttl: Option<Duration>,
+    /// Whom to tell when it leaves its queue, and by which number.
+    pub receipt: Option<(ClientId, u64)>,
 }
 
 impl Message {
@@ -58,7 +62,12 @@ impl Message {
     pub fn new(post: &Post<'_>, body: Body, refs: Vec<Held>) -> Self {
         let headers = post.headers.encoded();
         let extras = (!headers.is_empty() || !refs.is_empty() || post.ttl.is_some()).then(|| {
-            Box::new(Extras { headers: headers.into(), refs: refs.into(), ttl: post.ttl })
+            Box::new(Extras {
+                headers: headers.into(),
+                refs: refs.into(),
+                ttl: post.ttl,
+                receipt: None,
+            })
         });
         let (encoding, rank) = (post.encoding, post.priority);
         Self {
@@ -66,6 +75,7 @@ impl Message {
             extras,
             encoding,
             rank,
+            id: 0,
             serial: 0,
             since: Time(0),
             segment: 0,

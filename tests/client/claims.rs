@@ -1,5 +1,7 @@
 //! Claims, the ways in which they end, and dead letters.
 
+use std::collections::HashSet;
+
 use brokerd_client::{Claim, Outcome};
 
 use crate::kit::*;
@@ -9,6 +11,8 @@ on_both_transports!(
     a_released_claim_returns_to_its_place_as_no_attempt,
     a_dropped_claim_is_retried,
     a_retry_can_wait,
+    an_id_lasts_through_retries,
+    an_id_never_names_another_message,
     the_last_attempt_leaves_a_dead_letter_that_can_be_requeued,
     a_rejected_message_is_a_dead_letter_at_once,
     a_full_queue_of_dead_letters_loses_nothing,
@@ -203,4 +207,37 @@ fn join_tasks_waits_for_each_task_done(daemon: &Daemon) {
     queue.task_done().unwrap();
     queue.try_join_tasks().unwrap();
     fails(Invalid, queue.task_done());
+}
+
+fn an_id_lasts_through_retries(daemon: &Daemon) {
+    let queue = daemon.queue();
+    queue.put(b"again").unwrap();
+    let id = daemon.queue().claim().unwrap().id();
+    for outcome in [Outcome::Release, Outcome::Retry { delay: BRIEF, reason: "" }, Outcome::Ack] {
+        let claim = queue.claim().unwrap();
+        assert_eq!(claim.id(), id);
+        claim.settle(outcome).unwrap();
+    }
+}
+
+fn an_id_never_names_another_message(daemon: &Daemon) {
+    let mut ids = HashSet::new();
+    let mut claim_new = |queue: &Queue| {
+        let claim = queue.claim().unwrap();
+        assert!(ids.insert(claim.id().to_string()), "{} came twice", claim.id());
+        claim
+    };
+    for daemon in [daemon, &Daemon::start()] {
+        let queue = daemon.queue();
+        queue.put(b"same").unwrap();
+        claim_new(&queue).reject("").unwrap();
+        claim_new(&queue.dead_letters().unwrap()).release().unwrap();
+        assert_eq!(queue.requeue(None).unwrap(), 1);
+        claim_new(&queue).ack().unwrap();
+
+        let topic = queue.client().topic("news").unwrap();
+        let subscriptions = [(); 2].map(|()| topic.subscribe(&Settings::new()).unwrap());
+        topic.publish(b"same").unwrap();
+        subscriptions.iter().for_each(|subscription| claim_new(subscription).ack().unwrap());
+    }
 }

@@ -25,6 +25,7 @@ mod messages;
 mod objects;
 mod orders;
 mod real_time;
+mod receipts;
 mod references;
 mod select;
 mod sequences;

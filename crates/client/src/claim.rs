@@ -1,5 +1,6 @@
 //! A message that comes back unless it is acknowledged.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,11 +31,28 @@ pub enum Outcome<'a> {
     Release,
 }
 
+/// Tells a message that comes again from another with the same contents, across all daemons.
+///
+/// It lasts through retries. A message gets a new one in each subscription of a topic, as a dead
+/// letter, when it is requeued, and when a daemon starts afresh. It displays as 33 characters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MessageId {
+    daemon: u64,
+    number: u64,
+}
+
+impl fmt::Display for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}-{:016x}", self.daemon, self.number)
+    }
+}
+
 /// A claimed message. If it is dropped, or its process dies, the message is retried.
 pub struct Claim {
     // Dropped first, so that the next consumer finds the payload unshared.
     message: Message,
     lease: Lease,
+    message_id: u64,
 }
 
 bytes_of!(Claim.message);
@@ -45,6 +63,7 @@ impl Claim {
         let lease =
             Lease { queue: Arc::clone(queue), claim: parcel.claim, has_deadline, open: true };
         Self {
+            message_id: parcel.message_id,
             message: Message::adopt(queue.connection(), Parcel { shared: true, ..parcel }),
             lease,
         }
@@ -53,6 +72,12 @@ impl Claim {
     /// The message, with its headers.
     pub fn message(&self) -> &Message {
         &self.message
+    }
+
+    /// The message's id, which is the same on every attempt.
+    pub fn id(&self) -> MessageId {
+        let daemon = self.lease.queue.connection().welcome.identity;
+        MessageId { daemon, number: self.message_id }
     }
 
     /// See [`Message::attempt`].

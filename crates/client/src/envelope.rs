@@ -61,6 +61,7 @@ pub struct Envelope {
     priority: i64,
     delay: Duration,
     ttl: Option<Duration>,
+    receipt: u64,
 }
 
 impl Envelope {
@@ -75,6 +76,7 @@ impl Envelope {
             priority: 0,
             delay: Duration::ZERO,
             ttl: None,
+            receipt: 0,
         }
     }
 
@@ -123,6 +125,13 @@ impl Envelope {
         Self { ttl: Some(ttl), ..self }
     }
 
+    /// Asks for a [receipt](crate::Client::receipts) with this number when the message leaves its
+    /// queue. The number 0 asks for none.
+    #[must_use]
+    pub fn receipt(self, number: u64) -> Self {
+        Self { receipt: number, ..self }
+    }
+
     /// Puts a payload in the envelope.
     pub fn wrap<P: Outgoing>(self, payload: P) -> Wrapped<P> {
         Wrapped { envelope: self, payload }
@@ -137,7 +146,7 @@ impl Envelope {
 
     #[inline(always)]
     pub(crate) fn post<'a>(&'a self, payload: Payload<'a>) -> Result<Post<'a>> {
-        let Self { encoding, priority, delay, ttl, .. } = *self;
+        let Self { encoding, priority, delay, ttl, receipt, .. } = *self;
         if self.headers.len() > MAX_HEADERS_BYTES {
             let len = self.headers.len();
             return Err(error!(
@@ -155,6 +164,7 @@ impl Envelope {
             delay,
             ttl,
             keep: false,
+            receipt,
         })
     }
 }

@@ -57,6 +57,7 @@ mod object;
 mod producer;
 mod promise;
 mod queue;
+mod receipt;
 mod reference;
 mod select;
 mod topic;
@@ -68,13 +69,13 @@ pub use brokerd_protocol::reports::{
 pub use brokerd_protocol::reports::{
     FunctionInfo, ObjectInfo, SchedulerInfo, TaskInfo, TaskTotals, WorkerInfo,
 };
-pub use brokerd_protocol::{Encoding, Error, ErrorKind, Handle, Order, Settings, WhenFull};
+pub use brokerd_protocol::{Encoding, Error, ErrorKind, Fate, Handle, Order, Settings, WhenFull};
 
 pub use array::{Array, Element};
 pub use calls::{
     Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Step, Stream, Work,
 };
-pub use claim::{Claim, Lease, Outcome};
+pub use claim::{Claim, Lease, MessageId, Outcome};
 pub use client::Client;
 pub use connect::ConnectOptions;
 pub use envelope::{Envelope, Outgoing, Wrapped};
@@ -86,6 +87,7 @@ pub use object::{Object, ObjectMut};
 pub use producer::Producer;
 pub use promise::Promise;
 pub use queue::{Batch, Queue};
+pub use receipt::Receipt;
 pub use reference::Ref;
 pub use select::Select;
 pub use topic::Topic;

@@ -4,7 +4,7 @@
 
 use crate::calls::Called;
 use crate::wire::{Field, Fields, frames, record, take};
-use crate::{Block, Encoding, Error, Handle, Headers, Payload, Ticket};
+use crate::{Block, Encoding, Error, Fate, Handle, Headers, Payload, Ticket};
 
 frames! {
     /// A frame from the daemon to a client.
@@ -51,6 +51,9 @@ frames! {
         30 => Refs { handles: Vec<Handle> },
         /// Answers `Wait`: the places in its list of the references that are settled.
         31 => Ready { positions: Vec<u32> },
+
+        /// A message that this client put with a `receipt` has left its queue.
+        96 => Receipt { receipt: u64, fate: Fate },
     }
 }
 
@@ -106,6 +109,8 @@ record! {
         pub priority: i64,
         /// Whether clients hold so much of the arena that a reader had better copy what it keeps.
         pub tight: bool,
+        /// With a claim: a number that the message keeps while it is in its queue, and no other has.
+        pub message_id: u64,
     }
 }
 

@@ -7,6 +7,7 @@ pub mod address;
 pub mod calls;
 mod error;
 mod event;
+mod fate;
 mod headers;
 pub mod limits;
 mod payload;
@@ -19,6 +20,7 @@ pub mod wire;
 
 pub use error::{Error, ErrorKind};
 pub use event::{Delivery, Event};
+pub use fate::Fate;
 pub use headers::Headers;
 pub use payload::{Block, Encoding, Handle, Payload};
 pub use request::{Get, Hello, Post, Request, Until};

@@ -212,6 +212,8 @@ record! {
         pub ttl: Option<Duration>,
         /// Whether the client keeps its hold on a loan, which the put otherwise takes over.
         pub keep: bool,
+        /// Unless 0, the client is sent this number in a `Receipt` when the message leaves its queue.
+        pub receipt: u64,
     }
 }
 

@@ -7,7 +7,7 @@ use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES};
 use brokerd_protocol::tasks::{Fulfilment, Job, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
 use brokerd_protocol::{
-    Block, Delivery, Encoding, Error, ErrorKind, Event, Get, Handle, Headers, Hello, Order,
+    Block, Delivery, Encoding, Error, ErrorKind, Event, Fate, Get, Handle, Headers, Hello, Order,
     Payload, Post, Request, Settings, Ticket, Until, WhenFull,
 };
 use proptest::collection::vec;
@@ -81,6 +81,7 @@ impl Parts {
             delay: self.duration(3),
             ttl: self.maybe(6, self.duration(4)),
             keep: self.flags[7],
+            receipt: self.numbers[5],
         }
     }
 
@@ -267,6 +268,7 @@ impl Parts {
                 refs,
                 priority,
                 tight: self.flags[1],
+                message_id: c,
             }),
             Event::Blocks { blocks: vec![self.block(); a as usize % 3] },
             Event::Data { bytes: &self.bytes },
@@ -290,6 +292,10 @@ impl Parts {
             Event::Response(Delivery { payload, encoding, report: flag, ..Delivery::default() }),
             Event::Refs { handles: self.post().refs },
             Event::Ready { positions: self.list.iter().map(|&it| it as u32).collect() },
+            Event::Receipt {
+                receipt: a,
+                fate: [Fate::Done, Fate::DeadLettered, Fate::Dropped][b as usize % 3],
+            },
         ]
     }
 

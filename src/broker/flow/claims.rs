@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_REASON_BYTES;
-use brokerd_protocol::{Handle, Headers, Order, error};
+use brokerd_protocol::{Fate, Handle, Headers, Order, error};
 use serde::{Deserialize, Serialize};
 
 use crate::broker::message::Message;
@@ -119,7 +119,7 @@ impl<H: Host> Broker<H> {
         number: u64,
         outcome: Outcome<'_>,
     ) -> Result<()> {
-        let Claim { queue: id, message, .. } = self.remove_claim(client, number)?;
+        let Claim { queue: id, mut message, .. } = self.remove_claim(client, number)?;
         let Some(queue) = self.state.queues.get_mut(id) else {
             self.discard(message);
             return Ok(());
@@ -129,6 +129,7 @@ impl<H: Host> Broker<H> {
             Outcome::Ack { as_get } => {
                 queue.totals.done += 1;
                 queue.tasks += i64::from(as_get);
+                self.send_receipt(&mut message, Fate::Done);
                 self.discard(message);
             }
             Outcome::Reject(reason) => {
@@ -188,6 +189,7 @@ impl<H: Host> Broker<H> {
     /// Moves a message to the dead letters, over their bounds if need be.
     fn bury(&mut self, id: QueueId, mut message: Message, reason: &str) {
         self.state.queues[id].totals.dead_lettered += 1;
+        self.send_receipt(&mut message, Fate::DeadLettered);
         self.state.memory.refund_message(&message);
         let attempts = (message.failures + 1).to_string();
         message.relabel(&[(REASON_HEADER, shorten(reason)), (ATTEMPTS_HEADER, &attempts)]);

@@ -2,7 +2,7 @@
 
 use brokerd_protocol::limits::{MAX_BATCH, MAX_CHUNK_BYTES, MAX_REPLY_BYTES};
 use brokerd_protocol::{
-    Block, Delivery, Error, Event, Get, Handle, Order, Payload, Ticket, Until, error,
+    Block, Delivery, Error, Event, Fate, Get, Handle, Order, Payload, Ticket, Until, error,
 };
 
 use crate::broker::client::Caller;
@@ -255,7 +255,7 @@ impl<H: Host> Broker<H> {
         client: ClientId,
         terms: Terms,
         claim: u64,
-        message: Message,
+        mut message: Message,
     ) {
         self.share_contents(client, &message);
         if terms.claim {
@@ -264,6 +264,7 @@ impl<H: Host> Broker<H> {
             let queue = &mut self.state.queues[id];
             queue.tasks += 1;
             queue.totals.done += 1;
+            self.send_receipt(&mut message, Fate::Done);
             self.discard(message);
         }
         // Its queue may be hungry now.
@@ -326,6 +327,8 @@ impl<H: Host> Broker<H> {
             headers: message.headers(),
             refs: message.refs().iter().map(|held| held.handle()).collect(),
             priority: if queue.rules.order == Order::Shuffle { 0 } else { message.rank },
+            // Only a claim can come again. The frames of plain gets stay short.
+            message_id: if handover.claim == 0 { 0 } else { message.id },
         };
         self.host.send(to.client, to.id, &Event::Message(delivery));
     }

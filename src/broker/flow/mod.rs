@@ -8,6 +8,9 @@ mod get;
 mod lanes;
 mod open;
 mod put;
+mod receipts;
+
+use brokerd_protocol::Fate;
 
 pub(super) use self::claims::{Claim, Outcome, shorten};
 pub(super) use self::get::FRAME_OVERHEAD;
@@ -104,7 +107,8 @@ impl<H: Host> Broker<H> {
 
     /// The end of a message that a queue had accepted.
     #[inline(always)]
-    pub(super) fn discard(&mut self, message: Message) {
+    pub(super) fn discard(&mut self, mut message: Message) {
+        self.send_receipt(&mut message, Fate::Dropped);
         self.state.memory.refund_message(&message);
         message.for_each_hold(|held| self.let_go(held));
     }

@@ -42,7 +42,8 @@ impl<H: Host> Broker<H> {
                 return self.put(caller, queue, post, timeout);
             }
         };
-        let letter = self.check_post(caller.client, post)?;
+        let mut letter = self.check_post(caller.client, post)?;
+        letter.message.ask_for_receipt(caller.client, post.receipt);
         self.accept(id, letter);
         // It was on its way when the queue dropped its backlog.
         if self.state.queues[id].phase == Phase::Closed {
@@ -74,7 +75,10 @@ impl<H: Host> Broker<H> {
         let (mut letters, mut target) = (VecDeque::with_capacity(posts.len()), target);
         for post in posts {
             match self.check_post(caller.client, post) {
-                Ok(letter) => letters.push_back(letter),
+                Ok(mut letter) => {
+                    letter.message.ask_for_receipt(caller.client, post.receipt);
+                    letters.push_back(letter);
+                }
                 Err(error) => target = target.and(Err(error)),
             }
         }
@@ -369,6 +373,7 @@ impl<H: Host> Broker<H> {
         if queue.rules.ttl.is_some() && message.ttl().is_none() {
             message.extras.get_or_insert_default().ttl = queue.rules.ttl;
         }
+        message.id = serial;
         message.segment = queue.segments.last();
         queue.totals.put += 1;
         self.state.memory.charge_message(&message);

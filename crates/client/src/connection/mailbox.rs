@@ -7,6 +7,7 @@ use brokerd_protocol::{Block, Delivery, Encoding, Error, Event, Handle, Payload,
 
 use super::calls::{Calling, Serving};
 use super::handshake::refusal;
+use crate::Receipt;
 
 /// The frame that ends an answer.
 #[derive(Debug)]
@@ -34,6 +35,7 @@ pub(crate) struct Parcel {
     pub contents: Contents,
     pub ticket: Option<Ticket>,
     pub claim: u64,
+    pub message_id: u64,
     pub encoding: Encoding,
     pub report: bool,
     pub shared: bool,
@@ -67,8 +69,19 @@ impl Parcel {
         let headers = delivery.headers.encoded();
         let extras = (!headers.is_empty() || !refs.is_empty() || priority != 0)
             .then(|| Box::new(Extras { headers: headers.into(), refs: mem::take(refs), priority }));
-        let tight = delivery.tight;
-        Self { contents, ticket, claim, encoding, report, shared, tight, failures, extras }
+        let (tight, message_id) = (delivery.tight, delivery.message_id);
+        Self {
+            contents,
+            ticket,
+            claim,
+            message_id,
+            encoding,
+            report,
+            shared,
+            tight,
+            failures,
+            extras,
+        }
     }
 }
 
@@ -96,6 +109,7 @@ pub(super) struct Mailbox {
     pub credits: BTreeMap<Handle, Credit>,
     /// Blocks loaned ahead, by size.
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
+    pub receipts: Vec<Receipt>,
     pub calling: Calling,
     pub serving: Serving,
     /// Requests that give back what came for callers who had stopped waiting.
@@ -123,6 +137,9 @@ impl Mailbox {
             }
             Event::Spare { block, ticket } => {
                 return self.spares.entry(block.len).or_default().push_back((block, ticket));
+            }
+            Event::Receipt { receipt, fate } => {
+                return self.receipts.push(Receipt { number: receipt, fate });
             }
             Event::Called(_)
             | Event::Room { .. }

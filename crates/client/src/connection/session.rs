@@ -13,7 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::mailbox::{Mailbox, Mode, Parcel, Reply};
 use super::transport::{Buffers, Transport, hung_up};
-use crate::Result;
+use crate::{Receipt, Result};
 
 /// How often a client that never has to wait looks whether the daemon is still there.
 const LIVENESS_INTERVAL_MS: i64 = 100;
@@ -249,6 +249,10 @@ impl Session<'_> {
         for request in mem::take(&mut self.state.mailbox.returns) {
             let _ = self.tell(&request);
         }
+    }
+
+    pub fn take_receipts(&mut self) -> Option<Vec<Receipt>> {
+        Some(mem::take(&mut self.state.mailbox.receipts)).filter(|all| !all.is_empty())
     }
 
     #[inline]

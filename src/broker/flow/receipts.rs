@@ -1,0 +1,34 @@
+//! Receipts tell a producer how its message left the queue.
+
+use brokerd_protocol::{Event, Fate};
+
+use crate::broker::message::Message;
+use crate::broker::table::ClientId;
+use crate::broker::{Broker, Host};
+
+impl Message {
+    #[inline(always)]
+    pub(super) fn ask_for_receipt(&mut self, producer: ClientId, number: u64) {
+        if number != 0 {
+            self.extras.get_or_insert_default().receipt = Some((producer, number));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn owes_receipt(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.receipt.is_some())
+    }
+}
+
+impl<H: Host> Broker<H> {
+    /// Sends the receipt that a message still owes, if any, and if its producer is still there.
+    #[inline(always)]
+    pub(super) fn send_receipt(&mut self, message: &mut Message, fate: Fate) {
+        if let Some(extras) = &mut message.extras
+            && let Some((producer, receipt)) = extras.receipt.take()
+            && self.state.clients.get(producer).is_some_and(|client| client.connected)
+        {
+            self.host.send(producer, 0, &Event::Receipt { receipt, fate });
+        }
+    }
+}
