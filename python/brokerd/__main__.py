@@ -4,9 +4,10 @@ import argparse
 
 from ._calls import command as serve
 from ._errors import BrokerError
+from ._gateway import command as gateway
 from ._tasks import command as worker
 
-_COMMANDS = {"serve": serve, "worker": worker}
+_COMMANDS = {"gateway": gateway, "serve": serve, "worker": worker}
 
 
 def main() -> None:

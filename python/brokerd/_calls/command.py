@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -21,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="give the handler lists of up to N requests")
     add("--batch-delay", type=float, default=0.0, metavar="SECONDS", help="wait to fill a batch")
     add("--sequence-idle", type=float, default=60.0, metavar="SECONDS", help="(default: 60)")
+    for side in ("input", "output"):
+        summary = f"declare an {side} to the gateway, such as image:FP32:-1,3"
+        add(f"--{side}", type=_tensor, action="append", metavar="NAME:DATATYPE:SHAPE", help=summary)
     add("--socket", metavar="PATH", help="the daemon (default: as for brokerctl)")
     add("--namespace", metavar="NAME")
 
@@ -37,6 +41,8 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
             batch_size=args.batch_size,
             batch_delay=args.batch_delay,
             sequence_idle=args.sequence_idle,
+            inputs=args.input and dict(args.input),
+            outputs=args.output and dict(args.output),
         )
     except (TypeError, ValueError) as error:
         parser.error(str(error))
@@ -50,6 +56,15 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
         signal.signal(number, stop)
     print(f"serving {name!r}", file=sys.stderr, flush=True)
     server.run()
+
+
+def _tensor(text: str) -> tuple[str, tuple[Any, ...]]:
+    found = re.fullmatch(r"(.+):(\w+):(-?\d+(?:,-?\d+)*|)(:optional)?", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a tensor such as image:FP32:-1,3")
+    name, datatype, sizes, optional = found.groups()
+    shape = [int(size) for size in sizes.split(",") if size]
+    return name, (datatype, shape, "optional") if optional else (datatype, shape)
 
 
 def _load(target: str, parser: argparse.ArgumentParser) -> Callable[[Any], object]:

@@ -24,6 +24,7 @@ from typing import Any, SupportsIndex, TypeVar
 from .._errors import BrokerError, Cancelled
 from .._native import Call
 from . import failures
+from .models import ANNOUNCE_STREAM, StreamBegins
 
 T = TypeVar("T")
 Job = Coroutine[Any, None, None]
@@ -100,6 +101,8 @@ class Jobs(abc.ABC):
     async def _stream(self, call: Call, responses: Responses) -> None:
         send, wait, block = call._send, self.wait, self.block
         try:
+            if ANNOUNCE_STREAM in call.headers and not await wait(send(StreamBegins, False, block)):
+                await self._drain(call)
             if isinstance(responses, Iterator):
                 for response in responses:
                     if not await wait(send(response, False, block)):
@@ -197,6 +200,9 @@ class Jobs(abc.ABC):
     async def _stream_batch(self, calls: list[Call], pairs: Responses) -> None:
         """Send what a generator yields for several calls."""
         try:
+            for call in calls:
+                if ANNOUNCE_STREAM in call.headers:
+                    await self._answer(call, StreamBegins, False)
             if isinstance(pairs, Iterator):
                 for pair in pairs:
                     if not await self._answer_pair(calls, pair):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from .. import _native
 from .caller import Service, find
+from .models import Tensors, declare
 from .threads import Threads
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ class ServeOptions(TypedDict, total=False):
     batch_delay: float
     sequence_idle: float
     about: str
+    inputs: Tensors | None
+    outputs: Tensors | None
 
 
 class Server:
@@ -38,7 +41,8 @@ class Server:
     exception for each, or yields pairs of an index and a response.
 
     A sequence expires after `sequence_idle` seconds without a request. `about` is any text for
-    `Service.info`.
+    `Service.info`. `inputs` and `outputs` declare a model's tensors to the gateway, in the form
+    `{"image": ("FP32", [-1, 3])}`.
     """
 
     def __init__(
@@ -51,6 +55,8 @@ class Server:
         batch_delay: float = 0.0,
         sequence_idle: float = 60.0,
         about: str = "",
+        inputs: Tensors | None = None,
+        outputs: Tensors | None = None,
     ) -> None:
         if not callable(handler):
             raise TypeError(f"the handler must be a function or a generator, not {handler!r}")
@@ -60,6 +66,7 @@ class Server:
             _check_count("batch_size", batch_size, _MAX_BATCH_SIZE)
         elif batch_delay:
             raise ValueError("batch_delay means nothing without a batch_size; give both")
+        about = declare(about, inputs, outputs)
         native = _native.Handler(find(name), batch_size or 1, batch_delay, sequence_idle, about)
         self._concurrency = concurrency
         self._jobs: Threads | Tasks
