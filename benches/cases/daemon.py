@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from subprocess import Popen
 
 from harness.model import CPU, MEMORY, MIB, P50, P99, Case, Metric, Target
 from harness.processes import Figures, cpu_seconds, resident_bytes
@@ -23,12 +24,17 @@ COST = Metric("cost", "ns/message", 1e9)
 BOOKKEEPING = Metric("bookkeeping", "bookkeeping, B/message")
 
 
-def idle(budget: str, trial: Trial) -> Figures:
+def cold_start(trial: Trial, budget: str | None = None) -> tuple[Popen[bytes], float]:
+    """Starts the daemon, and returns it with the seconds until its first answer."""
     probe = workers(trial, trial.socket)(role="probe")
     trial.read(probe)
     started = time.monotonic()
     daemon = trial.start_brokerd(budget)
-    first_answer = trial.read(probe)["clock"] - started
+    return daemon, trial.read(probe)["clock"] - started
+
+
+def idle(budget: str, trial: Trial) -> Figures:
+    daemon, first_answer = cold_start(trial, budget)
     time.sleep(SETTLE_SECONDS)
     before = cpu_seconds([daemon.pid])
     time.sleep(trial.seconds)

@@ -31,7 +31,7 @@ def case(dataset: str, title: str, at_least: float) -> Case:
 
 
 CASES = [
-    case("ready", "each a ready tensor", 5),
+    case("ready", "each a ready tensor", 8),
     case("filled", "each newly filled", 3),
     case("jpeg", "each decoded from a JPEG", 1),
 ]

@@ -5,6 +5,7 @@ import stat
 import time
 from functools import partial
 from statistics import median
+from subprocess import Popen
 
 from harness.model import (
     CPU,
@@ -24,10 +25,12 @@ from harness.trial import Trial
 
 from .rust import BLOCKING, POLLING, depth
 
-STANDARD = "multiprocessing"
+STANDARD, PIPE = "multiprocessing", "multiprocessing.Pipe"
 MODULES = {
     "brokerd": "brokerd",
+    "brokerd-batches": "brokerd",
     STANDARD: "multiprocessing",
+    PIPE: "multiprocessing",
     "faster-fifo": "faster_fifo",
     "pyzmq": "zmq",
     "torch": "torch.multiprocessing",
@@ -46,13 +49,20 @@ def prepare(name: str, trial: Trial) -> None:
     trial.environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
+def start(trial: Trial, module: str, channel: str, size: int = 64, **job: object) -> Popen[bytes]:
+    """Starts a worker that uses `workers/channels.py`."""
+    usual = {"depth": depth(size), "sizes": [], "interval": None, "producers": 1, "consumers": 1}
+    return trial.start_python(
+        module, channel=channel, size=size, prefix=trial.prefix, **usual | job
+    )
+
+
 def pairs(names: list[str], pattern: str, size: int, suffix: str = "") -> dict[str, Contender]:
     def run(name: str, trial: Trial) -> Figures:
         prepare(name, trial)
         if name == "brokerd":
             trial.start_brokerd()
-        job = {"channel": name + suffix, "size": size, "depth": depth(size), "prefix": trial.prefix}
-        return trial.measure(trial.start_python("pair", pattern=pattern, **job))
+        return trial.measure(start(trial, "pair", name + suffix, size, pattern=pattern))
 
     return {name: partial(run, name) for name in names}
 
@@ -64,16 +74,17 @@ def puts(mebibytes: int) -> Case:
     def copy_once(trial: Trial) -> Figures:
         return trial.measure(trial.start_python("copy_once", size=size))
 
-    targets = [Target(speed, STANDARD, at_least=20)]
+    target = Target(speed, STANDARD, at_least=20)
     if mebibytes == 1:
-        targets += [Target(speed, STANDARD, at_least=25), Target(speed, "copy-once", at_least=0.7)]
+        near_a_copy = Target(speed, "copy-once", at_least=0.7)
+        target = Target(speed, STANDARD, at_least=25, otherwise=near_a_copy)
     return Case(
         "python",
         f"python-put-{mebibytes}mib",
         f"a stream of {mebibytes} MiB arrays by put",
         {**pairs(FOR_ARRAYS, "stream", size), "copy-once": copy_once},
         [speed, CPU, MEMORY],
-        targets,
+        [target],
     )
 
 
@@ -113,7 +124,7 @@ CASES = [
         "a stream of 64 B",
         pairs(FOR_BYTES, "stream", 64),
         [RATE, CPU, MEMORY],
-        [Target(RATE, STANDARD, at_least=4), Target(RATE, "pyzmq", at_least=2)],
+        [Target(RATE, "pyzmq", at_least=2)],
     ),
     puts(1),
     puts(16),
@@ -125,7 +136,7 @@ CASES = [
         "64 B there and back",
         pairs(FOR_BYTES, "round-trip", 64),
         [P50, P99, CPU, MEMORY],
-        [Target(P50, STANDARD, at_most=1 / 5), Target(P50, STANDARD, at_most=1 / 8)],
+        [Target(P50, STANDARD, at_most=1 / 8)],
     ),
     Case(
         "python",

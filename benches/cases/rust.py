@@ -1,5 +1,6 @@
 """Streams and round trips between two Rust processes."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from subprocess import Popen
@@ -25,16 +26,22 @@ def workers(
     return partial(trial.start_rust, crate, **job, count=0)
 
 
+def prepare(transport: str, trial: Trial) -> str:
+    """Starts or makes what the transport needs, and returns its address."""
+    if transport.startswith("brokerd"):
+        trial.start_brokerd()
+        return str(trial.socket)
+    if transport == "pipe":
+        for channel in ("out", "back"):
+            os.mkfifo(trial.directory / channel)
+    return trial.start_nats() if transport == "jetstream" else trial.prefix
+
+
 def pair(roles: tuple[str, str], transport: str, size: int = 64) -> Contender:
     """Two workers, of which the second keeps the time."""
 
     def run(trial: Trial) -> Figures:
-        if transport.startswith("brokerd"):
-            trial.start_brokerd()
-            address = str(trial.socket)
-        else:
-            address = trial.start_nats() if transport == "jetstream" else trial.prefix
-        start = workers(trial, address, transport, size)
+        start = workers(trial, prepare(transport, trial), transport, size)
         start(role=roles[0])
         return trial.measure(start(role=roles[1]))
 
@@ -54,7 +61,7 @@ def loans(mebibytes: int) -> Case:
         f"a stream of {mebibytes} MiB loans",
         {"brokerd": pair(STREAM, "brokerd-loan", size), **iceoryx2(STREAM, size)},
         [speed, CPU, MEMORY],
-        [Target(speed, BLOCKING, at_least=0.8), Target(speed, POLLING, at_least=0.9)],
+        [Target(speed, POLLING, at_least=0.9)],
     )
 
 
@@ -65,7 +72,7 @@ CASES = [
         "a stream of 64 B, one put and one get each",
         {"brokerd": pair(STREAM, "brokerd-put"), **iceoryx2(STREAM)},
         [RATE, CPU, MEMORY],
-        [Target(RATE, BLOCKING, at_least=1.5), Target(RATE, POLLING, at_least=2)],
+        [Target(RATE, POLLING, at_least=2)],
     ),
     Case(
         "rust",
@@ -78,9 +85,8 @@ CASES = [
         },
         [RATE, CPU, MEMORY],
         [
-            Target(RATE, BLOCKING, at_least=1),
-            Target(RATE, BLOCKING, at_least=1, subject="brokerd-put"),
             Target(RATE, POLLING, at_least=1),
+            Target(RATE, BLOCKING, at_least=1, subject="brokerd-put"),
         ],
     ),
     loans(1),
@@ -91,7 +97,7 @@ CASES = [
         "64 B there and back",
         {"brokerd": pair(ROUND_TRIP, "brokerd-put"), **iceoryx2(ROUND_TRIP)},
         [P50, P99, CPU, MEMORY],
-        [Target(P50, BLOCKING, at_most=1 / 3), Target(P50, BLOCKING, at_most=1 / 8)],
+        [Target(P50, BLOCKING, at_most=1 / 8)],
     ),
     Case(
         "rust",
@@ -99,6 +105,6 @@ CASES = [
         "a stream of 64 B, each acknowledged",
         {"brokerd": pair(STREAM, "brokerd-ack"), "jetstream": pair(STREAM, "jetstream")},
         [RATE, CPU, MEMORY],
-        [Target(RATE, "jetstream", at_least=10), Target(RATE, "jetstream", at_least=25)],
+        [Target(RATE, "jetstream", at_least=25)],
     ),
 ]

@@ -36,7 +36,7 @@ CASES = [
         "empty tasks on two workers, 2,000 at a time",
         pools("stream", 2000),
         [TASKS, CPU, MEMORY],
-        [Target(TASKS, STANDARD, at_least=5)],
+        [Target(TASKS, STANDARD, at_least=8, subject=pool) for pool in ("brokerd", EXECUTOR)],
     ),
     Case(
         "python",

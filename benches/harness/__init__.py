@@ -1,1 +1,1 @@
-"""Builds, runs, measures and reports the cases. Uses only the standard library."""
+"""Builds, runs, measures and reports the cases. Only `charts` needs more than Python."""

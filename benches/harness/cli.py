@@ -1,55 +1,87 @@
 """The command line, and the order in which trials run."""
 
 import argparse
-import json
 import os
 import platform
+import re
 import signal
 import sys
+import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
 
-from . import processes
+from . import page, processes
 from .model import Case
-from .report import Result, markdown
+from .report import markdown, score
+from .results import Record, Result, Run, load, save
 from .tools import MissingError, Tools
 from .trial import Trial, TrialError
+
+Plan = list[tuple[Case, list[str]]]
+"""Cases, each with the contenders to run."""
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Runs brokerd's benchmarks beside their peers.")
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="cases, by prefix or glob (default: all)")
+    add("names", nargs="*", metavar="NAME", help="cases, by prefix or glob (default: all but soak)")
     add("--list", action="store_true", help="list the cases and their contenders")
     add("--only", action="append", metavar="CONTENDER", help="run only this one (repeatable)")
     add("--quick", action="store_true", help="one short round, to see that everything runs")
-    add("--rounds", type=int, help="trials of each contender (default: 5)")
+    add("--rounds", type=int, help="trials of each contender (default: 3)")
     add("--seconds", type=float, help="the timed window of a trial (default: 0.5)")
     add("--no-build", action="store_true", help="use what the last run built")
     add("--json", type=Path, metavar="FILE", help="also write every trial's figures there")
+    add(
+        "--from", dest="saved", type=Path, metavar="FILE", help="run nothing: use what --json saved"
+    )
+    add("--write", action="store_true", help="update these cases in docs/performance.md")
     return parser
 
 
 def main(cases: Sequence[Case]) -> int:
     parser = _parser()
     options = parser.parse_args()
-    rounds, seconds = (1, 0.1) if options.quick else (5, 0.5)
-    rounds = rounds if options.rounds is None else options.rounds
-    seconds = seconds if options.seconds is None else options.seconds
-    if not (rounds > 0 and seconds > 0):
-        parser.error(f"--rounds and --seconds must be above 0, not {rounds} and {seconds}")
+    for name in ("rounds", "seconds"):
+        if (value := getattr(options, name)) is not None and not 0 < value < float("inf"):
+            parser.error(f"--{name} must be above 0, not {value}")
+    if options.write and (options.quick or options.only):
+        parser.error("--write needs whole measurements; leave out --quick and --only")
     try:
-        plan = _choose(cases, options.names, options.only)
+        plan = _choose(cases, options.names, options.only, all_long=options.list or options.saved)
+        saved = load(options.saved) if options.saved else None
+        published = load(page.RECORD) if options.write and page.RECORD.exists() else {}
     except LookupError as error:
         parser.error(f"{error}; --list shows what there is")
+    except ValueError as error:
+        parser.error(str(error))
     if options.list:
         for case, contenders in plan:
             print(f"{case.name}: {case.title}\n    {' '.join(contenders)}")
         return 0
 
     tools = Tools(build=not options.no_build)
+    if options.write:
+        # Better to fail now than after the measurements.
+        _ = tools.plotter
+    record = _measure(plan, tools, options) if saved is None else _recall(plan, saved)
+    minutes = sum(run.took for run in record.values()) / 60
+    print(f"{score(cases, record)} The trials took {minutes:.1f} minutes.")
+    if options.write:
+        save(published | record, page.RECORD)
+        page.rewrite(cases, published | record, tools)
+    return int(any(result.failed for run in record.values() for result in run.results.values()))
+
+
+def _recall(plan: Plan, saved: Record) -> Record:
+    cases = [case for case, _ in plan if case.name in saved]
+    for case in cases:
+        print(markdown(case, saved[case.name].results))
+    return {case.name: saved[case.name] for case in cases}
+
+
+def _measure(plan: Plan, tools: Tools, options: argparse.Namespace) -> Record:
     # Building ends before any trial begins, so that no trial counts or ends a compiler's process.
     _ = tools.brokerd
     for language in {case.language for case, _ in plan}:
@@ -58,27 +90,35 @@ def main(cases: Sequence[Case]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
-    cores = len(os.sched_getaffinity(0))
-    print(f"Linux {platform.release()}, {platform.machine()}, {cores} cores.", end=" ")
-    print(f"Median (lowest to highest) of {rounds} x {seconds} s.\n", flush=True)
-    record, failed = {}, False
+    machine = _machine()
+    print(f"{machine}. Figures are medians (lowest to highest).\n", flush=True)
+    record = {}
     for case, contenders in plan:
+        rounds = options.rounds or (1 if options.quick or case.seconds else 3)
+        seconds = options.seconds or (0.1 if options.quick else case.seconds or 0.5)
+        started = time.monotonic()
         results = _run(case, contenders, tools, rounds, seconds)
+        record[case.name] = Run(machine, round(time.monotonic() - started, 1), results)
         print(markdown(case, results), flush=True)
-        failed |= any(result.failed for result in results.values())
-        record[case.name] = {name: asdict(result) for name, result in results.items()}
         if options.json:
-            options.json.write_text(json.dumps(record, indent=1))
-    return int(failed)
+            save(record, options.json)
+    return record
+
+
+def _machine() -> str:
+    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    cores, kernel = len(os.sched_getaffinity(0)), platform.release().partition("-")[0]
+    return f"{cores} cores of {model[1] if model else platform.machine()}, with Linux {kernel}"
 
 
 def _choose(
-    cases: Sequence[Case], names: Sequence[str], only: Sequence[str] | None
-) -> list[tuple[Case, list[str]]]:
+    cases: Sequence[Case], names: Sequence[str], only: Sequence[str] | None, *, all_long: bool
+) -> Plan:
+    by_glob = [case.name for case in cases if all_long or not case.seconds]
     wanted = set()
     for name in names or ["*"]:
         exact = {case.name for case in cases if case.name == name}
-        matches = exact or {case.name for case in cases if fnmatch(case.name, f"{name}*")}
+        matches = exact or {each for each in by_glob if fnmatch(each, f"{name}*")}
         if not matches:
             raise LookupError(f"no case matches {name!r}")
         wanted |= matches
@@ -103,7 +143,8 @@ def _run(
                 continue
             try:
                 with Trial(tools, seconds) as trial:
-                    result.rounds.append(case.contenders[name](trial))
+                    figures = case.contenders[name](trial)
+                result.rounds.append({key: float(f"{v:.5g}") for key, v in figures.items()})
             except MissingError as error:
                 result.missing = str(error)
             except TrialError as error:

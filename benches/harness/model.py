@@ -22,6 +22,11 @@ class Metric:
     def of(self, figures: Figures) -> float:
         return figures[self.key] * self.scale
 
+    @property
+    def rises(self) -> bool:
+        """Whether more is better, which is so of rates."""
+        return self.key.endswith("rate")
+
 
 RATE = Metric("rate", "k messages/s", 1e-3)
 P50 = Metric("p50", "p50, µs", 1e6)
@@ -39,10 +44,22 @@ class Target:
     """A bound on the median of `subject`: a multiple of `peer`'s, or in the metric's unit."""
 
     metric: Metric
-    peer: str | None = None
+    peer: str | Sequence[str] = ()
+    """Of several, the best counts."""
     at_least: float | None = None
     at_most: float | None = None
     subject: str = "brokerd"
+    otherwise: "Target | None" = None
+    """Another way to meet it."""
+
+    @property
+    def is_bounded(self) -> bool:
+        """Without a bound, the figure is only reported."""
+        return self.at_least is not None or self.at_most is not None
+
+    @property
+    def peers(self) -> Sequence[str]:
+        return [self.peer] if isinstance(self.peer, str) else self.peer
 
 
 Contender = Callable[[Trial], Figures]
@@ -57,4 +74,9 @@ class Case:
     title: str
     contenders: Mapping[str, Contender]
     metrics: Sequence[Metric]
+    """The first is the one that a chart shows."""
     targets: Sequence[Target] = ()
+    seconds: float | None = None
+    """The window of a long case, which runs once, and only when it is named in full."""
+    series: Sequence[Metric] = ()
+    """What a chart shows over time instead, from figures whose keys are `KEY@SECONDS`."""

@@ -28,14 +28,14 @@ def _stat(pid: int) -> list[bytes]:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
-def descendants(excluding: Set[int] = frozenset()) -> set[int]:
-    """Everything below this process, but for `excluding` and what is below those."""
+def descendants(excluding: Set[int] = frozenset(), root: int | None = None) -> set[int]:
+    """Everything below this process or `root`, but for `excluding` and what is below those."""
     parents = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(*_GONE, PermissionError):
             parents[pid] = int(_stat(pid)[_PARENT])
     found: set[int] = set()
-    generation = {os.getpid()}
+    generation = {root or os.getpid()}
     while generation:
         generation = {pid for pid, parent in parents.items() if parent in generation} - excluding
         found |= generation
@@ -69,6 +69,14 @@ def memory_bytes(pids: Iterable[int]) -> int:
     for pid in pids:
         with contextlib.suppress(*_GONE):
             total += _mapped_bytes(pid, "Pss_Anon:", "Pss_Shmem:")
+    return total
+
+
+def descriptors(pids: Iterable[int]) -> int:
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(*_GONE, PermissionError):
+            total += len(os.listdir(f"/proc/{pid}/fd"))
     return total
 
 

@@ -12,6 +12,9 @@ from pathlib import Path
 BENCHES = Path(__file__).resolve().parent.parent
 ROOT = BENCHES.parent
 
+MATPLOTLIB = "matplotlib==3.11.*"
+"""One version, so that the same figures give the same files."""
+
 
 class MissingError(Exception):
     """A peer is not installed, so its row stays empty."""
@@ -31,6 +34,10 @@ class Tools:
     @cached_property
     def brokerctl(self) -> Path:
         return _built(self.brokerd.with_name("brokerctl"))
+
+    @cached_property
+    def can_supervise(self) -> bool:
+        return "--supervise" in _output(self.brokerd, "--help")
 
     @cached_property
     def rust_workers(self) -> Path:
@@ -66,6 +73,16 @@ class Tools:
             subprocess.run([*install, requirement], stdout=sys.stderr, check=False)
         path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
         _run(*install, "--no-build-isolation", "--no-deps", "--force-reinstall", ROOT, PATH=path)
+        return python
+
+    @cached_property
+    def plotter(self) -> Path:
+        """A Python with matplotlib. It is apart from the other, so that drawing builds nothing."""
+        home = BENCHES / "target" / "plotter"
+        python = home / "bin" / "python"
+        if not python.exists():
+            _run(sys.executable, "-m", "venv", home)
+        _run(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", MATPLOTLIB)
         return python
 
     def require(self, module: str) -> None:

@@ -9,12 +9,13 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from . import processes
 from .processes import Figures
-from .tools import BENCHES, Tools
+from .tools import BENCHES, MissingError, Tools
 
 GRACE_SECONDS = 30
 """How long a process may take beyond its timed window before the trial fails."""
@@ -44,18 +45,26 @@ class Trial:
             "TMPDIR": str(self.directory),
             "XDG_RUNTIME_DIR": str(self.directory),
         }
+        self.bystanders: set[int] = set()
+        """Processes whose time and memory do not count."""
         self._log = self.directory / "log"
         self._started: list[subprocess.Popen[bytes]] = []
         self._strangers = processes.descendants()
+        self._cores = os.sched_getaffinity(0)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.end_processes()
+        os.sched_setaffinity(0, self._cores)
         shutil.rmtree(self.directory)
         for leftover in Path("/dev/shm").glob(f"{self.prefix}*"):
             leftover.unlink()
+
+    def confine(self, cores: int) -> None:
+        """Keeps every process that starts from now on to that many cores."""
+        os.sched_setaffinity(0, sorted(self._cores)[:cores])
 
     def start(self, *command: str | Path) -> subprocess.Popen[bytes]:
         """Starts a process that must stay until the trial ends it."""
@@ -72,10 +81,15 @@ class Trial:
         self._started.append(process)
         return process
 
-    def start_brokerd(self, arena_size: str | None = None) -> subprocess.Popen[bytes]:
-        budget = ("--arena-size", arena_size) if arena_size else ()
-        daemon = self.start(self.tools.brokerd, "--socket", self.socket, *budget)
-        self._wait_until(lambda: _listens(self.socket))
+    def start_brokerd(
+        self, arena_size: str | None = None, *, supervised: bool = False
+    ) -> subprocess.Popen[bytes]:
+        if supervised and not self.tools.can_supervise:
+            raise MissingError("this daemon has no --supervise")
+        options = ["--arena-size", arena_size] if arena_size else []
+        options += ["--supervise"] if supervised else []
+        daemon = self.start(self.tools.brokerd, "--socket", self.socket, *options)
+        self.wait_until(lambda: _listens(self.socket))
         return daemon
 
     def start_nats(self) -> str:
@@ -83,7 +97,7 @@ class Trial:
         options = ("--addr", "127.0.0.1", "--port", "-1", "--ports_file_dir", self.directory)
         server = self.start(self.tools.nats_server, "-js", "--store_dir", self.directory, *options)
         ports = self.directory / f"nats-server_{server.pid}.ports"
-        self._wait_until(lambda: ports.exists() and ports.stat().st_size > 0)
+        self.wait_until(lambda: ports.exists() and ports.stat().st_size > 0)
         return str(json.loads(ports.read_text())["nats"][0])
 
     def start_rust(self, crate: str, **job: object) -> subprocess.Popen[bytes]:
@@ -115,39 +129,50 @@ class Trial:
     def measure(self, timer: subprocess.Popen[bytes]) -> Figures:
         """The figures of `timer`'s window, with the `cpu` and `memory` of all processes."""
         self.read(timer)
-        pids = self._pids()
+        return self.account(partial(self.read, timer))
+
+    def account(self, window: Callable[[Callable[[], object]], Figures]) -> Figures:
+        """Adds `cpu`, `cores` and `memory` to what `window` returns, which must have a `rate`.
+
+        It is given a function that samples the memory, to call now and then.
+        """
+        pids = self.pids() - self.bystanders
         memory = [processes.memory_bytes(pids)]
         opened, cpu = time.monotonic(), processes.cpu_seconds(pids)
-        figures = self.read(timer, lambda: memory.append(processes.memory_bytes(pids)))
+        figures = window(lambda: memory.append(processes.memory_bytes(pids)))
         # Cores in use, since this process sees the window open and close a little late.
         cores = (processes.cpu_seconds(pids) - cpu) / (time.monotonic() - opened)
         memory.append(self.memory())
-        return figures | {"cpu": cores / figures["rate"], "memory": max(memory)}
+        return figures | {"cpu": cores / figures["rate"], "cores": cores, "memory": max(memory)}
 
     def memory(self) -> int:
         """The memory of all processes, none of which may have ended."""
-        total = processes.memory_bytes(self._pids())
+        total = processes.memory_bytes(self.pids() - self.bystanders)
         self.check()
         return total
 
+    def end(self, process: subprocess.Popen[bytes]) -> None:
+        self._started.remove(process)
+        process.kill()
+        process.wait()
+        assert process.stdout
+        process.stdout.close()
+
     def end_processes(self) -> None:
-        pids = self._pids()
+        pids = self.pids()
         for process in reversed(self._started):
             process.kill()
-        for process in self._started:
-            process.wait()
-            assert process.stdout
-            process.stdout.close()
-        self._started.clear()
+        while self._started:
+            self.end(self._started[-1])
         processes.end_descendants(self._strangers)
         for pid in pids:
             # LLVM's OpenMP, under some builds of NumPy and torch, leaves this when it is killed.
             Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").unlink(missing_ok=True)
 
-    def _pids(self) -> set[int]:
+    def pids(self) -> set[int]:
         return processes.descendants(self._strangers)
 
-    def _wait_until(self, condition: Callable[[], bool]) -> None:
+    def wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
         while not condition():
             self.check(deadline)

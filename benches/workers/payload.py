@@ -1,7 +1,7 @@
-"""Numbered messages. Small ones are `bytes`, and large ones are NumPy arrays of bytes."""
+"""Numbered messages. Small and mixed ones are `bytes`, and large ones NumPy arrays of bytes."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,15 @@ from .timing import Step
 
 SMALL = 4096
 
+Put = Callable[[Any], object]
+Get = Callable[[], Any]
+
 _SEQUENCE = struct.Struct("<Q")
+
+
+def prepared(sizes: Sequence[int], count: int) -> list[bytes]:
+    """Messages to send over and over: making each anew would cost as much as the fastest `put`."""
+    return [_SEQUENCE.pack(n).ljust(sizes[n % len(sizes)], b"x") for n in range(count)]
 
 
 def write(array: Any, sequence: int) -> Any:
@@ -27,21 +35,9 @@ def check(array: Any, size: int, sequence: int) -> None:
         raise ValueError(f"expected message {sequence} of {size} bytes, got {head} of {len(array)}")
 
 
-def sender(put: Callable[[Any], object], size: int, *, copies: bool) -> Step:
-    """Writes messages for `put`. If that `copies` before it returns, one array serves for all."""
-    if size <= SMALL:
-        return lambda sequence: put(sequence.to_bytes(size, "big"))
+def sender(put: Put, size: int, *, copies: bool) -> Step:
+    """Writes arrays for `put`. If that `copies` before it returns, one array serves for all."""
     if copies:
         array = np.empty(size, np.uint8)
         return lambda sequence: put(write(array, sequence))
     return lambda sequence: put(write(np.empty(size, np.uint8), sequence))
-
-
-def receiver(get: Callable[[], Any], size: int) -> Step:
-    """Checks what `get` returns against what `sender` wrote."""
-
-    def receive_bytes(sequence: int) -> None:
-        if (message := get()) != sequence.to_bytes(size, "big"):
-            raise ValueError(f"expected message {sequence}, got {message!r}")
-
-    return receive_bytes if size <= SMALL else lambda sequence: check(get(), size, sequence)

@@ -4,11 +4,14 @@ import json
 import signal
 import sys
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, sleep
 from types import SimpleNamespace
 from typing import NoReturn
 
 WARM_UP_SECONDS = 0.15
+
+SETTLING_STEPS = 10
+"""Paced steps before the window, in which whatever adapts to the pace can do so."""
 
 Step = Callable[[int], object]
 """Does one operation, given its sequence number."""
@@ -23,26 +26,36 @@ def report(**figures: float) -> None:
     print(json.dumps(figures), flush=True)
 
 
-def rate(step: Step, *, warm_up: int = 1, stride: int = 1) -> NoReturn:
-    """Reports how often `step` runs. The clock is read once in `stride` steps."""
+def rate(step: Step, *, warm_up: int = 1, stride: int = 1, each: int = 1) -> NoReturn:
+    """Reports the rate of operations, `each` to a step. Reads the clock once in `stride` steps."""
     seconds = job().seconds
     first = done = _warm_up(step, warm_up)
+    report()
     started = perf_counter()
     while (elapsed := perf_counter() - started) < seconds:
         for sequence in range(done, done + stride):
             step(sequence)
         done += stride
-    report(rate=(done - first) / elapsed)
+    report(rate=(done - first) * each / elapsed)
     _rest()
 
 
-def latency(step: Step, *, warm_up: int = 1) -> NoReturn:
-    """Like `rate`, but also times each step."""
+def latency(step: Step, *, warm_up: int = 1, interval: float | None = None) -> NoReturn:
+    """Like `rate`, but also times each step. Steps begin `interval` seconds apart, or at once."""
     seconds = job().seconds
     sequence = _warm_up(step, warm_up)
-    times = []
+    if interval:
+        for _ in range(SETTLING_STEPS):
+            sleep(interval)
+            step(sequence)
+            sequence += 1
+    report()
+    times: list[float] = []
     started = last = perf_counter()
     while last - started < seconds:
+        if interval:
+            sleep(max(0, started + interval * (len(times) + 1) - last))
+            last = perf_counter()
         step(sequence)
         sequence += 1
         now = perf_counter()
@@ -50,7 +63,8 @@ def latency(step: Step, *, warm_up: int = 1) -> NoReturn:
         last = now
     times.sort()
     count = len(times)
-    report(rate=count / (last - started), p50=times[count // 2], p99=times[count * 99 // 100])
+    p50, p99 = (times[(count - 1) * percent // 100] for percent in (50, 99))
+    report(rate=count / (last - started), p50=p50, p99=p99)
     _rest()
 
 
@@ -69,7 +83,6 @@ def _warm_up(step: Step, steps: int) -> int:
     while done < steps or perf_counter() - started < WARM_UP_SECONDS:
         step(done)
         done += 1
-    report()
     return done
 
 

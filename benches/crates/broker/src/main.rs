@@ -1,14 +1,21 @@
 //! A process of a benchmark that uses brokerd: as a transport, or to measure its daemon.
 
+mod backlog;
+
 use std::thread;
 use std::time::Duration;
 
 use bench_common::{Job, Kind, Result, Role, Transport, payload, play, report, rest};
-use brokerd_client::{Client, ErrorKind, Queue, Settings};
+use brokerd_client::{Batch, Client, ErrorKind, Message, Queue, Settings};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
 const TOPIC: &str = "frames";
+
+/// Where a stream of loans has smaller messages than this, it puts them.
+const SMALLEST_LOAN: usize = 4096;
+
+const BATCH: usize = 128;
 
 fn main() -> Result {
     let job = Job::from_arguments()?;
@@ -18,6 +25,8 @@ fn main() -> Result {
         Role::Idle => idle(&job),
         Role::Queues => queues(&job),
         Role::Probe => probe(&job),
+        Role::Recover => backlog::recover(&job),
+        Role::Watch => backlog::watch(&job),
         _ => play(&job, &Broker::open(&job)?),
     }
 }
@@ -47,33 +56,40 @@ impl<'a> Broker<'a> {
 
 impl Transport for Broker<'_> {
     fn sender(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
-        let (queue, size) = (self.queue(channel)?, self.job.size);
-        let loans = self.job.transport == Kind::BrokerdLoan;
-        let mut buffer = vec![0; size];
+        let (queue, job) = (self.queue(channel)?, self.job);
+        let loans = job.transport == Kind::BrokerdLoan;
+        let mut buffer = vec![0; job.size];
         Ok(move |sequence| {
-            if loans {
+            let size = job.size_of(sequence);
+            if loans && size >= SMALLEST_LOAN {
                 let mut loan = queue.loan(size)?;
                 payload::write(&mut loan, sequence);
                 loan.send()?;
             } else {
-                payload::write(&mut buffer, sequence);
-                queue.put(buffer.as_slice())?;
+                payload::write(&mut buffer[..size], sequence);
+                queue.put(&buffer[..size])?;
             }
             Ok(())
         })
     }
 
-    fn receiver(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
-        let (queue, size) = (self.queue(channel)?, self.job.size);
-        let acknowledges = self.job.transport == Kind::BrokerdAck;
-        Ok(move |sequence| {
-            if acknowledges {
+    fn receiver(&self, channel: &str) -> Result<impl FnMut() -> Result<u64>> {
+        let (queue, job) = (self.queue(channel)?, self.job);
+        let mut batch = Vec::<Message>::new().into_iter();
+        Ok(move || match job.transport {
+            Kind::BrokerdAck => {
                 let claim = queue.claim()?;
-                payload::check(&claim, size, sequence)?;
-                Ok(claim.ack()?)
-            } else {
-                payload::check(&queue.get()?, size, sequence)
+                let number = payload::read(&claim, job)?;
+                claim.ack()?;
+                Ok(number)
             }
+            Kind::BrokerdBatches => {
+                if batch.as_slice().is_empty() {
+                    batch = queue.get_many(Batch::up_to(BATCH))?.into_iter();
+                }
+                payload::read(&batch.next().ok_or("a batch was empty")?, job)
+            }
+            _ => payload::read(&queue.get()?, job),
         })
     }
 }
@@ -96,7 +112,7 @@ fn subscribe(job: &Job) -> Result {
     let mut held = Vec::new();
     for sequence in 0..job.depth {
         let frame = frames.get()?;
-        payload::check_whole(&frame, job.size, sequence)?;
+        payload::check_whole(&frame, job, sequence)?;
         held.push(frame);
     }
     report(json!({}));

@@ -41,7 +41,7 @@ impl<'a> Iceoryx<'a> {
             .subscriber_max_buffer_size(self.job.depth as usize)
             .subscriber_max_borrowed_samples(1)
             .history_size(0)
-            .max_publishers(1)
+            .max_publishers(self.job.producers)
             .max_subscribers(1)
             .open_or_create()?)
     }
@@ -57,12 +57,12 @@ impl<'a> Iceoryx<'a> {
 
 impl Transport for Iceoryx<'_> {
     fn sender(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
-        let (samples, size) = (self.samples(channel)?, self.job.size);
+        let (samples, job) = (self.samples(channel)?, self.job);
         while samples.dynamic_config().number_of_subscribers() == 0 {
             thread::sleep(Duration::from_millis(1));
         }
         let publisher = (samples.publisher_builder())
-            .initial_max_slice_len(size)
+            .initial_max_slice_len(job.size)
             .max_loaned_samples(1)
             .backpressure_strategy(BackpressureStrategy::RetryUntilDelivered)
             .create()?;
@@ -72,7 +72,7 @@ impl Transport for Iceoryx<'_> {
             // Until the subscriber has attached, a full queue drops the sample and does not wait.
             let mut recipients = 0;
             while recipients == 0 {
-                let mut sample = publisher.loan_slice_uninit(size)?;
+                let mut sample = publisher.loan_slice_uninit(job.size_of(sequence))?;
                 let bytes: *mut [MaybeUninit<u8>] = sample.payload_mut();
                 // SAFETY: the loan is ours alone, and mapped memory always has a value.
                 payload::write(unsafe { &mut *(bytes as *mut [u8]) }, sequence);
@@ -86,15 +86,15 @@ impl Transport for Iceoryx<'_> {
         })
     }
 
-    fn receiver(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
+    fn receiver(&self, channel: &str) -> Result<impl FnMut() -> Result<u64>> {
         let listener =
             self.events(channel)?.map(|events| events.listener_builder().create()).transpose()?;
         let subscriber = self.samples(channel)?.subscriber_builder().create()?;
-        let (size, is_stream) = (self.job.size, matches!(self.job.role, Role::Consume));
-        Ok(move |sequence| {
+        let (job, is_stream) = (self.job, matches!(self.job.role, Role::Consume | Role::Drain));
+        Ok(move || {
             loop {
                 match (subscriber.receive()?, &listener) {
-                    (Some(sample), _) => return payload::check(&sample, size, sequence),
+                    (Some(sample), _) => return payload::read(&sample, job),
                     (None, Some(listener)) if is_stream => {
                         _ = listener.timed_wait(|_| {}, LONGEST_WAIT)?
                     }

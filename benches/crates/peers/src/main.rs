@@ -2,6 +2,7 @@
 
 mod iceoryx;
 mod jetstream;
+mod pipe;
 
 use bench_common::{Job, Kind, Result, play};
 
@@ -9,6 +10,7 @@ fn main() -> Result {
     let job = Job::from_arguments()?;
     match job.transport {
         Kind::Jetstream => play(&job, &jetstream::JetStream::open(&job)?),
+        Kind::Pipe => play(&job, &pipe::Pipe(&job)),
         _ => play(&job, &iceoryx::Iceoryx::open(&job)?),
     }
 }
