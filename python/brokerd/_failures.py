@@ -1,4 +1,4 @@
-"""Exceptions as stored failures, and back."""
+"""How an exception travels to another process: as its pickle, if it has one, and its traceback."""
 
 import contextlib
 import pickle
@@ -27,13 +27,34 @@ def describe(error: BaseException) -> tuple[str, tuple[bytes | None, str]]:
 
 def revive(code: str, reason: str, details: object) -> BaseException:
     """The exception as its own type if that can be had here, else as a `TaskError`."""
-    error: BaseException = from_code(code, reason)
-    if isinstance(details, tuple):
-        pickled, text = details
-        with contextlib.suppress(Exception):
-            error = pickle.loads(pickled)
-        error.__cause__ = RemoteTraceback(text)
-    return error
+    stand_in = from_code(code, reason)
+    return _rebuild_or(stand_in, *details) if isinstance(details, tuple) else stand_in
+
+
+def rebuild(pickled: bytes | None, text: str) -> BaseException | None:
+    """The exception with its traceback as the cause, if it can be had here."""
+    with contextlib.suppress(Exception):
+        if pickled and isinstance(error := pickle.loads(pickled), BaseException):
+            error.__cause__ = RemoteTraceback(text)
+            return error
+    return None
+
+
+class Failure:
+    """An exception in a form that can always be pickled."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._reason, self._details = describe(error)
+
+    def exception(self) -> BaseException:
+        return _rebuild_or(RuntimeError(self._reason), *self._details)
+
+
+def _rebuild_or(stand_in: Exception, pickled: bytes | None, text: str) -> BaseException:
+    if (error := rebuild(pickled, text)) is not None:
+        return error
+    stand_in.__cause__ = RemoteTraceback(text)
+    return stand_in
 
 
 def _pickled(error: BaseException) -> bytes | None:

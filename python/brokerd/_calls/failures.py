@@ -1,10 +1,7 @@
 """How a call fails, and how a handler's exception reaches its caller."""
 
-import contextlib
-import pickle
-
 from .._errors import BrokerError, Cancelled, NotFound, from_code
-from .._failures import RemoteTraceback, describe
+from .._failures import describe, rebuild
 
 
 class NoHandler(NotFound):
@@ -35,12 +32,8 @@ def unpack(code: str, message: str, detail: bytes) -> BaseException:
     """The exception for the failure of a call. The extension calls this."""
     if code != "handler_failed":
         return _BY_CODE[code](message) if code in _BY_CODE else from_code(code, message)
-    with contextlib.suppress(Exception):
-        error = pickle.loads(detail)
-        # These two would pass for the end of the stream.
-        if isinstance(error, Exception) and not isinstance(
-            error, StopIteration | StopAsyncIteration
-        ):
-            error.__cause__ = RemoteTraceback(message)
-            return error
+    error = rebuild(detail, message)
+    # These two would pass for the end of the stream.
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
     return HandlerError(message)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from .._errors import BrokerError
+from .._failures import Failure
 from . import _fetch, _random
-from ._failure import Failure
 from ._fetch import Missing, Recipe, Skips, Task
 from ._pool import Pool
 from ._progress import Progress

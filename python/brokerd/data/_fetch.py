@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import _random
-from ._failure import locate, summary
+from ._blame import locate, summary
 
 # The steps of a task that are not one sample's. Those that are have its offset for a number.
 TOGETHER, COLLATING = -1, -2

@@ -13,11 +13,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from .._errors import BrokerError, ProducerLost, ShutDown, WorkerLost
+from .._failures import Failure
 from .._native import Producer
 from .._queue import Queue
 from . import _children
 from ._children import Child, SharedWords
-from ._failure import Failure
 
 Source = Callable[[], Iterable[Any]]
 

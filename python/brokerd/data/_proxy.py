@@ -14,8 +14,9 @@ from typing import Any, Self
 
 from .._calls import NoHandler, Server, Service, call, stream
 from .._errors import BrokerError, WorkerLost
+from .._failures import Failure
 from . import _children
-from ._failure import Failure, locate, summary
+from ._blame import locate, summary
 
 
 class Uncopyable(pickle.PicklingError, TypeError):

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._errors import Disconnected, ShutDown
+from .._failures import Failure
 from .._queue import Queue
 from . import _collate, _fetch, _info, _random
+from ._blame import locate
 from ._board import Abandoned, Board, Phase
 from ._children import limit_torch_to_one_thread
-from ._failure import Failure, locate
 from ._fetch import COLLATING, Missing, Recipe, Skips, Task
 from ._torch import torch
 
