@@ -1,3 +1,5 @@
+"""The programs in examples/."""
+
 import re
 import shutil
 import subprocess
@@ -6,15 +8,7 @@ import wave
 import pytest
 from support import ROOT
 
-PAGE = (ROOT / "docs/calls.md").read_text()
-EXAMPLES = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
-
 pytestmark = pytest.mark.usefixtures("daemon")
-
-
-@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_the_example_prints_what_its_comments_say(example, programs):
-    assert programs.run(example).splitlines() == re.findall(r"print\(.*\)  # (.*)", example)
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
@@ -29,3 +23,11 @@ def test_streamed_speech_is_what_the_synthesizer_makes_in_one_piece(programs, tm
     ):
         assert streamed.getparams() == whole.getparams()
         assert streamed.readframes(10**7) == whole.readframes(10**7)
+
+
+def test_digits_train_to_the_same_loss_as_with_torchs_loader(programs):
+    pytest.importorskip("torch")
+    source = (ROOT / "examples/train_digits.py").read_text()
+    output = programs.run(source, PYTHONWARNINGS="ignore:This DataLoader will create")
+    ours, theirs = re.findall(r"loss (\S+) accuracy (\S+)", output)
+    assert ours == theirs and float(ours[1]) > 0.85
