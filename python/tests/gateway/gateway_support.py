@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from support import DEADLINE
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 COMMAND = "from brokerd.__main__ import main; main()"
@@ -88,6 +88,33 @@ def serving():
     yield serve
     for server in servers:
         server.stop()
+
+
+def count(arrays):
+    for i in range(arrays["n"].item()):
+        yield {"x": np.array(i)}
+
+
+class Endless:
+    """A handler that says when it has begun, and when it was closed."""
+
+    def __init__(self, size=1):
+        self.begun, self.closed, self.made = threading.Event(), threading.Event(), 0
+        self._chunk = np.zeros(size, np.uint8)
+
+    def __call__(self, arrays):
+        self.begun.set()
+        try:
+            while True:
+                self.made += 1
+                yield {"x": np.array(self.made), "chunk": self._chunk}
+        finally:
+            self.closed.set()
+
+
+def request(model="echo", raw=(), **tensor):
+    tensor = {"name": "x", "datatype": "INT32", "shape": [2]} | tensor
+    return service_pb2.ModelInferRequest(model_name=model, inputs=[tensor], raw_input_contents=raw)
 
 
 def inputs(arrays):
