@@ -87,6 +87,6 @@ CASES = [
         [Target(drift(level), at_most=1.1) for level in LEVELS]
         + [Target(drift(rate), at_least=0.8) for rate in RATES],
         seconds=600,
-        series=[*LEVELS, *RATES],
+        series=[DAEMON_MEMORY, ALL_MEMORY, ARENA, DAEMON_DESCRIPTORS, *RATES[:2]],
     )
 ]

@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", action="append", metavar="CONTENDER", help="run only this one (repeatable)")
     add("--quick", action="store_true", help="one short round, to see that everything runs")
     add("--rounds", type=int, help="trials of each contender (default: 3)")
-    add("--seconds", type=float, help="the timed window of a trial (default: 0.5)")
+    add("--seconds", type=float, help="the timed window of a trial (default: 0.4)")
     add("--no-build", action="store_true", help="use what the last run built")
     add("--json", type=Path, metavar="FILE", help="also write every trial's figures there")
     add(
@@ -95,7 +95,7 @@ def _measure(plan: Plan, tools: Tools, options: argparse.Namespace) -> Record:
     record = {}
     for case, contenders in plan:
         rounds = options.rounds or (1 if options.quick or case.seconds else 3)
-        seconds = options.seconds or (0.1 if options.quick else case.seconds or 0.5)
+        seconds = options.seconds or (0.1 if options.quick else case.seconds or 0.4)
         started = time.monotonic()
         results = _run(case, contenders, tools, rounds, seconds)
         record[case.name] = Run(machine, round(time.monotonic() - started, 1), results)
