@@ -18,6 +18,7 @@ mod broker;
 mod config;
 mod ctl;
 mod server;
+mod store;
 mod units;
 
 pub use config::Config;

@@ -46,6 +46,9 @@ pub trait Host {
     /// Gives pages back to the kernel, and later calls [`Broker::trimmed`](super::Broker::trimmed).
     fn trim(&mut self, extent: Extent);
 
+    /// Replaces the daemon, and answers request `id` when that is done or has failed.
+    fn restart(&mut self, _client: ClientId, _id: u64) {}
+
     /// Fills in what only the host knows.
     fn complete_status(&mut self, status: &mut Status);
 

@@ -42,13 +42,14 @@ pub(super) struct Message {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Body {
-    Inline(Box<[u8]>),
+    Inline(#[serde(with = "serde_bytes")] Box<[u8]>),
     Object { id: ObjectId, len: u64 },
 }
 
 /// What most messages do without.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Extras {
+    #[serde(with = "serde_bytes")]
     pub headers: Box<[u8]>,
     pub refs: Box<[Held]>,
     /// Counted from `since`.

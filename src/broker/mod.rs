@@ -60,8 +60,9 @@ pub struct Broker<H> {
     state: State,
 }
 
+/// All that a broker knows.
 #[derive(Serialize, Deserialize)]
-struct State {
+pub struct State {
     now: Time,
     random: Random,
     /// The last number given to a message, a claim, a producer or a client.
@@ -123,6 +124,15 @@ impl<H: Host> Broker<H> {
             may_have_cycles: false,
         };
         Self { host, state }
+    }
+
+    /// Goes on from another broker's [`state`](Self::state).
+    pub fn resume(host: H, state: State) -> Self {
+        Self { host, state }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
     }
 
     pub fn budget(&self) -> u64 {

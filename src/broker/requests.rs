@@ -185,6 +185,10 @@ impl<H: Host> Broker<H> {
             Request::DescribeScheduler {} => return self.report_scheduler(caller),
             Request::ListTasks { from } => return self.report_tasks(caller, from),
 
+            Request::Restart {} => {
+                self.host.restart(client, caller.id);
+                return Ok(());
+            }
             Request::Size { queue } => self.size(queue),
             Request::Status {} => return self.report_status(caller),
             Request::Describe { queue } => return self.report_queue(caller, queue),

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use rustix::process::geteuid;
+use serde::{Deserialize, Serialize};
 
 use crate::broker::Access;
 
 /// Who a process was when it connected, by the kernel's word.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Credentials {
     /// 0 if the process is in a namespace that we cannot see into.
     pub pid: u32,
@@ -26,7 +28,7 @@ fn is_operator(uid: u32) -> bool {
     uid == 0 || uid == geteuid().as_raw()
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Members {
     pub users: BTreeSet<u32>,
     pub groups: BTreeSet<u32>,

@@ -14,6 +14,7 @@ use std::path::PathBuf;
 
 use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
 use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::members::{Audience, Credentials, Members};
 pub(crate) use self::sources::Sources;
@@ -31,6 +32,8 @@ pub struct Config {
     namespaces: BTreeMap<String, NamespaceConfig>,
     /// It serves one program, and ends with that program's last process.
     pub(crate) private: bool,
+    /// The file could not be read, so this says nothing of the namespaces that a daemon inherits.
+    pub(crate) is_stand_in: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -42,7 +45,7 @@ pub(crate) enum LogFormat {
     Json,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NamespaceConfig {
     arena_size: Option<u64>,
     pub members: Members,
@@ -66,6 +69,7 @@ impl Config {
             log_format: LogFormat::default(),
             namespaces: [(DEFAULT_NAMESPACE.into(), NamespaceConfig::default())].into(),
             private: false,
+            is_stand_in: false,
         }
     }
 

@@ -64,6 +64,11 @@ impl Sources {
         fall_back(&mut self.arena_size, "BROKERD_ARENA_SIZE", parse_size)
     }
 
+    /// What a daemon that inherits its namespaces can run with when the file is bad.
+    pub fn stand_in(&self) -> Result<Config, String> {
+        Ok(Config { is_stand_in: true, ..Self { config: None, ..self.clone() }.load()? })
+    }
+
     /// Reads the file afresh, and returns a config that a daemon can run with.
     pub fn load(&self) -> Result<Config, String> {
         let socket = address::user_socket().unwrap_or_else(|| address::SYSTEM_SOCKET.into());

@@ -17,6 +17,8 @@ struct PrivateDaemon {
     socket: String,
     pid: u32,
     started_by: String,
+    #[serde(skip)]
+    parent: u32,
 }
 
 pub fn list(global: &Global) -> Result<()> {
@@ -27,8 +29,11 @@ pub fn list(global: &Global) -> Result<()> {
     let is_reachable = |daemon: &PrivateDaemon| {
         sockets.lines().any(|line| line.rsplit(' ').next() == Some(&daemon.socket))
     };
-    let daemons: Vec<_> =
+    let mut daemons: Vec<_> =
         processes.filter_map(|entry| examine(&entry.ok()?.path())).filter(is_reachable).collect();
+    // A supervisor looks just like its daemon.
+    let supervisors: Vec<_> = daemons.iter().map(|daemon| daemon.parent).collect();
+    daemons.retain(|daemon| !supervisors.contains(&daemon.pid));
 
     global.report(&daemons, || {
         let rows = daemons.iter().map(|daemon| {
@@ -44,11 +49,13 @@ fn examine(process: &Path) -> Option<PrivateDaemon> {
     if !is_ours || fs::read(process.join("comm")).ok()? != b"brokerd\n" {
         return None;
     }
+    let status = fs::read_to_string(process.join("status")).ok()?;
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())?;
     let command = fs::read(process.join("cmdline")).ok()?;
     let command = String::from_utf8_lossy(&command);
     command.split('\0').collect::<Vec<_>>().windows(4).find_map(|arguments| {
         let [label, "--private", "--socket", socket] = *arguments else { return None };
         let started_by = label.strip_prefix("brokerd for ")?.into();
-        Some(PrivateDaemon { socket: socket.into(), pid, started_by })
+        Some(PrivateDaemon { socket: socket.into(), pid, started_by, parent })
     })
 }

@@ -17,6 +17,7 @@ mod put;
 mod queue;
 mod reading;
 mod report;
+mod restart;
 mod settings;
 mod tasks;
 mod top;
@@ -70,6 +71,8 @@ enum Command {
     Tasks(tasks::Tasks),
     /// List the private daemons that your Python programs have started
     Daemons,
+    /// Replace a supervised daemon with the installed brokerd, keeping its messages and clients
+    Restart,
     /// Watch queues, clients and memory
     Top(top::Top),
     /// Print metrics in Prometheus's format, or serve them
@@ -98,6 +101,7 @@ impl Command {
             Self::Memory => inspect::memory(global),
             Self::Tasks(tasks) => tasks.run(global),
             Self::Daemons => daemons::list(global),
+            Self::Restart => restart::run(global),
             Self::Top(top) => top.run(global),
             Self::Metrics(metrics) => metrics.run(global),
             Self::Bench(bench) => bench.run(global),

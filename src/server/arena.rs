@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
 use brokerd_protocol::shared::region::sealed_memory;
 use rustix::fs::{FallocateFlags, fallocate};
+use serde::{Deserialize, Serialize};
 
 use super::sys;
 use crate::broker::Extent;
@@ -17,17 +18,20 @@ pub(super) struct Arena {
     file: Arc<File>,
     to_trim: mpsc::Sender<Extent>,
     trimmed: mpsc::Receiver<Extent>,
-    last_lease: u64,
 }
 
 /// Stands for one client's description of the arena, and so for every mapping made through it.
-#[derive(Clone, Copy)]
-pub(super) struct Lease(u64);
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Lease(pub u64);
 
 impl Arena {
-    /// Creates the file, and the thread that frees its pages and then calls on `waker`.
-    pub fn new(len: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
-        let file = Arc::new(File::from(sealed_memory("brokerd-arena", len)?));
+    pub fn create(len: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
+        Self::open(sealed_memory("brokerd-arena", len)?, waker)
+    }
+
+    /// Starts the thread that frees the file's pages and then calls on `waker`.
+    pub fn open(file: OwnedFd, waker: Arc<mio::Waker>) -> io::Result<Self> {
+        let file = Arc::new(File::from(file));
         let ((to_trim, requests), (done, trimmed)) = (mpsc::channel::<Extent>(), mpsc::channel());
         let shared = Arc::clone(&file);
         thread::Builder::new().name("brokerd-trim".into()).spawn(move || {
@@ -40,18 +44,17 @@ impl Arena {
                 let _ = waker.wake();
             }
         })?;
-        Ok(Self { file, to_trim, trimmed, last_lease: 0 })
+        Ok(Self { file, to_trim, trimmed })
     }
 
     /// Opens a description of its own for a client, with a lock that lasts exactly as long.
     ///
     /// The file's mode keeps other users from reopening a read-only one for writing.
-    pub fn lease(&mut self, is_writable: bool) -> io::Result<(Lease, OwnedFd)> {
+    pub fn lend(&self, lease: Lease, is_writable: bool) -> io::Result<OwnedFd> {
         let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
         let file = File::options().read(true).write(is_writable).open(path)?;
-        self.last_lease += 1;
-        sys::lock_byte(&file, self.last_lease)?;
-        Ok((Lease(self.last_lease), file.into()))
+        sys::lock_byte(&file, lease.0)?;
+        Ok(file.into())
     }
 
     /// Whether any process may still see the arena through a lease.
@@ -78,5 +81,11 @@ impl Arena {
 
     pub fn resident_bytes(&self) -> u64 {
         self.file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
+    }
+}
+
+impl AsFd for Arena {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 }

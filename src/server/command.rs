@@ -12,7 +12,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::error::Context;
 use super::event_loop::EventLoop;
 use super::manager::Manager;
-use super::{Config, Error};
+use super::{Config, Error, program, rehearsal, supervisor};
 use crate::config::{LogFormat, Sources};
 use crate::units::format_size;
 
@@ -24,43 +24,79 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     sources: Sources,
 
+    /// Start the daemon again whenever it dies, with its messages and its clients
+    #[arg(long)]
+    supervise: bool,
+
     /// Check the config, show what it comes to, and exit
     #[arg(long)]
     check: bool,
+
+    /// Check the config and the snapshot on standard input, and exit
+    #[arg(long, hide = true)]
+    rehearse: bool,
 }
 
 /// Runs the `brokerd` command, whose name comes first in `arguments`, and returns its exit status.
+///
+/// With `--supervise` it forks, so the process must have no other thread.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { mut sources, check } = match Arguments::try_parse_from(arguments) {
-        Ok(arguments) => arguments,
-        Err(usage) => {
-            let _ = usage.print();
-            return if usage.use_stderr() { 2 } else { 0 };
-        }
-    };
-    if check {
-        let config = sources.add_environment().and_then(|()| sources.load());
-        return match config.and_then(|config| summary(&sources, &config)) {
-            Ok(summary) => io::stdout().write_all(summary.as_bytes()).map_or(2, |()| 0),
-            Err(cause) => {
-                let _ = writeln!(io::stderr(), "brokerd: {cause}");
-                2
+    let Arguments { mut sources, supervise, check, rehearse } =
+        match Arguments::try_parse_from(arguments) {
+            Ok(arguments) => arguments,
+            Err(usage) => {
+                let _ = usage.print();
+                return if usage.use_stderr() { 2 } else { 0 };
             }
         };
+    if check || rehearse {
+        let config = sources.add_environment().and_then(|()| sources.load());
+        let outcome = config.and_then(|config| match rehearse {
+            true => rehearsal::perform(),
+            false => summary(&sources, &config).and_then(|summary| {
+                io::stdout().write_all(summary.as_bytes()).map_err(|cause| cause.to_string())
+            }),
+        });
+        let complain = |cause| _ = writeln!(io::stderr(), "brokerd: {cause}");
+        return outcome.map_err(complain).map_or(2, |()| 0);
     }
     // Looking up a user may open descriptors, so those that were passed are taken first.
     let manager =
         if sources.private { Ok(Manager::default()) } else { Manager::from_environment() };
-    let config = sources.add_environment().and_then(|()| sources.load()).map_err(Error::new);
+    // Each client takes two descriptors, and the usual soft limit is 1,024.
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+    let is_supervised = manager.as_ref().is_ok_and(Manager::is_own_supervisor);
+    if (supervise || sources.private) && !is_supervised {
+        return start(sources, manager, |sources, config, manager| {
+            supervisor::supervise(&config, manager, |manager| start(sources, manager, run))
+        });
+    }
+    start(sources, manager, run)
+}
+
+/// Reads the config and starts the log, and then has `run` give the exit status.
+fn start(
+    mut sources: Sources,
+    manager: Result<Manager, Error>,
+    run: impl FnOnce(Sources, Config, Manager) -> Result<u8, Error>,
+) -> u8 {
+    let config = sources.add_environment().and_then(|()| sources.load());
     let format = config.as_ref().ok().map(|config| config.log_format).or(sources.log_format);
     start_log(format.unwrap_or_default());
-    match config.and_then(|config| run(sources, config, manager?)) {
-        Ok(()) => 0,
-        Err(error) => {
-            tracing::error!("{error}");
-            2
-        }
-    }
+    let outcome = manager.and_then(|manager| {
+        let config = config.or_else(|cause| {
+            // A mistake in the file must not cost the messages of a daemon that has died.
+            let stand_in = sources.stand_in().ok().filter(|_| manager.has_kept_files());
+            stand_in.inspect(|_| tracing::error!("keeping the old config: {cause}")).ok_or(cause)
+        });
+        run(sources, config.map_err(Error::new)?, manager)
+    });
+    outcome.unwrap_or_else(|error| {
+        tracing::error!("{error}");
+        2
+    })
 }
 
 fn summary(sources: &Sources, config: &Config) -> Result<String, String> {
@@ -96,16 +132,17 @@ fn signal_stream(signals: &[c_int]) -> Result<UnixStream, Error> {
     Ok(stream)
 }
 
-fn run(sources: Sources, config: Config, manager: Manager) -> Result<(), Error> {
-    // Each client takes two descriptors, and the usual soft limit is 1,024.
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-
+fn run(sources: Sources, config: Config, manager: Manager) -> Result<u8, Error> {
     let stop = signal_stream(&[SIGTERM, SIGINT])?;
+    let mut hang_ups = signal_stream(&[SIGHUP])?;
+    supervisor::awaited_signals().thread_unblock().cannot("handle signals")?;
+    if program::is_fallback() {
+        // It was run by a descriptor, whose number it has been given for a name.
+        let _ = rustix::thread::set_name(c"brokerd");
+    }
     if config.private {
         return EventLoop::new(config, stop, manager)?.run();
     }
-    let mut hang_ups = signal_stream(&[SIGHUP])?;
     let mut event_loop = EventLoop::new(config, stop, manager)?;
     let reload = event_loop.reloader();
     // Reading a file and looking up its users can take long, so the loop does neither.

@@ -27,7 +27,7 @@ impl Daemon {
         let run = move || {
             let event_loop = EventLoop::new(config, stop, Manager::default())?;
             let _ = ready.send(());
-            event_loop.run()
+            event_loop.run().map(drop)
         };
         let thread =
             thread::Builder::new().name("brokerd".into()).spawn(run).cannot("start a thread")?;

@@ -10,10 +10,12 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::broker::{Access, Peer};
+use crate::config::Credentials;
 
 /// A client that may come in, and where.
 pub(super) struct Applicant {
     pub peer: Peer,
+    pub credentials: Credentials,
     pub version: u32,
     pub namespace: usize,
     pub access: Access,

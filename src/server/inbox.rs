@@ -9,13 +9,15 @@ use brokerd_protocol::Error;
 use brokerd_protocol::limits::{MAX_FRAME_BYTES, TURN_BYTES};
 use brokerd_protocol::shared::STAMP_BYTES;
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame};
+use serde::{Deserialize, Serialize};
 
 use crate::broker::Time;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Inbox {
+    #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
-    pub is_stamped: bool,
+    is_stamped: bool,
     /// How much has been applied.
     done: usize,
     /// How much was there before this turn.
@@ -28,6 +30,10 @@ pub(super) struct Frame<'a> {
 }
 
 impl Inbox {
+    pub fn new(is_stamped: bool) -> Self {
+        Self { is_stamped, ..Self::default() }
+    }
+
     /// Makes room for a turn's input.
     pub fn begin_turn(&mut self) {
         self.bytes.drain(..std::mem::take(&mut self.done));
@@ -38,7 +44,7 @@ impl Inbox {
     /// Gives back the memory of a connection that has gone quiet.
     pub fn rest(&mut self) {
         if self.done == self.bytes.len() && self.bytes.capacity() > TURN_BYTES {
-            *self = Self { is_stamped: self.is_stamped, ..Self::default() };
+            *self = Self::new(self.is_stamped);
         }
     }
 
@@ -81,7 +87,17 @@ impl Inbox {
         !matches!(self.peek(MAX_FRAME_BYTES), Ok(None))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.done == self.bytes.len()
+    /// What has not been applied.
+    pub fn pending(&self) -> &[u8] {
+        &self.bytes[self.done..]
+    }
+
+    /// How much of that has waited for a turn already.
+    pub fn overdue(&self) -> usize {
+        self.old.saturating_sub(self.done)
+    }
+
+    pub fn set_overdue(&mut self, len: usize) {
+        self.old = self.done + len;
     }
 }

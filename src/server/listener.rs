@@ -15,13 +15,13 @@ use rustix::process::umask;
 use super::Error;
 use super::error::Context;
 use super::socket_file::{self, FLAGS, Lock, OwnFile, claim_path, in_use, new_socket, unusable};
-use crate::config::Audience;
+use crate::config::{Audience, Config};
 
 const BACKLOG: i32 = 4096;
 
 pub(super) struct Listener {
     /// Removed before the lock is let go.
-    _socket_file: Option<OwnFile>,
+    file: Option<OwnFile>,
     _lock: Option<Lock>,
     socket: OwnedFd,
     /// Where it listens.
@@ -38,7 +38,19 @@ pub(super) enum Arrival {
 }
 
 impl Listener {
-    pub fn bind(path: &Path, audience: Audience) -> Result<Self, Error> {
+    /// Listens on the socket that was `passed`, or else at the config's path.
+    pub fn open(config: &Config, passed: Option<OwnedFd>) -> Result<Self, Error> {
+        let listener = match passed {
+            Some(socket) => Self::adopt(socket)?,
+            None => return Self::bind(&config.socket, config.audience()),
+        };
+        if !config.is_stand_in {
+            listener.open_to(config.audience());
+        }
+        Ok(listener)
+    }
+
+    fn bind(path: &Path, audience: Audience) -> Result<Self, Error> {
         let address = address::socket_address(path).map_err(Error::new)?;
         let has_file = address::abstract_name(path).is_none();
         let lock = has_file.then(|| claim_path(path, &address)).transpose()?;
@@ -49,7 +61,7 @@ impl Listener {
             bound => bound.map_err(|cause| unusable(path, cause.into()))?,
         }
         let listener = Self {
-            _socket_file: has_file.then(|| OwnFile::at(path)).flatten(),
+            file: has_file.then(|| OwnFile::at(path)).flatten(),
             _lock: lock,
             reserve: socket.try_clone().ok(),
             socket,
@@ -61,7 +73,7 @@ impl Listener {
     }
 
     /// Listens on a socket that a service manager has bound, and whose file stays when we go.
-    pub fn adopt(socket: OwnedFd, audience: Audience) -> Result<Self, Error> {
+    fn adopt(socket: OwnedFd) -> Result<Self, Error> {
         let address = net::getsockname(&socket).and_then(SocketAddrUnix::try_from).ok();
         let listens = sockopt::socket_type(&socket) == Ok(SocketType::STREAM)
             && sockopt::socket_acceptconn(&socket) == Ok(true);
@@ -77,9 +89,12 @@ impl Listener {
             None => address.path_bytes().unwrap_or_default(),
         };
         let (path, reserve) = (OsStr::from_bytes(path).into(), socket.try_clone().ok());
-        let listener = Self { _socket_file: None, _lock: None, socket, path, reserve };
-        listener.open_to(audience);
-        Ok(listener)
+        Ok(Self { file: None, _lock: None, socket, path, reserve })
+    }
+
+    /// Has its file stay when we go, for a daemon that takes the socket over.
+    pub fn leave_in_place(&mut self) {
+        std::mem::forget(self.file.take());
     }
 
     /// Lets `audience` connect, and as few others as a mode can.

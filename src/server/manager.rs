@@ -1,32 +1,53 @@
-//! The service manager, if one started us: its socket, its watchdog and the news that it expects.
+//! Whoever started us and will start us again: systemd, our own supervisor, or nobody.
 //!
 //! The protocols are those of sd_listen_fds(3), sd_watchdog_enabled(3) and sd_notify(3).
 
+use std::collections::BTreeSet;
 use std::env;
-use std::os::fd::OwnedFd;
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use brokerd_protocol::address;
 use brokerd_protocol::shared::now;
-use rustix::net::{self, SendFlags, SocketAddrUnix};
+use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
+use rustix::process::{Resource, getrlimit};
 
 use super::error::Context;
+use super::program::{self, Files};
 use super::{Error, sys};
 use crate::broker::Time;
 
 /// How long news may wait for a manager that is busy, as it is during boot.
-const SEND_TIMEOUT: Duration = Duration::from_secs(1);
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Our own supervisor has no address. It passes a connected socket under this name.
+pub(super) const SUPERVISOR: &str = "supervisor";
+
+/// Starts the name of every descriptor that a daemon has had kept. Any other is a socket to listen on.
+const KEPT: char = '_';
 
 /// Without a manager, it does nothing.
 #[derive(Default)]
 pub(super) struct Manager {
-    /// The listening socket that it passed.
-    pub socket: Option<OwnedFd>,
-    /// Kept open, so that the watchdog is fed even when no descriptor is free.
-    outlet: Option<(UnixDatagram, SocketAddrUnix)>,
+    /// All that it passed, until that is taken.
+    pub files: Files,
+    line: Option<Rc<Line>>,
     watchdog: Option<Watchdog>,
+    /// How many descriptors it keeps for us.
+    store_size: usize,
+    /// This is not the program that is installed, so a handover to that one has failed.
+    pub is_second_choice: bool,
+}
+
+/// Kept open, so that the watchdog is fed even when no descriptor is free.
+struct Line {
+    socket: UnixDatagram,
+    address: Option<SocketAddrUnix>,
 }
 
 struct Watchdog {
@@ -38,31 +59,87 @@ fn number(variable: &str) -> Option<u64> {
     env::var(variable).ok()?.parse().ok()
 }
 
+/// The supervisor has the limit that we have, and few descriptors of its own.
+fn open_file_limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// The variables may have been meant for a parent of ours.
+fn is_own(variable: &str) -> Option<bool> {
+    number(variable).map(|pid| pid == u64::from(std::process::id()))
+}
+
 impl Manager {
     /// Must be called before the process opens anything.
     pub fn from_environment() -> Result<Self, Error> {
-        // The variables may have been meant for a parent of ours.
-        let own = u64::from(std::process::id());
-        let socket = match number("LISTEN_FDS").filter(|_| number("LISTEN_PID") == Some(own)) {
-            None | Some(0) => None,
-            Some(1) => Some(sys::take_passed_descriptor().cannot("take the passed socket")?),
-            Some(count) => {
-                return Err(Error::new(format!(
-                    "the service manager passed {count} sockets; give the socket unit one ListenStream="
-                )));
+        let count = number("LISTEN_FDS").filter(|_| is_own("LISTEN_PID") == Some(true));
+        let passed = sys::take_passed_descriptors(count.unwrap_or(0));
+        let names = env::var("LISTEN_FDNAMES").unwrap_or_default();
+        let names = names.split(':').chain(std::iter::repeat(""));
+        let mut files = Files::new();
+        for (file, name) in passed.cannot("take the passed descriptors")?.into_iter().zip(names) {
+            files.entry(name.into()).or_default().push(file);
+        }
+        Self::with(files, program::is_fallback())
+    }
+
+    pub fn with(files: Files, is_second_choice: bool) -> Result<Self, Error> {
+        let supervisor = files.get(SUPERVISOR).and_then(|files| files.first());
+        let is_supervised = supervisor.is_some();
+        let (socket, address, store_size) = match (supervisor, env::var_os("NOTIFY_SOCKET")) {
+            (Some(socket), _) => (socket.try_clone().map(Into::into), None, open_file_limit()),
+            (None, Some(path)) if !path.is_empty() => {
+                let address = address::socket_address(Path::new(&path))
+                    .map_err(|cause| Error::new(format!("NOTIFY_SOCKET: {cause}")))?;
+                (UnixDatagram::unbound(), Some(address), number("FDSTORE").unwrap_or(0) as usize)
             }
+            (None, _) => return Ok(Self { files, ..Self::default() }),
         };
-        let Some(path) = env::var_os("NOTIFY_SOCKET").filter(|path| !path.is_empty()) else {
-            return Ok(Self { socket, ..Self::default() });
-        };
-        let address = address::socket_address(Path::new(&path))
-            .map_err(|cause| Error::new(format!("NOTIFY_SOCKET: {cause}")))?;
-        let outlet = UnixDatagram::unbound().cannot("make a socket")?;
-        outlet.set_write_timeout(Some(SEND_TIMEOUT)).cannot("set a timeout")?;
+        let socket: UnixDatagram = socket.cannot("make a socket")?;
+        socket.set_write_timeout(Some(SEND_TIMEOUT)).cannot("set a timeout")?;
+        // The supervisor passes our news on, so its watchdog is ours.
         let watchdog = number("WATCHDOG_USEC")
-            .filter(|&timeout| timeout > 0 && number("WATCHDOG_PID").is_none_or(|pid| pid == own))
+            .filter(|&timeout| {
+                timeout > 0 && (is_supervised || is_own("WATCHDOG_PID") != Some(false))
+            })
             .map(|timeout| Watchdog { interval: Duration::from_micros(timeout) / 3, due: Time(0) });
-        Ok(Self { socket, outlet: Some((outlet, address)), watchdog })
+        let line = Some(Rc::new(Line { socket, address }));
+        Ok(Self { files, line, watchdog, store_size, is_second_choice })
+    }
+
+    /// Whether it is `brokerd --supervise`.
+    pub fn is_own_supervisor(&self) -> bool {
+        self.line.as_ref().is_some_and(|line| line.address.is_none())
+    }
+
+    /// The listening socket that it has bound for us.
+    pub fn take_socket(&mut self) -> Result<Option<OwnedFd>, Error> {
+        let is_socket = |name: &String| !name.starts_with(KEPT) && name != SUPERVISOR;
+        let mut sockets = Vec::new();
+        for (_, files) in self.files.iter_mut().filter(|(name, _)| is_socket(name)) {
+            sockets.append(files);
+        }
+        match sockets.len() {
+            0 | 1 => Ok(sockets.pop()),
+            count => Err(Error::new(format!(
+                "the service manager passed {count} sockets; give the socket unit one ListenStream="
+            ))),
+        }
+    }
+
+    /// Its descriptor store, if it has one.
+    pub fn keeper(&self) -> Option<Keeper> {
+        let line = Rc::clone(self.line.as_ref().filter(|_| self.store_size > 0)?);
+        Some(Keeper { line, prefix: KEPT.into() })
+    }
+
+    pub fn store_size(&self) -> usize {
+        self.store_size
+    }
+
+    /// Whether an earlier daemon has left anything.
+    pub fn has_kept_files(&self) -> bool {
+        self.files.keys().any(|name| name.starts_with(KEPT))
     }
 
     pub fn ready(&self, status: &str) {
@@ -80,9 +157,10 @@ impl Manager {
     /// Only the loop calls this, so a loop that is stuck is noticed.
     #[inline]
     pub fn feed_watchdog(&mut self, now: Time) {
-        if let Some(watchdog) = self.watchdog.as_mut().filter(|watchdog| watchdog.due <= now) {
+        let Some((watchdog, line)) = self.watchdog.as_mut().zip(self.line.as_ref()) else { return };
+        if watchdog.due <= now {
             watchdog.due = now + watchdog.interval;
-            let _ = self.send("WATCHDOG=1", SendFlags::DONTWAIT);
+            let _ = line.send("WATCHDOG=1", &[], SendFlags::DONTWAIT);
         }
     }
 
@@ -90,15 +168,74 @@ impl Manager {
         self.watchdog.as_ref().map(|watchdog| watchdog.due)
     }
 
+    pub fn tell(&self, news: &str) {
+        self.line.iter().for_each(|line| line.tell(news));
+    }
+}
+
+impl Line {
     fn tell(&self, news: &str) {
-        if let Err(cause) = self.send(news, SendFlags::empty()) {
+        if let Err(cause) = self.send(news, &[], SendFlags::empty()) {
             tracing::warn!("cannot notify the service manager: {cause}");
         }
     }
 
-    fn send(&self, news: &str, flags: SendFlags) -> rustix::io::Result<()> {
-        let Some((outlet, address)) = &self.outlet else { return Ok(()) };
-        let send = || net::sendto(outlet, news.as_bytes(), flags | SendFlags::NOSIGNAL, address);
-        rustix::io::retry_on_intr(send).map(drop)
+    fn send(&self, news: &str, files: &[BorrowedFd<'_>], flags: SendFlags) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let (news, flags) = ([IoSlice::new(news.as_bytes())], flags | SendFlags::NOSIGNAL);
+        rustix::io::retry_on_intr(|| match &self.address {
+            Some(address) => net::sendmsg_addr(&self.socket, address, &news, &mut control, flags),
+            None => net::sendmsg(&self.socket, &news, &mut control, flags),
+        })?;
+        Ok(())
+    }
+}
+
+/// The part of the manager's descriptor store whose names have one prefix.
+#[derive(Clone)]
+pub(super) struct Keeper {
+    line: Rc<Line>,
+    prefix: String,
+}
+
+impl Keeper {
+    /// The part for one of several things, such as a namespace.
+    pub fn part(&self, number: usize) -> Self {
+        Self { line: Rc::clone(&self.line), prefix: format!("{}{number}.", self.prefix) }
+    }
+
+    /// The numbers of the parts that have something among `files`.
+    pub fn parts_in(&self, files: &Files) -> BTreeSet<usize> {
+        let number =
+            |name: &String| name.strip_prefix(&self.prefix)?.split_once('.')?.0.parse().ok();
+        files.keys().filter_map(number).collect()
+    }
+
+    /// Takes what is this part's out of `files`, by the names that it was kept under.
+    pub fn take_from(&self, files: &mut Files) -> Files {
+        let (own, others) =
+            std::mem::take(files).into_iter().partition(|(name, _)| name.starts_with(&self.prefix));
+        *files = others;
+        let own: Files = own;
+        own.into_iter().map(|(name, files)| (name[self.prefix.len()..].into(), files)).collect()
+    }
+
+    /// What was kept under `name`.
+    pub fn find<'f>(&self, name: &str, files: &'f Files) -> Option<&'f OwnedFd> {
+        files.get(&format!("{}{name}", self.prefix))?.first()
+    }
+
+    /// At most two at a time. They are kept even when their peer hangs up.
+    pub fn keep(&self, name: &str, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let news = format!("FDSTORE=1\nFDNAME={}{name}\nFDPOLL=0", self.prefix);
+        self.line.send(&news, files, SendFlags::empty())
+    }
+
+    pub fn forget(&self, name: &str) {
+        self.line.tell(&format!("FDSTOREREMOVE=1\nFDNAME={}{name}", self.prefix));
     }
 }

@@ -1,19 +1,26 @@
 //! The daemon around the broker: its socket, its connections, its arenas and the loop.
 
 mod arena;
+mod by_client;
 pub(crate) mod command;
 mod connection;
 mod daemon;
 mod error;
+mod estate;
 mod event_loop;
 mod handshake;
 mod inbox;
+mod link;
 mod listener;
 mod manager;
 mod namespace;
+mod outbox;
 mod outlets;
+mod program;
+mod rehearsal;
 mod screening;
 mod socket_file;
+mod supervisor;
 mod sys;
 
 pub use self::command::main;

@@ -14,7 +14,7 @@ const NAMED_NAMESPACES: usize = 5;
 
 /// Refuses someone whom no namespace admits, in words that tell nothing about the daemon.
 pub(super) fn check_known(who: &Credentials, namespaces: &[Namespace]) -> Result<(), Error> {
-    if namespaces.iter().all(|namespace| namespace.members.access_of(who).is_none()) {
+    if namespaces.iter().all(|namespace| namespace.members().access_of(who).is_none()) {
         return Err(error!(
             Denied,
             "this daemon does not admit user {}; have it listed in the daemon's config, or start \
@@ -54,7 +54,8 @@ pub(super) fn examine(
         let rings = hello.map && hello.ring_version == RING_VERSION;
         let peer =
             Peer { name: hello.name.into(), pid: who.pid, uid: who.uid, mapped: hello.map, rings };
-        Ok(Applicant { peer, version: hello.version.min(VERSION), namespace, access })
+        let version = hello.version.min(VERSION);
+        Ok(Applicant { peer, credentials: who.clone(), version, namespace, access })
     };
     (id, examine())
 }
@@ -65,8 +66,8 @@ fn find_namespace(
     who: &Credentials,
     namespaces: &[Namespace],
 ) -> Result<(usize, Access), Error> {
-    let index = namespaces.iter().position(|namespace| namespace.name == name);
-    if let Some(found) = index.and_then(|at| Some((at, namespaces[at].members.access_of(who)?))) {
+    let index = namespaces.iter().position(|namespace| namespace.name() == name);
+    if let Some(found) = index.and_then(|at| Some((at, namespaces[at].members().access_of(who)?))) {
         return Ok(found);
     }
     let name: String = name.chars().take(MAX_NAME_BYTES).collect();
@@ -75,7 +76,7 @@ fn find_namespace(
         return Err(error!(Denied, "no namespace {name:?} admits user {}; {advice}", who.uid));
     }
     let named = namespaces.iter().take(NAMED_NAMESPACES);
-    let names: Vec<String> = named.map(|namespace| format!("{:?}", namespace.name)).collect();
+    let names: Vec<String> = named.map(|namespace| format!("{:?}", namespace.name())).collect();
     let more = if namespaces.len() > NAMED_NAMESPACES { " and more" } else { "" };
     let names = names.join(", ");
     Err(error!(NotFound, "there is no namespace {name:?}; this daemon has {names}{more}; {advice}"))

@@ -3,7 +3,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::process::Pid;
 
 use crate::config::Credentials;
 
@@ -82,15 +86,61 @@ pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
     Ok(Credentials { pid: pid as u32, uid, groups })
 }
 
-/// Takes over the first descriptor that a service manager passed, which it has said is ours.
-pub fn take_passed_descriptor() -> io::Result<OwnedFd> {
-    const FIRST: RawFd = 3;
-    static IS_TAKEN: AtomicBool = AtomicBool::new(false);
-    if IS_TAKEN.swap(true, Ordering::Relaxed) {
-        return Err(io::Error::other("it has been taken already"));
+/// The first descriptor that a service manager passes.
+const FIRST_PASSED: RawFd = 3;
+
+/// Takes over the descriptors that a service manager passed, which it has said are ours.
+pub fn take_passed_descriptors(count: u64) -> io::Result<Vec<OwnedFd>> {
+    static ARE_TAKEN: AtomicBool = AtomicBool::new(false);
+    if count > 0 && ARE_TAKEN.swap(true, Ordering::Relaxed) {
+        return Err(io::Error::other("they have been taken already"));
     }
-    // SAFETY: setting a flag touches no memory, and fails if the number is not open.
-    check(unsafe { libc::fcntl(FIRST, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-    // SAFETY: it is open, it was passed for this purpose, and only this one call takes it.
-    Ok(unsafe { OwnedFd::from_raw_fd(FIRST) })
+    let take = |number| {
+        // SAFETY: setting a flag touches no memory, and fails if the number is not open.
+        check(unsafe { libc::fcntl(number, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+        // SAFETY: it is open, it was passed for this purpose, and only this one call takes it.
+        Ok(unsafe { OwnedFd::from_raw_fd(number) })
+    };
+    (FIRST_PASSED..).take(count as usize).map(take).collect()
+}
+
+/// Becomes `command`, with `files` where a service manager would pass them. They must be in the
+/// order of their numbers, so that none is overwritten before its turn.
+///
+/// If this returns, the process must [exit at once](exit_at_once).
+pub fn exec_passing(command: &mut Command, files: &[BorrowedFd<'_>]) -> io::Error {
+    for (file, number) in files.iter().zip(FIRST_PASSED..) {
+        // SAFETY: these touch no memory. Whatever owned `number` is never used or dropped again.
+        let moved = unsafe {
+            check(libc::dup2(file.as_raw_fd(), number))
+                .and_then(|()| check(libc::fcntl(number, libc::F_SETFD, 0)))
+        };
+        if let Err(cause) = moved {
+            return cause;
+        }
+    }
+    command.exec()
+}
+
+/// Returns the child's id, and `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
+    if std::fs::read_dir("/proc/self/task")?.count() > 1 {
+        return Err(io::Error::other("this process has other threads, so it cannot fork"));
+    }
+    // SAFETY: with one thread, the child has all that this process has, and no lock is held.
+    let child = unsafe { libc::fork() };
+    check(child).map(|()| Pid::from_raw(child))
+}
+
+/// Undoes an inherited wish to ignore children, under which none could be waited for.
+pub fn notice_children() -> io::Result<()> {
+    // SAFETY: the default action runs no code of ours.
+    let before = unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    if before == libc::SIG_ERR { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Ends the process, and runs nothing that it has inherited or registered.
+pub fn exit_at_once(status: u8) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(status.into()) }
 }

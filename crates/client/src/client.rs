@@ -132,6 +132,12 @@ impl Client {
         self.connection.call(&Request::Status {})?.report()
     }
 
+    /// Has a supervised daemon hand over to the program that is now installed in its place, and
+    /// waits until that one runs. Clients stay connected. On an error the old one has gone on.
+    pub fn restart(&self) -> Result<()> {
+        self.connection.call(&Request::Restart {}).map(drop)
+    }
+
     /// Every queue, topic and subscription.
     pub fn queues(&self) -> Result<Vec<QueueInfo>> {
         self.list(|from| Request::ListQueues { from })

@@ -87,6 +87,8 @@ frames! {
         36 => Pin { client: u64 },
         /// Rings only: says that tickets for the messages of request `lane` were taken.
         37 => Took { lane: u64 },
+        /// Has a supervised daemon hand over to the program that is now installed in its place.
+        38 => Restart {},
 
         /// Sends a request to a service. The responses and the end come under this frame's id.
         40 => Call { service: &'a str, post: Post<'a>, terms: Box<Terms<'a>> },

@@ -55,7 +55,7 @@ impl<H: Host> Broker<H> {
             return Err(error!(
                 Conflict,
                 "{} keeps its old settings, because {field} cannot change while it exists; delete \
-                 the queue, or restart the daemon",
+                 the queue, or stop the daemon and start it again",
                 self.state.queues[id]
             ));
         }

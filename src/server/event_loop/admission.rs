@@ -1,6 +1,7 @@
 //! A connection's way from the listener to a namespace.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_CLIENTS, MAX_HELLO_BYTES};
@@ -9,11 +10,17 @@ use mio::Token;
 
 use super::{EventLoop, Fault, watch};
 use crate::broker::Time;
-use crate::server::connection::Connection;
+use crate::server::connection::{Connection, Member};
+use crate::server::handshake::Applicant;
 use crate::server::listener::Arrival;
 use crate::server::{handshake, now, screening, sys};
 
 const ACCEPTS_PER_TURN: usize = 64;
+
+/// The descriptors that the manager's store needs room for. The daemon's include some to spare.
+const KEPT_FOR_DAEMON: usize = 16;
+const KEPT_FOR_NAMESPACE: usize = 4;
+const KEPT_FOR_CLIENT: usize = 2;
 
 /// How long to leave the listener alone after it has failed, instead of spinning on it.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -50,17 +57,18 @@ impl EventLoop {
         };
         let key = self.connections.vacant_key();
         let watched = screening::check_known(&credentials, &self.namespaces).and_then(|()| {
-            if self.connections.len() >= MAX_CLIENTS {
+            let most = self.max_clients();
+            if self.connections.len() >= most {
                 return Err(error!(
                     Limit,
-                    "the daemon has {MAX_CLIENTS} clients, which is its limit; close some"
+                    "the daemon has {most} clients, which is its limit; close some"
                 ));
             }
             watch(&self.poll, &socket, Token(2 * key)).map_err(handshake::out_of_resources)
         });
         match watched {
             Ok(()) => {
-                self.connections.insert(Connection::new(socket, credentials, now));
+                self.connections.insert(Connection::new(Rc::new(socket), credentials, now));
                 self.strangers.push_back((now, key));
             }
             Err(fault) => {
@@ -70,41 +78,54 @@ impl EventLoop {
         }
     }
 
+    /// A manager drops without a word what its store has no room for.
+    fn max_clients(&self) -> usize {
+        let own = KEPT_FOR_DAEMON + KEPT_FOR_NAMESPACE * self.namespaces.len();
+        match self.manager.store_size() {
+            0 => MAX_CLIENTS,
+            size => MAX_CLIENTS.min(size.saturating_sub(own) / KEPT_FOR_CLIENT),
+        }
+    }
+
     pub(super) fn apply_hello(&mut self, key: usize) -> Result<Option<Time>, Fault> {
         let connection = &mut self.connections[key];
-        let (id, applicant) = match connection.inbox.peek(MAX_HELLO_BYTES) {
+        let (id, applicant) = match connection.hello.peek(MAX_HELLO_BYTES) {
             Ok(None) => return Ok(None),
             Ok(Some(frame)) => {
                 let examined =
                     screening::examine(frame.body, &connection.credentials, &self.namespaces);
-                connection.inbox.consume(frame.body.len());
+                connection.hello.consume(frame.body.len());
                 examined
             }
             Err(fault) => (0, Err(fault)),
         };
-        let admitted = applicant.and_then(|applicant| {
-            if applicant.peer.rings && !connection.inbox.is_empty() {
-                return Err(error!(
-                    Protocol,
-                    "a client that asks for rings must wait for the welcome"
-                ));
-            }
-            connection.inbox.is_stamped = applicant.peer.rings;
-            self.namespaces[applicant.namespace].admit(key, &connection.socket, id, applicant)
-        });
-        let member = match admitted {
-            Ok(member) => connection.member.insert(member),
-            Err(fault) => {
-                handshake::refuse(&connection.socket, id, &fault);
-                self.log_refusal(self.connections[key].credentials.uid, &fault);
-                return Err(fault);
-            }
-        };
-        if let Some(process) = &member.process {
-            watch(&self.poll, process, Token(2 * key + 1)).map_err(handshake::out_of_resources)?;
+        if let Err(fault) = applicant.and_then(|applicant| self.admit(key, id, applicant)) {
+            handshake::refuse(&self.connections[key].socket.file, id, &fault);
+            self.log_refusal(self.connections[key].credentials.uid, &fault);
+            return Err(fault);
         }
         self.lonely_from = self.lonely_from.and(Some(Time(0)));
         Ok(None)
+    }
+
+    fn admit(&mut self, key: usize, id: u64, applicant: Applicant) -> Result<(), Fault> {
+        let connection = &mut self.connections[key];
+        let hello = std::mem::take(&mut connection.hello);
+        if applicant.peer.rings && !hello.pending().is_empty() {
+            return Err(error!(Protocol, "a client that asks for rings must wait for the welcome"));
+        }
+        connection.process =
+            handshake::watch_process(applicant.peer.pid).map_err(handshake::out_of_resources)?;
+        if let Some(process) = &connection.process {
+            watch(&self.poll, process, Token(2 * key + 1)).map_err(handshake::out_of_resources)?;
+        }
+        let (index, is_watched) = (applicant.namespace, connection.process.is_some());
+        let namespace = &mut self.namespaces[index];
+        let client = namespace.admit(&connection.socket.file, id, applicant, is_watched)?;
+        namespace.assign(client, key);
+        namespace.take_in(client, |bytes| bytes.extend_from_slice(hello.pending()));
+        connection.member = Some(Member { namespace: index, client });
+        Ok(())
     }
 
     pub(super) fn drop_slow_strangers(&mut self, now: Time) {
@@ -117,7 +138,7 @@ impl EventLoop {
                     return;
                 }
                 let fault = error!(Protocol, "no hello came within {HANDSHAKE_TIMEOUT:?}");
-                handshake::refuse(&connection.socket, 0, &fault);
+                handshake::refuse(&connection.socket.file, 0, &fault);
                 self.close(key, None);
             }
             self.strangers.pop_front();

@@ -2,6 +2,7 @@
 
 mod admission;
 mod reload;
+mod restart;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -11,22 +12,24 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use brokerd_protocol::error;
 use brokerd_protocol::limits::HANDSHAKE_TIMEOUT;
 use brokerd_protocol::shared::patience::Patience;
-use brokerd_protocol::{Event, Request, error};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use slab::Slab;
 
 use self::reload::Reload;
-use super::connection::Connection;
+use super::connection::{Connection, Member};
 use super::error::Context;
+use super::estate::{self, Estate};
+use super::link::hang_up;
 use super::listener::Listener;
 use super::manager::Manager;
 use super::namespace::Namespace;
-use super::outlets::{FollowUp, overflow};
-use super::{Config, Error, handshake, now};
-use crate::broker::{Host, Time};
+use super::outbox::Trouble;
+use super::{Config, Error, handshake, now, program};
+use crate::broker::Time;
 use crate::units::format_size;
 
 type Fault = brokerd_protocol::Error;
@@ -34,7 +37,7 @@ type Fault = brokerd_protocol::Error;
 // Connection `key` has the tokens `2 * key` for its socket and `2 * key + 1` for its process.
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
-/// Another thread has trimmed an arena, or read the config.
+/// Another thread has finished something.
 const WOKEN: Token = Token(usize::MAX - 2);
 
 /// A ring that has been empty for this long is no longer looked at, and its client wakes us.
@@ -42,6 +45,13 @@ const QUIET_AFTER: Duration = Duration::from_millis(1);
 
 /// How long a private daemon waits for its first client.
 const FIRST_CLIENT_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Stop,
+    /// To the program that is installed now.
+    HandOver,
+}
 
 pub(super) struct EventLoop {
     poll: Poll,
@@ -51,7 +61,7 @@ pub(super) struct EventLoop {
     accept_at: Option<Time>,
     /// Readable when the daemon is to stop.
     _stop: UnixStream,
-    is_stopping: bool,
+    ending: Option<Ending>,
     /// For a private daemon: from when it ends as soon as it has no client.
     lonely_from: Option<Time>,
     /// None is ever removed, so members know theirs by its index.
@@ -72,6 +82,10 @@ pub(super) struct EventLoop {
     waker: Arc<Waker>,
     is_woken: bool,
     reloads: Option<mpsc::Receiver<Reload>>,
+    /// Says whether the installed program could take over.
+    rehearsal: Option<mpsc::Receiver<Result<(), String>>>,
+    /// Where in the manager's store the next new namespace goes.
+    next_part: usize,
 }
 
 fn watch(poll: &Poll, file: impl AsFd, token: Token) -> io::Result<()> {
@@ -82,66 +96,88 @@ impl EventLoop {
     pub fn new(config: Config, stop: UnixStream, mut manager: Manager) -> Result<Self, Error> {
         let poll = Poll::new().cannot("create a poll")?;
         let waker = Arc::new(Waker::new(poll.registry(), WOKEN).cannot("create a waker")?);
-        let mut namespaces = Vec::new();
-        for plan in config.plans().map_err(Error::new)? {
-            let namespace = Namespace::new(plan.name, plan.budget, Arc::clone(&waker));
-            let mut namespace = namespace.cannot("create the arena")?;
-            namespace.configure(plan.config);
-            namespaces.push(namespace);
+        let estate = Estate::claim(&mut manager, &waker)?;
+        let passed = manager.take_socket()?.or(estate.listener);
+        let keeper = manager.keeper().filter(|_| passed.is_none());
+        let listener = Listener::open(&config, passed)?;
+        if let Some(keeper) = keeper {
+            keeper.keep(estate::LISTENER, &[listener.as_fd()]).cannot("have the socket kept")?;
         }
-        let listener = match manager.socket.take() {
-            Some(socket) => Listener::adopt(socket, config.audience())?,
-            None => Listener::bind(&config.socket, config.audience())?,
-        };
         watch(&poll, &listener, LISTENER)
             .and_then(|()| watch(&poll, &stop, STOP))
             .cannot("poll")?;
-        let budget = namespaces.iter().map(|namespace| namespace.broker.budget()).sum();
-        tracing::info!(
-            "listening at {:?}, with a budget of {}",
-            listener.path,
-            format_size(budget)
-        );
-        Ok(Self {
+        let mut this = Self {
             poll,
             events: Events::with_capacity(256),
             listener,
             accept_at: None,
             _stop: stop,
-            is_stopping: false,
+            ending: None,
             lonely_from: config.private.then(|| now() + FIRST_CLIENT_WAIT),
-            namespaces,
+            namespaces: estate.namespaces,
             connections: Slab::new(),
             active: Vec::new(),
             strangers: VecDeque::new(),
             due: BinaryHeap::new(),
             patience: Patience::default(),
             quiet_until: Time(0),
-            config,
+            config: config.clone(),
             manager,
             waker,
             is_woken: false,
             reloads: None,
-        })
+            rehearsal: None,
+            next_part: estate.next_part,
+        };
+        this.open(&config, estate.is_handover)?;
+        Ok(this)
     }
 
-    pub fn run(mut self) -> Result<(), Error> {
+    /// Goes on with the namespaces that it has inherited, and makes the others.
+    fn open(&mut self, config: &Config, is_handover: bool) -> Result<(), Error> {
+        let is_heir = !self.namespaces.is_empty();
+        self.rejoin().cannot("take up the clients")?;
+        if !(config.is_stand_in && is_heir) {
+            match self.reconfigure(config) {
+                Err(cause) if is_heir => tracing::error!("keeping the old config: {cause}"),
+                configured => configured.map_err(Error::new)?,
+            }
+        }
+        if is_handover && self.manager.is_second_choice {
+            let cause = "the installed program failed to start; see the daemon's log";
+            self.answer_restarts(Err(&restart::not_replaced(cause)));
+        } else if is_handover {
+            self.answer_restarts(Ok(()));
+        }
+        let (path, clients) = (&self.listener.path, self.connections.len());
+        if is_heir {
+            self.lonely_from = self.lonely_from.and(Some(Time(0)));
+            tracing::info!("carrying on at {path:?}, with {clients} clients");
+        } else {
+            let budget = format_size(self.namespaces.iter().map(Namespace::budget).sum());
+            tracing::info!("listening at {path:?}, with a budget of {budget}");
+        }
+        Ok(())
+    }
+
+    /// Returns the process's exit status.
+    pub fn run(mut self) -> Result<u8, Error> {
         self.manager.ready("running");
-        while !self.is_stopping {
+        while self.ending.is_none() {
             self.turn().and_then(|()| self.wait()).cannot("poll")?;
         }
         self.manager.stopping();
-        let farewell = error!(Disconnected, "it was stopped");
-        for connection in self.connections.drain() {
-            if let Some(member) = &connection.member {
-                let outlets = &mut self.namespaces[member.namespace].broker.host;
-                outlets.send(member.client, 0, &Event::failure(&farewell));
-                outlets.shut(member.client);
-            }
-            let _ = rustix::net::shutdown(&connection.socket, rustix::net::Shutdown::Both);
+        let is_handover = self.ending == Some(Ending::HandOver);
+        // systemd does not say whether it will start us again. If not, it hangs up on the clients.
+        if is_handover || self.manager.keeper().is_some() && !self.manager.is_own_supervisor() {
+            self.hand_over()?;
+        } else {
+            let farewell = error!(Disconnected, "it was stopped");
+            self.namespaces.iter_mut().for_each(|namespace| namespace.part(&farewell));
+            self.connections.iter().for_each(|(_, connection)| hang_up(&connection.socket.file));
         }
-        tracing::info!("stopped");
-        Ok(())
+        tracing::info!("{}", if is_handover { "handing over" } else { "stopped" });
+        Ok(if is_handover { program::HANDED_OVER } else { 0 })
     }
 
     /// The order here is what keeps operations in real-time order: see [`inbox`](super::inbox).
@@ -160,8 +196,9 @@ impl EventLoop {
             self.namespaces.iter_mut().for_each(Namespace::collect_trimmed);
             self.apply_reloads();
         }
-        for namespace in 0..self.namespaces.len() {
-            self.flush(namespace, now);
+        self.flush(now);
+        if self.attend_to_restarts() {
+            self.flush(now);
         }
         self.manager.feed_watchdog(now);
         self.rest_connections(|connection| now - connection.last_input > QUIET_AFTER);
@@ -169,33 +206,39 @@ impl EventLoop {
         let is_lonely = self.connections.is_empty()
             && self.accept_at.is_none()
             && !self.namespaces.iter().any(Namespace::has_ghosts);
-        self.is_stopping |= is_lonely && self.lonely_from.is_some_and(|from| from <= now);
+        if is_lonely && self.lonely_from.is_some_and(|from| from <= now) {
+            self.ending = Some(Ending::Stop);
+        }
         Ok(())
     }
 
-    /// Has a namespace do all that is due, and sends what comes of it.
-    fn flush(&mut self, namespace: usize, now: Time) {
-        self.namespaces[namespace].flush(now);
-        while let Some((key, follow_up)) = self.namespaces[namespace].broker.host.flush() {
-            match follow_up {
-                FollowUp::CaughtUp(client) => self.namespaces[namespace].broker.relieve(client),
-                FollowUp::Blocked => self.await_room(key),
-                FollowUp::Broken(fault) => self.close(key, Some(&fault)),
+    /// Has each namespace do all that is due, and sends what comes of it.
+    fn flush(&mut self, now: Time) {
+        for namespace in 0..self.namespaces.len() {
+            while let Some((key, trouble)) = self.namespaces[namespace].flush(now) {
+                match trouble {
+                    Trouble::Blocked => self.await_room(key),
+                    Trouble::Broken(fault) => self.close(key, Some(&fault)),
+                }
             }
-            self.namespaces[namespace].flush(now);
+            self.namespaces[namespace].tidy(now);
         }
+    }
+
+    fn any_active(&self, test: impl Fn(&Connection, &[Namespace]) -> bool) -> bool {
+        self.active.iter().any(|&key| test(&self.connections[key], &self.namespaces))
     }
 
     /// Returns when there may be something to do: at once, after yielding a little, or after sleep.
     fn wait(&mut self) -> io::Result<()> {
-        if self.is_stopping || self.active.iter().any(|&key| self.connections[key].has_work()) {
+        if self.ending.is_some() || self.any_active(Connection::has_work) {
             return Ok(());
         }
         let mut patience = self.patience;
-        let has_input =
-            |this: &Self| this.active.iter().any(|&key| this.connections[key].ring_has_bytes());
-        let mut ready =
-            || has_input(self) || !matches!(self.poll_events(Some(Duration::ZERO)), Ok(false));
+        let mut ready = || {
+            self.any_active(Connection::ring_has_bytes)
+                || !matches!(self.poll_events(Some(Duration::ZERO)), Ok(false))
+        };
         let is_ready = patience.spin(&mut ready);
         self.patience = patience;
         if !is_ready {
@@ -230,14 +273,14 @@ impl EventLoop {
                 any = true;
                 match event.token() {
                     LISTENER => self.accept_at = self.accept_at.or(Some(Time(0))),
-                    STOP => self.is_stopping = true,
+                    STOP => self.ending = Some(Ending::Stop),
                     WOKEN => self.is_woken = true,
                     Token(token) => {
                         let Some(connection) = self.connections.get_mut(token / 2) else {
                             continue;
                         };
-                        connection.is_readable = true;
-                        connection.has_hung_up |= token % 2 == 1 || event.is_read_closed();
+                        connection.socket.is_readable = true;
+                        connection.socket.has_hung_up |= token % 2 == 1 || event.is_read_closed();
                         if !std::mem::replace(&mut connection.is_active, true) {
                             self.active.push(token / 2);
                         }
@@ -254,16 +297,13 @@ impl EventLoop {
     /// Reads a connection, and enters it in the merge.
     fn take_in(&mut self, key: usize, now: Time) {
         let connection = &mut self.connections[key];
-        if let Some(member) = connection.member.as_ref().filter(|_| connection.is_readable) {
-            self.namespaces[member.namespace].broker.host.retry(member.client);
-        }
-        let stamp = match connection.fill() {
+        let stamp = match connection.fill(&mut self.namespaces) {
             Ok(has_input) => {
                 if has_input {
                     connection.last_input = now;
                 }
                 // What has no frame due may still have a hello, a fault or a hang-up to deal with.
-                connection.inbox.due(now).ok().flatten().map(|frame| frame.stamp)
+                connection.inbox(&self.namespaces).due(now).ok().flatten().map(|frame| frame.stamp)
             }
             Err(fault) => {
                 connection.fault = Some(fault);
@@ -276,43 +316,33 @@ impl EventLoop {
     /// Applies a connection's frames until another connection has an earlier one.
     fn apply_frames(&mut self, key: usize, now: Time) {
         let outcome = match self.connections[key].member {
-            Some(_) => self.apply_requests(key, now),
+            Some(member) => self.apply_requests(key, member, now),
             None => self.apply_hello(key),
         };
         match outcome {
             Ok(Some(stamp)) => self.due.push(Reverse((stamp, key))),
-            Ok(None) if self.connections[key].is_spent() => self.close(key, None),
+            Ok(None) if self.connections[key].is_spent(&self.namespaces) => self.close(key, None),
             Ok(None) => {}
             Err(fault) => self.close(key, Some(&fault)),
         }
     }
 
     /// Returns the stamp of a frame that is due but has to wait for others.
-    fn apply_requests(&mut self, key: usize, now: Time) -> Result<Option<Time>, Fault> {
-        let connection = &mut self.connections[key];
-        let Some(member) = &connection.member else { return Ok(None) };
-        let (client, broker) = (member.client, &mut self.namespaces[member.namespace].broker);
+    fn apply_requests(
+        &mut self,
+        key: usize,
+        member: Member,
+        now: Time,
+    ) -> Result<Option<Time>, Fault> {
         let others_from = self.due.peek().map_or(now, |&Reverse((stamp, _))| stamp);
-        while let Some(frame) = connection.inbox.due(now)? {
-            if frame.stamp > others_from {
-                return Ok(Some(frame.stamp));
-            }
-            let (mut id, mut request) = (0, Request::Status {});
-            match request.decode_in_place(&mut id, frame.body) {
-                Ok(()) => broker.handle(client, id, request, frame.stamp),
-                Err(fault) if id == 0 => return Err(fault),
-                Err(fault) => broker.host.send(client, id, &Event::failure(&fault)),
-            }
-            connection.inbox.consume(frame.body.len());
-            if broker.host.has_overflowed(client) {
-                return Err(overflow());
-            }
+        match self.namespaces[member.namespace].apply(member.client, now, others_from)? {
+            None => self.connections[key].fault.take().map_or(Ok(None), Err),
+            later => Ok(later),
         }
-        connection.fault.take().map_or(Ok(None), Err)
     }
 
     fn await_room(&mut self, key: usize) {
-        let socket = self.connections[key].socket.as_raw_fd();
+        let socket = self.connections[key].socket.file.as_raw_fd();
         if let Err(cause) = self.poll.registry().reregister(
             &mut SourceFd(&socket),
             Token(2 * key),
@@ -326,8 +356,9 @@ impl EventLoop {
     fn rest_connections(&mut self, is_quiet: impl Fn(&Connection) -> bool) {
         self.active.retain(|&key| {
             let connection = &mut self.connections[key];
-            connection.is_active =
-                !is_quiet(connection) || connection.has_work() || !connection.rest();
+            connection.is_active = !is_quiet(connection)
+                || connection.has_work(&self.namespaces)
+                || !connection.rest(&mut self.namespaces);
             connection.is_active
         });
     }
@@ -335,14 +366,13 @@ impl EventLoop {
     fn close(&mut self, key: usize, fault: Option<&Fault>) {
         let connection = self.connections.remove(key);
         self.active.retain(|&other| other != key);
-        // A fork of the program that runs us could keep the descriptors, and so their events, alive.
-        let process = connection.member.as_ref().and_then(|member| member.process.as_ref());
-        for file in [&*connection.socket].into_iter().chain(process) {
+        // The manager's or a fork's copies would keep the descriptors' events alive.
+        for file in [&*connection.socket.file].into_iter().chain(&connection.process) {
             let _ = self.poll.registry().deregister(&mut SourceFd(&file.as_raw_fd()));
         }
-        if let Some(member) = connection.member {
-            self.namespaces[member.namespace].dismiss(member, fault);
+        match connection.member {
+            Some(member) => self.namespaces[member.namespace].dismiss(member.client, fault),
+            None => hang_up(&connection.socket.file),
         }
-        let _ = rustix::net::shutdown(&connection.socket, rustix::net::Shutdown::Both);
     }
 }

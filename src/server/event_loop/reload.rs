@@ -6,7 +6,7 @@ use brokerd_protocol::error;
 
 use super::EventLoop;
 use crate::broker::Access;
-use crate::config::{Config, Members, Plan};
+use crate::config::{Config, Plan};
 use crate::server::connection::Connection;
 use crate::server::namespace::Namespace;
 use crate::units::format_size;
@@ -41,30 +41,30 @@ impl EventLoop {
         }
     }
 
-    fn reconfigure(&mut self, config: &Config) -> Result<(), String> {
+    pub(super) fn reconfigure(&mut self, config: &Config) -> Result<(), String> {
         let plans = config.plans()?;
         self.add_namespaces(&plans)?;
         if config.socket != self.config.socket {
             let path = &self.listener.path;
-            tracing::warn!("socket cannot change without a restart, and stays {path:?}");
+            tracing::warn!("socket cannot change until the daemon is stopped, and stays {path:?}");
         }
         if config.log_format != self.config.log_format {
-            tracing::warn!("log_format cannot change without a restart");
+            tracing::warn!("log_format cannot change until the daemon is stopped");
         }
         for namespace in &mut self.namespaces {
-            let (name, budget) = (&namespace.name, namespace.broker.budget());
+            let (name, budget) = (namespace.name(), namespace.budget());
             let Some(plan) = plans.iter().find(|plan| plan.name == name) else {
                 tracing::warn!(
-                    "namespace {name:?} cannot go without a restart; it keeps its messages, and \
+                    "namespace {name:?} cannot go until the daemon is stopped; it keeps its messages, and \
                      admits only root and the daemon's user"
                 );
-                namespace.members = Members::default();
+                namespace.abandon();
                 continue;
             };
             if plan.budget != budget {
                 let [has, wanted] = [budget, plan.budget].map(format_size);
                 tracing::warn!(
-                    "arena_size cannot change without a restart, so namespace {name:?} keeps {has} \
+                    "arena_size cannot change until the daemon is stopped, so namespace {name:?} keeps {has} \
                      instead of {wanted}"
                 );
             }
@@ -75,25 +75,34 @@ impl EventLoop {
         Ok(())
     }
 
-    /// Creates those that are new: all of them, or none.
+    /// Creates those that are new.
     fn add_namespaces(&mut self, plans: &[Plan<'_>]) -> Result<(), String> {
-        let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name != plan.name);
+        let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name() != plan.name);
+        let cannot = |name: &str, cause| format!("cannot create namespace {name:?}: {cause}");
         let create = |plan: &Plan<'_>| {
             Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
-                .map_err(|cause| format!("cannot create namespace {:?}: {cause}", plan.name))
+                .map_err(|cause| cannot(plan.name, cause))
         };
         let added: Vec<_> = plans.iter().filter(is_new).map(create).collect::<Result<_, _>>()?;
-        self.namespaces.extend(added);
+        for mut namespace in added {
+            if let Some(keeper) = self.manager.keeper() {
+                self.next_part += 1;
+                let kept = namespace.keep(keeper.part(self.next_part - 1));
+                kept.map_err(|cause| cannot(namespace.name(), cause))?;
+            }
+            self.namespaces.push(namespace);
+        }
         Ok(())
     }
 
     /// Drops the clients that came in with more access than they would be given now.
-    fn expel_outsiders(&mut self) {
+    pub(super) fn expel_outsiders(&mut self) {
         let is_outsider = |connection: &Connection| {
-            connection.member.as_ref().is_some_and(|member| {
-                let members = &self.namespaces[member.namespace].members;
-                let access = members.access_of(&connection.credentials);
-                access != Some(Access::Member) && access != Some(member.access)
+            connection.member.is_some_and(|member| {
+                let namespace = &self.namespaces[member.namespace];
+                let access = namespace.members().access_of(&connection.credentials);
+                let given = namespace.seat(member.client).pass.access;
+                access != Some(Access::Member) && access != Some(given)
             })
         };
         let fault = error!(Denied, "the daemon's config no longer gives this user that access");
@@ -101,7 +110,7 @@ impl EventLoop {
             if is_outsider(connection) {
                 // The next turn closes it, once the puts that have returned are applied.
                 connection.fault = Some(fault.clone());
-                connection.is_readable = true;
+                connection.socket.is_readable = true;
                 if !std::mem::replace(&mut connection.is_active, true) {
                     self.active.push(key);
                 }

@@ -1,5 +1,6 @@
 //! From a socket path to a connection that the daemon has admitted.
 
+use std::io::ErrorKind::ConnectionReset;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -15,6 +16,9 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, Se
 
 use super::trust;
 use crate::Result;
+
+/// A supervised daemon that dies in a handshake hangs up, and its successor answers the next.
+pub(super) const ATTEMPTS: usize = 4;
 
 /// Where a connection leads.
 #[derive(Clone, Debug)]
@@ -44,16 +48,26 @@ pub(super) struct Admission {
 
 pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<Admission> {
     let path = &to.socket;
-    let socket = dial(&address::socket_address(path)?).map_err(|cause| no_daemon(path, cause))?;
-    trust::check(&socket, to)?;
     let end = (0..=MAX_NAME_BYTES).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
     let namespace = Some(to.namespace.as_str());
     let hello = Hello { version: VERSION, namespace, name: &name[..end], map: true, ring_version };
+    let hello = Request::Hello(hello);
 
-    let asked = now();
-    let (frame, files) = exchange(&socket, &Request::Hello(hello)).map_err(|cause| {
-        error!(Unreachable, "the daemon at {path:?} did not answer: {cause}; see its log")
-    })?;
+    let mut attempts = 1..ATTEMPTS;
+    let (socket, asked, (frame, files)) = loop {
+        let socket =
+            dial(&address::socket_address(path)?).map_err(|cause| no_daemon(path, cause))?;
+        trust::check(&socket, to)?;
+        let asked = now();
+        match exchange(&socket, &hello) {
+            Ok(answer) => break (socket, asked, answer),
+            Err(cause) if is_hang_up(&cause) && attempts.next().is_some() => {}
+            Err(cause) => {
+                let what = format!("the daemon at {path:?} did not answer: {cause}");
+                return Err(error!(Unreachable, "{what}; see its log"));
+            }
+        }
+    };
     let answered = now();
 
     let mut files = files.into_iter();
@@ -113,6 +127,10 @@ fn no_daemon(path: &Path, cause: Errno) -> Error {
     }
 }
 
+pub(super) fn is_hang_up(cause: &io::Error) -> bool {
+    cause.kind() == ConnectionReset
+}
+
 /// Sends one request over the socket, and reads one frame with the descriptors beside it.
 pub(super) fn exchange(
     socket: &OwnedFd,
@@ -137,7 +155,7 @@ pub(super) fn exchange(
             net::recvmsg(socket, &mut rest, &mut control, RecvFlags::CMSG_CLOEXEC)
         }) {
             Ok(received) if received.bytes > 0 => len += received.bytes,
-            Ok(_) => return Err(io::Error::other("it closed the connection")),
+            Ok(_) => return Err(io::Error::new(ConnectionReset, "it closed the connection")),
             Err(Errno::AGAIN) => {
                 return Err(io::Error::other(format!("{HANDSHAKE_TIMEOUT:?} passed")));
             }

@@ -73,17 +73,22 @@ impl Connection {
     ///
     /// It takes no lock, so a fork never waits for another thread.
     pub fn pin(&self) -> Result<OwnedFd> {
-        let pin = handshake::greet(&self.destination, PIN_NAME, 0)?;
-        if pin.welcome.identity != self.welcome.identity {
-            return Err(transport::hung_up());
-        }
         let request = Request::Pin { client: self.welcome.client };
-        let (frame, _) =
-            handshake::exchange(&pin.socket, &request).map_err(|_| transport::hung_up())?;
-        match Event::decode(&frame)?.1 {
-            Event::Done { .. } => Ok(pin.arena),
-            other => Err(handshake::refusal(&other)),
+        for _ in 0..handshake::ATTEMPTS {
+            let pin = handshake::greet(&self.destination, PIN_NAME, 0)?;
+            if pin.welcome.identity != self.welcome.identity {
+                break;
+            }
+            match handshake::exchange(&pin.socket, &request) {
+                Ok((frame, _)) => match Event::decode(&frame)?.1 {
+                    Event::Done { .. } => return Ok(pin.arena),
+                    other => return Err(handshake::refusal(&other)),
+                },
+                Err(cause) if handshake::is_hang_up(&cause) => {}
+                Err(_) => break,
+            }
         }
+        Err(transport::hung_up())
     }
 
     #[inline]

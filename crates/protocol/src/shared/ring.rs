@@ -73,6 +73,18 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// Goes on from where another writer, which has gone, left the ring.
+    pub fn resume<R: Ring>(ring: &R) -> Self {
+        // The reader can have changed it. No honest position is large enough to overflow.
+        let tail = ring.tail().position().min(u64::MAX / 2);
+        Self { tail, head: tail.saturating_sub(R::CAPACITY as u64) }
+    }
+
+    /// How many bytes have ever been written.
+    pub fn position(&self) -> u64 {
+        self.tail
+    }
+
     /// Writes as much of `bytes` as fits.
     #[inline]
     pub fn write<R: Ring>(&mut self, ring: &R, bytes: &[u8]) -> Result<Moved, Corrupt> {
@@ -109,7 +121,7 @@ impl Writer {
 }
 
 /// The reader's private half of a ring. A copy can watch for bytes while the original is locked.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Reader {
     head: u64,
 }
@@ -118,9 +130,17 @@ impl Reader {
     /// Appends everything that has been written to `out`, where the writer cannot change it.
     #[inline]
     pub fn read<R: Ring>(&mut self, ring: &R, out: &mut Vec<u8>) -> Result<Moved, Corrupt> {
+        let len = self.peek(ring, out)?;
+        self.skip(len);
+        Ok(Moved { len, wake_peer: len > 0 && self.release(ring) })
+    }
+
+    /// The first part of a [`read`](Self::read): copies, and says how much.
+    #[inline]
+    pub fn peek<R: Ring>(&self, ring: &R, out: &mut Vec<u8>) -> Result<usize, Corrupt> {
         let len = ring.tail().position().wrapping_sub(self.head);
         if len == 0 {
-            return Ok(Moved::default());
+            return Ok(0);
         }
         if len > R::CAPACITY as u64 {
             return Err(Corrupt);
@@ -129,8 +149,19 @@ impl Reader {
         let first = len.min(R::CAPACITY - at);
         ring.load(at, first, out);
         ring.load(0, len - first, out);
+        Ok(len)
+    }
+
+    /// The second part: counts bytes as read.
+    #[inline]
+    pub fn skip(&mut self, len: usize) {
         self.head += len as u64;
-        Ok(Moved { len, wake_peer: ring.head().publish(self.head) })
+    }
+
+    /// The last part: lets the writer reuse them, and says whether it must be woken.
+    #[inline]
+    pub fn release(&self, ring: &impl Ring) -> bool {
+        ring.head().publish(self.head)
     }
 
     /// Whether anything has been written since the last read.

@@ -2,8 +2,8 @@
 //!
 //! Each message sent ahead, block loaned ahead and put on credit has a ticket, which is a count on
 //! one shared word. The client takes a ticket by moving the word past it with compare-and-swap.
-//! The daemon takes back all that are left by swapping in the count after the last. A word only
-//! grows, so exactly one side wins each ticket and an old one can never be taken.
+//! The daemon takes back all that are left by freezing the word and then moving it past the last.
+//! A word only grows, so exactly one side wins each ticket and an old one can never be taken.
 
 use super::atomic::{AtomicU64, Ordering};
 
@@ -36,12 +36,14 @@ impl Ticket {
     }
 }
 
-/// The count of the next ticket, above one bit that says whether the daemon watches it.
+/// The count of the next ticket, above two flags that the daemon sets.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Word(AtomicU64);
 
 const WATCHED: u64 = 1;
+const FROZEN: u64 = 2;
+const FLAG_BITS: u32 = 2;
 
 /// A client won its tickets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,24 +56,41 @@ impl Word {
     /// The count of the next ticket.
     #[inline]
     pub fn count(&self) -> u64 {
-        self.0.load(Ordering::Acquire) >> 1
+        self.0.load(Ordering::Acquire) >> FLAG_BITS
     }
 
     /// For the client: takes `len` tickets from `count` on, unless the daemon took them back.
     #[inline]
     pub fn take(&self, count: u64, len: u64) -> Option<Taken> {
-        let next = |word: u64| (word >> 1 == count).then_some((count + len) << 1);
+        let (from, to) = (count << FLAG_BITS, (count + len) << FLAG_BITS);
+        let next = |word: u64| (word & !WATCHED == from).then_some(to);
         let before = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, next).ok()?;
         Some(Taken { watched: before & WATCHED != 0 })
     }
 
     /// For the daemon: the count, with a request to be told when it next moves.
     pub fn watch(&self) -> u64 {
-        self.0.fetch_or(WATCHED, Ordering::AcqRel) >> 1
+        self.0.fetch_or(WATCHED, Ordering::AcqRel) >> FLAG_BITS
     }
 
-    /// For the daemon: takes back every ticket before `end`, and returns how far the client got.
+    /// For the daemon: lets no more tickets be taken, and returns how far the client got.
+    ///
+    /// The count stays in the word, so a daemon that dies before noting it can read it again.
+    pub fn freeze(&self) -> u64 {
+        self.0.fetch_or(FROZEN, Ordering::AcqRel) >> FLAG_BITS
+    }
+
+    /// For the daemon: has a frozen word go on at `count`. Any other stays as it is.
+    pub fn thaw(&self, count: u64) {
+        if self.0.load(Ordering::Relaxed) & FROZEN != 0 {
+            self.0.store(count << FLAG_BITS, Ordering::Release);
+        }
+    }
+
+    /// Takes back every ticket before `end`, and returns how far the client got.
     pub fn skip_to(&self, end: u64) -> u64 {
-        self.0.swap(end << 1, Ordering::AcqRel) >> 1
+        let count = self.freeze();
+        self.thaw(end);
+        count
     }
 }

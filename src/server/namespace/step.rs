@@ -1,0 +1,65 @@
+//! Everything that can happen to a namespace, as its journal has it.
+
+use brokerd_protocol::{Error, ErrorKind};
+use serde::{Deserialize, Serialize};
+
+use super::members::Pass;
+use crate::broker::{ClientId, Time};
+
+/// Each is named after the method that notes it and takes it.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Step {
+    /// Its input is the config.
+    Configure,
+    Abandon,
+    Enter {
+        pass: Box<Pass>,
+        now: Time,
+    },
+    /// Its input is what the client has sent.
+    TakeIn {
+        client: ClientId,
+    },
+    Apply {
+        client: ClientId,
+        now: Time,
+        until: Time,
+        overdue: usize,
+    },
+    Advance {
+        now: Time,
+    },
+    Relieve {
+        client: ClientId,
+    },
+    Dismiss {
+        client: ClientId,
+        fault: Option<Failure>,
+    },
+    Unmapped {
+        clients: Vec<ClientId>,
+    },
+    Trimmed,
+    AnswerRestarts {
+        client: ClientId,
+        failure: Option<Failure>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Failure {
+    code: String,
+    message: String,
+}
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        Self { code: error.kind().code().into(), message: error.message().into() }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::new(ErrorKind::from_code(&failure.code), failure.message)
+    }
+}

@@ -1,0 +1,69 @@
+//! Finding out whether the installed program could take over, before anything depends on it.
+//!
+//! It is run with the daemon's own arguments and [`FLAG`], and a snapshot as its standard input.
+//! Every later release must go on answering as [`perform`] does.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::{namespace, program};
+
+const FLAG: &str = "--rehearse";
+
+/// A status of 0 is not enough, since any program can have that.
+const CONSENT: &str = "ready to take over\n";
+
+/// What the program has to start in, on top of a second for each of so many bytes of the snapshot.
+const PATIENCE: Duration = Duration::from_secs(10);
+const BYTES_PER_SECOND: u64 = 2 << 20;
+
+/// How much of what the program says is passed on.
+const QUOTED_BYTES: u64 = 1024;
+
+/// The new program's part.
+pub(super) fn perform() -> Result<(), String> {
+    let check = || {
+        namespace::can_read(&io::stdin().as_fd().try_clone_to_owned()?.into())?;
+        io::stdout().write_all(CONSENT.as_bytes())
+    };
+    check().map_err(|cause| format!("cannot read the snapshot: {cause}"))
+}
+
+/// The running daemon's part.
+pub(super) fn run(snapshot: File) -> Result<(), String> {
+    let mut command = program::command(None).map_err(|cause| cause.to_string())?;
+    let name = command.get_program().to_owned();
+    let rehearse = || {
+        let patience =
+            PATIENCE + Duration::from_secs(snapshot.metadata()?.len() / BYTES_PER_SECOND);
+        let mut output = File::from(memfd_create("brokerd-output", MemfdFlags::CLOEXEC)?);
+        command.arg(FLAG).stdin(snapshot).stdout(Stdio::from(output.try_clone()?));
+        let mut child = command.stderr(output.try_clone()?).spawn()?;
+        let has_ended = ends_within(&child, patience);
+        let _ = child.kill();
+        let (status, mut said) = (child.wait()?, Vec::new());
+        output.rewind()?;
+        output.take(QUOTED_BYTES).read_to_end(&mut said)?;
+        let said = String::from_utf8_lossy(&said);
+        match has_ended? {
+            true if status.success() && said.contains(CONSENT) => Ok(()),
+            true => Err(io::Error::other(format!("it ended ({status}), saying {:?}", said.trim()))),
+            false => Err(io::Error::other(format!("it did not answer within {patience:?}"))),
+        }
+    };
+    rehearse().map_err(|cause| format!("{name:?} cannot take over: {cause}"))
+}
+
+fn ends_within(child: &Child, patience: Duration) -> io::Result<bool> {
+    let process = pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
+    let (mut ended, patience) =
+        ([PollFd::new(&process, PollFlags::IN)], Timespec::try_from(patience));
+    Ok(rustix::io::retry_on_intr(|| poll(&mut ended, patience.as_ref().ok()))? == 1)
+}

@@ -1,0 +1,11 @@
+//! What outlives the daemon's process.
+
+mod journal;
+mod log_memory;
+pub mod snapshot;
+
+pub use self::journal::Journal;
+
+/// A place where a death leaves the world in a state of its own. The simulation dies at each.
+#[inline(always)]
+pub fn crash_point() {}

@@ -1,0 +1,111 @@
+//! A whole state in a file, behind a header that every build can read.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
+
+use brokerd_protocol::shared::RING_VERSION;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// Of portable snapshots. A field that is added with `#[serde(default)]` needs no new version. Any
+/// other change to what they hold does, with a migration from the last in [`read`].
+const VERSION: u64 = 1;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"brokerd\0");
+const BUFFER_BYTES: usize = 128 << 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    /// Quick to write and to read, but only for the build that wrote it.
+    Private,
+    /// MessagePack with the names of the fields, for later builds.
+    Portable,
+}
+
+/// Four little-endian words: the magic, the version (0 if private), the rings' version, the build.
+pub struct Header {
+    version: u64,
+    ring_version: u64,
+    /// The [`build`] that wrote it.
+    pub build: u64,
+}
+
+const HEADER_BYTES: usize = 32;
+
+impl Header {
+    pub fn read(file: &File) -> io::Result<Self> {
+        let mut words = [[0; 8]; HEADER_BYTES / 8];
+        file.read_exact_at(words.as_flattened_mut(), 0)?;
+        match words.map(u64::from_le_bytes) {
+            [MAGIC, version, ring_version, build] => Ok(Self { version, ring_version, build }),
+            _ => Err(io::Error::other("it is not a snapshot")),
+        }
+    }
+
+    pub fn form(&self) -> Form {
+        if self.version == 0 { Form::Private } else { Form::Portable }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let Self { version, ring_version, .. } = *self;
+        if self.form() == Form::Private && self.build != build() {
+            Err("its journal is another build's".into())
+        } else if version > VERSION {
+            Err(format!("it has version {version}, and this brokerd reads up to {VERSION}"))
+        } else if ring_version != u64::from(RING_VERSION) {
+            Err(format!("its clients' rings have version {ring_version}, not {RING_VERSION}"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Tells this code from any other build of it, by the file from which it was loaded.
+pub fn build() -> u64 {
+    static BUILD: LazyLock<u64> = LazyLock::new(|| {
+        let maps = fs::read("/proc/self/maps").unwrap_or_default();
+        let maps = String::from_utf8_lossy(&maps);
+        let device_and_inode = maps.lines().find_map(|line| {
+            let mut fields = line.split_whitespace();
+            let (start, end) = fields.next()?.split_once('-')?;
+            let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
+            let is_this_code = (start?..end?).contains(&(build as fn() -> u64 as usize));
+            is_this_code.then(|| (fields.nth(2), fields.next()))
+        });
+        let mut hasher = DefaultHasher::new();
+        (env!("CARGO_PKG_VERSION"), device_and_inode).hash(&mut hasher);
+        hasher.finish()
+    });
+    *BUILD
+}
+
+/// Replaces what `file` has, and returns its new length.
+pub fn write(mut file: &File, state: &impl Serialize, form: Form) -> io::Result<usize> {
+    file.rewind()?;
+    let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
+    let version = if form == Form::Private { 0 } else { VERSION };
+    let header = [MAGIC, version, RING_VERSION.into(), build()].map(u64::to_le_bytes);
+    out.write_all(header.as_flattened())?;
+    match form {
+        Form::Private => postcard::to_io(state, &mut out).map(drop).map_err(io::Error::other),
+        Form::Portable => rmp_serde::encode::write_named(&mut out, state).map_err(io::Error::other),
+    }?;
+    let len = out.stream_position()?;
+    file.set_len(len)?;
+    Ok(len as usize)
+}
+
+pub fn read<T: DeserializeOwned>(mut file: &File) -> io::Result<T> {
+    let header = Header::read(file)?;
+    header.check().map_err(io::Error::other)?;
+    let mut bytes = Vec::new();
+    file.seek(io::SeekFrom::Start(HEADER_BYTES as u64))?;
+    file.read_to_end(&mut bytes)?;
+    match header.form() {
+        Form::Private => postcard::from_bytes(&bytes).map_err(io::Error::other),
+        Form::Portable => rmp_serde::from_slice(&bytes).map_err(io::Error::other),
+    }
+}
