@@ -196,6 +196,7 @@ impl Parts {
             Request::ListClients { from: a },
             Request::Pin { client: a },
             Request::Took { lane: a },
+            Request::Restart {},
             Request::Call { service: text, post: self.post(), terms: self.terms() },
             Request::Pull { call: a, read: b, waiting: flag, eager: self.flags[1] },
             Request::LoanForCall { size: a, timeout },

@@ -49,7 +49,7 @@ impl EventLoop {
             tracing::warn!("socket cannot change until the daemon is stopped, and stays {path:?}");
         }
         if config.log_format != self.config.log_format {
-            tracing::warn!("log_format cannot change until the daemon is stopped");
+            tracing::warn!("log_format cannot change without a restart");
         }
         for namespace in &mut self.namespaces {
             let (name, budget) = (namespace.name(), namespace.budget());
