@@ -8,11 +8,17 @@ use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
 use crate::client::Client;
-use crate::interpreter::exception;
+use crate::interpreter::{call, exception, imported};
 use crate::pending::Pending;
 
 /// The longest sleep, and so the delay of a signal that did not interrupt this very thread.
 pub const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The same for other threads, which run no signal handlers, and may be a thousand.
+const LONG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Up to this many sleeps, it does not pay to find out which thread this is.
+const SHORT_WAIT_SLEEPS: u32 = 3;
 
 /// As the `block` of any operation, this makes it return a [`Pending`] for an event loop to drive.
 #[pyclass(frozen, module = "brokerd._native")]
@@ -89,11 +95,24 @@ pub fn blocking<T>(
     future: impl Future<Output = Result<T, Error>>,
 ) -> PyResult<T> {
     let py = client.py();
+    let (mut interval, mut sleeps) = (SIGNAL_CHECK_INTERVAL, 0u32);
     let outcome = client.get().inner.block_on_with(future, |sleep| {
-        py.detach(|| sleep(SIGNAL_CHECK_INTERVAL));
+        py.detach(|| sleep(interval));
+        sleeps = sleeps.saturating_add(1);
+        // Running Python code also raises an exception that another thread has sent to this one.
+        if (sleeps == SHORT_WAIT_SLEEPS || interval == LONG_CHECK_INTERVAL) && !is_main_thread(py)?
+        {
+            interval = LONG_CHECK_INTERVAL;
+        }
         py.check_signals()
     })?;
     outcome.map_err(|error| exception(py, &error))
+}
+
+#[cold]
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    let main = call(imported!(py, "threading", "main_thread")?, ())?.getattr("ident")?;
+    main.eq(call(imported!(py, "threading", "get_ident")?, ())?)
 }
 
 /// The result of an operation that has none.

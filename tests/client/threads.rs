@@ -11,6 +11,7 @@ on_both_transports!(
     closing_wakes_every_thread,
     a_waiter_outlasts_another_handle_on_its_queue,
     a_crowd_that_mixes_every_call_loses_nothing,
+    a_thread_that_waits_for_a_reply_sleeps_through_other_news,
 );
 
 fn a_blocked_get_never_blocks_a_put(daemon: &Daemon) {
@@ -22,6 +23,36 @@ fn a_blocked_get_never_blocks_a_put(daemon: &Daemon) {
         for next in 0..1000 {
             pings.put(item(next)).unwrap();
             assert_eq!(number(pongs.get().unwrap()), next);
+        }
+    });
+}
+
+fn a_thread_that_waits_for_a_reply_sleeps_through_other_news(daemon: &Daemon) {
+    let client = daemon.client();
+    let promises = [(); 20].map(|()| client.promise().unwrap());
+    let asleep = std::sync::Barrier::new(promises.len() + 1);
+    thread::scope(|scope| {
+        let (client, asleep) = (&client, &asleep);
+        let waiters = promises.each_ref().map(|promise| {
+            let reference = promise.reference();
+            scope.spawn(move || {
+                let mut sleeps = 0;
+                let value = client.block_on_with(reference.get_async(None), |sleep| {
+                    if sleeps == 0 {
+                        asleep.wait();
+                    }
+                    sleeps += 1;
+                    sleep(DEADLINE);
+                    Ok::<(), ()>(())
+                });
+                (number(value.unwrap().unwrap()), sleeps)
+            })
+        });
+        asleep.wait();
+        (0..1000).for_each(|_| drop(client.status().unwrap()));
+        promises.into_iter().for_each(|promise| promise.fulfil(item(7)).unwrap());
+        for (value, sleeps) in waiters.map(|waiter| waiter.join().unwrap()) {
+            assert!(value == 7 && sleeps < 100, "{value} after {sleeps} sleeps");
         }
     });
 }

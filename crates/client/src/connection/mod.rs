@@ -3,6 +3,7 @@
 //! Every operation is written once, as a future. [`waiting`] has the ways to drive one.
 
 pub(crate) mod calls;
+mod followers;
 mod handshake;
 mod mailbox;
 mod promises;
@@ -23,6 +24,7 @@ use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Block, Error, Event, PIN_NAME, Request, error};
 use serde::de::DeserializeOwned;
 
+use self::followers::Interest;
 pub(crate) use self::handshake::{Destination, Welcome};
 pub(crate) use self::mailbox::{Contents, Extras, Mode, Opened, Parcel, Reply};
 use self::session::State;
@@ -135,8 +137,10 @@ impl Connection {
         state.has_news = false;
         self.news.fetch_add(1, Ordering::Release);
         let (has_followers, has_wakers) =
-            (state.followers > 0, std::mem::take(&mut state.has_wakers));
+            (state.followers.of_any_news > 0, std::mem::take(&mut state.has_wakers));
+        let due = std::mem::take(&mut state.followers.due);
         drop(state);
+        due.iter().for_each(|follower| follower.notify_one());
         if has_followers {
             self.followers.notify_all();
         }
@@ -147,8 +151,20 @@ impl Connection {
 
     /// Waits until `look` finds something.
     #[inline]
-    pub async fn until<T>(&self, mut look: impl FnMut(&mut Session<'_>) -> Option<T>) -> Result<T> {
-        poll_fn(|context| {
+    pub fn until<T>(
+        &self,
+        look: impl FnMut(&mut Session<'_>) -> Option<T>,
+    ) -> impl Future<Output = Result<T>> {
+        self.until_news(Interest::AnyNews, look)
+    }
+
+    #[inline]
+    fn until_news<T>(
+        &self,
+        interest: Interest,
+        mut look: impl FnMut(&mut Session<'_>) -> Option<T>,
+    ) -> impl Future<Output = Result<T>> {
+        poll_fn(move |context| {
             let found = self.with(|session| {
                 let found = look(session).or_else(|| {
                     session.pump();
@@ -162,13 +178,13 @@ impl Connection {
             });
             found.transpose().map_or_else(
                 || {
+                    interest.note();
                     self.drive(context);
                     Poll::Pending
                 },
                 Poll::Ready,
             )
         })
-        .await
     }
 
     /// Sends a request that is not answered.
@@ -225,7 +241,7 @@ impl Pending<'_> {
     }
 
     pub async fn reply(&self) -> Result<Reply> {
-        self.connection.until(|session| session.reply(self.id)).await
+        self.connection.until_news(Interest::Reply(self.id), |session| session.reply(self.id)).await
     }
 
     /// The reply, for a request that brings no messages.

@@ -11,6 +11,7 @@ use brokerd_protocol::wire::{PREFIX_BYTES, split_frame};
 use brokerd_protocol::{Block, Error, ErrorKind, Event, Get, Handle, Post, Request, Ticket};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::followers::Followers;
 use super::mailbox::{Mailbox, Mode, Parcel, Reply};
 use super::transport::{Buffers, Transport, hung_up};
 use crate::{Receipt, Result};
@@ -28,7 +29,7 @@ pub(super) struct State {
     pub has_leader: bool,
     /// Whether an event loop has found the socket readable, and left the reading to the leader.
     pub is_readable: bool,
-    pub followers: usize,
+    pub followers: Followers,
     pub has_wakers: bool,
     /// Whether something has happened that other waiters must hear of.
     pub has_news: bool,
@@ -296,7 +297,7 @@ impl Session<'_> {
 
     fn sort_input(&mut self) {
         self.state.has_news = true;
-        let State { buffers, mailbox, .. } = &mut *self.state;
+        let State { buffers, mailbox, followers, .. } = &mut *self.state;
         let mut sorted = 0;
         let mut sort = || {
             while let Some(frame) = split_frame(&buffers.input[sorted..], MAX_FRAME_BYTES)? {
@@ -304,7 +305,10 @@ impl Session<'_> {
                 let mut event = Event::Closed {};
                 match (event.decode_in_place(frame)?, &mut event) {
                     (id, Event::Message(delivery)) => mailbox.receive_message(id, delivery),
-                    (id, _) => mailbox.receive(id, event),
+                    (id, _) => {
+                        mailbox.receive(id, event);
+                        followers.tell_of_reply(id);
+                    }
                 }
             }
             Ok(())
@@ -335,7 +339,8 @@ impl Session<'_> {
     #[cold]
     pub(super) fn close(&mut self, error: Error) {
         self.transport.shut_down();
-        let State { closed, mailbox, has_news, .. } = &mut *self.state;
+        let State { closed, mailbox, has_news, followers, .. } = &mut *self.state;
+        followers.tell_all();
         closed.get_or_insert(error);
         *mailbox = Mailbox { replies: mem::take(&mut mailbox.replies), ..Mailbox::default() };
         *has_news = true;

@@ -1,19 +1,21 @@
 //! Driving futures: by blocking a thread, or from an event loop.
 //!
 //! Of the blocked threads, one leads: it watches the ring and sleeps on the socket, outside the
-//! lock. The others follow on a condition variable. Whoever brings news wakes them and every task.
+//! lock. The others [follow](super::followers). Whoever brings news wakes those that it concerns,
+//! and every task.
 
 use std::collections::BTreeMap;
 use std::pin::{Pin, pin};
 use std::ptr;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use rustix::event::PollFlags;
 
-use super::session::Session;
+use super::followers::Interest;
+use super::session::{Session, State};
 use super::{Connection, Deadline};
 
 /// Marks a poll as coming from a thread that will do its own waiting.
@@ -68,6 +70,10 @@ impl Wakers {
     }
 }
 
+fn is_unanswered(state: &State, id: u64) -> bool {
+    matches!(state.mailbox.replies.get(&id), Some(None)) && state.closed.is_none()
+}
+
 impl Connection {
     #[inline]
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
@@ -93,11 +99,12 @@ impl Connection {
         let mut context = Context::from_waker(&BLOCKING);
         loop {
             let seen = self.news.load(Ordering::Acquire);
-            if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
+            let (polled, interest) = Interest::of(|| future.as_mut().poll(&mut context));
+            if let Poll::Ready(output) = polled {
                 return Some(output);
             }
             let remaining = deadline.remaining();
-            if remaining == Some(Duration::ZERO) || !self.wait_for_news(seen, remaining) {
+            if remaining == Some(Duration::ZERO) || !self.wait_for_news(seen, interest, remaining) {
                 return None;
             }
         }
@@ -113,27 +120,88 @@ impl Connection {
         let mut context = Context::from_waker(&BLOCKING);
         loop {
             let seen = self.news.load(Ordering::Acquire);
-            if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
+            let (polled, interest) = Interest::of(|| future.as_mut().poll(&mut context));
+            if let Poll::Ready(output) = polled {
                 return Ok(output);
             }
             pause(&|timeout| {
-                self.wait_for_news(seen, Some(timeout));
+                self.wait_for_news(seen, interest, Some(timeout));
             })?;
         }
     }
 
     /// False if the sleep ended for want of time or by a signal.
-    fn wait_for_news(&self, seen: u64, timeout: Option<Duration>) -> bool {
+    fn wait_for_news(&self, seen: u64, interest: Interest, mut timeout: Option<Duration>) -> bool {
         let mut state = self.lock();
         if self.news.load(Ordering::Acquire) != seen {
             return true;
         }
-        if state.has_leader {
-            state.followers += 1;
-            let waited = self.followers.wait_timeout(state, timeout.unwrap_or(Duration::MAX));
-            waited.unwrap_or_else(PoisonError::into_inner).0.followers -= 1;
-            return true;
+        // A future that hands out wakers of its own may wait for more than this poll has shown.
+        let reply = match interest {
+            Interest::Reply(id) if !state.has_wakers => Some(id),
+            _ => None,
+        };
+        let deadline = Deadline::after(timeout.filter(|_| reply.is_some()));
+        loop {
+            let (leads, mut is_in_time) = (!state.has_leader, true);
+            if reply.is_some_and(|id| !is_unanswered(&state, id)) {
+                // It came while the lock was let go between two rounds.
+            } else if leads {
+                (state, is_in_time) = self.lead(state, timeout);
+            } else {
+                state = self.follow(state, reply, timeout);
+            }
+            let mut goes_on = is_in_time && reply.is_some_and(|id| is_unanswered(&state, id));
+            if goes_on {
+                timeout = deadline.remaining();
+                is_in_time = timeout != Some(Duration::ZERO);
+                goes_on = is_in_time;
+            }
+            let successor =
+                if goes_on || state.has_leader { None } else { state.followers.pick_leader() };
+            if leads {
+                // Even without news: someone else may have to lead now.
+                self.announce(state);
+            } else {
+                drop(state);
+            }
+            if !goes_on {
+                successor.inspect(|successor| successor.notify_one());
+                return is_in_time;
+            }
+            state = self.lock();
         }
+    }
+
+    fn follow<'c>(
+        &self,
+        mut state: MutexGuard<'c, State>,
+        reply: Option<u64>,
+        timeout: Option<Duration>,
+    ) -> MutexGuard<'c, State> {
+        let sleep = |state, on: &Condvar| {
+            let waited = on.wait_timeout(state, timeout.unwrap_or(Duration::MAX));
+            waited.unwrap_or_else(PoisonError::into_inner).0
+        };
+        if let Some(id) = reply {
+            let own = Arc::new(Condvar::new());
+            state.followers.of_replies.insert(id, Arc::clone(&own));
+            state = sleep(state, &own);
+            state.followers.of_replies.remove(&id);
+        } else {
+            state.followers.of_any_news += 1;
+            state = sleep(state, &self.followers);
+            state.followers.of_any_news -= 1;
+        }
+        state
+    }
+
+    /// Sleeps until the daemon has sent something, sorts that, and says whether it has.
+    fn lead<'c>(
+        &'c self,
+        mut state: MutexGuard<'c, State>,
+        timeout: Option<Duration>,
+    ) -> (MutexGuard<'c, State>, bool) {
         state.has_leader = true;
         let (reader, mut patience) = (state.buffers.reader, state.patience);
         drop(state);
@@ -153,9 +221,7 @@ impl Connection {
         } else {
             session.pump()
         }
-        // Even without news: someone else may have to lead now.
-        self.announce(state);
-        in_ring || in_socket
+        (state, in_ring || in_socket)
     }
 
     /// Reads what has made the socket readable, and wakes the tasks.
