@@ -172,7 +172,7 @@ fn serialize(obj: &Bound<'_, PyAny>, pickling: Pickling) -> PyResult<(Encoding, 
     if pickling == Pickling::Portable && obj.get_type().name()? != "ndarray" {
         return Ok((Encoding::MSGPACK, Parts { head: msgpack::encode(obj)?, ..Parts::default() }));
     }
-    if is_plain(obj, &mut { PLAIN_OBJECTS }) {
+    if is_plain(obj, pickling, &mut { PLAIN_OBJECTS }) {
         let pickle = call(imported!(py, "pickle", "dumps")?, (obj, 5))?.cast_into::<PyBytes>()?;
         let pickle = pickle.as_bytes();
         let mut head = pickled::header(pickle.len(), [].into_iter(), pickle.len());
@@ -209,15 +209,17 @@ fn serialize(obj: &Bound<'_, PyAny>, pickling: Pickling) -> PyResult<(Encoding, 
 }
 
 /// Whether `obj` is a little built-in data, for which setting up a pickler would be most of the work.
-fn is_plain(obj: &Bound<'_, PyAny>, budget: &mut usize) -> bool {
+fn is_plain(obj: &Bound<'_, PyAny>, pickling: Pickling, budget: &mut usize) -> bool {
     let Some(left) = budget.checked_sub(1) else { return false };
     *budget = left;
     if let Ok(tuple) = obj.cast_exact::<PyTuple>() {
-        tuple.iter().all(|item| is_plain(&item, budget))
+        tuple.iter().all(|item| is_plain(&item, pickling, budget))
     } else if let Ok(list) = obj.cast_exact::<PyList>() {
-        list.iter().all(|item| is_plain(&item, budget))
+        list.iter().all(|item| is_plain(&item, pickling, budget))
     } else if let Ok(dict) = obj.cast_exact::<PyDict>() {
-        dict.iter().all(|(key, value)| is_plain(&key, budget) && is_plain(&value, budget))
+        dict.iter().all(|(key, value)| {
+            is_plain(&key, pickling, budget) && is_plain(&value, pickling, budget)
+        })
     } else if obj.is_exact_instance_of::<PyString>() || obj.is_exact_instance_of::<PyBytes>() {
         obj.len().is_ok_and(|len| len <= PLAIN_BYTES)
     } else {
@@ -225,7 +227,14 @@ fn is_plain(obj: &Bound<'_, PyAny>, budget: &mut usize) -> bool {
             || obj.is_exact_instance_of::<PyFloat>()
             || obj.is_exact_instance_of::<PyBool>()
             || obj.is_none()
+            || (pickling == Pickling::Standard && is_function(obj))
     }
+}
+
+/// Every standard pickler sends a function by its name.
+fn is_function(obj: &Bound<'_, PyAny>) -> bool {
+    imported!(obj.py(), "types", "FunctionType")
+        .is_ok_and(|function: &Bound<'_, PyAny>| obj.get_type().is(function))
 }
 
 /// An object that is serialized ahead of its one put, so that its size is known.

@@ -1,6 +1,9 @@
 import multiprocessing
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -71,6 +74,22 @@ def programs(tmp_path):
     programs = Programs(tmp_path)
     yield programs
     programs.end()
+
+
+@pytest.fixture(scope="session")
+def python_with_tests():
+    """An interpreter that has CPython's test suite, which most distributions package apart."""
+    probe = (
+        "import sys, test._test_multiprocessing, test.test_concurrent_futures; "
+        "assert sys.version_info >= (3, 11)"
+    )
+    others = (shutil.which("python3", path=directory) for directory in os.get_exec_path())
+    for python in filter(None, [sys.executable, *others]):
+        if subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
+            return python
+    pytest.skip(
+        "no Python on the PATH has CPython's tests; Debian's are in libpython3.11-testsuite"
+    )
 
 
 @pytest.fixture(params=["fork", "spawn", "forkserver"])

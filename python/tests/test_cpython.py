@@ -1,9 +1,5 @@
 """CPython's own tests of multiprocessing.Queue, run on ours."""
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import brokerd
@@ -30,21 +26,10 @@ SUITE = """
 """
 
 
-@pytest.fixture(scope="module")
-def python():
-    """An interpreter that has its test suite, which some distributions leave out."""
-    probe = "import sys, test._test_multiprocessing; assert sys.version_info >= (3, 11)"
-    others = (shutil.which("python3", path=directory) for directory in os.get_exec_path())
-    for python in filter(None, [sys.executable, *others]):
-        if subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
-            return python
-    pytest.skip("no Python here has CPython's tests")
-
-
 @pytest.mark.usefixtures("daemon")
-def test_cpythons_queue_tests_pass(python, context, programs, tmp_path):
+def test_cpythons_queue_tests_pass(python_with_tests, context, programs, tmp_path):
     (tmp_path / "brokerd").symlink_to(Path(brokerd.__file__).parent)
-    suite = programs.start(SUITE, context.get_start_method(), python=python)
+    suite = programs.start(SUITE, context.get_start_method(), python=python_with_tests)
     output, report = suite.communicate(timeout=DEADLINE)
     passed, count = output.split() or (None, 0)
     assert passed == "True" and int(count) >= 8, report

@@ -1,10 +1,6 @@
 """The executor: CPython's own tests of its process pool, and what those leave out."""
 
-import os
 import queue
-import shutil
-import subprocess
-import sys
 import time
 from concurrent import futures
 from pathlib import Path
@@ -18,7 +14,9 @@ from support import DEADLINE, MIB, assert_drains, in_arena, wait_until
 pytestmark = pytest.mark.usefixtures("daemon")
 
 SUITE = """
-    import concurrent.futures, importlib, sys, types, unittest
+    import concurrent.futures, os, sys, types, unittest
+    from test import support
+    from test.support import script_helper
     import brokerd
 
     class Executor(brokerd.Executor):
@@ -27,56 +25,39 @@ SUITE = """
         _executor_manager_thread = property(lambda self: self._pool.manager)
         _call_queue = types.SimpleNamespace(join_thread=lambda: None)
 
-    concurrent.futures.ProcessPoolExecutor = Executor
+    def run_on_ours(flag, source, run=script_helper.assert_python_ok):
+        source = source.replace("concurrent.futures import Executor", "brokerd import Executor")
+        return run(flag, source, PYTHONPATH=os.path.dirname(__file__))
 
-    # These replace the standard pool's private parts, or start a program that uses that pool.
-    NOT_OURS = ["gh105829", "python_finalization_error", "interpreter_shutdown", "gh83386"]
+    concurrent.futures.ProcessPoolExecutor, script_helper.assert_python_ok = Executor, run_on_ours
+
+    # These replace the standard pool's private parts.
+    NOT_OURS = ["gh105829", "python_finalization_error"]
 
     def flatten(suite):
         return [suite] if isinstance(suite, unittest.TestCase) else sum(map(flatten, suite), [])
 
     if __name__ == "__main__":
-        from test import support
         support.use_resources = []
-        package = "test.test_concurrent_futures"
-        method, *parts = sys.argv[1:]
-        modules = [importlib.import_module(f"{package}.test_{part}") for part in parts]
-        tests = flatten(map(unittest.defaultTestLoader.loadTestsFromModule, modules))
-        tests = [it for it in tests if getattr(it, "ctx", None) == method]
+        from test import test_concurrent_futures as cpython
+        tests = flatten(unittest.defaultTestLoader.loadTestsFromModule(cpython))
+        tests = [it for it in tests if getattr(it, "ctx", None) == sys.argv[1]]
         tests = [it for it in tests if not any(name in it.id() for name in NOT_OURS)]
         result = unittest.TextTestRunner().run(unittest.TestSuite(tests))
         print(result.wasSuccessful(), result.testsRun - len(result.skipped))
 """
 
 
-@pytest.fixture(scope="module")
-def python():
-    """An interpreter that has its test suite, which some distributions leave out."""
-    probe = "import sys, test.test_concurrent_futures.util; assert sys.version_info >= (3, 11)"
-    others = (shutil.which("python3", path=directory) for directory in os.get_exec_path())
-    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
-    from_pyenv = sorted(pyenv.glob("versions/3.??.*/bin/python3"))
-    for python in filter(None, [sys.executable, *others, *from_pyenv]):
-        if subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
-            return python
-    pytest.skip("no Python here has CPython's tests")
-
-
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(
-    ("method", "parts", "at_least"),
-    [
-        ("fork", "process_pool shutdown deadlock init wait as_completed", 40),
-        ("spawn", "process_pool init", 15),
-    ],
-)
-def test_cpythons_executor_tests_pass(python, method, parts, at_least, programs, tmp_path):
+def test_cpythons_executor_tests_pass(python_with_tests, programs, tmp_path):
     for package in [brokerd, cloudpickle]:
         (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
-    suite = programs.start(SUITE, method, *parts.split(), python=python)
-    output, report = suite.communicate()
-    passed, count = output.split()[-2:] or (None, 0)
-    assert passed == "True" and int(count) >= at_least, report
+    # They mostly sleep, so they run side by side.
+    methods = ["fork", "spawn", "forkserver"]
+    for suite in [programs.start(SUITE, method, python=python_with_tests) for method in methods]:
+        output, report = suite.communicate()
+        passed, count = output.split()[-2:] or (None, 0)
+        assert passed == "True" and int(count) >= 50, report
 
 
 def double(array: str) -> str:
@@ -123,6 +104,18 @@ def test_a_future_can_be_cancelled_until_it_has_begun():
         gate.put("open")
         assert futures.wait([first, second]).done == {first, second}
     assert ran.empty() and isinstance(first, futures.Future)
+
+
+def test_several_threads_can_wait_for_one_future():
+    gate = brokerd.Queue()
+    with brokerd.Executor(1) as executor, futures.ThreadPoolExecutor(4) as threads:
+        future = executor.submit(gate.get)
+        waits = [threads.submit(future.result, timeout) for timeout in [None, DEADLINE] * 2]
+        for timeout in [-1, 0, 0.05]:
+            with pytest.raises(TimeoutError):
+                future.result(timeout)
+        gate.put("open")
+        assert [wait.result(DEADLINE) for wait in waits] == ["open"] * 4
 
 
 def test_the_daemon_s_death_breaks_the_pool(daemon):

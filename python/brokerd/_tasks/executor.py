@@ -26,6 +26,7 @@ from .. import _native
 from .._errors import Disconnected, ShutDown
 from .._queue import Queue
 from .callbacks import Callbacks
+from .future import CallFuture
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -108,7 +109,8 @@ class Executor(futures.Executor):
         with self._pool.lock:
             self._pool.close()
         if cancel_futures:
-            for future in reversed(list(self._pool.pending.values())):
+            # As in the standard pool, a worker that is still starting gets to run its call.
+            for future in reversed(list(self._pool.pending.values())[self._max_workers :]):
                 future.cancel()
         if wait:
             self._pool.join()
@@ -124,34 +126,6 @@ def _flatten(chunks: Iterator[list[T]]) -> Iterator[T]:
         chunk.reverse()
         while chunk:
             yield chunk.pop()
-
-
-class _Future(futures.Future[T]):
-    """Only the daemon knows whether the call has begun."""
-
-    task: tuple["_Pool", int, _native.Ref[Any]] | None = None
-
-    def __init__(self, callbacks: Callbacks) -> None:
-        super().__init__()
-        self._callbacks = callbacks
-
-    def add_done_callback(self, fn: Callable[[futures.Future[T]], object]) -> None:
-        super().add_done_callback(functools.partial(self._callbacks.run, fn))
-
-    def cancel(self) -> bool:
-        with contextlib.suppress(Disconnected):
-            if (task := self.task) is not None and task[2].cancel(running=False):
-                self.task = None
-                if super().cancel():
-                    self.set_running_or_notify_cancel()
-                task[0].forget(task[1])
-        return self.cancelled()
-
-    def running(self) -> bool:
-        with contextlib.suppress(Disconnected):
-            if (task := self.task) is not None and task[2].info()["state"] != "queued":
-                return not self.done()
-        return False
 
 
 class _Pool:
@@ -173,7 +147,7 @@ class _Pool:
         self._is_closed = False
         self._callbacks = Callbacks()
         self.lock = threading.RLock()
-        self.pending: dict[int, _Future[Any]] = {}
+        self.pending: dict[int, CallFuture[Any]] = {}
         self.processes: dict[int, BaseProcess] = {}
         self.broken: str | None = None
         self.manager: threading.Thread | None = None
@@ -190,10 +164,10 @@ class _Pool:
             if len(self.processes) < self._size:
                 self._grow()
             number = next(self._numbers)
-            future: _Future[T] = _Future(self._callbacks)
+            future: CallFuture[T] = CallFuture(self._callbacks)
             self.pending[number] = future
             try:
-                future.task = self, number, self._send((number, fn, args, kwargs))
+                future.task = self.forget, number, self._send((number, fn, args, kwargs))
             except BaseException as error:
                 is_ours = self.pending.pop(number, None) is not None
                 if not isinstance(error, Exception):

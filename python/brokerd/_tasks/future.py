@@ -1,0 +1,80 @@
+"""The executor's futures, which are made and finished once for each call, and so kept light."""
+
+import _thread
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures._base import FINISHED, PENDING
+from typing import Any, TypeVar
+
+from .._errors import Disconnected
+from .._native import Ref
+from .callbacks import Callbacks
+
+T = TypeVar("T")
+
+
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """As much of `threading.Condition` as a future needs: it is notified once, of its end."""
+
+    _gate: _thread.LockType | None = None
+
+    def wait(self, timeout: float | None = None) -> None:
+        if (gate := self._gate) is None:
+            gate = _thread.allocate_lock()
+            gate.acquire()
+            self._gate = gate
+        held = self._release_save()  # type: ignore[attr-defined]
+        try:
+            if timeout is None:
+                with gate:
+                    pass
+            elif gate.acquire(True, max(timeout, 0)):
+                gate.release()
+        finally:
+            self._acquire_restore(held)  # type: ignore[attr-defined]
+
+    def notify_all(self) -> None:
+        if self._gate is not None:
+            self._gate.release()
+
+
+class CallFuture(Future[T]):
+    """Only the daemon knows whether the call has begun."""
+
+    def __init__(self, callbacks: Callbacks) -> None:
+        # What the base class sets, but for its much dearer condition.
+        self._condition: Any = _Condition()
+        self._state, self._result, self._exception = PENDING, None, None
+        self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
+        self._callbacks = callbacks
+        # Until it is done: how its pool forgets it, its number there, and its task.
+        self.task: tuple[Callable[[int], None], int, Ref[Any]] | None = None
+
+    def result(self, timeout: float | None = None) -> T:
+        if self._state is FINISHED and self._exception is None:
+            return self._result  # type: ignore[return-value]
+        try:
+            return Future.result(self, timeout)
+        finally:
+            # The exception's traceback keeps this frame.
+            del self
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        super().add_done_callback(functools.partial(self._callbacks.run, fn))
+
+    def cancel(self) -> bool:
+        with contextlib.suppress(Disconnected):
+            if (task := self.task) is not None and task[2].cancel(running=False):
+                self.task = None
+                if super().cancel():
+                    self.set_running_or_notify_cancel()
+                task[0](task[1])
+        return self.cancelled()
+
+    def running(self) -> bool:
+        with contextlib.suppress(Disconnected):
+            if (task := self.task) is not None and task[2].info()["state"] != "queued":
+                return not self.done()
+        return False
