@@ -7,6 +7,9 @@ from typing import Any
 
 from ._errors import from_code
 
+# A failure that passes up through a recursion of tasks gains a traceback in each.
+_MAX_TRACEBACK = 32_000
+
 
 class RemoteTraceback(Exception):
     """The cause of an exception that was raised in another process: its traceback there."""
@@ -21,7 +24,10 @@ def describe(error: BaseException) -> tuple[str, tuple[bytes | None, str]]:
     kind = type(error).__qualname__
     lines = summary.format_exception_only()
     reason = next((line for line in lines if kind in line), kind).strip()
-    details = _pickled(error), "".join(summary.format()).rstrip()
+    text, half = "".join(summary.format()).rstrip(), _MAX_TRACEBACK // 2
+    if len(text) > _MAX_TRACEBACK:
+        text = f"{text[:half]}\n[the middle of this traceback is left out]\n{text[-half:]}"
+    details = _pickled(error), text
     return reason.encode(errors="backslashreplace").decode(), details
 
 

@@ -7,12 +7,12 @@ from typing import Any, TypeVar, overload
 
 from . import _connection, _native, _packing, _private
 from ._connection import Origin
-from ._native import Client, Ref
+from ._native import Client, Ref, Task
 
 T = TypeVar("T")
 
-# In a worker: lets it run another task while one waits.
-while_waiting: Callable[[], AbstractContextManager[None]] | None = None
+# In a worker: lets it run another task while one waits, and tells which one that is.
+while_waiting: Callable[[], AbstractContextManager[Task | None]] | None = None
 
 # Equal origins are one object, which a pickle of many references then has only once.
 _origins: dict[Origin, Origin] = {}
@@ -65,8 +65,8 @@ def get(ref_or_refs: Ref[T] | Iterable[Ref[T]], timeout: float | None = None) ->
 def _fetch(refs: list[Ref[T]], timeout: float | None) -> list[T]:
     if while_waiting is None or len(_native.find_ready(refs, 0, False, None)) == len(refs):
         return _native.fetch(refs, True, timeout)
-    with while_waiting():
-        return _native.fetch(refs, True, timeout)
+    with while_waiting() as task:
+        return _native.fetch(refs, True, timeout, task)
 
 
 def wait(
@@ -83,8 +83,8 @@ def wait(
     if while_waiting is None:
         ready = _native.find_ready(listed, count, True, timeout)
     elif len(ready := _native.find_ready(listed, count, False, None)) < count:
-        with while_waiting():
-            ready = _native.find_ready(listed, count, True, timeout)
+        with while_waiting() as task:
+            ready = _native.find_ready(listed, count, True, timeout, task)
     return divide(listed, ready[:count])
 
 

@@ -39,7 +39,7 @@ mod _native {
         pending::{Bell, Pending},
         private::{connect_private, digest, run_private},
         refs::{Promise, Ref, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
-        tasks::{Function, Task, Worker, describe_scheduler, end_with, open_process},
+        tasks::{Function, Task, Worker, describe_scheduler, end_with, open_process, raise_in},
         wait::Later,
     };
 

@@ -15,6 +15,7 @@ use crate::decode::decode_stored;
 use crate::encode::{Item, Pickling};
 use crate::interpreter::{ask, call, imported};
 use crate::msgpack;
+use crate::tasks::Task;
 use crate::wait::{Block, nothing};
 
 /// A reference to a stored value, a promise or a task's result. The value lives while one does.
@@ -187,11 +188,25 @@ pub fn value_of<'py>(
     Err(PyErr::from_value(call(revive, (error.kind().code(), error.message(), object.ok()))?))
 }
 
+/// `task` is the one that waits, if it is one.
 #[pyfunction]
-pub fn fetch(refs: &Bound<'_, PyList>, block: Block, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+#[pyo3(signature = (refs, block, timeout, task=None))]
+pub fn fetch(
+    refs: &Bound<'_, PyList>,
+    block: Block,
+    timeout: Option<f64>,
+    task: Option<&Bound<'_, Task>>,
+) -> PyResult<Py<PyAny>> {
     let ((client, refs), timeout) = (gather(refs)?, block.limit(timeout)?);
     let owned = client.clone().unbind();
-    let fetched = async move { Ok((owned.get().inner.fetch_async(&refs, timeout).await?, owned)) };
+    let context = task.and_then(|task| Task::context_on(task, &client));
+    let fetched = async move {
+        let values = match context {
+            Some(context) => context.fetch_async(&refs, timeout).await?,
+            None => owned.get().inner.fetch_async(&refs, timeout).await?,
+        };
+        Ok((values, owned))
+    };
     block.run(&client, fetched, |py, (values, client)| {
         let values = values.into_iter().map(|value| value_of(py, client.get(), value));
         values.collect::<PyResult<Vec<_>>>()?.into_py_any(py)
@@ -199,15 +214,23 @@ pub fn fetch(refs: &Bound<'_, PyList>, block: Block, timeout: Option<f64>) -> Py
 }
 
 #[pyfunction]
+#[pyo3(signature = (refs, count, block, timeout, task=None))]
 pub fn find_ready(
     refs: &Bound<'_, PyList>,
     count: usize,
     block: Block,
     timeout: Option<f64>,
+    task: Option<&Bound<'_, Task>>,
 ) -> PyResult<Py<PyAny>> {
     let ((client, refs), timeout) = (gather(refs)?, block.limit(timeout)?);
     let inner = client.get().inner.clone();
-    let ready = async move { inner.wait_async(&refs, count, timeout).await };
+    let context = task.and_then(|task| Task::context_on(task, &client));
+    let ready = async move {
+        match context {
+            Some(context) => context.wait_async(&refs, count, timeout).await,
+            None => inner.wait_async(&refs, count, timeout).await,
+        }
+    };
     block.run(&client, ready, |py, positions| positions.into_py_any(py))
 }
 

@@ -4,15 +4,16 @@
 //! places are the positions and keywords at which its inputs belong. Other languages send and
 //! receive a MessagePack array of positional arguments, which the inputs follow.
 
+use std::ffi::c_ulong;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 use std::{io, thread};
 
-use brokerd_client::{Duty, Encoding, Message, Returned, WorkerOptions};
+use brokerd_client::{Duty, Encoding, Message, Returned, TaskContext, WorkerOptions};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
 
@@ -197,6 +198,12 @@ pub struct Task {
 }
 
 impl Task {
+    /// Its context, if it is still running and came through `client`.
+    pub fn context_on(task: &Bound<'_, Self>, client: &Bound<'_, Client>) -> Option<TaskContext> {
+        let task = task.try_borrow().ok()?;
+        task.duty.as_ref().filter(|_| client.is(&task.client)).map(Duty::context)
+    }
+
     fn settle(&mut self, py: Python<'_>, results: &[Returned<Item>]) -> PyResult<()> {
         let duty = self.duty.as_mut().ok_or_else(|| PyValueError::new_err("the task has ended"))?;
         blocking(self.client.bind(py), duty.finish_async(results))?;
@@ -252,6 +259,15 @@ pub fn describe_scheduler<'py>(py: Python<'py>, client: &Client) -> PyResult<Bou
         py,
         &ask(py, || Ok((inner.scheduler_info()?, inner.tasks()?, inner.objects()?)))?,
     )
+}
+
+/// Raises an exception of this type in a thread, once that runs Python code. `None` takes it back.
+#[pyfunction]
+#[allow(unsafe_code)]
+pub fn raise_in(thread: c_ulong, kind: Option<&Bound<'_, PyType>>) {
+    let kind = kind.map_or(std::ptr::null_mut(), Bound::as_ptr);
+    // SAFETY: this thread is attached, the type is alive, and an unknown id matches no thread.
+    unsafe { pyo3::ffi::PyThreadState_SetAsyncExc(thread as _, kind) };
 }
 
 fn open(pid: i32) -> io::Result<OwnedFd> {

@@ -1,5 +1,6 @@
 """Remote functions, their types and their workers."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import time
 import traceback
 
 import brokerd
+import brokerd.aio
 import numpy as np
 import pytest
 from brokerd import get, remote
@@ -79,6 +81,61 @@ def test_tasks_that_wait_for_tasks_do_not_deadlock(size):
         assert value == 144 and pids <= set(pool.pids) and threads < 100
 
 
+def test_a_deep_recursion_ends_or_says_that_it_is_too_deep():
+    recurse = remote(lambda n: get(recurse.remote(n - 1), None if n % 2 else 3600) + 1 if n else 0)
+    with brokerd.Workers(1):
+        assert get(recurse.remote(1023), timeout=DEADLINE) == 1023
+        with pytest.raises(ValueError, match="limit of 1024 tasks, which all wait"):
+            get(recurse.remote(1024), timeout=DEADLINE)
+        assert get(recurse.remote(3), timeout=DEADLINE) == 3
+        assert_drains()
+
+
+def test_more_tasks_than_a_worker_has_threads_can_wait_for_something_else():
+    unwrap = remote(lambda box: get(box[0]))
+    with brokerd.Workers(1):
+        promise = brokerd.Promise()
+        refs = [unwrap.remote([promise.ref]) for _ in range(1100)]
+        wait_until(lambda: brokerd.scheduler_info()["running"] == 1024)
+        promise.fulfil(1)
+        assert sum(get(refs, timeout=DEADLINE)) == 1100
+
+
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("how", ["get", "wait", "aio"])
+def test_running_tasks_that_wait_for_each_other_fail(pool, how, length):
+    @remote
+    def wait_for(box):
+        if how == "aio":
+            return asyncio.run(brokerd.aio.get(box[0]))
+        if how == "wait":
+            brokerd.wait(box * 2)
+        return get(box[0])
+
+    promise = brokerd.Promise()
+    last = promise.ref
+    for _ in range(length):
+        last = wait_for.remote([last])
+    promise.fulfil(last if length == 1 else remote(identity).remote(last))
+    with pytest.raises(ValueError, match="cycle"):
+        get(last, timeout=DEADLINE)
+    del promise, last
+    assert_drains()
+
+
+def test_a_wait_that_something_else_can_end_is_no_cycle(pool):
+    own, other, gate = brokerd.Promise(), brokerd.Promise(), brokerd.Promise()
+    either = remote(lambda refs: get(brokerd.wait(refs)[0])).remote([own.ref, other.ref])
+    own.fulfil(either)
+    wait_until(lambda: sum(it["slots"] for it in brokerd.scheduler_info()["workers"]) == 3)
+    # Once this one has failed, the daemon has searched.
+    stuck = remote(lambda box: get(box[0])).remote([gate.ref])
+    gate.fulfil(stuck)
+    assert brokerd.wait([stuck], timeout=DEADLINE)[0]
+    other.fulfil("other")
+    assert get(either, timeout=DEADLINE) == ["other"]
+
+
 def test_a_waiting_task_is_not_buried_under_one_that_waits_for_it():
     unwrap = remote(lambda box: get(box[0]))
     with brokerd.Workers(1):
@@ -106,6 +163,42 @@ def test_types_are_checked_at_each_stage(pool):
         get(late)
     with pytest.raises(TypeError, match="return value 1 must be str, not int"):
         get(join.remote([]))
+
+
+def test_a_returned_reference_is_checked_once_it_resolves(pool):
+    @remote
+    def unbox(box) -> list[int]:
+        return box[0]
+
+    @remote
+    def delegate(value) -> brokerd.Ref[int] | None:
+        return remote(identity).remote(value)
+
+    @remote(num_returns=2)
+    def pair(value) -> tuple[int, str]:
+        return 1, brokerd.put(value)
+
+    promise = brokerd.Promise()
+    late = unbox.remote([promise.ref])
+    assert get(unbox.remote([brokerd.put([1])])) == [1]
+    promise.fulfil(["one"])
+    with pytest.raises(TypeError, match=r"unbox\(\): return value 1 .*\[int\], not list\[str\]"):
+        get(late)
+    assert get([delegate.remote(1), delegate.remote(None), *pair.remote("a")]) == [1, None, 1, "a"]
+    for wrong in [delegate.remote("1"), pair.remote(2)[1]]:
+        with pytest.raises(TypeError, match="return value"):
+            get(wrong)
+    del promise, late, wrong
+    assert_drains()
+
+
+def test_a_reference_of_the_declared_type_needs_no_further_task(pool):
+    @remote
+    def count_down(n) -> str:
+        return count_down.remote(n - 1) if n else "zero"
+
+    assert get(count_down.remote(0)) == "zero" == get(count_down.remote(9))
+    assert brokerd.scheduler_info()["totals"]["submitted"] == 11
 
 
 def test_explicit_types_may_be_variadic(pool):
@@ -193,6 +286,28 @@ def test_cancelling_interrupts_a_task_and_fails_its_dependents():
                 get(ref, timeout=0)
         assert [get(remote(os.getpid).remote(), timeout=DEADLINE)] == pids
         assert_drains()
+
+
+@pytest.mark.parametrize("busy_with", ["code", "get", "queue", "sleep"])
+def test_cancelling_reaches_a_task_in_an_extra_thread(busy_with):
+    @remote
+    def busy(news, box):
+        news.put("begun")
+        while busy_with == "code":
+            pass
+        if busy_with == "queue":
+            brokerd.Queue().get()
+        get(box[0]) if busy_with == "get" else time.sleep(3600)
+
+    with brokerd.Workers(1):
+        news, never = brokerd.Queue(), brokerd.Promise()
+        remote(lambda box: get(box[0])).remote([never.ref])
+        task = busy.remote(news, [never.ref])
+        assert news.get(timeout=DEADLINE) == "begun" and brokerd.cancel(task)
+        assert get(remote(identity).remote("goes on"), timeout=DEADLINE) == "goes on"
+        if busy_with != "sleep":
+            wait_until(lambda: len(brokerd.scheduler_info()["tasks"]) == 1)
+            wait_until(lambda: brokerd.scheduler_info()["workers"][0]["slots"] == 2)
 
 
 def test_closing_a_pool_ends_its_workers_and_fails_its_tasks():

@@ -117,10 +117,12 @@ impl<H: Host> Broker<H> {
                 return self.end_epoch(caller, queue, producer, timeout);
             }
             Request::Shutdown { queue, immediate } => {
-                done(self.find_queue(queue).map(|id| self.shut_down(id, immediate)))
+                done(self.find_unless_inbox(queue).map(|id| self.shut_down(id, immediate)))
             }
-            Request::Purge { queue } => self.find_queue(queue).map(|id| self.purge(id)),
-            Request::Delete { queue } => done(self.find_queue(queue).map(|id| self.delete(id))),
+            Request::Purge { queue } => self.find_unless_inbox(queue).map(|id| self.purge(id)),
+            Request::Delete { queue } => {
+                done(self.find_unless_inbox(queue).map(|id| self.delete(id)))
+            }
 
             Request::Call { service, post, terms } => {
                 return self.call(caller, service, &post, &terms);
@@ -158,9 +160,11 @@ impl<H: Host> Broker<H> {
             Request::Fulfil { promise, fulfilment } => {
                 done(self.fulfil(client, promise, fulfilment))
             }
-            Request::Fetch { refs, timeout } => return self.fetch(caller, refs, timeout),
-            Request::Wait { refs, count, timeout } => {
-                return self.wait(caller, refs, count, timeout);
+            Request::Fetch { refs, timeout, task } => {
+                return self.fetch(caller, refs, timeout, task);
+            }
+            Request::Wait { refs, count, timeout, task } => {
+                return self.wait(caller, refs, count, timeout, task);
             }
             Request::Name { handle, name, replace } => done(self.name(handle, name, replace)),
             Request::Unname { name } => done(self.unname(name)),

@@ -1,5 +1,6 @@
 //! Tasks and workers.
 
+use std::pin::pin;
 use std::sync::{Arc, RwLock};
 
 use brokerd_client::{Ref, Returned, Task, Worker, WorkerOptions};
@@ -14,6 +15,9 @@ on_both_transports! {
     a_lost_worker_s_task_is_retried_and_then_fails,
     a_task_can_be_cancelled_at_each_stage,
     a_task_that_waits_for_itself_fails,
+    a_running_task_sees_its_cancellation,
+    running_tasks_that_wait_for_each_other_fail,
+    a_worker_s_queue_cannot_be_emptied,
     a_pool_takes_any_function_until_it_ends,
     a_refused_task_fails_its_result,
     what_was_sent_ahead_does_not_wait_behind_a_slow_task,
@@ -186,6 +190,67 @@ fn a_task_that_waits_for_itself_fails(daemon: &Daemon) {
     promise.alias(&last).unwrap();
     assert!(last.get_timeout(DEADLINE).unwrap_err().message().contains("cycle"));
     assert!(client.tasks().unwrap().is_empty());
+}
+
+fn a_running_task_sees_its_cancellation(daemon: &Daemon) {
+    let (client, other) = (daemon.client(), daemon.client());
+    let (worker, never) = (other.worker(&["f"]).unwrap(), other.promise().unwrap());
+    let result = client.function("f").submit(b"", &[]).unwrap();
+    let task = next(&worker);
+    let (context, never) = (task.context(), never.reference());
+    assert!(!task.is_cancelled());
+    let (mut waiting, mut cancelled) =
+        (pin!(context.get_async(&never, None)), pin!(context.cancelled()));
+    assert!(other.block_on_timeout(waiting.as_mut(), BRIEF).is_none());
+    assert!(other.block_on_timeout(cancelled.as_mut(), BRIEF).is_none());
+    assert!(result.cancel().unwrap());
+    drop(result);
+    fails(Cancelled, other.block_on_timeout(waiting, DEADLINE).unwrap());
+    other.block_on_timeout(cancelled, DEADLINE).unwrap().unwrap();
+    assert!(task.is_cancelled());
+    fails(Cancelled, context.get(&never));
+}
+
+fn running_tasks_that_wait_for_each_other_fail(daemon: &Daemon) {
+    let client = daemon.client();
+    let worker = client.worker_with(&WorkerOptions::new().function("f").slots(2)).unwrap();
+    let results = [(); 2].map(|()| client.function("f").submit(b"", &[]).unwrap());
+    thread::scope(|scope| {
+        for other in results.iter().rev() {
+            let task = next(&worker);
+            fails(TimedOut, task.context().get_timeout(other, BRIEF));
+            scope.spawn(|| {
+                let error = task.context().get(other).unwrap_err();
+                task.fail(error.message()).unwrap();
+            });
+        }
+    });
+    assert!(results.iter().all(|it| it.get().unwrap_err().message().contains("cycle")));
+}
+
+fn a_worker_s_queue_cannot_be_emptied(daemon: &Daemon) {
+    let client = daemon.client();
+    let worker = client.worker(&["f"]).unwrap();
+    let result = client.function("f").submit_value(&1, &[]).unwrap();
+    let inbox = client.queue_by_handle(client.queues().unwrap()[0].handle).unwrap();
+    fails(Invalid, inbox.purge());
+    fails(Invalid, inbox.shutdown());
+    fails(Invalid, inbox.delete());
+    add(next(&worker));
+    assert_eq!(value(&result), 1);
+}
+
+#[test]
+fn a_pool_forgets_the_functions_that_it_has_run() {
+    let daemon = Daemon::with_arena("1MiB");
+    let client = daemon.client();
+    let worker = client.worker_with(&WorkerOptions::new().pool("p")).unwrap();
+    for number in 0..400 {
+        let result = client.function(&format!("f{number}")).pool("p").submit_value(&number, &[]);
+        add(next(&worker));
+        assert_eq!(value(&result.unwrap()), number);
+    }
+    assert!(client.scheduler_info().unwrap().functions.len() <= 64);
 }
 
 fn a_pool_takes_any_function_until_it_ends(daemon: &Daemon) {

@@ -47,6 +47,7 @@ mod claim;
 mod client;
 mod connect;
 mod connection;
+mod context;
 mod envelope;
 mod fork;
 mod function;
@@ -78,6 +79,7 @@ pub use calls::{
 pub use claim::{Claim, Lease, MessageId, Outcome};
 pub use client::Client;
 pub use connect::ConnectOptions;
+pub use context::TaskContext;
 pub use envelope::{Envelope, Outgoing, Wrapped};
 pub use function::Function;
 pub use hold::Hold;

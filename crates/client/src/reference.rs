@@ -49,7 +49,7 @@ impl Ref {
 
     /// [`get`](Self::get) as a future.
     pub async fn get_async(&self, timeout: Option<Duration>) -> Result<Message> {
-        let value = fetch(self.connection(), &[self.handle()], timeout).await?.remove(0);
+        let value = fetch(self.connection(), &[self.handle()], timeout, None).await?.remove(0);
         value.failure().map_or(Ok(value), Err)
     }
 
@@ -102,17 +102,19 @@ impl Message {
     }
 }
 
-async fn fetch(
+pub(crate) async fn fetch(
     connection: &Arc<Connection>,
     handles: &[Handle],
     timeout: Option<Duration>,
+    task: Option<Handle>,
 ) -> Result<Vec<Message>> {
     let deadline = Deadline::after(timeout);
     let mut values: Vec<Message> = Vec::with_capacity(handles.len());
     while values.len() < handles.len() && values.last().is_none_or(|last| last.failure().is_none())
     {
         let refs = handles[values.len()..].iter().copied().take(FETCH_BATCH).collect();
-        let pending = connection.ask(&Request::Fetch { refs, timeout: deadline.remaining() })?;
+        let pending =
+            connection.ask(&Request::Fetch { refs, timeout: deadline.remaining(), task })?;
         let len = pending.reply().await?.value()? as usize;
         let mut parcels = Vec::with_capacity(len.min(FETCH_BATCH));
         connection.with(|session| {
@@ -127,7 +129,7 @@ async fn fetch(
     Ok(values)
 }
 
-fn handles_of(refs: &[Ref]) -> Vec<Handle> {
+pub(crate) fn handles_of(refs: &[Ref]) -> Vec<Handle> {
     refs.iter().map(Ref::handle).collect()
 }
 
@@ -195,7 +197,7 @@ impl Client {
         refs: &[Ref],
         timeout: Option<Duration>,
     ) -> Result<Vec<Message>> {
-        fetch(self.connection(), &handles_of(refs), timeout).await
+        fetch(self.connection(), &handles_of(refs), timeout, None).await
     }
 
     blocking_forms! {
@@ -211,48 +213,58 @@ impl Client {
         count: usize,
         timeout: Option<Duration>,
     ) -> Result<Vec<usize>> {
-        if refs.len() <= MAX_BATCH || count > refs.len() {
-            let len = refs.len();
-            return match count <= len {
-                true => self.wait_for_batch(refs, count, timeout).await,
-                false => Err(error!(
-                    Invalid,
-                    "{count} of {len} references can never be ready; ask for fewer"
-                )),
-            };
+        wait(self.connection(), refs, count, timeout, None).await
+    }
+}
+
+pub(crate) async fn wait(
+    connection: &Connection,
+    refs: &[Ref],
+    count: usize,
+    timeout: Option<Duration>,
+    task: Option<Handle>,
+) -> Result<Vec<usize>> {
+    if refs.len() <= MAX_BATCH || count > refs.len() {
+        let len = refs.len();
+        return match count <= len {
+            true => wait_for_batch(connection, handles_of(refs), count, timeout, task).await,
+            false => Err(error!(
+                Invalid,
+                "{count} of {len} references can never be ready; ask for fewer"
+            )),
+        };
+    }
+    let deadline = Deadline::after(timeout);
+    let mut pending: Vec<usize> = (0..refs.len()).collect();
+    let (mut ready, mut patience) = (Vec::new(), Duration::ZERO);
+    loop {
+        for positions in std::mem::take(&mut pending).chunks(MAX_BATCH) {
+            let batch: Vec<_> = positions.iter().map(|&at| refs[at].handle()).collect();
+            let wanted = count.saturating_sub(ready.len()).min(batch.len());
+            let found = wait_for_batch(connection, batch, wanted, Some(patience), task).await?;
+            let mut found = found.into_iter().peekable();
+            for (in_batch, &at) in positions.iter().enumerate() {
+                if found.next_if_eq(&in_batch).is_some() { &mut ready } else { &mut pending }
+                    .push(at);
+            }
         }
-        let deadline = Deadline::after(timeout);
-        let mut pending: Vec<usize> = (0..refs.len()).collect();
-        let (mut ready, mut patience) = (Vec::new(), Duration::ZERO);
-        loop {
-            for positions in std::mem::take(&mut pending).chunks(MAX_BATCH) {
-                let batch: Vec<Ref> = positions.iter().map(|&at| refs[at].clone()).collect();
-                let wanted = count.saturating_sub(ready.len()).min(batch.len());
-                let found = self.wait_for_batch(&batch, wanted, Some(patience)).await?;
-                let mut found = found.into_iter().peekable();
-                for (in_batch, &at) in positions.iter().enumerate() {
-                    if found.next_if_eq(&in_batch).is_some() { &mut ready } else { &mut pending }
-                        .push(at);
-                }
-            }
-            patience = deadline.remaining().map_or(ROUND, |remaining| remaining.min(ROUND));
-            if ready.len() >= count || patience.is_zero() {
-                ready.sort_unstable();
-                return Ok(ready);
-            }
+        patience = deadline.remaining().map_or(ROUND, |remaining| remaining.min(ROUND));
+        if ready.len() >= count || patience.is_zero() {
+            ready.sort_unstable();
+            return Ok(ready);
         }
     }
+}
 
-    async fn wait_for_batch(
-        &self,
-        refs: &[Ref],
-        count: usize,
-        timeout: Option<Duration>,
-    ) -> Result<Vec<usize>> {
-        let request = Request::Wait { refs: handles_of(refs), count: count as u32, timeout };
-        match self.connection().request(&request).await? {
-            Reply::Ready(positions) => Ok(positions.into_iter().map(|at| at as usize).collect()),
-            other => Err(other.into_error()),
-        }
+pub(crate) async fn wait_for_batch(
+    connection: &Connection,
+    refs: Vec<Handle>,
+    count: usize,
+    timeout: Option<Duration>,
+    task: Option<Handle>,
+) -> Result<Vec<usize>> {
+    match connection.request(&Request::Wait { refs, count: count as u32, timeout, task }).await? {
+        Reply::Ready(positions) => Ok(positions.into_iter().map(|at| at as usize).collect()),
+        other => Err(other.into_error()),
     }
 }

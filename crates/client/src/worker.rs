@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use brokerd_protocol::limits::MAX_SLOTS;
 use brokerd_protocol::tasks::{Fulfilment, header};
 use brokerd_protocol::{Handle, Request, error};
 use serde::Serialize;
@@ -11,7 +12,7 @@ use serde::Serialize;
 use crate::claim::shorten;
 use crate::connection::Connection;
 use crate::promise::{Staged, post};
-use crate::{Client, Envelope, Message, Outgoing, Queue, Ref, Result, blocking_forms};
+use crate::{Client, Envelope, Message, Outgoing, Queue, Ref, Result, TaskContext, blocking_forms};
 
 /// What a worker runs, and how many tasks at once.
 #[derive(Clone, Debug, Default)]
@@ -138,9 +139,15 @@ impl Worker {
     /// Sets how many tasks it runs at once. That many threads should be taking them.
     ///
     /// A task that waits for other tasks should add a slot and a thread meanwhile, or a small pool
-    /// can come to wait for itself.
+    /// can come to wait for itself. It should wait through its [context](Task::context).
     pub fn set_slots(&self, slots: u32) -> Result<()> {
-        self.connection().call(&Request::Slots { worker: self.inbox.0.handle(), slots })?.done()
+        let (connection, worker) = (self.connection(), self.inbox.0.handle());
+        let request = Request::Slots { worker, slots };
+        match slots as usize {
+            ..=MAX_SLOTS => connection.block_on(post(connection, &request)?),
+            // The daemon says what is wrong.
+            _ => connection.call(&request)?.done(),
+        }
     }
 }
 
@@ -199,6 +206,16 @@ impl Task {
         number(&self.arguments, header::CODE).map(Handle)
     }
 
+    /// Whether it has been cancelled, so that its results would be dropped. It costs a round trip.
+    pub fn is_cancelled(&self) -> bool {
+        self.context().is_cancelled()
+    }
+
+    /// What it waits for other tasks with.
+    pub fn context(&self) -> TaskContext {
+        self.duty.context()
+    }
+
     /// Stores a copy of `result` as its one result.
     pub fn finish(self, result: impl Outgoing) -> Result<()> {
         self.finish_all(&[Returned::Value(result)])
@@ -243,6 +260,11 @@ pub struct Duty {
 }
 
 impl Duty {
+    /// See [`Task::context`].
+    pub fn context(&self) -> TaskContext {
+        TaskContext { connection: Arc::clone(self.inbox.0.connection()), task: self.task }
+    }
+
     /// [`Task::finish_all`] as a future. If a result cannot be stored, the duty stays open.
     pub async fn finish_async(&mut self, results: &[Returned<impl Outgoing>]) -> Result<()> {
         let connection = self.inbox.0.connection();

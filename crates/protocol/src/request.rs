@@ -123,9 +123,10 @@ frames! {
         /// Keeps a promise. If the fulfilment is refused, the promise fails with that error.
         61 => Fulfil { promise: Handle, fulfilment: Fulfilment<'a> },
         /// Waits for values and delivers them in order, up to the first failure. Answers how many.
-        62 => Fetch { refs: Vec<Handle>, timeout: Option<Duration> },
+        /// `task` is the running task that waits, if it is one.
+        62 => Fetch { refs: Vec<Handle>, timeout: Option<Duration>, task: Option<Handle> },
         /// Answers which references are settled, once `count` are or the time is up.
-        63 => Wait { refs: Vec<Handle>, count: u32, timeout: Option<Duration> },
+        63 => Wait { refs: Vec<Handle>, count: u32, timeout: Option<Duration>, task: Option<Handle> },
         /// Gives a reference a name, which holds it.
         64 => Name { handle: Handle, name: &'a str, replace: bool },
         /// Frees an object's name.

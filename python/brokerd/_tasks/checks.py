@@ -4,14 +4,17 @@ import contextlib
 import inspect
 import itertools
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
-from types import NoneType, SimpleNamespace
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 from .._native import Ref
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+# Those whose one type argument is that of each item.
+_ROWS = (list, Sequence, Iterable)
 
 # What is made of a function whose signature cannot be read, as with many built-in ones.
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
@@ -117,24 +120,42 @@ class Checks:
 
     def results(self, returned: Any, count: int) -> tuple[object, ...]:
         """What the function has returned, as its `count` results. References are not checked."""
-        types = self._each_returned
         if count == 1:
             results: tuple[object, ...] = (returned,)
-            if types is None and (self._returned is Any or type(returned) is self._returned):
+            if self._each_returned is None and (
+                self._returned is Any or type(returned) is self._returned
+            ):
                 return results
-            types = types or Types([self._returned])
         else:
             results = self._split(returned, count)
-            if types is None and typing.get_origin(self._returned) is tuple:
-                types = Types(typing.get_args(self._returned))
-        if types is None:
+        if (types := self._result_types(count)) is None:
             if Ref not in map(type, results) and (flaw := _flaw(returned, self._returned)):
                 raise TypeError(f"{self._name}(): the return value {flaw}")
             return results
         for position, result in enumerate(results):
-            if type(result) is not Ref and (flaw := _flaw(result, types.at(position))):
-                raise TypeError(f"{self._name}(): return value {position + 1} {flaw}")
+            if type(result) is not Ref:
+                self.result(position, result, types.at(position))
         return results
+
+    def result(self, position: int, value: object, hint: object) -> None:
+        if flaw := _flaw(value, hint):
+            raise TypeError(f"{self._name}(): return value {position + 1} {flaw}")
+
+    def resolved_type(self, position: int, count: int) -> object:
+        """What a reference must stand for, if it is returned as this one of `count` results."""
+        if (types := self._result_types(count)) is not None:
+            return _behind_ref(types.at(position))
+        items = typing.get_args(self._returned)
+        is_row = items and typing.get_origin(self._returned) in _ROWS
+        return _behind_ref(items[0]) if is_row else Any
+
+    def _result_types(self, count: int) -> Types | None:
+        if self._each_returned is not None:
+            return self._each_returned
+        if count == 1:
+            return Types([self._returned])
+        is_tuple = typing.get_origin(self._returned) is tuple
+        return Types(typing.get_args(self._returned)) if is_tuple else None
 
     def _split(self, returned: Any, count: int) -> tuple[object, ...]:
         try:
@@ -147,6 +168,19 @@ class Checks:
             given = len(results) if len(results) < count else "more"
             raise ValueError(f"{self._name}() must return {count} values, but returned {given}")
         return results
+
+
+def _behind_ref(hint: object) -> object:
+    """`hint`, with each `Ref[T]` among its alternatives as `T`."""
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Ref or hint is object:
+        return Any
+    if origin is Ref:
+        return _behind_ref(args[0])
+    if origin is typing.Union or origin is UnionType:
+        alternatives = tuple(map(_behind_ref, args))
+        return Any if Any in alternatives else typing.Union[alternatives]  # noqa: UP007
+    return hint
 
 
 def _shape_of(default: object) -> object:

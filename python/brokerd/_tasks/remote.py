@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
-from .. import _connection, _native
+from .. import _connection, _native, _objects
 from .._native import Client, Function
 from . import pool
 from .checks import Checks
@@ -28,6 +28,9 @@ _MAX_RETURNS = 65_536
 _by_identity: weakref.WeakValueDictionary[bytes, "RemoteFunction[..., Any]"] = (
     weakref.WeakValueDictionary()
 )
+
+# In a worker: the handle of the newest task with one result, and what checks that result.
+newest: tuple[int, Checks] | None = None
 
 
 class _Route(NamedTuple):
@@ -79,9 +82,13 @@ class RemoteFunction(Generic[P, T]):
     def _submit(
         self, to: Function, args: tuple[Any, ...], kwargs: dict[str, Any], count: int
     ) -> Any:
+        global newest
         if self._function is not None:
             self._checks.call(args, kwargs)
-            return to.submit(args, kwargs, count)
+            result = to.submit(args, kwargs, count)
+            if _objects.while_waiting is not None and count == 1:
+                newest = result.handle, self._checks
+            return result
         if kwargs:
             raise TypeError(f"{self.name!r} is known only by its name, so it takes no keywords")
         return to.submit_portable(args, count)

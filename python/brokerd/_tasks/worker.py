@@ -5,7 +5,6 @@ takes further ones. So tasks that wait for each other need no more processes, an
 under another on a stack.
 """
 
-import collections
 import contextlib
 import functools
 import os
@@ -19,8 +18,9 @@ from typing import Any
 
 from .. import _connection, _native, _objects
 from .._errors import Disconnected, NotFound, TaskError, TooLarge
-from .._native import Task
-from . import pool
+from .._native import Ref, Task
+from . import pool, remote
+from .checks import Checks
 from .remote import RemoteFunction
 
 # The daemon's limit on the tasks that a worker runs at once.
@@ -31,6 +31,9 @@ _KEPT_FUNCTIONS = 256
 
 # How long a helper that is not needed waits before it ends, in seconds.
 _LINGER = 0.05
+
+# The keyword of the one input of a task that checks a reference which another has returned.
+_RETURNED = "<returned>"
 
 _INTERRUPT = signal.SIGRTMIN + 4
 
@@ -54,16 +57,22 @@ class Worker:
     def __init__(self, functions: Mapping[str, RemoteFunction[..., Any]], pool: str | None) -> None:
         self._client, self._functions = _connection.client(), functions
         self._cancellations = _Cancellations(self._client.origin)
-        self._cancelled: collections.deque[int] = collections.deque(maxlen=_MAX_SLOTS)
+        self._pool = pool
+        # The latest, since word of one may come before the task has been taken.
+        self._cancelled: dict[int, None] = {}
         self._inner = _native.Worker(
             self._client, list(functions), pool, 1, self._cancellations.held
         )
         self._load = functools.lru_cache(_KEPT_FUNCTIONS)(self._fetch_function)
         self._lock = threading.Lock()
-        self._waits: set[object] = set()
+        # Each lends a slot. With the handle of the task that waits, if it is a task's own thread.
+        self._waits: dict[object, int | None] = {}
         self._helpers = 0
         # The task that the main thread runs, while it may be interrupted.
         self._interruptible: int | None = None
+        # The same for the helpers: each task's thread.
+        self._helped: dict[int, int] = {}
+        self._thread = threading.local()
 
     def run(self) -> None:
         """Returns only by raising: `Disconnected`, if the daemon goes."""
@@ -75,21 +84,30 @@ class Worker:
             self._run(self._inner.next_task(None), is_main=True)
 
     def _run(self, task: Task, is_main: bool) -> None:
+        handle, self._thread.task = task.handle, task
         try:
             try:
                 if is_main:
-                    self._interruptible = task.handle
-                if self._cancelled and task.handle in self._cancelled:
+                    self._interruptible = handle
+                else:
+                    self._helped[handle] = threading.get_ident()
+                if handle in self._cancelled:
                     raise _Interrupted
                 results = self._call(task)
             finally:
                 if is_main:
                     self._interruptible = None
+                else:
+                    with self._lock:
+                        if self._helped.pop(handle, None) is None:
+                            _native.raise_in(threading.get_ident(), None)
             task.finish(results)
         except BaseException as error:
             _fail(task, error.with_traceback(_without_our_frames(error)))
             # The frames hold the arguments, and may be part of a cycle.
             traceback.clear_frames(error.__traceback__)
+        if handle in self._cancelled:
+            self._end_waits_of(handle)
 
     def _call(self, task: Task) -> tuple[object, ...]:
         code = task.code
@@ -106,33 +124,56 @@ class Worker:
             checks.call(args, kwargs)
         else:
             args, kwargs, places = arguments
+            if places == [_RETURNED]:
+                [returned], position, count = args
+                [value] = task.take_inputs()
+                checks.result(position, value, checks.resolved_type(position, count))
+                return (returned,)
             if places:
                 for place, value in zip(places, task.take_inputs(), strict=True):
                     checks.argument(place, value)
                     (kwargs if isinstance(place, str) else args)[place] = value
-        return checks.results(function._function(*args, **kwargs), task.returns)
+        results = checks.results(function._function(*args, **kwargs), task.returns)
+        if Ref in map(type, results):
+            return tuple(self._checked(task, checks, *it) for it in enumerate(results))
+        return results
+
+    def _checked(self, task: Task, checks: Checks, position: int, result: object) -> object:
+        """For a reference, that of a further task, which passes it on once its type is known."""
+        if not isinstance(result, Ref):
+            return result
+        wanted, newest = checks.resolved_type(position, task.returns), remote.newest
+        if wanted is Any or (
+            newest and newest[0] == result.handle and newest[1].resolved_type(0, 1) == wanted
+        ):
+            return result
+        code = None if task.code is None else _native.ref_by_handle(self._client, task.code)
+        again = _native.Function(self._client, task.function, self._pool, code)
+        return again.submit(([result], position, task.returns), {_RETURNED: result}, 1)
 
     def _fetch_function(self, code: int) -> RemoteFunction[..., Any]:
         ref: _native.Ref[RemoteFunction[..., Any]] = _native.ref_by_handle(self._client, code)
         return _native.fetch([ref], True, None)[0]
 
     @contextlib.contextmanager
-    def _while_waiting(self) -> Iterator[None]:
-        # Not a count, which a cancellation at the wrong moment would leave one short.
+    def _while_waiting(self) -> Iterator[Task | None]:
         wait = object()
+        task: Task | None = getattr(self._thread, "task", None)
         try:
-            self._waits.add(wait)
-            if len(self._waits) == _MAX_SLOTS:
-                print(
-                    f"brokerd: {_MAX_SLOTS} tasks wait in worker {os.getpid()}, which takes no "
-                    "more until one goes on; pass references as arguments, or return them",
-                    file=sys.stderr,
-                )
+            self._waits[wait] = None if task is None else task.handle
             self._adjust_slots()
-            yield
+            yield task
         finally:
-            self._waits.discard(wait)
+            self._waits.pop(wait, None)
             self._adjust_slots()
+
+    def _end_waits_of(self, handle: int) -> None:
+        """An interruption may have struck anywhere in their bookkeeping."""
+        with self._lock:
+            for wait, waiter in self._waits.copy().items():
+                if waiter == handle:
+                    self._waits.pop(wait, None)
+        self._adjust_slots()
 
     def _adjust_slots(self) -> None:
         with self._lock:
@@ -155,8 +196,21 @@ class Worker:
     def _watch(self) -> None:
         with contextlib.suppress(Disconnected):
             while True:
-                self._cancelled.append(int(self._cancellations.get()))
-                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+                self._cancel(int(self._cancellations.get()))
+
+    def _cancel(self, handle: int) -> None:
+        with self._lock:
+            self._cancelled[handle] = None
+            if len(self._cancelled) > 2 * _MAX_SLOTS:
+                del self._cancelled[next(iter(self._cancelled))]
+            if (helper := self._helped.pop(handle, None)) is not None:
+                _native.raise_in(helper, _Interrupted)
+                # Only the main thread can be woken from a call such as `time.sleep`.
+                self._waits[object()] = handle
+        if helper is not None:
+            self._adjust_slots()
+        elif self._interruptible == handle:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
 
     def _interrupt(self, *_: object) -> None:
         if self._interruptible in self._cancelled:

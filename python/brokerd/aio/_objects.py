@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TypeVar, overload
 
 from .. import _connection, _native, _objects
-from .._native import Ref
+from .._native import Ref, Task
 from ._driver import LATER, finish
 
 T = TypeVar("T")
@@ -29,8 +29,10 @@ async def get(ref_or_refs: Ref[T] | Iterable[Ref[T]], timeout: float | None = No
     if isinstance(ref_or_refs, Ref):
         return (await get([ref_or_refs], timeout))[0]
     refs = _objects.as_list("get", ref_or_refs)
-    with _waiting():
-        return await finish(_native.fetch(refs, LATER, timeout)) if refs else []
+    if not refs:
+        return []
+    with _waiting() as task:
+        return await finish(_native.fetch(refs, LATER, timeout, task))
 
 
 async def wait(
@@ -39,10 +41,12 @@ async def wait(
     """Like `brokerd.wait`."""
     listed = _objects.as_list("wait", refs)
     count = _objects.check_count(num_returns, listed)
-    with _waiting():
-        ready = await finish(_native.find_ready(listed, count, LATER, timeout)) if count else []
+    if count == 0:
+        return [], listed
+    with _waiting() as task:
+        ready = await finish(_native.find_ready(listed, count, LATER, timeout, task))
     return _objects.divide(listed, ready[:count])
 
 
-def _waiting() -> contextlib.AbstractContextManager[None]:
+def _waiting() -> contextlib.AbstractContextManager[Task | None]:
     return (_objects.while_waiting or contextlib.nullcontext)()

@@ -7,7 +7,7 @@ use super::{CELL_COST, CellState, Owner, Refs, Watcher};
 use crate::broker::State;
 use crate::broker::holds::Held;
 use crate::broker::message::Message;
-use crate::broker::table::{RefId, TaskId};
+use crate::broker::table::{ClientId, RefId, TaskId};
 
 impl Refs {
     pub fn values(&self) -> impl Iterator<Item = &Message> {
@@ -47,6 +47,26 @@ impl Refs {
         all.filter(|watcher| matches!(watcher, Watcher::Task(id) if *id == task)).count()
     }
 
+    /// Who owes the cells that a running task cannot go on without.
+    pub fn surely_awaited_by(&self, task: TaskId, client: ClientId) -> Vec<Owner> {
+        let mut owners = Vec::new();
+        for wait in self.waits_of(task).filter(|&wait| self.blocks(wait, client, false)) {
+            let watched = self.cells.iter().filter_map(|(_, cell)| match &cell.state {
+                CellState::Promised { owner, watchers } => Some((*owner, watchers)),
+                _ => None,
+            });
+            let is_it = |it: &&Watcher| matches!(it, Watcher::Request(id) if *id == wait);
+            let watched: Vec<Owner> = watched
+                .flat_map(|(owner, all)| all.iter().filter(is_it).map(move |_| owner))
+                .collect();
+            // With more, any one may do.
+            if let [only] = watched[..] {
+                owners.push(only);
+            }
+        }
+        owners
+    }
+
     /// Crosses the cells off `counts`, which has every hold that there is.
     pub fn audit(&self, state: &State, counts: &mut BTreeMap<Held, u64>) {
         let mut code_bytes = 0;
@@ -71,6 +91,7 @@ impl Refs {
         assert!(self.suspects.iter().all(|&id| self.cells.get(id).is_some()));
         assert_eq!(self.names.len(), self.named.len());
         assert!(self.names.iter().all(|(name, id)| self.named[id] == *name));
+        assert!(self.task_waits.iter().all(|&(task, wait)| self.task_in(wait) == Some(task)));
         let parked: usize = state.clients.iter().map(|(_, client)| client.waiting.len()).sum();
         assert!(self.waiters.len() <= parked, "a waiter has outlived its request");
     }

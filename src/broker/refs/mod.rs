@@ -38,6 +38,8 @@ pub(super) struct Refs {
     names: BTreeMap<String, RefId>,
     named: BTreeMap<RefId, String>,
     waiters: Table<WaiterId, Waiter>,
+    /// The waiters that are running tasks.
+    task_waits: BTreeSet<(TaskId, WaiterId)>,
     /// Those who have yet to hear that this cell is settled.
     woken: VecDeque<(Watcher, RefId)>,
     unheld: Vec<RefId>,

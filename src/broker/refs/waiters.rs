@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use brokerd_protocol::limits::MAX_REPLY_BYTES;
-use brokerd_protocol::{Block, Delivery, Event, Handle, Payload, error};
+use brokerd_protocol::limits::{MAX_REPLY_BYTES, MAX_SLOTS};
+use brokerd_protocol::{Block, Delivery, Error, Event, Handle, Payload, error};
 use serde::{Deserialize, Serialize};
 
-use super::Watcher;
+use super::{Refs, Watcher};
 use crate::broker::client::Caller;
 use crate::broker::flow::FRAME_OVERHEAD;
 use crate::broker::holds::Held;
 use crate::broker::message::Body;
-use crate::broker::table::{RefId, WaiterId};
+use crate::broker::table::{ClientId, Key, RefId, TaskId, WaiterId};
 use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Host, Result};
 
@@ -21,6 +21,9 @@ pub struct Waiter {
     caller: Caller,
     refs: Vec<Handle>,
     wish: Wish,
+    /// The running task in whose name it waits.
+    task: Option<TaskId>,
+    has_timeout: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -31,6 +34,36 @@ enum Wish {
     Readiness { missing: usize },
 }
 
+impl Refs {
+    /// Whether so many tasks wait that they may fill a worker.
+    pub fn may_fill_a_worker(&self) -> bool {
+        self.task_waits.len() >= MAX_SLOTS
+    }
+
+    pub fn waits_of(&self, task: TaskId) -> impl Iterator<Item = WaiterId> {
+        let all = (task, WaiterId::from_bits(0))..=(task, WaiterId::from_bits(u64::MAX));
+        self.task_waits.range(all).map(|&(_, wait)| wait)
+    }
+
+    pub fn task_in(&self, wait: WaiterId) -> Option<TaskId> {
+        self.waiters.get(wait)?.task
+    }
+
+    /// Whether it holds `client` up. One with a timeout counts only if `even_briefly`.
+    pub fn blocks(&self, wait: WaiterId, client: ClientId, even_briefly: bool) -> bool {
+        let waiter = &self.waiters[wait];
+        waiter.caller.client == client && (even_briefly || !waiter.has_timeout)
+    }
+
+    fn remove_waiter(&mut self, id: WaiterId) -> Option<Waiter> {
+        let waiter = self.waiters.remove(id)?;
+        if let Some(task) = waiter.task {
+            self.task_waits.remove(&(task, id));
+        }
+        Some(waiter)
+    }
+}
+
 impl<H: Host> Broker<H> {
     /// Delivers values in order, once all are there or all up to a failure.
     pub(in crate::broker) fn fetch(
@@ -38,9 +71,9 @@ impl<H: Host> Broker<H> {
         caller: Caller,
         refs: Vec<Handle>,
         timeout: Option<Duration>,
+        task: Option<Handle>,
     ) -> Result<()> {
-        let id =
-            self.add_waiter(Waiter { caller, refs, wish: Wish::Values { next: 0 } }, timeout)?;
+        let id = self.add_waiter(caller, refs, Wish::Values { next: 0 }, timeout, task)?;
         self.wake_waiter(id);
         Ok(())
     }
@@ -52,6 +85,7 @@ impl<H: Host> Broker<H> {
         refs: Vec<Handle>,
         count: u32,
         timeout: Option<Duration>,
+        task: Option<Handle>,
     ) -> Result<()> {
         if count as usize > refs.len() {
             let len = refs.len();
@@ -67,23 +101,62 @@ impl<H: Host> Broker<H> {
         }
         let missing = (count as usize).saturating_sub(refs.len() - promised.len());
         let wish = Wish::Readiness { missing };
-        let id = self.add_waiter(Waiter { caller, refs, wish }, timeout)?;
+        let id = self.add_waiter(caller, refs, wish, timeout, task)?;
         match missing {
             0 => self.tell_readiness(id),
             _ => promised.into_iter().for_each(|root| self.watch(root, Watcher::Request(id))),
         }
+        self.suspect_waiter(id);
         Ok(())
     }
 
-    fn add_waiter(&mut self, waiter: Waiter, timeout: Option<Duration>) -> Result<WaiterId> {
-        let (caller, bytes) = (waiter.caller, waiter.refs.len() * size_of::<(Handle, Watcher)>());
-        let id = self.state.refs.waiters.insert(waiter);
+    fn add_waiter(
+        &mut self,
+        caller: Caller,
+        refs: Vec<Handle>,
+        wish: Wish,
+        timeout: Option<Duration>,
+        task: Option<Handle>,
+    ) -> Result<WaiterId> {
+        let task = task.map(|task| self.find_running_task(caller.client, task)).transpose()?;
+        let (bytes, has_timeout) = (refs.len() * size_of::<(Handle, Watcher)>(), timeout.is_some());
+        let id = self.state.refs.waiters.insert(Waiter { caller, refs, wish, task, has_timeout });
+        self.state.refs.task_waits.extend(task.map(|task| (task, id)));
         let parked = self.park(caller, Awaits::Refs(id), timeout, bytes);
         parked.map(|()| id).inspect_err(|_| self.withdraw_waiter(id))
     }
 
     pub(in crate::broker) fn withdraw_waiter(&mut self, id: WaiterId) {
-        self.state.refs.waiters.remove(id);
+        self.state.refs.remove_waiter(id);
+    }
+
+    fn suspect_waiter(&mut self, id: WaiterId) {
+        let refs = &self.state.refs;
+        let waiter = refs.waiters.get(id).filter(|it| !it.has_timeout || refs.may_fill_a_worker());
+        if let Some(task) = waiter.and_then(|waiter| waiter.task) {
+            self.suspect_task(task);
+        }
+    }
+
+    /// The promised cells that a waiter watches, and how many of them it needs.
+    pub(in crate::broker) fn cells_awaited_by(&mut self, id: WaiterId) -> (Vec<RefId>, usize) {
+        let Waiter { ref refs, wish, .. } = self.state.refs.waiters[id];
+        let (handles, missing) = match wish {
+            Wish::Values { next } => (refs.iter().skip(next).take(1).copied().collect(), 1),
+            Wish::Readiness { missing } => (refs.clone(), missing),
+        };
+        let promised = |handle| {
+            self.root_of(handle).ok().filter(|&root| self.state.refs.cells[root].owner().is_some())
+        };
+        let cells: Vec<RefId> = Vec::into_iter(handles).filter_map(promised).collect();
+        let missing = missing.min(cells.len());
+        (cells, missing)
+    }
+
+    pub(in crate::broker) fn fail_waits_of(&mut self, task: TaskId, error: &Error) {
+        for id in self.state.refs.waits_of(task).collect::<Vec<_>>() {
+            self.fail(self.state.refs.waiters[id].caller, error);
+        }
     }
 
     fn root_of(&mut self, handle: Handle) -> Result<RefId> {
@@ -106,7 +179,7 @@ impl<H: Host> Broker<H> {
     }
 
     pub(in crate::broker) fn time_out_waiter(&mut self, id: WaiterId) {
-        let Waiter { caller, ref refs, wish } = self.state.refs.waiters[id];
+        let Waiter { caller, ref refs, wish, .. } = self.state.refs.waiters[id];
         let Wish::Values { next } = wish else { return self.tell_readiness(id) };
         let handle = refs[next];
         let owner = self.root_of(handle).ok().and_then(|root| self.state.refs.cells[root].owner());
@@ -115,7 +188,7 @@ impl<H: Host> Broker<H> {
     }
 
     fn tell_readiness(&mut self, id: WaiterId) {
-        let Some(Waiter { caller, refs, .. }) = self.state.refs.waiters.remove(id) else { return };
+        let Some(Waiter { caller, refs, .. }) = self.state.refs.remove_waiter(id) else { return };
         self.unpark(caller);
         let mut is_ready = |handle| {
             self.root_of(handle).is_ok_and(|root| self.state.refs.cells[root].owner().is_none())
@@ -130,6 +203,7 @@ impl<H: Host> Broker<H> {
             if self.state.refs.cells[root].owner().is_some() {
                 self.state.refs.waiters[id].wish = Wish::Values { next };
                 self.watch(root, Watcher::Request(id));
+                self.suspect_waiter(id);
                 return Ok(());
             }
             next += 1;

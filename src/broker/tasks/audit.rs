@@ -91,7 +91,12 @@ impl Scheduler {
             assert_eq!(self.line_names[&line.name], id);
             assert_eq!(line.is_stirred, self.stirred_lines.contains(&id), "{id:?}");
             let tasks = self.tasks.iter().filter(|(_, task)| task.line == id);
-            assert_eq!(line.tasks, tasks.count() as u64, "{id:?}");
+            let functions: Vec<&str> = tasks.map(|(_, task)| task.function()).collect();
+            assert_eq!(line.tasks, functions.len() as u64, "{id:?}");
+            assert_eq!(line.tasks, line.functions.values().sum::<u64>(), "{id:?}");
+            for (name, &count) in &line.functions {
+                assert_eq!(count, functions.iter().filter(|it| *it == name).count() as u64);
+            }
             assert!(line.queued.values().all(|&task| self.tasks[task].stage == Stage::Queued));
             let serving = self.workers.iter().filter(|(_, worker)| worker.lines.contains(&id));
             assert!(serving.map(|(worker, _)| worker).eq(&line.workers), "{id:?}");
@@ -130,8 +135,12 @@ impl Scheduler {
 
     /// Strikes out the tasks that wait for none of the others, until none is left.
     fn assert_has_no_cycle(&self, state: &State) {
+        let awaited = |id, task: &Task| match task.stage {
+            Stage::Assigned(worker) => state.refs.surely_awaited_by(id, worker.client),
+            _ => task.awaited(state),
+        };
         let mut left: Vec<(TaskId, Vec<Owner>)> =
-            self.tasks.iter().map(|(id, task)| (id, task.awaited(state))).collect();
+            self.tasks.iter().map(|(id, task)| (id, awaited(id, task))).collect();
         while !left.is_empty() {
             let ids: Vec<TaskId> = left.iter().map(|&(id, _)| id).collect();
             left.retain(|(_, awaited)| ids.iter().any(|&id| awaited.contains(&Owner::Task(id))));

@@ -51,7 +51,9 @@ impl<H: Host> Broker<H> {
         };
         let (headers, inputs) = (headers_of(&job), job.inputs.len());
         let refs = [job.inputs, job.arguments.refs].concat();
-        let mut message = self.check_value(client, Value { refs, ..job.arguments }, &headers)?;
+        let checked = self.check_value(client, Value { refs, ..job.arguments }, &headers);
+        self.count_task(line, job.function, checked.is_ok().into());
+        let mut message = checked?;
         message.since = self.state.now;
         self.state.memory.charge_message(&message);
         self.state.memory.books += TASK_COST;
@@ -60,7 +62,6 @@ impl<H: Host> Broker<H> {
         // What a task submits goes first, newest first, so that few tasks wait for others at once.
         let (serial, scheduler) = (self.state.next_serial() as i64, &mut self.state.scheduler);
         let rank = if scheduler.is_running_tasks(client) { -serial } else { serial };
-        scheduler.lines[line].tasks += 1;
         scheduler.totals.submitted += 1;
         let id = scheduler.tasks.insert(Task {
             handle: job.results[0],
@@ -171,6 +172,23 @@ impl<H: Host> Broker<H> {
         scheduler.lines[line].queued.insert(task.rank, id);
         scheduler.queued += 1;
         scheduler.stir_line(line);
+        self.suspect_task(id);
+    }
+
+    /// The task that a worker of `client` runs under this handle.
+    pub(in crate::broker) fn find_running_task(
+        &self,
+        client: ClientId,
+        handle: Handle,
+    ) -> Result<TaskId> {
+        let owner = self.find_ref(handle).ok().and_then(|id| self.state.refs.cells[id].owner());
+        if let Some(Owner::Task(id)) = owner
+            && let Stage::Assigned(worker) = self.state.scheduler.tasks[id].stage
+            && worker.client == client
+        {
+            return Ok(id);
+        }
+        Err(error!(Cancelled, "the task {handle} has been cancelled, or has ended"))
     }
 
     /// A worker has run a task, and says what has become of each result.
@@ -250,7 +268,9 @@ impl<H: Host> Broker<H> {
         if matches!(stage, Stage::Assigned(_)) && !running {
             return Ok(0);
         }
-        self.fail_results(id, &error!(Cancelled, "the task {:?} was cancelled", task.function()));
+        let error = error!(Cancelled, "the task {:?} was cancelled", task.function());
+        self.fail_results(id, &error);
+        self.fail_waits_of(id, &error);
         self.state.scheduler.totals.cancelled += 1;
         match stage {
             Stage::Assigned(worker) => self.tell_of_cancellation(worker, handle),
@@ -291,10 +311,10 @@ impl<H: Host> Broker<H> {
             line.queued.remove(&task.rank);
             scheduler.queued -= 1;
         }
-        line.tasks -= 1;
         if line.workers.is_empty() {
             scheduler.stir_line(task.line);
         }
+        self.count_task(task.line, task.function(), -1);
         self.state.memory.refund(TASK_COST);
         self.discard(task.message);
         task.code.into_iter().for_each(|code| self.let_go_of_ref(code));

@@ -48,7 +48,7 @@ pub(super) struct Scheduler {
     stirred_workers: BTreeSet<WorkerId>,
     review_at: Option<Time>,
     /// Every cycle of tasks runs through one of these.
-    suspects: Vec<TaskId>,
+    suspects: BTreeSet<TaskId>,
     next_cycle_search: Time,
 }
 
@@ -81,7 +81,8 @@ struct Line {
     name: String,
     /// Nobody joins a pool that has ended, so its tasks do not wait for that.
     is_pool: bool,
-    functions: BTreeSet<String>,
+    /// With the number of each one's tasks.
+    functions: BTreeMap<String, u64>,
     workers: BTreeSet<WorkerId>,
     queued: BTreeMap<i64, TaskId>,
     /// Its tasks in all stages.

@@ -75,7 +75,7 @@ impl<H: Host> Broker<H> {
         info.totals = scheduler.totals.clone();
         for line in scheduler.line_names.values().map(|&id| &scheduler.lines[id]) {
             let workers = line.workers.iter().filter(|id| scheduler.workers[id].slots > 0).count();
-            for name in &line.functions {
+            for name in line.functions.keys() {
                 let mut function = FunctionInfo::default();
                 (function.name, function.pool) = (name.clone(), line.pool());
                 function.workers = workers as u64;

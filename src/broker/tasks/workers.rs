@@ -10,11 +10,14 @@ use super::{Line, NAME_COST, Worker, WorkerId};
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
 use crate::broker::queue::{Role, Rules, check_name};
-use crate::broker::table::{ClientId, LineId};
+use crate::broker::table::{ClientId, LineId, QueueId};
 use crate::broker::{Broker, Host, Result};
 
 /// What a worker counts against the budget for each line that it serves.
 pub(super) const MEMBER_COST: u64 = 64;
+
+/// A pool with more functions than this forgets those that have no task.
+const LISTED_FUNCTIONS: u64 = 64;
 
 const UNSERVED_REVIEW: Duration = Duration::from_millis(250);
 
@@ -28,11 +31,30 @@ impl<H: Host> Broker<H> {
     /// The line for tasks of `function`. One that stays without tasks or workers goes at the flush.
     pub(super) fn line_for(&mut self, function: &str, pool: Option<&str>) -> Result<LineId> {
         let id = self.line_named(pool.unwrap_or(function), pool.is_some())?;
-        if !self.state.scheduler.lines[id].functions.contains(function) {
+        if !self.state.scheduler.lines[id].functions.contains_key(function) {
             self.add_name("function name", function)?;
-            self.state.scheduler.lines[id].functions.insert(function.into());
+            self.state.scheduler.lines[id].functions.insert(function.into(), 0);
         }
         Ok(id)
+    }
+
+    /// Counts a task into its line, or with -1 out of it. With 0, its submission has failed.
+    pub(super) fn count_task(&mut self, id: LineId, function: &str, change: i64) {
+        let listed = LISTED_FUNCTIONS.min(self.name_limit() / 8);
+        let line = &mut self.state.scheduler.lines[id];
+        line.tasks = line.tasks.saturating_add_signed(change);
+        let Some(tasks) = line.functions.get_mut(function) else { return };
+        *tasks = tasks.saturating_add_signed(change);
+        if *tasks == 0 && line.is_pool && line.functions.len() as u64 > listed {
+            line.functions.remove(function);
+            self.state.scheduler.functions -= 1;
+            self.state.memory.refund(NAME_COST);
+        }
+    }
+
+    /// A function that has a line of its own counts twice.
+    fn name_limit(&self) -> u64 {
+        (self.state.memory.budget / 8 / NAME_COST).min(2 * MAX_FUNCTIONS as u64)
     }
 
     fn line_named(&mut self, name: &str, is_pool: bool) -> Result<LineId> {
@@ -52,8 +74,7 @@ impl<H: Host> Broker<H> {
 
     fn add_name(&mut self, field: &str, name: &str) -> Result<()> {
         check_name(field, name)?;
-        // A function that has a line of its own counts twice.
-        let limit = (self.state.memory.budget / 8 / NAME_COST).min(2 * MAX_FUNCTIONS as u64);
+        let limit = self.name_limit();
         if self.state.scheduler.functions as u64 >= limit {
             return Err(error!(
                 Limit,
@@ -170,6 +191,18 @@ impl<H: Host> Broker<H> {
         let id = self.find_any(handle).map(|inbox| WorkerId { client, inbox }).ok();
         id.filter(|id| self.state.scheduler.workers.contains_key(id))
             .ok_or_else(|| error!(Stale, "this client has no worker {handle}"))
+    }
+
+    /// A queue that may be emptied or ended. That would lose the tasks in a worker's.
+    pub(in crate::broker) fn find_unless_inbox(&self, handle: Handle) -> Result<QueueId> {
+        let id = self.find_queue(handle)?;
+        if self.state.scheduler.workers.keys().any(|worker| worker.inbox == id) {
+            return Err(error!(
+                Invalid,
+                "queue {handle} belongs to a worker; cancel its tasks, or end the worker"
+            ));
+        }
+        Ok(id)
     }
 
     pub(in crate::broker) fn set_slots(

@@ -109,7 +109,7 @@ pub fn send(world: &mut World, client: ClientId, request: Request<'_>) -> Option
     Some(())
 }
 
-fn can_wait(world: &World, client: ClientId) -> Option<()> {
+pub fn can_wait(world: &World, client: ClientId) -> Option<()> {
     (world.actors[&client].unanswered.len() < 12).then_some(())
 }
 
@@ -146,7 +146,7 @@ fn let_go(world: &mut World, client: ClientId) -> Option<()> {
 fn fetch(world: &mut World, client: ClientId) -> Option<()> {
     can_wait(world, client)?;
     let (refs, timeout) = (some_references(world, client, &[1, 1, 2, 4]), world.dice.timeout());
-    world.ask(client, Purpose::Nothing, Request::Fetch { refs, timeout });
+    world.ask(client, Purpose::Nothing, Request::Fetch { refs, timeout, task: None });
     Some(())
 }
 
@@ -154,7 +154,7 @@ fn wait(world: &mut World, client: ClientId) -> Option<()> {
     can_wait(world, client)?;
     let (refs, timeout) = (some_references(world, client, &[1, 3, 5]), world.dice.timeout());
     let count = world.dice.below(refs.len() as u64 + 2) as u32;
-    world.ask(client, Purpose::Nothing, Request::Wait { refs, count, timeout });
+    world.ask(client, Purpose::Nothing, Request::Wait { refs, count, timeout, task: None });
     Some(())
 }
 

@@ -7,7 +7,7 @@ use brokerd_protocol::{Get, Request};
 
 use super::Family;
 use super::consuming::take;
-use super::storing::{Draft, MOST_CELLS, reference, send, some_references, use_promise};
+use super::storing::{Draft, MOST_CELLS, can_wait, reference, send, some_references, use_promise};
 use crate::broker::ClientId;
 use crate::broker::simulation::actor::{Duty, Kind, Purpose};
 use crate::broker::simulation::model::CANCELLATIONS;
@@ -21,6 +21,8 @@ pub const ALL: Family = &[
     (1, enlist),
     (8, begin),
     (6, complete),
+    (3, wait_in_task),
+    (1, misuse_inbox),
     (2, abandon),
     (1, set_slots),
     (1, retire),
@@ -123,6 +125,33 @@ fn begin(world: &mut World, client: ClientId) -> Option<()> {
         world.actor(client).inboxes.insert(id, queue);
         Some(())
     })
+}
+
+/// Often for running tasks, which may close a cycle.
+fn wait_in_task(world: &mut World, client: ClientId) -> Option<()> {
+    can_wait(world, client)?;
+    let task = Some(world.dice.pick(world.actors[&client].duties.iter().map(|duty| duty.task))?);
+    let mut refs = some_references(world, client, &[0, 0, 1, 2]);
+    let begun = world.actors.values().flat_map(|actor| &actor.duties).map(|duty| duty.task);
+    refs.extend(world.dice.pick(begun));
+    let timeout = world.dice.timeout().filter(|_| world.dice.one_in(3));
+    let request = match world.dice.below(refs.len() as u64 + 1) as u32 {
+        0 => Request::Fetch { refs, timeout, task },
+        count => Request::Wait { refs, count, timeout, task },
+    };
+    world.ask(client, Purpose::Nothing, request);
+    Some(())
+}
+
+fn misuse_inbox(world: &mut World, client: ClientId) -> Option<()> {
+    let queue = world.held(client, &[Kind::Worker])?;
+    let request = match world.dice.below(3) {
+        0 => Request::Purge { queue },
+        1 => Request::Delete { queue },
+        _ => Request::Shutdown { queue, immediate: true },
+    };
+    world.ask(client, Purpose::Nothing, request);
+    Some(())
 }
 
 fn end_duty(world: &mut World, client: ClientId) -> Option<Duty> {

@@ -14,6 +14,8 @@ pub struct Query {
     deadline: Option<Time>,
     /// For a wait: how many must be settled.
     count: Option<usize>,
+    /// Whether it is a task's, and so may be found in a cycle.
+    may_be_stuck: bool,
     delivered: Vec<Contents>,
 }
 
@@ -25,15 +27,18 @@ impl Query {
 
 impl Ledger {
     pub(super) fn note_query(&mut self, caller: Caller, request: &Request<'_>, now: Time) {
-        let (refs, timeout, count) = match request {
-            Request::Fetch { refs, timeout } => (refs.clone(), timeout, None),
-            Request::Wait { refs, count, timeout } => {
-                (refs.clone(), timeout, Some(*count as usize))
+        let (refs, timeout, count, task) = match request {
+            Request::Fetch { refs, timeout, task } => (refs.clone(), timeout, None, task),
+            Request::Wait { refs, count, timeout, task } => {
+                (refs.clone(), timeout, Some(*count as usize), task)
             }
             _ => return,
         };
         let deadline = timeout.map(|timeout| now + timeout);
-        self.queries.insert(caller, Query { refs, deadline, count, delivered: Vec::new() });
+        self.queries.insert(
+            caller,
+            Query { refs, deadline, count, may_be_stuck: task.is_some(), delivered: Vec::new() },
+        );
     }
 
     pub(super) fn observe(&mut self, output: &Output, now: Time) {
@@ -89,7 +94,7 @@ impl Ledger {
             Event::Failed { code, .. } => match ErrorKind::from_code(code) {
                 ErrorKind::TimedOut => query.count.is_none() && query.is_overdue(now),
                 ErrorKind::Stale => self.has_lost_one(query),
-                ErrorKind::Invalid => query.count > Some(refs.len()),
+                ErrorKind::Invalid => query.count > Some(refs.len()) || query.may_be_stuck,
                 kind => kind == ErrorKind::Cancelled,
             },
             _ => false,
