@@ -1,12 +1,25 @@
 """Every case, in the order of the report."""
 
-from . import calls, conditions, daemon, loader, polling, python, rust, soak, supervision, tasks
+from . import (
+    bridge,
+    calls,
+    conditions,
+    daemon,
+    loader,
+    polling,
+    python,
+    rust,
+    soak,
+    supervision,
+    tasks,
+)
 
 CASES = [
     *rust.CASES,
     *daemon.CASES,
     *polling.CASES,
     *supervision.CASES,
+    *bridge.CASES,
     *python.CASES,
     *conditions.CASES,
     *calls.CASES,

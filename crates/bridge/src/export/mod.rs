@@ -1,0 +1,266 @@
+//! From a local queue to a subject. A claim is acknowledged once JetStream has confirmed it.
+//!
+//! Every failure has the same remedy: the claims return to their places, as no attempt, and a new
+//! session sends them again. JetStream knows by their ids which of them it has already.
+
+mod window;
+
+use std::cell::RefCell;
+
+use anyhow::{Context, Result, anyhow, bail};
+use async_nats::jetstream::publish::PublishAck;
+use async_nats::jetstream::response::Response;
+use async_nats::jetstream::stream::{RawMessageErrorKind, RetentionPolicy, Stream};
+use async_nats::{Subject, Subscriber};
+use brokerd_client::{Claim, ErrorKind, Message, MessageId, Outcome, Queue, QueueInfo};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use self::window::Window;
+use crate::config::{Config, Route};
+use crate::nats::Link;
+use crate::objects::Bucket;
+use crate::retry::{Retry, Stop};
+use crate::streams::{self, Load, RECORD_OVERHEAD, Room, limit};
+use crate::{headers, local};
+
+const LOCAL_REFERENCES: &str = "it holds local references (objects or queues), which the bridge cannot carry to another machine";
+
+/// Exports until something fails, or until it is told to stop.
+pub async fn session(
+    config: &Config,
+    route: &Route,
+    link: &Link,
+    retry: &Retry,
+    stop: &Stop,
+) -> Result<()> {
+    let Some(opened) = stop.unless(Exporter::open(config, route, link, retry)).await else {
+        return Ok(());
+    };
+    let (exporter, mut answers) = opened?;
+    retry.announce(format_args!("exporting to {:?}", route.subject));
+    let work = async {
+        tokio::select! {
+            failed = exporter.send_all() => failed,
+            failed = exporter.confirm_all(&mut answers) => failed,
+            failed = exporter.watch() => failed,
+        }
+    };
+    let ended = stop.unless(link.while_up(work)).await;
+    exporter.close(&mut answers).await;
+    ended.unwrap_or(Ok(()))
+}
+
+struct Exporter<'a> {
+    route: &'a Route,
+    link: &'a Link,
+    retry: &'a Retry,
+    queue: Queue,
+    stream: Stream,
+    bounds: Load,
+    bucket: Bucket<'a>,
+    subject: Subject,
+    /// The answer to a message comes to this, followed by its number in the window.
+    inbox: String,
+    window: RefCell<Window>,
+    has_room: Notify,
+}
+
+impl<'a> Exporter<'a> {
+    async fn open(
+        config: &'a Config,
+        route: &'a Route,
+        link: &'a Link,
+        retry: &'a Retry,
+    ) -> Result<(Self, Subscriber)> {
+        let has_ended = |info: &QueueInfo| {
+            (info.shut_down && info.ready + info.delayed + info.in_flight == 0)
+                .then_some("it has been shut down")
+        };
+        let queue = local::open(config, &route.queue, has_ended).await?;
+        let stream = link.while_up(streams::open_for(link, &config.streams, route)).await?;
+        let inbox = format!("{}.", link.client.new_inbox());
+        let answers = link.client.subscribe(format!("{inbox}*")).await?;
+        let found = &stream.cached_info().config;
+        let settings =
+            Load { messages: config.streams.max_messages, bytes: config.streams.max_bytes };
+        let drains = found.retention != RetentionPolicy::Limits;
+        let exporter = Self {
+            bounds: streams::bounds(found, drains.then_some(settings)),
+            bucket: Bucket::beside(link, &config.streams, found),
+            subject: route.subject.as_str().into(),
+            window: RefCell::default(),
+            has_room: Notify::new(),
+            route,
+            link,
+            retry,
+            queue,
+            stream,
+            inbox,
+        };
+        Ok((exporter, answers))
+    }
+
+    async fn send_all(&self) -> Result<()> {
+        let mut room = Room::new(self.stream.clone(), self.bounds);
+        // Sizes are not known before a claim, so the last batch stands for the next.
+        let mut largest = self.route.window_bytes;
+        loop {
+            let claims = self.claim(largest).await?;
+            largest = claims.iter().map(|claim| claim.len() as u64).max().unwrap_or(largest);
+            let admit = |claim: Claim| {
+                let (id, (message, lease)) = (claim.id(), claim.into_parts());
+                (self.window.borrow_mut().add(lease, message.len() as u64), id, message)
+            };
+            for (number, id, message) in claims.into_iter().map(admit).collect::<Vec<_>>() {
+                self.send(&mut room, number, id, message).await?;
+            }
+        }
+    }
+
+    /// Claims as many messages of `size` as the window has room for.
+    async fn claim(&self, size: u64) -> Result<Vec<Claim>> {
+        let count = loop {
+            let claimed = self.window.borrow().claimed;
+            let by_bytes =
+                self.route.window_bytes.saturating_sub(claimed.bytes).div_ceil(size.max(1));
+            match by_bytes.min(self.route.window - claimed.messages) {
+                0 => self.has_room.notified().await,
+                count => break count,
+            }
+        };
+        let marks = self.queue.marks_passed();
+        match self.queue.claim_many_async(count as usize, None).await {
+            // Ends of epochs and lost producers are not carried.
+            Err(_) if self.queue.marks_passed() > marks => Ok(Vec::new()),
+            Err(error) if error.kind() == ErrorKind::ShutDown => bail!("the queue has ended"),
+            claims => Ok(claims?),
+        }
+    }
+
+    async fn send(
+        &self,
+        room: &mut Room,
+        number: u64,
+        id: MessageId,
+        message: Message,
+    ) -> Result<()> {
+        if !message.contained().is_empty() {
+            return self.reject(number, LOCAL_REFERENCES).await;
+        }
+        let mut headers = headers::encode(id, &message)?;
+        let (mut payload, max) = (Bytes::from_owner(message), self.max_message_bytes());
+        let mut bytes = headers::size(&headers) + payload.len() as u64;
+        let mut new_object = None;
+        if bytes > max {
+            let object = id.to_string();
+            headers.insert(headers::OBJECT, object.as_str());
+            bytes = headers::size(&headers);
+            if bytes > max {
+                let reason = format!("its headers take {bytes} bytes, and NATS allows {max}");
+                return self.reject(number, &reason).await;
+            }
+            if let Some(reason) = self.bucket.refusal(&object, payload.len()).await? {
+                return self.reject(number, &reason).await;
+            }
+            new_object = self.bucket.put(&object, &payload).await?.then_some(object);
+            payload = Bytes::new();
+        }
+        bytes += self.overhead();
+        room.take(bytes, || self.window.borrow().unconfirmed).await?;
+        self.window.borrow_mut().note_sent(number, bytes, new_object);
+        let (subject, reply) = (self.subject.clone(), format!("{}{number}", self.inbox));
+        let sent =
+            self.link.client.publish_with_reply_and_headers(subject, reply, headers, payload);
+        sent.await.map_err(|error| anyhow!("cannot publish: {error}"))
+    }
+
+    fn overhead(&self) -> u64 {
+        RECORD_OVERHEAD + self.subject.len() as u64
+    }
+
+    /// The most that the headers and the payload of one message may have.
+    fn max_message_bytes(&self) -> u64 {
+        let stream = &self.stream.cached_info().config;
+        let by_stream =
+            limit(stream.max_bytes).min(self.bounds.bytes).saturating_sub(self.overhead());
+        by_stream.min(limit(stream.max_message_size)).min(self.link.client.max_payload() as u64)
+    }
+
+    async fn reject(&self, number: u64, reason: &str) -> Result<()> {
+        let Some(flight) = self.window.borrow_mut().remove(number) else { return Ok(()) };
+        tracing::warn!("a message has become a dead letter: {reason}");
+        Ok(flight.lease.settle_async(Outcome::Reject(reason)).await?)
+    }
+
+    async fn confirm_all(&self, answers: &mut Subscriber) -> Result<()> {
+        loop {
+            self.confirm_next(answers).await?;
+            self.retry.note_progress();
+            self.has_room.notify_one();
+        }
+    }
+
+    async fn confirm_next(&self, answers: &mut Subscriber) -> Result<()> {
+        let answer = answers.next().await.context("the connection to NATS has closed")?;
+        let number = answer.subject.strip_prefix(&self.inbox).and_then(|rest| rest.parse().ok());
+        let Some(number) = number else { return Ok(()) };
+        let stored = confirmation(&answer);
+        let stored = stored.inspect_err(|_| self.window.borrow_mut().note_answered(number))?;
+        let Some(flight) = self.window.borrow_mut().remove(number) else { return Ok(()) };
+        flight.lease.settle_async(Outcome::Ack).await?;
+        // If an importer has finished the earlier copy, nobody else will remove this object.
+        if let Some(object) = flight.new_object.filter(|_| stored.duplicate)
+            && let Err(error) = self.stream.get_raw_message(stored.sequence).await
+            && error.kind() == RawMessageErrorKind::NoMessageFound
+        {
+            self.bucket.remove(&object).await?;
+        }
+        Ok(())
+    }
+
+    /// Fails once a message has gone unanswered for too long, as it does when a leader is lost.
+    async fn watch(&self) -> Result<()> {
+        loop {
+            let oldest = self.window.borrow().oldest_unconfirmed();
+            sleep(self.link.timeout).await;
+            if oldest.is_some() && oldest == self.window.borrow().oldest_unconfirmed() {
+                bail!("JetStream has not confirmed a message within {:?}", self.link.timeout);
+            }
+        }
+    }
+
+    /// Takes the answers that are still coming, and gives back the other claims.
+    async fn close(self, answers: &mut Subscriber) {
+        let rest = async {
+            while self.link.is_up() && self.window.borrow().oldest_unconfirmed().is_some() {
+                let _ = self.confirm_next(answers).await;
+            }
+        };
+        let _ = timeout(self.link.timeout / 4, rest).await;
+        for lease in self.window.into_inner().into_leases() {
+            // If the daemon has gone, so have the claims.
+            let _ = lease.settle_async(Outcome::Release).await;
+        }
+    }
+}
+
+/// Fails unless the answer says that the stream has the message.
+fn confirmation(answer: &async_nats::Message) -> Result<PublishAck> {
+    if let Some(status) = answer.status {
+        bail!("no stream answers on the subject (status {status})");
+    }
+    // `Response` would copy every answer before it tries each form.
+    if let Ok(stored) = serde_json::from_slice::<PublishAck>(&answer.payload)
+        // A refusal has the sequence 0. So has, on some servers, a repeat of what was never stored.
+        && stored.sequence > 0
+    {
+        return Ok(stored);
+    }
+    match serde_json::from_slice::<Response<PublishAck>>(&answer.payload) {
+        Ok(Response::Err { error }) => bail!("JetStream refused a message: {error}"),
+        _ => bail!("JetStream answered a message without storing it"),
+    }
+}

@@ -1,0 +1,52 @@
+//! The thread of one route.
+
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result};
+use tokio::runtime::{self, Runtime};
+use tokio::sync::{oneshot, watch};
+
+use crate::config::{Config, Direction, Route};
+use crate::nats::Link;
+use crate::retry::{Retry, Stop};
+use crate::{export, import};
+
+pub fn runtime() -> Result<Runtime> {
+    runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")
+}
+
+/// Starts a route. The result is ready once its thread has ended, however it did.
+pub fn spawn(
+    config: Arc<Config>,
+    index: usize,
+    stopping: watch::Receiver<bool>,
+) -> Result<oneshot::Receiver<()>> {
+    let (runtime, (alive, end)) = (runtime()?, oneshot::channel());
+    let body = move || {
+        let route = &config.routes[index];
+        let _span = tracing::info_span!("route", queue = route.queue).entered();
+        runtime.block_on(run(&config, route, &Stop(stopping)));
+        drop(alive);
+    };
+    thread::Builder::new().name("route".into()).spawn(body).context("cannot start a thread")?;
+    Ok(end)
+}
+
+/// Runs one session after another. Each leaves every message with one side or with both.
+async fn run(config: &Config, route: &Route, stop: &Stop) {
+    let Some(link) = stop.unless(Link::connect(&config.nats)).await else { return };
+    let retry = Retry::default();
+    loop {
+        let ended = match &route.direction {
+            Direction::Export => export::session(config, route, &link, &retry, stop).await,
+            Direction::Import(consumer) => {
+                import::session(config, route, consumer, &link, &retry, stop).await
+            }
+        };
+        let Err(error) = ended else { return };
+        if stop.unless(retry.after(&error)).await.is_none() {
+            return;
+        }
+    }
+}

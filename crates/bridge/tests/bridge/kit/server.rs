@@ -1,0 +1,147 @@
+//! NATS servers, and a client to look at them.
+
+use std::net::Ipv4Addr;
+use std::process;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use async_nats::jetstream::{self, Context, stream};
+use tempfile::TempDir;
+use tokio::runtime::{Builder, Runtime};
+
+use super::*;
+
+/// What the bridge names after the queue `jobs`.
+pub const SUBJECT: &str = "brokerd.jobs";
+pub const STREAM: &str = "brokerd_jobs";
+pub const BUCKET: &str = "brokerd_jobs_payloads";
+pub const BUCKET_STREAM: &str = "OBJ_brokerd_jobs_payloads";
+
+const CLIENT_PORT: u16 = 24222;
+const CLUSTER_PORT: u16 = 26222;
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+    });
+    RUNTIME.block_on(future)
+}
+
+/// A loopback address for one server alone, so that nothing takes its port while it is down.
+pub fn own_address() -> Ipv4Addr {
+    static TAKEN: AtomicU32 = AtomicU32::new(1);
+    let network = 256 + process::id() % 65_000;
+    Ipv4Addr::from(127 << 24 | network << 8 | TAKEN.fetch_add(1, Ordering::Relaxed))
+}
+
+pub struct Server {
+    pub process: Process,
+    pub address: Ipv4Addr,
+    directory: TempDir,
+}
+
+impl Server {
+    /// A server with these further lines of config, unless nats-server is not installed.
+    pub fn start(config: &str) -> Option<Self> {
+        (!lacks("nats-server")).then(|| Self::at(own_address(), config))
+    }
+
+    /// Three servers that have chosen their leader.
+    pub fn cluster(config: &str) -> Option<[Self; 3]> {
+        if lacks("nats-server") {
+            return None;
+        }
+        let addresses = [(); 3].map(|()| own_address());
+        let routes = addresses.map(|address| format!("nats://{address}:{CLUSTER_PORT}"));
+        let servers = addresses.map(|address| {
+            let listen = format!("listen: \"{address}:{CLUSTER_PORT}\"");
+            Self::at(
+                address,
+                &format!("{config}\ncluster {{ name: test, {listen}, routes: {routes:?} }}"),
+            )
+        });
+        let leads =
+            |server: &Self| server.process.log().contains("new JetStream cluster metadata leader");
+        wait_until("the cluster has a leader", || servers.iter().any(leads));
+        Some(servers)
+    }
+
+    pub fn at(address: Ipv4Addr, config: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let config = format!(
+            "server_name: \"{}\"\nlisten: \"{address}:{CLIENT_PORT}\"\n{config}\n\
+             jetstream {{ store_dir: {:?}, max_file_store: 8GB, max_memory_store: 8GB }}\n",
+            name(address),
+            directory.path(),
+        );
+        fs::write(directory.path().join("nats.conf"), config).unwrap();
+        Self { process: launch(&directory), address, directory }
+    }
+
+    pub fn name(&self) -> String {
+        name(self.address)
+    }
+
+    pub fn url(&self) -> String {
+        format!("nats://{}:{CLIENT_PORT}", self.address)
+    }
+
+    /// `kill -9`, and a start from what is on disk.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = launch(&self.directory);
+    }
+
+    pub fn observer(&self) -> Observer {
+        block_on(async {
+            let client = async_nats::connect(self.url()).await.unwrap();
+            let mut jetstream = jetstream::new(client.clone());
+            jetstream.set_timeout(Duration::from_secs(2));
+            Observer { client, jetstream }
+        })
+    }
+}
+
+fn name(address: Ipv4Addr) -> String {
+    format!("server{}", address.octets()[3])
+}
+
+fn launch(directory: &TempDir) -> Process {
+    let mut server = command("nats-server");
+    server.arg("--config").arg(directory.path().join("nats.conf"));
+    let process = Process::spawn(&mut server, directory.path().join("nats.log"));
+    process.await_log("Server is ready");
+    process
+}
+
+pub struct Observer {
+    pub client: async_nats::Client,
+    pub jetstream: Context,
+}
+
+impl Observer {
+    /// Waits until the stream exists and answers.
+    #[track_caller]
+    pub fn stream(&self, name: &str) -> stream::Stream {
+        let mut found = None;
+        wait_until("the stream answers", || {
+            found = block_on(self.jetstream.get_stream(name)).ok();
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    #[track_caller]
+    pub fn state(&self, name: &str) -> stream::State {
+        self.stream(name).cached_info().state.clone()
+    }
+
+    #[track_caller]
+    pub fn await_messages(&self, name: &str, count: u64) {
+        wait_until(&format!("{name} has {count} messages"), || self.state(name).messages == count);
+    }
+
+    pub fn consumer(&self) -> jetstream::consumer::Info {
+        block_on(self.stream(STREAM).consumer_info(STREAM)).unwrap()
+    }
+}
