@@ -142,6 +142,8 @@ def test_a_waiting_task_is_not_buried_under_one_that_waits_for_it():
         promise = brokerd.Promise()
         second = unwrap.remote([unwrap.remote([promise.ref])])
         wait_until(lambda: brokerd.scheduler_info()["running"] == 2)
+        awaited, info = [promise.ref.handle], brokerd.scheduler_info
+        wait_until(lambda: awaited in [task["waits_for"] for task in info()["tasks"]])
         promise.fulfil("free")
         assert get(second, timeout=DEADLINE) == "free"
 

@@ -125,7 +125,9 @@ fn waits_for(task: &TaskInfo, functions: &[FunctionInfo]) -> String {
     let serves =
         |it: &FunctionInfo| it.workers > 0 && it.name == task.function && it.pool == task.pool;
     match task.state.as_str() {
-        "waiting" => task.waits_for.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "),
+        _ if !task.waits_for.is_empty() => {
+            task.waits_for.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+        }
         "queued" if functions.iter().any(serves) => "a free worker".into(),
         "queued" => "a worker that has the function".into(),
         _ => "-".into(),

@@ -263,7 +263,7 @@ reports! {
         pub pool: Option<String>,
         /// `waiting` for inputs, `queued` for a worker, `running`, or `cancelled` while running.
         pub state: String,
-        /// The first 32 of its inputs that are not ready.
+        /// The first 32 of its inputs that are not ready, or of what it waits for as it runs.
         pub waits_for: Vec<Handle>,
         /// The client of the worker to which it is assigned.
         pub worker: Option<u64>,

@@ -120,6 +120,9 @@ impl<H: Host> Broker<H> {
         info.age_us = micros(self.state.now - task.message.since);
         if let Stage::Assigned(worker) = task.stage {
             info.worker = Some(self.state.clients[worker.client].number);
+            let waits: Vec<_> = self.state.refs.waits_of(id).collect();
+            let cells = waits.into_iter().flat_map(|wait| self.cells_awaited_by(wait).0);
+            info.waits_for = cells.map(|it| Held::Ref(it).handle()).take(NAMED_INPUTS).collect();
         }
         info
     }
