@@ -52,6 +52,13 @@ class Tools:
         return Path(found)
 
     @cached_property
+    def redis_server(self) -> Path:
+        found = shutil.which("redis-server")
+        if not found:
+            raise MissingError("redis-server is not installed")
+        return Path(found)
+
+    @cached_property
     def python(self) -> Path:
         """An environment with this checkout and the peers, on top of what BENCH_PYTHON has."""
         chosen = os.environ.get("BENCH_PYTHON", sys.executable)

@@ -82,12 +82,13 @@ class Trial:
         return process
 
     def start_brokerd(
-        self, arena_size: str | None = None, *, supervised: bool = False
+        self, arena_size: str | None = None, *, supervised: bool = False, durable: bool = False
     ) -> subprocess.Popen[bytes]:
         if supervised and not self.tools.can_supervise:
             raise MissingError("this daemon has no --supervise")
         options = ["--arena-size", arena_size] if arena_size else []
         options += ["--supervise"] if supervised else []
+        options += ["--state-dir", str(self.directory / "state")] if durable else []
         daemon = self.start(self.tools.brokerd, "--socket", self.socket, *options)
         self.wait_until(lambda: _listens(self.socket))
         return daemon
@@ -99,6 +100,16 @@ class Trial:
         ports = self.directory / f"nats-server_{server.pid}.ports"
         self.wait_until(lambda: ports.exists() and ports.stat().st_size > 0)
         return str(json.loads(ports.read_text())["nats"][0])
+
+    def start_redis(self) -> Path:
+        """Starts a Redis that syncs before it answers and has no port, and returns its socket."""
+        path = self.directory / "redis.sock"
+        syncing = ("--appendonly", "yes", "--appendfsync", "always")
+        nothing_else = ("--port", "0", "--save", "", "--auto-aof-rewrite-percentage", "0")
+        files = ("--unixsocket", path, "--dir", self.directory, "--logfile", self._log)
+        self.start(self.tools.redis_server, *syncing, *nothing_else, *files)
+        self.wait_until(lambda: _listens(path))
+        return path
 
     def start_rust(self, crate: str, **job: object) -> subprocess.Popen[bytes]:
         """Starts `crates/<crate>`; `Job` in `crates/common` lists the keywords."""

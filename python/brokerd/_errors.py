@@ -74,6 +74,10 @@ class Denied(BrokerError, PermissionError):
     """This user may not do that."""
 
 
+class StorageError(BrokerError, OSError):
+    """The disk of a durable queue is full or has failed."""
+
+
 _BY_CODE: dict[str, type[Exception]] = {
     "empty": queue.Empty,
     "full": queue.Full,
@@ -91,6 +95,7 @@ _BY_CODE: dict[str, type[Exception]] = {
     "invalid": Invalid,
     "limit": Invalid,
     "denied": Denied,
+    "storage": StorageError,
     "task_failed": TaskError,
     "worker_lost": WorkerLost,
     "cancelled": Cancelled,

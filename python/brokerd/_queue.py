@@ -49,7 +49,8 @@ class Queue(_native.Endpoint[T], Generic[T]):
     """A queue in shared memory, with the interface of `multiprocessing.Queue`.
 
     With a `name`, every program on the daemon can open it. It is created if need be, and a setting
-    that differs from an existing queue's is a `ValueError`.
+    that differs from an existing queue's is a `ValueError`. A `durable` one is kept on the
+    daemon's disk, and a put returns once it is synced.
     """
 
     _closed = False
@@ -76,12 +77,10 @@ class Queue(_native.Endpoint[T], Generic[T]):
         ctx: object = None,
     ) -> None:
         client = _connection.client()
-        if durable:
+        if durable and _private.is_private(client):
             raise Invalid(
                 "durable=True needs a daemon that outlives the program, and this one is private; "
-                "leave it out"
-                if _private.is_private(client)
-                else "durable=True is not supported by this version of brokerd; leave it out"
+                "run `brokerd --state-dir DIR`, or leave it out"
             )
         settings = read_settings(
             maxsize,
@@ -93,6 +92,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
             seed=seed,
             min_after_dequeue=min_after_dequeue,
             producers=producers,
+            durable=durable or None,
         )
         self._recipe = None if name is None else ("queue", name, settings)
         self._adopt(client.queue(name, settings))

@@ -133,6 +133,7 @@ fn read_settings(arguments: &Bound<'_, PyDict>) -> PyResult<Settings> {
             "seed" => settings.seed(count()?),
             "min_after_dequeue" => settings.min_after_dequeue(count()?),
             "producers" => settings.producers(few()?),
+            "durable" => settings.durable(value.extract().map_err(|_| bad("True or False"))?),
             "ttl" => settings.ttl(seconds(name, value.extract().map_err(|_| bad("seconds"))?)?),
             _ => return Err(PyTypeError::new_err(format!("a queue has no setting {name:?}"))),
         };

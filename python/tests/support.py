@@ -64,12 +64,12 @@ def finish(*processes):
 class Daemon:
     """The `brokerd` command, on a socket of its own."""
 
-    def __init__(self, socket, arena):
-        self.socket, self._arena = str(socket), arena
+    def __init__(self, socket, arena, *options):
+        self.socket, self._options = str(socket), ["--arena-size", arena, *options]
         self.start()
 
     def start(self):
-        command = [COMMANDS / "brokerd", "--socket", self.socket, "--arena-size", self._arena]
+        command = [COMMANDS / "brokerd", "--socket", self.socket, *self._options]
         self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         wait_until(self._answers)
 

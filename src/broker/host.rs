@@ -4,7 +4,7 @@ use brokerd_protocol::Event;
 use brokerd_protocol::reports::Status;
 use serde::{Deserialize, Serialize};
 
-use super::ClientId;
+use super::{Change, ClientId};
 
 /// A range of the arena.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +48,10 @@ pub trait Host {
 
     /// Replaces the daemon, and answers request `id` when that is done or has failed.
     fn restart(&mut self, _client: ClientId, _id: u64) {}
+
+    /// Writes a change to the disk, and later calls [`Broker::stored`](super::Broker::stored).
+    /// Changes come in the order of their numbers.
+    fn store(&mut self, number: u64, change: &Change);
 
     /// Fills in what only the host knows.
     fn complete_status(&mut self, status: &mut Status);

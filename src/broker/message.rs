@@ -1,5 +1,6 @@
 //! A message inside the broker. There may be millions, so it is kept small.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_LIGHT_BYTES;
@@ -56,6 +57,8 @@ pub(super) struct Extras {
     pub ttl: Option<Duration>,
     /// Whom to tell when it leaves its queue, and by which number.
     pub receipt: Option<(ClientId, u64)>,
+    /// What the disk knows it by, if it is durable.
+    pub key: Option<NonZeroU64>,
 }
 
 impl Message {
@@ -68,6 +71,7 @@ impl Message {
                 refs: refs.into(),
                 ttl: post.ttl,
                 receipt: None,
+                key: None,
             })
         });
         let (encoding, rank) = (post.encoding, post.priority);
@@ -131,6 +135,23 @@ impl Message {
 
     pub fn ttl(&self) -> Option<Duration> {
         self.extras.as_ref()?.ttl
+    }
+
+    /// Gives it its queue's time to live, unless it has its own.
+    #[inline(always)]
+    pub fn inherit_ttl(&mut self, ttl: Option<Duration>) {
+        if ttl.is_some() && self.ttl().is_none() {
+            self.extras.get_or_insert_default().ttl = ttl;
+        }
+    }
+
+    #[inline(always)]
+    pub fn key(&self) -> Option<NonZeroU64> {
+        self.extras.as_ref()?.key
+    }
+
+    pub fn set_key(&mut self, key: Option<NonZeroU64>) {
+        self.extras.get_or_insert_default().key = key;
     }
 
     pub fn expiry(&self) -> Option<Time> {

@@ -11,6 +11,7 @@ mod access;
 mod allocator;
 mod calls;
 mod client;
+mod durable;
 mod flow;
 mod holds;
 mod host;
@@ -40,10 +41,12 @@ pub use self::access::{Access, Limits, Quota, check_declaration};
 use self::calls::Calls;
 pub use self::client::Peer;
 use self::client::{Caller, Client};
+use self::durable::Disk;
+pub use self::durable::{Arrival, Change, Contents, Definition, Standing, Stored};
 pub use self::flow::max_queues;
 pub use self::host::{Extent, Host};
 use self::memory::{Memory, Object};
-pub use self::queue::check_name;
+pub use self::queue::{Phase, check_name};
 use self::queue::{Queue, Rules};
 use self::random::Random;
 use self::refs::Refs;
@@ -77,6 +80,7 @@ pub struct State {
     refs: Refs,
     scheduler: Scheduler,
     memory: Memory,
+    disk: Disk,
     timers: BTreeSet<(Time, Timer)>,
     stirred: VecDeque<QueueId>,
     /// Where things have been handed out ahead, so that taking them back visits nothing else.
@@ -115,6 +119,7 @@ impl<H: Host> Broker<H> {
             refs: Refs::default(),
             scheduler: Scheduler::default(),
             memory: Memory::new(budget),
+            disk: Disk::default(),
             timers: BTreeSet::new(),
             stirred: VecDeque::new(),
             with_lanes: BTreeSet::new(),

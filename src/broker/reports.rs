@@ -136,6 +136,7 @@ impl<H: Host> Broker<H> {
         info.max_attempts = queue.rules.max_attempts;
         info.min_after_dequeue = queue.rules.min_after_dequeue;
         info.ttl_us = queue.rules.ttl.map(micros);
+        info.durable = queue.rules.durable;
         info.totals = queue.totals.clone();
         info
     }

@@ -3,6 +3,7 @@
 use brokerd_protocol::{Request, error};
 
 use super::client::Caller;
+use super::durable::Answer;
 use super::flow::Outcome;
 use super::waiting::Awaits;
 use super::{Broker, ClientId, Host, Result, Time};
@@ -49,6 +50,7 @@ impl<H: Host> Broker<H> {
         let client = caller.client;
         self.check_access(client, &request)?;
         let done = |result: Result<()>| result.map(|()| 0);
+        let (answer, last_change) = (answer_after_sync(&request), self.state.disk.last);
         let value = match request {
             Request::Hello(_) => Err(error!(Protocol, "this connection has already said hello")),
 
@@ -199,7 +201,20 @@ impl<H: Host> Broker<H> {
             Request::ListQueues { from } => return self.report_queues(caller, from),
             Request::ListClients { from } => return self.report_clients(caller, from),
         }?;
-        self.reply_done(caller, value);
+        match answer.filter(|_| self.state.disk.last > last_change) {
+            Some(answer) => self.answer_after_sync(caller, answer(value)),
+            None => self.reply_done(caller, value),
+        }
         Ok(())
+    }
+}
+
+/// How to answer a request that has changed a durable queue, if its answer waits for the disk.
+fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
+    use Request::*;
+    match request {
+        Ack { .. } | Retry { .. } | Reject { .. } | Finish { .. } => Some(Answer::Done),
+        Requeue { .. } | Shutdown { .. } | Purge { .. } | Delete { .. } => Some(Answer::Changed),
+        _ => None,
     }
 }

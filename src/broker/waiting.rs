@@ -23,6 +23,8 @@ pub(super) enum Awaits {
     /// Memory for the request of a call.
     CallMemory,
     Requests(ServiceId),
+    /// It has had its effect, and only its answer waits for the change with this number.
+    Disk(u64),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,7 +100,7 @@ impl<H: Host> Broker<H> {
 
     pub(super) fn time_out(&mut self, caller: Caller) {
         let error = match self.awaits(caller) {
-            None => return,
+            None | Some(Awaits::Disk(_)) => return,
             Some(Awaits::Messages(queue)) => return self.make_overdue(queue, caller),
             Some(Awaits::Refs(waiter)) => return self.time_out_waiter(waiter),
             Some(Awaits::Room(queue)) => {
@@ -124,6 +126,10 @@ impl<H: Host> Broker<H> {
     }
 
     pub(super) fn cancel(&mut self, caller: Caller) {
+        let is_too_late = matches!(self.awaits(caller), Some(Awaits::Disk(_)));
+        if is_too_late && self.state.clients[caller.client].connected {
+            return;
+        }
         self.fail(caller, &error!(Cancelled, "the request was cancelled"));
         self.cancel_call_or_offer(caller);
         if let Some(&queue) = self.state.clients[caller.client].lanes.get(&caller.id) {
@@ -153,7 +159,7 @@ impl<H: Host> Broker<H> {
             }
             Awaits::Refs(waiter) => self.withdraw_waiter(waiter),
             Awaits::Requests(service) => self.withdraw_wish(service, caller),
-            Awaits::Memory | Awaits::CallMemory => {}
+            Awaits::Memory | Awaits::CallMemory | Awaits::Disk(_) => {}
         }
         self.reply_failure(caller, error);
     }

@@ -20,7 +20,7 @@ pub(super) struct Section {
 
 const TOP: Section = Section {
     place: "at the top, before any [heading]",
-    keys: &["socket", "arena_size", "log_format", "namespaces"],
+    keys: &["socket", "state_dir", "arena_size", "log_format", "namespaces"],
 };
 const NAMESPACE: Section = Section {
     place: "under [namespaces.NAME]",
@@ -77,6 +77,9 @@ pub(super) fn apply(
         for entry in top.entries()? {
             match entry.key {
                 "socket" => config.socket = socket(&entry, path)?,
+                "state_dir" => {
+                    config.state_dir = entry.unless("none", |entry| full_path(entry, path))?
+                }
                 "arena_size" => config.arena_size = arena_size(&entry)?,
                 "log_format" => {
                     config.log_format =
@@ -94,11 +97,22 @@ pub(super) fn apply(
 fn socket(entry: &Entry<'_>, file: &Path) -> Result<PathBuf> {
     let socket = Path::new(entry.text()?);
     address::socket_address(socket).map_err(|error| entry.fault(error))?;
-    if entry.text()?.starts_with(['~', '$']) {
-        return Err(entry.fault(format!("no shell expands {socket:?} here; write the full path")));
+    if address::abstract_name(socket).is_some() {
+        Ok(socket.into())
+    } else {
+        full_path(entry, file)
     }
-    let directory = file.parent().filter(|_| address::abstract_name(socket).is_none());
-    Ok(directory.unwrap_or(Path::new("")).join(socket))
+}
+
+/// A relative path counts from the config's own directory.
+fn full_path(entry: &Entry<'_>, file: &Path) -> Result<PathBuf> {
+    match entry.text()? {
+        "" => Err(entry.fault("the path is empty; write one, or leave it out")),
+        path if path.starts_with(['~', '$']) => {
+            Err(entry.fault(format!("no shell expands {path:?} here; write the full path")))
+        }
+        path => Ok(file.parent().unwrap_or(Path::new("")).join(path)),
+    }
 }
 
 fn arena_size(entry: &Entry<'_>) -> Result<Option<u64>> {
@@ -223,12 +237,7 @@ fn queue(table: &Entry<'_>) -> Result<Settings> {
             "seed" => settings.seed = Some(entry.count()?),
             "min_after_dequeue" => settings.min_after_dequeue = Some(entry.count()?),
             "producers" => settings.producers = Some(entry.count()?),
-            "durable" if entry.boolean()? => {
-                return Err(entry.fault(
-                    "this version keeps queues in memory only; set it to false, or leave it out",
-                ));
-            }
-            "durable" => {}
+            "durable" => settings.durable = entry.boolean()?.then_some(true),
             _ if entry.entries().is_ok() && !NAMESPACE.keys.contains(&entry.key) => {
                 return Err(entry.unknown("a name with a dot needs quotes, as in queues.\"a.b\""));
             }

@@ -28,6 +28,7 @@ pub struct Config {
     pub(crate) socket: PathBuf,
     /// What the namespaces with no size of their own split.
     arena_size: Option<u64>,
+    pub(crate) state_dir: Option<PathBuf>,
     pub(crate) log_format: LogFormat,
     namespaces: BTreeMap<String, NamespaceConfig>,
     /// It serves one program, and ends with that program's last process.
@@ -66,6 +67,7 @@ impl Config {
         Self {
             socket: socket.into(),
             arena_size: None,
+            state_dir: None,
             log_format: LogFormat::default(),
             namespaces: [(DEFAULT_NAMESPACE.into(), NamespaceConfig::default())].into(),
             private: false,
@@ -77,6 +79,13 @@ impl Config {
     #[must_use]
     pub fn arena_size(mut self, bytes: u64) -> Self {
         self.arena_size = Some(bytes);
+        self
+    }
+
+    /// Sets where durable queues are kept. Without a directory, no queue can be durable.
+    #[must_use]
+    pub fn state_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.state_dir = Some(path.into());
         self
     }
 
@@ -101,6 +110,15 @@ impl Config {
                     "namespace {name:?} declares {queues} queues, and a budget of {} allows {most}; \
                      declare fewer, or raise its arena_size",
                     format_size(budget)
+                ));
+            }
+            let is_durable = |(_, settings): &(_, &Settings)| settings.durable == Some(true);
+            if let (Some((queue, _)), None) =
+                (config.queues.iter().find(is_durable), &self.state_dir)
+            {
+                return Err(format!(
+                    "queue {queue:?} of namespace {name:?} is durable, but there is no state \
+                     directory; set state_dir at the top of the config, or give --state-dir DIR"
                 ));
             }
             plans.push(Plan { name, budget, config });

@@ -26,12 +26,17 @@ pub(crate) struct Sources {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     arena_size: Option<u64>,
 
+    /// Where to keep durable queues [default: $BROKERD_STATE_DIR, else the config's, else systemd's
+    /// $STATE_DIRECTORY, else none]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+
     /// How to write the log [default: $BROKERD_LOG_FORMAT, else the config's, else text]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
 
     /// Read no config file, and exit with the last client
-    #[arg(long, hide = true, conflicts_with = "config")]
+    #[arg(long, hide = true, conflicts_with_all = ["config", "state_dir"])]
     pub private: bool,
 }
 
@@ -49,13 +54,17 @@ fn fall_back<T>(
     Ok(())
 }
 
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 impl Sources {
     /// Fills in from the environment what the flags have left open.
     pub fn add_environment(&mut self) -> Result<(), String> {
         self.socket = self.socket.take().or_else(address::from_environment);
         if !self.private {
-            let named = env::var_os("BROKERD_CONFIG").filter(|path| !path.is_empty());
-            self.config = self.config.take().or(named.map(PathBuf::from));
+            self.config = self.config.take().or(path_in("BROKERD_CONFIG"));
+            self.state_dir = self.state_dir.take().or(path_in("BROKERD_STATE_DIR"));
         }
         fall_back(&mut self.log_format, "BROKERD_LOG_FORMAT", |text| {
             LogFormat::from_str(text.trim(), true)
@@ -77,6 +86,10 @@ impl Sources {
             file::apply(path, &text::read(path)?, &mut config)?;
         }
         config.socket = self.socket.clone().unwrap_or(config.socket);
+        // A unit may have several, with colons between them.
+        let of_unit = path_in("STATE_DIRECTORY").and_then(|paths| env::split_paths(&paths).next());
+        let of_unit = of_unit.filter(|_| !self.private);
+        config.state_dir = self.state_dir.clone().or(config.state_dir).or(of_unit);
         config.log_format = self.log_format.unwrap_or(config.log_format);
         if let Some(size) = self.arena_size {
             config.arena_size = Some(check_budget(size)?);

@@ -27,6 +27,9 @@ pub enum Command {
         /// How many producers must have registered before the last one's finish ends the queue
         #[arg(long, value_name = "N")]
         producers: Option<u32>,
+        /// Keep it on disk, so that a put returns once it is synced
+        #[arg(long)]
+        durable: bool,
     },
     /// List queues, topics and subscriptions
     List,
@@ -84,9 +87,10 @@ impl Command {
         let client = global.connect("queue")?;
         let open = |queue: &Named| client.existing_queue(&queue.name);
         match self {
-            Self::Create { queue, settings, producers } => {
+            Self::Create { queue, settings, producers, durable } => {
                 let mut settings = settings.settings();
                 settings.producers = producers;
+                settings.durable = durable.then_some(true);
                 global.report(&client.queue_with(&queue.name, &settings)?.info()?, String::new)
             }
             Self::List => list(client.queues()?, global),
@@ -140,7 +144,7 @@ fn list(mut queues: Vec<QueueInfo>, global: &Global) -> Result<()> {
         table.render(queues.iter().map(|info| {
             [
                 queue_label(info),
-                info.kind.clone(),
+                if info.durable { "durable".into() } else { info.kind.clone() },
                 info.ready.to_string(),
                 info.delayed.to_string(),
                 info.in_flight.to_string(),
@@ -174,6 +178,7 @@ fn describe(info: &QueueInfo) -> String {
         ("min after dequeue", info.min_after_dequeue.to_string()),
         ("max attempts", or_dash(info.max_attempts)),
         ("ttl", or_dash(info.ttl_us.map(Duration::from_micros).map(report::duration))),
+        ("durable", if info.durable { "yes" } else { "no" }.into()),
     ];
     let totals = [
         ("put", totals.put),

@@ -62,6 +62,11 @@ impl Arena {
         sys::is_byte_locked(&self.file, lease.0).unwrap_or(true)
     }
 
+    /// For the thread that copies payloads to the disk.
+    pub fn share(&self) -> Arc<File> {
+        Arc::clone(&self.file)
+    }
+
     pub fn read(&self, extent: Extent) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; extent.len as usize];
         self.file.read_exact_at(&mut bytes, extent.start).map(|()| bytes)

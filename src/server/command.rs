@@ -12,7 +12,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::error::Context;
 use super::event_loop::EventLoop;
 use super::manager::Manager;
-use super::{Config, Error, program, rehearsal, supervisor};
+use super::{Config, Error, disk, program, rehearsal, supervisor};
 use crate::config::{LogFormat, Sources};
 use crate::units::format_size;
 
@@ -32,6 +32,10 @@ pub(crate) struct Arguments {
     #[arg(long)]
     check: bool,
 
+    /// Keep what can still be read of damaged durable queues in the state directory, and exit
+    #[arg(long, conflicts_with_all = ["check", "supervise"])]
+    salvage: bool,
+
     /// Check the config and the snapshot on standard input, and exit
     #[arg(long, hide = true)]
     rehearse: bool,
@@ -41,7 +45,7 @@ pub(crate) struct Arguments {
 ///
 /// With `--supervise` it forks, so the process must have no other thread.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { mut sources, supervise, check, rehearse } =
+    let Arguments { mut sources, supervise, check, salvage, rehearse } =
         match Arguments::try_parse_from(arguments) {
             Ok(arguments) => arguments,
             Err(usage) => {
@@ -49,13 +53,14 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
                 return if usage.use_stderr() { 2 } else { 0 };
             }
         };
-    if check || rehearse {
+    if check || salvage || rehearse {
         let config = sources.add_environment().and_then(|()| sources.load());
-        let outcome = config.and_then(|config| match rehearse {
-            true => rehearsal::perform(),
-            false => summary(&sources, &config).and_then(|summary| {
-                io::stdout().write_all(summary.as_bytes()).map_err(|cause| cause.to_string())
-            }),
+        let outcome = config.and_then(|config| {
+            if rehearse {
+                return rehearsal::perform();
+            }
+            let text = if salvage { salvage_in(&config) } else { summary(&sources, &config) }?;
+            io::stdout().write_all(text.as_bytes()).map_err(|cause| cause.to_string())
         });
         let complain = |cause| _ = writeln!(io::stderr(), "brokerd: {cause}");
         return outcome.map_err(complain).map_or(2, |()| 0);
@@ -105,11 +110,19 @@ fn summary(sources: &Sources, config: &Config) -> Result<String, String> {
         None => "no config was given, and the flags and the environment are valid\n".into(),
     };
     text += &format!("socket {:?}\n", config.socket);
+    if let Some(path) = &config.state_dir {
+        text += &format!("state directory {path:?}\n");
+    }
     for plan in config.plans()? {
         let (budget, queues) = (format_size(plan.budget), plan.config.queues.len());
         text += &format!("namespace {:?}: budget {budget}, declared queues {queues}\n", plan.name);
     }
     Ok(text)
+}
+
+fn salvage_in(config: &Config) -> Result<String, String> {
+    let path = config.state_dir.as_ref().ok_or("--salvage needs --state-dir DIR, or a config")?;
+    disk::salvage(path).map_err(|error| error.to_string())
 }
 
 fn start_log(format: LogFormat) {

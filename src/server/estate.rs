@@ -13,10 +13,14 @@ use crate::store::snapshot::{self, Form};
 /// The name of a listener that the daemon has bound itself.
 pub(super) const LISTENER: &str = "listener";
 
+/// The name of the descriptor that locks the state directory.
+pub(super) const STATE_LOCK: &str = "state";
+
 #[derive(Default)]
 pub(super) struct Estate {
     pub namespaces: Vec<Namespace>,
     pub listener: Option<OwnedFd>,
+    pub state_lock: Option<OwnedFd>,
     /// The earlier daemon stopped on purpose.
     pub is_handover: bool,
     /// The first part of the store that no namespace has had.
@@ -62,6 +66,7 @@ impl Estate {
         }
         let mut rest = keeper.take_from(&mut manager.files);
         estate.listener = rest.remove(LISTENER).and_then(|mut files| files.pop());
+        estate.state_lock = rest.remove(STATE_LOCK).and_then(|mut files| files.pop());
         rest.keys().filter(|&name| *name != own).for_each(|name| keeper.forget(name));
         Ok(estate)
     }

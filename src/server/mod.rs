@@ -5,6 +5,7 @@ mod by_client;
 pub(crate) mod command;
 mod connection;
 mod daemon;
+mod disk;
 mod error;
 mod estate;
 mod event_loop;

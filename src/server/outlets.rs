@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use super::arena::Arena;
 use super::by_client::ByClient;
+use super::disk::Disk;
 use super::now;
 use super::outbox::{Outbox, Trouble, overflow};
-use crate::broker::{ClientId, Extent, Host, Time};
+use crate::broker::{Change, ClientId, Extent, Host, Time};
 use crate::store::Journal;
 
 pub(super) struct Outlets {
     pub arena: Arena,
+    pub disk: Option<Disk>,
     pub journal: Journal,
     pub outboxes: ByClient<Outbox>,
     pub errands: Errands,
@@ -38,7 +40,7 @@ pub(super) struct Errands {
 impl Outlets {
     pub fn new(arena: Arena, journal: Journal, errands: Errands) -> Self {
         let (outboxes, listed) = Default::default();
-        Self { arena, journal, outboxes, errands, listed, started: now() }
+        Self { arena, disk: None, journal, outboxes, errands, listed, started: now() }
     }
 
     /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
@@ -147,6 +149,12 @@ impl Host for Outlets {
 
     fn restart(&mut self, client: ClientId, id: u64) {
         self.errands.restarts.push((client, id));
+    }
+
+    fn store(&mut self, number: u64, change: &Change) {
+        if let Some(disk) = &mut self.disk {
+            disk.store(number, change);
+        }
     }
 
     fn complete_status(&mut self, status: &mut Status) {

@@ -1,6 +1,7 @@
 //! What outlives the daemon's process.
 
 mod journal;
+pub mod log;
 mod log_memory;
 pub mod snapshot;
 

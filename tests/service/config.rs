@@ -42,7 +42,7 @@ fn a_daemon_with_a_bad_config_does_not_start() {
     let config = "[namespaces.default.queues.jobs]\ndurable = true";
     let (status, text) = run(clean(BROKERD).args(arguments(&socket, config)));
     assert_eq!(status, 2);
-    mentions(text, &["line 2", "durable", "memory only"]);
+    mentions(text, &["\"jobs\"", "durable", "state_dir"]);
     assert!(!socket.exists());
 }
 

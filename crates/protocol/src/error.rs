@@ -81,6 +81,8 @@ error_kinds! {
     Encoding = "encoding",
     /// A task or a promise has failed, for the reason that its worker or its maker gave.
     TaskFailed = "task_failed",
+    /// The disk of a durable queue is full or has failed.
+    Storage = "storage",
     /// A kind that a newer daemon knows.
     Other = "other",
 }

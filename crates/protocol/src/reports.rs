@@ -119,6 +119,8 @@ reports! {
         pub min_after_dequeue: u64,
         /// The default time to live, in microseconds.
         pub ttl_us: Option<u64>,
+        /// Whether it is kept on disk.
+        pub durable: bool,
         /// What has happened since it was created.
         pub totals: Totals,
     }

@@ -103,6 +103,9 @@ pub struct Settings {
     /// How many producers must have registered before the last one's finish ends the queue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub producers: Option<u32>,
+    /// Whether the queue is kept on disk, so that a put returns once it is synced. Not by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub durable: Option<bool>,
 }
 
 macro_rules! setters {
@@ -131,6 +134,7 @@ impl Settings {
         seed: u64,
         min_after_dequeue: u64,
         producers: u32,
+        durable: bool,
     }
 
     /// Sets [`ttl_us`](#structfield.ttl_us).

@@ -30,6 +30,7 @@ impl<H: Host> Broker<H> {
 
     fn declare_one(&mut self, name: &str, settings: &Settings) -> Result<()> {
         let rules = rules_of(name, settings)?;
+        self.check_durable(Some(name), &rules)?;
         self.state.declared.insert(name.into(), rules.clone());
         match self.state.queue_names.get(name) {
             Some(&id) => self.adjust(id, rules),
@@ -42,26 +43,34 @@ impl<H: Host> Broker<H> {
     }
 
     /// Changes a queue's bounds and lifetimes. Its other rules have shaped its backlog.
-    fn adjust(&mut self, id: QueueId, wanted: Rules) -> Result<()> {
-        let has = &self.state.queues[id].rules;
+    fn adjust(&mut self, id: QueueId, mut wanted: Rules) -> Result<()> {
+        let queue = &self.state.queues[id];
+        let has = &queue.rules;
+        let is_dead_letters = queue.name.as_ref().is_some_and(|name| name.ends_with(DEAD_SUFFIX));
+        wanted.durable |= has.durable && is_dead_letters;
         let fixed = [
             ("order", has.order != wanted.order),
             ("when_full", has.when_full != wanted.when_full),
             ("seed", has.seed != wanted.seed),
             ("min_after_dequeue", has.min_after_dequeue != wanted.min_after_dequeue),
             ("producers", has.producers != wanted.producers),
+            ("durable", has.durable != wanted.durable),
         ];
         if let Some((field, _)) = fixed.iter().find(|(_, differs)| *differs) {
             return Err(error!(
                 Conflict,
                 "{} keeps its old settings, because {field} cannot change while it exists; delete \
-                 the queue, or stop the daemon and start it again",
-                self.state.queues[id]
+                 the queue{}",
+                queue,
+                if has.durable { "" } else { ", or stop the daemon and start it again" }
             ));
         }
         // The credit was given under the old bounds.
         self.take_back_credits(id);
-        self.state.queues[id].rules = wanted;
+        if self.state.queues[id].rules != wanted {
+            self.state.queues[id].rules = wanted;
+            self.store_queue(id);
+        }
         self.stir(id);
         Ok(())
     }
@@ -72,13 +81,15 @@ impl<H: Host> Broker<H> {
         name: Option<&str>,
         settings: &Settings,
     ) -> Result<Rules> {
-        match name.and_then(|name| self.state.declared.get_key_value(name)) {
-            Some((name, rules)) => {
-                rules.check_same(&format!("queue {name:?}"), settings).map(|()| rules.clone())
-            }
-            None => {
-                Rules::new(settings, name.is_some_and(|name| name.ends_with(DEAD_SUFFIX))).check()
-            }
+        let mut rules = match name.and_then(|name| self.state.declared.get(name)) {
+            Some(rules) => rules.clone(),
+            None => Rules::new(settings, name.is_some_and(|name| name.ends_with(DEAD_SUFFIX)))
+                .check()?,
+        };
+        if let Some(name) = name {
+            rules.durable |= self.inherits_durability(name);
+            rules.check_same(&format_args!("queue {name:?}"), settings)?;
         }
+        self.check_durable(name, &rules).map(|()| rules)
     }
 }

@@ -52,7 +52,9 @@ impl Message {
         let headers = Headers::encode(users.chain(labels.iter().copied()));
         let extras = self.extras.get_or_insert_default();
         (extras.headers, extras.ttl) = (headers.into(), None);
-        self.extras.take_if(|extras| extras.headers.is_empty() && extras.refs.is_empty());
+        self.extras.take_if(|extras| {
+            extras.headers.is_empty() && extras.refs.is_empty() && extras.key.is_none()
+        });
         (self.failures, self.suspect) = (0, false);
     }
 }
@@ -174,9 +176,12 @@ impl<H: Host> Broker<H> {
         message.suspect = was_fatal && attempts_left == Some(1);
         queue.totals.retried += 1;
         if delay.is_zero() {
+            self.store_ready(id, &message);
             self.bring_back(id, message);
         } else {
-            queue.push_delayed(message, serial, now + delay);
+            message.serial = serial;
+            self.store_delayed(id, &message, delay);
+            self.state.queues[id].push_delayed(message, serial, now + delay);
         }
     }
 

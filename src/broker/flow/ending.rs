@@ -7,6 +7,7 @@ use brokerd_protocol::{Handle, error};
 
 use super::claims::shorten;
 use crate::broker::client::Caller;
+use crate::broker::durable::Answer;
 use crate::broker::queue::{Joiner, Phase, Queue};
 use crate::broker::table::{ClientId, QueueId};
 use crate::broker::waiting::Awaits;
@@ -71,7 +72,7 @@ impl<H: Host> Broker<H> {
         let is_done = |joiner: &mut Joiner| if joiner.tasks { tasks_done } else { messages_done };
         for Joiner { caller, .. } in queue.joiners.extract_if(.., is_done).collect::<Vec<_>>() {
             self.unpark(caller);
-            self.reply_done(caller, 0);
+            self.answer_for(id, caller, Answer::Done(0));
         }
     }
 
@@ -186,8 +187,12 @@ impl<H: Host> Broker<H> {
 
     pub(in crate::broker) fn shut_down(&mut self, id: QueueId, immediate: bool) {
         let queue = &mut self.state.queues[id];
-        queue.phase =
-            if immediate || queue.phase == Phase::Closed { Phase::Closed } else { Phase::Draining };
+        let phase = if immediate { Phase::Closed } else { Phase::Draining };
+        if queue.phase < phase {
+            queue.phase = phase;
+            self.store_queue(id);
+        }
+        let queue = &self.state.queues[id];
         if let Err(error) = queue.check_open() {
             let putters = queue.putters.iter().map(|putter| putter.caller);
             for caller in

@@ -84,8 +84,8 @@ impl<H: Host> Broker<H> {
         } else {
             0
         };
-        // A plain get ends the message, and its receipt must not wait for later ones.
-        let report = report || (claim == 0 && message.owes_receipt());
+        // A plain get ends the message. Neither its receipt nor the disk must wait for later ones.
+        let report = report || (claim == 0 && (message.owes_receipt() || message.key().is_some()));
         let lane = &mut self.state.queues[id].lanes[position];
         lane.unreported = if report { 0 } else { lane.unreported + 1 };
         let (caller, ticket) = (lane.caller, Some(lane.tickets.issue(1)));

@@ -80,8 +80,10 @@ impl<H: Host> Broker<H> {
 
     fn pass_time(&mut self, id: QueueId) {
         let now = self.state.now;
-        while let Some((due, message)) = self.state.queues[id].pop_delayed(now) {
+        while let Some((due, mut message)) = self.state.queues[id].pop_delayed(now) {
             let serial = self.state.next_serial();
+            (message.serial, message.since) = (serial, due);
+            self.store_ready(id, &message);
             self.state.queues[id].push(message, serial, due);
         }
         while let Some(message) = self.state.queues[id].pop_expired(now) {
@@ -109,6 +111,7 @@ impl<H: Host> Broker<H> {
     #[inline(always)]
     pub(super) fn discard(&mut self, mut message: Message) {
         self.send_receipt(&mut message, Fate::Dropped);
+        self.store_end(&message);
         self.state.memory.refund_message(&message);
         message.for_each_hold(|held| self.let_go(held));
     }
@@ -124,13 +127,14 @@ impl<H: Host> Broker<H> {
 
     /// Whether its consumers have nothing to go on with.
     pub(super) fn is_hungry(&self, id: QueueId) -> bool {
-        self.outlets(id).all(|queue| queue.load.items < queue.wanted().max(1))
+        self.outlets(id).all(|queue| queue.expected_load().items < queue.wanted().max(1))
     }
 
     /// About how much memory its backlog takes.
     pub(super) fn backlog_cost(&self, id: QueueId) -> u64 {
         self.outlets(id)
-            .map(|queue| queue.load.bytes + queue.load.items * MESSAGE_COST)
+            .map(Queue::expected_load)
+            .map(|load| load.bytes + load.items * MESSAGE_COST)
             .max()
             .unwrap_or(0)
     }

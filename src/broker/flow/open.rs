@@ -4,6 +4,7 @@ use brokerd_protocol::limits::MAX_QUEUES;
 use brokerd_protocol::{Event, Handle, Settings, error};
 
 use crate::broker::client::Caller;
+use crate::broker::durable::Answer;
 use crate::broker::holds::Held;
 use crate::broker::memory::QUEUE_COST;
 use crate::broker::queue::{DEAD_SUFFIX, Queue, Role, Rules, check_name};
@@ -74,9 +75,11 @@ impl<H: Host> Broker<H> {
             }
             None => {
                 let rules = self.rules_for(name, settings)?;
-                self.create_for(caller.client, |this| {
+                let id = self.create_for(caller.client, |this| {
                     this.create(name.map(Into::into), Role::Queue, rules)
-                })?
+                })?;
+                self.answer_for(id, caller, Answer::Created(id));
+                return Ok(());
             }
         };
         self.reply_opened(caller, id);
@@ -115,6 +118,7 @@ impl<H: Host> Broker<H> {
             Some(&id) => self.check_same(id, settings)?,
             None => {
                 let rules = Rules::new(settings, false).check()?;
+                self.check_durable(None, &rules)?;
                 // The credit was given without regard to this subscriber's bounds.
                 self.take_back_credits(topic);
                 let role = Role::Subscription { topic, group: group.map(Into::into) };
@@ -149,7 +153,7 @@ impl<H: Host> Broker<H> {
 
     /// Creates them if need be, whatever the limits: a dead letter must have somewhere to go.
     pub(super) fn dead_letters(&mut self, id: QueueId) -> QueueId {
-        self.find_dead_letters(id).unwrap_or_else(|| {
+        let dead_letters = self.find_dead_letters(id).unwrap_or_else(|| {
             let name =
                 self.state.queues[id].name.as_ref().map(|name| format!("{name}{DEAD_SUFFIX}"));
             let is_anonymous = name.is_none();
@@ -161,7 +165,11 @@ impl<H: Host> Broker<H> {
                 self.state.queues[id].dead_letters = Some(dead_letters);
             }
             dead_letters
-        })
+        });
+        if self.state.queues[id].rules.durable {
+            self.make_durable(dead_letters);
+        }
+        dead_letters
     }
 
     pub(in crate::broker) fn reply_opened(&mut self, caller: Caller, id: QueueId) {
@@ -222,6 +230,9 @@ impl<H: Host> Broker<H> {
                 subscribers.push(id);
             }
         }
+        if self.state.queues[id].rules.durable {
+            self.make_durable(id);
+        }
         id
     }
 
@@ -236,6 +247,7 @@ impl<H: Host> Broker<H> {
             queue.name.as_ref().filter(|&name| self.state.queue_names.get(name) == Some(&id))
         {
             self.state.queue_names.remove(name);
+            self.store_deletion(id);
             self.let_go(Held::Queue(id));
         }
     }

@@ -7,6 +7,7 @@ use brokerd_protocol::limits::{MAX_CHUNK_BYTES, MAX_HEADERS_BYTES, MAX_INLINE_BY
 use brokerd_protocol::{Error, ErrorKind, Handle, Payload, Post, Ticket, WhenFull, error};
 
 use crate::broker::client::Caller;
+use crate::broker::durable::Answer;
 use crate::broker::holds::Held;
 use crate::broker::message::{Body, Message};
 use crate::broker::queue::{Letter, Load, Phase, Putter};
@@ -171,6 +172,7 @@ impl<H: Host> Broker<H> {
                 "a payload of {size} bytes is over the max_bytes of {queue}, which is {max}; split it, or use a larger queue"
             ));
         }
+        self.check_storable(id, message)?;
         if message.weight() > MAX_INLINE_BYTES {
             self.cost_of_blocks(&[message.weight() as u64])?;
         }
@@ -186,7 +188,7 @@ impl<H: Host> Broker<H> {
     /// Lets waiting puts in, in order, for as long as there is room and memory.
     pub(in crate::broker) fn admit(&mut self, id: QueueId) {
         while let Some(putter) = self.state.queues[id].putters.front() {
-            let caller = putter.caller;
+            let (caller, position) = (putter.caller, putter.accepted.unwrap_or(0));
             let Some(size) = putter.letters.front().map(|letter| letter.message.size()) else {
                 self.finish_putter(id, None);
                 continue;
@@ -207,7 +209,11 @@ impl<H: Host> Broker<H> {
                 continue;
             }
             let Some(letter) = self.pop_affordable_letter(id, caller) else { return };
-            self.accept(id, letter);
+            if self.state.queues[id].rules.durable {
+                self.stage(id, caller, position, letter);
+            } else {
+                self.accept(id, letter);
+            }
             if self.state.queues[id].putters.front().is_some_and(|putter| putter.letters.is_empty())
             {
                 self.finish_putter(id, Some(size));
@@ -224,7 +230,7 @@ impl<H: Host> Broker<H> {
             return false;
         }
         self.take_back_credits(id);
-        self.state.queues[id].reserved.items > 0
+        !self.state.queues[id].credits.is_empty()
     }
 
     /// Whether a message may go in, once unused credit is back and all takes are counted.
@@ -284,6 +290,9 @@ impl<H: Host> Broker<H> {
             return;
         };
         self.unpark(caller);
+        if self.state.queues[id].rules.durable {
+            return self.answer_after_sync(caller, Answer::Done(accepted.unwrap_or(0)));
+        }
         if let (Some(size), None) = (size, accepted) {
             // Before the answer, so that the next put finds it.
             self.extend_credit(id, caller.client, size);
@@ -304,11 +313,14 @@ impl<H: Host> Broker<H> {
         self.drop_letters(putter.letters);
         self.stir(id);
         match putter.accepted {
-            Some(accepted) if error.kind() == ErrorKind::Full => self.reply_done(caller, accepted),
+            Some(0) if error.kind() == ErrorKind::Full => self.reply_done(caller, 0),
+            Some(accepted) if error.kind() == ErrorKind::Full => {
+                self.answer_for(id, caller, Answer::Done(accepted));
+            }
             Some(accepted @ 1..) => {
                 let message =
                     format!("{error}; the first {accepted} messages of the batch went in");
-                self.reply_failure(caller, &Error::new(error.kind(), message));
+                self.answer_for(id, caller, Answer::from(&Error::new(error.kind(), message)));
             }
             _ => self.reply_failure(caller, error),
         }
@@ -368,11 +380,20 @@ impl<H: Host> Broker<H> {
         mut message: Message,
         delay: Duration,
     ) {
-        let (serial, now) = (self.state.next_serial(), self.state.now);
-        let queue = &mut self.state.queues[id];
-        if queue.rules.ttl.is_some() && message.ttl().is_none() {
-            message.extras.get_or_insert_default().ttl = queue.rules.ttl;
+        message.serial = self.state.next_serial();
+        let rules = &self.state.queues[id].rules;
+        message.inherit_ttl(rules.ttl);
+        if rules.durable || message.key().is_some() {
+            self.store_transfer(id, &mut message, delay);
         }
+        self.lodge(id, message, delay);
+    }
+
+    /// [`enqueue`](Self::enqueue) for a message that has its serial, and that the disk knows of.
+    #[inline(always)]
+    pub(in crate::broker) fn lodge(&mut self, id: QueueId, mut message: Message, delay: Duration) {
+        let (serial, now) = (message.serial, self.state.now);
+        let queue = &mut self.state.queues[id];
         message.id = serial;
         message.segment = queue.segments.last();
         queue.totals.put += 1;

@@ -39,7 +39,7 @@ pub(super) enum Role {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
-pub(super) enum Phase {
+pub enum Phase {
     Open,
     /// Puts fail, and consumers finish what there is.
     Draining,
@@ -76,6 +76,8 @@ pub(super) struct Queue {
     pub role: Role,
     pub rules: Rules,
     pub phase: Phase,
+    /// What the disk knows it by, or 0 unless it is durable.
+    pub number: u64,
     /// Everything that holds it, and how much of that is clients.
     pub holds: u64,
     pub clients: u64,
@@ -87,7 +89,7 @@ pub(super) struct Queue {
     pub segments: Segments,
     /// What counts against its bounds: all but the claimed messages.
     pub load: Load,
-    /// The room that credit has been given for.
+    /// The room that credit has been given for, or that puts have while they are synced.
     pub reserved: Load,
     pub claimed: u64,
     /// Messages taken by `get`, less the `task_done` calls.
@@ -121,6 +123,7 @@ impl Queue {
             name,
             role,
             phase: Phase::Open,
+            number: 0,
             holds: 0,
             clients: 0,
             dead_letters: None,
@@ -304,6 +307,13 @@ impl Queue {
         }
     }
 
+    /// What it holds, and what will join it as soon as it is synced.
+    pub fn expected_load(&self) -> Load {
+        let Load { items, bytes } =
+            if self.rules.durable { self.reserved } else { Load::default() };
+        Load { items: self.load.items + items, bytes: self.load.bytes + bytes }
+    }
+
     pub fn unfinished(&self) -> u64 {
         self.load.items + self.claimed
     }
@@ -340,12 +350,10 @@ impl Queue {
     }
 
     pub fn full(&self) -> Error {
+        let Load { items, bytes } = self.expected_load();
         match self.role {
             Role::Topic(_) => error!(Full, "a subscriber of {self} is full"),
-            _ => error!(
-                Full,
-                "{self} is full, with {} messages of {} bytes", self.load.items, self.load.bytes
-            ),
+            _ => error!(Full, "{self} is full, with {items} messages of {bytes} bytes"),
         }
     }
 }

@@ -15,7 +15,7 @@ pub const DEAD_SUFFIX: &str = ".dead";
 
 const DEFAULT_MAX_ATTEMPTS: u32 = 5;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     pub max_items: Option<u64>,
     pub max_bytes: Option<u64>,
@@ -26,6 +26,7 @@ pub struct Rules {
     pub min_after_dequeue: u64,
     pub ttl: Option<Duration>,
     pub producers: u32,
+    pub durable: bool,
 }
 
 impl Rules {
@@ -43,7 +44,22 @@ impl Rules {
             min_after_dequeue: settings.min_after_dequeue.unwrap_or(0),
             ttl: settings.ttl_us.map(Duration::from_micros),
             producers: settings.producers.unwrap_or(1),
+            durable: settings.durable.unwrap_or(false),
         }
+    }
+
+    /// The settings that give these rules.
+    pub fn settings(&self) -> Settings {
+        let mut settings = Settings::new()
+            .order(self.order)
+            .when_full(self.when_full)
+            .min_after_dequeue(self.min_after_dequeue)
+            .producers(self.producers)
+            .durable(self.durable);
+        (settings.max_items, settings.max_bytes) = (self.max_items, self.max_bytes);
+        (settings.max_attempts, settings.seed) = (self.max_attempts, self.seed);
+        settings.ttl_us = self.ttl.map(micros);
+        settings
     }
 
     /// Refuses rules under which a queue could not work.
@@ -107,6 +123,7 @@ impl Rules {
         same(queue, "seed", self.seed, wanted.seed)?;
         same(queue, "min_after_dequeue", Some(self.min_after_dequeue), wanted.min_after_dequeue)?;
         same(queue, "ttl_us", self.ttl.map(micros), wanted.ttl_us)?;
+        same(queue, "durable", Some(self.durable), wanted.durable)?;
         same(queue, "producers", Some(self.producers), wanted.producers)
     }
 }

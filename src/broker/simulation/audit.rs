@@ -24,6 +24,7 @@ fn accepted(state: &State) -> impl Iterator<Item = &Message> {
     let claims = state.clients.iter().flat_map(|(_, client)| client.claims.iter());
     let queued = state.queues.iter().flat_map(|(_, queue)| queue.messages());
     let stored = state.refs.values().chain(state.scheduler.arguments());
+    let stored = stored.chain(state.disk.staged().map(|(_, message)| message));
     queued.chain(claims.map(|(_, claim)| &claim.message)).chain(stored)
 }
 
@@ -37,7 +38,7 @@ fn spares(state: &State) -> impl Iterator<Item = (ObjectId, u64)> {
 fn all_holds(state: &State) -> Vec<Held> {
     let mut holds = Vec::new();
     accepted(state).for_each(|message| message.for_each_hold(|held| holds.push(held)));
-    holds.extend(state.refs.holds().chain(state.scheduler.holds()));
+    holds.extend(state.refs.holds().chain(state.scheduler.holds()).chain(state.disk.holds()));
     holds.extend(state.queue_names.values().map(|&id| Held::Queue(id)));
     holds.extend(state.clients.iter().flat_map(|(_, client)| client.holds.keys()));
     for (_, queue) in state.queues.iter() {
@@ -100,6 +101,7 @@ fn loads(world: &World) {
         if queue.topic().is_none()
             && queue.subscribers().is_none()
             && !world.model.unmodelled.contains(&id)
+            && (world.drive.is_none() || queue.name.is_some())
         {
             assert_eq!(totals.put, ended + queue.unfinished(), "{id:?} has {totals:?}");
         }
@@ -163,7 +165,9 @@ fn views(world: &World) {
 fn credits(world: &World) {
     let state = &world.broker.state;
     for (id, queue) in state.queues.iter() {
-        let mut reserved = Load::default();
+        let staged =
+            || state.disk.staged().filter(|(other, _)| *other == id).map(|(_, it)| it.size());
+        let mut reserved = Load { items: staged().count() as u64, bytes: staged().sum() };
         for (client, credit) in &queue.credits {
             reserved.items += credit.left;
             reserved.bytes += credit.left * credit.size.unwrap_or(0);

@@ -11,7 +11,7 @@ use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Block, Event, Headers, Payload, Ticket};
 
 use crate::broker::client::Caller;
-use crate::broker::{ClientId, Extent, Host};
+use crate::broker::{Change, ClientId, Extent, Host};
 
 /// The header that names a message whose payload cannot.
 pub const TAG_HEADER: &str = "tag";
@@ -59,6 +59,8 @@ pub struct FakeHost {
     pub outputs: Vec<Output>,
     /// The ranges that it has been asked to trim, and has not reported back.
     pub trimming: Vec<Extent>,
+    /// The changes that it has been given for the disk, and their numbers.
+    pub changes: Vec<(u64, Change)>,
     digest: DefaultHasher,
 }
 
@@ -128,6 +130,11 @@ impl Host for FakeHost {
         (extent.start, extent.len).hash(&mut self.digest);
         self.write_arena(extent.start, &vec![0; extent.len as usize]);
         self.trimming.push(extent);
+    }
+
+    fn store(&mut self, number: u64, change: &Change) {
+        number.hash(&mut self.digest);
+        self.changes.push((number, change.clone()));
     }
 
     fn complete_status(&mut self, _: &mut Status) {}

@@ -12,6 +12,7 @@ mod actor;
 mod audit;
 mod calls;
 mod dice;
+mod drive;
 mod ending;
 mod host;
 mod ledger;

@@ -10,6 +10,7 @@ use brokerd_protocol::{Handle, Request};
 use super::actor::{Actor, Kind, Life, Purpose};
 use super::audit;
 use super::dice::Dice;
+use super::drive::Drive;
 use super::host::FakeHost;
 use super::ledger::Ledger;
 use super::model::{Cause, Letter, Model};
@@ -29,6 +30,8 @@ pub struct World {
     pub frames: VecDeque<(ClientId, Vec<u8>)>,
     pub model: Model,
     pub ledger: Ledger,
+    /// With a disk, queues may be durable, and the model and the ledger are not kept.
+    pub drive: Option<Drive>,
     /// How long frames tend to lie in the rings.
     pub lag: u64,
     pub last_tag: u64,
@@ -49,6 +52,7 @@ impl World {
             frames: VecDeque::new(),
             model: Model::default(),
             ledger: Ledger::default(),
+            drive: None,
             lag: dice.of(&[1, 1, 2, 5]),
             // Above every handle, since a loan's handle is its tag.
             last_tag: 1 << 60,
@@ -192,15 +196,19 @@ impl World {
     }
 
     /// Follows up a call into the broker.
-    fn check(&mut self, cause: Cause<'_>, is_flushed: bool) {
+    pub fn check(&mut self, cause: Cause<'_>, is_flushed: bool) {
         self.is_flushed = is_flushed;
         let outputs = mem::take(&mut self.broker.host.outputs);
         for output in outputs.iter().filter(|_| self.is_traced) {
             let Caller { client, id } = output.to;
             self.trace(format_args!("    -> {client:?} #{id} {}", brief(&output.event())));
         }
-        self.ledger.follow(&self.broker, &cause, &outputs, is_flushed);
-        self.model.follow(&self.broker, cause, &outputs, is_flushed);
+        if let Some(drive) = &mut self.drive {
+            drive.follow(&self.broker, cause, &outputs);
+        } else {
+            self.ledger.follow(&self.broker, &cause, &outputs, is_flushed);
+            self.model.follow(&self.broker, cause, &outputs, is_flushed);
+        }
         for output in &outputs {
             if let Some(actor) = self.actors.get_mut(&output.to.client) {
                 actor.receive(output, &mut self.broker.host);
@@ -213,7 +221,7 @@ impl World {
     /// Also due when a client has taken a ticket and sent nothing, as it may if nobody waits.
     fn check_progress(&self) {
         let has_rogue = self.actors.values().any(|actor| actor.life == Life::Rogue);
-        if self.is_flushed && self.frames.is_empty() && !has_rogue {
+        if self.is_flushed && self.frames.is_empty() && !has_rogue && self.drive.is_none() {
             self.model.assert_nobody_waits_in_vain(&self.broker);
         }
     }

@@ -3,6 +3,7 @@
 mod admission;
 mod reload;
 mod restart;
+mod state_dir;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -21,6 +22,7 @@ use slab::Slab;
 
 use self::reload::Reload;
 use super::connection::{Connection, Member};
+use super::disk::StateDir;
 use super::error::Context;
 use super::estate::{self, Estate};
 use super::link::hang_up;
@@ -66,6 +68,8 @@ pub(super) struct EventLoop {
     lonely_from: Option<Time>,
     /// None is ever removed, so members know theirs by its index.
     namespaces: Vec<Namespace>,
+    /// After the namespaces, so that it stays locked until they have written their last.
+    state_dir: Option<StateDir>,
     connections: Slab<Connection>,
     /// The connections that each turn looks at.
     active: Vec<usize>,
@@ -115,6 +119,7 @@ impl EventLoop {
             ending: None,
             lonely_from: config.private.then(|| now() + FIRST_CLIENT_WAIT),
             namespaces: estate.namespaces,
+            state_dir: None,
             connections: Slab::new(),
             active: Vec::new(),
             strangers: VecDeque::new(),
@@ -129,6 +134,7 @@ impl EventLoop {
             rehearsal: None,
             next_part: estate.next_part,
         };
+        this.take_state_dir(estate.state_lock)?;
         this.open(&config, estate.is_handover)?;
         Ok(this)
     }
@@ -168,6 +174,10 @@ impl EventLoop {
         }
         self.manager.stopping();
         let is_handover = self.ending == Some(Ending::HandOver);
+        if !is_handover {
+            // Acknowledgements that are still in the rings must reach the disk.
+            self.turn().cannot("poll")?;
+        }
         // systemd does not say whether it will start us again. If not, it hangs up on the clients.
         if is_handover || self.manager.keeper().is_some() && !self.manager.is_own_supervisor() {
             self.hand_over()?;
@@ -194,6 +204,7 @@ impl EventLoop {
         self.drop_slow_strangers(now);
         if std::mem::take(&mut self.is_woken) {
             self.namespaces.iter_mut().for_each(Namespace::collect_trimmed);
+            self.namespaces.iter_mut().for_each(Namespace::collect_stored);
             self.apply_reloads();
         }
         self.flush(now);

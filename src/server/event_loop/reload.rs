@@ -48,6 +48,14 @@ impl EventLoop {
             let path = &self.listener.path;
             tracing::warn!("socket cannot change until the daemon is stopped, and stays {path:?}");
         }
+        let wanted = config.state_dir.as_ref().and_then(|path| std::path::absolute(path).ok());
+        if wanted.as_ref() != self.state_dir.as_ref().map(|state_dir| &state_dir.path) {
+            let event = if self.state_dir.is_some() { "stopped" } else { "restarted" };
+            tracing::warn!("state_dir cannot change until the daemon is {event}");
+        }
+        if let Some(state_dir) = &self.state_dir {
+            state_dir.warn_of_others(self.namespaces.iter().map(Namespace::name));
+        }
         if config.log_format != self.config.log_format {
             tracing::warn!("log_format cannot change without a restart");
         }
@@ -80,10 +88,16 @@ impl EventLoop {
         let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name() != plan.name);
         let cannot = |name: &str, cause| format!("cannot create namespace {name:?}: {cause}");
         let create = |plan: &Plan<'_>| {
-            Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
-                .map_err(|cause| cannot(plan.name, cause))
+            let mut namespace = Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
+                .map_err(|cause| cannot(plan.name, cause))?;
+            if let Some(state_dir) = &self.state_dir {
+                let loaded = namespace.load(&state_dir.path, Arc::clone(&self.waker));
+                loaded.map_err(|error| error.to_string())?;
+            }
+            Ok(namespace)
         };
-        let added: Vec<_> = plans.iter().filter(is_new).map(create).collect::<Result<_, _>>()?;
+        let added: Vec<_> =
+            plans.iter().filter(is_new).map(create).collect::<Result<_, String>>()?;
         for mut namespace in added {
             if let Some(keeper) = self.manager.keeper() {
                 self.next_part += 1;

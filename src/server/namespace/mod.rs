@@ -3,6 +3,7 @@
 //! Every method that changes the broker first notes a [`Step`] in the journal, and a replay calls
 //! the same methods. Each namespace has a journal of its own, and recovers by itself.
 
+mod durable;
 mod ghosts;
 mod image;
 mod input;
@@ -10,6 +11,7 @@ mod members;
 mod recovery;
 mod step;
 
+use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
 
@@ -24,6 +26,7 @@ pub(super) use self::recovery::Remains;
 use self::step::Step;
 use super::arena::Arena;
 use super::by_client::ByClient;
+use super::disk::Disk;
 use super::manager::Keeper;
 use super::outbox::Trouble;
 use super::outlets::{Errands, Outlets};
@@ -55,6 +58,7 @@ struct Register {
     identity: u64,
     admissions: u64,
     ghosts: Ghosts,
+    state_dir: Option<OsString>,
 }
 
 fn random() -> io::Result<u64> {
@@ -69,9 +73,15 @@ impl Namespace {
     pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
         let arena = Arena::create(Broker::<Outlets>::arena_len(budget), waker)?;
         let host = Outlets::new(arena, Journal::default(), Errands::default());
-        let (members, ghosts) = Default::default();
-        let register =
-            Register { name: name.into(), members, identity: random()?, admissions: 0, ghosts };
+        let (members, ghosts, state_dir) = Default::default();
+        let register = Register {
+            name: name.into(),
+            members,
+            identity: random()?,
+            admissions: 0,
+            ghosts,
+            state_dir,
+        };
         Ok(Self::of(register, Broker::new(host, budget, random()?, now())))
     }
 
@@ -163,6 +173,7 @@ impl Namespace {
     fn advance(&mut self, now: Time) {
         self.note(&Step::Advance { now });
         self.broker.flush(now);
+        self.broker.host.disk.iter_mut().for_each(Disk::flush);
     }
 
     fn relieve(&mut self, client: ClientId) {

@@ -66,7 +66,7 @@ impl Loaded {
         let Self(Remains { header, arena, journal }, image) = self;
         let name = image.register.name.clone();
         let mut unwanted: BTreeSet<String> = files.keys().cloned().collect();
-        let host = Outlets::new(Arena::open(arena, waker)?, journal, image.errands);
+        let host = Outlets::new(Arena::open(arena, Arc::clone(&waker))?, journal, image.errands);
         let mut namespace = Namespace::of(image.register, Broker::resume(host, image.state));
         let mut links = Links { files, is_handover: header.form() == Form::Portable };
 
@@ -89,6 +89,7 @@ impl Loaded {
         unwanted.iter().for_each(|name| keeper.forget(name));
         namespace.keeper = Some(keeper);
         namespace.resume();
+        namespace.resume_disk(waker).map_err(io::Error::other)?;
         Ok(Some(namespace))
     }
 }
@@ -163,6 +164,7 @@ impl Namespace {
             Step::Dismiss { client, fault } => self.dismiss(client, fault.map(Into::into).as_ref()),
             Step::Unmapped { clients } => self.unmapped(&clients),
             Step::Trimmed => self.trimmed(),
+            Step::Stored { report } => self.stored(report),
             Step::AnswerRestarts { client, failure } => {
                 self.answer_restarts(client, failure.map(Error::from).as_ref().map_or(Ok(()), Err));
             }

@@ -4,7 +4,7 @@ use brokerd_protocol::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
 use super::members::Pass;
-use crate::broker::{ClientId, Time};
+use crate::broker::{ClientId, Stored, Time};
 
 /// Each is named after the method that notes it and takes it.
 #[derive(Serialize, Deserialize)]
@@ -40,6 +40,9 @@ pub(super) enum Step {
         clients: Vec<ClientId>,
     },
     Trimmed,
+    Stored {
+        report: Stored,
+    },
     AnswerRestarts {
         client: ClientId,
         failure: Option<Failure>,

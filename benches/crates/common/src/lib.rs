@@ -99,10 +99,12 @@ pub enum Kind {
     BrokerdLoan,
     BrokerdAck,
     BrokerdBatches,
+    BrokerdDurable,
     Iceoryx2Blocking,
     Iceoryx2Polling,
     Jetstream,
     Pipe,
+    Redis,
 }
 
 /// A way to move numbered messages over named, one-way channels.

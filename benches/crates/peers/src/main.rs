@@ -3,6 +3,7 @@
 mod iceoryx;
 mod jetstream;
 mod pipe;
+mod redis;
 
 use bench_common::{Job, Kind, Result, play};
 
@@ -11,6 +12,7 @@ fn main() -> Result {
     match job.transport {
         Kind::Jetstream => play(&job, &jetstream::JetStream::open(&job)?),
         Kind::Pipe => play(&job, &pipe::Pipe(&job)),
+        Kind::Redis => play(&job, &redis::Redis(&job)),
         _ => play(&job, &iceoryx::Iceoryx::open(&job)?),
     }
 }

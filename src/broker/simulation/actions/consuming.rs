@@ -93,7 +93,9 @@ pub fn take(world: &mut World, client: ClientId) -> Option<()> {
         world.tell(client, Request::Took { lane: id });
     }
     for parcel in parcels {
-        world.model.take(Caller { client, id }, parcel.tag);
+        if world.drive.is_none() {
+            world.model.take(Caller { client, id }, parcel.tag);
+        }
         if let Some(handle) = parcel.exclusive.filter(|_| parcel.claim == 0) {
             assert_has_no_other_reader(world, handle);
         }

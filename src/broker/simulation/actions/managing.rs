@@ -55,8 +55,11 @@ pub fn have_a_queue(world: &mut World, client: ClientId) -> Option<()> {
 fn open(world: &mut World, client: ClientId) -> Option<()> {
     let name = world.dice.of(&[Some("a"), Some("a"), Some("a"), Some("a"), Some("b"), None]);
     let exists = name.is_some_and(|name| world.broker.state.queue_names.contains_key(name));
-    let settings =
+    let mut settings =
         if exists && !world.dice.one_in(8) { Box::default() } else { settings(&mut world.dice) };
+    if world.drive.is_some() && !exists && name.is_some() {
+        settings.durable = Some(!world.dice.one_in(6));
+    }
     world.ask(client, OPENED, Request::Open { name, settings, existing: false });
     Some(())
 }

@@ -1,0 +1,53 @@
+"""Durable queues, with a daemon that is killed and started again."""
+
+import asyncio
+import resource
+
+import brokerd
+import brokerd.aio
+import numpy as np
+import pytest
+from support import Daemon
+
+
+@pytest.fixture
+def keeper(default_socket, tmp_path):
+    daemon = Daemon(default_socket.with_name("test.sock"), "64MiB", "--state-dir", tmp_path)
+    brokerd.connect(daemon.socket)
+    yield daemon
+    brokerd.disconnect()
+    daemon.kill()
+
+
+def test_items_outlast_the_daemon(keeper):
+    jobs = brokerd.Queue(8, name="jobs", durable=True)
+    jobs.put({"frame": np.arange(10_000)})
+    with jobs.loan((2, 300), np.float32) as array:
+        array[:] = 7
+    asyncio.run(brokerd.aio.Queue(name="jobs", durable=True).put_many(["a", b"b"]))
+    keeper.kill()
+    keeper.start()
+    brokerd.connect(keeper.socket)
+
+    jobs = brokerd.Queue(name="jobs")
+    assert (jobs.maxsize, jobs.qsize()) == (8, 4)
+    assert np.array_equal(jobs.get()["frame"], np.arange(10_000))
+    assert np.array_equal(jobs.get(), np.full((2, 300), 7))
+    assert jobs.get_many(2) == ["a", b"b"]
+
+
+def test_what_cannot_be_kept_raises(keeper):
+    with pytest.raises(ValueError, match="only a named queue"):
+        brokerd.Queue(durable=True)
+    jobs = brokerd.Queue(name="jobs", durable=True)
+    with pytest.raises(ValueError, match="references"):
+        jobs.put([brokerd.put(1)])
+    resource.prlimit(keeper.process.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
+    with pytest.raises(brokerd.StorageError, match="jobs"):
+        jobs.put(bytes(100_000))
+    assert jobs.empty()
+
+
+def test_a_daemon_without_a_state_directory_says_so(daemon):
+    with pytest.raises(ValueError, match="--state-dir"):
+        brokerd.Queue(name="jobs", durable=True)

@@ -1,0 +1,209 @@
+//! Reading a log back, and telling a torn tail from damage. Nothing here writes.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::PathBuf;
+
+use super::folder::Folder;
+use super::format::{BadHeader, HEADER_BYTES, Header, Piece, Record, VERSION};
+use super::index::{Entry, Index, Place};
+use crate::broker::Standing;
+
+/// Why a log cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("{path:?} is damaged at offset {offset}: {what}")]
+    Damaged { path: PathBuf, offset: u64, what: &'static str },
+    #[error(
+        "{path:?} has format version {version} at offset 8, and this brokerd reads up to version \
+         {VERSION}"
+    )]
+    Newer { path: PathBuf, version: u32 },
+    #[error("cannot read {path:?}: {cause}")]
+    Unreadable { path: PathBuf, cause: io::Error },
+}
+
+#[derive(Clone, Copy)]
+pub struct Segment {
+    pub header: Header,
+    /// Where its last record ends.
+    pub len: u64,
+}
+
+pub fn name_of(segment: u64) -> String {
+    format!("{segment:016}.log")
+}
+
+/// Some bytes that hold no record.
+#[derive(Debug, thiserror::Error)]
+#[error("{len} bytes at offset {offset} of {path:?}")]
+pub struct Gap {
+    pub path: PathBuf,
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// All that a log holds.
+pub struct Shelf<F> {
+    pub(super) folder: F,
+    pub(super) segments: VecDeque<Segment>,
+    /// Where the last seal begins. What follows may never have reached the disk.
+    pub(super) sealed: u64,
+    pub index: Index,
+    /// What was left out: the torn tail, or all that a salvage could not read.
+    pub gaps: Vec<Gap>,
+}
+
+impl<F: Folder> Shelf<F> {
+    /// Reads every segment, and refuses all damage but a torn tail.
+    pub fn read(folder: F) -> Result<Self, Fault> {
+        let (mut shelf, numbers) = Self::list(folder)?;
+        for &number in &numbers {
+            let bytes = shelf.bytes_of(number)?;
+            let header = match Header::decode(&bytes) {
+                Ok(header) if header.number == number => header,
+                Err(BadHeader::Newer(version, _)) => {
+                    return Err(Fault::Newer { path: shelf.path_of(number), version });
+                }
+                _ => return Err(shelf.damaged(number, 0, "its header is wrong")),
+            };
+            shelf.check_sequel(header)?;
+            shelf.add(header, &bytes, Some(&number) == numbers.last())?;
+        }
+        Ok(shelf)
+    }
+
+    /// Reads every record that is whole.
+    pub fn read_around_damage(folder: F) -> Result<Self, Fault> {
+        let (mut shelf, numbers) = Self::list(folder)?;
+        for number in numbers {
+            let bytes = shelf.bytes_of(number)?;
+            let header = match Header::decode(&bytes) {
+                Ok(header) if header.number == number => header,
+                Err(BadHeader::Newer(version, true)) => {
+                    return Err(Fault::Newer { path: shelf.path_of(number), version });
+                }
+                _ => Header::guess(&bytes, number),
+            };
+            for Piece { offset, len, record } in header.pieces(&bytes) {
+                match record {
+                    Some(record) => {
+                        shelf.index.apply(record, Place { segment: number, offset, len });
+                    }
+                    None => {
+                        shelf.note_gap(number, offset, &bytes[offset as usize..][..len as usize])
+                    }
+                }
+            }
+            shelf.segments.push_back(Segment { header, len: bytes.len() as u64 });
+        }
+        Ok(shelf)
+    }
+
+    fn list(folder: F) -> Result<(Self, Vec<u64>), Fault> {
+        let names = folder.names();
+        let names =
+            names.map_err(|cause| Fault::Unreadable { path: folder.path().into(), cause })?;
+        let number_of = |name: &String| {
+            let number = name.strip_suffix(".log")?.parse().ok()?;
+            (name_of(number) == *name && number < u64::MAX / 2).then_some(number)
+        };
+        let mut numbers: Vec<u64> = names.iter().filter_map(number_of).collect();
+        numbers.sort_unstable();
+        let (segments, index, gaps) = Default::default();
+        Ok((Self { folder, segments, sealed: 0, index, gaps }, numbers))
+    }
+
+    fn check_sequel(&self, header: Header) -> Result<(), Fault> {
+        let Some(&Segment { header: Header { number, .. }, len }) = self.segments.back() else {
+            return Ok(());
+        };
+        if header.number != number + 1 {
+            Err(self.damaged(number + 1, 0, "the file is missing"))
+        } else if header.previous_len != len {
+            Err(self.damaged(number, len.min(header.previous_len), "the file has the wrong length"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn add(&mut self, header: Header, bytes: &[u8], is_last: bool) -> Result<(), Fault> {
+        let (segment, mut end) = (header.number, HEADER_BYTES as u64);
+        let mut pieces = header.pieces(bytes);
+        self.sealed = end;
+        while let Some(Piece { offset, len, record: Some(record) }) = pieces.next() {
+            if record == Record::Seal {
+                self.sealed = offset;
+            }
+            self.index.apply(record, Place { segment, offset, len });
+            end = offset + len;
+        }
+        // Only the last write can be torn, and nothing is sealed until it is synced.
+        let rest = &bytes[end as usize..];
+        if (!is_last && !rest.is_empty()) || pieces.any(|piece| piece.record == Some(Record::Seal))
+        {
+            return Err(self.damaged(segment, end, "a record fails its checksum"));
+        }
+        self.note_gap(segment, end, rest);
+        self.segments.push_back(Segment { header, len: end });
+        Ok(())
+    }
+
+    /// Zeros are only room that was made ahead.
+    fn note_gap(&mut self, segment: u64, offset: u64, bytes: &[u8]) {
+        if let Some(last) = bytes.iter().rposition(|&byte| byte != 0) {
+            self.gaps.push(Gap { path: self.path_of(segment), offset, len: last as u64 + 1 });
+        }
+    }
+
+    /// The unfinished messages, by their serials.
+    pub fn entries(&self) -> Vec<Entry> {
+        let mut entries: Vec<Entry> = self.index.messages.values().copied().collect();
+        entries.sort_unstable_by_key(|entry| entry.serial);
+        entries
+    }
+
+    /// A message as it stands now, and its payload, which is read into `buffer`.
+    pub fn message<'b>(
+        &mut self,
+        entry: Entry,
+        buffer: &'b mut Vec<u8>,
+    ) -> Result<(Standing, &'b [u8]), Fault> {
+        let moved = match entry.moved {
+            Some(place) => Some(self.standing_at(place, buffer)?.0),
+            None => None,
+        };
+        let (standing, payload) = self.standing_at(entry.put, buffer)?;
+        Ok((moved.unwrap_or(standing), payload))
+    }
+
+    fn standing_at<'b>(
+        &mut self,
+        Place { segment, offset, len }: Place,
+        buffer: &'b mut Vec<u8>,
+    ) -> Result<(Standing, &'b [u8]), Fault> {
+        buffer.resize(len as usize, 0);
+        let read = self.folder.read_at(&name_of(segment), offset, buffer);
+        read.map_err(|cause| Fault::Unreadable { path: self.path_of(segment), cause })?;
+        let position = self.segments.partition_point(|other| other.header.number < segment);
+        match self.segments[position].header.piece_at(offset, buffer).and_then(|piece| piece.record)
+        {
+            Some(Record::Put(standing, payload)) => Ok((standing, payload)),
+            Some(Record::Move(standing)) => Ok((standing, &[])),
+            _ => Err(self.damaged(segment, offset, "a record fails its checksum")),
+        }
+    }
+
+    fn bytes_of(&self, segment: u64) -> Result<Vec<u8>, Fault> {
+        let read = self.folder.read(&name_of(segment));
+        read.map_err(|cause| Fault::Unreadable { path: self.path_of(segment), cause })
+    }
+
+    fn path_of(&self, segment: u64) -> PathBuf {
+        self.folder.path().join(name_of(segment))
+    }
+
+    fn damaged(&self, segment: u64, offset: u64, what: &'static str) -> Fault {
+        Fault::Damaged { path: self.path_of(segment), offset, what }
+    }
+}

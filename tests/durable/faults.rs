@@ -1,0 +1,145 @@
+//! Files that are torn or damaged, and a disk that takes no more.
+
+use std::fs;
+
+use brokerd_client::ErrorKind;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::kit::{State, durable, jobs, stop, texts};
+use crate::support::{Daemon, fails, mentions};
+
+/// Puts three messages, kills the daemon, and lets `edit` loose on the log.
+fn spoil(edit: impl FnOnce(&mut Vec<u8>, &dyn Fn(&str) -> usize)) -> State {
+    let state = State::new();
+    let (daemon, client) = state.start();
+    ["first", "second", "third"].iter().for_each(|&text| jobs(&client).put(text).unwrap());
+    drop(daemon);
+    let original = fs::read(state.first_segment()).unwrap();
+    let find =
+        |text: &str| original.windows(text.len()).position(|it| it == text.as_bytes()).unwrap();
+    let mut bytes = original.clone();
+    edit(&mut bytes, &find);
+    fs::write(state.first_segment(), bytes).unwrap();
+    state
+}
+
+#[test]
+fn a_torn_tail_is_dropped_with_a_log_line() {
+    let state = spoil(|bytes, find| bytes.truncate(find("third") + 2));
+    let (daemon, client) = state.start();
+    mentions(daemon.log(), &["torn tail", "0000000000000001.log", "offset"]);
+    jobs(&client).put("fourth").unwrap();
+    drop(daemon);
+
+    let (daemon, client) = state.start();
+    assert_eq!(texts(&jobs(&client)), ["first", "second", "fourth"]);
+    assert!(!daemon.log().contains("torn"));
+}
+
+#[test]
+fn damage_stops_the_start_until_the_rest_is_salvaged() {
+    let state = spoil(|bytes, find| bytes[find("second")] ^= 1);
+    let damaged = fs::read(state.first_segment()).unwrap();
+    mentions(state.refusal(&[]), &["0000000000000001.log\" is damaged at offset ", "--salvage"]);
+
+    let (status, text) = state.salvage();
+    assert_eq!(status, Some(0));
+    mentions(text, &["left out 81 bytes", "salvaged 2 messages", "default.damaged-1"]);
+    let aside = state.path().join("queues/default.damaged-1/0000000000000001.log");
+    assert!(fs::read(aside).unwrap() == damaged);
+    mentions(state.salvage().1, &["nothing"]);
+    let (_daemon, client) = state.start();
+    assert_eq!(texts(&client.existing_queue("jobs").unwrap()), ["first", "third"]);
+}
+
+#[test]
+fn a_salvage_keeps_the_messages_of_a_queue_whose_name_is_lost() {
+    let state = spoil(|bytes, find| bytes[find("jobs")] ^= 1);
+    let text = state.salvage().1;
+    let name = text.split('"').find(|part| part.starts_with("salvaged-")).unwrap();
+    let (_daemon, client) = state.start();
+    assert_eq!(texts(&client.existing_queue(name).unwrap()), ["first", "second", "third"]);
+}
+
+#[test]
+fn a_newer_format_is_left_alone() {
+    let state = spoil(|bytes, _| {
+        bytes[8] = 2;
+        let checksum = crc32fast::hash(&bytes[..32]);
+        bytes[32..36].copy_from_slice(&checksum.to_le_bytes());
+    });
+    mentions(state.refusal(&[]), &["0000000000000001.log", "version 2", "offset 8", "newer"]);
+    let before = state.files();
+    assert_eq!(state.salvage().0, Some(2));
+    assert!(state.files() == before);
+}
+
+#[test]
+fn two_daemons_cannot_share_a_directory() {
+    let state = State::new();
+    let (_daemon, client) = state.start();
+    mentions(state.refusal(&[]), &["another daemon", "state dir"]);
+    mentions(state.salvage().1, &["another daemon"]);
+    jobs(&client).put("still works").unwrap();
+}
+
+#[test]
+fn a_backlog_over_the_budget_stops_the_start_and_loses_nothing() {
+    let state = State::new();
+    let (daemon, client) = state.start();
+    jobs(&client).put_many(vec![vec![5; 100_000]; 30]).unwrap();
+    stop(daemon);
+    let text = state.refusal(&["--arena-size", "1MiB"]);
+    mentions(&text, &["30 messages", "budget of 1", "larger arena size"]);
+    let daemon = state.launch(&["--arena-size", text.trim().rsplit("such as ").next().unwrap()]);
+    assert_eq!(jobs(&daemon.client()).len().unwrap(), 30);
+}
+
+#[test]
+fn a_backlog_that_filled_the_arena_fits_again() {
+    for size in [10, 600, 5000] {
+        let state = State::new();
+        let daemon = state.launch(&["--arena-size", "256KiB"]);
+        let (queue, mut claims) = (jobs(&daemon.client()), Vec::new());
+        // A queue whose messages are all claimed may use the whole budget.
+        while queue.try_put(vec![1; size]).is_ok() {
+            claims.push(queue.claim().unwrap());
+        }
+        drop(daemon);
+        let daemon = state.launch(&["--arena-size", "256KiB"]);
+        assert_eq!(jobs(&daemon.client()).len().unwrap(), claims.len() as u64);
+    }
+}
+
+fn limit_files(daemon: &Daemon, bytes: Option<u64>) {
+    let limit = Rlimit { current: bytes, maximum: None };
+    prlimit(Some(Pid::from_child(&daemon.process.0)), Resource::Fsize, limit).unwrap();
+}
+
+#[test]
+fn a_disk_that_takes_no_more_fails_those_puts_alone() {
+    let state = State::new();
+    let (daemon, client) = state.start();
+    let (queue, payload) = (jobs(&client), vec![b'x'; 100_000]);
+    queue.put_many(["taken", "kept"]).unwrap();
+    limit_files(&daemon, Some(50_000));
+
+    let error = fails(ErrorKind::Storage, queue.put(payload.as_slice()));
+    mentions(error, &["\"jobs\"", "state dir"]);
+    fails(ErrorKind::Storage, queue.put_many([&b"small"[..], &payload]));
+    let bounded = client.queue_with("bounded", &durable().max_items(2)).unwrap();
+    fails(ErrorKind::Storage, bounded.put_many([&payload[..], b"b", b"c", b"d"]));
+    assert_eq!((queue.len().unwrap(), bounded.len().unwrap()), (2, 0));
+    let other = client.queue("volatile").unwrap();
+    other.put(payload.as_slice()).unwrap();
+    assert!(*other.get().unwrap() == payload);
+    queue.claim().unwrap().ack().unwrap();
+    mentions(daemon.log(), &["cannot write"]);
+
+    limit_files(&daemon, None);
+    queue.put("again").unwrap();
+    drop(daemon);
+    let (_daemon, client) = state.start();
+    assert_eq!(texts(&jobs(&client)), ["kept", "again"]);
+    assert!(client.existing_queue("bounded").unwrap().is_empty().unwrap());
+}

@@ -1,0 +1,11 @@
+//! Durable queues, with a real daemon that is killed and started again on the same directory.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod faults;
+mod fixture;
+mod kit;
+mod restarts;
+mod rules;
+mod supervised;
