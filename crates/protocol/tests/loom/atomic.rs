@@ -51,10 +51,6 @@ impl AtomicU64 {
         JUST_STORED.set(true);
     }
 
-    pub fn swap(&self, value: u64, order: Ordering) -> u64 {
-        self.0.swap(value, unless(Sabotage::RelaxedWords, order))
-    }
-
     pub fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
         self.0.fetch_or(bits, unless(Sabotage::RelaxedWords, order))
     }
