@@ -2,6 +2,7 @@
 
 use std::ffi::{OsString, c_int};
 use std::io::{self, IsTerminal, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
@@ -12,7 +13,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use super::error::Context;
 use super::event_loop::EventLoop;
 use super::manager::Manager;
-use super::{Config, Error, disk, program, rehearsal, supervisor};
+use super::program::Choice;
+use super::{Config, Error, disk, rehearsal, supervisor};
 use crate::config::{LogFormat, Sources};
 use crate::units::format_size;
 
@@ -75,10 +77,23 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let is_supervised = manager.as_ref().is_ok_and(Manager::is_own_supervisor);
     if (supervise || sources.private) && !is_supervised {
         return start(sources, manager, |sources, config, manager| {
+            refuse_piped_config(&sources)?;
             supervisor::supervise(&config, manager, |manager| start(sources, manager, run))
         });
     }
     start(sources, manager, run)
+}
+
+/// Every daemon reads the config anew, and would find a pipe empty.
+fn refuse_piped_config(sources: &Sources) -> Result<(), Error> {
+    match &sources.config {
+        Some(path) if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) => {
+            Err(Error::new(format!(
+                "the config {path:?} is a pipe, and --supervise must read it again; put it in a file"
+            )))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Reads the config and starts the log, and then has `run` give the exit status.
@@ -149,7 +164,7 @@ fn run(sources: Sources, config: Config, manager: Manager) -> Result<u8, Error> 
     let stop = signal_stream(&[SIGTERM, SIGINT])?;
     let mut hang_ups = signal_stream(&[SIGHUP])?;
     supervisor::awaited_signals().thread_unblock().cannot("handle signals")?;
-    if program::is_fallback() {
+    if manager.choice == Choice::Fallback {
         // It was run by a descriptor, whose number it has been given for a name.
         let _ = rustix::thread::set_name(c"brokerd");
     }

@@ -1,13 +1,13 @@
 //! Inheriting what an earlier daemon has left with the manager.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use super::Error;
 use super::error::Context;
 use super::manager::{Keeper, Manager};
 use super::namespace::{Namespace, Remains};
-use super::{Error, program};
+use super::program::{self, Choice};
 use crate::store::snapshot::{self, Form};
 
 /// The name of a listener that the daemon has bound itself.
@@ -33,7 +33,7 @@ fn program_name(build: u64) -> String {
 }
 
 impl Estate {
-    /// If this build cannot read it all, the process becomes the program that wrote it.
+    /// If this build cannot or should not read it all, the process becomes the program that wrote it.
     pub fn claim(manager: &mut Manager, waker: &Arc<mio::Waker>) -> Result<Self, Error> {
         let Some(keeper) = manager.keeper() else { return Ok(Self::default()) };
         let mut estate = Self::default();
@@ -45,7 +45,14 @@ impl Estate {
             estate.next_part = number + 1;
             let load = |remains: Remains| {
                 let build = remains.header.build;
-                remains.load().map_err(|cause| fall_back(&keeper, manager, build, cause))
+                if manager.choice == Choice::Deputy {
+                    make_way(&keeper, manager, build, "this one is only the supervisor's");
+                }
+                remains.load().map_err(|cause| {
+                    make_way(&keeper, manager, build, &format!("this one cannot read it: {cause}"));
+                    let advice = "stop the service to start afresh";
+                    Error::new(format!("cannot read the state that was kept: {cause}; {advice}"))
+                })
             };
             found.push((part, remains.map(load).transpose()?));
         }
@@ -72,17 +79,13 @@ impl Estate {
     }
 }
 
-/// Returns only if there is no earlier program left to try.
-fn fall_back(keeper: &Keeper, manager: &Manager, build: u64, cause: io::Error) -> Error {
-    match keeper.find(&program_name(build), &manager.files) {
-        Some(earlier) if build != snapshot::build() && !program::is_fallback() => {
-            tracing::info!(
-                "running the brokerd that left the state, as this one cannot read it: {cause}"
-            );
-            program::exec(Some(earlier.as_fd()), &manager.files)
-        }
-        _ => Error::new(format!(
-            "cannot read the state that was kept: {cause}; stop the service to start afresh"
-        )),
+/// Becomes the program that is `build`, if that is another one and has been kept.
+fn make_way(keeper: &Keeper, manager: &Manager, build: u64, reason: &str) {
+    if build != snapshot::build()
+        && manager.choice != Choice::Fallback
+        && let Some(kept) = keeper.find(&program_name(build), &manager.files)
+    {
+        tracing::info!("running the brokerd that left the state, as {reason}");
+        program::exec(Some(kept.as_fd()), &manager.files)
     }
 }

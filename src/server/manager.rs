@@ -15,10 +15,9 @@ use std::time::Duration;
 use brokerd_protocol::address;
 use brokerd_protocol::shared::now;
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
-use rustix::process::{Resource, getrlimit};
 
 use super::error::Context;
-use super::program::{self, Files};
+use super::program::{Choice, Files};
 use super::{Error, sys};
 use crate::broker::Time;
 
@@ -27,6 +26,9 @@ const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Our own supervisor has no address. It passes a connected socket under this name.
 pub(super) const SUPERVISOR: &str = "supervisor";
+
+/// Tells our own supervisor how long the next program may take to start. systemd has its own limit.
+pub(super) const PATIENCE: &str = "X_BROKERD_PATIENCE_USEC=";
 
 /// Starts the name of every descriptor that a daemon has had kept. Any other is a socket to listen on.
 const KEPT: char = '_';
@@ -40,8 +42,7 @@ pub(super) struct Manager {
     watchdog: Option<Watchdog>,
     /// How many descriptors it keeps for us.
     store_size: usize,
-    /// This is not the program that is installed, so a handover to that one has failed.
-    pub is_second_choice: bool,
+    pub choice: Choice,
 }
 
 /// Kept open, so that the watchdog is fed even when no descriptor is free.
@@ -57,11 +58,6 @@ struct Watchdog {
 
 fn number(variable: &str) -> Option<u64> {
     env::var(variable).ok()?.parse().ok()
-}
-
-/// The supervisor has the limit that we have, and few descriptors of its own.
-fn open_file_limit() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
 /// The variables may have been meant for a parent of ours.
@@ -80,14 +76,15 @@ impl Manager {
         for (file, name) in passed.cannot("take the passed descriptors")?.into_iter().zip(names) {
             files.entry(name.into()).or_default().push(file);
         }
-        Self::with(files, program::is_fallback())
+        Self::with(files, Choice::from_environment())
     }
 
-    pub fn with(files: Files, is_second_choice: bool) -> Result<Self, Error> {
+    pub fn with(files: Files, choice: Choice) -> Result<Self, Error> {
         let supervisor = files.get(SUPERVISOR).and_then(|files| files.first());
         let is_supervised = supervisor.is_some();
         let (socket, address, store_size) = match (supervisor, env::var_os("NOTIFY_SOCKET")) {
-            (Some(socket), _) => (socket.try_clone().map(Into::into), None, open_file_limit()),
+            // Its limit on open files is ours, and we need more of them.
+            (Some(socket), _) => (socket.try_clone().map(Into::into), None, usize::MAX),
             (None, Some(path)) if !path.is_empty() => {
                 let address = address::socket_address(Path::new(&path))
                     .map_err(|cause| Error::new(format!("NOTIFY_SOCKET: {cause}")))?;
@@ -104,7 +101,7 @@ impl Manager {
             })
             .map(|timeout| Watchdog { interval: Duration::from_micros(timeout) / 3, due: Time(0) });
         let line = Some(Rc::new(Line { socket, address }));
-        Ok(Self { files, line, watchdog, store_size, is_second_choice })
+        Ok(Self { files, line, watchdog, store_size, choice })
     }
 
     /// Whether it is `brokerd --supervise`.
@@ -148,6 +145,10 @@ impl Manager {
 
     pub fn reloading(&self) {
         self.tell(&format!("RELOADING=1\nMONOTONIC_USEC={}", now() / 1000));
+    }
+
+    pub fn allow_successor(&self, patience: Duration) {
+        self.tell(&format!("{PATIENCE}{}", patience.as_micros()));
     }
 
     pub fn stopping(&self) {

@@ -21,8 +21,24 @@ pub(super) const HANDED_OVER: u8 = 75;
 /// Set for a program that is run because a later one could not take over.
 const FALLBACK: &str = "BROKERD_FALLBACK";
 
-pub(super) fn is_fallback() -> bool {
-    std::env::var_os(FALLBACK).is_some()
+/// Why this program is the one that runs.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Choice {
+    #[default]
+    Installed,
+    /// It is the supervisor's, which may be older than the state and blind to a part of it. So it
+    /// makes way for the program that left the state.
+    Deputy,
+    /// It is the supervisor's, and makes way only if it cannot read the state.
+    LastResort,
+    /// It left the state, and another program has made way for it.
+    Fallback,
+}
+
+impl Choice {
+    pub fn from_environment() -> Self {
+        if std::env::var_os(FALLBACK).is_some() { Self::Fallback } else { Self::Installed }
+    }
 }
 
 /// The program that is running, even if another has been installed in its place.

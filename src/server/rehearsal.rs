@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::{namespace, program};
+use super::{namespace, program, sys};
 
 const FLAG: &str = "--rehearse";
 
@@ -36,13 +36,18 @@ pub(super) fn perform() -> Result<(), String> {
     check().map_err(|cause| format!("cannot read the snapshot: {cause}"))
 }
 
+/// How long a program may take to start and to read `snapshot`.
+pub(super) fn patience(snapshot: &File) -> io::Result<Duration> {
+    Ok(PATIENCE + Duration::from_secs(snapshot.metadata()?.len() / BYTES_PER_SECOND))
+}
+
 /// The running daemon's part.
 pub(super) fn run(snapshot: File) -> Result<(), String> {
     let mut command = program::command(None).map_err(|cause| cause.to_string())?;
     let name = command.get_program().to_owned();
+    sys::tie_to_thread(&mut command);
     let rehearse = || {
-        let patience =
-            PATIENCE + Duration::from_secs(snapshot.metadata()?.len() / BYTES_PER_SECOND);
+        let patience = patience(&snapshot)?;
         let mut output = File::from(memfd_create("brokerd-output", MemfdFlags::CLOEXEC)?);
         command.arg(FLAG).stdin(snapshot).stdout(Stdio::from(output.try_clone()?));
         let mut child = command.stderr(output.try_clone()?).spawn()?;

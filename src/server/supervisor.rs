@@ -7,22 +7,27 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{self as signals, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 
 use super::error::Context;
 use super::listener::Listener;
-use super::manager::{Manager, SUPERVISOR};
-use super::program::{self, Files, HANDED_OVER};
+use super::manager::{Manager, PATIENCE, SUPERVISOR};
+use super::program::{self, Choice, Files, HANDED_OVER};
 use super::{Config, Error, sys};
 
 /// How many daemons in a row may end before they are ready.
 const MAX_FAILURES: u32 = 5;
+
+/// Each of them but the first adds this to the wait, so that a brief shortage does not cost the state.
+const PAUSE: Duration = Duration::from_millis(100);
 
 /// The signals that the supervisor waits for. A daemon starts with them blocked.
 pub(super) fn awaited_signals() -> SigSet {
@@ -40,6 +45,8 @@ struct Supervisor {
     is_stopping: bool,
     /// Whether the present daemon has said so.
     is_ready: bool,
+    /// How long it has said that its successor may take to become ready.
+    patience: Option<Duration>,
 }
 
 /// Runs daemons until one stops, and returns its status.
@@ -56,25 +63,35 @@ pub(super) fn supervise(
     let (mut failures, mut is_handover, mut was_ever_ready) = (0, false, false);
     loop {
         let own = process::getpid();
-        let Some(daemon) = sys::fork().cannot("start a daemon")? else {
-            let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
-            if process::getppid() != Some(own) {
-                sys::exit_at_once(1);
+        let ending = match sys::fork() {
+            Ok(Some(daemon)) => {
+                let deadline = supervisor.patience.take().filter(|_| is_handover);
+                let deadline = deadline.map(|patience| Instant::now() + patience);
+                Ok(supervisor.attend(daemon, deadline).cannot("wait for the daemon")?)
             }
-            let files = supervisor.into_files();
-            if is_handover {
-                program::exec(None, &files);
+            Ok(None) => {
+                let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
+                if process::getppid() != Some(own) {
+                    sys::exit_at_once(1);
+                }
+                let files = supervisor.into_files();
+                if is_handover {
+                    program::exec(None, &files);
+                }
+                // If the program that left the state has failed too, this one has a try.
+                let choice = if failures < 2 { Choice::Deputy } else { Choice::LastResort };
+                // A panic must not unwind into the supervisor's destructors.
+                let run = AssertUnwindSafe(|| run(Manager::with(files, choice)));
+                sys::exit_at_once(catch_unwind(run).unwrap_or(101));
             }
-            // A panic must not unwind into the supervisor's destructors.
-            let run = AssertUnwindSafe(|| run(Manager::with(files, true)));
-            sys::exit_at_once(catch_unwind(run).unwrap_or(101));
+            Err(cause) => Err(cause),
         };
-        let status = supervisor.attend(daemon).cannot("wait for the daemon")?;
+        let status = ending.as_ref().ok().and_then(|status| status.exit_status());
         let is_ready = std::mem::take(&mut supervisor.is_ready);
         was_ever_ready |= is_ready;
         failures = if is_ready { 0 } else { failures + 1 };
-        is_handover = is_ready && status.exit_status() == Some(HANDED_OVER.into());
-        match status.exit_status() {
+        is_handover = is_ready && status == Some(HANDED_OVER.into());
+        match status {
             Some(0) if is_ready => return Ok(0),
             // It has said what is wrong, which another try will not mend.
             Some(2) if !was_ever_ready => return Ok(2),
@@ -84,24 +101,27 @@ pub(super) fn supervise(
                 return Err(Error::new(format!(
                     "giving up: the daemon {}, and {failures} in a row have ended before they were \
                      ready; see the log above",
-                    describe(status)
+                    describe(ending)
                 )));
             }
-            _ => tracing::warn!("the daemon {}; starting it again", describe(status)),
+            _ => tracing::warn!("the daemon {}; starting it again", describe(ending)),
         }
+        thread::sleep(PAUSE * failures.saturating_sub(1));
     }
 }
 
-fn describe(status: WaitStatus) -> String {
-    match status.terminating_signal() {
-        Some(signal) => format!("was killed by signal {signal}"),
-        None => format!("exited with status {}", status.exit_status().unwrap_or_default()),
+fn describe(ending: io::Result<WaitStatus>) -> String {
+    match ending.map(|status| (status.terminating_signal(), status.exit_status())) {
+        Ok((Some(signal), _)) => format!("was killed by signal {signal}"),
+        Ok((_, status)) => format!("exited with status {}", status.unwrap_or_default()),
+        Err(cause) => format!("could not be started: {cause}"),
     }
 }
 
 impl Supervisor {
     fn new(listener: &Listener, manager: Manager) -> io::Result<Self> {
-        sys::notice_children()?;
+        // Otherwise no child could be waited for, and a daemon might sit out a signal to stop.
+        sys::undo_ignoring(&[libc::SIGCHLD, libc::SIGQUIT])?;
         awaited_signals().thread_block()?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
         let signals = SignalFd::with_flags(&awaited_signals(), flags)?;
@@ -109,7 +129,15 @@ impl Supervisor {
         let passed =
             [("socket", listener.as_fd().try_clone_to_owned()?), (SUPERVISOR, line.into())];
         let files = passed.map(|(name, file)| (name.into(), vec![file])).into();
-        Ok(Self { files, news, signals, manager, is_stopping: false, is_ready: false })
+        Ok(Self {
+            files,
+            news,
+            signals,
+            manager,
+            is_stopping: false,
+            is_ready: false,
+            patience: None,
+        })
     }
 
     /// Closes all that is the supervisor's alone.
@@ -117,12 +145,19 @@ impl Supervisor {
         self.files
     }
 
-    /// Serves a daemon until it ends.
-    fn attend(&mut self, daemon: Pid) -> io::Result<WaitStatus> {
+    /// Serves a daemon until it ends, and kills it if it is not ready by the `deadline`.
+    fn attend(&mut self, daemon: Pid, mut deadline: Option<Instant>) -> io::Result<WaitStatus> {
         loop {
             let sources = [self.news.as_fd(), self.signals.as_fd()];
             let mut sources = sources.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-            retry_on_intr(|| poll(&mut sources, None))?;
+            deadline = deadline.filter(|_| !self.is_ready);
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let left = left.and_then(|left| Timespec::try_from(left).ok());
+            if retry_on_intr(|| poll(&mut sources, left.as_ref()))? == 0 {
+                tracing::error!("the installed program has not become ready in time");
+                let _ = process::kill_process(daemon, Signal::KILL);
+                deadline = None;
+            }
             while let Some(info) = self.signals.read_signal()? {
                 let signal = Signal::from_named_raw(info.ssi_signo as i32);
                 if let Some(signal) = signal.filter(|&signal| signal != Signal::CHILD) {
@@ -160,7 +195,12 @@ impl Supervisor {
         }
         let news = String::from_utf8_lossy(&text[..received.bytes]);
         let says = |line| news.lines().any(|other| other == line);
-        match news.lines().find_map(|line| line.strip_prefix("FDNAME=")) {
+        let value = |key| news.lines().find_map(|line| line.strip_prefix(key));
+        if let Some(microseconds) = value(PATIENCE) {
+            self.patience = microseconds.parse().ok().map(Duration::from_micros);
+            return true;
+        }
+        match value("FDNAME=") {
             Some(name) if says("FDSTOREREMOVE=1") => _ = self.files.remove(name),
             Some(name) => self.files.entry(name.into()).or_default().append(&mut files),
             // To the supervisor's own manager, the service goes on when a daemon does not.

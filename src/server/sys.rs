@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 
 use crate::config::Credentials;
 
@@ -132,11 +132,20 @@ pub fn fork() -> io::Result<Option<Pid>> {
     check(child).map(|()| Pid::from_raw(child))
 }
 
-/// Undoes an inherited wish to ignore children, under which none could be waited for.
-pub fn notice_children() -> io::Result<()> {
-    // SAFETY: the default action runs no code of ours.
-    let before = unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-    if before == libc::SIG_ERR { Err(io::Error::last_os_error()) } else { Ok(()) }
+/// Has the kernel kill the command's process when the thread that spawns it ends.
+pub fn tie_to_thread(command: &mut Command) {
+    let tie = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: it makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(tie) };
+}
+
+/// Undoes an inherited wish to ignore `signals`.
+pub fn undo_ignoring(signals: &[libc::c_int]) -> io::Result<()> {
+    signals.iter().try_for_each(|&signal| {
+        // SAFETY: the default action runs no code of ours.
+        let before = unsafe { libc::signal(signal, libc::SIG_DFL) };
+        if before == libc::SIG_ERR { Err(io::Error::last_os_error()) } else { Ok(()) }
+    })
 }
 
 /// Ends the process, and runs nothing that it has inherited or registered.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_CLIENTS, MAX_HELLO_BYTES};
 use brokerd_protocol::{ErrorKind, error};
 use mio::Token;
+use rustix::process::{Resource, getrlimit};
 
 use super::{EventLoop, Fault, watch};
 use crate::broker::Time;
@@ -20,7 +21,13 @@ const ACCEPTS_PER_TURN: usize = 64;
 /// The descriptors that the manager's store needs room for. The daemon's include some to spare.
 const KEPT_FOR_DAEMON: usize = 16;
 const KEPT_FOR_NAMESPACE: usize = 4;
-const KEPT_FOR_CLIENT: usize = 2;
+
+/// Those that a daemon has open while it takes over, likewise.
+const OPEN_FOR_DAEMON: usize = 48;
+const OPEN_FOR_NAMESPACE: usize = 12;
+
+/// In both places.
+const FILES_OF_CLIENT: usize = 2;
 
 /// How long to leave the listener alone after it has failed, instead of spinning on it.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -59,9 +66,10 @@ impl EventLoop {
         let watched = screening::check_known(&credentials, &self.namespaces).and_then(|()| {
             let most = self.max_clients();
             if self.connections.len() >= most {
+                let or = if most < MAX_CLIENTS { ", or let it keep more files open" } else { "" };
                 return Err(error!(
                     Limit,
-                    "the daemon has {most} clients, which is its limit; close some"
+                    "the daemon has {most} clients, which is its limit; close some{or}"
                 ));
             }
             watch(&self.poll, &socket, Token(2 * key)).map_err(handshake::out_of_resources)
@@ -78,13 +86,17 @@ impl EventLoop {
         }
     }
 
-    /// A manager drops without a word what its store has no room for.
+    /// No more than the next daemon could take over. A manager drops without a word what its store
+    /// has no room for.
     fn max_clients(&self) -> usize {
-        let own = KEPT_FOR_DAEMON + KEPT_FOR_NAMESPACE * self.namespaces.len();
-        match self.manager.store_size() {
-            0 => MAX_CLIENTS,
-            size => MAX_CLIENTS.min(size.saturating_sub(own) / KEPT_FOR_CLIENT),
+        let (store_size, namespaces) = (self.manager.store_size(), self.namespaces.len());
+        if store_size == 0 {
+            return MAX_CLIENTS;
         }
+        let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+        let in_store = store_size.saturating_sub(KEPT_FOR_DAEMON + KEPT_FOR_NAMESPACE * namespaces);
+        let in_heir = limit.saturating_sub(OPEN_FOR_DAEMON + OPEN_FOR_NAMESPACE * namespaces);
+        MAX_CLIENTS.min(in_store.min(in_heir) / FILES_OF_CLIENT)
     }
 
     pub(super) fn apply_hello(&mut self, key: usize) -> Result<Option<Time>, Fault> {

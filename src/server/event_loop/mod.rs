@@ -30,7 +30,8 @@ use super::listener::Listener;
 use super::manager::Manager;
 use super::namespace::Namespace;
 use super::outbox::Trouble;
-use super::{Config, Error, handshake, now, program};
+use super::program::{self, Choice};
+use super::{Config, Error, handshake, now};
 use crate::broker::Time;
 use crate::units::format_size;
 
@@ -149,7 +150,7 @@ impl EventLoop {
                 configured => configured.map_err(Error::new)?,
             }
         }
-        if is_handover && self.manager.is_second_choice {
+        if is_handover && self.manager.choice != Choice::Installed {
             let cause = "the installed program failed to start; see the daemon's log";
             self.answer_restarts(Err(&restart::not_replaced(cause)));
         } else if is_handover {

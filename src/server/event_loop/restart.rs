@@ -105,6 +105,8 @@ impl EventLoop {
             namespace.export(&file).map(|()| file)
         };
         let snapshots = self.namespaces.iter().map(export).collect::<io::Result<Vec<_>>>()?;
+        let patience = snapshots.iter().map(rehearsal::patience).sum::<io::Result<_>>()?;
+        self.manager.allow_successor(patience);
         let ((verdict, rehearsal), waker) = (mpsc::channel(), Arc::clone(&self.waker));
         thread::Builder::new().name("brokerd-restart".into()).spawn(move || {
             let _ = verdict.send(snapshots.into_iter().try_for_each(rehearsal::run));
