@@ -87,6 +87,22 @@ fn supervised_daemons_die_without_a_loss_or_a_repeat() {
 }
 
 #[test]
+fn every_message_of_a_durable_queue_arrives_though_its_daemon_starts_cold() {
+    let Some(server) = Server::start(SMALL_MESSAGES) else { return };
+    let declaration = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&declaration, "[namespaces.default.queues.jobs]\ndurable = true").unwrap();
+    let flags = ["--state-dir", "state", "--config", declaration.path().to_str().unwrap()];
+    let [mut here, there] = configs(1).map(|it| Machine::with_daemon(&[&server], &it, &flags));
+    let sink = there.jobs();
+    let mut traffic = Traffic::put(&here.jobs(), 600);
+    for _ in 0..2 {
+        traffic.advance(&sink, 150);
+        here.restart_daemon();
+    }
+    traffic.complete(&here.jobs(), &sink, &server.observer());
+}
+
+#[test]
 fn every_message_arrives_though_a_cluster_loses_its_leader() {
     let Some(mut servers) = Server::cluster(SMALL_MESSAGES) else { return };
     let [mut here, mut there] =
