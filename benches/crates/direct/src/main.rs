@@ -75,7 +75,7 @@ impl Transport for Direct<'_> {
         })
     }
 
-    fn receiver(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
+    fn receiver(&self, channel: &str) -> Result<impl FnMut() -> Result<u64>> {
         let consumer =
             self.runtime.block_on(self.stream(channel)?.create_consumer(pull::Config {
                 durable_name: Some("worker".into()),
@@ -85,15 +85,15 @@ impl Transport for Direct<'_> {
             }))?;
         let pulls = consumer.stream().max_messages_per_batch(self.job.depth as usize);
         let mut messages = self.runtime.block_on(pulls.messages())?;
-        Ok(move |sequence| {
+        Ok(move || {
             self.runtime.block_on(async {
                 let message = messages.next().await.ok_or("the server hung up")??;
-                payload::check(&message.payload, self.job.size, sequence)?;
+                let sequence = payload::read(&message.payload, self.job)?;
                 message.ack().await.map_err(|error| error.to_string())?;
                 if (sequence + 1) % self.job.depth == 0 {
                     self.client.publish(PROGRESS, Vec::new().into()).await?;
                 }
-                Ok(())
+                Ok(sequence)
             })
         })
     }
