@@ -56,7 +56,7 @@ impl Outbox {
             None if link.is_lost => u64::MAX,
             None => 0,
         };
-        Self {
+        let mut outbox = Self {
             link,
             is_listed: false,
             is_congested: unsent.is_congested,
@@ -65,7 +65,10 @@ impl Outbox {
             sent: 0,
             writer: writer.unwrap_or_default(),
             repeats,
-        }
+        };
+        // A replay must never find more unread than there was, or it could overflow.
+        outbox.drop_repeats();
+        outbox
     }
 
     pub fn unsent(&self) -> Unsent {

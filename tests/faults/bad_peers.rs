@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use brokerd_client::Envelope;
 use brokerd_protocol::limits::{
     MAX_CHUNK_BYTES, MAX_FRAME_BYTES, MAX_UNREAD_BYTES, MAX_WAITING_BYTES, MAX_WAITING_REQUESTS,
     RING_BYTES, WORDS,
@@ -135,8 +136,10 @@ fn a_client_that_never_reads_is_dropped_with_bounded_memory() {
     await_clients(&watcher, 2);
 
     let mut scribbler = Scribbler::connect(&daemon);
-    scribbler.send(now(), &Request::Hold { handle });
-    (0..5000).all(|_| scribbler.send(now(), &read));
+    let (queue, count) = (watcher.queue("peeked").unwrap(), 256);
+    let heavy = || Envelope::new().header("padding", &"x".repeat(4000)).wrap(b"");
+    queue.put_many((0..count).map(|_| heavy())).unwrap();
+    (0..5000).all(|_| scribbler.send(now(), &Request::Peek { queue: queue.handle(), count }));
     scribbler.raw.await_hang_up();
     assert!(daemon.process.peak_bytes() < 3 * MAX_UNREAD_BYTES);
     assert_serves(&daemon);

@@ -203,6 +203,10 @@ impl<H: Host> Broker<H> {
         offset: u64,
         len: u64,
     ) -> Result<()> {
+        // Such a client outlives a crash, and the replay would read what the block holds by then.
+        if self.state.clients[caller.client].peer.rings {
+            return Err(error!(Invalid, "`read` is not for rings; use your mapping of the arena"));
+        }
         let id = self.object_held_by(caller.client, handle)?;
         let bytes = self.host.read_arena(self.extent_of(id, offset, check_chunk(len)?)?);
         self.reply(caller, &Event::Data { bytes: &bytes });

@@ -172,12 +172,14 @@ impl<H: Host> Broker<H> {
         let (Refs { cells, waiters, .. }, tasks) =
             (&mut self.state.refs, &self.state.scheduler.tasks);
         let CellState::Promised { watchers, .. } = &mut cells[id].state else { return };
-        if watchers.len() == watchers.capacity() {
-            watchers.retain(|watcher| match *watcher {
-                Watcher::Task(id) => tasks.get(id).is_some(),
-                Watcher::Request(id) => waiters.get(id).is_some(),
-            });
-            watchers.reserve_exact(watchers.len().max(1));
+        let is_there = |watcher: &Watcher| match *watcher {
+            Watcher::Task(id) => tasks.get(id).is_some(),
+            Watcher::Request(id) => waiters.get(id).is_some(),
+        };
+        // This goes by the length, since a snapshot does not keep the capacity.
+        let len = watchers.len();
+        if len.is_power_of_two() && watchers.iter().filter(|it| is_there(it)).count() <= len / 2 {
+            watchers.retain(is_there);
         }
         watchers.push(watcher);
     }
