@@ -24,7 +24,7 @@ mod refs;
 mod reports;
 mod requests;
 #[cfg(test)]
-mod simulation;
+pub mod simulation;
 mod table;
 mod tasks;
 mod tickets;

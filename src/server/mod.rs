@@ -37,6 +37,10 @@ use crate::config::Config;
 
 /// The machine's own clock, which a client in any time namespace can work out exactly.
 fn now() -> Time {
+    #[cfg(test)]
+    if let Some(time) = namespace::simulation::CLOCK.get() {
+        return time;
+    }
     static CORRECTION: LazyLock<i64> = LazyLock::new(shared::clock_correction);
     Time(shared::now().wrapping_add_signed(*CORRECTION))
 }

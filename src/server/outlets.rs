@@ -15,7 +15,7 @@ use super::disk::Disk;
 use super::now;
 use super::outbox::{Outbox, Trouble, overflow};
 use crate::broker::{Change, ClientId, Extent, Host, Time};
-use crate::store::Journal;
+use crate::store::{Journal, crash_point};
 
 pub(super) struct Outlets {
     pub arena: Arena,
@@ -126,6 +126,7 @@ impl Host for Outlets {
         let reached = self.journal.reading(|| word.map_or(0, Word::freeze));
         if let Some(word) = word.filter(|_| !self.journal.is_behind()) {
             word.thaw(count);
+            crash_point();
         }
         reached
     }

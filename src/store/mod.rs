@@ -1,5 +1,7 @@
 //! What outlives the daemon's process.
 
+#[cfg(test)]
+pub mod fuse;
 mod journal;
 pub mod log;
 mod log_memory;
@@ -9,4 +11,7 @@ pub use self::journal::Journal;
 
 /// A place where a death leaves the world in a state of its own. The simulation dies at each.
 #[inline(always)]
-pub fn crash_point() {}
+pub fn crash_point() {
+    #[cfg(test)]
+    fuse::burn();
+}

@@ -7,7 +7,7 @@ use brokerd_protocol::tasks::header;
 use brokerd_protocol::{Block, Delivery, Event, Handle, Payload, Ticket};
 
 use super::host::{FakeHost, Output, number_in, payload, tag_of};
-use crate::broker::{Host, Peer};
+use crate::broker::Peer;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Life {
@@ -194,7 +194,7 @@ impl Actor {
     /// Comes to hold a block. It fills a loan at once, which spoils any view that overlaps it.
     pub fn map(&mut self, kind: Kind, block: Block, host: &mut FakeHost) {
         if kind == Kind::Loan && self.peer.mapped {
-            host.write_arena(block.offset, &payload(block.handle.0, block.len));
+            host.fill(block.offset, &payload(block.handle.0, block.len));
         }
         let view = self.peer.mapped.then(|| host.bytes(block).into());
         self.holds.push(Hold { kind, block, view });

@@ -13,6 +13,7 @@ use super::actions::Menu;
 use super::actor::Life;
 use super::host::{FakeHost, Output};
 use super::model::Cause;
+use super::tape::{Move, Tape};
 use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::broker::client::Caller;
@@ -125,7 +126,11 @@ impl Drive {
 
 impl World {
     fn boot(seed: u64, folder: Simulated) -> Self {
-        let mut world = Self::new(seed);
+        Self::mount(Self::new(seed), folder)
+    }
+
+    fn mount(mut world: Self, folder: Simulated) -> Self {
+        world.broker.host.record(|| Move::Mount);
         load(&folder, &mut world.broker);
         let (reports, puts, ever_synced) = Default::default();
         let log = open(&folder);
@@ -166,6 +171,7 @@ impl World {
     fn report(&mut self) {
         let Some(stored) = self.drive().reports.pop_front() else { return };
         self.trace(format_args!("the disk says {stored:?}"));
+        self.broker.host.record(|| Move::Stored(stored.clone()));
         self.broker.stored(stored);
         self.check(Cause::Other, false);
     }
@@ -269,6 +275,21 @@ impl World {
         let shelf = Shelf::read(self.after_power_cut()).unwrap();
         assert_eq!([shelf.index.queues.len(), shelf.index.messages.len()], [0; 2]);
     }
+}
+
+/// A run with durable queues, on a disk that lags.
+pub fn record_durable(seed: u64, actions: usize) -> Tape {
+    let mut world = World::mount(World::recorded(seed), Simulated::default());
+    let menu = Menu::new(&mut world.dice);
+    for _ in 0..actions {
+        menu.act(&mut world);
+        match world.dice.below(4) {
+            0 => world.commit(world.broker.host.changes.len()),
+            1 => world.report(),
+            _ => {}
+        }
+    }
+    Tape::of(world.broker)
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A host whose arena, words and connections are plain values.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
@@ -10,6 +11,7 @@ use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Block, Event, Headers, Payload, Ticket};
 
+use super::tape::{Move, Tape};
 use crate::broker::client::Caller;
 use crate::broker::{Change, ClientId, Extent, Host};
 
@@ -61,12 +63,26 @@ pub struct FakeHost {
     pub trimming: Vec<Extent>,
     /// The changes that it has been given for the disk, and their numbers.
     pub changes: Vec<(u64, Change)>,
+    /// If the run is being recorded.
+    pub tape: Option<RefCell<Tape>>,
     digest: DefaultHasher,
 }
 
 impl FakeHost {
     pub fn new(arena_len: u64) -> Self {
         Self { arena: vec![0; arena_len as usize], ..Self::default() }
+    }
+
+    pub fn record(&self, next: impl FnOnce() -> Move) {
+        if let Some(tape) = &self.tape {
+            tape.borrow_mut().push(next());
+        }
+    }
+
+    /// A client writes into a loan.
+    pub fn fill(&mut self, start: u64, bytes: &[u8]) {
+        self.record(|| Move::Fill(start, bytes.into()));
+        self.write_arena(start, bytes);
     }
 
     /// Stands for everything that the broker has sent, swapped and trimmed.
@@ -91,6 +107,7 @@ impl FakeHost {
     }
 
     pub fn take(&self, client: ClientId, first: Ticket, len: usize) -> Option<Taken> {
+        self.record(|| Move::Take(client, first, len as u64));
         self.words[&(client, first.index())].take(first.count(), len as u64)
     }
 }
@@ -100,6 +117,7 @@ impl Host for FakeHost {
         let mut frame = Vec::new();
         event.encode(id, &mut frame);
         (client.slot(), &frame[..frame.len().min(256)]).hash(&mut self.digest);
+        self.tape.iter().for_each(|tape| tape.borrow_mut().count_output(frame.len()));
         let (payload, ticket) = match event {
             Event::Message(delivery) => (self.contents(delivery.payload).into(), delivery.ticket),
             _ => (Rc::default(), None),

@@ -17,6 +17,7 @@ mod ending;
 mod host;
 mod ledger;
 mod model;
+mod tape;
 mod world;
 
 use std::ops::Range;
@@ -25,6 +26,10 @@ use std::time::Duration;
 use std::{env, thread};
 
 use self::actions::Menu;
+pub use self::calls::record_calls;
+pub use self::dice::Dice;
+pub use self::drive::record_durable;
+pub use self::tape::{Move, Tape};
 use self::world::World;
 
 const QUICK_SEEDS: u64 = 40;
@@ -35,9 +40,17 @@ const LIVELOCK_AFTER: Duration = Duration::from_secs(60);
 
 /// Plays one seed to its end. `restore_every` so many actions, the state is saved and loaded.
 fn run(seed: u64, restore_every: Option<usize>) -> World {
-    let mut world = World::new(seed);
+    play(World::new(seed), ACTIONS_PER_RUN, restore_every)
+}
+
+/// A run with queues, references and tasks.
+pub fn record_queues(seed: u64, actions: usize) -> Tape {
+    Tape::of(play(World::recorded(seed), actions, None).broker)
+}
+
+fn play(mut world: World, actions: usize, restore_every: Option<usize>) -> World {
     let menu = Menu::new(&mut world.dice);
-    for count in 1..=ACTIONS_PER_RUN {
+    for count in 1..=actions {
         menu.act(&mut world);
         if restore_every.is_some_and(|every| count % every == 0) {
             world.save_and_restore();
@@ -48,7 +61,7 @@ fn run(seed: u64, restore_every: Option<usize>) -> World {
 }
 
 /// `BROKERD_SIM_SEEDS` is one seed, or a range such as `0..100000`.
-fn seeds(quick: u64) -> Range<u64> {
+pub fn seeds(quick: u64) -> Range<u64> {
     let Ok(text) = env::var("BROKERD_SIM_SEEDS") else { return 0..quick };
     let number = |text: &str| text.parse().expect("BROKERD_SIM_SEEDS is like 7 or 0..1000");
     match text.split_once("..") {

@@ -14,6 +14,7 @@ use super::drive::Drive;
 use super::host::FakeHost;
 use super::ledger::Ledger;
 use super::model::{Cause, Letter, Model};
+use super::tape::{Move, Tape};
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
 use crate::broker::{Broker, ClientId, Peer, Time};
@@ -62,6 +63,12 @@ impl World {
         }
     }
 
+    pub fn recorded(seed: u64) -> Self {
+        let mut world = Self::new(seed);
+        world.broker.host.tape = Some(Tape::new(world.broker.budget(), seed, world.now).into());
+        world
+    }
+
     pub fn trace(&self, line: fmt::Arguments<'_>) {
         if self.is_traced {
             println!("{:.400}", line.to_string());
@@ -85,6 +92,7 @@ impl World {
 
     pub fn connect(&mut self, peer: Peer) -> ClientId {
         let (client, number) = self.broker.connect(peer.clone(), self.now);
+        self.broker.host.record(|| Move::Connect(client, peer.clone(), self.now));
         self.trace(format_args!("{client:?} connects as {peer:?}"));
         self.actors.insert(client, Actor::new(peer, number));
         client
@@ -134,6 +142,7 @@ impl World {
                 let tags: Vec<u64> = letters.iter().map(|letter| letter.tag).collect();
                 self.trace(format_args!("{client:?} #{id} {tags:?} {}", brief(&request)));
             }
+            self.broker.host.record(|| Move::Send(client, vec![frame.clone()], self.now));
             self.broker.handle(client, id, request.clone(), self.now);
             self.check(Cause::Request(Caller { client, id }, &request, letters), !is_streamed);
         }
@@ -142,6 +151,7 @@ impl World {
     pub fn flush(&mut self) {
         if !self.is_flushed {
             self.trace(format_args!("flush at {:?}", self.now));
+            self.broker.host.record(|| Move::Flush(self.now));
             self.broker.flush(self.now);
             self.check(Cause::Other, true);
         }
@@ -157,7 +167,10 @@ impl World {
     }
 
     pub fn finish_trim(&mut self, index: usize) {
-        let extent = self.broker.host.trimming.swap_remove(index);
+        let host = &mut self.broker.host;
+        // A real host finishes them in order.
+        let extent = host.trimming.remove(if host.tape.is_some() { 0 } else { index });
+        host.record(|| Move::Trimmed);
         self.broker.trimmed(extent);
         self.check(Cause::Other, false);
     }
@@ -171,6 +184,7 @@ impl World {
         actor.life = Life::Ghost;
         actor.holds.retain(|hold| hold.view.is_some());
         let has_views = !actor.holds.is_empty();
+        self.broker.host.record(|| Move::HangUp(client));
         if !self.broker.disconnect(client) {
             assert!(!has_views, "{client:?} is forgotten, though it has views");
             self.actors.remove(&client);
@@ -181,6 +195,7 @@ impl World {
     pub fn unmap(&mut self, client: ClientId) {
         self.trace(format_args!("{client:?} unmaps"));
         self.actors.remove(&client);
+        self.broker.host.record(|| Move::Unmap(client));
         self.broker.unmapped(client);
         self.check(Cause::Other, false);
     }

@@ -38,6 +38,11 @@ impl Namespace {
         !self.register.ghosts.all.is_empty()
     }
 
+    #[cfg(test)]
+    pub(super) fn is_ghost(&self, client: ClientId) -> bool {
+        self.register.ghosts.all.iter().any(|ghost| ghost.client == client)
+    }
+
     /// Keeps the blocks of a client that has gone for as long as its lease is in use.
     pub(super) fn await_unmapping(&mut self, client: ClientId, lease: Lease) {
         let host = &mut self.broker.host;

@@ -8,6 +8,7 @@ use super::{Namespace, Step};
 use crate::broker::{ClientId, Host, Time};
 use crate::server::inbox::Inbox;
 use crate::server::outbox::overflow;
+use crate::store::crash_point;
 
 impl Seat {
     #[inline]
@@ -30,6 +31,7 @@ impl Seat {
         if let Some(region) = &self.link.region {
             // A client looks again by itself when its ring is full.
             self.reader.release(region.requests());
+            crash_point();
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::server::inbox::Inbox;
 use crate::server::link::{Link, hang_up};
 use crate::server::now;
 use crate::server::outbox::{Outbox, Unsent};
+use crate::store::crash_point;
 
 /// On what terms a client came in.
 #[derive(Clone, Serialize, Deserialize)]
@@ -91,6 +92,7 @@ impl Namespace {
             self.leave(client, None);
             return Err(cause);
         }
+        crash_point();
         Ok(client)
     }
 
@@ -153,7 +155,9 @@ impl Namespace {
             self.await_unmapping(client, pass.lease());
         }
         if let Some(keeper) = &self.keeper {
+            crash_point();
             keeper.forget(&pass.name());
+            crash_point();
         }
         link
     }

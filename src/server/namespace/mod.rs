@@ -9,6 +9,8 @@ mod image;
 mod input;
 mod members;
 mod recovery;
+#[cfg(test)]
+pub(super) mod simulation;
 mod step;
 
 use std::ffi::OsString;

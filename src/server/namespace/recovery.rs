@@ -22,8 +22,8 @@ use crate::server::link::{Link, hang_up};
 use crate::server::manager::Keeper;
 use crate::server::outlets::Outlets;
 use crate::server::program::Files;
-use crate::store::Journal;
 use crate::store::snapshot::{self, Form, Header};
+use crate::store::{Journal, crash_point};
 
 /// What is left of a namespace. Finding and loading it changes nothing.
 pub(in crate::server) struct Remains {
@@ -87,6 +87,7 @@ impl Loaded {
         let seats = namespace.seats.iter().map(|(_, seat)| seat.pass.name());
         seats.chain(FILES.map(String::from)).for_each(|name| _ = unwanted.remove(&name));
         unwanted.iter().for_each(|name| keeper.forget(name));
+        crash_point();
         namespace.keeper = Some(keeper);
         namespace.resume();
         namespace.resume_disk(waker).map_err(io::Error::other)?;
@@ -136,6 +137,7 @@ impl Namespace {
             self.retake(step, &input, links)?;
             self.broker.host.drop_repeats();
         }
+        crash_point();
         self.broker.host.journal.add_work(started.elapsed());
         Ok(())
     }

@@ -6,6 +6,7 @@ use super::Family;
 use crate::broker::ClientId;
 use crate::broker::simulation::actor::{Kind, Life, Purpose};
 use crate::broker::simulation::host::payload;
+use crate::broker::simulation::tape::Move;
 use crate::broker::simulation::world::World;
 
 pub const ALL: Family = &[(3, misuse_queue), (2, misuse_object), (1, open_extreme), (1, scribble)];
@@ -84,9 +85,10 @@ fn scribble(world: &mut World, client: ClientId) -> Option<()> {
     world.turn();
     world.trace(format_args!("{client:?} scribbles"));
     world.actor(client).life = Life::Rogue;
-    for (_, word) in world.broker.host.words.range((client, 0)..=(client, usize::MAX)) {
+    for (&(_, index), word) in world.broker.host.words.range((client, 0)..=(client, usize::MAX)) {
         let near = word.count() + world.dice.below(4);
         word.skip_to(if world.dice.one_in(2) { near } else { world.dice.extreme() >> 1 });
+        world.broker.host.record(|| Move::Scribble(client, index, word.count()));
     }
     world.model.take_forfeits(client, &world.broker.host);
     Some(())

@@ -17,9 +17,10 @@ use self::handlers::{Accept, Job};
 use self::ledger::Ledger;
 use super::dice::Dice;
 use super::host::{FakeHost, Output, payload};
+use super::tape::{Move, Tape};
 use super::{for_each_seed, seeds};
 use crate::broker::memory::OBJECT_COST;
-use crate::broker::{Broker, ClientId, Host, Peer, Time};
+use crate::broker::{Broker, ClientId, Peer, Time};
 
 const ACTIONS_PER_RUN: usize = 800;
 const SERVICES: [&str; 2] = ["a", "b"];
@@ -97,6 +98,7 @@ impl World {
             self.dice.of(&[(false, false), (true, false), (true, true), (true, true)]);
         let peer = Peer { mapped, rings, ..Peer::default() };
         let (client, _) = self.broker.connect(peer.clone(), self.now);
+        self.broker.host.record(|| Move::Connect(client, peer.clone(), self.now));
         self.parties.insert(client, Party { peer, ..Party::default() });
         client
     }
@@ -127,7 +129,7 @@ impl World {
         let Some(block) = self.party(client).loans.pop_if(|block| block.len >= len) else {
             return Contents::Inline(payload(tag, len));
         };
-        self.broker.host.write_arena(block.offset, &payload(tag, len));
+        self.broker.host.fill(block.offset, &payload(tag, len));
         Contents::Loan(Block { len, ..block })
     }
 
@@ -143,9 +145,11 @@ impl World {
             if self.is_traced {
                 println!("{:.300}", format!("{client:?} #{id} {request:?}"));
             }
+            self.broker.host.record(|| Move::Send(client, vec![frame.clone()], self.now));
             self.broker.handle(client, id, request, self.now);
             self.check();
         }
+        self.broker.host.record(|| Move::Flush(self.now));
         self.broker.flush(self.now);
         self.check();
     }
@@ -162,6 +166,7 @@ impl World {
             }
         }
         for extent in mem::take(&mut self.broker.host.trimming) {
+            self.broker.host.record(|| Move::Trimmed);
             self.broker.trimmed(extent);
         }
         let state = &self.broker.state;
@@ -209,7 +214,9 @@ impl World {
         }
         self.parties.remove(&client);
         self.ledger.bury(client);
+        self.broker.host.record(|| Move::HangUp(client));
         if self.broker.disconnect(client) {
+            self.broker.host.record(|| Move::Unmap(client));
             self.broker.unmapped(client);
         }
         self.check();
@@ -255,6 +262,14 @@ impl World {
 }
 
 fn run(seed: u64, restore_every: usize) -> World {
+    play(seed, ACTIONS_PER_RUN, restore_every, false)
+}
+
+pub fn record_calls(seed: u64, actions: usize) -> Tape {
+    Tape::of(play(seed, actions, usize::MAX, true).broker)
+}
+
+fn play(seed: u64, actions: usize, restore_every: usize, is_recorded: bool) -> World {
     let (mut dice, now) = (Dice::new(seed), Time(1_000_000_000));
     let budget = dice.of(&[64 << 10, 256 << 10, 256 << 10, 1 << 20]);
     let (clients, lag) = (dice.of(&[1, 2, 3, 4]), dice.of(&[1, 1, 2, 5]));
@@ -262,7 +277,8 @@ fn run(seed: u64, restore_every: usize) -> World {
     for &(weight, action) in ACTIONS {
         menu.extend((0..weight * dice.of(&[0, 1, 1, 1, 1, 1, 4])).map(|_| action));
     }
-    let host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
+    let mut host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
+    host.tape = is_recorded.then(|| Tape::new(budget, seed, now).into());
     let mut world = World {
         broker: Broker::new(host, budget, seed, now),
         dice,
@@ -272,7 +288,7 @@ fn run(seed: u64, restore_every: usize) -> World {
         ledger: Ledger::default(),
         is_traced: env::var_os("BROKERD_SIM_TRACE").is_some(),
     };
-    for count in 1..=ACTIONS_PER_RUN {
+    for count in 1..=actions {
         while world.parties.len() < clients {
             world.connect();
         }
