@@ -64,12 +64,14 @@ impl Process {
         let _ = self.0.wait();
     }
 
-    /// Kills the process at the deadline, unless the result has been dropped by then.
+    /// Kills the process at the deadline, unless the result has been fed or dropped by then.
     fn watchdog(&self) -> Sender<()> {
         let process = pidfd_open(Pid::from_child(&self.0), PidfdFlags::empty()).unwrap();
         let (leash, watch) = mpsc::channel();
         thread::spawn(move || {
-            if watch.recv_timeout(2 * DEADLINE) == Err(RecvTimeoutError::Timeout) {
+            let end =
+                std::iter::repeat_with(|| watch.recv_timeout(2 * DEADLINE)).find_map(Result::err);
+            if end == Some(RecvTimeoutError::Timeout) {
                 eprintln!("the test hangs; killing its daemon");
                 let _ = pidfd_send_signal(process, Signal::KILL);
             }
@@ -130,6 +132,11 @@ impl Daemon {
     pub fn client(&self) -> Client {
         let options = Client::options().socket(&self.socket).socket_only(self.socket_only);
         options.timeout(DEADLINE).connect().unwrap()
+    }
+
+    /// Gives a long test that is getting on more time.
+    pub fn feed_watchdog(&self) {
+        let _ = self.watchdog.send(());
     }
 
     /// A scratch directory that goes with the daemon.
