@@ -1,9 +1,10 @@
 //! A message inside the broker. There may be millions, so it is kept small.
 
 use std::num::NonZeroU64;
+use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use brokerd_protocol::limits::MAX_LIGHT_BYTES;
+use brokerd_protocol::limits::{MAX_LIGHT_BYTES, MAX_WINDOW};
 use brokerd_protocol::{Encoding, Headers, Post};
 use serde::{Deserialize, Serialize};
 
@@ -21,8 +22,14 @@ const EXTRAS_COST: u64 = 192;
 /// The most that a message which goes on credit can count.
 pub(super) const LIGHT_COST: u64 = MESSAGE_COST + EXTRAS_COST + MAX_LIGHT_BYTES as u64;
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Message {
+/// Boxed, because a message is moved several times on its way, and a wide move of fields that have
+/// just been written stalls the processor.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Message(Box<Fields>);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Fields {
     pub body: Body,
     pub extras: Option<Box<Extras>>,
     pub encoding: Encoding,
@@ -47,6 +54,12 @@ pub(super) enum Body {
     Object { id: ObjectId, len: u64 },
 }
 
+impl Default for Body {
+    fn default() -> Self {
+        Self::Inline(Box::default())
+    }
+}
+
 /// What most messages do without.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Extras {
@@ -61,32 +74,79 @@ pub(super) struct Extras {
     pub key: Option<NonZeroU64>,
 }
 
-impl Message {
+impl Deref for Message {
+    type Target = Fields;
+
     #[inline(always)]
+    fn deref(&self) -> &Fields {
+        &self.0
+    }
+}
+
+impl DerefMut for Message {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Fields {
+        &mut self.0
+    }
+}
+
+/// Messages that have ended, whose memory serves the next. In a stream, that saves every allocation.
+#[derive(Default)]
+pub(super) struct Spent(Vec<Message>);
+
+impl Spent {
+    #[inline(always)]
+    pub fn keep(&mut self, message: Message) {
+        if self.0.len() < 2 * MAX_WINDOW as usize && message.weight() <= MAX_LIGHT_BYTES {
+            self.0.push(message);
+        }
+    }
+
+    /// A message for `post`, whose body is yet to be set.
+    #[inline(always)]
+    pub fn reuse(&mut self, post: &Post<'_>, refs: Vec<Held>) -> Message {
+        let mut message = self.0.pop().unwrap_or_default();
+        message.renew(post, refs);
+        message
+    }
+}
+
+impl Message {
     pub fn new(post: &Post<'_>, body: Body, refs: Vec<Held>) -> Self {
-        let headers = post.headers.encoded();
-        let extras = (!headers.is_empty() || !refs.is_empty() || post.ttl.is_some()).then(|| {
-            Box::new(Extras {
-                headers: headers.into(),
-                refs: refs.into(),
-                ttl: post.ttl,
-                receipt: None,
-                key: None,
-            })
-        });
-        let (encoding, rank) = (post.encoding, post.priority);
-        Self {
-            body,
+        let mut message = Self(Box::new(Fields { body, ..Fields::default() }));
+        message.renew(post, refs);
+        message
+    }
+
+    #[inline(always)]
+    fn renew(&mut self, post: &Post<'_>, refs: Vec<Held>) {
+        let Fields {
+            body: _,
             extras,
             encoding,
             rank,
-            id: 0,
-            serial: 0,
-            since: Time(0),
-            segment: 0,
-            failures: 0,
-            suspect: false,
-            payer: None,
+            id,
+            serial,
+            since,
+            segment,
+            failures,
+            suspect,
+            payer,
+        } = &mut *self.0;
+        let headers = post.headers.encoded();
+        *extras = (!headers.is_empty() || !refs.is_empty() || post.ttl.is_some()).then(|| {
+            let (headers, refs, ttl) = (headers.into(), refs.into(), post.ttl);
+            Box::new(Extras { headers, refs, ttl, ..Extras::default() })
+        });
+        (*encoding, *rank) = (post.encoding, post.priority);
+        (*id, *serial, *since, *segment, *failures, *suspect, *payer) = Default::default();
+    }
+
+    #[inline(always)]
+    pub fn set_inline(&mut self, bytes: &[u8]) {
+        match &mut self.body {
+            Body::Inline(old) if old.len() == bytes.len() => old.copy_from_slice(bytes),
+            body => *body = Body::Inline(bytes.into()),
         }
     }
 

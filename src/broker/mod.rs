@@ -46,6 +46,7 @@ pub use self::durable::{Arrival, Change, Contents, Definition, Standing, Stored}
 pub use self::flow::max_queues;
 pub use self::host::{Extent, Host};
 use self::memory::{Memory, Object};
+use self::message::Spent;
 pub use self::queue::{Phase, check_name};
 use self::queue::{Queue, Rules};
 use self::random::Random;
@@ -61,6 +62,7 @@ type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Broker<H> {
     pub host: H,
     state: State,
+    spent: Spent,
 }
 
 /// All that a broker knows.
@@ -128,12 +130,12 @@ impl<H: Host> Broker<H> {
             tidy_is_due: false,
             may_have_cycles: false,
         };
-        Self { host, state }
+        Self::resume(host, state)
     }
 
     /// Goes on from another broker's [`state`](Self::state).
     pub fn resume(host: H, state: State) -> Self {
-        Self { host, state }
+        Self { host, state, spent: Spent::default() }
     }
 
     pub fn state(&self) -> &State {

@@ -10,13 +10,15 @@ use super::{Broker, ClientId, Host, Result, Time};
 
 impl<H: Host> Broker<H> {
     /// Applies one request, which was made at `now`. Call [`flush`](Self::flush) after the last.
+    ///
+    /// The request is used up, but only borrowed, since moving one costs as much as a put.
     #[inline(always)]
-    pub fn handle(&mut self, client: ClientId, id: u64, request: Request<'_>, now: Time) {
+    pub fn handle(&mut self, client: ClientId, id: u64, request: &mut Request<'_>, now: Time) {
         let caller = Caller { client, id };
         self.state.now = self.state.now.max(now);
         // What a stream consists of needs no answer, so its effects can pile up until the flush.
-        let outcome = match request {
-            Request::Put { queue, ref post, timeout, ticket: Some(ticket) } => {
+        let outcome = match *request {
+            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket) } => {
                 self.put_on_credit(caller, queue, post, timeout, ticket)
             }
             Request::Ack { claim, as_get } if id == 0 => {
@@ -32,7 +34,8 @@ impl<H: Host> Broker<H> {
     }
 
     /// A request that is answered sees all that came before it, and has its effects at once.
-    fn handle_in_turn(&mut self, caller: Caller, request: Request<'_>, now: Time) {
+    fn handle_in_turn(&mut self, caller: Caller, request: &mut Request<'_>, now: Time) {
+        let request = std::mem::replace(request, Request::Status {});
         if caller.id != 0 {
             self.flush(now);
         }

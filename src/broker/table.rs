@@ -93,11 +93,13 @@ impl<K: Key, T> Table<K, T> {
         Some(value)
     }
 
+    #[inline(always)]
     pub fn get(&self, key: K) -> Option<&T> {
         let slot = self.slots.get(key.index())?;
         slot.value.as_ref().filter(|_| u64::from(slot.generation) == key.bits() >> 32)
     }
 
+    #[inline(always)]
     pub fn get_mut(&mut self, key: K) -> Option<&mut T> {
         self.slot_mut(key)?.value.as_mut()
     }
@@ -111,6 +113,7 @@ impl<K: Key, T> Table<K, T> {
             .filter_map(|index| Some((self.key_at(index), self.slots[index].value.as_ref()?)))
     }
 
+    #[inline(always)]
     fn slot_mut(&mut self, key: K) -> Option<&mut Slot<T>> {
         self.slots
             .get_mut(key.index())
@@ -126,6 +129,7 @@ impl<K: Key, T> Table<K, T> {
 impl<K: Key, T> Index<K> for Table<K, T> {
     type Output = T;
 
+    #[inline(always)]
     #[track_caller]
     fn index(&self, key: K) -> &T {
         self.get(key).expect("the broker keeps no stale key")
@@ -133,6 +137,7 @@ impl<K: Key, T> Index<K> for Table<K, T> {
 }
 
 impl<K: Key, T> IndexMut<K> for Table<K, T> {
+    #[inline(always)]
     #[track_caller]
     fn index_mut(&mut self, key: K) -> &mut T {
         self.get_mut(key).expect("the broker keeps no stale key")

@@ -3,6 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
+use super::message::Spent;
 use super::time::Timer;
 use super::{Broker, Host};
 
@@ -19,6 +20,7 @@ impl<H: Host> Broker<H> {
 
     pub(super) fn tidy(&mut self) {
         self.state.tidy_is_due = false;
+        self.spent = Spent::default();
         self.settle_all_lanes();
         for queue in self.state.with_credits.clone() {
             self.end_idle_credits(queue);

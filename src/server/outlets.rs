@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use brokerd_protocol::Event;
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::wire::micros;
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,8 @@ pub(super) struct Outlets {
     pub errands: Errands,
     /// Those that have something to send.
     listed: Vec<ClientId>,
+    /// One bit for each processor, modulo 64, on which a client has been given something to read.
+    pub reached: u64,
     started: Time,
 }
 
@@ -40,7 +43,7 @@ pub(super) struct Errands {
 impl Outlets {
     pub fn new(arena: Arena, journal: Journal, errands: Errands) -> Self {
         let (outboxes, listed) = Default::default();
-        Self { arena, disk: None, journal, outboxes, errands, listed, started: now() }
+        Self { arena, disk: None, journal, outboxes, errands, listed, reached: 0, started: now() }
     }
 
     /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
@@ -72,6 +75,8 @@ impl Outlets {
             if sent.is_err() || outbox.has_caught_up() {
                 return Some((client, sent));
             }
+            let processor = outbox.link.region.as_ref().map(Region::processor);
+            self.reached |= processor.map_or(u64::MAX, |processor| 1 << (processor % 64));
         }
         None
     }

@@ -1,13 +1,31 @@
 //! This process's mapping of the arena.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::Block;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// Loans of these sizes have their pages mapped in one go. A larger one may well stay partly unused.
+const PREPARED: RangeInclusive<u64> = CHUNK..=64 << 20;
+const CHUNK: u64 = 64 << 10;
+
+/// After this long without a loan, the daemon may have given the pages back.
+const KEPT_FOR: Duration = Duration::from_secs(2);
+
+/// The chunks of the arena whose pages this process probably has in its page tables.
+#[derive(Default)]
+struct Mapped {
+    chunks: BTreeSet<u64>,
+    last_use: Option<Instant>,
+}
 
 pub(crate) struct Arena {
     map: MmapRaw,
@@ -15,6 +33,7 @@ pub(crate) struct Arena {
     file: OwnedFd,
     /// A reader's is not.
     pub is_writable: bool,
+    mapped: Mutex<Mapped>,
 }
 
 impl Arena {
@@ -24,7 +43,7 @@ impl Arena {
         let map =
             if is_writable { options.map_raw(&file) } else { options.map_raw_read_only(&file) }?;
         map.advise(Advice::DontDump)?;
-        Ok(Self { map, file, is_writable })
+        Ok(Self { map, file, is_writable, mapped: Mutex::default() })
     }
 
     /// Where a block starts.
@@ -39,6 +58,30 @@ impl Arena {
             "{block:?} is outside the arena"
         );
         self.map.as_mut_ptr().wrapping_add(block.offset as usize)
+    }
+
+    /// Maps a loan's pages, if they are new to this process. A fault for each costs far more.
+    #[inline]
+    pub fn prepare(&self, block: &Block) {
+        if PREPARED.contains(&block.len) && self.is_new(block) {
+            // Reading maps shared pages as writable too, and many at a time. Linux 5.14 began it.
+            let _ = self.map.advise_range(Advice::PopulateRead, block.offset as _, block.len as _);
+        }
+    }
+
+    fn is_new(&self, block: &Block) -> bool {
+        // Not waiting is safe in a fork, and costs only faults.
+        let Ok(mut mapped) = self.mapped.try_lock() else { return false };
+        let now = Instant::now();
+        if mapped.last_use.replace(now).is_some_and(|last| now - last > KEPT_FOR) {
+            mapped.chunks.clear();
+        }
+        let ends = [block.offset, block.offset + block.len - 1].map(|offset| offset / CHUNK);
+        let is_new = ends.iter().any(|end| !mapped.chunks.contains(end));
+        if is_new {
+            mapped.chunks.extend(ends[0]..=ends[1]);
+        }
+        is_new
     }
 
     /// In a forked child: swaps the mapping for a copy-on-write one of `file`, or of the arena's own.

@@ -58,13 +58,14 @@ pub struct Claim {
 bytes_of!(Claim.message);
 
 impl Claim {
-    #[inline]
-    pub(crate) fn adopt(queue: &Arc<Hold>, parcel: Parcel, has_deadline: bool) -> Self {
+    #[inline(always)]
+    pub(crate) fn adopt(queue: &Arc<Hold>, parcel: &mut Parcel, has_deadline: bool) -> Self {
+        parcel.shared = true;
         let lease =
             Lease { queue: Arc::clone(queue), claim: parcel.claim, has_deadline, open: true };
         Self {
             message_id: parcel.message_id,
-            message: Message::adopt(queue.connection(), Parcel { shared: true, ..parcel }),
+            message: Message::adopt(queue.connection(), parcel),
             lease,
         }
     }

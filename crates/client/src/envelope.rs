@@ -146,26 +146,27 @@ impl Envelope {
 
     #[inline(always)]
     pub(crate) fn post<'a>(&'a self, payload: Payload<'a>) -> Result<Post<'a>> {
-        let Self { encoding, priority, delay, ttl, receipt, .. } = *self;
-        if self.headers.len() > MAX_HEADERS_BYTES {
-            let len = self.headers.len();
-            return Err(error!(
+        self.check().map(|()| self.unchecked_post(payload, false))
+    }
+
+    #[inline(always)]
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.headers.len() {
+            ..=MAX_HEADERS_BYTES => Ok(()),
+            len => Err(error!(
                 Limit,
                 "headers of {len} bytes are over the limit of {MAX_HEADERS_BYTES}; move them into the payload"
-            ));
+            )),
         }
+    }
+
+    /// Without a `Result` around it, a post is built right in its request.
+    #[inline(always)]
+    pub(crate) fn unchecked_post<'a>(&'a self, payload: Payload<'a>, keep: bool) -> Post<'a> {
+        let Self { encoding, priority, delay, ttl, receipt, .. } = *self;
+        let refs = if self.refs.is_empty() { Vec::new() } else { self.refs.clone() };
         let headers = Headers::from_encoded(&self.headers);
-        Ok(Post {
-            payload,
-            encoding,
-            headers,
-            refs: if self.refs.is_empty() { Vec::new() } else { self.refs.clone() },
-            priority,
-            delay,
-            ttl,
-            keep: false,
-            receipt,
-        })
+        Post { payload, encoding, headers, refs, priority, delay, ttl, keep, receipt }
     }
 }
 

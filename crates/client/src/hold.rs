@@ -17,15 +17,18 @@ pub struct Hold {
 
 impl Hold {
     /// Takes charge of a hold that the daemon has just counted.
+    #[inline]
     pub(crate) fn adopt(connection: &Arc<Connection>, handle: Handle) -> Self {
         Self { connection: Arc::clone(connection), handle, ours: true }
     }
 
     /// What is held.
+    #[inline]
     pub fn handle(&self) -> Handle {
         self.handle
     }
 
+    #[inline]
     pub(crate) fn connection(&self) -> &Arc<Connection> {
         &self.connection
     }
@@ -53,14 +56,17 @@ pub(crate) struct View {
 }
 
 impl View {
+    #[inline]
     pub fn adopt(connection: &Arc<Connection>, block: Block) -> Self {
         Self { hold: Hold::adopt(connection, block.handle), block }
     }
 
+    #[inline]
     pub fn block(&self) -> Block {
         self.block
     }
 
+    #[inline]
     pub fn connection(&self) -> &Arc<Connection> {
         &self.hold.connection
     }
@@ -70,6 +76,7 @@ impl View {
     }
 
     /// Ends the view without a release, because a put has taken the hold over.
+    #[inline]
     pub fn hand_over(mut self) {
         self.hold.ours = false;
     }

@@ -103,23 +103,41 @@ macro_rules! blocking_forms {
     (
         $(#[$doc:meta])*
         $plain:ident, $try:ident, $timeout:ident = $async:ident($($arg:ident: $type:ty),*) -> $out:ty
+        $(, at once $at_once:ident)?
     ) => {
         $(#[$doc])*
         #[inline]
         pub fn $plain(&self, $($arg: $type),*) -> $crate::Result<$out> {
-            self.connection().block_on(self.$async($($arg,)* None))
+            $crate::blocking_forms!(@run self, $async, [$($at_once)?], [$($arg),*], None)
         }
 
         #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), ") without waiting.")]
+        #[inline]
         pub fn $try(&self, $($arg: $type),*) -> $crate::Result<$out> {
             self.$timeout($($arg,)* std::time::Duration::ZERO)
         }
 
         #[doc = concat!("[`", stringify!($plain), "`](Self::", stringify!($plain), ") with a limit on the wait.")]
+        #[inline]
         pub fn $timeout(&self, $($arg: $type,)* timeout: std::time::Duration) -> $crate::Result<$out> {
-            self.connection().block_on(self.$async($($arg,)* Some(timeout)))
+            $crate::blocking_forms!(@run self, $async, [$($at_once)?], [$($arg),*], Some(timeout))
         }
     };
+    (@run $self:ident, $async:ident, [], [$($arg:ident),*], $timeout:expr) => {
+        $self.connection().block_on($self.$async($($arg,)* $timeout))
+    };
+    // In a stream, making and polling a future would cost as much as all the rest.
+    (@run $self:ident, $async:ident, [$at_once:ident], [$($arg:ident),*], $timeout:expr) => {
+        match $self.$at_once($(&$arg,)* $timeout) {
+            Some(outcome) => outcome,
+            None => $crate::out_of_line(|| $self.connection().block_on($self.$async($($arg,)* $timeout))),
+        }
+    };
+}
+
+#[inline(never)]
+fn out_of_line<T>(run: impl FnOnce() -> T) -> T {
+    run()
 }
 
 /// Lets a type stand for the bytes of one of its fields.

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brokerd_protocol::{Error, Handle, Payload, Post, Request};
+use brokerd_protocol::{Block, Error, Handle, Payload, Request};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, Pending};
 use crate::hold::{Hold, View};
 use crate::{Envelope, Result, bytes_of};
 
@@ -18,38 +18,79 @@ pub(crate) async fn borrow(
     len: usize,
     timeout: Option<Duration>,
 ) -> Result<View> {
-    let block = match connection.with(|session| Ok(session.take_spare(len as u64)))? {
-        Some(block) => block,
-        None => connection
-            .request(&Request::Loan { sizes: vec![len as u64], queue, timeout })
-            .await?
-            .blocks()?[0],
-    };
-    Ok(View::adopt(connection, block))
+    if let Some(spare) = take_spare(connection, len) {
+        return Ok(spare);
+    }
+    let request = Request::Loan { sizes: vec![len as u64], queue, timeout };
+    Ok(adopt(connection, connection.request(&request).await?.blocks()?[0]))
 }
 
-/// Puts `post` at once, and then awaits the answer if one is due. The put takes over the hold on
-/// `loan`, whatever comes of it.
+/// A block that was loaned ahead, if one is of about the right size.
 #[inline(always)]
-pub(crate) fn send<'q>(
-    queue: &'q Hold,
-    post: Post<'_>,
-    loan: Option<View>,
-    timeout: Option<Duration>,
-) -> impl Future<Output = Result<()>> + use<'q> {
-    let connection = queue.connection();
-    let mut request = Request::Put { queue: queue.handle(), post, timeout, ticket: None };
-    let awaited = connection.with(|session| session.put(&mut request));
-    if let Some(loan) = loan.filter(|_| awaited.is_ok()) {
-        loan.hand_over();
-    }
-    let pending = awaited.map(|id| id.map(|id| connection.pending(id)));
-    async move {
-        match pending? {
+pub(crate) fn take_spare(connection: &Arc<Connection>, len: usize) -> Option<View> {
+    let spare = connection.if_own(
+        #[inline(always)]
+        |session| session.take_spare(len as u64),
+    )?;
+    Some(adopt(connection, spare))
+}
+
+#[inline(always)]
+pub(crate) fn adopt(connection: &Arc<Connection>, loan: Block) -> View {
+    connection.arena().prepare(&loan);
+    View::adopt(connection, loan)
+}
+
+/// What a put sends.
+pub(crate) enum Load<'a> {
+    /// Bytes, or a sealed object.
+    Plain(Payload<'a>),
+    /// The put takes over the hold on it, whatever the answer.
+    Loan(View),
+    /// A loan that stays the client's.
+    Kept(&'a View),
+}
+
+/// A put that has been sent, with the answer that it has to wait for, if any.
+pub(crate) struct Sent<'q>(Result<Option<Pending<'q>>>);
+
+impl Sent<'_> {
+    #[inline(always)]
+    pub async fn finish(self) -> Result<()> {
+        match self.0? {
             Some(pending) => pending.finish().await?.done(),
             None => Ok(()),
         }
     }
+
+    #[inline(always)]
+    pub fn wait(self) -> Result<()> {
+        self.0?.map_or(Ok(()), Pending::wait_until_done)
+    }
+}
+
+#[inline(always)]
+pub(crate) fn send<'q>(
+    queue: &'q Hold,
+    envelope: &Envelope,
+    load: Load<'_>,
+    timeout: Option<Duration>,
+) -> Sent<'q> {
+    if let Err(error) = envelope.check() {
+        return Sent(Err(error));
+    }
+    let (connection, queue) = (queue.connection(), queue.handle());
+    let post = match &load {
+        &Load::Plain(payload) => envelope.unchecked_post(payload, false),
+        Load::Loan(view) => envelope.unchecked_post(Payload::Block(view.block()), false),
+        Load::Kept(view) => envelope.unchecked_post(Payload::Block(view.block()), true),
+    };
+    let mut request = Request::Put { queue, post, timeout, ticket: None };
+    let awaited = connection.with(|session| session.put(&mut request));
+    if let (Load::Loan(view), Ok(_)) = (load, &awaited) {
+        view.hand_over();
+    }
+    Sent(awaited.map(|id| id.map(|id| connection.pending(id))))
 }
 
 /// Bytes of the arena to fill and [`send`](Self::send). Dropping the loan returns the space.
@@ -73,6 +114,7 @@ pub struct Loan {
 bytes_of!(mut Loan.view);
 
 impl Loan {
+    #[inline]
     pub(crate) fn new(view: View, queue: Arc<Hold>) -> Self {
         Self { view, queue, envelope: Envelope::new() }
     }
@@ -91,8 +133,7 @@ impl Loan {
     #[inline]
     pub fn send(self) -> Result<()> {
         let Self { view, queue, envelope } = self;
-        let post = envelope.post(Payload::Block(view.block()))?;
-        queue.connection().block_on(send(&queue, post, Some(view), None))
+        send(&queue, &envelope, Load::Loan(view), None).wait()
     }
 
     /// [`send`](Self::send) without waiting. The error gives the loan back.
@@ -127,8 +168,7 @@ impl Loan {
     }
 
     async fn send_and_keep(&self, timeout: Option<Duration>) -> Result<()> {
-        let post = self.envelope.post(Payload::Block(self.view.block()))?;
-        send(&self.queue, Post { keep: true, ..post }, None, timeout).await
+        send(&self.queue, &self.envelope, Load::Kept(&self.view), timeout).finish().await
     }
 }
 

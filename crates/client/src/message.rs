@@ -48,19 +48,20 @@ bytes_of!(Message.body);
 
 impl Message {
     #[inline(always)]
-    pub(crate) fn adopt(connection: &Arc<Connection>, parcel: Parcel) -> Self {
+    pub(crate) fn adopt(connection: &Arc<Connection>, parcel: &mut Parcel) -> Self {
         let body = match parcel.contents {
-            Contents::Bytes(bytes) => Body::Owned(bytes),
+            Contents::Bytes(ref mut bytes) => Body::Owned(std::mem::take(bytes)),
             Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
                 Body::Shared(View::adopt(connection, block))
             }
             Contents::Block(block) => Body::Exclusive(View::adopt(connection, block)),
         };
-        let extras = parcel.extras.map(|extras| adopt_extras(connection, *extras));
-        let Parcel { encoding, failures, tight, .. } = parcel;
+        let extras = parcel.extras.take().map(|extras| adopt_extras(connection, *extras));
+        let Parcel { encoding, failures, tight, .. } = *parcel;
         Self { body, encoding, failures, tight, extras }
     }
 
+    #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         self.body.bytes()
     }

@@ -124,7 +124,7 @@ pub(crate) async fn fetch(
         if parcels.is_empty() {
             return Err(error!(Protocol, "the daemon answered without a value"));
         }
-        values.extend(parcels.into_iter().map(|parcel| Message::adopt(connection, parcel)));
+        values.extend(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)));
     }
     Ok(values)
 }

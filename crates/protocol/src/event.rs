@@ -65,12 +65,13 @@ impl<'a> Event<'a> {
     }
 
     /// [`decode`](Self::decode) for the hot path: overwrites `self`, and returns the id.
-    #[inline]
+    #[inline(always)]
     pub fn decode_in_place(&mut self, frame: &'a [u8]) -> Result<u64, Error> {
+        *self = Self::Closed {};
         let (mut fields, mut opcode, mut id) = (Fields::open(frame)?, 0, 0);
         fields.fill(&mut opcode, "opcode")?;
         fields.fill(&mut id, "id")?;
-        self.fill(opcode, &mut fields).map(|()| id)
+        self.fill::<false>(opcode, fields).map(|()| id)
     }
 
     /// The frame that reports `error`.

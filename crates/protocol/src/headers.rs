@@ -23,11 +23,13 @@ impl<'a> Headers<'a> {
     }
 
     /// Wraps what [`Headers::encode`] or [`Headers::encoded`] returned.
+    #[inline]
     pub fn from_encoded(bytes: &'a [u8]) -> Self {
         Self(bytes)
     }
 
     /// The map's bytes.
+    #[inline]
     pub fn encoded(self) -> &'a [u8] {
         self.0
     }
@@ -43,13 +45,13 @@ impl<'a> Headers<'a> {
 }
 
 impl<'a> Field<'a> for Headers<'a> {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         const EMPTY_MAP: &[u8] = &[0x80];
         out.extend_from_slice(if self.0.is_empty() { EMPTY_MAP } else { self.0 });
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
         let start = *input;
         let len = rmp::decode::read_map_len(input).map_err(|_| expected("a map of strings"))?;
@@ -62,7 +64,7 @@ impl<'a> Field<'a> for Headers<'a> {
         Ok(Self(&start[..start.len() - input.len()]))
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_default(&self) -> bool {
         self.0.is_empty()
     }

@@ -69,7 +69,7 @@ impl Default for Payload<'_> {
 }
 
 impl<'a> Field<'a> for Payload<'a> {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         match self {
             Self::Bytes(bytes) => bytes.write(out),
@@ -77,7 +77,7 @@ impl<'a> Field<'a> for Payload<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
         match input {
             // A short array.
@@ -86,7 +86,7 @@ impl<'a> Field<'a> for Payload<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_default(&self) -> bool {
         matches!(self, Self::Bytes([]))
     }

@@ -170,13 +170,13 @@ impl<'a> Request<'a> {
     }
 
     /// [`decode`](Self::decode) for the hot path: overwrites `self` and `id`.
-    #[inline]
+    #[inline(always)]
     pub fn decode_in_place(&mut self, id: &mut u64, frame: &'a [u8]) -> Result<(), Error> {
+        *self = Self::Status {};
         let (mut fields, mut opcode) = (Fields::open(frame)?, 0);
         fields.fill(&mut opcode, "opcode")?;
         fields.fill(id, "id")?;
-        self.fill(opcode, &mut fields)?;
-        if fields.close()?.is_empty() { Ok(()) } else { Err(expected("the end of the frame")) }
+        self.fill::<true>(opcode, fields)
     }
 }
 

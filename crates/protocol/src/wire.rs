@@ -25,7 +25,7 @@ const UINT32: u8 = 0xce;
 const UINT64: u8 = 0xcf;
 
 /// The body of the first frame of `bytes`, once all of it is there.
-#[inline]
+#[inline(always)]
 pub fn split_frame(bytes: &[u8], limit: usize) -> Result<Option<&[u8]>, Error> {
     let Some((prefix, rest)) = bytes.split_first_chunk::<PREFIX_BYTES>() else {
         return Ok(None);
@@ -37,12 +37,15 @@ pub fn split_frame(bytes: &[u8], limit: usize) -> Result<Option<&[u8]>, Error> {
     Ok(rest.get(..len))
 }
 
-/// Appends whatever `body` writes, behind its length.
-#[inline]
-pub(crate) fn write_frame(out: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
-    let start = out.len();
+/// Leaves room for a frame's length, and says where.
+#[inline(always)]
+pub(crate) fn open_frame(out: &mut Vec<u8>) -> usize {
     out.extend_from_slice(&[0; PREFIX_BYTES]);
-    body(out);
+    out.len() - PREFIX_BYTES
+}
+
+#[inline(always)]
+pub(crate) fn close_frame(out: &mut [u8], start: usize) {
     let len = u32::try_from(out.len() - start - PREFIX_BYTES).unwrap_or(u32::MAX);
     out[start..start + PREFIX_BYTES].copy_from_slice(&len.to_le_bytes());
 }
@@ -53,12 +56,12 @@ pub(crate) trait Field<'a>: Default + PartialEq {
     fn read(input: &mut &'a [u8]) -> Result<Self, Error>;
 
     /// Reads over a default value, which for a record is much cheaper than returning one.
-    #[inline]
+    #[inline(always)]
     fn read_into(&mut self, input: &mut &'a [u8]) -> Result<(), Error> {
         Self::read(input).map(|value| *self = value)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_default(&self) -> bool {
         *self == Self::default()
     }
@@ -69,12 +72,12 @@ pub(crate) fn expected(what: &str) -> Error {
     error!(Protocol, "expected {what}")
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn take<'a>(input: &mut &'a [u8], len: usize) -> Result<&'a [u8], Error> {
     input.split_off(..len).ok_or_else(|| expected("more bytes than the frame has"))
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn write_array_len(out: &mut Vec<u8>, len: usize) {
     if len < 16 {
         return out.push(FIXARRAY | len as u8);
@@ -84,7 +87,7 @@ pub(crate) fn write_array_len(out: &mut Vec<u8>, len: usize) {
 }
 
 /// Reads a value's rarer forms, out of line and without making `input` leave its registers.
-#[inline]
+#[inline(always)]
 fn read_rare<'a, T, E>(
     input: &mut &'a [u8],
     what: &str,
@@ -104,7 +107,7 @@ fn read_rare<'a, T, E>(
 }
 
 /// Returns a value whose encoding ends where `rest` begins.
-#[inline]
+#[inline(always)]
 fn found<'a, T>(input: &mut &'a [u8], rest: &'a [u8], value: T) -> Result<T, Error> {
     *input = rest;
     Ok(value)
@@ -113,11 +116,11 @@ fn found<'a, T>(input: &mut &'a [u8], rest: &'a [u8], value: T) -> Result<T, Err
 /// The fields of one array, read in order.
 pub(crate) struct Fields<'a> {
     pub input: &'a [u8],
-    left: u32,
+    pub left: u32,
 }
 
 impl<'a> Fields<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn open(mut input: &'a [u8]) -> Result<Self, Error> {
         let left = match *input {
             [marker @ FIXARRAY..=0x9f, ref rest @ ..] => {
@@ -129,7 +132,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Reads the next field over its default.
-    #[inline]
+    #[inline(always)]
     pub fn fill<T: Field<'a>>(&mut self, field: &mut T, name: &str) -> Result<(), Error> {
         if self.left == 0 {
             return Ok(());
@@ -144,9 +147,15 @@ impl<'a> Fields<'a> {
     }
 
     /// Refuses fields that this version does not know, since ignoring one would ignore a wish.
-    #[inline]
+    #[inline(always)]
     pub fn close(self) -> Result<&'a [u8], Error> {
         if self.left == 0 { Ok(self.input) } else { Err(unknown_fields(self.left)) }
+    }
+
+    /// The same, for the fields of a whole frame.
+    #[inline(always)]
+    pub fn end(self) -> Result<(), Error> {
+        if self.close()?.is_empty() { Ok(()) } else { Err(expected("the end of the frame")) }
     }
 }
 
@@ -192,12 +201,12 @@ macro_rules! record {
 
         #[allow(dead_code, reason = "a record is either a whole frame or a field of one")]
         impl<'a> $name $(<$life>)? {
-            #[inline]
+            #[inline(always)]
             pub(crate) fn write_frame(&self, opcode: u64, id: u64, out: &mut Vec<u8>) {
                 $crate::wire::write_fields!(out, [opcode, id], [$(&self.$field),*]);
             }
 
-            #[inline]
+            #[inline(always)]
             pub(crate) fn fill(
                 &mut self,
                 fields: &mut $crate::wire::Fields<'a>,
@@ -208,25 +217,25 @@ macro_rules! record {
         }
 
         impl<'a> $crate::wire::Field<'a> for $name $(<$life>)? {
-            #[inline]
+            #[inline(always)]
             fn write(&self, out: &mut Vec<u8>) {
                 $crate::wire::write_fields!(out, [], [$(&self.$field),*]);
             }
 
-            #[inline]
+            #[inline(always)]
             fn read(input: &mut &'a [u8]) -> Result<Self, $crate::Error> {
                 let mut record = Self::default();
                 record.read_into(input).map(|()| record)
             }
 
-            #[inline]
+            #[inline(always)]
             fn read_into(&mut self, input: &mut &'a [u8]) -> Result<(), $crate::Error> {
                 let mut fields = $crate::wire::Fields::open(input)?;
                 self.fill(&mut fields)?;
                 fields.close().map(|rest| *input = rest)
             }
 
-            #[inline]
+            #[inline(always)]
             fn is_default(&self) -> bool {
                 $($crate::wire::Field::is_default(&self.$field))&&*
             }
@@ -255,34 +264,55 @@ macro_rules! frames {
             /// Appends the frame, behind its length.
             #[inline]
             pub fn encode(&self, id: u64, out: &mut Vec<u8>) {
-                $crate::wire::write_frame(out, |out| match self {
-                    $(Self::$variant $(($body))? $({ $($field),* })? => {
-                        $($body.write_frame($opcode, id, out))?
-                        $($crate::wire::write_fields!(out, [$opcode, id], [$($field),*]))?
-                    })*
-                });
+                match self {$(
+                    Self::$variant { .. } => {
+                        // A function for each kind is small enough to stay in registers.
+                        #[inline(never)]
+                        fn encode(frame: &$name<'_>, id: u64, out: &mut Vec<u8>) {
+                            if let $name::$variant $(($body))? $({ $($field),* })? = frame {
+                                let start = $crate::wire::open_frame(out);
+                                $($body.write_frame($opcode, id, out);)?
+                                $($crate::wire::write_fields!(out, [$opcode, id], [$($field),*]);)?
+                                $crate::wire::close_frame(out, start);
+                            }
+                        }
+                        encode(self, id, out)
+                    }
+                )*}
             }
 
-            /// Becomes the frame with this opcode. Frames are too large to move around cheaply.
-            #[inline]
-            fn fill(
+            /// Becomes the frame with this opcode, since frames are too large to move cheaply. It
+            /// must own no memory. With `IS_STRICT`, there must be nothing beyond the known fields.
+            #[inline(always)]
+            fn fill<const IS_STRICT: bool>(
                 &mut self,
                 opcode: u64,
-                fields: &mut $crate::wire::Fields<$life>,
+                fields: $crate::wire::Fields<$life>,
             ) -> Result<(), $crate::Error> {
                 match opcode {
                     $($opcode => {
-                        *self = Self::$variant
-                            $((<$record>::default()))?
-                            $({ $($field: Default::default()),* })?;
-                        if let Self::$variant $(($body))? $({ $($field),* })? = self {
-                            $($body.fill(fields)?;)?
-                            $($(fields.fill($field, stringify!($field))?;)*)?
+                        #[inline(never)]
+                        #[allow(unused_mut)]
+                        fn fill<$life, const IS_STRICT: bool>(
+                            frame: &mut $name<$life>,
+                            input: &$life [u8],
+                            left: u32,
+                        ) -> Result<(), $crate::Error> {
+                            let mut fields = $crate::wire::Fields { input, left };
+                            let blank = $name::$variant
+                                $((<$record>::default()))?
+                                $({ $($field: Default::default()),* })?;
+                            std::mem::forget(std::mem::replace(frame, blank));
+                            if let $name::$variant $(($body))? $({ $($field),* })? = frame {
+                                $($body.fill(&mut fields)?;)?
+                                $($(fields.fill($field, stringify!($field))?;)*)?
+                            }
+                            if IS_STRICT { fields.end() } else { Ok(()) }
                         }
+                        fill::<IS_STRICT>(self, fields.input, fields.left)
                     })*
-                    _ => return Err($crate::error!(Protocol, "unknown opcode {opcode}")),
+                    _ => Err($crate::error!(Protocol, "unknown opcode {opcode}")),
                 }
-                Ok(())
             }
         }
     };
@@ -292,7 +322,7 @@ pub(crate) use {frames, record, write_fields};
 
 impl Field<'_> for u64 {
     /// Of the unsigned forms, this uses only three, so that a growing number keeps its branch.
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         let [a, b, c, d, e, f, g, h] = self.to_be_bytes();
         match self {
@@ -302,7 +332,7 @@ impl Field<'_> for u64 {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Error> {
         match **input {
             [small @ 0..0x80, ref rest @ ..] => found(input, rest, small.into()),
@@ -320,12 +350,12 @@ impl Field<'_> for u64 {
 macro_rules! narrow_fields {
     ($($type:ty),*) => {$(
         impl Field<'_> for $type {
-            #[inline]
+            #[inline(always)]
             fn write(&self, out: &mut Vec<u8>) {
                 u64::from(*self).write(out);
             }
 
-            #[inline]
+            #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, Error> {
                 Self::try_from(u64::read(input)?)
                     .map_err(|_| expected(concat!("an integer that fits ", stringify!($type))))
@@ -341,7 +371,7 @@ impl Field<'_> for i64 {
         let _ = rmp::encode::write_sint(out, *self);
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Error> {
         read_rare(input, "an integer that fits i64", rmp::decode::read_int)
     }
@@ -351,12 +381,12 @@ impl Field<'_> for i64 {
 macro_rules! number_field {
     ($name:ident) => {
         impl $crate::wire::Field<'_> for $name {
-            #[inline]
+            #[inline(always)]
             fn write(&self, out: &mut Vec<u8>) {
                 $crate::wire::Field::write(&self.0, out);
             }
 
-            #[inline]
+            #[inline(always)]
             fn read(input: &mut &[u8]) -> Result<Self, $crate::Error> {
                 $crate::wire::Field::read(input).map(Self)
             }
@@ -367,12 +397,12 @@ macro_rules! number_field {
 pub(crate) use number_field;
 
 impl Field<'_> for bool {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         out.push(if *self { TRUE } else { FALSE });
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Error> {
         match **input {
             [marker @ (FALSE | TRUE), ref rest @ ..] => found(input, rest, marker == TRUE),
@@ -391,13 +421,14 @@ impl Field<'_> for Duration {
         micros(*self).write(out);
     }
 
+    #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Error> {
         u64::read(input).map(Duration::from_micros)
     }
 }
 
 impl<'a> Field<'a> for &'a [u8] {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         match u8::try_from(self.len()) {
             Ok(len) => out.extend_from_slice(&[BIN8, len]),
@@ -406,7 +437,7 @@ impl<'a> Field<'a> for &'a [u8] {
         out.extend_from_slice(self);
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
         let len = match **input {
             [BIN8, len, ref rest @ ..] => found(input, rest, len.into()),
@@ -428,7 +459,7 @@ impl<'a> Field<'a> for &'a str {
 }
 
 impl<'a, T: Field<'a>> Field<'a> for Option<T> {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         match self {
             Some(value) => value.write(out),
@@ -436,19 +467,19 @@ impl<'a, T: Field<'a>> Field<'a> for Option<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(input: &mut &'a [u8]) -> Result<Self, Error> {
         T::read(input).map(Some)
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_default(&self) -> bool {
         self.is_none()
     }
 }
 
 impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut Vec<u8>) {
         write_array_len(out, self.len());
         self.iter().for_each(|item| item.write(out));
@@ -462,7 +493,7 @@ impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
         (0..len).map(|_| T::read(input)).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_default(&self) -> bool {
         self.is_empty()
     }

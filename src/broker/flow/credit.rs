@@ -156,7 +156,7 @@ impl<H: Host> Broker<H> {
         credit.left > window / 2
     }
 
-    #[inline]
+    #[inline(always)]
     fn unreserve(&mut self, id: QueueId, client: ClientId, len: u64) {
         let (queue, memory) = (&mut self.state.queues[id], &mut self.state.memory);
         let Some(credit) = queue.credits.get_mut(&client).filter(|_| len > 0) else { return };

@@ -294,7 +294,7 @@ impl<H: Host> Broker<H> {
         is_copied.then(|| Extent { start: self.block(id).offset, len })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_message(
         &mut self,
         id: QueueId,

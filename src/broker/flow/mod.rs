@@ -114,6 +114,7 @@ impl<H: Host> Broker<H> {
         self.store_end(&message);
         self.state.memory.refund_message(&message);
         message.for_each_hold(|held| self.let_go(held));
+        self.spent.keep(message);
     }
 
     /// The queues in which a put on `id` lands.

@@ -32,7 +32,7 @@ impl<H: Host> Broker<H> {
         caller: Caller,
         queue: Handle,
         post: &Post<'_>,
-        timeout: Option<Duration>,
+        timeout: &Option<Duration>,
         ticket: Ticket,
     ) -> Result<()> {
         let id = match Held::from_handle(queue) {
@@ -40,7 +40,7 @@ impl<H: Host> Broker<H> {
             _ => {
                 // Only members are given credit, but anyone can make up a ticket.
                 self.check_member(caller.client)?;
-                return self.put(caller, queue, post, timeout);
+                return self.put(caller, queue, post, *timeout);
             }
         };
         let mut letter = self.check_post(caller.client, post)?;
@@ -121,7 +121,8 @@ impl<H: Host> Broker<H> {
         if let Some(id) = loan.filter(|_| !post.keep) {
             self.release(client, Held::Object(id));
         }
-        let message = Message { payer: self.payer(client), ..message? };
+        let mut message = message?;
+        message.payer = self.payer(client);
         Ok(Letter { message, delay: post.delay, was_loan })
     }
 
@@ -143,16 +144,17 @@ impl<H: Host> Broker<H> {
         for &handle in &post.refs {
             refs.push(self.find_public(handle)?);
         }
-        let body = match (object, post.payload) {
+        let mut message = self.spent.reuse(post, refs);
+        match (object, post.payload) {
             (Some(id), _) => {
                 self.extent_of(id, 0, len)?;
                 if is_loan && !std::mem::replace(&mut self.state.objects[id].sent, true) {
                     self.resize(id, len);
                 }
-                Body::Object { id, len }
+                message.body = Body::Object { id, len };
             }
             (None, Payload::Bytes(bytes)) if bytes.len() <= MAX_CHUNK_BYTES => {
-                Body::Inline(bytes.into())
+                message.set_inline(bytes);
             }
             (None, _) => {
                 return Err(error!(
@@ -160,8 +162,8 @@ impl<H: Host> Broker<H> {
                     "a payload of {len} bytes is over the limit of {MAX_CHUNK_BYTES} for a frame; write it into a loan"
                 ));
             }
-        };
-        Ok(Message::new(post, body, refs))
+        }
+        Ok(message)
     }
 
     fn check_size(&self, id: QueueId, message: &Message) -> Result<()> {

@@ -84,12 +84,14 @@ impl Memory {
         self.room_ahead().min(self.accounts.room_ahead(payer))
     }
 
+    #[inline]
     pub fn refund(&mut self, cost: u64) {
         self.books -= cost;
         self.note_change();
     }
 
     /// Something has happened that may let a waiting request through.
+    #[inline]
     pub fn note_change(&mut self) {
         self.line_needs_a_look = !self.line.is_empty();
     }
@@ -98,12 +100,14 @@ impl Memory {
         std::mem::take(&mut self.line_needs_a_look)
     }
 
+    #[inline]
     pub fn charge_message(&mut self, message: &Message) {
         self.books += message.cost();
         self.accounts.charge(message.payer, message.cost());
         self.live += message.inline_len() as u64;
     }
 
+    #[inline]
     pub fn refund_message(&mut self, message: &Message) {
         self.refund(message.cost());
         self.accounts.refund(message.payer, message.cost());

@@ -90,7 +90,7 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
                 assert!(name.ends_with(DEAD_SUFFIX) || !message.refs().is_empty());
                 continue;
             };
-            let Message { failures, suspect, rank, .. } = *message;
+            let (failures, suspect, rank) = (message.failures, message.suspect, message.rank);
             let priority = (queue.rules.order != Order::Shuffle).then_some(rank);
             let ttl = message.ttl().map(|ttl| ttl.min(Duration::from_secs(100)));
             let checksum = crc32fast::hash(payload_of(broker, message));

@@ -143,7 +143,7 @@ impl World {
                 self.trace(format_args!("{client:?} #{id} {tags:?} {}", brief(&request)));
             }
             self.broker.host.record(|| Move::Send(client, vec![frame.clone()], self.now));
-            self.broker.handle(client, id, request.clone(), self.now);
+            self.broker.handle(client, id, &mut request.clone(), self.now);
             self.check(Cause::Request(Caller { client, id }, &request, letters), !is_streamed);
         }
     }

@@ -18,6 +18,7 @@ use brokerd_protocol::limits::HANDSHAKE_TIMEOUT;
 use brokerd_protocol::shared::patience::Patience;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
+use rustix::thread::sched_getcpu;
 use slab::Slab;
 
 use self::reload::Reload;
@@ -243,7 +244,13 @@ impl EventLoop {
 
     /// Returns when there may be something to do: at once, after yielding a little, or after sleep.
     fn wait(&mut self) -> io::Result<()> {
+        let reached = self.namespaces.iter_mut().fold(0, |all, one| all | one.take_reached());
         if self.ending.is_some() || self.any_active(Connection::has_work) {
+            return Ok(());
+        }
+        // An answer from another processor may come sooner than a yield would return.
+        let is_elsewhere = reached != 0 && reached & 1 << (sched_getcpu() % 64) == 0;
+        if is_elsewhere && self.patience.stare(|| self.any_active(Connection::ring_has_bytes)) {
             return Ok(());
         }
         let mut patience = self.patience;

@@ -116,7 +116,7 @@ impl Namespace {
             // The requests of a stream bring next to no output, which spares the journal a reading.
             let is_answered = id != 0 && !matches!(request, Request::Put { ticket: Some(_), .. });
             match decoded {
-                Ok(()) => broker.handle(client, id, request, frame.stamp),
+                Ok(()) => broker.handle(client, id, &mut request, frame.stamp),
                 Err(fault) if id == 0 => return Err(fault),
                 Err(fault) => broker.host.send(client, id, &Event::failure(&fault)),
             }

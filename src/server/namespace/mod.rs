@@ -172,6 +172,11 @@ impl Namespace {
         }
     }
 
+    /// The processors of the clients that have been sent something since the last call, as bits.
+    pub fn take_reached(&mut self) -> u64 {
+        std::mem::take(&mut self.broker.host.reached)
+    }
+
     fn advance(&mut self, now: Time) {
         self.note(&Step::Advance { now });
         self.broker.flush(now);

@@ -85,8 +85,8 @@ impl Channel {
         let next = self.connection.until(|session| session.next_of_channel(self.id)).await?;
         Ok(next.map(|(call, request_id, next)| {
             let progress = match next {
-                Next::Response(parcel) => {
-                    Progress::Response(Message::adopt(&self.connection, parcel))
+                Next::Response(mut parcel) => {
+                    Progress::Response(Message::adopt(&self.connection, &mut parcel))
                 }
                 Next::End(Ok(())) => Progress::End,
                 Next::End(Err(Failure { error, detail })) => Progress::Failed { error, detail },

@@ -164,8 +164,8 @@ impl Handler {
             if notice.is_some() { Some(Ok(Vec::new())) } else { session.take_requests(id) }
         });
         let requests: Vec<_> = (requests.await??.into_iter())
-            .map(|(parcel, call)| {
-                (Message::adopt(connection, parcel), Responder::new(connection, call))
+            .map(|(mut parcel, call)| {
+                (Message::adopt(connection, &mut parcel), Responder::new(connection, call))
             })
             .collect();
         Ok(if requests.is_empty() {

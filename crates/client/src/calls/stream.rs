@@ -50,8 +50,8 @@ impl Stream {
         let next = self.connection.until(|session| session.next(self.id)).await;
         std::mem::forget(wait);
         let end = match next {
-            Ok(Next::Response(parcel)) => {
-                return Ok(Some(Message::adopt(&self.connection, parcel)));
+            Ok(Next::Response(mut parcel)) => {
+                return Ok(Some(Message::adopt(&self.connection, &mut parcel)));
             }
             Ok(Next::End(end)) => end,
             Err(error) => Err(error.into()),

@@ -57,30 +57,47 @@ pub(crate) struct Extras<Ref> {
 }
 
 impl Parcel {
-    #[inline(always)]
+    const BLANK: Self = Self {
+        contents: Contents::Block(Block { handle: Handle(0), len: 0, offset: 0 }),
+        ticket: None,
+        claim: 0,
+        message_id: 0,
+        encoding: Encoding::RAW,
+        report: false,
+        shared: false,
+        tight: false,
+        failures: 0,
+        extras: None,
+    };
+
     pub(super) fn new(delivery: &mut Delivery<'_>) -> Self {
-        let Delivery { ticket, claim, encoding, report, shared, failures, priority, .. } =
-            *delivery;
-        let refs = &mut delivery.refs;
-        let contents = match delivery.payload {
-            Payload::Bytes(bytes) => Contents::Bytes(bytes.into()),
-            Payload::Block(block) => Contents::Block(block),
-        };
-        let headers = delivery.headers.encoded();
-        let extras = (!headers.is_empty() || !refs.is_empty() || priority != 0)
-            .then(|| Box::new(Extras { headers: headers.into(), refs: mem::take(refs), priority }));
-        let (tight, message_id) = (delivery.tight, delivery.message_id);
-        Self {
-            contents,
-            ticket,
-            claim,
-            message_id,
-            encoding,
-            report,
-            shared,
-            tight,
-            failures,
-            extras,
+        let mut parcel = Self::BLANK;
+        parcel.fill(delivery);
+        parcel
+    }
+
+    /// Overwrites a blank one where it lies. Moving one that was just written stalls the processor.
+    #[inline(always)]
+    fn fill(&mut self, delivery: &mut Delivery<'_>) {
+        match delivery.payload {
+            Payload::Bytes(bytes) => self.contents = Contents::Bytes(bytes.into()),
+            Payload::Block(block) => self.contents = Contents::Block(block),
+        }
+        Delivery {
+            ticket: self.ticket,
+            claim: self.claim,
+            message_id: self.message_id,
+            encoding: self.encoding,
+            report: self.report,
+            shared: self.shared,
+            tight: self.tight,
+            failures: self.failures,
+            ..
+        } = *delivery;
+        let (headers, priority) = (delivery.headers.encoded(), delivery.priority);
+        if !headers.is_empty() || !delivery.refs.is_empty() || priority != 0 {
+            let refs = mem::take(&mut delivery.refs);
+            self.extras = Some(Box::new(Extras { headers: headers.into(), refs, priority }));
         }
     }
 }
@@ -122,9 +139,18 @@ impl Mailbox {
     #[inline]
     pub fn receive_message(&mut self, id: u64, delivery: &mut Delivery<'_>) {
         match self.lanes.get_mut(&id) {
-            Some(lane) => lane.push_back(Parcel::new(delivery)),
+            Some(lane) => {
+                let last = lane.len();
+                lane.push_back(Parcel::BLANK);
+                lane[last].fill(delivery);
+            }
             None => self.return_parcel(Parcel::new(delivery)),
         }
+    }
+
+    #[inline]
+    pub fn receive_spare(&mut self, block: Block, ticket: Ticket) {
+        self.spares.entry(block.len).or_default().push_back((block, ticket));
     }
 
     pub fn receive(&mut self, id: u64, event: Event<'_>) {
@@ -135,9 +161,7 @@ impl Mailbox {
                 self.credits.insert(queue, Credit { end, size });
                 return;
             }
-            Event::Spare { block, ticket } => {
-                return self.spares.entry(block.len).or_default().push_back((block, ticket));
-            }
+            Event::Spare { block, ticket } => return self.receive_spare(block, ticket),
             Event::Receipt { receipt, fate } => {
                 return self.receipts.push(Receipt { number: receipt, fate });
             }

@@ -120,9 +120,17 @@ impl Connection {
     /// Runs `action` under the lock. It must drop nothing that talks to the daemon.
     #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Session<'_>) -> Result<T>) -> Result<T> {
-        if self.is_inherited() {
-            return Err(inherited());
-        }
+        if self.is_inherited() { Err(inherited()) } else { self.locked(action) }
+    }
+
+    /// The same, for an action that may as well find nothing in a forked child.
+    #[inline(always)]
+    pub fn if_own<T>(&self, action: impl FnOnce(&mut Session<'_>) -> Option<T>) -> Option<T> {
+        if self.is_inherited() { None } else { self.locked(action) }
+    }
+
+    #[inline(always)]
+    fn locked<T>(&self, action: impl FnOnce(&mut Session<'_>) -> T) -> T {
         let mut state = self.lock();
         let mut session = Session { transport: &self.transport, state: &mut state };
         session.check_liveness();
@@ -197,6 +205,7 @@ impl Connection {
         self.with(|session| session.ask(request)).map(|id| self.pending(id))
     }
 
+    #[inline]
     pub fn pending(&self, id: u64) -> Pending<'_> {
         Pending { connection: self, id, open: true }
     }
@@ -252,6 +261,11 @@ impl Pending<'_> {
             Reply::Failed { error, .. } => Err(error),
             reply => Ok(reply),
         }
+    }
+
+    /// Blocks until a reply that brings nothing.
+    pub fn wait_until_done(self) -> Result<()> {
+        self.connection.block_on(self.finish())?.done()
     }
 
     /// Ends the wait without cancelling anything.

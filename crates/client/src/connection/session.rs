@@ -80,6 +80,7 @@ impl Session<'_> {
     }
 
     /// Sends a put, on credit if there is any. Otherwise returns the id of the answer to wait for.
+    #[inline(always)]
     pub fn put(&mut self, request: &mut Request<'_>) -> Result<Option<u64>> {
         let mut on_credit = None;
         if let Request::Put { queue, post, ticket, .. } = request {
@@ -118,6 +119,7 @@ impl Session<'_> {
         })
     }
 
+    #[inline]
     fn take_known_spare(&mut self, len: u64) -> Option<Block> {
         let region = self.transport.region.as_ref()?;
         let sizes = len..=len.saturating_add(len / 4 + 64);
@@ -130,7 +132,12 @@ impl Session<'_> {
 
     /// The next message that `queue` has sent ahead, if it is here already. This is the hot path.
     #[inline(always)]
-    pub fn take_next_ahead(&mut self, queue: Handle, mode: Mode) -> Option<Parcel> {
+    pub fn take_next_ahead<T>(
+        &mut self,
+        queue: Handle,
+        mode: Mode,
+        adopt: impl FnOnce(&mut Parcel) -> T,
+    ) -> Option<T> {
         let mailbox = &mut self.state.mailbox;
         let &(lane, _) = mailbox.ahead.get(&queue).filter(|ahead| ahead.1 == mode)?;
         let parcels = mailbox.lanes.get_mut(&lane)?;
@@ -138,11 +145,12 @@ impl Session<'_> {
             parcels.front().and_then(|next| Some((next.ticket?, next.report)))?;
         let taken = self.transport.region.as_ref()?.word(ticket.index()).take(ticket.count(), 1)?;
         if report || taken.watched {
-            let parcel = parcels.pop_front();
-            let _ = self.tell(&Request::Took { lane });
-            return parcel;
+            // The message is ours even if the daemon has gone.
+            let _ = self.transport.send(&mut self.state.buffers, 0, &Request::Took { lane });
         }
-        parcels.pop_front()
+        let adopted = adopt(parcels.front_mut()?);
+        parcels.pop_front();
+        Some(adopted)
     }
 
     /// Serves `get` from the messages sent ahead. `None` means that they are worth waiting for.
@@ -305,6 +313,9 @@ impl Session<'_> {
                 let mut event = Event::Closed {};
                 match (event.decode_in_place(frame)?, &mut event) {
                     (id, Event::Message(delivery)) => mailbox.receive_message(id, delivery),
+                    (_, &mut Event::Spare { block, ticket }) => {
+                        mailbox.receive_spare(block, ticket)
+                    }
                     (id, _) => {
                         mailbox.receive(id, event);
                         followers.tell_of_reply(id);

@@ -66,7 +66,10 @@ impl Transport {
         let Buffers { writer, output, .. } = buffers;
         output.clear();
         output.shrink_to(KEPT_BUFFER_BYTES);
-        output.extend_from_slice(&now().wrapping_add_signed(self.clock_offset).to_le_bytes());
+        // Nothing can tell if these take effect too early, and the clock costs as much as the rest.
+        let is_timeless = id == 0 && matches!(request, Request::Ack { .. } | Request::Took { .. });
+        let stamp = if is_timeless { 0 } else { now().wrapping_add_signed(self.clock_offset) };
+        output.extend_from_slice(&stamp.to_le_bytes());
         request.encode(id, output);
         let len = output.len() - STAMP_BYTES - PREFIX_BYTES;
         if len > MAX_FRAME_BYTES {

@@ -207,6 +207,7 @@ impl Connection {
         drop(state);
 
         let in_ring = self.transport.region.as_ref().is_some_and(|region| {
+            region.note_processor();
             patience.spin(|| reader.has_bytes(region.events()))
                 || !reader.await_bytes(region.events())
         });

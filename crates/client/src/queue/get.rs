@@ -54,14 +54,23 @@ impl From<usize> for Batch {
 impl Queue {
     blocking_forms! {
         /// Removes the next message. This is at most once: if this process dies, the message is gone.
-        get, try_get, get_timeout = get_async() -> Message
+        get, try_get, get_timeout = get_async() -> Message, at once get_at_once
+    }
+
+    #[inline(always)]
+    fn get_at_once(&self, _: Option<Duration>) -> Option<Result<Message>> {
+        self.take_next_ahead(
+            false,
+            #[inline(always)]
+            |parcel| Ok(Message::adopt(self.connection(), parcel)),
+        )
     }
 
     /// [`get`](Self::get) as a future.
     #[inline]
     pub async fn get_async(&self, timeout: Option<Duration>) -> Result<Message> {
-        if let Some(parcel) = self.take_next_ahead(false) {
-            return Ok(Message::adopt(self.connection(), parcel));
+        if let Some(message) = self.get_at_once(timeout) {
+            return message;
         }
         let parcel = self.receive_one(self.wish(false, None, timeout)).await?;
         self.own(parcel)
@@ -85,18 +94,30 @@ impl Queue {
     blocking_forms! {
         /// Claims the next message. This is at least once: unless the claim is acknowledged, the
         /// message goes to another consumer, also if this process is killed.
-        claim, try_claim, claim_timeout = claim_async() -> Claim
+        claim, try_claim, claim_timeout = claim_async() -> Claim, at once claim_at_once
+    }
+
+    #[inline(always)]
+    fn claim_at_once(&self, _: Option<Duration>) -> Option<Result<Claim>> {
+        if self.claim_deadline.is_some() {
+            return None;
+        }
+        self.take_next_ahead(
+            true,
+            #[inline(always)]
+            |parcel| Ok(self.lease(parcel)),
+        )
     }
 
     /// [`claim`](Self::claim) as a future.
     #[inline]
     pub async fn claim_async(&self, timeout: Option<Duration>) -> Result<Claim> {
-        if self.claim_deadline.is_none()
-            && let Some(parcel) = self.take_next_ahead(true)
-        {
-            return Ok(self.lease(parcel));
+        if let Some(claim) = self.claim_at_once(timeout) {
+            return claim;
         }
-        self.receive_one(self.wish(true, None, timeout)).await.map(|parcel| self.lease(parcel))
+        self.receive_one(self.wish(true, None, timeout))
+            .await
+            .map(|mut parcel| self.lease(&mut parcel))
     }
 
     blocking_forms! {
@@ -111,7 +132,7 @@ impl Queue {
         timeout: Option<Duration>,
     ) -> Result<Vec<Claim>> {
         let parcels = self.receive_many(self.wish(true, Some(batch.into()), timeout)).await?;
-        Ok(parcels.into_iter().map(|parcel| self.lease(parcel)).collect())
+        Ok(parcels.into_iter().map(|mut parcel| self.lease(&mut parcel)).collect())
     }
 
     /// A handle whose claims are retried unless they are settled or extended within `deadline`.
@@ -132,18 +153,17 @@ impl Queue {
         connection.with(|session| {
             Ok(session.take(pending.id(), count, &mut |parcel| parcels.push(parcel)))
         })?;
-        Ok(parcels.into_iter().map(|parcel| Message::adopt(connection, parcel)).collect())
+        Ok(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)).collect())
     }
 
     #[inline(always)]
-    fn take_next_ahead(&self, claim: bool) -> Option<Parcel> {
+    fn take_next_ahead<T>(&self, claim: bool, adopt: impl FnOnce(&mut Parcel) -> T) -> Option<T> {
         let mode = Mode { claim, cursor: Some(self.marks_passed()) };
-        let mut next = None;
-        let _ = self.connection().with(|session| {
-            next = session.take_next_ahead(self.handle(), mode);
-            Ok(())
-        });
-        next
+        let (connection, queue) = (self.connection(), self.handle());
+        connection.if_own(
+            #[inline(always)]
+            |session| session.take_next_ahead(queue, mode, adopt),
+        )
     }
 
     fn wish(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
@@ -161,17 +181,17 @@ impl Queue {
     }
 
     #[inline]
-    fn own(&self, parcel: Parcel) -> Result<Message> {
+    fn own(&self, mut parcel: Parcel) -> Result<Message> {
         let claim = parcel.claim;
-        let message = Message::adopt(self.connection(), parcel);
+        let message = Message::adopt(self.connection(), &mut parcel);
         if claim != 0 {
             self.connection().tell(&Request::Ack { claim, as_get: true })?;
         }
         Ok(message)
     }
 
-    #[inline]
-    fn lease(&self, parcel: Parcel) -> Claim {
+    #[inline(always)]
+    fn lease(&self, parcel: &mut Parcel) -> Claim {
         Claim::adopt(&self.shared.hold, parcel, self.claim_deadline.is_some())
     }
 

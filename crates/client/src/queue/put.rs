@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::Queue;
 use crate::connection::Deadline;
 use crate::hold::View;
+use crate::loan::{Load, Sent};
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan};
 
 /// The most that a message adds to a frame beside its weight.
@@ -40,24 +41,41 @@ impl Queue {
         ///
         /// Once this has returned, the message survives the death of this process, and any
         /// operation that begins later, in any process, sees it.
-        put, try_put, put_timeout = put_async(item: impl Outgoing) -> ()
+        put, try_put, put_timeout = put_async(item: impl Outgoing) -> (), at once put_at_once
+    }
+
+    /// A blocking put, unless it would have to ask for a block.
+    #[inline(always)]
+    fn put_at_once(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Option<Result<()>> {
+        if item.size() <= MAX_INLINE_BYTES {
+            return Some(self.send_inline(item, timeout).wait());
+        }
+        let view = loan::take_spare(self.connection(), item.size())?;
+        Some(self.send_in(view, item, timeout).wait())
+    }
+
+    #[inline(always)]
+    fn send_inline(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Sent<'_> {
+        let bytes = in_one_piece(item);
+        loan::send(&self.shared.hold, item.envelope(), Load::Plain(Payload::Bytes(&bytes)), timeout)
+    }
+
+    #[inline(always)]
+    fn send_in(&self, mut loan: View, item: &impl Outgoing, timeout: Option<Duration>) -> Sent<'_> {
+        item.write_to(loan.bytes_mut());
+        loan::send(&self.shared.hold, item.envelope(), Load::Loan(loan), timeout)
     }
 
     /// [`put`](Self::put) as a future. If it is dropped, the message may or may not be put.
     #[inline]
     pub async fn put_async(&self, item: impl Outgoing, timeout: Option<Duration>) -> Result<()> {
-        let queue = &self.shared.hold;
         if item.size() <= MAX_INLINE_BYTES {
-            let bytes = in_one_piece(&item);
-            return loan::send(queue, item.envelope().post(Payload::Bytes(&bytes))?, None, timeout)
-                .await;
+            return self.send_inline(&item, timeout).finish().await;
         }
         let deadline = Deadline::after(timeout);
-        let mut view =
+        let view =
             loan::borrow(self.connection(), Some(self.handle()), item.size(), timeout).await?;
-        item.write_to(view.bytes_mut());
-        let post = item.envelope().post(Payload::Block(view.block()))?;
-        loan::send(queue, post, Some(view), deadline.remaining()).await
+        self.send_in(view, &item, deadline.remaining()).finish().await
     }
 
     /// Puts a value as MessagePack, for [`Message::value`](crate::Message::value).
@@ -80,19 +98,19 @@ impl Queue {
                 "another client holds the object; get it by its handle through this one"
             ));
         }
-        let envelope = Envelope::new();
-        loan::send(
-            &self.shared.hold,
-            envelope.post(Payload::Block(object.view().block()))?,
-            None,
-            timeout,
-        )
-        .await
+        let load = Load::Plain(Payload::Block(object.view().block()));
+        loan::send(&self.shared.hold, &Envelope::new(), load, timeout).finish().await
     }
 
     blocking_forms! {
         /// Borrows `len` bytes of the arena, to write a payload in place.
-        loan, try_loan, loan_timeout = loan_async(len: usize) -> Loan
+        loan, try_loan, loan_timeout = loan_async(len: usize) -> Loan, at once loan_at_once
+    }
+
+    #[inline(always)]
+    fn loan_at_once(&self, len: &usize, _: Option<Duration>) -> Option<Result<Loan>> {
+        let view = loan::take_spare(self.connection(), *len)?;
+        Some(Ok(Loan::new(view, Arc::clone(&self.shared.hold))))
     }
 
     /// [`loan`](Self::loan) as a future.
@@ -183,7 +201,7 @@ impl Queue {
             let request =
                 Request::Loan { sizes, queue: Some(queue), timeout: deadline.remaining() };
             let blocks = connection.request(&request).await?.blocks()?;
-            loans.extend(blocks.into_iter().map(|block| View::adopt(connection, block)));
+            loans.extend(blocks.into_iter().map(|block| loan::adopt(connection, block)));
         }
 
         let small: Vec<_> = items

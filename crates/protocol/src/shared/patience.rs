@@ -11,6 +11,9 @@ use super::now;
 /// How long to yield before sleeping, in nanoseconds: about the cost of a sleep and a wake-up.
 const SPIN: u64 = 50_000;
 
+/// How long to wait for a peer on another processor without yielding: about two switches of task.
+const STARE: u64 = 4_000;
+
 /// A yield that takes this long ran somebody's computation, not a peer's turn.
 const CONTENDED_YIELD: u64 = 1_000_000;
 
@@ -31,6 +34,20 @@ pub struct Patience {
 }
 
 impl Patience {
+    /// Keeps the processor until `ready`, for a moment or not at all. False means: [`spin`](Self::spin).
+    pub fn stare(&self, mut ready: impl FnMut() -> bool) -> bool {
+        let start = now();
+        if start < self.resting_until || self.waits_to_skip > 0 {
+            return false;
+        }
+        while !ready() {
+            if now() - start > STARE {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Yields until `ready`, for a short while or not at all. False means: go to sleep.
     pub fn spin(&mut self, mut ready: impl FnMut() -> bool) -> bool {
         let start = now();

@@ -4,11 +4,13 @@
 use std::cell::UnsafeCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{
     MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, fstat, ftruncate, memfd_create,
 };
+use rustix::thread::sched_getcpu;
 
 use super::ring::{Cursor, Ring};
 use super::ticket::{Ticket, Word};
@@ -24,6 +26,22 @@ pub fn sealed_memory(name: &str, len: u64) -> io::Result<OwnedFd> {
     ftruncate(&file, len)?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
+}
+
+const LINE: usize = 64;
+
+/// How far ahead of itself a writer fetches the ring.
+const AHEAD: usize = 8 * LINE;
+
+/// Starts taking a cache line from the reader's processor, which the next write's fence would
+/// otherwise have to wait for.
+#[inline(always)]
+fn claim_line(_line: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory, register or flag, and does not fault.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
 }
 
 /// One direction's ring.
@@ -59,6 +77,9 @@ impl Ring for SharedRing {
     fn store(&self, at: usize, bytes: &[u8]) {
         // SAFETY: `span` checked the bounds, and no reference to the ring's bytes ever exists.
         unsafe { self.span(at, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        for line in (at..at + bytes.len().min(AHEAD)).step_by(LINE) {
+            claim_line(self.span((line + bytes.len().max(AHEAD)) % RING_BYTES, 0));
+        }
     }
 
     #[inline]
@@ -78,6 +99,8 @@ struct Layout {
     requests: SharedRing,
     events: SharedRing,
     words: [Word; WORDS],
+    /// Where the client last waited. It is only a hint.
+    processor: AtomicU32,
 }
 
 /// A mapping of one client's rings and words.
@@ -117,6 +140,21 @@ impl Region {
     #[inline]
     pub fn events(&self) -> &SharedRing {
         &self.layout().events
+    }
+
+    /// For the client: tells on which processor it is about to wait.
+    #[inline]
+    pub fn note_processor(&self) {
+        let processor = sched_getcpu() as u32;
+        if self.processor() != processor {
+            self.layout().processor.store(processor, Ordering::Relaxed);
+        }
+    }
+
+    /// The processor on which the client says that it last waited.
+    #[inline]
+    pub fn processor(&self) -> u32 {
+        self.layout().processor.load(Ordering::Relaxed)
     }
 
     /// The word with this index.

@@ -146,7 +146,7 @@ impl World {
                 println!("{:.300}", format!("{client:?} #{id} {request:?}"));
             }
             self.broker.host.record(|| Move::Send(client, vec![frame.clone()], self.now));
-            self.broker.handle(client, id, request, self.now);
+            self.broker.handle(client, id, &mut { request }, self.now);
             self.check();
         }
         self.broker.host.record(|| Move::Flush(self.now));

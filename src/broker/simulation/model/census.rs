@@ -53,7 +53,7 @@ impl Census {
                 Body::Object { id, .. } => Payload::Block(broker.block(id)),
             };
             let tag = tag_of(message.headers(), host.contents(payload));
-            let Message { serial, segment, failures, .. } = *message;
+            let (serial, segment, failures) = (message.serial, message.segment, message.failures);
             let sighting = Sighting { place, serial, segment, failures };
             assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
         };
