@@ -23,7 +23,10 @@ fn the_producers_of_a_client_are_bounded() {
     let mut raw = Raw::greet(&daemon);
     let queue = raw.open("q");
     reach(&mut raw, &Request::Register { queue }, MAX_PRODUCERS);
+    let early = daemon.client().queue("q").unwrap();
     drop(raw);
+    // It has more losses ahead of it than the daemon keeps reasons for.
+    fails(ProducerLost, early.get());
     fails(ProducerLost, daemon.client().queue("q").unwrap().get());
 }
 

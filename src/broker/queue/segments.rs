@@ -32,8 +32,8 @@ pub struct Segments {
     passed: u32,
     /// Never empty. A mark stands between each two.
     counts: VecDeque<Segment>,
-    /// By the number of the segment before them: the marks that are losses, and why.
-    losses: BTreeMap<u32, String>,
+    /// Runs of marks that are losses, by the segment before the last: that before the first, and why.
+    losses: BTreeMap<u32, (u32, String)>,
 }
 
 impl Default for Segments {
@@ -72,18 +72,28 @@ impl Segments {
             return false;
         }
         if let Some(reason) = loss {
-            self.losses.insert(self.last(), reason);
+            self.losses.insert(self.last(), (self.last(), reason));
             if self.losses.len() > REMEMBERED_LOSSES {
-                self.losses.pop_first();
+                self.forget_a_reason();
             }
         }
         self.counts.push_back(Segment::default());
         true
     }
 
+    /// The oldest run joins the next if they touch, as they do when many producers die together.
+    fn forget_a_reason(&mut self) {
+        if let Some((last, oldest)) = self.losses.pop_first()
+            && let Some(next) = self.losses.values_mut().next().filter(|next| next.0 == last + 1)
+        {
+            *next = oldest;
+        }
+    }
+
     /// Why a producer was lost, if that is what the mark after `segment` says.
     pub fn loss_after(&self, segment: u32) -> Option<&str> {
-        self.losses.get(&segment).map(String::as_str)
+        let (_, (first, reason)) = self.losses.range(segment..).next()?;
+        (*first <= segment).then_some(reason)
     }
 
     /// Whether the messages before the first mark are finished. A loss does not wait for claims.
@@ -91,7 +101,7 @@ impl Segments {
         let first = self.first();
         self.marks() > 0
             && first.waiting() == 0
-            && (first.claimed == 0 || self.losses.contains_key(&self.passed))
+            && (first.claimed == 0 || self.loss_after(self.passed).is_some())
     }
 
     /// Passes the first mark if it can.
