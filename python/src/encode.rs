@@ -1,7 +1,7 @@
 //! From a Python object to a payload, which is copied once.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use brokerd_client::{Array, Encoding, Envelope, Outgoing};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -12,6 +12,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, Py
 use crate::client::Client;
 use crate::handle::Handle;
 use crate::interpreter::{call, copying, exception, imported};
+use crate::lock::lock;
 use crate::refs::Ref;
 use crate::source::Source;
 use crate::wait::seconds;
@@ -247,7 +248,7 @@ pub struct Encoded {
 
 impl Encoded {
     fn take(&self) -> PyResult<(Encoding, Parts)> {
-        let contents = self.contents.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let contents = lock(&self.contents).take();
         contents.ok_or_else(|| PyValueError::new_err("the item has already been put"))
     }
 }

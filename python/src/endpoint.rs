@@ -2,7 +2,7 @@
 #![allow(clippy::too_many_arguments, reason = "these are Python's keyword arguments")]
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use brokerd_client::{Batch, Envelope, Select};
 use pyo3::exceptions::PyValueError;
@@ -15,6 +15,7 @@ use crate::encode::{Item, envelope};
 use crate::handle::Handle;
 use crate::interpreter::{ask, call, exception, imported};
 use crate::loan;
+use crate::lock::lock;
 use crate::message::{Claim, Message};
 use crate::wait::{Block, nothing, seconds};
 
@@ -39,7 +40,7 @@ pub struct Endpoint {
 impl Endpoint {
     #[inline]
     fn bound(&self) -> MutexGuard<'_, Option<(Py<Handle>, u64)>> {
-        self.bound.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.bound)
     }
 
     #[inline]

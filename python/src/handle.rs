@@ -1,6 +1,6 @@
 //! A hold on a queue, and the calls that move no items.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use brokerd_client::{Error, Queue};
 use pyo3::exceptions::PyValueError;
@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use crate::client::Client;
 use crate::interpreter::ask;
+use crate::lock::lock;
 use crate::msgpack;
 use crate::wait::{Block, nothing};
 
@@ -130,7 +131,7 @@ pub struct Producer {
 
 impl Producer {
     fn slot(&self) -> MutexGuard<'_, Option<Arc<brokerd_client::Producer>>> {
-        self.producer.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.producer)
     }
 
     /// While another thread waits in `end_epoch`, the producer cannot be taken from it.

@@ -12,12 +12,14 @@ mod endpoint;
 mod handle;
 mod interpreter;
 mod loan;
+mod lock;
 mod memory;
 mod message;
 mod msgpack;
 mod pending;
 mod pickled;
 mod private;
+mod process;
 mod refs;
 mod source;
 mod tasks;
@@ -38,8 +40,9 @@ mod _native {
         message::{Claim, Message},
         pending::{Bell, Pending},
         private::{connect_private, digest, run_private},
+        process::{end_with, open_process, raise_in},
         refs::{Promise, Ref, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
-        tasks::{Function, Task, Worker, describe_scheduler, end_with, open_process, raise_in},
+        tasks::{Function, Task, Worker, describe_scheduler},
         wait::Later,
     };
 

@@ -138,6 +138,9 @@ unsafe fn gather(start: *const u8, run: usize, dimensions: &[(usize, isize)], ou
 }
 
 /// [`gather`] for one dimension of runs so short that calling `memcpy` would cost more than they do.
+///
+/// # Safety
+/// As for [`gather`], with runs of `RUN` bytes.
 unsafe fn gather_elements<const RUN: usize>(start: *const u8, stride: isize, out: &mut [u8]) {
     for (index, element) in out.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
         // SAFETY: as for `gather`. An array of bytes needs no alignment.

@@ -1,17 +1,16 @@
-//! `call`, and the services in `status`.
+//! `call`.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brokerd_client::{Client, Encoding, Envelope, Error, ErrorKind, Message, Service, ServiceInfo};
+use brokerd_client::{Client, Encoding, Envelope, Error, ErrorKind, Message, Service};
 use clap::Args;
 
 use super::failure::{Context, Failure, Result};
 use super::global::Global;
-use super::put::input::{Limit, Source};
-use super::put::parse_header;
-use super::report::{self, MessageReport, Table};
+use super::input::{Limit, Source, parse_header};
+use super::report::{self, MessageReport};
 use crate::units::parse_duration;
 
 #[derive(Args)]
@@ -103,20 +102,4 @@ fn explain(error: Error) -> Failure {
     let last = lines.next_back().unwrap_or_default();
     lines.for_each(report::to_stderr);
     Failure::error(format!("the handler failed: {last}"))
-}
-
-/// What `status` shows below its fields, if there are any services.
-pub fn service_table(services: &[ServiceInfo]) -> String {
-    if services.is_empty() {
-        return String::new();
-    }
-    let table =
-        Table::new(["SERVICE", ">HANDLERS", ">BACKLOG", ">RUNNING", ">PAUSED", ">DONE", ">FAILED"]);
-    let rows = services.iter().map(|it| {
-        let [handlers, backlog, running, paused, done, failed] =
-            [it.handlers, it.backlog, it.running, it.paused, it.done, it.failed]
-                .map(|n| n.to_string());
-        [it.name.clone(), handlers, backlog, running, paused, done, failed]
-    });
-    format!("\n{}", table.render(rows))
 }

@@ -2,11 +2,10 @@
 
 use std::cmp::Reverse;
 
-use brokerd_client::{ArenaInfo, ClientInfo, ObjectInfo, QueueInfo};
+use brokerd_client::{ArenaInfo, ClientInfo, ObjectInfo, QueueInfo, ServiceInfo};
 use serde::Serialize;
 use serde_json::json;
 
-use super::call::service_table;
 use super::failure::Result;
 use super::global::Global;
 use super::report::{self, Table, or_dash};
@@ -50,6 +49,22 @@ pub fn status(global: &Global) -> Result<()> {
         report::fields(daemon.into_iter().chain(arena_fields(&status.arena)))
             + &service_table(&status.services)
     })
+}
+
+/// What `status` shows below its fields, if there are any services.
+fn service_table(services: &[ServiceInfo]) -> String {
+    if services.is_empty() {
+        return String::new();
+    }
+    let table =
+        Table::new(["SERVICE", ">HANDLERS", ">BACKLOG", ">RUNNING", ">PAUSED", ">DONE", ">FAILED"]);
+    let rows = services.iter().map(|it| {
+        let [handlers, backlog, running, paused, done, failed] =
+            [it.handlers, it.backlog, it.running, it.paused, it.done, it.failed]
+                .map(|n| n.to_string());
+        [it.name.clone(), handlers, backlog, running, paused, done, failed]
+    });
+    format!("\n{}", table.render(rows))
 }
 
 pub fn clients(global: &Global) -> Result<()> {

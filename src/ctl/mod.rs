@@ -8,6 +8,7 @@ mod failure;
 mod generate;
 mod get;
 mod global;
+mod input;
 mod inspect;
 mod interrupt;
 mod metrics;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use brokerd_protocol::{ErrorKind, Handle};
 
 use crate::connection::Connection;
-use crate::reference::{fetch, handles_of, wait, wait_for_batch};
+use crate::reference::{fetch, get, handles_of, wait, wait_for_batch};
 use crate::{Message, Ref, Result, blocking_forms};
 
 /// Lets a [task](crate::Task) see that it is cancelled, and wait for references in its own name.
@@ -50,8 +50,7 @@ impl TaskContext {
 
     /// [`get`](Self::get) as a future.
     pub async fn get_async(&self, reference: &Ref, timeout: Option<Duration>) -> Result<Message> {
-        let value = self.fetch_async(std::slice::from_ref(reference), timeout).await?.remove(0);
-        value.failure().map_or(Ok(value), Err)
+        get(&self.connection, reference.handle(), timeout, Some(self.task)).await
     }
 
     /// Like [`Client::fetch_async`](crate::Client::fetch_async).

@@ -49,8 +49,7 @@ impl Ref {
 
     /// [`get`](Self::get) as a future.
     pub async fn get_async(&self, timeout: Option<Duration>) -> Result<Message> {
-        let value = fetch(self.connection(), &[self.handle()], timeout, None).await?.remove(0);
-        value.failure().map_or(Ok(value), Err)
+        get(self.connection(), self.handle(), timeout, None).await
     }
 
     /// Keeps the value under `name` until that is [deleted](Client::delete_named).
@@ -100,6 +99,16 @@ impl Message {
         let kind = ErrorKind::from_code(self.header(header::ERROR)?);
         Some(Error::new(kind, self.header(header::MESSAGE).unwrap_or_default()))
     }
+}
+
+pub(crate) async fn get(
+    connection: &Arc<Connection>,
+    handle: Handle,
+    timeout: Option<Duration>,
+    task: Option<Handle>,
+) -> Result<Message> {
+    let value = fetch(connection, &[handle], timeout, task).await?.remove(0);
+    value.failure().map_or(Ok(value), Err)
 }
 
 pub(crate) async fn fetch(
@@ -224,15 +233,15 @@ pub(crate) async fn wait(
     timeout: Option<Duration>,
     task: Option<Handle>,
 ) -> Result<Vec<usize>> {
-    if refs.len() <= MAX_BATCH || count > refs.len() {
-        let len = refs.len();
-        return match count <= len {
-            true => wait_for_batch(connection, handles_of(refs), count, timeout, task).await,
-            false => Err(error!(
-                Invalid,
-                "{count} of {len} references can never be ready; ask for fewer"
-            )),
-        };
+    let len = refs.len();
+    if count > len {
+        return Err(error!(
+            Invalid,
+            "{count} of {len} references can never be ready; ask for fewer"
+        ));
+    }
+    if len <= MAX_BATCH {
+        return wait_for_batch(connection, handles_of(refs), count, timeout, task).await;
     }
     let deadline = Deadline::after(timeout);
     let mut pending: Vec<usize> = (0..refs.len()).collect();

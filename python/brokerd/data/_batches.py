@@ -35,9 +35,7 @@ class Batches:
     ) -> None:
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be 1 or more, not {batch_size}")
-        for name, count in (("epochs", epochs), ("epoch_size", epoch_size)):
-            if count is not None and operator.index(count) < 0:
-                raise ValueError(f"{name} must be None, or 0 or more, not {count}")
+        _producers.check_counts(epochs=epochs, epoch_size=epoch_size)
         self.batch_size = batch_size
         self._queue: Queue[Any] | None = queue
         self._epochs, self._epoch_size = epochs, epoch_size

@@ -94,7 +94,8 @@ class Producers:
         context: _children.Context = None,
     ) -> None:
         sources = list(sources)
-        _check(sources, num_examples=num_examples, epochs=epochs)
+        _check_sources(sources)
+        check_counts(num_examples=num_examples, epochs=epochs)
         starter = _children.resolve(context) if processes or context is not None else None
         self.num_examples = num_examples
         headers = None
@@ -172,7 +173,7 @@ class Producers:
                 producer.fail(f"{type(error).__name__}: {error}")
 
 
-def _check(sources: list[Source], **counts: int | None) -> None:
+def _check_sources(sources: list[Source]) -> None:
     if not sources:
         raise ValueError("there are no sources, so nothing would ever end the queue")
     for source in sources:
@@ -181,6 +182,9 @@ def _check(sources: list[Source], **counts: int | None) -> None:
                 f"a source must be a callable that returns an iterable, not {type(source).__name__}"
                 "; pass the function itself, or `lambda: examples`"
             )
+
+
+def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and operator.index(count) < 0:
             raise ValueError(f"{name} must be None, or 0 or more, not {count}")

@@ -1,7 +1,7 @@
 //! Many calls in flight, read in one place.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use brokerd_client::{Answer, Error, Progress};
 use pyo3::IntoPyObjectExt;
@@ -11,6 +11,7 @@ use super::caller::{Service, failure, value};
 use super::outbox::Lent;
 use crate::client::Client;
 use crate::interpreter::exception;
+use crate::lock::lock;
 use crate::wait::Block;
 
 #[pyclass(frozen, module = "brokerd._native")]
@@ -23,7 +24,7 @@ pub struct Channel {
 
 impl Channel {
     fn labels(&self) -> MutexGuard<'_, BTreeMap<u64, Py<PyAny>>> {
-        self.labels.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.labels)
     }
 
     fn describe(

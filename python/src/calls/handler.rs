@@ -1,8 +1,8 @@
 //! Taking requests and answering them. `brokerd._calls.jobs` runs the user's code in between.
 
 use std::collections::HashMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use brokerd_client::{Envelope, Error, ErrorKind, Message, Responder, ServeOptions, Step, Work};
@@ -16,14 +16,11 @@ use super::outbox::{Entry, Outbox};
 use crate::client::Client;
 use crate::encode::Item;
 use crate::interpreter::{ask, exception};
+use crate::lock::lock;
 use crate::wait::{Block, seconds};
 
 /// How long a stream keeps its handler while another could go on.
 const TURN: Duration = Duration::from_millis(2);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Handler {

@@ -1,11 +1,12 @@
 //! What a handler has made for one call, and has had no room to send.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use brokerd_client::{Envelope, Error, Outgoing, Responder};
 
 use crate::encode::Item;
+use crate::lock::lock;
 
 pub enum Entry {
     Response { response: Response, is_last: bool },
@@ -83,7 +84,7 @@ pub struct Outbox(Mutex<VecDeque<Entry>>);
 
 impl Outbox {
     fn entries(&self) -> MutexGuard<'_, VecDeque<Entry>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn is_empty(&self) -> bool {

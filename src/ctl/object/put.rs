@@ -11,8 +11,8 @@ use clap::Args;
 
 use crate::ctl::failure::{Failure, Result};
 use crate::ctl::global::Global;
+use crate::ctl::input::{Limit, Source, read_some};
 use crate::ctl::progress::{Goal, Progress, STEP_BYTES};
-use crate::ctl::put::input::{Limit, Source, read_some};
 use crate::units::parse_duration;
 
 /// A smaller file gains little from being read in place, and in /proc or /sys misstates its size.

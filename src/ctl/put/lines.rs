@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use super::input::read_some;
+use crate::ctl::input::read_some;
 
 /// How much is read at once, and so about the most in one batch.
 const READ_BYTES: usize = 64 << 10;

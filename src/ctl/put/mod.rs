@@ -1,6 +1,5 @@
 //! `put` and `publish`.
 
-pub(super) mod input;
 mod lines;
 mod sender;
 mod text;
@@ -12,10 +11,10 @@ use std::time::Duration;
 use brokerd_client::Envelope;
 use clap::Args;
 
-use self::input::{Limit, Source};
 use self::sender::{Destination, Sender};
 use super::failure::Result;
 use super::global::Global;
+use super::input::{Limit, Source, parse_header};
 use super::progress::{Goal, Progress};
 use super::report;
 use crate::units::parse_duration;
@@ -63,13 +62,6 @@ struct Messages {
     /// Give up when there has been no room for this long [default: wait]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
-}
-
-pub(super) fn parse_header(text: &str) -> std::result::Result<(String, String), &'static str> {
-    match text.split_once('=') {
-        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
-        _ => Err("write a header as NAME=VALUE, such as user=ada"),
-    }
 }
 
 impl Put {

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use brokerd_client::{Client, Envelope, Error, Loan, Outgoing, Queue, Topic};
 use brokerd_protocol::limits::MAX_INLINE_BYTES;
 
-use super::input::{Limit, Source, measure_rest, read_some};
 use super::lines::{self, Lines};
 use super::text;
 use crate::ctl::failure::{Failure, Result};
+use crate::ctl::input::{Limit, Source, measure_rest, read_some};
 use crate::ctl::progress::{Progress, STEP_BYTES};
 use crate::ctl::report;
 

@@ -211,20 +211,14 @@ struct Accept<'c> {
 
 impl Drop for Accept<'_> {
     fn drop(&mut self) {
-        let _ = self.connection.with(|session| {
-            session.end_accept(self.id);
-            Ok(())
-        });
+        self.connection.change_calls(|session| session.end_accept(self.id));
     }
 }
 
 impl Drop for Handler {
     fn drop(&mut self) {
         self.retire();
-        let _ = self.connection.with(|session| {
-            session.close_desk(self.number);
-            Ok(())
-        });
+        self.connection.change_calls(|session| session.close_desk(self.number));
     }
 }
 

@@ -220,10 +220,7 @@ impl Responder {
 impl Drop for Responder {
     fn drop(&mut self) {
         // It usually has ended.
-        let _ = self.connection.with(|session| {
-            session.drop_outlet(self.number());
-            Ok(())
-        });
+        self.connection.change_calls(|session| session.drop_outlet(self.number()));
     }
 }
 

@@ -105,10 +105,7 @@ impl Stream {
     /// Cancels the call and frees its unread responses. Unless the end has been read, the next
     /// [`get`](Self::get), in any thread, gives [`Cancelled`](crate::ErrorKind::Cancelled).
     pub fn cancel(&self) {
-        let _ = self.connection.with(|session| {
-            session.cancel_call(self.id);
-            Ok(())
-        });
+        self.connection.change_calls(|session| session.cancel_call(self.id));
     }
 
     /// After [`HandlerFailed`](crate::ErrorKind::HandlerFailed): the detail that
@@ -123,10 +120,7 @@ struct Wait<'s>(&'s Stream);
 
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
-        let _ = self.0.connection.with(|session| {
-            session.stop_waiting(self.0.id);
-            Ok(())
-        });
+        self.0.connection.change_calls(|session| session.stop_waiting(self.0.id));
     }
 }
 
@@ -142,10 +136,7 @@ impl Iterator for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if !*self.is_over.get_mut() {
-            let _ = self.connection.with(|session| {
-                session.drop_call(self.id);
-                Ok(())
-            });
+            self.connection.change_calls(|session| session.drop_call(self.id));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The files and pipes that payloads come from, and how large one may be.
+//! What the user gives to send: files and pipes, how large one may be, and headers.
 
 use std::fmt::{self, Display};
 use std::fs::{self, File};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::ctl::failure::{Context, Failure, Result};
+use super::failure::{Context, Failure, Result};
 use crate::units::format_size;
 
 /// How long a pipe that is too large is read on, to tell the user its size.
@@ -139,5 +139,12 @@ pub fn read_some(reader: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize>
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
             read => return read,
         }
+    }
+}
+
+pub fn parse_header(text: &str) -> std::result::Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("write a header as NAME=VALUE, such as user=ada"),
     }
 }

@@ -1,0 +1,8 @@
+//! Locking. A panic becomes an exception that Python may catch, so poison must not outlast it.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
