@@ -1,13 +1,24 @@
 """A pickler that sends by value the functions and classes that a worker could not import."""
 
+import marshal
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from ._packing import Packing
 
-_REDUCERS = dict(cloudpickle.Pickler.dispatch_table)
+
+def _reduce_code(code: CodeType) -> Any:
+    """cloudpickle may leave out the file's name, without which a traceback shows no source."""
+    try:
+        return marshal.loads, (marshal.dumps(code),)
+    except ValueError:
+        return cloudpickle.Pickler.dispatch_table[CodeType](code)
+
+
+_REDUCERS = {**cloudpickle.Pickler.dispatch_table, CodeType: _reduce_code}
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

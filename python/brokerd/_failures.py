@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from ._errors import from_code
@@ -71,9 +72,11 @@ def _pickled(error: BaseException) -> bytes | None:
             return data
     # Its constructor takes other arguments than it keeps, or some part cannot be pickled.
     with contextlib.suppress(Exception):
-        args = tuple(map(_portable, error.args))
         state = {name: _portable(value) for name, value in vars(error).items()}
-        return _dumps(_Parts(type(error), args, state))
+        if isinstance(error, BaseExceptionGroup):
+            members = list(map(Failure, error.exceptions))
+            return _dumps(_Made(_assemble_group, type(error), error.message, members, state))
+        return _dumps(_Made(_assemble, type(error), tuple(map(_portable, error.args)), state))
     return None
 
 
@@ -84,18 +87,18 @@ def _dumps(value: object) -> bytes:
     by_value = bytes(cloudpickle.dumps(value, 5))
     with contextlib.suppress(Exception):
         if (by_name := pickle.dumps(value, 5)) != by_value:
-            return pickle.dumps(_Either(by_name, by_value))
+            return pickle.dumps(_Made(_load_either, by_name, by_value))
     return by_value
 
 
-class _Either:
-    """Unpickles as the first of two pickles that can be loaded."""
+class _Made:
+    """Unpickles as `make(*args)`."""
 
-    def __init__(self, *pickles: bytes) -> None:
-        self._pickles = pickles
+    def __init__(self, make: Callable[..., object], *args: object) -> None:
+        self._recipe = make, args
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_either, self._pickles
+        return self._recipe
 
 
 def _load_either(first: bytes, second: bytes) -> object:
@@ -113,20 +116,21 @@ def _portable(value: object) -> object:
     return value
 
 
-class _Parts:
-    """Unpickles as an exception that was put together without its constructor."""
-
-    def __init__(self, *parts: object) -> None:
-        self._parts = parts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _assemble, self._parts
-
-
 def _assemble(
     kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]
 ) -> BaseException:
+    """An exception that is put together without its constructor."""
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(state)
     return error
+
+
+def _assemble_group(
+    kind: type[BaseExceptionGroup], message: str, members: list[Failure], state: dict[str, object]
+) -> BaseException:
+    args = message, [member.exception() for member in members]
+    group: BaseException = BaseExceptionGroup.__new__(kind, *args)
+    group.args = args
+    vars(group).update(state)
+    return group

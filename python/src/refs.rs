@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use brokerd_client::{Handle, Hold, Message};
 use pyo3::IntoPyObjectExt;
@@ -14,9 +14,10 @@ use crate::client::Client;
 use crate::decode::decode_stored;
 use crate::encode::{Item, Pickling};
 use crate::interpreter::{ask, call, imported};
+use crate::lock::lock;
 use crate::msgpack;
 use crate::tasks::Task;
-use crate::wait::{Block, nothing};
+use crate::wait::{Block, blocking};
 
 /// A reference to a stored value, a promise or a task's result. The value lives while one does.
 ///
@@ -280,7 +281,7 @@ pub struct Promise {
 
 impl Promise {
     fn take(&self) -> PyResult<brokerd_client::Promise> {
-        let inner = self.inner.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let inner = lock(&self.inner).take();
         inner.ok_or_else(|| PyValueError::new_err("the promise has already been kept"))
     }
 }
@@ -293,7 +294,7 @@ impl Promise {
             call(imported!(py, "brokerd._connection", "client")?, ())?.cast_into::<Client>()?;
         let inner = client.get().inner.clone();
         let promised = async move { inner.promise_async(None).await };
-        let promise = crate::wait::blocking(&client, promised)?;
+        let promise = blocking(&client, promised)?;
         let reference = Py::new(py, Ref::new(promise.reference(), &client))?;
         Ok(Self { inner: Mutex::new(Some(promise)), reference })
     }
@@ -307,8 +308,9 @@ impl Promise {
         }
         let (item, mut promise) =
             (Item::encode_as(value, Pickling::ByValue, client)?, self.take()?);
-        let kept = async move { promise.fulfil_async(item, None).await };
-        Block::Yes.run(client.bind(py), kept, nothing).map(drop)
+        // A value that finds no room leaves the promise open.
+        blocking(client.bind(py), promise.fulfil_async(item, None))
+            .inspect_err(|_| *lock(&self.inner) = Some(promise))
     }
 
     /// Make every `get` of the reference raise `error`.

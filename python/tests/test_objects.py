@@ -69,6 +69,15 @@ def promise_and_die(q, go):
     die()
 
 
+@pytest.mark.arena("1MiB")
+def test_a_value_that_cannot_be_stored_leaves_its_promise_open():
+    promise = brokerd.Promise()
+    with pytest.raises(brokerd.TooLarge):
+        promise.fulfil(bytes(2 << 20))
+    promise.fulfil("smaller")
+    assert brokerd.get(promise.ref) == "smaller"
+
+
 def test_a_value_outlives_its_creator_but_a_promise_does_not(start):
     q, go = brokerd.Queue(), brokerd.Queue()
     child = start(promise_and_die, q, go)

@@ -1,6 +1,7 @@
 """Remote functions, their types and their workers."""
 
 import asyncio
+import functools
 import os
 import signal
 import subprocess
@@ -231,6 +232,62 @@ def test_an_exception_keeps_its_type_and_traceback_and_passes_on(pool):
         get(remote(lambda: threading.Lock()).remote())
     del caught
     assert_drains()
+
+
+def test_the_traceback_of_a_function_sent_by_value_shows_its_source(pool):
+    with pytest.raises(ZeroDivisionError) as caught:
+        get(remote(lambda divisor: 1 / divisor).remote(0))
+    assert __file__ in str(caught.value.__cause__) and "1 / divisor" in str(caught.value.__cause__)
+
+
+def test_a_group_keeps_members_that_pickle_cannot_rebuild(pool):
+    class Odd(Exception):
+        def __init__(self, first, second):
+            super().__init__(first + second)
+
+    @remote
+    def fail():
+        raise ExceptionGroup("two", [KeyError("k"), ExceptionGroup("one", [Odd("a", "b")])])
+
+    with pytest.raises(ExceptionGroup, match="two") as caught:
+        get(fail.remote())
+    first, [second] = caught.value.exceptions[0], caught.value.exceptions[1].exceptions
+    assert (type(first), type(second), str(second)) == (KeyError, Odd, "ab")
+
+
+def test_a_refused_submission_leaves_no_live_bytes(pool):
+    @remote
+    def count(items: list) -> int:
+        return len(items)
+
+    for wrong in ("no list", [threading.Lock()]):
+        with pytest.raises(TypeError):
+            count.remote(wrong)
+        assert_drains()
+    assert get(count.remote([1])) == 1
+
+
+def test_classes_partials_and_methods_are_functions_too(pool):
+    class Cell:
+        def __init__(self, value: "int") -> None:
+            self.value = value
+
+        @remote
+        def plus(self, other):
+            return self.value + other
+
+    def size(scale, values: "np.ndarray"):
+        return scale * values.size
+
+    cell = get(remote(Cell).remote(1))
+    assert cell.plus(2) == get(Cell.plus.remote(cell, 2)) == 3
+    with pytest.raises(TypeError, match="ndarray, not str"):
+        remote(functools.partial(size, 2)).remote("text")
+
+
+def test_a_parameter_that_wants_a_reference_is_told_why_it_has_none(pool):
+    with pytest.raises(TypeError, match="arrives as its value"):
+        get(remote(lambda ref: ref, arg_types=[brokerd.Ref[int]]).remote(brokerd.put(1)))
 
 
 @pytest.mark.arena("16MiB")

@@ -1,8 +1,10 @@
 """What a remote function accepts and returns."""
 
 import contextlib
+import functools
 import inspect
 import itertools
+import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
@@ -79,7 +81,9 @@ class Checks:
         every = [*self._positional.first, self._positional.rest, *hints.values()]
         self._is_typed = any(hint is not Any for hint in every)
 
-        self._returned = _resolve(function, signature.return_annotation)
+        # A class has the signature of its `__init__`, which returns nothing.
+        returned = Parameter.empty if inspect.isclass(function) else signature.return_annotation
+        self._returned = _resolve(function, returned)
         self._each_returned = None if return_types is None else Types(return_types)
 
         # Only its shape is kept: defaults and annotations need not be picklable.
@@ -113,6 +117,8 @@ class Checks:
             hint = self._positional.at(place)
         if hint is Any or type(value) is hint or (flaw := _flaw(value, hint)) is None:
             return
+        if Ref in (hint, typing.get_origin(hint)):
+            flaw += "; a Ref arrives as its value, unless it is inside a list or another object"
         if isinstance(place, str):
             raise TypeError(f"{self._name}(): argument {place!r} {flaw}")
         label = f" ({self._names[place]!r})" if place < len(self._names) else ""
@@ -190,7 +196,11 @@ def _shape_of(default: object) -> object:
 def _resolve(function: Callable[..., Any], annotation: object) -> object:
     """An annotation that names something unknown, as under `TYPE_CHECKING`, is not checked."""
     if annotation is not Parameter.empty:
-        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        inner = inspect.unwrap(function)
+        while isinstance(inner, functools.partial):
+            inner = inspect.unwrap(inner.func)
+        module = sys.modules.get(getattr(inner, "__module__", ""))
+        scope = getattr(inner, "__globals__", vars(module) if module else {})
         holder = SimpleNamespace(__annotations__={"it": annotation})
         with contextlib.suppress(Exception):
             return typing.get_type_hints(holder, scope)["it"]

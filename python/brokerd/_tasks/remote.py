@@ -1,5 +1,6 @@
 """`@remote`, and the choice of where a function's tasks go."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -8,9 +9,11 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from .. import _connection, _native, _objects
+from .._errors import BrokerError
 from .._native import Client, Function
 from . import pool
 from .checks import Checks
@@ -65,12 +68,16 @@ class RemoteFunction(Generic[P, T]):
             raise TypeError(f"{self.name!r} is known only by its name; use .remote()")
         return self._function(*args, **kwargs)
 
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self._function, FunctionType)
+        return MethodType(self, instance) if is_method else self
+
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Submit a task, and return the `Ref` of its result at once, or a list of several.
 
         An argument that is a `Ref` is waited for, and arrives as its value.
         """
-        return self._submit(self._destination(), args, kwargs, self._num_returns)
+        return self._submit(args, kwargs, self._num_returns, None)
 
     def options(
         self, *, num_returns: int | None = None, max_attempts: int | None = None
@@ -80,18 +87,26 @@ class RemoteFunction(Generic[P, T]):
         return Options(self, *_check_options(count, max_attempts))
 
     def _submit(
-        self, to: Function, args: tuple[Any, ...], kwargs: dict[str, Any], count: int
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int, attempts: int | None
     ) -> Any:
         global newest
         if self._function is not None:
             self._checks.call(args, kwargs)
-            result = to.submit(args, kwargs, count)
-            if _objects.while_waiting is not None and count == 1:
-                newest = result.handle, self._checks
-            return result
-        if kwargs:
+        elif kwargs:
             raise TypeError(f"{self.name!r} is known only by its name, so it takes no keywords")
-        return to.submit_portable(args, count)
+        to = self._destination()
+        if attempts is not None:
+            to = to.with_attempts(attempts)
+        if self._function is None:
+            return to.submit_portable(args, count)
+        try:
+            result = to.submit(args, kwargs, count)
+        except BaseException:
+            self._drop_unused_code()
+            raise
+        if _objects.while_waiting is not None and count == 1:
+            newest = result.handle, self._checks
+        return result
 
     @functools.cached_property
     def _checks(self) -> Checks:
@@ -133,6 +148,13 @@ class RemoteFunction(Generic[P, T]):
             stored = vars(self)["_code"] = client, _native.store(client, self, True, None)
         return stored[1]
 
+    def _drop_unused_code(self) -> None:
+        """Until a task has named it, it would count as live bytes."""
+        with contextlib.suppress(BrokerError, KeyError):
+            if not vars(self)["_code"][1].info()["is_code"]:
+                del vars(self)["_code"]
+                self._route = None
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         qualname = getattr(self, "__qualname__", "")
         found: object = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
@@ -168,10 +190,7 @@ class Options:
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like the function's own `remote`."""
-        to = self._function._destination()
-        if self._attempts is not None:
-            to = to.with_attempts(self._attempts)
-        return self._function._submit(to, args, kwargs, self._count)
+        return self._function._submit(args, kwargs, self._count, self._attempts)
 
 
 def _check_options(num_returns: int, max_attempts: int | None) -> tuple[int, int | None]:

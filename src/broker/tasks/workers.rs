@@ -154,7 +154,7 @@ impl<H: Host> Broker<H> {
         cancellations: Option<Handle>,
     ) -> Result<()> {
         let slots = check_slots(slots)?;
-        let cancellations = cancellations.map(|queue| self.find_queue(queue)).transpose()?;
+        let cancellations = cancellations.map(|queue| self.find_unless_inbox(queue)).transpose()?;
         let lines = functions.iter().map(|function| self.line_for(function, None));
         let mut lines = lines.collect::<Result<Vec<_>>>()?;
         lines.extend(pool.map(|pool| self.line_named(pool, true)).transpose()?);
