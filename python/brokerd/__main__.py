@@ -14,8 +14,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m brokerd")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        summary = command.SUMMARY
-        command.add_arguments(commands.add_parser(name, help=summary, description=summary))
+        own = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        command.add_arguments(own)
+        own.add_argument("--socket", metavar="PATH", help="the daemon (default: as for brokerctl)")
+        own.add_argument("--namespace", metavar="NAME", help="(default: as for brokerctl)")
     args = parser.parse_args()
     try:
         _COMMANDS[args.command].run(args, commands.choices[args.command])

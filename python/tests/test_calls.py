@@ -384,6 +384,19 @@ def test_the_serve_command_serves_until_it_is_told_to_stop(programs, tmp_path):
         assert reason in failed.communicate(timeout=DEADLINE)[1] and failed.returncode == 2
 
 
+@pytest.mark.parametrize("command", [("serve", "builtins:abs"), ("worker", "json")])
+def test_a_command_starts_no_daemon_that_nobody_would_find(command, programs, monkeypatch):
+    monkeypatch.delenv("BROKERD_SOCKET")
+    failed = programs.start("from brokerd.__main__ import main; main()", *command)
+    assert "brokerd.sock" in failed.communicate(timeout=DEADLINE)[1] and failed.returncode == 2
+
+
+def test_a_service_that_says_nothing_about_itself_has_an_empty_about():
+    servers = brokerd.Server("mute", abs), brokerd.Server("frank", abs, about="absolute")
+    assert [brokerd.Service(it).info()["about"] for it in ("mute", "frank")] == ["", "absolute"]
+    del servers
+
+
 def test_a_private_service_on_a_private_daemon_draws_no_warning(programs, monkeypatch):
     monkeypatch.delenv("BROKERD_SOCKET")
     program = """

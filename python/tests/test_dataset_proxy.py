@@ -101,7 +101,7 @@ def test_a_sample_that_raises_stop_iteration_is_not_the_end_of_the_data(spawn):
         assert next(proxy) == 0
 
 
-def test_what_cannot_be_served_is_a_clear_error(spawn, monkeypatch):
+def test_what_cannot_be_served_is_a_clear_error(spawn):
     for wrong in (5, None, list):
         with pytest.raises(TypeError, match="__iter__ or __getitem__"):
             spawn(wrong)
@@ -109,9 +109,6 @@ def test_what_cannot_be_served_is_a_clear_error(spawn, monkeypatch):
         spawn([threading.Lock()])
     with pytest.raises(ValueError, match="not a number"):
         spawn(Unloadable())
-    monkeypatch.setitem(sys.modules, "cloudpickle", None)
-    with pytest.raises(TypeError, match="install cloudpickle"):
-        spawn([lambda: 1])
 
 
 def test_collection_ends_the_worker_once_its_iterator_has_gone_too(spawn):

@@ -25,8 +25,8 @@ class Service:
         return f"<Service {self.name!r}>"
 
     def info(self) -> dict[str, Any]:
-        """Its entry in `status()["services"]`, or `NotFound` if it has no handler and no call."""
-        return find(self).info()
+        """Its entry in `status()["services"]`, and `about`. `NotFound` without handler or call."""
+        return {"about": "", **find(self).info()}
 
 
 class CallOptions(TypedDict, total=False):

@@ -1,17 +1,16 @@
 """`python -m brokerd serve`."""
 
 import argparse
-import importlib
 import re
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._connection import connect
+from .._cli import join_running_daemon, load_module
 from .server import Server
 
-SUMMARY = "serve a function or a generator as one of a service's handlers"
+SUMMARY = "serve a function or a generator as a service's handler, for a running daemon"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for side in ("input", "output"):
         summary = f"declare an {side} to the gateway, such as image:FP32:-1,3"
         add(f"--{side}", type=_tensor, action="append", metavar="NAME:DATATYPE:SHAPE", help=summary)
-    add("--socket", metavar="PATH", help="the daemon (default: as for brokerctl)")
-    add("--namespace", metavar="NAME")
 
 
 def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    connect(args.socket, args.namespace)
+    join_running_daemon(args)
     handler = _load(args.handler, parser)
     name = args.name or args.handler.replace(":", ".").rpartition(".")[2]
     try:
@@ -69,15 +66,9 @@ def _tensor(text: str) -> tuple[str, tuple[Any, ...]]:
 
 def _load(target: str, parser: argparse.ArgumentParser) -> Callable[[Any], object]:
     module, _, path = target.partition(":")
-    if not module or not path or module.startswith("."):
+    if not module or not path:
         parser.error(f"{target!r} is not MODULE:HANDLER, such as speech:synthesize")
-    try:
-        found: Any = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        # What the module itself fails to import deserves its traceback.
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        parser.error(f"there is no module {module!r}; name it as for `import`, from its directory")
+    found: Any = load_module(module, parser)
     for name in path.split("."):
         if not hasattr(found, name):
             parser.error(f"module {module!r} has no {path!r}")

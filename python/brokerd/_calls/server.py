@@ -12,7 +12,7 @@ from .models import Tensors, declare
 from .threads import Threads
 
 if TYPE_CHECKING:
-    from .tasks import Tasks
+    from .coroutines import Coroutines
 
 _MAX_THREADS = 256
 _MAX_BATCH_SIZE = 4096
@@ -69,11 +69,11 @@ class Server:
         about = declare(about, inputs, outputs)
         native = _native.Handler(find(name), batch_size or 1, batch_delay, sequence_idle, about)
         self._concurrency = concurrency
-        self._jobs: Threads | Tasks
+        self._jobs: Threads | Coroutines
         if is_async:
-            from . import tasks
+            from . import coroutines
 
-            self._jobs = tasks.Tasks(handler, batch_size is not None, native)
+            self._jobs = coroutines.Coroutines(handler, batch_size is not None, native)
         else:
             self._jobs = Threads(handler, batch_size is not None, native)
 

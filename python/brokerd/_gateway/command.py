@@ -36,8 +36,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long requests may go on after SIGINT or SIGTERM (default: 5)",
     )
-    add("--socket", metavar="PATH", help="the daemon (default: as for brokerctl)")
-    add("--namespace", metavar="NAME")
 
 
 def run(args: Namespace, parser: ArgumentParser) -> None:

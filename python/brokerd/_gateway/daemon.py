@@ -7,8 +7,8 @@ from grpc import StatusCode
 from .. import _native
 from .._calls.caller import CallOptions
 from .._calls.models import Signature, declared
+from .._driver import LATER, finish
 from .._errors import BrokerError, Disconnected, Invalid, NotFound
-from ..aio._driver import LATER, finish
 from .failures import Failure, quoted
 
 # Services have no versions, and Triton's clients expect a model to have one.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from .. import _native
 from .._calls.models import StreamBegins
-from ..aio._driver import finish
+from .._driver import finish
 from . import messages, requests, screening, tensors
 from .daemon import VERSION, Daemon
 from .failures import Failure, unsupported

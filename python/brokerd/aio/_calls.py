@@ -14,8 +14,8 @@ from .._calls.caller import CallOptions, Service, find
 from .._calls.channel import BaseChannel, Callback
 from .._calls.server import ServeOptions, Server
 from .._calls.threads import Threads
+from .._driver import LATER, driver_for, finish
 from .._errors import Cancelled
-from ._driver import LATER, _driver_for, finish
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Stream(Generic[T]):
     """The responses of a call. Dropping it, or leaving its `async with` block, cancels."""
 
     def __init__(self, sending: _native.Pending) -> None:
-        sent = sending.poll(_driver_for(sending.client).bell)
+        sent = sending.poll(driver_for(sending.client).bell)
         self._stream: _native.Stream[T] | None = sent and sent[0]
         self._sending = None if sent else asyncio.ensure_future(finish(sending))
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import TypeVar, overload
 
 from .. import _connection, _native, _objects
+from .._driver import LATER, finish
 from .._native import Ref, Task
-from ._driver import LATER, finish
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack,
 
 from .. import _loan, _native, _queue
 from .._arrays import Blank, Shape
+from .._driver import LATER, finish
 from .._errors import EpochEnd, ShutDown
 from .._loan import PutOptions
 from .._native import Claim, Message
-from ._driver import LATER, finish
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray

@@ -1,7 +1,6 @@
 """A dataset that lives in a worker, as a private service, and the proxy that calls it."""
 
 import contextlib
-import importlib
 import multiprocessing
 import os
 import pickle
@@ -91,10 +90,8 @@ def _pickle(dataset: Any) -> bytes:
         return pickle.dumps(dataset, 5)
     except Exception as error:
         refusal = f"cannot copy the {kind.__name__} for its worker: pickle says {summary(error)!r}"
-    try:
-        cloudpickle = importlib.import_module("cloudpickle")
-    except ImportError:
-        raise Uncopyable(f"{refusal}; for lambdas and local classes, install cloudpickle") from None
+    import cloudpickle
+
     try:
         copy: bytes = cloudpickle.dumps(dataset, 5)
     except Exception as error:

@@ -4,7 +4,7 @@ import asyncio
 import weakref
 from typing import Any, TypeVar, cast
 
-from .._native import Bell, Client, Later, Pending
+from ._native import Bell, Client, Later, Pending
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ _drivers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Client, _Dri
 )
 
 
-def _driver_for(client: Client) -> _Driver:
+def driver_for(client: Client) -> _Driver:
     drivers = _drivers.setdefault(asyncio.get_running_loop(), {})
     if client not in drivers:
         # One that still listens is kept by the loop until it has told its tasks.
@@ -66,7 +66,7 @@ async def finish(operation: T) -> T:
     """The result of an operation that was started with `LATER`, typed as its blocking form."""
     pending = cast(Pending, operation)
     try:
-        driver = _driver_for(pending.client)
+        driver = driver_for(pending.client)
         while (result := pending.poll(driver.bell)) is None:
             await driver.news()
         return cast(T, result[0])

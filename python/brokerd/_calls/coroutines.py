@@ -7,15 +7,15 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from .._driver import LATER, finish
 from .._errors import Disconnected
 from .._native import Call, Handler
-from ..aio._driver import LATER, finish
 from .jobs import Job, Jobs
 
 T = TypeVar("T")
 
 
-class Tasks(Jobs):
+class Coroutines(Jobs):
     """A task has one of the handler's slots while it runs, and none while it is paused."""
 
     block = LATER
