@@ -8,7 +8,6 @@ mod call;
 mod generate;
 mod get;
 mod harness;
-mod manual;
 mod metrics;
 mod object;
 mod put;
