@@ -1,6 +1,6 @@
 //! Turns each request into a call.
 
-use brokerd_protocol::{Request, error};
+use brokerd_protocol::{Handle, Request, error};
 
 use super::client::Caller;
 use super::durable::Answer;
@@ -54,6 +54,7 @@ impl<H: Host> Broker<H> {
         self.check_access(client, &request)?;
         let done = |result: Result<()>| result.map(|()| 0);
         let (answer, last_change) = (answer_after_sync(&request), self.state.disk.last);
+        let manages_durable = managed_queue(&request).is_some_and(|queue| self.is_durable(queue));
         let value = match request {
             Request::Hello(_) => Err(error!(Protocol, "this connection has already said hello")),
 
@@ -204,7 +205,8 @@ impl<H: Host> Broker<H> {
             Request::ListQueues { from } => return self.report_queues(caller, from),
             Request::ListClients { from } => return self.report_clients(caller, from),
         }?;
-        match answer.filter(|_| self.state.disk.last > last_change) {
+        // A second purge has nothing to change, but it holds no better than the first.
+        match answer.filter(|_| self.state.disk.last > last_change || manages_durable) {
             Some(answer) => self.answer_after_sync(caller, answer(value)),
             None => self.reply_done(caller, value),
         }
@@ -217,7 +219,17 @@ fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
     use Request::*;
     match request {
         Ack { .. } | Retry { .. } | Reject { .. } | Finish { .. } => Some(Answer::Done),
-        Requeue { .. } | Shutdown { .. } | Purge { .. } | Delete { .. } => Some(Answer::Changed),
+        _ => managed_queue(request).map(|_| Answer::Changed as _),
+    }
+}
+
+/// The queue that a request changes as a whole.
+fn managed_queue(request: &Request<'_>) -> Option<Handle> {
+    use Request::*;
+    match *request {
+        Requeue { queue, .. } | Shutdown { queue, .. } | Purge { queue } | Delete { queue } => {
+            Some(queue)
+        }
         _ => None,
     }
 }

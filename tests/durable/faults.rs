@@ -6,7 +6,7 @@ use brokerd_client::ErrorKind;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::kit::{State, durable, jobs, stop, texts};
-use crate::support::{Daemon, fails, mentions};
+use crate::support::{Daemon, fails, mentions, wait_until};
 
 /// Puts three messages, kills the daemon, and lets `edit` loose on the log.
 fn spoil(edit: impl FnOnce(&mut Vec<u8>, &dyn Fn(&str) -> usize)) -> State {
@@ -72,6 +72,15 @@ fn a_newer_format_is_left_alone() {
     let before = state.files();
     assert_eq!(state.salvage().0, Some(2));
     assert!(state.files() == before);
+}
+
+#[test]
+fn a_damaged_version_can_be_salvaged() {
+    let state = spoil(|bytes, _| bytes[8] ^= 0x10);
+    mentions(state.refusal(&[]), &["version 17", "offset 8", "--salvage"]);
+    mentions(state.salvage().1, &["salvaged 3 messages"]);
+    let (_daemon, client) = state.start();
+    assert_eq!(texts(&jobs(&client)), ["first", "second", "third"]);
 }
 
 #[test]
@@ -142,4 +151,22 @@ fn a_disk_that_takes_no_more_fails_those_puts_alone() {
     let (_daemon, client) = state.start();
     assert_eq!(texts(&jobs(&client)), ["kept", "again"]);
     assert!(client.existing_queue("bounded").unwrap().is_empty().unwrap());
+}
+
+#[test]
+fn a_purge_that_is_tried_again_succeeds_only_once_it_is_synced() {
+    let state = State::new();
+    let (daemon, client) = state.start();
+    let queue = jobs(&client);
+    queue.put(vec![b'x'; 100_000].as_slice()).unwrap();
+    limit_files(&daemon, Some(50_000));
+    fails(ErrorKind::Storage, queue.purge());
+    fails(ErrorKind::Storage, queue.purge());
+    client.queue("volatile").unwrap().purge().unwrap();
+
+    limit_files(&daemon, None);
+    wait_until("the disk catches up", || queue.purge().is_ok());
+    drop(daemon);
+    let (_daemon, client) = state.start();
+    assert!(jobs(&client).is_empty().unwrap());
 }

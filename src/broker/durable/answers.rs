@@ -40,7 +40,9 @@ impl<H: Host> Broker<H> {
     pub(in crate::broker) fn answer_after_sync(&mut self, caller: Caller, answer: Answer) {
         let change = self.state.disk.last;
         if caller.id == 0 || change == self.state.disk.reported {
-            return self.answer(caller, answer, None);
+            // What has been reported on and is still unsynced has failed.
+            let is_behind = !self.state.disk.unsynced.is_empty();
+            return self.answer(caller, answer, is_behind.then_some("the daemon's log says why"));
         }
         if !self.state.clients[caller.client].connected {
             return;

@@ -1,7 +1,7 @@
 //! Which queues are durable, and telling the disk of them.
 
-use brokerd_protocol::error;
 use brokerd_protocol::wire::write_map;
+use brokerd_protocol::{Handle, error};
 
 use super::{Change, Definition};
 use crate::broker::queue::{DEAD_SUFFIX, Rules};
@@ -25,6 +25,10 @@ impl<H: Host> Broker<H> {
                  start it with --state-dir DIR, or set state_dir in its config"
             )),
         }
+    }
+
+    pub(in crate::broker) fn is_durable(&self, queue: Handle) -> bool {
+        self.find_any(queue).is_ok_and(|id| self.state.queues[id].rules.durable)
     }
 
     /// Whether `name` is that of a durable queue's dead letters, which are durable too.

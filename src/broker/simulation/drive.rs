@@ -107,7 +107,7 @@ impl Drive {
         if let Cause::Request(caller, request, letters) = cause
             && let Request::Put { queue, ticket: None, .. } | Request::PutMany { queue, .. } =
                 *request
-            && broker.find_any(queue).is_ok_and(|id| broker.state.queues[id].rules.durable)
+            && broker.is_durable(queue)
         {
             let payloads = letters.iter().map(|letter| letter.payload.to_vec()).collect();
             self.puts.insert(caller, (payloads, matches!(request, Request::PutMany { .. })));

@@ -61,10 +61,12 @@ pub(super) fn warn_of_torn_tail(shelf: Shelf<Directory>) -> Shelf<Directory> {
 
 /// Adds the next step.
 pub(super) fn explain(state_dir: &Path, fault: &Fault) -> Error {
+    let salvage = format!("To salvage the rest, run: brokerd --salvage --state-dir {state_dir:?}");
     Error::new(match fault {
-        Fault::Damaged { .. } => format!(
-            "{fault}; nothing has been changed. To salvage the rest, run: brokerd --salvage \
-             --state-dir {state_dir:?}"
+        Fault::Damaged { .. } => format!("{fault}; nothing has been changed. {salvage}"),
+        Fault::Newer { may_be_damage: true, .. } => format!(
+            "{fault}; nothing has been changed. Its checksum suggests damage, and not a newer \
+             brokerd. {salvage}"
         ),
         Fault::Newer { .. } => {
             format!("{fault}; nothing has been changed, so run the newer brokerd that wrote it")

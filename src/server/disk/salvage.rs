@@ -27,7 +27,7 @@ pub(in crate::server) fn salvage(path: &Path) -> Result<String, Error> {
     for path in state_dir.logs()? {
         match Shelf::read(Directory::new(path.clone())) {
             Ok(_) => {}
-            Err(fault @ Fault::Damaged { .. }) => {
+            Err(fault @ (Fault::Damaged { .. } | Fault::Newer { may_be_damage: true, .. })) => {
                 text += &format!("{fault}\n{}", rebuild(&state_dir.path, &path)?);
             }
             Err(fault) => return Err(explain(&state_dir.path, &fault)),

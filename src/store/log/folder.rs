@@ -27,6 +27,8 @@ pub struct Directory {
     path: PathBuf,
     /// The last file that was read, and the last that was written.
     open: [Option<(String, File)>; 2],
+    /// Whether its own name is known to last, and its parent's.
+    is_anchored: bool,
 }
 
 /// Makes a directory and those above it, for their owner alone, so that they outlast a power cut.
@@ -50,7 +52,7 @@ pub fn names_in(path: &Path) -> io::Result<Vec<String>> {
 
 impl Directory {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, open: [None, None] }
+        Self { path, open: [None, None], is_anchored: false }
     }
 
     fn file(&mut self, name: &str, for_writing: bool) -> io::Result<&File> {
@@ -123,6 +125,11 @@ impl Folder for Directory {
     }
 
     fn sync_names(&mut self) -> io::Result<()> {
-        File::open(&self.path)?.sync_all()
+        // Whoever made them may have died before their sync, or seen it fail.
+        for directory in self.path.ancestors().take(if self.is_anchored { 1 } else { 3 }) {
+            File::open(directory)?.sync_all()?;
+        }
+        self.is_anchored = true;
+        Ok(())
     }
 }

@@ -43,8 +43,11 @@ pub struct Header {
 #[derive(Debug, PartialEq)]
 pub enum BadHeader {
     Damaged,
-    /// The version, and whether the checksum agrees.
-    Newer(u32, bool),
+    /// It `may_be_damage` if it has the checksum that it would have with this release's version.
+    Newer {
+        version: u32,
+        may_be_damage: bool,
+    },
 }
 
 #[derive(Debug, PartialEq)]
@@ -151,26 +154,32 @@ impl Header {
             let version = input.u32()?;
             let header =
                 Self { salt: input.u32()?, number: input.u64()?, previous_len: input.u64()? };
-            let is_whole = input.u32()? == crc32fast::hash(&segment[..HEADER_BYTES - 4]);
-            Some((version, header, is_whole))
+            let mut ours = Vec::new();
+            header.encode(&mut ours);
+            Some((version, header, ours.ends_with(&input.array::<4>()?)))
         };
         match fields() {
             Some((VERSION, header, true)) => Ok(header),
-            Some((version, _, is_whole)) if version > VERSION => {
-                Err(BadHeader::Newer(version, is_whole))
+            Some((version, _, may_be_damage)) if version > VERSION => {
+                Err(BadHeader::Newer { version, may_be_damage })
             }
             _ => Err(BadHeader::Damaged),
         }
     }
 
-    /// What a damaged header must have said, going by the first record.
+    /// What a damaged header must have said. A lost sector takes the first records with it, so this
+    /// goes by the last seal, all of whose bytes are known but for its check.
     pub fn guess(segment: &[u8], number: u64) -> Self {
-        let mut header = Self { salt: 0, number, previous_len: 0 };
-        let mut first = Input(segment.get(HEADER_BYTES..).unwrap_or_default());
-        if let Some((len, check)) = first.u64().zip(first.u32()) {
-            header.salt = check ^ header.check(HEADER_BYTES as u64, len);
-        }
-        header
+        let unsalted = Self { salt: 0, number, previous_len: 0 };
+        let checksum = crc32fast::hash(&[SEAL]);
+        let salt_at = |offset: usize| {
+            let mut input = Input(&segment[offset..]);
+            let (len, check) = (input.u64()?, input.u32()?);
+            let is_seal = len == 1 && input.u8()? == SEAL && input.u32()? == checksum;
+            is_seal.then(|| check ^ unsalted.check(offset as u64, len))
+        };
+        let salt = (HEADER_BYTES..segment.len()).rev().find_map(salt_at);
+        Self { salt: salt.unwrap_or_default(), ..unsalted }
     }
 
     /// Ties a record's length to its place.

@@ -18,7 +18,7 @@ pub enum Fault {
         "{path:?} has format version {version} at offset 8, and this brokerd reads up to version \
          {VERSION}"
     )]
-    Newer { path: PathBuf, version: u32 },
+    Newer { path: PathBuf, version: u32, may_be_damage: bool },
     #[error("cannot read {path:?}: {cause}")]
     Unreadable { path: PathBuf, cause: io::Error },
 }
@@ -62,8 +62,9 @@ impl<F: Folder> Shelf<F> {
             let bytes = shelf.bytes_of(number)?;
             let header = match Header::decode(&bytes) {
                 Ok(header) if header.number == number => header,
-                Err(BadHeader::Newer(version, _)) => {
-                    return Err(Fault::Newer { path: shelf.path_of(number), version });
+                Err(BadHeader::Newer { version, may_be_damage }) => {
+                    let path = shelf.path_of(number);
+                    return Err(Fault::Newer { path, version, may_be_damage });
                 }
                 _ => return Err(shelf.damaged(number, 0, "its header is wrong")),
             };
@@ -80,8 +81,9 @@ impl<F: Folder> Shelf<F> {
             let bytes = shelf.bytes_of(number)?;
             let header = match Header::decode(&bytes) {
                 Ok(header) if header.number == number => header,
-                Err(BadHeader::Newer(version, true)) => {
-                    return Err(Fault::Newer { path: shelf.path_of(number), version });
+                Err(BadHeader::Newer { version, may_be_damage: may_be_damage @ false }) => {
+                    let path = shelf.path_of(number);
+                    return Err(Fault::Newer { path, version, may_be_damage });
                 }
                 _ => Header::guess(&bytes, number),
             };

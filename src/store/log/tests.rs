@@ -138,6 +138,15 @@ fn every_changed_byte_is_found_and_costs_at_most_one_message() {
 }
 
 #[test]
+fn a_lost_first_sector_costs_only_its_own_messages() {
+    let folder = two_segments();
+    folder.machine().bytes(&name_of(1))[..512].fill(0);
+    let (mut rest, fresh) = (Shelf::read_around_damage(folder).unwrap(), Simulated::default());
+    salvage(&mut rest, &mut open(&fresh)).unwrap();
+    assert_eq!(keys(&fresh), Vec::from_iter(5..32));
+}
+
+#[test]
 fn a_lost_or_shortened_segment_is_damage() {
     let mut folder = two_segments();
     let mut log = open(&folder);
