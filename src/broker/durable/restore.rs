@@ -18,6 +18,7 @@ use crate::broker::{Broker, Host, Result, Time};
 pub struct Restorer<'b, H> {
     broker: &'b mut Broker<H>,
     queues: BTreeMap<u64, QueueId>,
+    last_serial: u64,
 }
 
 impl<H: Host> Broker<H> {
@@ -48,7 +49,7 @@ impl<H: Host> Broker<H> {
             (queue.number, queue.phase, queue.rules.durable) = (number, phase, true);
             queues.insert(number, id);
         }
-        Ok(Restorer { broker: self, queues })
+        Ok(Restorer { broker: self, queues, last_serial: 0 })
     }
 }
 
@@ -62,9 +63,13 @@ impl<H: Host> Restorer<'_, H> {
             broker.record(Change::Finish(standing.key));
             return Ok(());
         };
+        // A checksum does not show that headers are well formed, or that places differ.
+        let headers = Headers::encode(Headers::from_encoded(&standing.headers).iter());
+        let serial = standing.serial.max(self.last_serial + 1);
+        (self.last_serial, broker.state.serial) = (serial, broker.state.serial.max(serial));
         let post = Post {
             encoding: standing.encoding,
-            headers: Headers::from_encoded(&standing.headers),
+            headers: Headers::from_encoded(&headers),
             priority: standing.priority,
             ttl: standing.ttl,
             ..Post::default()
@@ -73,7 +78,7 @@ impl<H: Host> Restorer<'_, H> {
         let mut message =
             Message::new(&post, broker.body_of(payload).ok_or_else(full)?, Vec::new());
         (message.failures, message.suspect) = (standing.failures, standing.is_suspect);
-        message.id = standing.serial;
+        message.id = serial;
         message.set_key(NonZeroU64::new(standing.key));
 
         let (state, since) = (&mut broker.state, Time(standing.since));
@@ -81,9 +86,9 @@ impl<H: Host> Restorer<'_, H> {
         let queue = &mut state.queues[id];
         queue.totals.put += 1;
         if standing.is_delayed {
-            queue.push_delayed(message, standing.serial, since);
+            queue.push_delayed(message, serial, since);
         } else {
-            queue.push(message, standing.serial, since.min(state.now));
+            queue.push(message, serial, since.min(state.now));
         }
         broker.stir(id);
         // Bookkeeping may run a little over the budget, and what fitted before must fit again.

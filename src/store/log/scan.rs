@@ -1,6 +1,6 @@
 //! Reading a log back, and telling a torn tail from damage. Nothing here writes.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::path::PathBuf;
 
@@ -131,11 +131,13 @@ impl<F: Folder> Shelf<F> {
 
     fn add(&mut self, header: Header, bytes: &[u8], is_last: bool) -> Result<(), Fault> {
         let (segment, mut end) = (header.number, HEADER_BYTES as u64);
-        let mut pieces = header.pieces(bytes);
+        let (mut pieces, mut defined) = (header.pieces(bytes), BTreeSet::new());
         self.sealed = end;
         while let Some(Piece { offset, len, record: Some(record) }) = pieces.next() {
-            if record == Record::Seal {
-                self.sealed = offset;
+            match &record {
+                Record::Seal => self.sealed = offset,
+                Record::Define(definition) => drop(defined.insert(definition.number)),
+                _ => {}
             }
             self.index.apply(record, Place { segment, offset, len });
             end = offset + len;
@@ -145,6 +147,10 @@ impl<F: Folder> Shelf<F> {
         if (!is_last && !rest.is_empty()) || pieces.any(|piece| piece.record == Some(Record::Seal))
         {
             return Err(self.damaged(segment, end, "a record fails its checksum"));
+        }
+        // Such a queue would go, and its messages with it, when the older segments do.
+        if self.index.queues.keys().any(|number| !defined.contains(number)) {
+            return Err(self.damaged(segment, end, "a queue's definition is missing"));
         }
         self.note_gap(segment, end, rest);
         self.segments.push_back(Segment { header, len: end });

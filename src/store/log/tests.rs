@@ -160,6 +160,14 @@ fn a_lost_or_shortened_segment_is_damage() {
 }
 
 #[test]
+fn a_tail_that_is_cut_into_the_definitions_is_damage() {
+    let folder = two_segments();
+    folder.machine().bytes(&name_of(2)).truncate(HEADER_BYTES + 20);
+    let fault = Shelf::read(folder).err().unwrap().to_string();
+    assert!(fault.ends_with("at offset 36: a queue's definition is missing"), "{fault}");
+}
+
+#[test]
 fn a_log_inside_a_torn_payload_is_not_taken_for_records() {
     let folder = two_segments();
     let contents = Contents::Bytes(folder.read(&name_of(2)).unwrap().into());
