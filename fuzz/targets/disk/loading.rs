@@ -1,0 +1,85 @@
+//! A cold start of the real broker, and a client that takes all that has come back.
+
+use brokerd_protocol::reports::Status;
+use brokerd_protocol::wire::PREFIX_BYTES;
+use brokerd_protocol::{Event, Get, Handle, Request};
+
+use crate::broker::{Broker, Change, ClientId, Extent, Host, Peer, Time};
+use crate::log::Shelf;
+use crate::simulated::Simulated;
+
+/// Checks every frame, and notes what the client needs of the answers.
+#[derive(Default)]
+struct Listener {
+    queue: Handle,
+    claims: Vec<u64>,
+    value: u64,
+}
+
+impl Host for Listener {
+    fn send(&mut self, _: ClientId, id: u64, event: &Event<'_>) {
+        let mut frame = Vec::new();
+        event.encode(id, &mut frame);
+        assert_eq!(&Event::decode(&frame[PREFIX_BYTES..]).unwrap().1, event);
+        match event {
+            Event::Opened { handle, .. } => self.queue = *handle,
+            Event::Done { value } => self.value = *value,
+            Event::Message(delivery) => self.claims.push(delivery.claim),
+            _ => {}
+        }
+    }
+
+    fn read_word(&mut self, _: ClientId, _: usize, _: bool) -> u64 {
+        unreachable!("the client has no rings")
+    }
+
+    fn swap_word(&mut self, _: ClientId, _: usize, _: u64) -> u64 {
+        unreachable!("the client has no rings")
+    }
+
+    fn read_arena(&mut self, extent: Extent) -> Vec<u8> {
+        vec![0; extent.len as usize]
+    }
+
+    fn write_arena(&mut self, _: u64, _: &[u8]) {}
+    fn trim(&mut self, _: Extent) {}
+    fn store(&mut self, _: u64, _: &Change) {}
+    fn complete_status(&mut self, _: &mut Status) {}
+    fn warn(&mut self, _: &str) {}
+}
+
+pub fn load_and_drain(shelf: &mut Shelf<Simulated>) {
+    let mut broker = Broker::new(Listener::default(), 1 << 20, 0, Time(2));
+    // A name or a setting that no daemon writes stops the start.
+    let Ok(mut restorer) = broker.restore(shelf.index.highest, &shelf.index.queues) else { return };
+    let mut buffer = Vec::new();
+    for entry in shelf.entries() {
+        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
+        restorer.add(&standing, payload).unwrap();
+    }
+
+    let (client, _) = broker.connect(Peer::default(), Time(2));
+    let mut id = 0;
+    let mut ask = |broker: &mut Broker<Listener>, mut request: Request<'_>, now| {
+        id += 1;
+        broker.handle(client, id, &mut request, now);
+    };
+    for definition in shelf.index.queues.values() {
+        let (name, settings) = (Some(definition.name.as_str()), Box::default());
+        ask(&mut broker, Request::Open { name, settings, existing: true }, Time(2));
+        let queue = broker.host.queue;
+        let timeout = Some(Default::default());
+        let get = Get { queue, timeout, claim: true, count: Some(100), ..Get::default() };
+        ask(&mut broker, Request::Get(get), Time(3));
+        for claim in std::mem::take(&mut broker.host.claims) {
+            ask(
+                &mut broker,
+                Request::Retry { claim, delay: Default::default(), reason: "" },
+                Time(4),
+            );
+        }
+        ask(&mut broker, Request::Purge { queue }, Time(9));
+        ask(&mut broker, Request::Size { queue }, Time(9));
+        assert_eq!(broker.host.value, 0, "a message is counted but cannot be reached");
+    }
+}

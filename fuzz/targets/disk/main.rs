@@ -1,0 +1,93 @@
+//! Segments of raw bytes, and of sound checksums around any bodies. Whatever a start accepts must
+//! load, take more changes and read back the same, and a salvage must leave a sound log.
+#![no_main]
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../../src/broker/mod.rs"]
+mod broker;
+mod loading;
+#[allow(dead_code, unused_imports)]
+#[path = "../../../src/store/log/mod.rs"]
+mod log;
+mod segments;
+#[allow(dead_code)]
+#[path = "../../../src/store/log/simulated.rs"]
+mod simulated;
+#[allow(dead_code)]
+#[path = "../../../src/units.rs"]
+mod units;
+
+use std::collections::BTreeMap;
+
+use libfuzzer_sys::arbitrary::Unstructured;
+
+use self::broker::{Arrival, Change, Contents, Standing};
+use self::log::{Fault, Folder, Log, Pace, Shelf, salvage};
+use self::simulated::{Simulated, standing};
+
+const SEGMENT_BYTES: u64 = 512;
+
+type Messages = BTreeMap<u64, (Standing, Vec<u8>)>;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Ok(folder) = segments::make(&mut Unstructured::new(bytes)) else { return };
+    let salvaged = salvage_from(&folder);
+    match Shelf::read(folder.clone()) {
+        Ok(mut shelf) => {
+            let found = messages(&mut shelf);
+            if shelf.gaps.is_empty() {
+                assert_eq!(salvaged.as_ref(), Some(&found));
+            }
+            loading::load_and_drain(&mut shelf);
+            carry_on(shelf, &folder, found);
+        }
+        Err(Fault::Damaged { .. } | Fault::Newer { .. }) => {}
+        Err(fault) => panic!("{fault}"),
+    }
+});
+
+fn messages(shelf: &mut Shelf<Simulated>) -> Messages {
+    let (entries, mut buffer) = (shelf.entries(), Vec::new());
+    let read = |entry| {
+        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
+        (standing.key, (standing, payload.to_vec()))
+    };
+    entries.into_iter().map(read).collect()
+}
+
+/// What a log holds that has no flaw at all.
+fn read_sound(folder: &Simulated) -> Shelf<Simulated> {
+    let shelf = Shelf::read(folder.clone()).unwrap();
+    assert!(shelf.gaps.is_empty());
+    shelf
+}
+
+/// `None` if the format is newer.
+fn salvage_from(folder: &Simulated) -> Option<Messages> {
+    let mut damaged = match Shelf::read_around_damage(folder.clone()) {
+        Err(Fault::Newer { .. }) => return None,
+        damaged => damaged.unwrap(),
+    };
+    let fresh = Simulated::default();
+    salvage(&mut damaged, &mut Log::new(read_sound(&fresh), 7, SEGMENT_BYTES)).unwrap();
+    let mut shelf = read_sound(&fresh);
+    let found = messages(&mut shelf);
+    assert_eq!(found, messages(&mut damaged));
+    assert!(found.values().all(|(standing, _)| shelf.index.queues.contains_key(&standing.queue)));
+    loading::load_and_drain(&mut shelf);
+    Some(found)
+}
+
+/// Puts a message, reclaims all that can be, and cuts the power.
+fn carry_on(shelf: Shelf<Simulated>, folder: &Simulated, mut expected: Messages) {
+    let (queues, standing) = (shelf.index.queues.clone(), standing(77));
+    expected.insert(standing.key, (standing.clone(), b"new".into()));
+    let arrival = Arrival { standing, contents: Contents::Bytes((*b"new").into()), may_fail: true };
+    let mut log = Log::new(shelf, 7, SEGMENT_BYTES);
+    log.commit(vec![Change::Put(Box::new(arrival))], &|_, _| unreachable!()).unwrap();
+    log.seal();
+    assert!((0..1000).any(|_| !log.reclaim(Pace::Busy).unwrap()), "reclaiming never ends");
+    let mut shelf = Shelf::read(folder.after_power_cut(|_| 0)).unwrap();
+    assert_eq!(messages(&mut shelf), expected);
+    assert_eq!(shelf.index.queues, queues);
+}
