@@ -6,7 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-# The datatypes of the KServe protocol, and their NumPy types.
+# The datatypes of the KServe protocol, and their NumPy types. Triton numbers them in this order.
 DATATYPES = {
     "BOOL": "?",
     "UINT8": "u1",

@@ -22,6 +22,20 @@ _SCHEMA = {
         4: "repeated Tensor inputs",
         5: "repeated Tensor outputs",
     },
+    "ModelConfigResponse": {1: "ModelConfig config"},
+    "ModelConfig": {
+        1: "string name",
+        2: "string platform",
+        5: "repeated ModelInput input",
+        6: "repeated ModelOutput output",
+    },
+    "ModelInput": {
+        1: "string name",
+        2: "int32 data_type",
+        4: "repeated int64 dims",
+        8: "bool optional",
+    },
+    "ModelOutput": {1: "string name", 2: "int32 data_type", 3: "repeated int64 dims"},
     "Parameter": {1: "string key", 2: "Value value"},
     "Value": {
         1: "oneof bool bool_param",
@@ -99,6 +113,7 @@ def _message(name: str) -> Any:
 
 Health = _message("Health")
 Model = _message("Model")
+ModelConfigResponse = _message("ModelConfigResponse")
 ModelMetadata = _message("ModelMetadata")
 Request = _message("Request")
 Response = _message("Response")

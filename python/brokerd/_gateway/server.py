@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from .. import _native
+from .._calls.models import DATATYPES
 from .._errors import BrokerError
 from . import messages
 from .daemon import VERSION, Daemon
@@ -22,6 +23,8 @@ Method = Callable[[bytes, Any], Awaitable[Any]]
 # In gRPC's own health protocol.
 _SERVING, _NOT_SERVING = 1, 2
 
+_TYPE_NUMBERS = {datatype: number for number, datatype in enumerate(DATATYPES, start=1)}
+
 
 class Gateway:
     def __init__(self, daemon: Daemon, max_request_bytes: int) -> None:
@@ -33,6 +36,7 @@ class Gateway:
             "ServerMetadata": _unary(self._metadata),
             "ModelReady": _unary(self._is_model_ready),
             "ModelMetadata": _unary(self._model_metadata),
+            "ModelConfig": _unary(self._model_config),
             "ModelInfer": _unary(self._infer),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
@@ -98,6 +102,19 @@ class Gateway:
             for name, tensor in (tensors or {}).items():
                 listed.add(name=name, datatype=tensor.datatype, shape=tensor.shape)
         return metadata
+
+    async def _model_config(self, data: bytes, _context: Any) -> Any:
+        """A `max_batch_size` of 0, the default, tells clients that `dims` are whole shapes."""
+        model = parse(messages.Model, data)
+        inputs, outputs = self._daemon.signature(model.name, model.version)
+        response = messages.ModelConfigResponse(config={"name": model.name, "platform": "brokerd"})
+        for name, (datatype, shape, is_optional) in (inputs or {}).items():
+            response.config.input.add(
+                name=name, data_type=_TYPE_NUMBERS[datatype], dims=shape, optional=is_optional
+            )
+        for name, (datatype, shape, _) in (outputs or {}).items():
+            response.config.output.add(name=name, data_type=_TYPE_NUMBERS[datatype], dims=shape)
+        return response
 
     async def _infer(self, data: bytes, context: Any) -> Any:
         inference = Inference()

@@ -43,6 +43,24 @@ def test_health_and_metadata(gateway, serve):
         client.get_model_metadata("no")
 
 
+def test_a_model_has_a_configuration_of_its_tensors(gateway, serve):
+    types = [triton.np_to_triton_dtype(np.dtype(name)) for name in NUMBERS]
+    inputs = {"text": ("BYTES", [1]), "speed": ("FP32", [-1, 2], "optional")}
+    serve("tts", print, inputs=inputs, outputs={name: (name, [3]) for name in types})
+    assert gateway.client.get_model_config("tts", "1", as_json=True)["config"] == {
+        "name": "tts",
+        "platform": "brokerd",
+        "input": [
+            {"name": "text", "data_type": "TYPE_STRING", "dims": ["1"]},
+            {"name": "speed", "data_type": "TYPE_FP32", "dims": ["-1", "2"], "optional": True},
+        ],
+        "output": [{"name": name, "data_type": f"TYPE_{name}", "dims": ["3"]} for name in types],
+    }
+    assert gateway.client.get_model_config("echo").config.name == "echo"
+    with fails("NOT_FOUND", "unknown model 'no'"):
+        gateway.client.get_model_config("no")
+
+
 def test_tensors_are_declared_with_asyncio_and_from_the_shell(gateway, programs):
     flags = ["--input", "in:0:FP32:-1,3", "--input", "k:INT8::optional", "--output", "y:BOOL:1"]
     assert "serving" in programs.start(COMMAND, "serve", "builtins:dict", *flags).stderr.readline()
@@ -191,7 +209,6 @@ def test_what_is_not_supported_says_so(gateway):
     for unsupported in [
         client.get_inference_statistics,
         client.get_model_repository_index,
-        lambda: client.get_model_config("echo"),
         lambda: client.load_model("echo"),
         lambda: client.register_system_shared_memory("region", "/key", 4),
         lambda: client.infer("echo", [shared]),
