@@ -22,7 +22,8 @@ def workers(
 ) -> Callable[..., Popen[bytes]]:
     """Gives a function that starts a worker, given its `role`."""
     job = {"address": str(address), "transport": transport, "size": size, "depth": depth(size)}
-    crate = "broker" if transport.startswith("brokerd") else "peers"
+    peer = "direct" if transport == "jetstream" else "peers"
+    crate = "broker" if transport.startswith("brokerd") else peer
     return partial(trial.start_rust, crate, **job, count=0)
 
 

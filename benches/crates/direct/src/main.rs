@@ -1,4 +1,4 @@
-//! The bridge's peer: programs that use a JetStream work queue themselves, through async-nats.
+//! Programs that use a JetStream work queue in memory themselves, through async-nats.
 //!
 //! Publishes are pipelined and each is confirmed. If the job's `count` is 1, each also has an id, as
 //! the bridge's do. The consumer pulls `depth` messages at a time, and acknowledges each.

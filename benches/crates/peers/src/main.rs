@@ -1,7 +1,6 @@
 //! A process of a benchmark that uses one of brokerd's peers.
 
 mod iceoryx;
-mod jetstream;
 mod pipe;
 mod redis;
 
@@ -10,7 +9,6 @@ use bench_common::{Job, Kind, Result, play};
 fn main() -> Result {
     let job = Job::from_arguments()?;
     match job.transport {
-        Kind::Jetstream => play(&job, &jetstream::JetStream::open(&job)?),
         Kind::Pipe => play(&job, &pipe::Pipe(&job)),
         Kind::Redis => play(&job, &redis::Redis(&job)),
         _ => play(&job, &iceoryx::Iceoryx::open(&job)?),
