@@ -24,7 +24,7 @@ pub struct File {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table, like [nats] with `servers` in it")]
 pub struct Nats {
     pub servers: Option<Servers>,
     pub timeout: Option<Span>,
@@ -39,7 +39,7 @@ pub struct Nats {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table, like [streams] with `replicas` in it")]
 pub struct Streams {
     pub replicas: Option<Count<5>>,
     pub storage: Option<StorageType>,
@@ -49,7 +49,7 @@ pub struct Streams {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a table, like [[export]] with a `queue` in it")]
 pub struct Route {
     pub queue: QueueName,
     pub subject: Option<Subject>,
@@ -85,6 +85,9 @@ impl TryFrom<OneOrMany> for Servers {
             return Err("an address has credentials in it; put them in a file, and name that \
                         with `password_file` or `token_file`"
                 .into());
+        }
+        if list.trim().is_empty() {
+            return Err("`servers` is empty; give an address, like nats://10.0.0.1:4222".into());
         }
         let check = |server: &str| match server.trim().parse::<ServerAddr>() {
             Ok(address) if matches!(address.scheme(), "nats" | "tls") => Ok(server.trim().into()),

@@ -88,7 +88,7 @@ impl Config {
         // The parser's own report quotes the line, which might hold a secret.
         let file: File = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, reword(error.message()))
         })?;
         let exports = file.export.into_iter().map(Route::export);
         let routes: Vec<_> =
@@ -102,6 +102,20 @@ impl Config {
             streams: Streams::new(file.streams),
             routes,
         })
+    }
+}
+
+/// Puts the parser's complaints about types in a user's terms.
+fn reword(complaint: &str) -> String {
+    if complaint == "invalid type: map, expected a sequence" {
+        return "write each route with double brackets: [[export]] or [[import]]".into();
+    }
+    let complaint = complaint.replace("expected i64", "expected a whole number");
+    // Text in the wrong place is left out: it may be an address with a password.
+    let rest = complaint.strip_prefix("invalid type: string ");
+    match rest.and_then(|rest| rest.rsplit_once(", expected ")) {
+        Some((_, wanted)) => format!("expected {wanted}, not text in quotes"),
+        None => complaint,
     }
 }
 
