@@ -1,5 +1,6 @@
 //! How a message's envelope travels in NATS headers.
 
+use std::fmt::Write;
 use std::str::FromStr;
 
 use anyhow::{Context, Result};
@@ -13,6 +14,8 @@ const PRIORITY: &str = "Brokerd-Priority";
 const PACKED: &str = "Brokerd-Headers";
 /// The name of the object that has the payload.
 pub const OBJECT: HeaderName = HeaderName::from_static("Brokerd-Object");
+
+const ID_BYTES: usize = 33;
 
 const OUR_PREFIX: &str = "Brokerd-";
 const SERVERS_PREFIX: &str = "Nats-";
@@ -30,7 +33,10 @@ fn is_plain(name: &str, value: &str) -> bool {
 
 pub fn encode(id: MessageId, message: &Message) -> Result<HeaderMap> {
     let mut map = HeaderMap::new();
-    map.insert(NATS_MESSAGE_ID, id.to_string());
+    // `to_string` would grow it three times.
+    let mut text = String::with_capacity(ID_BYTES);
+    write!(text, "{id}")?;
+    map.insert(NATS_MESSAGE_ID, text);
     if message.encoding() != Encoding::RAW {
         map.insert(ENCODING, message.encoding().0.to_string());
     }

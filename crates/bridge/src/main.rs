@@ -6,6 +6,7 @@
 mod config;
 mod export;
 mod headers;
+mod heap;
 mod import;
 mod local;
 mod nats;
@@ -82,6 +83,7 @@ fn run(arguments: Arguments) -> Result<()> {
         writeln!(out, "the config {:?} is valid", arguments.config)?;
         return Ok(config.routes.iter().try_for_each(|route| writeln!(out, "{route}"))?);
     }
+    heap::keep_spare_memory();
     start_log(arguments.log_format);
     route::runtime()?.block_on(serve(Arc::new(config)))
 }

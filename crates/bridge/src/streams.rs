@@ -12,9 +12,13 @@ use crate::nats::Link;
 /// At least what the server stores beside a message's subject, headers and payload.
 pub const RECORD_OVERHEAD: u64 = 64;
 
-/// The pauses between looks at a stream that is full.
+/// The pauses between looks at a stream.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// A look costs the server as much as many messages, and importers have work while the stream is
+/// full. So the pause adapts until looks find about this share of the stream free.
+const FREE_SHARE: f64 = 0.3;
 
 /// What the bridge's streams have in common.
 ///
@@ -56,7 +60,7 @@ pub async fn open_for(link: &Link, settings: &Streams, route: &Route) -> Result<
     Ok(stream)
 }
 
-fn covers(pattern: &str, subject: &str) -> bool {
+pub fn covers(pattern: &str, subject: &str) -> bool {
     let (mut patterns, mut tokens) = (pattern.split('.'), subject.split('.'));
     loop {
         match (patterns.next(), tokens.next()) {
@@ -79,6 +83,13 @@ pub struct Load {
     pub bytes: u64,
 }
 
+impl Load {
+    /// The smaller of its shares of the messages and of the bytes.
+    fn share_of(self, whole: Self) -> f64 {
+        (self.messages as f64 / whole.messages as f64).min(self.bytes as f64 / whole.bytes as f64)
+    }
+}
+
 /// The most that exporters let a stream hold. `settings` count only if finished messages leave it.
 pub fn bounds(stream: &stream::Config, settings: Option<Load>) -> Load {
     let own = |value| if stream.discard == DiscardPolicy::New { limit(value) } else { u64::MAX };
@@ -94,24 +105,26 @@ pub struct Room {
     stream: Stream,
     bounds: Load,
     left: Load,
-    looked: Option<Instant>,
+    pause: Duration,
+    next_look: Instant,
 }
 
 impl Room {
     pub fn new(stream: Stream, bounds: Load) -> Self {
-        Self { stream, bounds, left: Load::default(), looked: None }
+        let (pause, next_look) = (SHORTEST_PAUSE, Instant::now());
+        Self { stream, bounds, left: Load::default(), pause, next_look }
     }
 
     /// Waits until a message of `bytes` fits, beside what is `on_its_way`.
     pub async fn take(&mut self, bytes: u64, on_its_way: impl Fn() -> Load) -> Result<()> {
-        let mut pause = SHORTEST_PAUSE;
         while self.left.messages == 0 || self.left.bytes < bytes {
-            if let Some(due) = self.looked.map(|at| at + pause).filter(|&due| due > Instant::now())
-            {
-                sleep_until(due).await;
+            if self.next_look > Instant::now() {
+                sleep_until(self.next_look).await;
             }
-            pause = (2 * pause).min(LONGEST_PAUSE);
             let free = self.look(on_its_way()).await?;
+            let share = if free.bytes < bytes { 0.0 } else { free.share_of(self.bounds) };
+            self.pause = next_pause(self.pause, share);
+            self.next_look = Instant::now() + self.pause;
             // Half is left for other exporters.
             self.left.messages = free.messages.div_ceil(2);
             self.left.bytes = (free.bytes / 2).max(bytes).min(free.bytes);
@@ -121,10 +134,9 @@ impl Room {
         Ok(())
     }
 
-    async fn look(&mut self, on_its_way: Load) -> Result<Load> {
+    async fn look(&self, on_its_way: Load) -> Result<Load> {
         let info = self.stream.get_info().await;
         let state = info.map_err(|error| anyhow!("cannot look at the stream: {error}"))?.state;
-        self.looked = Some(Instant::now());
         Ok(Load {
             messages: self.bounds.messages.saturating_sub(state.messages + on_its_way.messages),
             bytes: self.bounds.bytes.saturating_sub(state.bytes + on_its_way.bytes),
@@ -132,9 +144,25 @@ impl Room {
     }
 }
 
+fn next_pause(pause: Duration, free_share: f64) -> Duration {
+    // Importers may soon have nothing to do.
+    if free_share > 2.0 * FREE_SHARE {
+        return SHORTEST_PAUSE;
+    }
+    pause.mul_f64((FREE_SHARE / free_share).min(2.0)).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+}
+
 #[cfg(test)]
 mod tests {
-    use super::covers;
+    use super::{LONGEST_PAUSE, SHORTEST_PAUSE, covers, next_pause};
+
+    #[test]
+    fn a_full_stream_is_looked_at_seldom_and_an_empty_one_at_once() {
+        let after_ten = (0..10).fold(SHORTEST_PAUSE, |pause, _| next_pause(pause, 0.0));
+        assert_eq!(after_ten, LONGEST_PAUSE);
+        assert!(next_pause(LONGEST_PAUSE, 0.5) < LONGEST_PAUSE);
+        assert_eq!(next_pause(LONGEST_PAUSE, 1.0), SHORTEST_PAUSE);
+    }
 
     #[test]
     fn wildcards_cover_whole_tokens() {

@@ -15,6 +15,7 @@ use async_nats::{Subject, Subscriber};
 use brokerd_client::{Claim, ErrorKind, Message, MessageId, Outcome, Queue, QueueInfo};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -120,16 +121,18 @@ impl<'a> Exporter<'a> {
         }
     }
 
-    /// Claims as many messages of `size` as the window has room for.
+    /// Claims as many messages of `size` as the window has room for, once a quarter of it is free:
+    /// each batch wakes the daemon, the producer and the server.
     async fn claim(&self, size: u64) -> Result<Vec<Claim>> {
         let count = loop {
             let claimed = self.window.borrow().claimed;
             let by_bytes =
                 self.route.window_bytes.saturating_sub(claimed.bytes).div_ceil(size.max(1));
-            match by_bytes.min(self.route.window - claimed.messages) {
-                0 => self.has_room.notified().await,
-                count => break count,
+            let by_count = self.route.window - claimed.messages;
+            if by_bytes > 0 && by_count >= self.route.window.div_ceil(4) {
+                break by_bytes.min(by_count);
             }
+            self.has_room.notified().await;
         };
         let marks = self.queue.marks_passed();
         match self.queue.claim_many_async(count as usize, None).await {
@@ -171,7 +174,8 @@ impl<'a> Exporter<'a> {
         bytes += self.overhead();
         room.take(bytes, || self.window.borrow().unconfirmed).await?;
         self.window.borrow_mut().note_sent(number, bytes, new_object);
-        let (subject, reply) = (self.subject.clone(), format!("{}{number}", self.inbox));
+        let subject = self.subject.clone();
+        let reply = [&self.inbox, itoa::Buffer::new().format(number)].concat();
         let sent =
             self.link.client.publish_with_reply_and_headers(subject, reply, headers, payload);
         sent.await.map_err(|error| anyhow!("cannot publish: {error}"))
@@ -247,13 +251,22 @@ impl<'a> Exporter<'a> {
     }
 }
 
+/// What matters of a [`PublishAck`], which would allocate for the rest.
+#[derive(Deserialize)]
+struct Stored {
+    #[serde(rename = "seq")]
+    sequence: u64,
+    #[serde(default)]
+    duplicate: bool,
+}
+
 /// Fails unless the answer says that the stream has the message.
-fn confirmation(answer: &async_nats::Message) -> Result<PublishAck> {
+fn confirmation(answer: &async_nats::Message) -> Result<Stored> {
     if let Some(status) = answer.status {
         bail!("no stream answers on the subject (status {status})");
     }
     // `Response` would copy every answer before it tries each form.
-    if let Ok(stored) = serde_json::from_slice::<PublishAck>(&answer.payload)
+    if let Ok(stored) = serde_json::from_slice::<Stored>(&answer.payload)
         // A refusal has the sequence 0. So has, on some servers, a repeat of what was never stored.
         && stored.sequence > 0
     {

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use async_nats::jetstream::stream::{RetentionPolicy, Stream};
 
 /// Removes those that `stream` had when it was opened. False if it is too early to tell which.
-pub async fn remove(stream: &Stream, consumer: &str) -> Result<bool> {
+pub async fn remove(stream: &Stream, consumer: &str, subject: &str) -> Result<bool> {
     let opened = stream.cached_info();
     if opened.config.retention != RetentionPolicy::WorkQueue || opened.state.messages == 0 {
         return Ok(true);
@@ -17,11 +17,15 @@ pub async fn remove(stream: &Stream, consumer: &str) -> Result<bool> {
     if info.num_ack_pending > 0 {
         return Ok(false);
     }
+    // Newer servers let a consumer have a list of filters, which does not show here. So on a
+    // shared stream, no filter does not mean that all below its floor is finished.
+    if info.config.filter_subject.is_empty() && opened.config.subjects != [subject] {
+        return Ok(true);
+    }
     let finished = info.ack_floor.stream_sequence.min(opened.state.last_sequence);
     // A consumer that gives up on messages leaves them behind on purpose.
     if info.config.max_deliver <= 0 && finished >= stream.get_info().await?.state.first_sequence {
-        let subject = Some(info.config.filter_subject).filter(|subject| !subject.is_empty());
-        let purge = stream.purge().filter(subject.as_deref().unwrap_or(">")).sequence(finished + 1);
+        let purge = stream.purge().filter(subject).sequence(finished + 1);
         purge.await.map_err(|error| anyhow!("cannot remove finished messages: {error}"))?;
     }
     Ok(true)

@@ -23,6 +23,9 @@ use crate::streams::{self, Load};
 /// How long the server keeps a pull that it cannot fill. One that it has lost shows only after that.
 const PULL_LIFE: Duration = Duration::from_secs(1);
 
+/// How long a small pull is put off, in the hope of a larger one.
+const GATHERING: Duration = Duration::from_millis(1);
+
 /// A server drops a client that has 64 MiB unread, unless it is configured otherwise.
 const MAX_PULL_BYTES: u64 = 16 << 20;
 
@@ -71,6 +74,11 @@ impl<'a> Importer<'a> {
             "the consumer {name:?} is not a pull consumer with explicit acknowledgement; \
              give the route another `consumer`"
         );
+        ensure!(
+            found.filter_subject.is_empty() || streams::covers(&found.filter_subject, subject),
+            "the consumer {name:?} takes {:?}, not {subject:?}; give the route another `consumer`",
+            found.filter_subject
+        );
         self.ack_wait.send_replace(found.ack_wait);
         Ok(stream)
     }
@@ -93,7 +101,8 @@ impl<'a> Importer<'a> {
                 Ok(())
             };
             if pulls.receive(PULL_LIFE + self.link.timeout, take).await? == 0 && !is_tidy {
-                is_tidy = leftovers::remove(stream, &self.consumer.name).await?;
+                is_tidy =
+                    leftovers::remove(stream, &self.consumer.name, &self.route.subject).await?;
             }
             self.retry.note_progress();
         }
@@ -110,7 +119,13 @@ impl<'a> Importer<'a> {
     async fn room(&self) -> Load {
         let Route { window, window_bytes, .. } = *self.route;
         let has_room = |held: Load| held.messages < window && held.bytes < window_bytes;
-        self.window.shrink_until(|contents| has_room(contents.load())).await
+        let any_room = || self.window.shrink_until(|contents| has_room(contents.load()));
+        let is_ample = |held: Load| window.saturating_sub(held.messages) >= window / 4;
+        if !is_ample(any_room().await) {
+            let ample = self.window.shrink_until(|contents| is_ample(contents.load()));
+            let _ = timeout(GATHERING, ample).await;
+        }
+        any_room().await
     }
 
     async fn ask(&self, pulls: &mut Pulls, held: Load) -> Result<()> {

@@ -1,11 +1,11 @@
 //! The messages that an importer has taken from JetStream and not yet answered for.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::mem;
 
 use anyhow::{Context, Result};
 use async_nats::Subject;
+use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use crate::streams::Load;
@@ -25,7 +25,8 @@ impl Delivery {
     /// Reads `$JS.ACK.[domain.account.]stream.consumer.count.sequence.delivery.timestamp.pending`.
     pub fn parse(reply: &str) -> Result<Self> {
         let skipped = if reply.bytes().filter(|&byte| byte == b'.').count() > 8 { 6 } else { 4 };
-        let mut numbers = reply.split('.').skip(skipped).map(|token| token.parse().ok());
+        // For tokens this short, a set of one is quicker than the search for a character.
+        let mut numbers = reply.split(['.']).skip(skipped).map(|token| token.parse().ok());
         let mut next = || numbers.next().flatten().context("a delivery has a malformed subject");
         let (count, sequence, _, timestamp) = (next()?, next()?, next()?, next()?);
         Ok(Self { sequence, timestamp, count })
@@ -52,7 +53,7 @@ pub enum Arrival {
 
 #[derive(Default)]
 pub struct Contents {
-    held: HashMap<u64, Held>,
+    held: FxHashMap<u64, Held>,
     bytes: u64,
     /// How much of `bytes` has been read from objects.
     pub object_bytes: u64,

@@ -1,5 +1,7 @@
 //! When messages are acknowledged, and how far each side may run ahead.
 
+use async_nats::jetstream::consumer::pull;
+use async_nats::jetstream::stream;
 use brokerd_client::{ErrorKind, WhenFull};
 use futures_util::StreamExt;
 
@@ -131,4 +133,21 @@ fn a_bridge_that_is_stopped_gives_its_window_back() {
     wait_until("they have arrived", || sink.len().unwrap() == 3);
     assert!(first.bridge.terminate().success() && here.bridge.terminate().success());
     assert_eq!(sorted(finish(&second.jobs(), 3)), [0, 1, 2]);
+}
+
+#[test]
+fn a_consumer_of_another_subject_is_not_imported() {
+    let Some(server) = Server::start("") else { return };
+    let observer = server.observer();
+    block_on(async {
+        let (name, subjects) = (STREAM.into(), vec!["brokerd.*".into()]);
+        let stream = stream::Config { name, subjects, ..Default::default() };
+        let (durable_name, filter_subject) = (Some(STREAM.into()), "brokerd.other".into());
+        let consumer = pull::Config { durable_name, filter_subject, ..Default::default() };
+        let stream = observer.jetstream.create_stream(stream).await.unwrap();
+        stream.create_consumer(consumer).await.unwrap();
+    });
+    let there = Machine::start(&[&server], IMPORT);
+    let _sink = there.jobs();
+    there.bridge.await_log(r#"takes "brokerd.other", not "brokerd.jobs""#);
 }
