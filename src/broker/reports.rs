@@ -109,7 +109,7 @@ impl<H: Host> Broker<H> {
         info.handle = Held::Queue(id).handle();
         info.name.clone_from(&queue.name);
         match &queue.role {
-            Role::Queue => info.kind = "queue".into(),
+            Role::Queue | Role::Inbox => info.kind = "queue".into(),
             Role::Topic(subscribers) => {
                 (info.kind, info.subscribers) = ("topic".into(), subscribers.len() as u64)
             }

@@ -17,7 +17,7 @@ on_both_transports! {
     a_task_that_waits_for_itself_fails,
     a_running_task_sees_its_cancellation,
     running_tasks_that_wait_for_each_other_fail,
-    a_worker_s_queue_cannot_be_emptied,
+    a_worker_s_queue_is_the_daemon_s_to_fill_and_end,
     a_pool_takes_any_function_until_it_ends,
     a_refused_task_fails_its_result,
     what_was_sent_ahead_does_not_wait_behind_a_slow_task,
@@ -228,11 +228,15 @@ fn running_tasks_that_wait_for_each_other_fail(daemon: &Daemon) {
     assert!(results.iter().all(|it| it.get().unwrap_err().message().contains("cycle")));
 }
 
-fn a_worker_s_queue_cannot_be_emptied(daemon: &Daemon) {
+fn a_worker_s_queue_is_the_daemon_s_to_fill_and_end(daemon: &Daemon) {
     let client = daemon.client();
     let worker = client.worker(&["f"]).unwrap();
     let result = client.function("f").submit_value(&1, &[]).unwrap();
     let inbox = client.queue_by_handle(client.queues().unwrap()[0].handle).unwrap();
+    fails(Invalid, inbox.put(b"no task"));
+    fails(Invalid, inbox.producer());
+    fails(Invalid, inbox.end_epoch());
+    fails(Invalid, client.worker_with(&WorkerOptions::new().function("g").cancellations(&inbox)));
     fails(Invalid, inbox.purge());
     fails(Invalid, inbox.shutdown());
     fails(Invalid, inbox.delete());

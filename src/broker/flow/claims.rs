@@ -207,7 +207,7 @@ impl<H: Host> Broker<H> {
     }
 
     pub(in crate::broker) fn requeue(&mut self, queue: Handle, count: Option<u64>) -> Result<u64> {
-        let id = self.find_queue(queue)?;
+        let id = self.find_unless_inbox(queue)?;
         self.state.queues[id].check_open()?;
         let Some(dead_letters) = self.find_dead_letters(id) else { return Ok(0) };
         self.close_lanes(dead_letters, |_| true);

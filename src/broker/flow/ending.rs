@@ -83,7 +83,7 @@ impl<H: Host> Broker<H> {
         producer: Option<u64>,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        let id = self.find_queue(queue)?;
+        let id = self.find_unless_inbox(queue)?;
         self.state.queues[id].check_open()?;
         self.stir(id);
         let Some(producer) = producer else {
@@ -127,7 +127,7 @@ impl<H: Host> Broker<H> {
     }
 
     pub(in crate::broker) fn register(&mut self, client: ClientId, queue: Handle) -> Result<u64> {
-        let id = self.find_queue(queue)?;
+        let id = self.find_unless_inbox(queue)?;
         self.state.queues[id].check_open()?;
         if self.state.clients[client].producers.len() >= MAX_PRODUCERS {
             return Err(error!(

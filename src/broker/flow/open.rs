@@ -1,7 +1,7 @@
 //! Finding, creating and destroying queues, topics and subscriptions.
 
 use brokerd_protocol::limits::MAX_QUEUES;
-use brokerd_protocol::{Event, Handle, Settings, error};
+use brokerd_protocol::{Error, Event, Handle, Settings, error};
 
 use crate::broker::client::Caller;
 use crate::broker::durable::Answer;
@@ -15,6 +15,10 @@ use crate::broker::{Broker, Host, Result};
 /// How many queues, topics and subscriptions a budget allows.
 pub fn max_queues(budget: u64) -> u64 {
     (budget / 4 / QUEUE_COST).min(MAX_QUEUES as u64)
+}
+
+fn belongs_to_worker(queue: Handle) -> Error {
+    error!(Invalid, "queue {queue} belongs to a worker; submit or cancel tasks, or end the worker")
 }
 
 impl<H: Host> Broker<H> {
@@ -41,16 +45,26 @@ impl<H: Host> Broker<H> {
         }
     }
 
+    /// A queue that may be emptied or ended. That would lose the tasks in a worker's.
+    pub(in crate::broker) fn find_unless_inbox(&self, handle: Handle) -> Result<QueueId> {
+        let id = self.find_queue(handle)?;
+        match self.state.queues[id].role {
+            Role::Inbox => Err(belongs_to_worker(handle)),
+            _ => Ok(id),
+        }
+    }
+
     /// Something that takes puts.
     #[inline]
     pub(in crate::broker) fn find_inlet(&self, handle: Handle) -> Result<QueueId> {
         let id = self.find_any(handle)?;
-        match self.state.queues[id].topic() {
-            Some(topic) => Err(error!(
+        match self.state.queues[id].role {
+            Role::Inbox => Err(belongs_to_worker(handle)),
+            Role::Subscription { topic, .. } => Err(error!(
                 Invalid,
                 "a subscription takes no puts; publish to {}", self.state.queues[topic]
             )),
-            None => Ok(id),
+            _ => Ok(id),
         }
     }
 

@@ -36,6 +36,8 @@ pub(super) enum Role {
         topic: QueueId,
         group: Option<String>,
     },
+    /// A worker's, which only the scheduler fills and ends.
+    Inbox,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]

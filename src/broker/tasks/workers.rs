@@ -10,7 +10,7 @@ use super::{Line, NAME_COST, Worker, WorkerId};
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
 use crate::broker::queue::{Role, Rules, check_name};
-use crate::broker::table::{ClientId, LineId, QueueId};
+use crate::broker::table::{ClientId, LineId};
 use crate::broker::{Broker, Host, Result};
 
 /// What a worker counts against the budget for each line that it serves.
@@ -168,7 +168,7 @@ impl<H: Host> Broker<H> {
             self.afford(lines.len() as u64 * MEMBER_COST)?;
         }
         let rules = Rules::new(&Settings::new(), true);
-        let inbox = self.create_for(caller.client, |this| this.create(None, Role::Queue, rules))?;
+        let inbox = self.create_for(caller.client, |this| this.create(None, Role::Inbox, rules))?;
         self.state.memory.books += lines.len() as u64 * MEMBER_COST;
 
         cancellations.into_iter().chain([inbox]).for_each(|queue| self.retain(Held::Queue(queue)));
@@ -191,18 +191,6 @@ impl<H: Host> Broker<H> {
         let id = self.find_any(handle).map(|inbox| WorkerId { client, inbox }).ok();
         id.filter(|id| self.state.scheduler.workers.contains_key(id))
             .ok_or_else(|| error!(Stale, "this client has no worker {handle}"))
-    }
-
-    /// A queue that may be emptied or ended. That would lose the tasks in a worker's.
-    pub(in crate::broker) fn find_unless_inbox(&self, handle: Handle) -> Result<QueueId> {
-        let id = self.find_queue(handle)?;
-        if self.state.scheduler.workers.keys().any(|worker| worker.inbox == id) {
-            return Err(error!(
-                Invalid,
-                "queue {handle} belongs to a worker; cancel its tasks, or end the worker"
-            ));
-        }
-        Ok(id)
     }
 
     pub(in crate::broker) fn set_slots(
