@@ -32,6 +32,17 @@ fn the_example_is_valid_however_it_is_saved() {
 }
 
 #[test]
+fn the_configs_in_the_manual_are_valid() {
+    let blocks = include_str!("../../../../docs/scaling.md").split("```toml\n").skip(1);
+    let configs: Vec<&str> = blocks.map(|rest| rest.split("```").next().unwrap()).collect();
+    assert!(!configs.is_empty());
+    for config in configs {
+        let (status, text) = check(config);
+        assert_eq!(status, 0, "{text}");
+    }
+}
+
+#[test]
 fn a_mistake_is_named_and_a_secret_is_not() {
     let mistakes = [
         ("", "no route"),
