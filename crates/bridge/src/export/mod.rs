@@ -214,7 +214,12 @@ impl<'a> Exporter<'a> {
         let stored = confirmation(&answer);
         let stored = stored.inspect_err(|_| self.window.borrow_mut().note_answered(number))?;
         let Some(flight) = self.window.borrow_mut().remove(number) else { return Ok(()) };
-        flight.lease.settle_async(Outcome::Ack).await?;
+        match flight.lease.settle_async(Outcome::Ack).await {
+            // The next claim finds that too. Ending now could leave an object without its message,
+            // which a new daemon gives another id.
+            Err(error) if error.kind() == ErrorKind::Disconnected => {}
+            acknowledged => acknowledged?,
+        }
         // If an importer has finished the earlier copy, nobody else will remove this object.
         if let Some(object) = flight.new_object.filter(|_| stored.duplicate)
             && let Err(error) = self.stream.get_raw_message(stored.sequence).await
