@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use brokerd_client::{Batch, Envelope, Select};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
 use crate::decode::decode;
@@ -17,7 +17,10 @@ use crate::interpreter::{ask, call, exception, imported};
 use crate::loan;
 use crate::lock::lock;
 use crate::message::{Claim, Message};
-use crate::wait::{Block, nothing, seconds};
+use crate::wait::{Block, blocking, nothing, seconds};
+
+/// So few are copied without letting go of the GIL.
+const FEW_BYTES: usize = 4096;
 
 /// Counts the forks and the calls of `connect`, after which a handle may have to be replaced.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -77,6 +80,14 @@ impl Endpoint {
         + 'static,
     ) -> PyResult<Py<PyAny>> {
         let (handle, timeout) = (Self::handle(slf)?, block.limit(timeout)?);
+        if block != Block::Later {
+            let (py, from) = (slf.py(), handle.get());
+            return finish(
+                py,
+                from,
+                blocking(from.client.bind(py), from.queue.get_async(timeout))?,
+            );
+        }
         let owned = handle.clone().unbind();
         let taken = async move { Ok((owned.get().queue.get_async(timeout).await?, owned)) };
         block.run(handle.get().client.bind(slf.py()), taken, |py, (message, handle)| {
@@ -130,6 +141,18 @@ impl Endpoint {
         headers: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<PyAny>> {
         let timeout = block.limit(timeout)?;
+        let is_plain = priority == 0 && delay.is_none() && ttl.is_none() && headers.is_none();
+        // For a few bytes, making an item would cost as much as the put.
+        if let Ok(bytes) = obj.cast_exact::<PyBytes>().map(|bytes| bytes.as_bytes())
+            && bytes.len() <= FEW_BYTES
+            && is_plain
+            && block != Block::Later
+        {
+            let (py, handle) = (slf.py(), Self::handle(slf)?);
+            slf.get().has_put.store(true, Ordering::Relaxed);
+            let to = handle.get();
+            return nothing(py, blocking(to.client.bind(py), to.queue.put_async(bytes, timeout))?);
+        }
         let (handle, item) = Self::prepare(slf, obj, envelope(priority, delay, ttl, headers)?)?;
         let owned = handle.clone().unbind();
         let put = async move { owned.get().queue.put_async(item, timeout).await };

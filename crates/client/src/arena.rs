@@ -87,12 +87,16 @@ impl Arena {
     /// In a forked child: swaps the mapping for a copy-on-write one of `file`, or of the arena's own.
     pub fn make_private(&self, file: Option<BorrowedFd<'_>>) {
         let (start, len) = (self.map.as_mut_ptr().cast(), self.map.len());
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-        let file = file.unwrap_or(self.file.as_fd());
+        let (file, fixed) = (file.unwrap_or(self.file.as_fd()), MapFlags::FIXED);
+        let writable = ProtFlags::READ | ProtFlags::WRITE;
+        let as_before = if self.is_writable { writable } else { ProtFlags::READ };
         // SAFETY: this replaces our own mapping by one of the same bytes at the same address, so
-        // every view stays valid. If the kernel refuses, it leaves the old mapping in place.
+        // every view stays valid. A kernel that refuses the copy may have removed the mapping, which
+        // is then made again; that commits no memory.
         unsafe {
-            let _ = mm::mmap(start, len, ProtFlags::READ | ProtFlags::WRITE, flags, file, 0);
+            let private = MapFlags::PRIVATE | MapFlags::NORESERVE;
+            let _ = mm::mmap(start, len, writable, private | fixed, file, 0)
+                .or_else(|_| mm::mmap(start, len, as_before, MapFlags::SHARED | fixed, file, 0));
             let _ = mm::madvise(start, len, mm::Advice::LinuxDontDump);
         }
     }
