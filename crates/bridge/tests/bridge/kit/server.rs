@@ -141,7 +141,14 @@ impl Observer {
         wait_until(&format!("{name} has {count} messages"), || self.state(name).messages == count);
     }
 
+    /// Waits until an importer has created it.
+    #[track_caller]
     pub fn consumer(&self) -> jetstream::consumer::Info {
-        block_on(self.stream(STREAM).consumer_info(STREAM)).unwrap()
+        let (stream, mut found) = (self.stream(STREAM), None);
+        wait_until("the consumer exists", || {
+            found = block_on(stream.consumer_info(STREAM)).ok();
+            found.is_some()
+        });
+        found.unwrap()
     }
 }
