@@ -20,7 +20,7 @@ use crate::nats::Link;
 use crate::objects::Bucket;
 use crate::streams::{self, Load};
 
-/// How long the server keeps a pull that it cannot fill. One that it has lost shows only after that.
+/// The longest that the server keeps a pull that it cannot fill. One that it has lost shows only after that.
 const PULL_LIFE: Duration = Duration::from_secs(1);
 
 /// How long a small pull is put off, in the hope of a larger one.
@@ -133,7 +133,9 @@ impl<'a> Importer<'a> {
         // The largest message must always fit, or it would hold up all behind it.
         let largest = self.link.client.max_payload() as u64 + DELIVERY_OVERHEAD;
         let max_bytes = (self.route.window_bytes - held.bytes).min(MAX_PULL_BYTES).max(largest);
-        let expires = PULL_LIFE.as_nanos();
+        // The server prefers the oldest pull. If all lived equally long, one importer's would nearly
+        // always be that, and a message that it had turned down would keep coming back to it.
+        let expires = PULL_LIFE.mul_f64(1.0 - fastrand::f64() / 2.0).as_nanos();
         let pull = format!(r#"{{"batch":{batch},"max_bytes":{max_bytes},"expires":{expires}}}"#);
         let subject = format!("CONSUMER.MSG.NEXT.{}.{}", self.route.stream, self.consumer.name);
         let request = Request::new().inbox(pulls.begin(batch)).payload(pull.into());
