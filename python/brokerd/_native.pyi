@@ -40,6 +40,7 @@ __all__ = [
     "find_ready",
     "get_any",
     "open_process",
+    "raise_in",
     "ref_by_handle",
     "ref_by_name",
     "run_private",
