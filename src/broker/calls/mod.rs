@@ -16,7 +16,7 @@ mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use brokerd_protocol::{Block, Delivery, Event, Payload};
+use brokerd_protocol::{Delivery, Event};
 use serde::{Deserialize, Serialize};
 
 use self::call::Call;
@@ -25,7 +25,7 @@ use self::sequences::Sequence;
 use self::services::{Handler, Service};
 use self::window::Allowance;
 use super::client::Caller;
-use super::message::{Body, Message};
+use super::message::Message;
 use super::table::{CallId, HandlerId, ObjectId, SequenceId, ServiceId, Table};
 use super::time::Timer;
 use super::{Broker, Host, Time};
@@ -126,17 +126,10 @@ impl<H: Host> Broker<H> {
     ) {
         let copy =
             self.copied_extent(to.client, message).map(|extent| self.host.read_arena(extent));
-        let (payload, shared) = match (&copy, &message.body) {
-            (Some(bytes), _) => (Payload::Bytes(bytes), false),
-            (None, Body::Inline(bytes)) => (Payload::Bytes(bytes), false),
-            (None, &Body::Object { id, len }) => (
-                Payload::Block(Block { len, ..self.block(id) }),
-                self.state.objects[id].is_shared(),
-            ),
-        };
+        let is_shared = |id| self.state.objects[id].is_shared();
         let delivery = Delivery {
-            payload,
-            shared,
+            payload: self.payload(message, copy.as_deref()),
+            shared: copy.is_none() && message.object().is_some_and(is_shared),
             tight: message.object().is_some_and(|id| self.would_be_tight(id)),
             encoding: message.encoding,
             headers: message.headers(),

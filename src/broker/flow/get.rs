@@ -294,6 +294,20 @@ impl<H: Host> Broker<H> {
         is_copied.then(|| Extent { start: self.block(id).offset, len })
     }
 
+    /// What a frame says of a payload, given the `copy` of its [`copied_extent`](Self::copied_extent).
+    #[inline(always)]
+    pub(in crate::broker) fn payload<'a>(
+        &self,
+        message: &'a Message,
+        copy: Option<&'a [u8]>,
+    ) -> Payload<'a> {
+        match (copy, &message.body) {
+            (Some(bytes), _) => Payload::Bytes(bytes),
+            (None, Body::Inline(bytes)) => Payload::Bytes(bytes),
+            (None, &Body::Object { id, len }) => Payload::Block(Block { len, ..self.block(id) }),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn send_message(
         &mut self,
@@ -305,19 +319,11 @@ impl<H: Host> Broker<H> {
         let copy =
             self.copied_extent(to.client, message).map(|extent| self.host.read_arena(extent));
         let queue = &self.state.queues[id];
-        let (payload, shared) = match (&copy, &message.body) {
-            (Some(bytes), _) => (Payload::Bytes(bytes), false),
-            (None, Body::Inline(bytes)) => (Payload::Bytes(bytes), false),
-            (None, &Body::Object { id, len }) => {
-                let shared = handover.shared
-                    || queue.topic().is_some()
-                    || self.state.objects[id].is_shared();
-                (Payload::Block(Block { len, ..self.block(id) }), shared)
-            }
-        };
+        let is_shared =
+            |id| handover.shared || queue.topic().is_some() || self.state.objects[id].is_shared();
         let delivery = Delivery {
-            payload,
-            shared,
+            payload: self.payload(message, copy.as_deref()),
+            shared: copy.is_none() && message.object().is_some_and(is_shared),
             tight: message.object().is_some_and(|id| self.would_be_tight(id)),
             ticket: handover.ticket,
             claim: handover.claim,

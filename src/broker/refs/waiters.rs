@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_REPLY_BYTES, MAX_SLOTS};
-use brokerd_protocol::{Block, Delivery, Error, Event, Handle, Payload, error};
+use brokerd_protocol::{Delivery, Error, Event, Handle, Payload, error};
 use serde::{Deserialize, Serialize};
 
 use super::{Refs, Watcher};
 use crate::broker::client::Caller;
 use crate::broker::flow::FRAME_OVERHEAD;
 use crate::broker::holds::Held;
-use crate::broker::message::Body;
 use crate::broker::table::{ClientId, Key, RefId, TaskId, WaiterId};
 use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Host, Result};
@@ -234,11 +233,7 @@ impl<H: Host> Broker<H> {
         *room = left;
 
         let copy = extent.map(|extent| self.host.read_arena(extent));
-        let payload = match (&copy, &value.body) {
-            (Some(bytes), _) => Payload::Bytes(bytes),
-            (None, Body::Inline(bytes)) => Payload::Bytes(bytes),
-            (None, &Body::Object { id, len }) => Payload::Block(Block { len, ..self.block(id) }),
-        };
+        let payload = self.payload(value, copy.as_deref());
         let delivery = Delivery {
             payload,
             encoding: value.encoding,
