@@ -22,7 +22,7 @@ mod rehearsal;
 mod screening;
 mod socket_file;
 mod supervisor;
-mod sys;
+pub(crate) mod sys;
 
 pub use self::command::main;
 pub use self::daemon::Daemon;

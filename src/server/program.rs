@@ -59,7 +59,7 @@ pub(super) fn command(program: Option<&OsStr>) -> io::Result<Command> {
 
 /// Becomes the installed program, or the `earlier` one, and passes it `files` as a manager would.
 ///
-/// If this fails the process ends, since its descriptors are no longer where their owners think.
+/// If this fails the process ends.
 pub(super) fn exec(earlier: Option<BorrowedFd<'_>>, files: &Files) -> ! {
     let Err(cause) = try_exec(earlier, files);
     tracing::error!("cannot run the daemon's program: {cause}");
@@ -80,5 +80,5 @@ fn try_exec(earlier: Option<BorrowedFd<'_>>, files: &Files) -> io::Result<Infall
     command.envs(earlier.iter().map(|_| (FALLBACK, "1")));
     command.env("LISTEN_PID", std::process::id().to_string());
     command.env("LISTEN_FDS", files.len().to_string()).env("LISTEN_FDNAMES", names.join(":"));
-    Err(sys::exec_passing(&mut command, &files))
+    sys::exec_passing(&mut command, &files)
 }

@@ -104,29 +104,37 @@ pub fn take_passed_descriptors(count: u64) -> io::Result<Vec<OwnedFd>> {
     (FIRST_PASSED..).take(count as usize).map(take).collect()
 }
 
-/// Becomes `command`, with `files` where a service manager would pass them. They must be in the
-/// order of their numbers, so that none is overwritten before its turn.
-///
-/// If this returns, the process must [exit at once](exit_at_once).
-pub fn exec_passing(command: &mut Command, files: &[BorrowedFd<'_>]) -> io::Error {
-    for (file, number) in files.iter().zip(FIRST_PASSED..) {
-        // SAFETY: these touch no memory. Whatever owned `number` is never used or dropped again.
-        let moved = unsafe {
-            check(libc::dup2(file.as_raw_fd(), number))
-                .and_then(|()| check(libc::fcntl(number, libc::F_SETFD, 0)))
-        };
-        if let Err(cause) = moved {
-            return cause;
-        }
+fn check_is_only_thread() -> io::Result<()> {
+    if std::fs::read_dir("/proc/self/task")?.count() > 1 {
+        return Err(io::Error::other("this process has other threads"));
     }
-    command.exec()
+    Ok(())
 }
 
-/// Returns the child's id, and `None` in the child.
+/// Becomes `command`, with `files` where a service manager would pass them. They must be in the
+/// order of their numbers.
+///
+/// If that fails the process ends, since its descriptors may not be where their owners think.
+pub fn exec_passing(command: &mut Command, files: &[BorrowedFd<'_>]) -> ! {
+    let moves = || files.iter().map(AsRawFd::as_raw_fd).zip(FIRST_PASSED..);
+    let moved = check_is_only_thread().and_then(|()| {
+        if moves().any(|(from, to)| from < to) {
+            return Err(io::Error::other("a descriptor would be overwritten before its turn"));
+        }
+        // SAFETY: these touch no memory. Whatever owned `to` is never used or dropped again, as
+        // there is no other thread and this one does not return.
+        moves().try_for_each(|(from, to)| unsafe {
+            check(libc::dup2(from, to)).and_then(|()| check(libc::fcntl(to, libc::F_SETFD, 0)))
+        })
+    });
+    let cause = moved.err().unwrap_or_else(|| command.exec());
+    tracing::error!("cannot run {:?}: {cause}", command.get_program());
+    exit_at_once(1)
+}
+
+/// Returns the child's id, and `None` in the child. It fails if there are other threads.
 pub fn fork() -> io::Result<Option<Pid>> {
-    if std::fs::read_dir("/proc/self/task")?.count() > 1 {
-        return Err(io::Error::other("this process has other threads, so it cannot fork"));
-    }
+    check_is_only_thread()?;
     // SAFETY: with one thread, the child has all that this process has, and no lock is held.
     let child = unsafe { libc::fork() };
     check(child).map(|()| Pid::from_raw(child))
