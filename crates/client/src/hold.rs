@@ -52,18 +52,29 @@ impl fmt::Debug for Hold {
 /// The bytes of a held block.
 pub(crate) struct View {
     hold: Hold,
-    block: Block,
+    offset: u64,
+    len: u64,
+    /// Others may have a view of the same bytes.
+    is_shared: bool,
 }
 
 impl View {
+    /// The only view of a block, unless it is made [shared](Self::into_shared).
     #[inline]
     pub fn adopt(connection: &Arc<Connection>, block: Block) -> Self {
-        Self { hold: Hold::adopt(connection, block.handle), block }
+        let Block { handle, offset, len } = block;
+        Self { hold: Hold::adopt(connection, handle), offset, len, is_shared: false }
+    }
+
+    /// Gives up writing, because others may read the block.
+    #[inline]
+    pub fn into_shared(self) -> Self {
+        Self { is_shared: true, ..self }
     }
 
     #[inline]
     pub fn block(&self) -> Block {
-        self.block
+        Block { handle: self.hold.handle, offset: self.offset, len: self.len }
     }
 
     #[inline]
@@ -72,7 +83,7 @@ impl View {
     }
 
     pub fn truncate(&mut self, len: usize) {
-        self.block.len = self.block.len.min(len as u64);
+        self.len = self.len.min(len as u64);
     }
 
     /// Ends the view without a release, because a put has taken the hold over.
@@ -83,17 +94,19 @@ impl View {
 
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        let start = self.connection().arena().start_of(&self.block);
+        let start = self.connection().arena().start_of(&self.block());
         // SAFETY: `start_of` checked the bounds, and the hold keeps both the mapping and the block.
         // The daemon lets a client write to a block only while nobody else has a view of it.
-        unsafe { slice::from_raw_parts(start, self.block.len as usize) }
+        unsafe { slice::from_raw_parts(start, self.len as usize) }
     }
 
-    /// Only for a loan, or a message that the daemon delivered as unshared.
+    /// # Panics
+    /// If the view is shared.
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let start = self.connection().arena().start_of(&self.block);
-        // SAFETY: as in `bytes`, and for those blocks this is the only view.
-        unsafe { slice::from_raw_parts_mut(start, self.block.len as usize) }
+        assert!(!self.is_shared, "a shared block is not for writing");
+        let start = self.connection().arena().start_of(&self.block());
+        // SAFETY: as in `bytes`, and a view that is not shared is the only one.
+        unsafe { slice::from_raw_parts_mut(start, self.len as usize) }
     }
 }

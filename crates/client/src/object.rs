@@ -39,7 +39,7 @@ bytes_of!(Object.view);
 
 impl Object {
     pub(crate) fn new(view: View) -> Self {
-        Self { view }
+        Self { view: view.into_shared() }
     }
 
     pub(crate) fn view(&self) -> &View {
