@@ -1,7 +1,21 @@
-//! The budget of a daemon that was given none.
+//! Which budgets a daemon takes, and the one that it has if it was given none.
 
 use std::fs;
 use std::path::{Path, PathBuf};
+
+use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
+
+use crate::units::format_size;
+
+pub(super) fn check_budget(budget: u64) -> Result<u64, String> {
+    if !(MIN_BUDGET_BYTES..=MAX_BUDGET_BYTES).contains(&budget) {
+        let [least, most] = [MIN_BUDGET_BYTES, MAX_BUDGET_BYTES].map(format_size);
+        return Err(format!(
+            "the arena size cannot be {budget} bytes; choose from {least} to {most}"
+        ));
+    }
+    Ok(budget)
+}
 
 /// Half of the tighter of the machine's memory and this process's cgroup limits.
 pub(super) fn default_budget() -> u64 {

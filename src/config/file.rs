@@ -1,15 +1,16 @@
 //! The keys of the config file, and what each one sets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use brokerd_protocol::limits::MAX_NAMESPACES;
 use brokerd_protocol::wire::micros;
 use brokerd_protocol::{Order, Settings, WhenFull, address};
-use nix::unistd::{Group, User};
 
+use super::budget::check_budget;
+use super::directory::{GROUPS, USERS};
 use super::document::{self, Entry, Fault, Result, nearest};
-use super::{Config, LogFormat, NamespaceConfig, check_budget};
+use super::{Config, LogFormat, NamespaceConfig};
 use crate::broker::{Quota, check_declaration, check_name};
 
 /// One kind of table.
@@ -122,7 +123,9 @@ fn arena_size(entry: &Entry<'_>) -> Result<Option<u64>> {
 fn namespaces(table: &Entry<'_>) -> Result<BTreeMap<String, NamespaceConfig>> {
     let entries = table.entries()?;
     if let Some(surplus) = entries.get(MAX_NAMESPACES) {
-        return Err(surplus.fault(format!("a daemon has at most {MAX_NAMESPACES} namespaces")));
+        return Err(surplus.fault(format!(
+            "a daemon has at most {MAX_NAMESPACES} namespaces; give the rest to a second one"
+        )));
     }
     entries.iter().map(|entry| Ok((entry.key.into(), namespace(entry)?))).collect()
 }
@@ -134,10 +137,10 @@ fn namespace(table: &Entry<'_>) -> Result<NamespaceConfig> {
         let members = &mut config.members;
         match entry.key {
             "arena_size" => config.arena_size = arena_size(&entry)?,
-            "users" => members.users = ids(&entry, &USERS, &members.readers)?,
-            "readers" => members.readers = ids(&entry, &USERS, &members.users)?,
-            "groups" => members.groups = ids(&entry, &GROUPS, &members.reader_groups)?,
-            "reader_groups" => members.reader_groups = ids(&entry, &GROUPS, &members.groups)?,
+            "users" => members.users = USERS.ids(&entry, &members.readers)?,
+            "readers" => members.readers = USERS.ids(&entry, &members.users)?,
+            "groups" => members.groups = GROUPS.ids(&entry, &members.reader_groups)?,
+            "reader_groups" => members.reader_groups = GROUPS.ids(&entry, &members.groups)?,
             "per_client" => config.limits.per_client = quota(&entry)?,
             "per_user" => config.limits.per_user = quota(&entry)?,
             "queues" => {
@@ -149,56 +152,6 @@ fn namespace(table: &Entry<'_>) -> Result<NamespaceConfig> {
         }
     }
     Ok(config)
-}
-
-/// The system's list of users, or of groups.
-struct Directory {
-    noun: &'static str,
-    find: fn(&str) -> nix::Result<Option<u32>>,
-    /// The local part of it, which is enough to suggest a spelling.
-    file: &'static str,
-}
-
-const USERS: Directory = Directory {
-    noun: "user",
-    find: |name| Ok(User::from_name(name)?.map(|user| user.uid.as_raw())),
-    file: "/etc/passwd",
-};
-const GROUPS: Directory = Directory {
-    noun: "group",
-    find: |name| Ok(Group::from_name(name)?.map(|group| group.gid.as_raw())),
-    file: "/etc/group",
-};
-
-impl Directory {
-    fn id(&self, item: &Entry<'_>) -> Result<u32> {
-        let noun = self.noun;
-        let name = item.scalar(&format!("a {noun}'s name or id"))?;
-        let found = name.parse().map_or_else(|_| (self.find)(&name), |id| Ok(Some(id)));
-        let found =
-            found.map_err(|cause| item.fault(format!("cannot look up {name:?}: {cause}")))?;
-        found.ok_or_else(|| {
-            let local = std::fs::read_to_string(self.file).unwrap_or_default();
-            let names: Vec<&str> =
-                local.lines().filter_map(|line| line.split(':').next()).collect();
-            item.fault(format!(
-                "there is no {noun} {name:?}, and the nearest is {:?}; create it, or give its id",
-                nearest(&name, &names)
-            ))
-        })
-    }
-}
-
-/// The ids in a list. `others` have been given the other kind of access.
-fn ids(list: &Entry<'_>, directory: &Directory, others: &BTreeSet<u32>) -> Result<BTreeSet<u32>> {
-    let id = |item: &Entry<'_>| match directory.id(item)? {
-        id if others.contains(&id) => Err(item.fault(format!(
-            "{} {id} is listed both as a member and as a reader; keep one of the two",
-            directory.noun
-        ))),
-        id => Ok(id),
-    };
-    list.items().iter().map(id).collect()
 }
 
 fn quota(table: &Entry<'_>) -> Result<Quota> {

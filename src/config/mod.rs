@@ -1,6 +1,7 @@
 //! What can be chosen about a daemon, and where the choices come from.
 
 mod budget;
+mod directory;
 mod document;
 mod file;
 mod members;
@@ -12,10 +13,11 @@ mod text;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
+use brokerd_protocol::limits::MIN_BUDGET_BYTES;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
 use serde::{Deserialize, Serialize};
 
+use self::budget::{check_budget, default_budget};
 pub(crate) use self::members::{Audience, Credentials, Members};
 pub(crate) use self::sources::Sources;
 use crate::broker::{Limits, max_queues};
@@ -93,7 +95,7 @@ impl Config {
     pub(crate) fn plans(&self) -> Result<Vec<Plan<'_>>, String> {
         address::socket_address(&self.socket).map_err(|error| error.to_string())?;
         let sharers = self.namespaces.values().filter(|config| config.arena_size.is_none()).count();
-        let shared = check_budget(self.arena_size.unwrap_or_else(budget::default_budget))?;
+        let shared = check_budget(self.arena_size.unwrap_or_else(default_budget))?;
         let share = shared / sharers.max(1) as u64;
         if share < MIN_BUDGET_BYTES {
             let [shared, least] = [shared, MIN_BUDGET_BYTES].map(format_size);
@@ -130,14 +132,4 @@ impl Config {
     pub(crate) fn audience(&self) -> Audience {
         Audience::of(self.namespaces.values().map(|config| &config.members))
     }
-}
-
-fn check_budget(budget: u64) -> Result<u64, String> {
-    if !(MIN_BUDGET_BYTES..=MAX_BUDGET_BYTES).contains(&budget) {
-        let [least, most] = [MIN_BUDGET_BYTES, MAX_BUDGET_BYTES].map(format_size);
-        return Err(format!(
-            "the arena size cannot be {budget} bytes; choose from {least} to {most}"
-        ));
-    }
-    Ok(budget)
 }

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use brokerd_protocol::{DEFAULT_NAMESPACE, address};
 use clap::ValueEnum;
 
-use super::{Config, LogFormat, check_budget, file, text};
+use super::budget::check_budget;
+use super::{Config, LogFormat, file, text};
 use crate::units::parse_size;
 
 /// The config file, and what overrides it.
