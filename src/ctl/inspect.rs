@@ -8,18 +8,8 @@ use serde_json::json;
 
 use super::failure::Result;
 use super::global::Global;
-use super::report::{self, Table, or_dash};
+use super::report::{self, Table, or_dash, queue_label};
 use crate::units::format_size;
-
-/// What listings call a queue, which may have no name.
-pub fn queue_label(info: &QueueInfo) -> String {
-    match (&info.topic, &info.group, &info.name) {
-        (Some(topic), Some(group), _) => format!("{topic} (group {group})"),
-        (Some(topic), None, _) => format!("{topic} (#{})", info.handle),
-        (None, _, Some(name)) => name.clone(),
-        (None, _, None) => format!("(#{})", info.handle),
-    }
-}
 
 fn arena_fields(arena: &ArenaInfo) -> [(&'static str, String); 5] {
     let share = 100.0 * arena.used_bytes as f64 / arena.budget_bytes as f64;

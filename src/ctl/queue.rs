@@ -8,8 +8,7 @@ use serde_json::json;
 
 use super::failure::{Failure, Result};
 use super::global::Global;
-use super::inspect::queue_label;
-use super::report::{self, MessageReport, Table, or_dash};
+use super::report::{self, MessageReport, Table, or_dash, queue_label, queue_state};
 use super::settings::SettingFlags;
 use crate::units::{format_size, parse_duration};
 
@@ -119,15 +118,6 @@ fn moved(verb: &str, count: u64, global: &Global) -> Result<()> {
         .report(&json!({ verb: count }), || format!("{verb} {}\n", report::count(count, "message")))
 }
 
-pub fn state(info: &QueueInfo) -> String {
-    match info {
-        QueueInfo { shut_down: true, .. } => "shut down".into(),
-        _ if info.kind == "topic" => report::count(info.subscribers, "subscriber"),
-        QueueInfo { waiting_producers: 1.., .. } => "full".into(),
-        _ => "open".into(),
-    }
-}
-
 fn list(mut queues: Vec<QueueInfo>, global: &Global) -> Result<()> {
     queues.sort_by_cached_key(queue_label);
     let table = Table::new([
@@ -150,7 +140,7 @@ fn list(mut queues: Vec<QueueInfo>, global: &Global) -> Result<()> {
                 info.in_flight.to_string(),
                 format_size(info.bytes),
                 or_dash(info.oldest_age_us.map(report::age)),
-                state(info),
+                queue_state(info),
             ]
         }))
     })
@@ -160,7 +150,7 @@ fn describe(info: &QueueInfo) -> String {
     let totals = &info.totals;
     let backlog = [
         ("name", queue_label(info)),
-        ("state", state(info)),
+        ("state", queue_state(info)),
         ("ready", info.ready.to_string()),
         ("delayed", info.delayed.to_string()),
         ("in flight", info.in_flight.to_string()),

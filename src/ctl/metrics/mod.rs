@@ -49,9 +49,12 @@ impl Metrics {
 }
 
 fn listen(address: SocketAddr, global: &Global) -> Result<()> {
-    let action = format!("listen on {address}");
-    let listener = TcpListener::bind(address).cannot(&action)?;
-    let address = listener.local_addr().cannot(&action)?;
+    let listener = TcpListener::bind(address).map_err(|cause| {
+        Failure::error(format!(
+            "cannot listen on {address}: {cause}; give --listen another address"
+        ))
+    })?;
+    let address = listener.local_addr().cannot("find the port")?;
     report::note(format!("serving metrics at http://{address}/metrics"));
     if !address.ip().is_loopback() {
         report::note("whoever reaches that address can read the names of queues and clients");

@@ -1,6 +1,7 @@
 //! Text for people and JSON for programs. Neither lets a user's text steer the terminal.
 
 mod message;
+mod queue;
 mod table;
 
 use std::fmt::Display;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use self::message::MessageReport;
+pub use self::queue::{queue_label, queue_state};
 pub use self::table::{Table, align, fields};
 
 /// Control characters, and those that hide or reorder their neighbours.

@@ -19,7 +19,7 @@ pub enum Event {
     Signal(i32),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Key {
     Quit,
     NextPane,
@@ -68,14 +68,42 @@ fn send_readings(mut client: Client, interval: Duration, global: &Global, to: &S
 fn send_keys(to: &SyncSender<Event>) {
     let mut typed = [0; 256];
     while let Ok(len @ 1..) = io::stdin().read(&mut typed) {
-        for at in 0..len {
-            let is_next = |spelling: &&str| typed[at..len].starts_with(spelling.as_bytes());
-            if let Some((_, key)) = KEYS.iter().find(|(spellings, _)| spellings.iter().any(is_next))
-            {
-                let _ = to.send(Event::Key(*key));
-            }
+        for key in keys_in(&typed[..len]) {
+            let _ = to.send(Event::Key(key));
         }
     }
     // The terminal has gone.
     let _ = to.send(Event::Key(Key::Quit));
+}
+
+/// An unknown escape sequence is passed over whole, since it may end with a letter that is a key.
+fn keys_in(mut typed: &[u8]) -> Vec<Key> {
+    let mut keys = Vec::new();
+    while !typed.is_empty() {
+        let len = match typed {
+            [0x1b, b'[' | b'O', rest @ ..] => {
+                let last = rest.iter().position(|byte| (b'@'..=b'~').contains(byte));
+                last.map_or(typed.len(), |last| 3 + last)
+            }
+            _ => 1,
+        };
+        let stroke;
+        (stroke, typed) = typed.split_at(len);
+        let is_typed = |spelling: &&str| spelling.as_bytes() == stroke;
+        let known = KEYS.iter().find(|(spellings, _)| spellings.iter().any(is_typed));
+        keys.extend(known.map(|&(_, key)| key));
+    }
+    keys
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Key, keys_in};
+
+    #[test]
+    fn an_unknown_key_is_not_read_as_its_letters() {
+        let (f2, shift_f2) = ("\x1bOQ", "\x1b[1;2Q");
+        let keys = keys_in(format!("{f2}j{shift_f2}\x1b[5~\x1bq\x1b[").as_bytes());
+        assert_eq!(keys, [Key::Lines(1), Key::Pages(-1), Key::Quit]);
+    }
 }

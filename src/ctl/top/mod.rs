@@ -1,5 +1,6 @@
 //! `top`: a live view of queues, clients and memory.
 
+mod columns;
 mod events;
 mod panes;
 mod screen;

@@ -7,8 +7,9 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Row, Table};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use super::columns::{Column, Kind};
 use super::events::Key;
-use super::panes::{Choice, Column, Kind, Pane};
+use super::panes::{Choice, Pane};
 use super::trends::Trends;
 use crate::ctl::reading::Reading;
 use crate::ctl::report;
