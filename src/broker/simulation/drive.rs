@@ -13,11 +13,11 @@ use super::actions::Menu;
 use super::actor::Life;
 use super::host::{FakeHost, Output};
 use super::model::Cause;
+use super::state::{payload_of, save_and_restore};
 use super::tape::{Move, Tape};
 use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::broker::client::Caller;
-use crate::broker::message::{Body, Message};
 use crate::broker::queue::{DEAD_SUFFIX, Phase};
 use crate::broker::{Broker, Change, Stored};
 use crate::store::log::simulated::Simulated;
@@ -57,13 +57,6 @@ fn load(folder: &Simulated, broker: &mut Broker<FakeHost>) {
     for entry in shelf.entries() {
         let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
         restorer.add(&standing, payload).expect("what fitted before fits again");
-    }
-}
-
-fn payload_of<'a>(broker: &'a Broker<FakeHost>, message: &'a Message) -> &'a [u8] {
-    match message.body {
-        Body::Inline(ref bytes) => bytes,
-        Body::Object { id, len } => &broker.host.bytes(broker.block(id))[..len as usize],
     }
 }
 
@@ -185,7 +178,7 @@ impl World {
         drive.folder.machine().fuse = None;
         (drive.log, drive.through) = (open(&drive.folder), 0);
         drive.reports.clear();
-        self.save_and_restore();
+        save_and_restore(&mut self.broker);
         self.broker.resend_unsynced();
     }
 

@@ -17,6 +17,7 @@ mod ending;
 mod host;
 mod ledger;
 mod model;
+mod state;
 mod tape;
 mod world;
 
@@ -53,7 +54,7 @@ fn play(mut world: World, actions: usize, restore_every: Option<usize>) -> World
     for count in 1..=actions {
         menu.act(&mut world);
         if restore_every.is_some_and(|every| count % every == 0) {
-            world.save_and_restore();
+            state::save_and_restore(&mut world.broker);
         }
     }
     world.wind_down();

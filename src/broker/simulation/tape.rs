@@ -3,9 +3,8 @@
 use brokerd_protocol::Ticket;
 use brokerd_protocol::limits::CONGESTION_BYTES;
 
-use crate::broker::{Broker, ClientId, Peer, Stored, Time};
-
 use super::host::FakeHost;
+use crate::broker::{Broker, ClientId, Peer, Stored, Time};
 
 /// One thing that a client or the daemon's loop does.
 #[derive(Clone)]

@@ -200,11 +200,6 @@ impl World {
         self.check(Cause::Other, false);
     }
 
-    pub fn save_and_restore(&mut self) {
-        let saved = rmp_serde::to_vec(&self.broker.state).expect("the state serializes");
-        self.broker.state = rmp_serde::from_slice(&saved).expect("the state deserializes");
-    }
-
     /// A handle that some queue has or had, whoever holds it.
     pub fn any_queue(&mut self) -> Option<Handle> {
         self.dice.pick(self.model.ever_seen.iter().map(|&id| Held::Queue(id).handle()))

@@ -1,4 +1,4 @@
-//! Calls, in a world of their own: [callers](callers) and [handlers](handlers) that lag, cancel and
+//! Calls, in a world of their own: [callers] and [handlers] that lag, cancel and
 //! die, and a [ledger] of what each call was promised.
 
 mod callers;
@@ -17,6 +17,7 @@ use self::handlers::{Accept, Job};
 use self::ledger::Ledger;
 use super::dice::Dice;
 use super::host::{FakeHost, Output, payload};
+use super::state::save_and_restore;
 use super::tape::{Move, Tape};
 use super::{for_each_seed, seeds};
 use crate::broker::memory::OBJECT_COST;
@@ -298,8 +299,7 @@ fn play(seed: u64, actions: usize, restore_every: usize, is_recorded: bool) -> W
             world.turn();
         }
         if count % restore_every == 0 {
-            let saved = rmp_serde::to_vec(&world.broker.state).expect("the state serializes");
-            world.broker.state = rmp_serde::from_slice(&saved).expect("the state deserializes");
+            save_and_restore(&mut world.broker);
         }
     }
     world.wind_down();

@@ -14,9 +14,9 @@ use brokerd_protocol::{ErrorKind, Handle, Headers, Payload, Request};
 use self::answers::Query;
 use super::host::{FakeHost, Output};
 use super::model::Cause;
+use super::state::payload_of;
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
-use crate::broker::message::Body;
 use crate::broker::refs::{CellState, Owner};
 use crate::broker::{Broker, ClientId};
 
@@ -92,12 +92,8 @@ fn survey(broker: &Broker<FakeHost>) -> BTreeMap<Handle, Fate> {
             Fate::Open(Held::Ref(root).handle(), Some(*maker))
         }
         CellState::Settled { value, .. } => {
-            let bytes = match value.body {
-                Body::Inline(ref bytes) => &**bytes,
-                Body::Object { id, len } => &broker.host.bytes(broker.block(id))[..len as usize],
-            };
             let contained = value.refs().iter().map(|held| held.handle()).collect();
-            Fate::Settled(Contents::new(bytes, value.headers(), contained))
+            Fate::Settled(Contents::new(payload_of(broker, value), value.headers(), contained))
         }
         _ => Fate::Open(Held::Ref(root).handle(), None),
     };
@@ -208,7 +204,10 @@ impl Step<'_> {
 
     fn allows_result(&self, order: &Order, result: Handle, fate: &Fate) -> bool {
         let is_open = *fate == Fate::Open(result, None);
-        let is_its = |handle: &Handle| matches!(self.ledger.before.get(handle), Some(Fate::Open(root, _)) if order.results.contains(root));
+        let is_its = |handle: &Handle| match self.ledger.before.get(handle) {
+            Some(Fate::Open(root, _)) => order.results.contains(root),
+            _ => false,
+        };
         match self.cause {
             Cause::Request(_, Request::Complete { worker, task, results, .. }, _)
                 if *task == order.results[0] =>

@@ -265,7 +265,7 @@ fn take_over(file: &File) -> (Script, [ClientId; 2]) {
         keeper.keep(&seat.pass.name(), &[theirs.as_fd()]).unwrap();
         (seat.client, Remote::on(OwnedFd::from(ours)))
     });
-    machine.succeed([].into_iter());
+    machine.succeed([]);
     let (mut script, clients) = (Script::on(machine), remotes.each_ref().map(|it| it.0));
     script.stage.remotes.extend(remotes);
     // Above the ids of the requests that still wait.

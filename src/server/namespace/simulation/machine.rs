@@ -165,7 +165,8 @@ impl Machine {
     }
 
     /// Starts a daemon for each of `fuses`, until one gets through its recovery, and else one more.
-    pub fn succeed(&mut self, mut fuses: impl Iterator<Item = usize>) {
+    pub fn succeed(&mut self, fuses: impl IntoIterator<Item = usize>) {
+        let mut fuses = fuses.into_iter();
         self.bury();
         loop {
             self.fuse = fuses.next();
@@ -178,13 +179,9 @@ impl Machine {
         }
     }
 
+    /// The thread that trims must not outlive its daemon.
     fn bury(&mut self) {
         self.hear();
-        self.end_process();
-    }
-
-    /// The thread that trims must not outlive its daemon.
-    fn end_process(&mut self) {
         (self.namespace, self.trims_done) = (None, 0);
         wait_until("the trimming thread ends", || Arc::strong_count(&self.waker) == 1);
     }

@@ -76,7 +76,7 @@ fn check(tape: &Tape, snapshot_odds: u64) {
     assert!(reference.state() == tape.end, "the namespace has strayed from the tape");
 
     // A run need not go beyond the last act at which the run before it died.
-    let (mut len, mut deaths) = (acts.len(), [0; 2]);
+    let (mut len, mut deaths, mut in_recovery) = (acts.len(), 0, 0);
     for point in 0.. {
         let (mut stage, mut last_death) = (begin(tape), None);
         for (index, act) in acts[..len].iter().enumerate() {
@@ -88,12 +88,13 @@ fn check(tape: &Tape, snapshot_odds: u64) {
             }
         }
         compare(&stage, &reference, len == acts.len(), point);
-        deaths = [deaths[0] + stage.machine.deaths, deaths[1] + stage.machine.deaths_in_recovery];
+        deaths += stage.machine.deaths;
+        in_recovery += stage.machine.deaths_in_recovery;
         let Some(last_death) = last_death else { break };
         len = len.min(last_death + 20);
     }
-    assert!(deaths[0] > acts.len() && deaths[1] > 0, "only {deaths:?} deaths");
-    println!("{} acts, {} deaths, and {} more in recovery", acts.len(), deaths[0], deaths[1]);
+    println!("{} acts, {deaths} deaths, and {in_recovery} more in recovery", acts.len());
+    assert!(deaths > acts.len() && in_recovery > 0, "there were too few deaths");
 }
 
 /// A crash cuts off the clients on the plain socket, and costs the others nothing.
@@ -132,7 +133,9 @@ fn check_handovers(tape: &Tape) {
 fn check_recorded(record: fn(u64, usize) -> Tape) {
     let tapes = seeds(QUICK_SEEDS).map(|seed| record(seed, ACTIONS_PER_RUN));
     // Congestion would lead a recording astray. It has a tape of its own.
-    for tape in tapes.filter(|tape| !tape.may_congest) {
+    let mut tapes = tapes.filter(|tape| !tape.may_congest).peekable();
+    assert!(tapes.peek().is_some(), "every tape may congest, so none is checked; use other seeds");
+    for tape in tapes {
         println!("BROKERD_SIM_SEEDS={}", tape.seed);
         check(&tape, [5, 15, 40][tape.seed as usize % 3]);
         check_handovers(&tape);
@@ -176,7 +179,7 @@ fn a_snapshot_does_not_change_which_waiters_are_remembered() {
 fn a_crash_cuts_off_a_client_on_the_plain_socket() {
     let mut script = Script::new();
     let [plain, ringed] = [false, true].map(|rings| script.connect("client", rings));
-    script.stage.machine.succeed([].into_iter());
+    script.stage.machine.succeed([]);
     script.ask(ringed, Request::Status {});
     assert!(script.stage.remotes[&plain].has_hung_up);
     assert!(script.stage.machine.namespace().seat(plain).link.is_lost);
@@ -192,7 +195,7 @@ fn a_replay_that_panics_lets_the_clients_go_and_is_not_tried_again() {
     // No broker lives through this step.
     machine.namespace().note(&Step::Relieve { client: gone });
 
-    machine.succeed([].into_iter());
+    machine.succeed([]);
     assert!(machine.namespace.is_none());
     let remote = remotes.get_mut(&client).unwrap();
     remote.listen(arena);

@@ -1,4 +1,4 @@
-//! Tapes that are written by hand, for what the broker's simulations leave out.
+//! Scripted tapes, for what the broker's simulations leave out.
 
 use std::time::Duration;
 
