@@ -1,6 +1,8 @@
 """The example client, which knows only docs/protocol.md, against the real daemon."""
 
+import ast
 import random
+import re
 import runpy
 import socket
 import subprocess
@@ -9,6 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import msgpack
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -16,9 +19,11 @@ BINARIES = Path(sys.executable).parent
 EXAMPLE = ROOT / "examples/plain_client.py"
 DEADLINE = 60
 STATUS = 32
+WELCOME = 1
 
 example = runpy.run_path(str(EXAMPLE))
-Client, BrokerError = example["Client"], example["BrokerError"]
+Client, BrokerError, LENGTH = example["Client"], example["BrokerError"], example["LENGTH"]
+CONVERSATIONS = re.findall(r"(?:^    [→←] .*\n)+", (ROOT / "docs/protocol.md").read_text(), re.M)
 
 
 @pytest.fixture
@@ -99,3 +104,31 @@ def test_it_shares_a_queue_with_brokerctl(address, size):
     for sender, receiver in [(plain, brokerctl), (brokerctl, plain)]:
         run(*sender, "put", "q", stdin=payload)
         assert run(*receiver, "get", "q") == payload
+
+
+def frames_of(conversation):
+    for arrow, frame in re.findall(r"([→←]) (\[.*\])", conversation):
+        yield arrow, ast.literal_eval(frame.replace("nil", "None").replace("true", "True"))
+
+
+@pytest.mark.parametrize("number", range(len(CONVERSATIONS)))
+def test_a_conversation_in_the_protocol_goes_as_written(address, number):
+    frames = list(frames_of(CONVERSATIONS[number]))
+    if number > 0:
+        frames = list(frames_of(CONVERSATIONS[0]))[:2] + frames
+    with socket.socket(socket.AF_UNIX) as line, line.makefile("rb") as events:
+        line.settimeout(DEADLINE)
+        line.connect(address)
+        for arrow, frame in frames:
+            if arrow == "→":
+                body = msgpack.packb(frame)
+                line.sendall(LENGTH.pack(len(body)) + body)
+                continue
+            (length,) = LENGTH.unpack(events.read(LENGTH.size))
+            event = msgpack.unpackb(events.read(length))
+            if frame[0] == WELCOME:
+                # The rest differs from one daemon to the next.
+                event, frame = event[:3], frame[:3]
+            elif frame[-1] is ...:
+                event = [*event[: len(frame) - 1], ...]
+            assert event == frame
