@@ -52,7 +52,7 @@ impl Message {
         let body = match parcel.contents {
             Contents::Bytes(ref mut bytes) => Body::Owned(std::mem::take(bytes)),
             Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
-                Body::Shared(View::adopt(connection, block))
+                Body::Shared(View::adopt(connection, block).into_shared())
             }
             Contents::Block(block) => Body::Exclusive(View::adopt(connection, block)),
         };

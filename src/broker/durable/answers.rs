@@ -1,12 +1,12 @@
 //! Answers that are held back until the disk has caught up.
 
-use brokerd_protocol::{Error, ErrorKind, error};
+use brokerd_protocol::{Error, error};
 use serde::{Deserialize, Serialize};
 
 use crate::broker::client::Caller;
 use crate::broker::table::QueueId;
 use crate::broker::waiting::Awaits;
-use crate::broker::{Broker, Host};
+use crate::broker::{Broker, Failure, Host};
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
@@ -16,15 +16,12 @@ pub enum Answer {
     Created(QueueId),
     /// A success whatever the disk says, since consumers must be able to drain a full one.
     Done(u64),
-    Failed {
-        code: String,
-        message: String,
-    },
+    Failed(Failure),
 }
 
 impl From<&Error> for Answer {
     fn from(error: &Error) -> Self {
-        Self::Failed { code: error.kind().code().into(), message: error.message().into() }
+        Self::Failed(error.into())
     }
 }
 
@@ -95,9 +92,7 @@ impl<H: Host> Broker<H> {
                 "that has been done in memory, but a restart would undo it until the disk works \
                  again: {cause}"
             ),
-            (Answer::Failed { code, message }, _) => {
-                Error::new(ErrorKind::from_code(&code), message)
-            }
+            (Answer::Failed(failure), _) => failure.into(),
         };
         self.reply_failure(caller, &error);
     }

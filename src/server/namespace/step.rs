@@ -1,10 +1,9 @@
 //! Everything that can happen to a namespace, as its journal has it.
 
-use brokerd_protocol::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 
 use super::members::Pass;
-use crate::broker::{ClientId, Stored, Time};
+use crate::broker::{ClientId, Failure, Stored, Time};
 
 /// Each is named after the method that notes it and takes it.
 #[derive(Serialize, Deserialize)]
@@ -47,22 +46,4 @@ pub(super) enum Step {
         client: ClientId,
         failure: Option<Failure>,
     },
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Failure {
-    code: String,
-    message: String,
-}
-
-impl From<&Error> for Failure {
-    fn from(error: &Error) -> Self {
-        Self { code: error.kind().code().into(), message: error.message().into() }
-    }
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        Self::new(ErrorKind::from_code(&failure.code), failure.message)
-    }
 }
