@@ -2,6 +2,7 @@
 
 use brokerd_protocol::Event;
 use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
 use serde::{Deserialize, Serialize};
 
 use super::{Change, ClientId};
@@ -19,8 +20,8 @@ impl Extent {
     }
 }
 
-/// Of the answers that a host gives, only the readings of shared words and of congestion affect the
-/// broker's state.
+/// Of the answers that a host gives, only the readings of shared words, of chutes and of congestion
+/// affect the broker's state.
 pub trait Host {
     /// Sends a frame. A client that has gone misses it.
     fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>);
@@ -36,6 +37,18 @@ pub trait Host {
 
     /// Sets one of a client's words, and returns what it was.
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64;
+
+    /// Sets up a chute, with these messages in it.
+    fn open_chute(&mut self, key: Key, items: &[Item<&[u8]>]);
+
+    /// Counts what an open chute holds.
+    fn survey_chute(&mut self, key: Key) -> Survey;
+
+    /// Ends a chute, wakes those who wait there, and returns what it held.
+    fn close_chute(&mut self, key: Key) -> Remains;
+
+    /// Gives the pages of a closed chute back to the kernel.
+    fn clear_chute(&mut self, place: u32);
 
     /// Copies out of the arena, for a client that does not map it.
     fn read_arena(&mut self, extent: Extent) -> Vec<u8>;

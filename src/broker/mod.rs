@@ -45,6 +45,7 @@ use self::client::{Caller, Client};
 use self::durable::Disk;
 pub use self::durable::{Arrival, Change, Contents, Definition, Standing, Stored};
 pub use self::failure::Failure;
+use self::flow::Chutes;
 pub use self::flow::max_queues;
 pub use self::host::{Extent, Host};
 use self::memory::{Memory, Object};
@@ -93,6 +94,8 @@ pub struct State {
     with_stocks: BTreeSet<ClientId>,
     tidy_is_due: bool,
     may_have_cycles: bool,
+    #[serde(default)]
+    chutes: Chutes,
 }
 
 impl State {
@@ -131,6 +134,7 @@ impl<H: Host> Broker<H> {
             with_stocks: BTreeSet::new(),
             tidy_is_due: false,
             may_have_cycles: false,
+            chutes: Chutes::default(),
         };
         Self::resume(host, state)
     }

@@ -13,7 +13,7 @@ use super::holds::{Held, Holding};
 use super::memory::Need;
 use super::queue::{Phase, Role};
 use super::table::{ClientId, Key, QueueId, Table};
-use super::{Broker, Host, Result};
+use super::{Broker, Host, Result, Time};
 use crate::units::format_size;
 
 /// How many holders an error or a warning names.
@@ -37,9 +37,9 @@ impl<H: Host> Broker<H> {
     }
 
     pub(super) fn size(&mut self, queue: Handle) -> Result<u64> {
-        let id = self.find_queue(queue)?;
+        let id = self.look_at_queue(queue)?;
         self.settle_lanes(id, false);
-        Ok(self.state.queues[id].load.items)
+        Ok(self.state.queues[id].load.items + self.survey_chute(id).items)
     }
 
     pub(super) fn report_status(&mut self, caller: Caller) -> Result<()> {
@@ -48,6 +48,7 @@ impl<H: Host> Broker<H> {
         for client in self.state.with_stocks.clone() {
             self.settle_stocks(client);
         }
+        let in_chutes = self.bytes_in_chutes();
         let (state, mut status) = (&self.state, Status::default());
         let spares = |client: &ClientId| {
             state.clients[*client].stocks.values().map(|stock| stock.spares.len()).sum::<usize>()
@@ -57,7 +58,8 @@ impl<H: Host> Broker<H> {
         status.objects =
             (state.objects.len() - state.with_stocks.iter().map(spares).sum::<usize>()) as u64;
         status.arena.budget_bytes = state.memory.budget;
-        status.arena.live_bytes = state.memory.live.saturating_sub(state.refs.code_bytes);
+        status.arena.live_bytes =
+            state.memory.live.saturating_sub(state.refs.code_bytes) + in_chutes;
         status.arena.used_bytes = state.memory.used();
         status.arena.waiting = state.memory.line.len() as u64;
         status.services = services;
@@ -105,6 +107,7 @@ impl<H: Host> Broker<H> {
 
     fn queue_info(&mut self, id: QueueId, loans: &BTreeMap<QueueId, usize>) -> QueueInfo {
         self.settle_lanes(id, false);
+        let chute = self.survey_chute(id);
         let (queue, mut info) = (&self.state.queues[id], QueueInfo::default());
         info.handle = Held::Queue(id).handle();
         info.name.clone_from(&queue.name);
@@ -119,14 +122,17 @@ impl<H: Host> Broker<H> {
             }
         }
         info.delayed = queue.delayed.len() as u64;
-        info.ready = queue.load.items - info.delayed;
+        info.ready = queue.load.items - info.delayed + chute.items;
         info.in_flight = queue.claimed;
-        info.bytes = queue.load.bytes;
+        info.bytes = queue.load.bytes + chute.bytes;
         let next = queue.messages().next().filter(|_| info.ready > 0);
-        info.oldest_age_us = next.map(|message| micros(self.state.now - message.since));
+        let oldest = next.map(|message| message.since).or(chute.oldest.map(Time));
+        info.oldest_age_us = oldest.map(|since| micros(self.state.now - since));
         let idle_lanes = queue.lanes.iter().filter(|lane| lane.offers.is_empty()).count();
-        info.waiting_consumers = (queue.getters.len() + idle_lanes) as u64;
-        info.waiting_producers = (queue.putters.len() + loans.get(&id).unwrap_or(&0)) as u64;
+        info.waiting_consumers =
+            (queue.getters.len() + idle_lanes) as u64 + u64::from(chute.consumers);
+        info.waiting_producers = (queue.putters.len() + loans.get(&id).unwrap_or(&0)) as u64
+            + u64::from(chute.producers);
         info.producers = queue.producers.active.into();
         info.shut_down = queue.phase != Phase::Open;
         info.max_items = queue.rules.max_items;
@@ -138,6 +144,8 @@ impl<H: Host> Broker<H> {
         info.ttl_us = queue.rules.ttl.map(micros);
         info.durable = queue.rules.durable;
         info.totals = queue.totals.clone();
+        info.totals.put += chute.taken + chute.items;
+        info.totals.done += chute.taken;
         info
     }
 

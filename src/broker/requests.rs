@@ -79,6 +79,10 @@ impl<H: Host> Broker<H> {
                 self.took(Caller { client, id: lane });
                 Ok(0)
             }
+            Request::CloseChute { number } => {
+                self.leave_chute(client, number);
+                Ok(0)
+            }
             Request::Cancel { request } => {
                 self.cancel(Caller { client, id: request });
                 Ok(0)

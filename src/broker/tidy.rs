@@ -7,7 +7,7 @@ use super::message::Spent;
 use super::time::Timer;
 use super::{Broker, Host};
 
-/// Credit, spare blocks and warm pages go back after one to two of these without use.
+/// Credit, spare blocks, chutes and warm pages go back after one to two of these without use.
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl<H: Host> Broker<H> {
@@ -22,6 +22,7 @@ impl<H: Host> Broker<H> {
         self.state.tidy_is_due = false;
         self.spent = Spent::default();
         self.settle_all_lanes();
+        self.tidy_chutes();
         for queue in self.state.with_credits.clone() {
             self.end_idle_credits(queue);
         }
@@ -38,6 +39,7 @@ impl<H: Host> Broker<H> {
         let state = &self.state;
         let can_free_more = !(state.with_credits.is_empty()
             && state.with_stocks.is_empty()
+            && state.chutes.open().next().is_none()
             && !state.refs.has_work()
             && state.stirred.is_empty());
         if can_free_more || state.memory.allocator.warm() > 0 {

@@ -1,4 +1,4 @@
-//! The arena's memory file. The daemon never maps it, so nothing a client does to it can fault here.
+//! The arena's memory file. The daemon maps only its annex, and so has no page table for the blocks.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +7,9 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
+use brokerd_protocol::shared::annex::{self, ANNEX_BYTES, PLACE_BYTES, Place};
 use brokerd_protocol::shared::region::sealed_memory;
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,8 @@ use crate::broker::Extent;
 
 pub(super) struct Arena {
     file: Arc<File>,
+    annex: MmapRaw,
+    annex_start: u64,
     to_trim: mpsc::Sender<Extent>,
     trimmed: mpsc::Receiver<Extent>,
 }
@@ -24,27 +28,41 @@ pub(super) struct Arena {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Lease(pub u64);
 
+fn punch(file: &File, extent: Extent) {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    if let Err(cause) = fallocate(file, flags, extent.start, extent.len) {
+        tracing::warn!("cannot give {} bytes back to the kernel: {cause}", extent.len);
+    }
+}
+
 impl Arena {
+    /// One with `len` bytes for blocks.
     pub fn create(len: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
-        Self::open(sealed_memory("brokerd-arena", len)?, waker)
+        Self::open(
+            sealed_memory(
+                "brokerd-arena",
+                len.next_multiple_of(PLACE_BYTES as u64) + ANNEX_BYTES as u64,
+            )?,
+            waker,
+        )
     }
 
     /// Starts the thread that frees the file's pages and then calls on `waker`.
     pub fn open(file: OwnedFd, waker: Arc<mio::Waker>) -> io::Result<Self> {
         let file = Arc::new(File::from(file));
+        let annex_start = file.metadata()?.len().saturating_sub(ANNEX_BYTES as u64);
+        let annex = MmapOptions::new().offset(annex_start).len(ANNEX_BYTES).map_raw(&*file)?;
+        annex.advise(Advice::DontDump)?;
         let ((to_trim, requests), (done, trimmed)) = (mpsc::channel::<Extent>(), mpsc::channel());
         let shared = Arc::clone(&file);
         thread::Builder::new().name("brokerd-trim".into()).spawn(move || {
             for extent in requests {
-                let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                if let Err(cause) = fallocate(&shared, flags, extent.start, extent.len) {
-                    tracing::warn!("cannot give {} bytes back to the kernel: {cause}", extent.len);
-                }
+                punch(&shared, extent);
                 let _ = done.send(extent);
                 let _ = waker.wake();
             }
         })?;
-        Ok(Self { file, to_trim, trimmed })
+        Ok(Self { file, annex, annex_start, to_trim, trimmed })
     }
 
     /// Opens a description of its own for a client, with a lock that lasts exactly as long.
@@ -74,6 +92,16 @@ impl Arena {
 
     pub fn write(&self, start: u64, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all_at(bytes, start)
+    }
+
+    pub fn place(&self, index: u32) -> &Place {
+        annex::place(&self.annex, index)
+    }
+
+    /// A place is small, so this need not wait for the thread.
+    pub fn clear_place(&self, index: u32) {
+        let len = PLACE_BYTES as u64;
+        punch(&self.file, Extent { start: self.annex_start + u64::from(index) * len, len });
     }
 
     pub fn trim(&self, extent: Extent) {

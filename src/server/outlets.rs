@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use brokerd_protocol::Event;
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::wire::micros;
@@ -134,6 +135,22 @@ impl Host for Outlets {
             crash_point();
         }
         reached
+    }
+
+    fn open_chute(&mut self, key: Key, items: &[Item<&[u8]>]) {
+        self.journal.once(|| self.arena.place(key.place).open(key, items));
+    }
+
+    fn survey_chute(&mut self, key: Key) -> Survey {
+        self.journal.long_reading(|| self.arena.place(key.place).survey(key))
+    }
+
+    fn close_chute(&mut self, key: Key) -> Remains {
+        self.journal.long_reading(|| self.arena.place(key.place).close(key))
+    }
+
+    fn clear_chute(&mut self, place: u32) {
+        self.journal.once(|| self.arena.clear_place(place));
     }
 
     // A memory file fails only when the kernel is out of memory. Going on would pass off other

@@ -94,16 +94,36 @@ impl Journal {
             return self.take(READING);
         }
         let value = read();
+        self.note_reading(size_of::<(u64, u64)>(), |room| {
+            postcard::to_slice(&(READING, value), room).expect("a reading fits").len()
+        });
+        value
+    }
+
+    /// A [`reading`](Self::reading) of more than a number.
+    pub fn long_reading<T: Serialize + DeserializeOwned>(&mut self, read: impl FnOnce() -> T) -> T {
+        if self.is_behind() {
+            return self.take(READING);
+        }
+        let value = read();
+        if self.files.is_some() {
+            let entry = postcard::to_stdvec(&(READING, &value)).expect("readings serialize");
+            self.note_reading(entry.len(), |room| {
+                room.copy_from_slice(&entry);
+                room.len()
+            });
+        }
+        value
+    }
+
+    #[inline]
+    fn note_reading(&mut self, room: usize, write: impl FnOnce(&mut [u8]) -> usize) {
         if let Some(files) = &mut self.files {
-            let write = |room: &mut [u8]| {
-                postcard::to_slice(&(READING, value), room).expect("a reading fits").len()
-            };
-            files.entries.append(size_of::<(u64, u64)>(), write);
+            files.entries.append(room, write);
             if let Some(replayed) = &mut self.replayed {
                 *replayed = files.entries.contents().len();
             }
         }
-        value
     }
 
     /// Does what must not be done again once anything has followed it.

@@ -3,6 +3,7 @@
 mod arena;
 mod bad_frames;
 mod bad_peers;
+mod chutes;
 mod daemon_death;
 mod kills;
 mod kit;

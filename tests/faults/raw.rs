@@ -46,6 +46,12 @@ impl Raw {
 
     /// Moves to the rings, and returns their memory too.
     pub fn greet_with_rings(daemon: &Daemon) -> (Self, File) {
+        let (raw, [_, rings]) = Self::greet_with_files(daemon);
+        (raw, rings)
+    }
+
+    /// The same, with the arena before the rings.
+    pub fn greet_with_files(daemon: &Daemon) -> (Self, [File; 2]) {
         let mut raw = Self::dial(daemon);
         raw.send(&encode(&Request::Hello(Hello {
             map: true,
@@ -65,7 +71,7 @@ impl Raw {
         let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else {
             panic!("no descriptors came");
         };
-        (raw, files.last().unwrap().into())
+        (raw, files.map(File::from).collect::<Vec<_>>().try_into().unwrap())
     }
 
     /// False if the daemon has hung up.

@@ -223,3 +223,22 @@ fn hundreds_of_clients_come_through_at_the_limit_on_open_files() {
     crash(&client);
     queues.iter().zip(0..).for_each(|(queue, it)| assert_eq!(next(queue), it));
 }
+
+#[test]
+fn small_messages_flow_in_the_gap_and_wait_in_their_chute_through_it() {
+    let daemon = Daemon::supervised();
+    let [producer, consumer] = [(); 2].map(|()| daemon.client().queue("q").unwrap());
+    let pass = |number: u32| {
+        producer.put(item(2 * number)).unwrap();
+        assert_eq!(next(&consumer), 2 * number);
+    };
+    (0..100).for_each(pass);
+    daemon.crash_and(&producer.client(), || {
+        (100..3000).for_each(pass);
+        [0, 2].into_iter().for_each(|number| producer.put(item(number)).unwrap());
+    });
+    producer.put(item(3)).unwrap();
+    crash(&producer.client());
+    assert_eq!([(); 3].map(|()| next(&consumer)), [0, 2, 3]);
+    assert_eq!(consumer.info().unwrap().totals.done, 3003);
+}

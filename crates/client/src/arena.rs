@@ -8,7 +8,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use brokerd_protocol::Block;
+use brokerd_protocol::shared::annex::{self, Place};
+use brokerd_protocol::{Block, Pass};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -58,6 +59,12 @@ impl Arena {
             "{block:?} is outside the arena"
         );
         self.map.as_mut_ptr().wrapping_add(block.offset as usize)
+    }
+
+    /// The chute that a pass is for.
+    #[inline]
+    pub fn place(&self, pass: &Pass) -> &Place {
+        annex::place(&self.map, pass.place)
     }
 
     /// Maps a loan's pages, if they are new to this process. A fault for each costs far more.

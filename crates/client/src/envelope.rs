@@ -160,6 +160,14 @@ impl Envelope {
         }
     }
 
+    /// Its encoding, if it has nothing else.
+    #[inline(always)]
+    pub(crate) fn sole_encoding(&self) -> Option<Encoding> {
+        let Self { encoding, headers, refs, priority, delay, ttl, receipt } = self;
+        let is_bare = headers.is_empty() && refs.is_empty() && delay.is_zero() && ttl.is_none();
+        (is_bare && *priority == 0 && *receipt == 0).then_some(*encoding)
+    }
+
     /// Without a `Result` around it, a post is built right in its request.
     #[inline(always)]
     pub(crate) fn unchecked_post<'a>(&'a self, payload: Payload<'a>, keep: bool) -> Post<'a> {

@@ -3,6 +3,7 @@
 //! An answer is any number of [`Event::Message`] frames, then exactly one other frame.
 
 use crate::calls::Called;
+use crate::shared::chute::Key;
 use crate::wire::{Field, Fields, frames, record, take};
 use crate::{Block, Encoding, Error, Fate, Handle, Headers, Payload, Ticket};
 
@@ -33,6 +34,8 @@ frames! {
         11 => Credit { queue: Handle, end: Ticket, size: u64 },
         /// Rings only: a block loaned ahead, to whoever takes the ticket.
         12 => Spare { block: Block, ticket: Ticket },
+        /// Rings only: the put or get has done nothing, and is to be made on the queue's chute.
+        13 => Chute(pass: Pass),
 
         /// Part of the answer to `Accept`: the next message is the request of this call.
         20 => Called(called: Called<'a>),
@@ -112,6 +115,35 @@ record! {
         pub tight: bool,
         /// With a claim: a number that the message keeps while it is in its queue, and no other has.
         pub message_id: u64,
+    }
+}
+
+record! {
+    /// What lets one client use the [chute](crate::shared::chute) of a queue.
+    #[derive(Copy)]
+    pub struct Pass {
+        /// The queue.
+        pub queue: Handle,
+        /// See [`Key::place`].
+        pub place: u32,
+        /// See [`Key::number`].
+        pub number: u64,
+        /// See [`Key::room`].
+        pub room: u32,
+        /// What the client signs its puts with.
+        pub seat: u32,
+        /// Whether the queue is full when the chute is, so that a producer may wait there.
+        pub is_bound: bool,
+        /// How many marks a consumer must have passed.
+        pub cursor: u32,
+    }
+}
+
+impl Pass {
+    /// The opening that it is good for.
+    #[inline]
+    pub fn key(&self) -> Key {
+        Key { place: self.place, number: self.number, room: self.room }
     }
 }
 

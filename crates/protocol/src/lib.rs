@@ -19,7 +19,7 @@ pub mod tasks;
 pub mod wire;
 
 pub use error::{Error, ErrorKind};
-pub use event::{Delivery, Event};
+pub use event::{Delivery, Event, Pass};
 pub use fate::Fate;
 pub use headers::Headers;
 pub use payload::{Block, Encoding, Handle, Payload};

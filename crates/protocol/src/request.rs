@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use crate::calls::Terms;
+use crate::limits::MAX_INLINE_BYTES;
 use crate::tasks::{Fulfilment, Job};
 use crate::wire::{Field, Fields, expected, frames, record};
 use crate::{Encoding, Error, Handle, Headers, Payload, Settings, Ticket};
@@ -89,6 +90,8 @@ frames! {
         37 => Took { lane: u64 },
         /// Has a supervised daemon hand over to the program that is now installed in its place.
         38 => Restart {},
+        /// Rings only: the client has left the chute with this number, which is to be closed.
+        39 => CloseChute { number: u64 },
 
         /// Sends a request to a service. The responses and the end come under this frame's id.
         40 => Call { service: &'a str, post: Post<'a>, terms: Box<Terms<'a>> },
@@ -229,6 +232,15 @@ impl Post<'_> {
             Payload::Block(_) => 0,
         };
         inline + self.headers.encoded().len() + self.refs.len() * Self::REF_WEIGHT
+    }
+
+    /// Whether it is a few bytes and their encoding, and nothing more, as a chute can carry.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        matches!(self.payload, Payload::Bytes(bytes) if bytes.len() <= MAX_INLINE_BYTES)
+            && self.headers.encoded().is_empty()
+            && self.refs.is_empty()
+            && (self.priority, self.delay, self.ttl, self.receipt) == (0, Duration::ZERO, None, 0)
     }
 
     /// The most that one contained handle adds to a frame.

@@ -8,7 +8,7 @@ use brokerd_protocol::tasks::{Fulfilment, Job, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
 use brokerd_protocol::{
     Block, Delivery, Encoding, Error, ErrorKind, Event, Fate, Get, Handle, Headers, Hello, Order,
-    Payload, Post, Request, Settings, Ticket, Until, WhenFull,
+    Pass, Payload, Post, Request, Settings, Ticket, Until, WhenFull,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -197,6 +197,7 @@ impl Parts {
             Request::Pin { client: a },
             Request::Took { lane: a },
             Request::Restart {},
+            Request::CloseChute { number: a },
             Request::Call { service: text, post: self.post(), terms: self.terms() },
             Request::Pull { call: a, read: b, waiting: flag, eager: self.flags[1] },
             Request::LoanForCall { size: a, timeout },
@@ -278,6 +279,7 @@ impl Parts {
             Event::Closed {},
             Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
             Event::Spare { block: self.block(), ticket: self.ticket() },
+            Event::Chute(Pass { queue: Handle(a), number: b, is_bound: flag, ..Pass::default() }),
             Event::Called(Called {
                 call: a,
                 items: b,

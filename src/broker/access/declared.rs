@@ -65,7 +65,8 @@ impl<H: Host> Broker<H> {
                 if has.durable { "" } else { ", or stop the daemon and start it again" }
             ));
         }
-        // The credit was given under the old bounds.
+        // These were given under the old bounds.
+        self.close_chute(id);
         self.take_back_credits(id);
         if self.state.queues[id].rules != wanted {
             self.state.queues[id].rules = wanted;

@@ -189,6 +189,8 @@ impl<H: Host> Broker<H> {
     fn bring_back(&mut self, id: QueueId, message: Message) {
         self.close_lanes(id, |lane| lane.ahead);
         self.state.queues[id].put_back(message);
+        // A chute would not keep the id by which its consumer knows it.
+        self.state.queues[id].habit.interrupt();
     }
 
     /// Moves a message to the dead letters, over their bounds if need be.
@@ -210,6 +212,7 @@ impl<H: Host> Broker<H> {
         let id = self.find_unless_inbox(queue)?;
         self.state.queues[id].check_open()?;
         let Some(dead_letters) = self.find_dead_letters(id) else { return Ok(0) };
+        self.close_chute(dead_letters);
         self.close_lanes(dead_letters, |_| true);
         let mut moved = 0;
         while count.is_none_or(|count| moved < count)

@@ -148,8 +148,7 @@ impl<H: Host> Broker<H> {
         (credit.left, credit.window) = (credit.left + len, window);
         queue.reserved.items += len;
         queue.reserved.bytes += len * size;
-        memory.books += len * credit.cost;
-        memory.ahead += len * credit.cost;
+        memory.set_aside(len * credit.cost);
         memory.accounts.reserve(payer, len * credit.cost);
         let (end, size) = (credit.tickets.end(), credit.size.unwrap_or(u64::MAX));
         self.host.send(client, 0, &Event::Credit { queue: Held::Queue(id).handle(), end, size });
@@ -163,8 +162,7 @@ impl<H: Host> Broker<H> {
         credit.left -= len;
         queue.reserved.items -= len;
         queue.reserved.bytes -= len * credit.size.unwrap_or(0);
-        memory.ahead -= len * credit.cost;
-        memory.refund(len * credit.cost);
+        memory.take_back(len * credit.cost);
         memory.accounts.unreserve(self.state.clients[client].payer, len * credit.cost);
     }
 

@@ -186,6 +186,7 @@ impl<H: Host> Broker<H> {
     }
 
     pub(in crate::broker) fn shut_down(&mut self, id: QueueId, immediate: bool) {
+        self.close_chute(id);
         let queue = &mut self.state.queues[id];
         let phase = if immediate { Phase::Closed } else { Phase::Draining };
         if queue.phase < phase {

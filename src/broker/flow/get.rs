@@ -95,7 +95,7 @@ impl Queue {
 
 impl<H: Host> Broker<H> {
     pub(in crate::broker) fn get(&mut self, caller: Caller, get: Get) -> Result<()> {
-        let id = self.find_queue(get.queue)?;
+        let id = self.look_at_queue(get.queue)?;
         let count = u64::from(get.count.unwrap_or(1));
         if !(1..=MAX_BATCH as u64).contains(&count) {
             return Err(error!(
@@ -110,6 +110,12 @@ impl<H: Host> Broker<H> {
         };
         let getter =
             Getter { caller, terms, count, until: get.until, linger: get.linger, overdue: None };
+        let is_plain = self.getter_suits_chute(id, &getter);
+        if is_plain && self.send_to_chute(id, caller) {
+            return Ok(());
+        }
+        self.close_chute(id);
+        self.state.queues[id].habit.note_get(is_plain);
         if self.serve_from_lane_ahead(id, &getter) {
             return Ok(());
         }
@@ -258,6 +264,8 @@ impl<H: Host> Broker<H> {
         mut message: Message,
     ) {
         self.share_contents(client, &message);
+        let newest = &mut self.state.queues[id].newest_taken;
+        *newest = message.serial.max(*newest);
         if terms.claim {
             self.begin_claim(id, client, claim, terms.deadline, message);
         } else {

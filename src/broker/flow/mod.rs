@@ -1,5 +1,7 @@
-//! How messages move: in through puts and credit, out through gets, lanes and claims.
+//! How messages move: in through puts and credit, out through gets, lanes and claims, or past the
+//! broker through chutes.
 
+mod chutes;
 mod claims;
 mod credit;
 mod cycles;
@@ -12,6 +14,7 @@ mod receipts;
 
 use brokerd_protocol::Fate;
 
+pub(super) use self::chutes::Chutes;
 pub(super) use self::claims::{Claim, Outcome, shorten};
 pub(super) use self::get::FRAME_OVERHEAD;
 pub use self::open::max_queues;
@@ -46,6 +49,7 @@ impl<H: Host> Broker<H> {
 
         self.admit(id);
         self.pass_marks(id);
+        self.consider_chute(id);
         self.serve_getters(id);
         self.feed_lane_ahead(id, 0);
         self.top_up_credits(id);

@@ -34,8 +34,13 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    /// Something that has messages to take.
-    pub(in crate::broker) fn find_queue(&self, handle: Handle) -> Result<QueueId> {
+    /// Something that has messages to take, all of which are then with the broker.
+    pub(in crate::broker) fn find_queue(&mut self, handle: Handle) -> Result<QueueId> {
+        self.look_at_queue(handle).inspect(|&id| self.close_chute(id))
+    }
+
+    /// Like [`find_queue`](Self::find_queue), but a chute stays open.
+    pub(in crate::broker) fn look_at_queue(&self, handle: Handle) -> Result<QueueId> {
         let id = self.find_any(handle)?;
         match &self.state.queues[id] {
             topic @ Queue { role: Role::Topic(_), .. } => {
@@ -46,7 +51,7 @@ impl<H: Host> Broker<H> {
     }
 
     /// A queue that may be emptied or ended. That would lose the tasks in a worker's.
-    pub(in crate::broker) fn find_unless_inbox(&self, handle: Handle) -> Result<QueueId> {
+    pub(in crate::broker) fn find_unless_inbox(&mut self, handle: Handle) -> Result<QueueId> {
         let id = self.find_queue(handle)?;
         match self.state.queues[id].role {
             Role::Inbox => Err(belongs_to_worker(handle)),
@@ -180,6 +185,7 @@ impl<H: Host> Broker<H> {
             }
             dead_letters
         });
+        self.close_chute(dead_letters);
         if self.state.queues[id].rules.durable {
             self.make_durable(dead_letters);
         }

@@ -10,7 +10,7 @@ use crate::broker::client::Caller;
 use crate::broker::durable::Answer;
 use crate::broker::holds::Held;
 use crate::broker::message::{Body, Message};
-use crate::broker::queue::{Letter, Load, Phase, Putter};
+use crate::broker::queue::{Letter, Load, Phase, Putter, Queue};
 use crate::broker::table::{ClientId, ObjectId, QueueId};
 use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Host, Result};
@@ -23,7 +23,14 @@ impl<H: Host> Broker<H> {
         post: &Post<'_>,
         timeout: Option<Duration>,
     ) -> Result<()> {
-        self.queue_up(caller, self.find_inlet(queue), std::slice::from_ref(post), timeout, None)
+        let target = self.find_inlet(queue);
+        if let Ok(id) = target
+            && self.post_suits_chute(caller.client, post)
+            && self.send_to_chute(id, caller)
+        {
+            return Ok(());
+        }
+        self.queue_up(caller, target, std::slice::from_ref(post), timeout, None)
     }
 
     /// A put whose ticket is no longer good is a put like any other.
@@ -91,6 +98,7 @@ impl<H: Host> Broker<H> {
         });
         match parked {
             Ok(id) => {
+                self.close_chute(id);
                 self.state.queues[id].putters.push_back(Putter { caller, letters, accepted });
                 self.stir(id);
                 Ok(())
@@ -292,6 +300,9 @@ impl<H: Host> Broker<H> {
             return;
         };
         self.unpark(caller);
+        if accepted.is_some() || !self.may_use_chutes(caller.client) {
+            self.state.queues[id].habit.interrupt();
+        }
         if self.state.queues[id].rules.durable {
             return self.answer_after_sync(caller, Answer::Done(accepted.unwrap_or(0)));
         }
@@ -382,8 +393,10 @@ impl<H: Host> Broker<H> {
         mut message: Message,
         delay: Duration,
     ) {
+        self.close_chute(id);
         message.serial = self.state.next_serial();
-        let rules = &self.state.queues[id].rules;
+        let Queue { rules, habit, .. } = &mut self.state.queues[id];
+        habit.note_message(message.is_plain() && delay.is_zero());
         message.inherit_ttl(rules.ttl);
         if rules.durable || message.key().is_some() {
             self.store_transfer(id, &mut message, delay);

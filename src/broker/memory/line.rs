@@ -68,6 +68,8 @@ impl<H: Host> Broker<H> {
         awaits: Awaits,
     ) -> Result<()> {
         let queue = queue.map(|queue| self.find_inlet(queue)).transpose()?;
+        // Whether its consumers are hungry decides how much memory it may have.
+        queue.inspect(|&id| self.close_chute(id));
         if let Some(queue) = queue {
             self.state.queues[queue].check_open()?;
         }
@@ -179,6 +181,7 @@ impl<H: Host> Broker<H> {
 
     /// Takes back all that was handed out ahead, and counts what consumers have taken.
     fn reclaim(&mut self) {
+        self.close_chutes();
         while let Some(&client) = self.state.with_stocks.first() {
             self.take_back_stocks(client, |_| true);
         }

@@ -29,7 +29,7 @@ pub(super) struct Memory {
     pub live: u64,
     /// Those of them in blocks that a client holds.
     pub with_clients: u64,
-    /// How much of `used` is handed out ahead, as credit or as spare blocks.
+    /// How much of `used` is handed out ahead, as credit, spare blocks or chutes.
     pub ahead: u64,
     /// The requests that wait for memory, oldest first.
     pub line: VecDeque<Need>,
@@ -82,6 +82,19 @@ impl Memory {
     /// The same, within one client's limits.
     pub fn room_ahead_for(&self, payer: Option<Payer>) -> u64 {
         self.room_ahead().min(self.accounts.room_ahead(payer))
+    }
+
+    /// Counts room outside the arena that is handed out ahead.
+    pub fn set_aside(&mut self, cost: u64) {
+        self.books += cost;
+        self.ahead += cost;
+    }
+
+    /// Undoes [`set_aside`](Self::set_aside).
+    #[inline]
+    pub fn take_back(&mut self, cost: u64) {
+        self.ahead -= cost;
+        self.refund(cost);
     }
 
     #[inline]

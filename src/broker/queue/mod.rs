@@ -1,6 +1,7 @@
 //! One queue's own state, and what can be decided from it alone. [`flow`](super::flow) moves it.
 
 mod backlog;
+mod habit;
 mod parties;
 mod rules;
 mod segments;
@@ -10,10 +11,12 @@ use std::fmt;
 use std::time::Duration;
 
 use brokerd_protocol::reports::Totals;
+use brokerd_protocol::shared::chute::Key;
 use brokerd_protocol::{Error, Order, WhenFull, error};
 use serde::{Deserialize, Serialize};
 
 use self::backlog::Backlog;
+use self::habit::Habit;
 pub(super) use self::parties::{Credit, Getter, Joiner, Lane, Letter, Putter, Terms};
 use self::parties::{Getters, Producers};
 pub use self::rules::check_name;
@@ -115,6 +118,15 @@ pub(super) struct Queue {
 
     pub is_stirred: bool,
     pub wake_at: Option<Time>,
+
+    /// Where its messages are, while its clients work it by themselves.
+    #[serde(default)]
+    pub chute: Option<Key>,
+    #[serde(default)]
+    pub habit: Habit,
+    /// The highest serial of the messages that consumers have taken.
+    #[serde(default)]
+    pub newest_taken: u64,
 }
 
 impl Queue {
@@ -154,6 +166,9 @@ impl Queue {
             late: BTreeSet::new(),
             is_stirred: false,
             wake_at: None,
+            chute: None,
+            habit: Habit::default(),
+            newest_taken: 0,
             rules,
         }
     }

@@ -50,6 +50,11 @@ pub struct Getter {
 }
 
 impl Getter {
+    /// Whether it wants one message for good, as a chute can give.
+    pub fn is_plain(&self) -> bool {
+        !self.terms.claim && self.count == 1 && self.until == Until::Any
+    }
+
     /// How many messages it waits for, if that is more than one.
     fn batch(&self) -> Option<u64> {
         (self.until != Until::Any && self.count > 1).then_some(self.count)
@@ -72,6 +77,10 @@ impl Getters {
 
     pub fn is_empty(&self) -> bool {
         self.line.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Getter> {
+        self.line.iter()
     }
 
     pub fn get(&self, position: usize) -> Option<Getter> {
@@ -160,6 +169,12 @@ pub struct Lane {
     /// How many offers have been made since one that asked for a report.
     pub unreported: u64,
     pub opened: Time,
+}
+
+impl Lane {
+    pub fn first_serial(&self) -> Option<u64> {
+        self.offers.front().map(|(_, message)| message.serial)
+    }
 }
 
 /// Puts that one client may make without asking.

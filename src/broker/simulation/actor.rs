@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
+use brokerd_protocol::shared::chute::Reservation;
 use brokerd_protocol::tasks::header;
-use brokerd_protocol::{Block, Delivery, Event, Handle, Payload, Ticket};
+use brokerd_protocol::{Block, Delivery, Event, Handle, Pass, Payload, Ticket};
 
 use super::host::{FakeHost, Output, number_in, payload, tag_of};
 use crate::broker::Peer;
@@ -16,6 +17,8 @@ pub enum Life {
     Stopped,
     /// It has published the put with this id, and is about to take its ticket.
     Putting(u64, Ticket),
+    /// It has reserved a slot of a chute, and is about to fill it.
+    Writing,
     /// It has scribbled on its words, and will do nothing more but die.
     Rogue,
     /// It has hung up, but still maps the arena.
@@ -101,6 +104,8 @@ pub struct Actor {
     /// By queue: the end of the tickets, and the largest payload.
     pub credits: BTreeMap<Handle, (Ticket, u64)>,
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
+    pub passes: BTreeMap<Handle, Pass>,
+    pub writing: Option<(Pass, Reservation)>,
     /// The workers whose gets had these ids.
     pub inboxes: BTreeMap<u64, Handle>,
     pub duties: Vec<Duty>,
@@ -128,6 +133,8 @@ impl Actor {
             open_lanes: BTreeSet::new(),
             credits: BTreeMap::new(),
             spares: BTreeMap::new(),
+            passes: BTreeMap::new(),
+            writing: None,
             inboxes: BTreeMap::new(),
             duties: Vec::new(),
         }
@@ -143,10 +150,10 @@ impl Actor {
         match output.event() {
             _ if matches!(self.life, Life::Rogue | Life::Ghost) => {}
             Event::Message(delivery) => {
-                let parcel = self.wrap(id, &delivery, &output.payload);
+                let parcel = self.pack(id, &delivery, &output.payload);
                 match parcel.ticket {
                     Some(_) => self.lanes.entry(id).or_default().offers.push_back(parcel),
-                    None => self.unwrap(parcel),
+                    None => self.adopt(parcel),
                 }
             }
             Event::Closed {} => drop(self.open_lanes.remove(&id)),
@@ -180,6 +187,7 @@ impl Actor {
             (Purpose::Messages(queue), Event::Failed { cursor: Some(cursor), .. }) => {
                 self.cursors.insert(queue, cursor);
             }
+            (_, Event::Chute(pass)) => drop(self.passes.insert(pass.queue, pass)),
             (_, Event::Offered { lane, ahead }) if lane == id => {
                 self.lanes.entry(id).or_default().is_ahead = ahead;
                 self.open_lanes.insert(id);
@@ -200,7 +208,7 @@ impl Actor {
         self.holds.push(Hold { kind, block, view });
     }
 
-    fn wrap(&self, id: u64, delivery: &Delivery<'_>, payload: &Rc<[u8]>) -> Parcel {
+    fn pack(&self, id: u64, delivery: &Delivery<'_>, payload: &Rc<[u8]>) -> Parcel {
         let mut holds: Vec<Hold> =
             delivery.refs.iter().map(|&handle| Hold::of(Kind::Contained, handle)).collect();
         let mut exclusive = None;
@@ -219,7 +227,7 @@ impl Actor {
     }
 
     /// Makes a message its own.
-    pub fn unwrap(&mut self, parcel: Parcel) {
+    pub fn adopt(&mut self, parcel: Parcel) {
         self.holds.extend(parcel.holds);
         self.duties.extend(parcel.duty);
         self.claims.extend(Some(parcel.claim).filter(|&claim| claim != 0));

@@ -17,7 +17,7 @@ use crate::broker::time::Timer;
 
 /// What holds after every call into the broker.
 pub const CHECKS: &[fn(&World)] =
-    &[holds, loads, books, arena, views, credits, lanes, waits, answers, scheduler];
+    &[holds, loads, books, arena, views, credits, lanes, chutes, waits, answers, scheduler];
 
 /// Every message that counts against the budget.
 fn accepted(state: &State) -> impl Iterator<Item = &Message> {
@@ -111,7 +111,8 @@ fn loads(world: &World) {
 fn books(world: &World) {
     let (state, memory) = (&world.broker.state, &world.broker.state.memory);
     let credits = state.queues.iter().flat_map(|(_, queue)| queue.credits.values());
-    let promised: u64 = credits.map(|credit| credit.left * credit.cost).sum();
+    let chutes = state.chutes.open().map(|chute| chute.cost());
+    let promised: u64 = credits.map(|credit| credit.left * credit.cost).chain(chutes).sum();
     assert_eq!(memory.ahead, promised + spares(state).map(|(_, size)| size).sum::<u64>());
     assert!(memory.ahead <= memory.budget / 16, "{} bytes are handed out ahead", memory.ahead);
 
@@ -204,6 +205,21 @@ fn lanes(world: &World) {
         assert_eq!(state.with_stocks.contains(&id), !client.stocks.is_empty(), "{id:?}");
     }
     assert!(listed.is_empty(), "their clients do not know of the lanes {listed:?}");
+}
+
+/// A queue with a chute has nothing else.
+fn chutes(world: &World) {
+    let state = &world.broker.state;
+    let queues = || state.queues.iter().filter_map(|(id, queue)| Some((id, queue.chute?)));
+    assert_eq!(queues().count(), state.chutes.open().count());
+    for (id, key) in queues() {
+        let queue = &state.queues[id];
+        assert!(state.chutes.open().any(|chute| (chute.queue, chute.key) == (id, key)), "{id:?}");
+        assert!(queue.suits_chute() && queue.unfinished() == 0 && state.tidy_is_due, "{id:?}");
+        let parties = [queue.getters.len(), queue.putters.len(), queue.lanes.len()];
+        assert!(parties == [0; 3] && queue.credits.is_empty(), "{id:?} has {parties:?}");
+        assert!(state.memory.line.is_empty(), "{id:?} keeps memory that is waited for");
+    }
 }
 
 /// Every timeout has its timer, and no timer has outlived its purpose.

@@ -272,7 +272,7 @@ impl World {
 
 /// A run with durable queues, on a disk that lags.
 pub fn record_durable(seed: u64, actions: usize) -> Tape {
-    let mut world = World::mount(World::recorded(seed), Simulated::default());
+    let mut world = World::mount(World::recorded(World::new(seed), seed), Simulated::default());
     let menu = Menu::new(&mut world.dice);
     for _ in 0..actions {
         menu.act(&mut world);

@@ -1,15 +1,20 @@
 //! A host whose arena, words and connections are plain values.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::annex::{ANNEX_BYTES, place};
+use brokerd_protocol::shared::chute::{
+    Buffer, Chute, Hitch, Item, Key, Remains, Reservation, Survey,
+};
 use brokerd_protocol::shared::ticket::{Taken, Word};
 use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
-use brokerd_protocol::{Block, Event, Headers, Payload, Ticket};
+use brokerd_protocol::{Block, Event, Headers, Pass, Payload, Ticket};
+use memmap2::{MmapMut, MmapRaw};
 
 use super::tape::{Move, Tape};
 use crate::broker::client::Caller;
@@ -65,6 +70,7 @@ pub struct FakeHost {
     pub changes: Vec<(u64, Change)>,
     /// If the run is being recorded.
     pub tape: Option<RefCell<Tape>>,
+    annex: OnceCell<MmapRaw>,
     digest: DefaultHasher,
 }
 
@@ -110,6 +116,36 @@ impl FakeHost {
         self.record(|| Move::Take(client, first, len as u64));
         self.words[&(client, first.index())].take(first.count(), len as u64)
     }
+
+    fn chute(&self, key: Key) -> &Chute {
+        let annex = self.annex.get_or_init(|| MmapMut::map_anon(ANNEX_BYTES).unwrap().into());
+        place(annex, key.place).chute()
+    }
+
+    pub fn peek(&self, key: Key) -> Remains {
+        self.chute(key).peek(key)
+    }
+
+    pub fn reserve(&self, client: ClientId, pass: Pass) -> Result<Reservation, Hitch> {
+        self.record(|| Move::Reserve(client, pass));
+        self.chute(pass.key()).reserve(pass.key(), pass.seat)
+    }
+
+    pub fn fill_slot(
+        &self,
+        client: ClientId,
+        pass: Pass,
+        slot: Reservation,
+        item: &Item<Vec<u8>>,
+    ) -> Result<(), Hitch> {
+        self.record(|| Move::FillSlot(client, pass, item.clone()));
+        self.chute(pass.key()).fill(pass.key(), slot, &item.borrowed())
+    }
+
+    pub fn take_from_chute(&self, pass: Pass) -> Result<Vec<u8>, Hitch> {
+        self.record(|| Move::TakeFromChute(pass));
+        Ok(self.chute(pass.key()).take(pass.key(), &mut Buffer::default())?.1.bytes.into())
+    }
 }
 
 impl Host for FakeHost {
@@ -134,6 +170,22 @@ impl Host for FakeHost {
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64 {
         (client.slot(), word, count).hash(&mut self.digest);
         self.words.entry((client, word)).or_default().skip_to(count)
+    }
+
+    fn open_chute(&mut self, key: Key, items: &[Item<&[u8]>]) {
+        self.chute(key).open(key, items);
+    }
+
+    fn survey_chute(&mut self, key: Key) -> Survey {
+        self.chute(key).survey(key)
+    }
+
+    fn close_chute(&mut self, key: Key) -> Remains {
+        self.chute(key).close(key)
+    }
+
+    fn clear_chute(&mut self, place: u32) {
+        place.hash(&mut self.digest);
     }
 
     fn read_arena(&mut self, extent: Extent) -> Vec<u8> {

@@ -41,16 +41,28 @@ const LIVELOCK_AFTER: Duration = Duration::from_secs(60);
 
 /// Plays one seed to its end. `restore_every` so many actions, the state is saved and loaded.
 fn run(seed: u64, restore_every: Option<usize>) -> World {
-    play(World::new(seed), ACTIONS_PER_RUN, restore_every)
+    play(World::new(seed), Menu::new, ACTIONS_PER_RUN, restore_every)
 }
 
 /// A run with queues, references and tasks.
 pub fn record_queues(seed: u64, actions: usize) -> Tape {
-    Tape::of(play(World::recorded(seed), actions, None).broker)
+    Tape::of(play(World::recorded(World::new(seed), seed), Menu::new, actions, None).broker)
 }
 
-fn play(mut world: World, actions: usize, restore_every: Option<usize>) -> World {
-    let menu = Menu::new(&mut world.dice);
+/// A run in which chutes open and close.
+pub fn record_chutes(seed: u64, actions: usize) -> Tape {
+    Tape::of(
+        play(World::recorded(World::roomy(seed), seed), Menu::with_chutes, actions, None).broker,
+    )
+}
+
+fn play(
+    mut world: World,
+    menu: fn(&mut Dice) -> Menu,
+    actions: usize,
+    restore_every: Option<usize>,
+) -> World {
+    let menu = menu(&mut world.dice);
     for count in 1..=actions {
         menu.act(&mut world);
         if restore_every.is_some_and(|every| count % every == 0) {
@@ -94,6 +106,13 @@ fn for_each_seed(seeds: Range<u64>, check: fn(u64)) {
 #[test]
 fn the_broker_agrees_with_the_model() {
     for_each_seed(seeds(QUICK_SEEDS), |seed| drop(run(seed, None)));
+}
+
+#[test]
+fn chutes_agree_with_the_model() {
+    for_each_seed(seeds(QUICK_SEEDS / 3), |seed| {
+        play(World::roomy(seed), Menu::with_chutes, ACTIONS_PER_RUN, Some(37));
+    });
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! All that went into a run's broker, so that it can be played into a real namespace.
 
-use brokerd_protocol::Ticket;
 use brokerd_protocol::limits::CONGESTION_BYTES;
+use brokerd_protocol::shared::chute::Item;
+use brokerd_protocol::{Pass, Ticket};
 
 use super::host::FakeHost;
 use crate::broker::{Broker, ClientId, Peer, Stored, Time};
@@ -14,6 +15,11 @@ pub enum Move {
     Send(ClientId, Vec<Vec<u8>>, Time),
     /// The client tries to take so many tickets.
     Take(ClientId, Ticket, u64),
+    /// The client tries for a slot of a chute.
+    Reserve(ClientId, Pass),
+    /// It fills that slot.
+    FillSlot(ClientId, Pass, Item<Vec<u8>>),
+    TakeFromChute(Pass),
     /// The client sets one of its words.
     Scribble(ClientId, usize, u64),
     /// A client writes into a loan, from this offset of the arena.

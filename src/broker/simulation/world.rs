@@ -42,8 +42,17 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64) -> Self {
+        Self::with_budgets(seed, &[64 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20])
+    }
+
+    /// One whose budget allows for chutes.
+    pub fn roomy(seed: u64) -> Self {
+        Self::with_budgets(seed, &[256 << 10, 1 << 20, 1 << 20])
+    }
+
+    fn with_budgets(seed: u64, budgets: &[u64]) -> Self {
         let mut dice = Dice::new(seed);
-        let budget = dice.of(&[64 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]);
+        let budget = dice.of(budgets);
         let host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
         let now = Time(1_000_000_000);
         Self {
@@ -63,8 +72,7 @@ impl World {
         }
     }
 
-    pub fn recorded(seed: u64) -> Self {
-        let mut world = Self::new(seed);
+    pub fn recorded(mut world: Self, seed: u64) -> Self {
         world.broker.host.tape = Some(Tape::new(world.broker.budget(), seed, world.now).into());
         world
     }
@@ -183,7 +191,7 @@ impl World {
         let actor = self.actor(client);
         actor.life = Life::Ghost;
         actor.holds.retain(|hold| hold.view.is_some());
-        let has_views = !actor.holds.is_empty();
+        let has_views = !actor.holds.is_empty() || actor.writing.is_some();
         self.broker.host.record(|| Move::HangUp(client));
         if !self.broker.disconnect(client) {
             assert!(!has_views, "{client:?} is forgotten, though it has views");
@@ -226,6 +234,11 @@ impl World {
         }
         audit::CHECKS.iter().for_each(|check| check(self));
         self.check_progress();
+    }
+
+    /// Follows up what a client has done without the broker.
+    pub fn check_again(&mut self) {
+        self.check(Cause::Other, self.is_flushed);
     }
 
     /// Also due when a client has taken a ticket and sent nothing, as it may if nobody waits.

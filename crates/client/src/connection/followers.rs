@@ -7,11 +7,16 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar};
 
+use super::chutes::Vigil;
+
 /// What could let a future go on.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Interest {
     Reply(u64),
     AnyNews,
+    Chute(Vigil),
+    /// No one sleep can end on either.
+    ChuteAndMore,
 }
 
 thread_local! {
@@ -21,8 +26,12 @@ thread_local! {
 impl Interest {
     /// Adds to the interest of the future that this thread is polling.
     pub fn note(self) {
-        let is_alone = NOTED.get().is_none_or(|noted| noted == self);
-        NOTED.set(Some(if is_alone { self } else { Self::AnyNews }));
+        let has_chute = |interest| matches!(interest, Self::Chute(_) | Self::ChuteAndMore);
+        NOTED.set(Some(match NOTED.get().filter(|&noted| noted != self) {
+            None => self,
+            Some(noted) if has_chute(noted) || has_chute(self) => Self::ChuteAndMore,
+            Some(_) => Self::AnyNews,
+        }));
     }
 
     /// Runs a poll, and gathers what is noted in it.

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
-use brokerd_protocol::{Block, Delivery, Encoding, Error, Event, Handle, Payload, Request, Ticket};
+use brokerd_protocol::{
+    Block, Delivery, Encoding, Error, Event, Handle, Pass, Payload, Request, Ticket,
+};
 
 use super::calls::{Calling, Serving};
 use super::handshake::refusal;
@@ -13,13 +15,21 @@ use crate::Receipt;
 #[derive(Debug)]
 pub(crate) enum Reply {
     Done(u64),
-    Failed { error: Error, cursor: Option<u32> },
+    Failed {
+        error: Error,
+        cursor: Option<u32>,
+    },
     Opened(Opened),
     Blocks(Vec<Block>),
     Refs(Vec<Handle>),
     Ready(Vec<u32>),
     Report(Vec<u8>),
-    Offered { lane: u64, ahead: bool },
+    Offered {
+        lane: u64,
+        ahead: bool,
+    },
+    /// Nothing has been done, and the mailbox has a pass.
+    Chute,
 }
 
 #[derive(Debug)]
@@ -69,6 +79,11 @@ impl Parcel {
         failures: 0,
         extras: None,
     };
+
+    #[inline(always)]
+    pub(super) fn plain(bytes: &[u8], encoding: Encoding) -> Self {
+        Self { contents: Contents::Bytes(bytes.into()), encoding, ..Self::BLANK }
+    }
 
     pub(super) fn new(delivery: &mut Delivery<'_>) -> Self {
         let mut parcel = Self::BLANK;
@@ -124,6 +139,7 @@ pub(super) struct Mailbox {
     /// The lane on which each queue sends messages ahead. It has closed if it is not in `lanes`.
     pub ahead: BTreeMap<Handle, (u64, Mode)>,
     pub credits: BTreeMap<Handle, Credit>,
+    pub passes: BTreeMap<Handle, Pass>,
     /// Blocks loaned ahead, by size.
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
     pub receipts: Vec<Receipt>,
@@ -182,6 +198,10 @@ impl Mailbox {
             Event::Ready { positions } => Reply::Ready(positions),
             Event::Report { map } => Reply::Report(map.0.to_vec()),
             Event::Offered { lane, ahead } => Reply::Offered { lane, ahead },
+            Event::Chute(pass) => {
+                self.passes.insert(pass.queue, pass);
+                Reply::Chute
+            }
             Event::Welcome { .. } | Event::Data { .. } => {
                 Reply::Failed { error: refusal(&event), cursor: None }
             }

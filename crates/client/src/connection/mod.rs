@@ -3,6 +3,7 @@
 //! Every operation is written once, as a future. [`waiting`] has the ways to drive one.
 
 pub(crate) mod calls;
+mod chutes;
 mod followers;
 mod handshake;
 mod mailbox;
@@ -117,6 +118,11 @@ impl Connection {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    #[inline(always)]
+    fn session<'s>(&'s self, state: &'s mut State) -> Session<'s> {
+        Session { transport: &self.transport, arena: &self.arena, state }
+    }
+
     /// Runs `action` under the lock. It must drop nothing that talks to the daemon.
     #[inline(always)]
     pub fn with<T>(&self, action: impl FnOnce(&mut Session<'_>) -> Result<T>) -> Result<T> {
@@ -132,7 +138,7 @@ impl Connection {
     #[inline(always)]
     fn locked<T>(&self, action: impl FnOnce(&mut Session<'_>) -> T) -> T {
         let mut state = self.lock();
-        let mut session = Session { transport: &self.transport, state: &mut state };
+        let mut session = self.session(&mut state);
         session.check_liveness();
         let result = action(&mut session);
         if state.has_news {
@@ -327,7 +333,7 @@ impl Reply {
 }
 
 /// One timeout, shared by the steps of an operation.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Deadline(Option<Instant>);
 
 impl Deadline {

@@ -5,6 +5,7 @@ use std::mem;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
+use brokerd_protocol::shared::chute::Buffer;
 use brokerd_protocol::shared::patience::Patience;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame};
@@ -14,10 +15,11 @@ use rustix::time::{ClockId, clock_gettime};
 use super::followers::Followers;
 use super::mailbox::{Mailbox, Mode, Parcel, Reply};
 use super::transport::{Buffers, Transport, hung_up};
+use crate::arena::Arena;
 use crate::{Receipt, Result};
 
 /// How often a client that never has to wait looks whether the daemon is still there.
-const LIVENESS_INTERVAL_MS: i64 = 100;
+const LIVENESS_INTERVAL_NS: u64 = 100_000_000;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -34,12 +36,17 @@ pub(super) struct State {
     /// Whether something has happened that other waiters must hear of.
     pub has_news: bool,
     pub patience: Patience,
+    pub chute_patience: Patience,
+    pub chute_buffer: Buffer,
+    /// The monotonic clock at the kernel's last tick before the lock was taken, in nanoseconds.
+    pub rough_time: u64,
     last_id: u64,
-    next_liveness_check_ms: i64,
+    next_liveness_check: u64,
 }
 
 pub(crate) struct Session<'c> {
     pub(super) transport: &'c Transport,
+    pub(super) arena: &'c Arena,
     pub(super) state: &'c mut State,
 }
 
@@ -223,6 +230,7 @@ impl Session<'_> {
     /// Forgets a queue whose handle is being dropped.
     pub fn forget(&mut self, queue: Handle) {
         self.state.mailbox.credits.remove(&queue);
+        self.state.mailbox.passes.remove(&queue);
         self.close_lane_ahead(queue);
     }
 
@@ -269,13 +277,13 @@ impl Session<'_> {
         self.state.closed.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Credit and look-ahead need no answer, so without this a dead daemon could go unnoticed.
+    /// Credit, look-ahead and chutes need no answer, so without this a dead daemon could go unnoticed.
     #[inline]
     pub(super) fn check_liveness(&mut self) {
         let time = clock_gettime(ClockId::MonotonicCoarse);
-        let now_ms = time.tv_sec * 1000 + time.tv_nsec / 1_000_000;
-        if now_ms >= self.state.next_liveness_check_ms {
-            self.state.next_liveness_check_ms = now_ms + LIVENESS_INTERVAL_MS;
+        self.state.rough_time = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
+        if self.state.rough_time >= self.state.next_liveness_check {
+            self.state.next_liveness_check = self.state.rough_time + LIVENESS_INTERVAL_NS;
             if self.state.closed.is_none() && self.transport.has_hung_up(Duration::ZERO) {
                 self.end(hung_up());
             }

@@ -22,7 +22,7 @@ use super::{Connection, Deadline};
 static BLOCKING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Tasks::default()).into());
 
 #[inline]
-fn is_blocking(context: &Context<'_>) -> bool {
+pub(super) fn is_blocking(context: &Context<'_>) -> bool {
     context.waker().data() == BLOCKING.data()
 }
 
@@ -132,6 +132,16 @@ impl Connection {
 
     /// False if the sleep ended for want of time or by a signal.
     fn wait_for_news(&self, seen: u64, interest: Interest, mut timeout: Option<Duration>) -> bool {
+        if let Interest::Chute(vigil) = interest {
+            return self.keep_vigil(vigil, timeout);
+        }
+        if interest == Interest::ChuteAndMore {
+            let _ = self.with(|session| {
+                session.leave_all_chutes();
+                Ok(())
+            });
+            return true;
+        }
         let mut state = self.lock();
         if self.news.load(Ordering::Acquire) != seen {
             return true;
@@ -216,7 +226,7 @@ impl Connection {
         let mut state = self.lock();
         (state.has_leader, state.patience) = (false, patience);
         let in_socket = std::mem::take(&mut state.is_readable) || in_socket;
-        let mut session = Session { transport: &self.transport, state: &mut state };
+        let mut session = self.session(&mut state);
         if in_socket {
             session.pump_socket()
         } else {

@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
+use brokerd_protocol::shared::annex::Side;
+use brokerd_protocol::shared::chute::Hitch;
 use brokerd_protocol::{Get, Request, Until, error};
 
 use super::Queue;
@@ -59,10 +61,20 @@ impl Queue {
 
     #[inline(always)]
     fn get_at_once(&self, _: Option<Duration>) -> Option<Result<Message>> {
-        self.take_next_ahead(
-            false,
+        let (connection, queue, cursor) = (self.connection(), self.handle(), self.marks_passed());
+        let mode = Mode { claim: false, cursor: Some(cursor) };
+        connection.if_own(
             #[inline(always)]
-            |parcel| Ok(Message::adopt(self.connection(), parcel)),
+            |session| match session.take_from_chute(queue, cursor) {
+                Ok(mut parcel) => Some(Ok(Message::adopt(connection, &mut parcel))),
+                Err(Hitch::Blocked) => None,
+                Err(Hitch::Closed) => session.take_next_ahead(
+                    queue,
+                    mode,
+                    #[inline(always)]
+                    |parcel| Ok(Message::adopt(connection, parcel)),
+                ),
+            },
         )
     }
 
@@ -102,10 +114,17 @@ impl Queue {
         if self.claim_deadline.is_some() {
             return None;
         }
-        self.take_next_ahead(
-            true,
+        let mode = Mode { claim: true, cursor: Some(self.marks_passed()) };
+        self.connection().if_own(
             #[inline(always)]
-            |parcel| Ok(self.lease(parcel)),
+            |session| {
+                session.take_next_ahead(
+                    self.handle(),
+                    mode,
+                    #[inline(always)]
+                    |parcel| Ok(self.lease(parcel)),
+                )
+            },
         )
     }
 
@@ -156,16 +175,6 @@ impl Queue {
         Ok(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)).collect())
     }
 
-    #[inline(always)]
-    fn take_next_ahead<T>(&self, claim: bool, adopt: impl FnOnce(&mut Parcel) -> T) -> Option<T> {
-        let mode = Mode { claim, cursor: Some(self.marks_passed()) };
-        let (connection, queue) = (self.connection(), self.handle());
-        connection.if_own(
-            #[inline(always)]
-            |session| session.take_next_ahead(queue, mode, adopt),
-        )
-    }
-
     fn wish(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
         Get {
             queue: self.handle(),
@@ -211,7 +220,12 @@ impl Queue {
     async fn receive(&self, mut get: Get, mut sink: impl FnMut(Parcel)) -> Result<()> {
         let deadline = Deadline::after(get.timeout);
         let is_plain = get.until == Until::Any && get.deadline.is_none() && get.count != Some(0);
+        let suits_chute = is_plain && !get.claim && get.count.is_none_or(|count| count == 1);
         loop {
+            if suits_chute && self.receive_from_chute(&get, deadline, &mut sink).await? {
+                return Ok(());
+            }
+            get.timeout = deadline.remaining();
             if is_plain
                 && let Ahead::Taken =
                     self.connection().until(|session| session.take_ahead(&get, &mut sink)).await?
@@ -221,16 +235,36 @@ impl Queue {
             if self.ask(&get, &mut sink).await? {
                 return Ok(());
             }
-            get.timeout = deadline.remaining();
         }
     }
 
-    /// False if the daemon took its answer back because another consumer was quicker.
+    /// False if the queue has no chute, or has none any more.
+    async fn receive_from_chute(
+        &self,
+        get: &Get,
+        deadline: Deadline,
+        sink: &mut impl FnMut(Parcel),
+    ) -> Result<bool> {
+        let (connection, cursor) = (self.connection(), get.cursor.unwrap_or(0));
+        loop {
+            match connection.with(|session| Ok(session.take_from_chute(get.queue, cursor)))? {
+                Ok(parcel) => break sink(parcel),
+                Err(Hitch::Closed) => return Ok(false),
+                Err(Hitch::Blocked) => {
+                    connection.await_chute(get.queue, Side::Consumer, deadline).await?;
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// False if the daemon has pointed to a chute, or took its answer back for a quicker consumer.
     async fn ask(&self, get: &Get, sink: &mut impl FnMut(Parcel)) -> Result<bool> {
         let pending = self.connection().ask(&Request::Get(*get))?;
         let (lane, ahead) = match pending.reply().await? {
             Reply::Offered { lane, ahead } => (lane, ahead),
             Reply::Done(_) => (pending.id(), false),
+            Reply::Chute => return Ok(false),
             Reply::Failed { error, cursor: Some(cursor) } => {
                 self.cursor.fetch_max(cursor, Ordering::Relaxed);
                 return Err(error);

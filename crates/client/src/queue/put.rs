@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::annex::Side;
+use brokerd_protocol::shared::chute::Hitch;
 use brokerd_protocol::{ErrorKind, Payload, Request, error};
 use serde::Serialize;
 
 use super::Queue;
-use crate::connection::Deadline;
+use crate::connection::{Deadline, Reply};
 use crate::hold::View;
 use crate::loan::{Load, Sent};
-use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan};
+use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
 
 /// The most that a message adds to a frame beside its weight.
 const MESSAGE_OVERHEAD: usize = 64;
@@ -35,6 +37,15 @@ pub(crate) fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
     )
 }
 
+/// How far the put of a payload that travels inline has got.
+enum SmallPut {
+    Done,
+    /// The queue's chute is full.
+    Blocked,
+    /// The daemon will answer under this id.
+    Asked(u64),
+}
+
 impl Queue {
     blocking_forms! {
         /// Copies a payload into the queue, and waits for room in it and in the arena.
@@ -48,16 +59,67 @@ impl Queue {
     #[inline(always)]
     fn put_at_once(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Option<Result<()>> {
         if item.size() <= MAX_INLINE_BYTES {
-            return Some(self.send_inline(item, timeout).wait());
+            let (bytes, envelope) = (in_one_piece(item), item.envelope());
+            return Some(match self.begin_small(&bytes, envelope, timeout) {
+                Ok(SmallPut::Done) => Ok(()),
+                Ok(begun) => out_of_line(|| {
+                    self.connection().block_on(self.finish_small(begun, &bytes, envelope, timeout))
+                }),
+                Err(error) => Err(error),
+            });
         }
         let view = loan::take_spare(self.connection(), item.size())?;
         Some(self.send_in(view, item, timeout).wait())
     }
 
     #[inline(always)]
-    fn send_inline(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Sent<'_> {
-        let bytes = in_one_piece(item);
-        loan::send(&self.shared.hold, item.envelope(), Load::Plain(Payload::Bytes(&bytes)), timeout)
+    fn begin_small(
+        &self,
+        bytes: &[u8],
+        envelope: &Envelope,
+        timeout: Option<Duration>,
+    ) -> Result<SmallPut> {
+        envelope.check()?;
+        let queue = self.handle();
+        self.connection().with(
+            #[inline(always)]
+            |session| {
+                if let Some(encoding) = envelope.sole_encoding() {
+                    match session.put_in_chute(queue, bytes, encoding) {
+                        Ok(()) => return Ok(SmallPut::Done),
+                        Err(Hitch::Blocked) => return Ok(SmallPut::Blocked),
+                        Err(Hitch::Closed) => {}
+                    }
+                }
+                let post = envelope.unchecked_post(Payload::Bytes(bytes), false);
+                let awaited =
+                    session.put(&mut Request::Put { queue, post, timeout, ticket: None })?;
+                Ok(awaited.map_or(SmallPut::Done, SmallPut::Asked))
+            },
+        )
+    }
+
+    async fn finish_small(
+        &self,
+        mut put: SmallPut,
+        bytes: &[u8],
+        envelope: &Envelope,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let (connection, deadline) = (self.connection(), Deadline::after(timeout));
+        loop {
+            match put {
+                SmallPut::Done => return Ok(()),
+                SmallPut::Blocked => {
+                    connection.await_chute(self.handle(), Side::Producer, deadline).await?;
+                }
+                SmallPut::Asked(id) => match connection.pending(id).finish().await? {
+                    Reply::Chute => {}
+                    reply => return reply.done(),
+                },
+            }
+            put = self.begin_small(bytes, envelope, deadline.remaining())?;
+        }
     }
 
     #[inline(always)]
@@ -70,7 +132,11 @@ impl Queue {
     #[inline]
     pub async fn put_async(&self, item: impl Outgoing, timeout: Option<Duration>) -> Result<()> {
         if item.size() <= MAX_INLINE_BYTES {
-            return self.send_inline(&item, timeout).finish().await;
+            let (bytes, envelope) = (in_one_piece(&item), item.envelope());
+            return match self.begin_small(&bytes, envelope, timeout)? {
+                SmallPut::Done => Ok(()),
+                begun => self.finish_small(begun, &bytes, envelope, timeout).await,
+            };
         }
         let deadline = Deadline::after(timeout);
         let view =

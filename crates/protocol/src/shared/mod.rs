@@ -1,22 +1,29 @@
-//! The fast transport: memory that one client shares with the daemon.
+//! The fast transport: memory that clients share with the daemon, and with each other.
 //!
 //! Two [rings](ring) carry the same frames as the socket, and [words](ticket) decide races for
-//! what the daemon hands out ahead of time. Neither side ever waits for the other to let go of
-//! anything, so either may stop or die at any instruction.
+//! what the daemon hands out ahead of time. Through a [chute], small messages go past the daemon
+//! altogether. The daemon never waits for a client to let go of anything, so anyone may stop or die
+//! at any instruction.
 
+pub mod annex;
+pub mod bell;
+mod cache;
+pub mod chute;
 pub mod patience;
 pub mod region;
 pub mod ring;
 pub mod ticket;
 
-/// The atomics of [`ring`] and [`ticket`]. The loom models compile both against their own.
+/// The atomics of [`ring`], [`ticket`] and [`chute`]. The loom models compile them against their own.
 mod atomic {
     pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 }
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// The layout of the region and the meaning of the frames that only rings carry.
+use crate::limits::{CHUTE_SLOTS, MAX_INLINE_BYTES};
+
+/// The layout of the region and the annex, and the meaning of the frames that only rings carry.
 pub const RING_VERSION: u32 = 1;
 
 /// The size of the little-endian [`now`] before each frame on the ring to the daemon.

@@ -12,6 +12,7 @@ use rustix::fs::{
 };
 use rustix::thread::sched_getcpu;
 
+use super::cache::{LINE, claim_line};
 use super::ring::{Cursor, Ring};
 use super::ticket::{Ticket, Word};
 use crate::limits::{RING_BYTES, WORDS};
@@ -28,21 +29,8 @@ pub fn sealed_memory(name: &str, len: u64) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-const LINE: usize = 64;
-
 /// How far ahead of itself a writer fetches the ring.
 const AHEAD: usize = 8 * LINE;
-
-/// Starts taking a cache line from the reader's processor, which the next write's fence would
-/// otherwise have to wait for.
-#[inline(always)]
-fn claim_line(_line: *mut u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch changes no memory, register or flag, and does not fault.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
-    }
-}
 
 /// One direction's ring.
 #[repr(C)]

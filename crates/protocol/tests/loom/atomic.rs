@@ -55,6 +55,16 @@ impl AtomicU64 {
         self.0.fetch_or(bits, unless(Sabotage::RelaxedWords, order))
     }
 
+    pub fn compare_exchange(
+        &self,
+        from: u64,
+        to: u64,
+        set: Ordering,
+        fetch: Ordering,
+    ) -> Result<u64, u64> {
+        self.0.compare_exchange(from, to, unless(Sabotage::RelaxedWords, set), fetch)
+    }
+
     pub fn fetch_update(
         &self,
         set: Ordering,

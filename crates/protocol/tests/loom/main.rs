@@ -1,9 +1,15 @@
-//! Loom runs the ring and the tickets through every interleaving and every allowed reordering.
+//! Loom runs the ring, the tickets and the chute through every interleaving and every allowed reordering.
 //!
 //! Each model also runs with an ordering taken away, and must then fail: a model that cannot fail
 //! shows nothing.
 
 mod atomic;
+#[path = "../../src/shared/cache.rs"]
+mod cache;
+#[allow(dead_code, reason = "the models leave out what has no concurrency")]
+#[path = "../../src/shared/chute.rs"]
+mod chute;
+mod chutes;
 mod pipe;
 mod revocations;
 #[allow(dead_code, reason = "the models leave out what has no concurrency")]
@@ -13,3 +19,7 @@ mod ring;
 #[path = "../../src/shared/ticket.rs"]
 mod ticket;
 mod wake_ups;
+
+// The smallest chute in which two clients can meet.
+const CHUTE_SLOTS: usize = 2;
+const MAX_INLINE_BYTES: usize = 8;

@@ -99,7 +99,7 @@ pub fn take(world: &mut World, client: ClientId) -> Option<()> {
         if let Some(handle) = parcel.exclusive.filter(|_| parcel.claim == 0) {
             assert_has_no_other_reader(world, handle);
         }
-        world.actor(client).unwrap(parcel);
+        world.actor(client).adopt(parcel);
     }
     Some(())
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use brokerd_protocol::Request;
 
+use super::chuting::finish_writing;
 use super::{Family, take_put_ticket};
 use crate::broker::simulation::actor::{Life, Purpose};
 use crate::broker::simulation::world::World;
@@ -29,9 +30,13 @@ pub fn carry_on(world: &mut World) -> Option<()> {
         }
         Life::Putting(..) => take_put_ticket(world, client),
         _ if !world.dice.one_in(5) => {}
+        Life::Writing => finish_writing(world, client, false),
         Life::Running | Life::Stopped => world.actor(client).life = Life::Running,
         Life::Rogue => world.hang_up(client),
-        Life::Ghost => world.unmap(client),
+        Life::Ghost => {
+            finish_writing(world, client, false);
+            world.unmap(client);
+        }
     }
     Some(())
 }

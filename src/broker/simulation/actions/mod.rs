@@ -1,5 +1,6 @@
 //! Everything that can happen in a run, by family.
 
+mod chuting;
 mod consuming;
 mod lives;
 mod managing;
@@ -28,6 +29,7 @@ pub const FAMILIES: &[Family] = &[
     nonsense::ALL,
     storing::ALL,
     working::ALL,
+    chuting::ALL,
 ];
 
 /// One run's mix. Leaving some actions out and favouring others reaches states that an even mix
@@ -44,6 +46,15 @@ impl Menu {
             actions.extend((0..weight * dice.of(&[0, 1, 1, 1, 4])).map(|_| action));
         }
         Self { actions, clients: dice.of(&[1, 2, 2, 3, 5]) }
+    }
+
+    /// A mix in which queues keep earning chutes, for all else to come upon.
+    pub fn with_chutes(dice: &mut Dice) -> Self {
+        let mut menu = Self::new(dice);
+        for &(weight, action) in chuting::ALL {
+            menu.actions.extend((0..weight * 12).map(|_| action));
+        }
+        menu
     }
 
     pub fn act(&self, world: &mut World) {

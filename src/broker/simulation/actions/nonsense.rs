@@ -18,7 +18,7 @@ fn misuse_queue(world: &mut World, client: ClientId) -> Option<()> {
     world.last_tag += 1;
     let bytes = payload(world.last_tag, 8);
     let post = Post { payload: Payload::Bytes(&bytes), ..Post::default() };
-    let request = match world.dice.below(12) {
+    let request = match world.dice.below(13) {
         0 => Request::Get(Get { queue, timeout, count: Some(number as u32), ..Get::default() }),
         1 => Request::Get(Get { queue, timeout, cursor: Some(number as u32), ..Get::default() }),
         2 => Request::Put { queue, post, timeout, ticket: Some(Ticket::new(4095, number)) },
@@ -33,6 +33,7 @@ fn misuse_queue(world: &mut World, client: ClientId) -> Option<()> {
         8 => Request::Subscribe { topic: queue, group: Some(""), settings: Box::default() },
         9 => Request::ListQueues { from: number },
         10 => Request::Took { lane: number },
+        11 => Request::CloseChute { number },
         _ => Request::Hello(Hello::default()),
     };
     world.ask(client, Purpose::Hold(Kind::Loan), request);

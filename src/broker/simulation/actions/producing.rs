@@ -71,7 +71,7 @@ pub fn is_swamped(world: &World, client: ClientId) -> bool {
 }
 
 /// Puts on credit if there is any: the frame goes first, and the ticket is taken after it.
-fn send(world: &mut World, client: ClientId, queue: Handle, post: Post<'_>) {
+pub fn send(world: &mut World, client: ClientId, queue: Handle, post: Post<'_>) {
     let ticket = world.actors[&client].credits.get(&queue).and_then(|&(end, size)| {
         let count = world.broker.host.count(client, end);
         let is_covered = post.size() <= size && post.weight() <= MAX_LIGHT_BYTES;

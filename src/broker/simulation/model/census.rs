@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use brokerd_protocol::{Event, Payload, WhenFull};
+use brokerd_protocol::{Event, WhenFull};
 
+use super::chutes::serial_at;
 use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
 use super::{CANCELLATIONS, Model};
 use crate::broker::client::Caller;
-use crate::broker::message::{Body, Message};
+use crate::broker::message::Message;
 use crate::broker::queue::{DEAD_SUFFIX, Phase};
 use crate::broker::simulation::host::{FakeHost, Output, tag_of};
+use crate::broker::simulation::state::payload_of;
 use crate::broker::table::QueueId;
 use crate::broker::{Broker, Time};
 
@@ -48,11 +50,7 @@ impl Census {
         let (state, host) = (&broker.state, &broker.host);
         *self = Self { orphans: mem::take(&mut self.orphans), ..Self::default() };
         let mut sight = |id, message: &Message, place| {
-            let payload = match message.body {
-                Body::Inline(ref bytes) => Payload::Bytes(bytes),
-                Body::Object { id, .. } => Payload::Block(broker.block(id)),
-            };
-            let tag = tag_of(message.headers(), host.contents(payload));
+            let tag = tag_of(message.headers(), payload_of(broker, message));
             let (serial, segment, failures) = (message.serial, message.segment, message.failures);
             let sighting = Sighting { place, serial, segment, failures };
             assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
@@ -72,6 +70,12 @@ impl Census {
                         self.unsettled.insert(Caller { client, id: claim });
                     }
                 }
+            }
+            let items = queue.chute.map(|key| host.peek(key).items).unwrap_or_default();
+            for (position, item) in items.into_iter().enumerate() {
+                let mut message = Message::from_item(item);
+                (message.serial, message.segment) = (serial_at(position), queue.segments.last());
+                sight(id, &message, Place::Ready);
             }
             // Queues that only hold each other are closed.
             if queue.phase != Phase::Closed || queue.clients > 0 || queue.name.is_some() {

@@ -10,6 +10,7 @@
 mod answers;
 mod causes;
 mod census;
+mod chutes;
 mod progress;
 mod queue;
 

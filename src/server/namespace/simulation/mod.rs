@@ -21,7 +21,7 @@ use self::stage::Stage;
 use super::Step;
 use crate::broker::Time;
 use crate::broker::simulation::{Dice, Move, Tape, seeds};
-use crate::broker::simulation::{record_calls, record_durable, record_queues};
+use crate::broker::simulation::{record_calls, record_chutes, record_durable, record_queues};
 use crate::store::snapshot::Form;
 
 thread_local! {
@@ -100,6 +100,7 @@ fn check(tape: &Tape, snapshot_odds: u64) {
 /// A crash cuts off the clients on the plain socket, and costs the others nothing.
 fn compare(stage: &Stage, reference: &Stage, is_whole: bool, point: usize) {
     assert!(reference.takes.starts_with(&stage.takes), "point {point} changes who wins a ticket");
+    assert!(reference.tries.starts_with(&stage.tries), "point {point} changes what a chute gives");
     for (client, remote) in &stage.remotes {
         let (heard, expected) = (&remote.heard, &reference.remotes[client].heard);
         if let Some(at) = (0..heard.len()).find(|&at| Some(&heard[at]) != expected.get(at)) {
@@ -148,6 +149,12 @@ fn queues_references_and_tasks_survive_a_death_at_every_point() {
 }
 
 #[test]
+#[ignore = "for long runs: one scripted chute is in the quick ones"]
+fn chutes_survive_a_death_at_every_point() {
+    check_recorded(record_chutes);
+}
+
+#[test]
 fn calls_survive_a_death_at_every_point() {
     check_recorded(record_calls);
 }
@@ -160,6 +167,14 @@ fn durable_queues_survive_a_death_at_every_point() {
 #[test]
 fn a_congested_client_survives_a_death_at_every_point() {
     let tape = script::congestion();
+    check(&tape, 4);
+    check(&tape, u64::MAX);
+    check_handovers(&tape);
+}
+
+#[test]
+fn a_chute_survives_a_death_at_every_point() {
+    let tape = script::chute();
     check(&tape, 4);
     check(&tape, u64::MAX);
     check_handovers(&tape);

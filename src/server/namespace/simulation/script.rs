@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::{CONGESTION_BYTES, MAX_HEADERS_BYTES, RING_BYTES};
+use brokerd_protocol::shared::chute::Item;
 use brokerd_protocol::tasks::Fulfilment;
 use brokerd_protocol::{Block, Event, Get, Handle, Headers, Payload, Post, Request, Settings};
 
@@ -147,6 +148,39 @@ pub fn congestion() -> Tape {
     script.pass(Duration::from_millis(1));
     assert!(script.answers(slow, waiting).len() > 2, "the get is served in the end");
     script.done(slow, Request::Purge { queue });
+    script.finish()
+}
+
+/// A chute opens, is reported on, closes around a put that is halfway, and gives its pages back.
+pub fn chute() -> Tape {
+    let mut script = Script::new();
+    let [producer, consumer] = ["producer", "consumer"].map(|name| script.connect(name, true));
+    let queue = script.open(producer, "q", Settings::new());
+    script.ask(consumer, Request::Get(Get { timeout: Some(Duration::ZERO), ..get(queue) }));
+    let pass = (0..100).find_map(|number| {
+        let bytes = [number];
+        let put = Request::Put { queue, post: post(&bytes), timeout: None, ticket: None };
+        match script.call(producer, put).last() {
+            Some(&Event::Chute(pass)) => Some(pass),
+            _ => None,
+        }
+    });
+    let pass = pass.expect("a run of plain messages earns a chute");
+    let put = |script: &mut Script, bytes: &[u8]| {
+        let item = Item { bytes: bytes.into(), encoding: 0, since: script.now.0 };
+        script.play(Move::FillSlot(producer, pass, item));
+    };
+    let len = script.done(consumer, Request::Size { queue });
+    script.play(Move::TakeFromChute(pass));
+    script.play(Move::Reserve(producer, pass));
+    put(&mut script, b"whole");
+    script.call(consumer, Request::Describe { queue });
+    script.play(Move::Reserve(producer, pass));
+    script.call(consumer, Request::Peek { queue, count: 100 });
+    put(&mut script, b"too late");
+    script.done(producer, Request::CloseChute { number: pass.number });
+    script.pass(Duration::from_secs(3));
+    assert_eq!(script.done(consumer, Request::Purge { queue }), len);
     script.finish()
 }
 

@@ -11,8 +11,11 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
+use brokerd_protocol::shared::annex::place;
+use brokerd_protocol::shared::chute::{Buffer, Hitch, Reservation};
 use brokerd_protocol::shared::ticket::{Taken, Word};
 use brokerd_protocol::{Error, Settings, VERSION, error};
+use memmap2::MmapRaw;
 
 use super::CLOCK;
 use super::machine::{Machine, receive};
@@ -31,13 +34,19 @@ pub struct Stage {
     pub remotes: BTreeMap<ClientId, Remote>,
     /// How each try to take tickets has ended.
     pub takes: Vec<Option<Taken>>,
+    /// How each try at a chute has ended, with the payload of a take.
+    pub tries: Vec<Result<Vec<u8>, Hitch>>,
     pub arena: File,
+    mapping: MmapRaw,
+    slots: BTreeMap<ClientId, Reservation>,
 }
 
 impl Stage {
     pub fn new(mut machine: Machine) -> Self {
         let arena = machine.namespace().broker.host.arena.as_fd().try_clone_to_owned().unwrap();
-        Self { machine, remotes: BTreeMap::new(), takes: Vec::new(), arena: arena.into() }
+        let (mapping, arena) = (MmapRaw::map_raw(&arena).unwrap(), arena.into());
+        let (remotes, takes, tries, slots) = Default::default();
+        Self { machine, remotes, takes, tries, arena, mapping, slots }
     }
 
     pub fn state(&mut self) -> Vec<u8> {
@@ -50,6 +59,20 @@ impl Stage {
             Move::Send(client, ref frames, now) => self.send(client, frames, now),
             Move::Take(client, first, len) => {
                 self.takes.push(self.word(client, first.index()).take(first.count(), len));
+            }
+            Move::Reserve(client, pass) => {
+                let slot = place(&self.mapping, pass.place).chute().reserve(pass.key(), pass.seat);
+                self.slots.extend(slot.ok().map(|slot| (client, slot)));
+                self.tries.push(slot.map(|_| Vec::new()));
+            }
+            Move::FillSlot(client, pass, ref item) => {
+                let (chute, slot) = (place(&self.mapping, pass.place).chute(), self.slots[&client]);
+                self.tries
+                    .push(chute.fill(pass.key(), slot, &item.borrowed()).map(|()| Vec::new()));
+            }
+            Move::TakeFromChute(pass) => {
+                let (place, mut buffer) = (place(&self.mapping, pass.place), Buffer::default());
+                self.tries.push(place.take(pass.key(), &mut buffer).map(|it| it.bytes.into()));
             }
             Move::Scribble(client, index, count) => _ = self.word(client, index).skip_to(count),
             Move::Fill(start, ref bytes) => self.arena.write_all_at(bytes, start).unwrap(),

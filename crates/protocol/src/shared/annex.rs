@@ -1,0 +1,137 @@
+//! The end of the arena's file, beyond every block, where the chutes are.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use memmap2::MmapRaw;
+
+use super::bell::{Bell, Waking};
+use super::chute::{Buffer, Chute, Hitch, Item, Key, Remains, Survey};
+use super::patience::Patience;
+use crate::limits::MAX_CHUTES;
+
+/// A chute with its bells.
+#[repr(C)]
+pub struct Place {
+    /// Consumers sleep on this.
+    filled: Bell,
+    /// Producers sleep on this until there is room for a [`batch`].
+    drained: Bell,
+    /// Or on this, until there is any.
+    emptied: Bell,
+    chute: Chute,
+}
+
+/// How long a producer holds out for a [`batch`] of room.
+const BATCH_WAIT: Duration = Duration::from_millis(1);
+
+/// How much room is worth waking a producer for. Its consumers have three times as much to go on with.
+#[inline]
+fn batch(key: Key) -> u32 {
+    if key.room < 64 { 1 } else { key.room / 4 }
+}
+
+/// Who waits at a chute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// For room.
+    Producer,
+    /// For a message.
+    Consumer,
+}
+
+impl Place {
+    /// The chute without its bells.
+    pub fn chute(&self) -> &Chute {
+        &self.chute
+    }
+
+    /// Puts a message, and wakes a consumer for it. See [`Chute::fill`].
+    #[inline(always)]
+    pub fn put(&self, key: Key, seat: u32, item: &Item<&[u8]>) -> Result<(), Hitch> {
+        self.chute.fill(key, self.chute.reserve(key, seat)?, item)?;
+        self.filled.ring();
+        self.emptied.ring_if(|| !self.chute.lacks_room(key, 1));
+        Ok(())
+    }
+
+    /// Takes a message, and wakes a producer for its room.
+    #[inline(always)]
+    pub fn take<'b>(&self, key: Key, buffer: &'b mut Buffer) -> Result<Item<&'b [u8]>, Hitch> {
+        let (count, item) = self.chute.take(key, buffer)?;
+        self.emptied.ring();
+        self.filled.ring_if(|| !self.chute.is_empty(key));
+        if count % batch(key) == 0 {
+            self.drained.ring();
+        }
+        Ok(item)
+    }
+
+    /// Waits until `side` may no longer be blocked: actively while that pays, then for up to `limit`.
+    pub fn wait(&self, key: Key, side: Side, patience: &mut Patience, limit: Duration) -> Waking {
+        let mut comes_soon = |bell: &Bell, is_ready: &dyn Fn() -> bool| {
+            (bell.is_rung_from_afar() && patience.stare(is_ready)) || patience.spin(is_ready)
+        };
+        let (is_empty, is_full) = (|| self.chute.is_empty(key), || self.chute.lacks_room(key, 1));
+        match side {
+            Side::Consumer if comes_soon(&self.filled, &|| !is_empty()) => Waking::Rung,
+            Side::Consumer => self.filled.sleep(limit, is_empty),
+            Side::Producer => {
+                if comes_soon(&self.emptied, &|| !self.chute.lacks_room(key, batch(key))) {
+                    return Waking::Rung;
+                }
+                if batch(key) > 1 && limit > 2 * BATCH_WAIT {
+                    match self.drained.sleep(BATCH_WAIT, is_full) {
+                        Waking::TimedOut => {}
+                        waking => return waking,
+                    }
+                }
+                self.emptied.sleep(limit, is_full)
+            }
+        }
+    }
+
+    fn bells(&self) -> [&Bell; 3] {
+        [&self.filled, &self.drained, &self.emptied]
+    }
+
+    /// See [`Chute::open`].
+    pub fn open(&self, key: Key, items: &[Item<&[u8]>]) {
+        self.bells().into_iter().for_each(Bell::reset);
+        self.chute.open(key, items);
+    }
+
+    /// See [`Chute::survey`].
+    pub fn survey(&self, key: Key) -> Survey {
+        let [consumers, for_batch, for_any] = self.bells().map(Bell::sleepers);
+        Survey { consumers, producers: for_batch.saturating_add(for_any), ..self.chute.survey(key) }
+    }
+
+    /// Closes the chute, and wakes all who wait there.
+    pub fn close(&self, key: Key) -> Remains {
+        let remains = self.chute.close(key);
+        self.bells().into_iter().for_each(Bell::ring_for_all);
+        remains
+    }
+}
+
+/// How far apart the places are: whole pages, of every usual size.
+pub const PLACE_BYTES: usize = size_of::<Place>().next_multiple_of(64 << 10);
+
+/// How much the arena's file is longer than its blocks need.
+pub const ANNEX_BYTES: usize = MAX_CHUTES * PLACE_BYTES;
+
+/// A place in a mapping that ends where the arena's file does.
+///
+/// # Panics
+/// If there is no such place, or the mapping has no room for an annex.
+#[inline]
+pub fn place(map: &MmapRaw, index: u32) -> &Place {
+    assert!((index as usize) < MAX_CHUTES && map.len() >= ANNEX_BYTES);
+    let start = map.len() - ANNEX_BYTES + index as usize * PLACE_BYTES;
+    let place = map.as_ptr().wrapping_add(start).cast::<Place>();
+    assert!(place.is_aligned());
+    // SAFETY: the place is aligned and within the mapping, as just checked, and the file is sealed
+    // against shrinking. It holds only atomic integers, which others may set to anything.
+    unsafe { &*place }
+}

@@ -1,0 +1,416 @@
+//! A chute: a queue of small messages that producers and consumers work by themselves.
+//!
+//! The daemon opens one for a busy queue, and closes it as soon as anything else is wanted of that
+//! queue. It is a ring of slots, each with a word that says whose turn it is:
+//!
+//! ```text
+//! free for message n ──► being written ──► full ──► free for message n + room
+//! ```
+//!
+//! Clients move a word with compare-and-swap, and the daemon closes the chute by freezing every
+//! word. So each message is either taken by one consumer or found by the daemon, and a client that
+//! stops or dies halfway has done nothing.
+
+use std::cmp::Ordering::{Equal, Greater, Less};
+
+use serde::{Deserialize, Serialize};
+
+use super::atomic::{AtomicU64, Ordering};
+use super::cache::{LINE, claim_line};
+use super::{CHUTE_SLOTS, MAX_INLINE_BYTES};
+
+/// How many clients one chute can tell apart.
+pub const SEATS: usize = 1 << 12;
+
+/// A chute is of no more use after this many messages, so that its counts fit its words.
+const LAST_COUNT: u64 = 1 << 31;
+
+/// How many slots ahead of itself each side fetches.
+const AHEAD: u64 = 4;
+
+/// Names one opening of a chute. It fits no later one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key {
+    /// Which of the arena's chutes.
+    pub place: u32,
+    /// Counts the openings, from 1.
+    pub number: u64,
+    /// How many messages it holds.
+    pub room: u32,
+}
+
+/// A message in a chute.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Item<Bytes> {
+    /// The payload.
+    pub bytes: Bytes,
+    /// How to read it.
+    pub encoding: u8,
+    /// When it was put, on the daemon's clock.
+    pub since: u64,
+}
+
+impl Item<Vec<u8>> {
+    /// The same, as it is put.
+    pub fn borrowed(&self) -> Item<&[u8]> {
+        Item { bytes: &self.bytes, encoding: self.encoding, since: self.since }
+    }
+}
+
+/// Why a put or a take has done nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hitch {
+    /// The chute is full, or has no message ready.
+    Blocked,
+    /// The daemon has to be asked.
+    Closed,
+}
+
+/// What an open chute holds. Messages that pass meanwhile may or may not be counted.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Survey {
+    /// How many messages have been taken.
+    pub taken: u64,
+    /// How many wait.
+    pub items: u64,
+    /// Their payload bytes.
+    pub bytes: u64,
+    /// When the first of them was put.
+    pub oldest: Option<u64>,
+    /// Whether a producer is in the middle of a put.
+    pub is_being_written: bool,
+    /// How many consumers sleep until there is a message.
+    pub consumers: u32,
+    /// How many producers sleep until there is room.
+    pub producers: u32,
+}
+
+/// What a chute held when it was closed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Remains {
+    /// How many messages had been taken.
+    pub taken: u64,
+    /// The others, in order.
+    pub items: Vec<Item<Vec<u8>>>,
+    /// The seats of the producers that were in the middle of a put, and may write on.
+    pub writers: Vec<u32>,
+}
+
+/// From the top: 16 bits of the key's number, 32 of a count, 12 of a seat, and the flags.
+#[derive(Clone, Copy, PartialEq)]
+struct Word(u64);
+
+const FREE: u64 = 0;
+const WRITING: u64 = 1;
+const FULL: u64 = 2;
+const FROZEN: u64 = 4;
+
+impl Word {
+    #[inline]
+    fn new(key: Key, count: u64, state: u64) -> Self {
+        Self(key.number << 48 | count << 16 | state)
+    }
+
+    #[inline]
+    fn signed(self, seat: u32) -> Self {
+        Self(self.0 | u64::from(seat % SEATS as u32) << 4)
+    }
+
+    #[inline]
+    fn fits(self, key: Key) -> bool {
+        self.0 >> 48 == key.number & 0xffff
+    }
+
+    #[inline]
+    fn count(self) -> u64 {
+        self.0 >> 16 & 0xffff_ffff
+    }
+
+    fn seat(self) -> u32 {
+        (self.0 >> 4) as u32 % SEATS as u32
+    }
+
+    #[inline]
+    fn state(self) -> u64 {
+        self.0 & (WRITING | FULL)
+    }
+}
+
+#[repr(C, align(64))]
+struct Slot {
+    word: AtomicU64,
+    since: AtomicU64,
+    /// The payload's length, above its encoding.
+    shape: AtomicU64,
+    /// Atomic, because a consumer copies before it knows whether the message will be its own.
+    payload: [AtomicU64; MAX_INLINE_BYTES / 8],
+}
+
+impl Slot {
+    #[inline]
+    fn word(&self) -> Word {
+        Word(self.word.load(Ordering::Acquire))
+    }
+
+    /// Sequentially consistent, so that a look for sleepers cannot come before it.
+    #[inline]
+    fn turn(&self, from: Word, to: Word) -> bool {
+        self.word.compare_exchange(from.0, to.0, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+    }
+
+    #[inline]
+    fn len(&self) -> usize {
+        MAX_INLINE_BYTES.min((self.shape.load(Ordering::Relaxed) >> 8) as usize)
+    }
+
+    #[inline]
+    fn write(&self, item: &Item<&[u8]>) {
+        self.since.store(item.since, Ordering::Relaxed);
+        let shape = (item.bytes.len() as u64) << 8 | u64::from(item.encoding);
+        self.shape.store(shape, Ordering::Relaxed);
+        let (whole, rest) = item.bytes.as_chunks();
+        for (to, &eight) in self.payload.iter().zip(whole) {
+            to.store(u64::from_le_bytes(eight), Ordering::Relaxed);
+        }
+        if !rest.is_empty() {
+            let last = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            self.payload[whole.len()].store(last, Ordering::Relaxed);
+        }
+    }
+
+    /// Copies the payload to the start of `buffer`, and gives its length in its place.
+    #[inline]
+    fn read(&self, buffer: &mut Buffer) -> Item<usize> {
+        let len = self.len();
+        for (to, from) in buffer.0.iter_mut().zip(&self.payload).take(len.div_ceil(8)) {
+            *to = from.load(Ordering::Relaxed).to_le_bytes();
+        }
+        let encoding = self.shape.load(Ordering::Relaxed) as u8;
+        Item { bytes: len, encoding, since: self.since.load(Ordering::Relaxed) }
+    }
+}
+
+/// Room for the payload of one message.
+pub struct Buffer([[u8; 8]; MAX_INLINE_BYTES / 8]);
+
+impl Default for Buffer {
+    fn default() -> Self {
+        Self([[0; 8]; MAX_INLINE_BYTES / 8])
+    }
+}
+
+impl Buffer {
+    #[inline]
+    fn lend(&self, Item { bytes: len, encoding, since }: Item<usize>) -> Item<&[u8]> {
+        Item { bytes: &self.0.as_flattened()[..len], encoding, since }
+    }
+}
+
+/// A value on cache lines of its own.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Apart(AtomicU64);
+
+/// The shared memory of one chute. All zeros is a closed one.
+#[repr(C)]
+pub struct Chute {
+    number: Apart,
+    /// Hints of where to put and to take. They can lag, but are never ahead.
+    tail: Apart,
+    head: Apart,
+    slots: [Slot; CHUTE_SLOTS],
+}
+
+impl Default for Chute {
+    fn default() -> Self {
+        let slots = std::array::from_fn(|_| {
+            let (word, since, shape) = Default::default();
+            Slot { word, since, shape, payload: std::array::from_fn(|_| AtomicU64::default()) }
+        });
+        Self { number: Apart::default(), tail: Apart::default(), head: Apart::default(), slots }
+    }
+}
+
+/// A slot that a producer has reserved.
+#[derive(Clone, Copy)]
+pub struct Reservation(Word);
+
+impl Chute {
+    #[inline]
+    fn slot(&self, key: Key, count: u64) -> &Slot {
+        &self.slots[(count as u32 % key.room) as usize]
+    }
+
+    /// Starts fetching a slot a little after `count`, as far as a payload of `len` bytes reaches.
+    #[inline]
+    fn fetch_ahead(&self, key: Key, count: u64, len: usize) {
+        let slot = std::ptr::from_ref(self.slot(key, count + AHEAD)).cast::<u8>();
+        let end = std::mem::offset_of!(Slot, payload) + len;
+        (0..end).step_by(LINE).for_each(|at| claim_line(slot.wrapping_add(at)));
+    }
+
+    /// The first slot from `hint` on whose message has not gone beyond `state`, if it has got there.
+    #[inline]
+    fn find(&self, key: Key, hint: &Apart, state: u64) -> Result<(&Slot, Word), Hitch> {
+        if self.number.0.load(Ordering::Acquire) != key.number {
+            return Err(Hitch::Closed);
+        }
+        let mut count = Self::start(key, hint);
+        loop {
+            let slot = self.slot(key, count);
+            let word = slot.word();
+            if !word.fits(key) || word.0 & FROZEN != 0 || count >= LAST_COUNT {
+                return Err(Hitch::Closed);
+            }
+            match (word.count(), word.state()).cmp(&(count, state)) {
+                Less => return Err(Hitch::Blocked),
+                Equal => return Ok((slot, word)),
+                Greater => count = Self::after(key, count, word),
+            }
+        }
+    }
+
+    #[inline]
+    fn start(key: Key, hint: &Apart) -> u64 {
+        // A client of an earlier opening can have left it.
+        Some(Word(hint.0.load(Ordering::Acquire))).filter(|it| it.fits(key)).map_or(0, Word::count)
+    }
+
+    /// Where to look next, when the slot of message `count` has gone on to `word`.
+    #[inline]
+    fn after(key: Key, count: u64, word: Word) -> u64 {
+        1 + count.max(word.count().saturating_sub(key.room.into()))
+    }
+
+    /// For a producer: the first half of a put. Until the second, later messages cannot be taken.
+    #[inline]
+    pub fn reserve(&self, key: Key, seat: u32) -> Result<Reservation, Hitch> {
+        loop {
+            let (slot, free) = self.find(key, &self.tail, FREE)?;
+            let writing = Word::new(key, free.count(), WRITING).signed(seat);
+            if slot.turn(free, writing) {
+                self.tail.0.store(Word::new(key, free.count() + 1, 0).0, Ordering::Release);
+                return Ok(Reservation(writing));
+            }
+        }
+    }
+
+    /// The second half. After `Closed`, the daemon must be told that the writing is over.
+    ///
+    /// # Panics
+    /// If the payload is too large to travel inline.
+    #[inline]
+    pub fn fill(&self, key: Key, slot: Reservation, item: &Item<&[u8]>) -> Result<(), Hitch> {
+        assert!(item.bytes.len() <= MAX_INLINE_BYTES);
+        let Reservation(writing) = slot;
+        let slot = self.slot(key, writing.count());
+        self.fetch_ahead(key, writing.count(), item.bytes.len());
+        slot.write(item);
+        slot.turn(writing, Word::new(key, writing.count(), FULL)).then_some(()).ok_or(Hitch::Closed)
+    }
+
+    /// For a consumer: removes the next message, and says how many have gone before it.
+    #[inline]
+    pub fn take<'b>(
+        &self,
+        key: Key,
+        buffer: &'b mut Buffer,
+    ) -> Result<(u32, Item<&'b [u8]>), Hitch> {
+        loop {
+            let (slot, full) = self.find(key, &self.head, FULL)?;
+            // The copy comes first, since the slot is a producer's as soon as it is free.
+            let item = slot.read(buffer);
+            self.fetch_ahead(key, full.count(), item.bytes);
+            if slot.turn(full, Word::new(key, full.count() + u64::from(key.room), FREE)) {
+                self.head.0.store(Word::new(key, full.count() + 1, 0).0, Ordering::Release);
+                return Ok((full.count() as u32, buffer.lend(item)));
+            }
+        }
+    }
+
+    /// Whether it is open, and one of the next `len` puts would be blocked.
+    #[inline]
+    pub fn lacks_room(&self, key: Key, len: u32) -> bool {
+        match self.find(key, &self.tail, FREE) {
+            Ok((_, next)) => {
+                let last = next.count() + u64::from(len) - 1;
+                self.slot(key, last).word().count() < last
+            }
+            Err(hitch) => hitch == Hitch::Blocked,
+        }
+    }
+
+    /// Whether [`take`](Self::take) would be blocked.
+    #[inline]
+    pub fn is_empty(&self, key: Key) -> bool {
+        self.find(key, &self.head, FULL).err() == Some(Hitch::Blocked)
+    }
+
+    /// For the daemon: starts it with `items`. No producer may still be writing to it.
+    pub fn open(&self, key: Key, items: &[Item<&[u8]>]) {
+        self.number.0.store(key.number, Ordering::Release);
+        for (count, slot) in self.slots[..key.room as usize].iter().enumerate() {
+            let state = items.get(count).inspect(|item| slot.write(item)).map_or(FREE, |_| FULL);
+            slot.word.store(Word::new(key, count as u64, state).0, Ordering::Release);
+        }
+        for hint in [&self.tail, &self.head] {
+            hint.0.store(Word::new(key, 0, 0).0, Ordering::Release);
+        }
+    }
+
+    /// Counts what it holds, in a number of steps that no client can raise beyond twice its room.
+    pub fn survey(&self, key: Key) -> Survey {
+        let (mut count, mut survey) = (Self::start(key, &self.head), Survey::default());
+        survey.taken = count;
+        for _ in 0..2 * key.room {
+            let slot = self.slot(key, count);
+            let word = slot.word();
+            match (word.count().cmp(&count), word.state()) {
+                (Less, _) | (Equal, FREE) => break,
+                // All before it have been taken too.
+                (Greater, _) => {
+                    count = Self::after(key, count, word);
+                    survey = Survey { taken: count, ..Survey::default() };
+                    continue;
+                }
+                (Equal, FULL) => {
+                    survey.items += 1;
+                    survey.bytes += slot.len() as u64;
+                    survey.oldest.get_or_insert_with(|| slot.since.load(Ordering::Relaxed));
+                }
+                (Equal, _) => survey.is_being_written = true,
+            }
+            count += 1;
+        }
+        survey
+    }
+
+    /// For the daemon: ends all putting and taking. A second call finds the same.
+    pub fn close(&self, key: Key) -> Remains {
+        self.collect(key, |slot| Word(slot.word.fetch_or(FROZEN, Ordering::SeqCst)))
+    }
+
+    /// What [`close`](Self::close) would find, provided that no client moves meanwhile.
+    pub fn peek(&self, key: Key) -> Remains {
+        self.collect(key, Slot::word)
+    }
+
+    fn collect(&self, key: Key, read: impl Fn(&Slot) -> Word) -> Remains {
+        let words: Vec<Word> = self.slots[..key.room as usize].iter().map(read).collect();
+        let counts = words.iter().filter(|word| word.fits(key)).map(|word| word.count());
+        let taken = counts.min().unwrap_or(0);
+        let (mut remains, mut buffer) =
+            (Remains { taken, ..Remains::default() }, Buffer::default());
+        for count in taken..taken + u64::from(key.room) {
+            let word = words[(count % u64::from(key.room)) as usize];
+            if word.0 == Word::new(key, count, FULL).0 | word.0 & FROZEN {
+                let item = self.slot(key, count).read(&mut buffer);
+                let Item { bytes, encoding, since } = buffer.lend(item);
+                remains.items.push(Item { bytes: bytes.into(), encoding, since });
+            } else if word.fits(key) && word.state() == WRITING {
+                remains.writers.push(word.seat());
+            }
+        }
+        remains
+    }
+}

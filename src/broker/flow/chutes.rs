@@ -1,0 +1,341 @@
+//! Chutes: leaving a busy queue to its clients, and taking it back.
+//!
+//! While a queue has a [chute](brokerd_protocol::shared::chute), all of its messages are there, and
+//! the broker hears nothing of their coming and going. It answers a plain put or get with a pass for
+//! the chute. For anything else but a report, it first closes the chute, and has a queue like any other.
+
+use std::time::Duration;
+
+use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_CHUTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::chute::{Key, SEATS, Survey};
+use brokerd_protocol::{Event, Order, Pass, Post, WhenFull};
+use serde::{Deserialize, Serialize};
+
+use crate::broker::client::Caller;
+use crate::broker::holds::Held;
+use crate::broker::message::{MESSAGE_COST, Message};
+use crate::broker::queue::{Getter, Lane, Phase, Putter, Queue, Role};
+use crate::broker::table::{ClientId, QueueId};
+use crate::broker::{Access, Broker, Host, Time};
+
+/// What is set aside for each slot, so that its message always fits the budget when it comes back.
+const SLOT_COST: u64 = MESSAGE_COST + MAX_INLINE_BYTES as u64;
+
+/// A chute that is smaller than this, and than its queue's bound, would overflow at once.
+const LEAST_ROOM: u64 = 4;
+
+/// A chute has repaid its opening and closing if it has lasted this long, or passed this many.
+const WORTHWHILE_TIME: Duration = Duration::from_millis(100);
+const WORTHWHILE_MESSAGES: u64 = 4096;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Chutes {
+    places: Vec<Place>,
+    openings: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Place {
+    Open(Chute),
+    /// It cannot be used again while these producers may still write to it.
+    Closed {
+        number: u64,
+        writers: Vec<ClientId>,
+    },
+    /// It has given its pages back.
+    Clear,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Chute {
+    pub queue: QueueId,
+    pub key: Key,
+    is_bound: bool,
+    /// By seat.
+    members: Vec<ClientId>,
+    opened: Time,
+    /// How many puts and takes there had been at the last tidy.
+    moves: Option<u64>,
+}
+
+impl Chute {
+    pub fn cost(&self) -> u64 {
+        u64::from(self.key.room) * SLOT_COST
+    }
+}
+
+impl Chutes {
+    pub fn open(&self) -> impl Iterator<Item = &Chute> {
+        self.places.iter().filter_map(|place| match place {
+            Place::Open(chute) => Some(chute),
+            _ => None,
+        })
+    }
+
+    fn queues(&self, chosen: impl Fn(&Chute) -> bool) -> Vec<QueueId> {
+        self.open().filter(|chute| chosen(chute)).map(|chute| chute.queue).collect()
+    }
+
+    /// One that still has its pages, if there is such a one.
+    fn vacant_place(&mut self) -> Option<usize> {
+        let is_warm =
+            |it: &Place| matches!(it, Place::Closed { writers, .. } if writers.is_empty());
+        let is_clear = |it: &Place| matches!(it, Place::Clear);
+        if self.places.len() < MAX_CHUTES && !self.places.iter().any(is_clear) {
+            self.places.push(Place::Clear);
+        }
+        self.places.iter().position(is_warm).or_else(|| self.places.iter().position(is_clear))
+    }
+
+    /// Whether a client may still be writing to a chute that has been closed.
+    pub fn awaits(&self, client: ClientId) -> bool {
+        let awaits =
+            |it: &Place| matches!(it, Place::Closed { writers, .. } if writers.contains(&client));
+        self.places.iter().any(awaits)
+    }
+
+    /// A client writes no more to the closed chutes whose numbers `chosen` picks.
+    pub fn release(&mut self, client: ClientId, chosen: impl Fn(u64) -> bool) {
+        for place in &mut self.places {
+            if let Place::Closed { number, writers } = place
+                && chosen(*number)
+            {
+                writers.retain(|&writer| writer != client);
+            }
+        }
+    }
+}
+
+impl Queue {
+    /// Whether it has nothing but ready messages, and no rule or party that needs the broker.
+    pub fn suits_chute(&self) -> bool {
+        let rules = &self.rules;
+        matches!(self.role, Role::Queue)
+            && self.phase == Phase::Open
+            && rules.order == Order::Fifo
+            && !rules.durable
+            && rules.ttl.is_none()
+            && self.segments.marks() == 0
+            && self.producers.active == 0
+            && self.claimed == 0
+            && self.delayed.is_empty()
+            && self.joiners.is_empty()
+            && self.lanes.iter().all(|lane| !lane.terms.claim)
+    }
+
+    /// Whether no consumer has a later message than one that is still on offer.
+    fn offers_can_return(&self) -> bool {
+        self.lanes.iter().filter_map(Lane::first_serial).all(|serial| serial > self.newest_taken)
+    }
+}
+
+impl<H: Host> Broker<H> {
+    /// A reader cannot write to a chute, and nobody could count its messages against a quota.
+    pub(super) fn may_use_chutes(&self, client: ClientId) -> bool {
+        let client = &self.state.clients[client];
+        client.peer.rings
+            && client.peer.mapped
+            && client.access == Access::Member
+            && client.payer.is_none()
+    }
+
+    pub(super) fn getter_suits_chute(&self, id: QueueId, getter: &Getter) -> bool {
+        let passed = self.state.queues[id].segments.passed();
+        getter.is_plain()
+            && getter.terms.cursor.is_none_or(|cursor| cursor == passed)
+            && self.may_use_chutes(getter.caller.client)
+    }
+
+    pub(super) fn post_suits_chute(&self, client: ClientId, post: &Post<'_>) -> bool {
+        post.is_plain() && self.may_use_chutes(client)
+    }
+
+    fn putter_suits_chute(&self, putter: &Putter) -> bool {
+        putter.accepted.is_none()
+            && putter.letters.iter().all(|it| it.delay.is_zero() && it.message.is_plain())
+            && self.may_use_chutes(putter.caller.client)
+    }
+
+    /// Opens a chute for a queue that has shown the habit for one, as soon as that can be done.
+    #[inline]
+    pub(super) fn consider_chute(&mut self, id: QueueId) {
+        let queue = &self.state.queues[id];
+        if !queue.habit.is_formed(queue.load.items) || !queue.offers_can_return() {
+            return;
+        }
+        let place = self.room_for_chute(id).zip(self.state.chutes.vacant_place());
+        let Some((room, place)) = place else { return self.state.queues[id].habit.interrupt() };
+        self.take_back_credits(id);
+        // Puts that are on their way will stir it again.
+        if self.state.queues[id].credits.is_empty() && self.take_back_offers(id) {
+            self.open_chute(id, place, room);
+        }
+    }
+
+    /// Closes all lanes, the newest offers first. False if it had to stop to keep the order.
+    fn take_back_offers(&mut self, id: QueueId) -> bool {
+        while let queue = &self.state.queues[id]
+            && let Some(newest) = queue.lanes.iter().max_by_key(|lane| lane.first_serial())
+        {
+            if !queue.offers_can_return() {
+                return false;
+            }
+            let caller = newest.caller;
+            self.close_lanes(id, |lane| lane.caller == caller);
+        }
+        true
+    }
+
+    /// How large a chute the queue can have now, if any.
+    fn room_for_chute(&self, id: QueueId) -> Option<u64> {
+        let queue = &self.state.queues[id];
+        // Several queues share what may be handed out ahead, and this one's credit comes back.
+        let credit: u64 = queue.credits.values().map(|credit| credit.left * credit.cost).sum();
+        let affordable = (self.state.memory.room_ahead() + credit) / 4 / SLOT_COST;
+        let by_bytes = queue.rules.max_bytes.map(|max| max / MAX_INLINE_BYTES as u64);
+        let limits = [queue.rules.max_items, by_bytes, Some(CHUTE_SLOTS as u64)];
+        let room = limits.into_iter().flatten().fold(affordable, u64::min);
+        let fits = match queue.rules.max_items {
+            Some(max) if max == room => queue.load.items <= room,
+            _ => room >= LEAST_ROOM && queue.load.items <= room / 4,
+        };
+        let suits = fits
+            && queue.suits_chute()
+            && self.state.memory.line.is_empty()
+            && queue.getters.iter().all(|getter| self.getter_suits_chute(id, getter))
+            && queue.putters.iter().all(|putter| self.putter_suits_chute(putter))
+            && queue.messages().all(Message::is_plain);
+        suits.then_some(room)
+    }
+
+    fn open_chute(&mut self, id: QueueId, place: usize, room: u64) {
+        let (queue, chutes) = (&mut self.state.queues[id], &mut self.state.chutes);
+        chutes.openings += 1;
+        let key = Key { place: place as u32, number: chutes.openings, room: room as u32 };
+        let messages: Vec<Message> = std::iter::from_fn(|| queue.pop()).collect();
+        self.host.open_chute(key, &messages.iter().map(Message::as_item).collect::<Vec<_>>());
+        // They are counted anew with all that the chute has carried.
+        queue.totals.put -= messages.len() as u64;
+        queue.chute = Some(key);
+        queue.habit.interrupt();
+
+        let is_bound =
+            queue.rules.when_full == WhenFull::Block && queue.rules.max_items == Some(room);
+        let (members, opened) = (Vec::new(), self.state.now);
+        let chute = Chute { queue: id, key, is_bound, members, opened, moves: None };
+        self.state.memory.set_aside(chute.cost());
+        chutes.places[place] = Place::Open(chute);
+
+        let getters = std::mem::take(&mut queue.getters);
+        let putters = std::mem::take(&mut queue.putters);
+        messages.into_iter().for_each(|message| self.discard(message));
+        for caller in getters.iter().map(|it| it.caller).chain(putters.iter().map(|it| it.caller)) {
+            self.unpark(caller);
+            self.send_to_chute(id, caller);
+        }
+        self.plan_tidy();
+    }
+
+    /// Answers a request with a pass for the queue's chute. False if it has none.
+    pub(super) fn send_to_chute(&mut self, id: QueueId, caller: Caller) -> bool {
+        let queue = &self.state.queues[id];
+        let Some(Key { place, number, room }) = queue.chute else { return false };
+        let Place::Open(chute) = &mut self.state.chutes.places[place as usize] else {
+            return false;
+        };
+        let members = &mut chute.members;
+        let seat = members.iter().position(|&it| it == caller.client).unwrap_or(members.len());
+        if seat == SEATS || caller.id == 0 {
+            return false;
+        }
+        members.extend((seat == members.len()).then_some(caller.client));
+        let (is_bound, cursor, seat) = (chute.is_bound, queue.segments.passed(), seat as u32);
+        let queue = Held::Queue(id).handle();
+        self.reply(
+            caller,
+            &Event::Chute(Pass { queue, place, number, room, seat, is_bound, cursor }),
+        );
+        true
+    }
+
+    /// Brings a queue's messages back to the broker, if they are in a chute.
+    #[inline]
+    pub(in crate::broker) fn close_chute(&mut self, id: QueueId) {
+        if let Some(key) = self.state.queues[id].chute {
+            self.collect_chute(id, key);
+        }
+    }
+
+    #[cold]
+    fn collect_chute(&mut self, id: QueueId, key: Key) {
+        let (remains, now) = (self.host.close_chute(key), self.state.now);
+        let place = &mut self.state.chutes.places[key.place as usize];
+        let Place::Open(chute) = std::mem::replace(place, Place::Clear) else { return };
+        // Any member can have written anything there.
+        let writers = remains.writers.iter().filter_map(|&seat| chute.members.get(seat as usize));
+        *place = Place::Closed { number: key.number, writers: writers.copied().collect() };
+        self.state.memory.take_back(chute.cost());
+
+        let queue = &mut self.state.queues[id];
+        queue.chute = None;
+        queue.totals.put += remains.taken + remains.items.len() as u64;
+        queue.totals.done += remains.taken;
+        queue.tasks += remains.taken as i64;
+        queue
+            .habit
+            .learn(remains.taken >= WORTHWHILE_MESSAGES || now - chute.opened >= WORTHWHILE_TIME);
+        for mut message in remains.items.into_iter().map(Message::from_item) {
+            let (serial, queue) = (self.state.next_serial(), &mut self.state.queues[id]);
+            (message.id, message.segment) = (serial, queue.segments.last());
+            self.state.memory.charge_message(&message);
+            let since = message.since.min(now);
+            queue.push(message, serial, since);
+        }
+        self.stir(id);
+    }
+
+    pub(in crate::broker) fn close_chutes(&mut self) {
+        self.state.chutes.queues(|_| true).into_iter().for_each(|id| self.close_chute(id));
+    }
+
+    /// The client may have been in the middle of a put, which would hold up all later ones.
+    pub(in crate::broker) fn close_chutes_of(&mut self, client: ClientId) {
+        let joined = self.state.chutes.queues(|chute| chute.members.contains(&client));
+        joined.into_iter().for_each(|id| self.close_chute(id));
+    }
+
+    /// A client wants more of a queue than its chute can do, or has found that closed.
+    pub(in crate::broker) fn leave_chute(&mut self, client: ClientId, number: u64) {
+        let is_it = |chute: &Chute| chute.key.number == number && chute.members.contains(&client);
+        self.state.chutes.queues(is_it).into_iter().for_each(|id| self.close_chute(id));
+        self.state.chutes.release(client, |other| other == number);
+    }
+
+    /// What a report must add to the broker's own counts of a queue.
+    pub(in crate::broker) fn survey_chute(&mut self, id: QueueId) -> Survey {
+        self.state.queues[id].chute.map(|key| self.host.survey_chute(key)).unwrap_or_default()
+    }
+
+    /// The payload bytes in all chutes.
+    pub(in crate::broker) fn bytes_in_chutes(&mut self) -> u64 {
+        self.state.chutes.open().map(|chute| self.host.survey_chute(chute.key).bytes).sum()
+    }
+
+    /// Closes the chutes that have not been used since the last call, and frees their pages.
+    pub(in crate::broker) fn tidy_chutes(&mut self) {
+        for index in 0..self.state.chutes.places.len() {
+            if let Place::Open(chute) = &mut self.state.chutes.places[index] {
+                let (survey, id) = (self.host.survey_chute(chute.key), chute.queue);
+                let moves = Some(2 * survey.taken + survey.items);
+                if std::mem::replace(&mut chute.moves, moves) == moves {
+                    self.close_chute(id);
+                }
+            }
+            let place = &mut self.state.chutes.places[index];
+            if matches!(place, Place::Closed { writers, .. } if writers.is_empty()) {
+                *place = Place::Clear;
+                self.host.clear_chute(index as u32);
+            }
+        }
+    }
+}

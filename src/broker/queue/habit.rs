@@ -1,0 +1,47 @@
+//! Whether a queue is used so plainly that a chute would pay.
+
+use serde::{Deserialize, Serialize};
+
+/// How many plain messages in a row earn a chute.
+const FIRST_RUN: u64 = 16;
+
+/// The run doubles with each chute that is closed before it has paid, this many times.
+const MAX_SETBACKS: u32 = 12;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Habit {
+    /// How many plain messages have come since anything else did.
+    run: u64,
+    /// Whether the last get was a plain one.
+    is_taken_plainly: bool,
+    setbacks: u32,
+}
+
+impl Habit {
+    /// Whether the run is long enough, and includes all of a backlog of `len` messages.
+    #[inline]
+    pub fn is_formed(&self, len: u64) -> bool {
+        self.is_taken_plainly && self.run >= len.max(FIRST_RUN << self.setbacks)
+    }
+
+    #[inline]
+    pub fn note_message(&mut self, is_plain: bool) {
+        self.run = if is_plain { self.run + 1 } else { 0 };
+    }
+
+    pub fn note_get(&mut self, is_plain: bool) {
+        self.is_taken_plainly = is_plain;
+        if !is_plain {
+            self.interrupt();
+        }
+    }
+
+    pub fn interrupt(&mut self) {
+        self.run = 0;
+    }
+
+    /// A chute has been closed.
+    pub fn learn(&mut self, has_paid: bool) {
+        self.setbacks = if has_paid { 0 } else { MAX_SETBACKS.min(self.setbacks + 1) };
+    }
+}
