@@ -6,6 +6,7 @@ way, and keeps an array read-only.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterable
@@ -25,15 +26,12 @@ _PORTABLE = frozenset([*range(13), 14, 15, 23])
 class Blank:
     """An array that is pickled before it exists, and then filled in the arena."""
 
-    __slots__ = ("dtype", "nbytes", "shape")
+    __slots__ = ("_ndarray", "dtype", "nbytes", "shape", "typed")
 
-    def __init__(self, shape: Shape, dtype: DTypeLike) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         import numpy
 
-        try:
-            self.shape = tuple(map(operator.index, shape))  # type: ignore[arg-type]
-        except TypeError:
-            self.shape = (operator.index(shape),)  # type: ignore[arg-type]
+        self.shape = shape
         self.dtype = numpy.dtype(dtype)
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
         if self.shape and min(self.shape) < 0:
@@ -42,19 +40,39 @@ class Blank:
             raise ValueError(
                 f"{self.dtype} holds Python objects, so it cannot be loaned; use put()"
             )
+        self._ndarray = numpy.ndarray
+        self.typed = (self.dtype.str, self.shape, self.nbytes) if _is_portable(self.dtype) else None
+
+    def over(self, memory: Any) -> NDArray[Any]:
+        return self._ndarray(self.shape, self.dtype, memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild, (out_of_band(self.nbytes), self.dtype, self.shape, "C")
 
 
+_remembered_blank = functools.lru_cache(maxsize=64)(Blank)
+
+
+def blank(shape: Shape, dtype: DTypeLike) -> Blank:
+    """A stream asks for the same one over and over, each time with the caches cold from filling."""
+    try:
+        lengths = tuple(map(operator.index, shape))  # type: ignore[arg-type]
+    except TypeError:
+        lengths = (operator.index(shape),)  # type: ignore[arg-type]
+    # Equal instances of `numpy.dtype` can differ in their metadata.
+    if isinstance(dtype, (type, str)):
+        return _remembered_blank(lengths, dtype)
+    return Blank(lengths, dtype)
+
+
+def _is_portable(dtype: Any) -> bool:
+    return dtype.num in _PORTABLE and dtype.names is None and dtype.metadata is None
+
+
 def as_typed(array: Any) -> tuple[str, tuple[int, ...], object] | None:
-    """An array or a blank in the encoding that other languages read, if that keeps all of it."""
-    dtype = array.dtype
-    if dtype.num not in _PORTABLE or dtype.names is not None or dtype.metadata is not None:
-        return None
-    if type(array) is Blank:
-        return dtype.str, array.shape, array.nbytes
-    return None if array.flags.fnc else (dtype.str, array.shape, array)
+    """An array in the encoding that other languages read, if that keeps all of it."""
+    is_whole = _is_portable(array.dtype) and not array.flags.fnc
+    return (array.dtype.str, array.shape, array) if is_whole else None
 
 
 def reduce(array: NDArray[Any]) -> str | tuple[Any, ...]:

@@ -15,11 +15,11 @@ Reducers = dict[type, Callable[[Any], Any]]
 
 def split(item: object, by_value: bool) -> tuple[object, object, object]:
     """Either `(dtype, shape, data)` of a typed array, or `(pickle, buffers, contained handles)`."""
+    if type(item) is _arrays.Blank and item.typed:
+        return item.typed
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
-    if type(item) is ndarray or type(item) is _arrays.Blank:
-        typed = _arrays.as_typed(item)
-        if typed is not None:
-            return typed
+    if type(item) is ndarray and (typed := _arrays.as_typed(item)):
+        return typed
 
     reducers: Reducers = dict(copyreg.dispatch_table)
     # Everything that multiprocessing has its own reducers for comes with this module.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -34,15 +35,15 @@ class LoanedArray:
 
     def __init__(self, memory: _native.Memory, blank: _arrays.Blank) -> None:
         self._memory = memory
-        self._root = _arrays.rebuild(memory, blank.dtype, blank.shape, "C")
+        self._root = blank.over(memory)
         # NumPy makes the root the base of every view, so views count there and names here.
         self.array = self._root.view()
 
     def freeze(self) -> bool:
         """Make the array read-only, and say whether anything can still write to its memory."""
         self._memory.freeze()
-        self._root.setflags(write=False)
-        self.array.setflags(write=False)
+        self._root.setflags(False)
+        self.array.setflags(False)
         names = _count_names(self.array)
         # Both are held by this object and by the call, and the root is also the array's base.
         # A memoryview or a tensor holds the array just as a name does.
@@ -55,7 +56,7 @@ def _count_names(value: object) -> int:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
         frame = frame.f_back
     scope = frame.f_locals
-    count = sum(other is value for other in list(scope.values()))
+    count = operator.countOf(map(id, scope.values()), id(value))
     # Before Python 3.13 a function's scope is a copy, which its frame keeps with all that is in it.
     # One that the function got from `locals()` is not ours to empty.
     if type(scope) is dict and frame.f_code.co_flags & _FUNCTION and sys.getrefcount(scope) <= 3:

@@ -9,7 +9,7 @@ from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack
 
 from . import _connection, _native, _packing, _private
-from ._arrays import Blank, Shape
+from ._arrays import Shape, blank
 from ._errors import BrokerError, Disconnected, EpochEnd, Invalid, NotFound, ShutDown
 from ._loan import Loan, PutOptions
 from ._native import Client, Handle, Producer
@@ -225,7 +225,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
 
         The array turns read-only when it is sent. If a view of it survives, a copy is sent instead.
         """
-        return Loan(self, Blank(shape, dtype), block, timeout, options)
+        return Loan(self, blank(shape, dtype), block, timeout, options)
 
     def __iter__(self) -> Iterator[T]:
         """Get items, across epochs, until the queue is shut down and drained."""

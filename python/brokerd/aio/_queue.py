@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, cast
 
 from .. import _loan, _native, _queue
-from .._arrays import Blank, Shape
+from .._arrays import Shape, blank
 from .._driver import LATER, finish
 from .._errors import EpochEnd, ShutDown
 from .._loan import PutOptions
@@ -89,7 +89,7 @@ class Queue(Generic[T]):
         **options: Unpack[PutOptions],
     ) -> Loan:
         """Use this as `async with queue.loan(shape, dtype) as array`."""
-        return Loan(_loan.Loan(self.sync, Blank(shape, dtype), LATER, timeout, options))
+        return Loan(_loan.Loan(self.sync, blank(shape, dtype), LATER, timeout, options))
 
     async def join(self, timeout: float | None = None) -> None:
         if (joined := self.sync._join(LATER, timeout)) is not None:
