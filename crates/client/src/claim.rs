@@ -98,7 +98,11 @@ impl Claim {
 
     /// Finishes the message. After a deadline this fails, because another consumer may have it.
     #[inline]
-    pub fn ack(self) -> Result<()> {
+    pub fn ack(mut self) -> Result<()> {
+        // Without a view to release first, nothing has to be moved.
+        if self.lease.is_certain() && self.message.holds_nothing() {
+            return self.lease.ack_unanswered();
+        }
         self.settle(Outcome::Ack)
     }
 
@@ -175,33 +179,45 @@ impl Lease {
     /// Ends the claim.
     #[inline]
     pub fn settle(mut self, outcome: Outcome<'_>) -> Result<()> {
-        let (request, awaited) = self.close(outcome);
-        let connection = self.queue.connection();
-        if awaited { connection.call(&request)?.done() } else { connection.tell(&request) }
+        if matches!(outcome, Outcome::Ack) && self.is_certain() {
+            return self.ack_unanswered();
+        }
+        let request = self.close(outcome);
+        self.queue.connection().call(&request)?.done()
     }
 
     /// [`settle`](Self::settle) as a future. It takes effect when it is first polled.
     pub async fn settle_async(mut self, outcome: Outcome<'_>) -> Result<()> {
-        let (request, awaited) = self.close(outcome);
-        let connection = self.queue.connection();
-        if awaited { connection.request(&request).await?.done() } else { connection.tell(&request) }
+        if matches!(outcome, Outcome::Ack) && self.is_certain() {
+            return self.ack_unanswered();
+        }
+        let request = self.close(outcome);
+        self.queue.connection().request(&request).await?.done()
     }
 
-    /// The request for `outcome`, and whether its answer matters.
+    /// Whether an acknowledgement cannot fail, and so needs no answer.
     #[inline]
-    fn close<'a>(&mut self, outcome: Outcome<'a>) -> (Request<'a>, bool) {
+    fn is_certain(&self) -> bool {
+        !self.has_deadline && self.queue.connection().has_rings()
+    }
+
+    #[inline]
+    fn ack_unanswered(&mut self) -> Result<()> {
+        self.open = false;
+        self.queue.connection().tell_timeless(&Request::Ack { claim: self.claim, as_get: false })
+    }
+
+    /// The request for `outcome`.
+    fn close<'a>(&mut self, outcome: Outcome<'a>) -> Request<'a> {
         self.open = false;
         let claim = self.claim;
         match outcome {
-            Outcome::Ack => {
-                let certain = !self.has_deadline && self.queue.connection().has_rings();
-                (Request::Ack { claim, as_get: false }, !certain)
-            }
+            Outcome::Ack => Request::Ack { claim, as_get: false },
             Outcome::Retry { delay, reason } => {
-                (Request::Retry { claim, delay, reason: shorten(reason) }, true)
+                Request::Retry { claim, delay, reason: shorten(reason) }
             }
-            Outcome::Reject(reason) => (Request::Reject { claim, reason: shorten(reason) }, true),
-            Outcome::Release => (Request::ReleaseClaim { claim }, true),
+            Outcome::Reject(reason) => Request::Reject { claim, reason: shorten(reason) },
+            Outcome::Release => Request::ReleaseClaim { claim },
         }
     }
 }

@@ -12,14 +12,24 @@ use crate::connection::Connection;
 pub struct Hold {
     connection: Arc<Connection>,
     handle: Handle,
-    ours: bool,
+    release: Release,
+}
+
+/// What the end of a hold tells the daemon.
+#[derive(Clone, Copy)]
+enum Release {
+    InOrder,
+    /// No other client can name what is held, so none can tell when it goes.
+    Timeless,
+    /// A put has taken the hold over.
+    None,
 }
 
 impl Hold {
     /// Takes charge of a hold that the daemon has just counted.
     #[inline]
     pub(crate) fn adopt(connection: &Arc<Connection>, handle: Handle) -> Self {
-        Self { connection: Arc::clone(connection), handle, ours: true }
+        Self { connection: Arc::clone(connection), handle, release: Release::InOrder }
     }
 
     /// What is held.
@@ -36,10 +46,13 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if self.ours {
-            // If the connection has ended, the daemon releases everything anyway.
-            let _ = self.connection.tell(&Request::Release { handle: self.handle });
-        }
+        let request = Request::Release { handle: self.handle };
+        // If the connection has ended, the daemon releases everything anyway.
+        let _ = match self.release {
+            Release::InOrder => self.connection.tell(&request),
+            Release::Timeless => self.connection.tell_timeless(&request),
+            Release::None => Ok(()),
+        };
     }
 }
 
@@ -66,6 +79,13 @@ impl View {
         Self { hold: Hold::adopt(connection, handle), offset, len, is_shared: false }
     }
 
+    /// For the payload of a message that was delivered as unshared, and so has never been sealed.
+    #[inline]
+    pub fn into_private(mut self) -> Self {
+        self.hold.release = Release::Timeless;
+        self
+    }
+
     /// Gives up writing, because others may read the block.
     #[inline]
     pub fn into_shared(self) -> Self {
@@ -89,7 +109,7 @@ impl View {
     /// Ends the view without a release, because a put has taken the hold over.
     #[inline]
     pub fn hand_over(mut self) {
-        self.hold.ours = false;
+        self.hold.release = Release::None;
     }
 
     #[inline]

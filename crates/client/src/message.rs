@@ -54,7 +54,9 @@ impl Message {
             Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
                 Body::Shared(View::adopt(connection, block).into_shared())
             }
-            Contents::Block(block) => Body::Exclusive(View::adopt(connection, block)),
+            Contents::Block(block) => {
+                Body::Exclusive(View::adopt(connection, block).into_private())
+            }
         };
         let extras = parcel.extras.take().map(|extras| adopt_extras(connection, *extras));
         let Parcel { encoding, failures, tight, .. } = *parcel;
@@ -81,6 +83,11 @@ impl Message {
     /// Whether the payload is read in the arena. Small ones arrive as copies.
     pub fn is_in_arena(&self) -> bool {
         !matches!(self.body, Body::Owned(_))
+    }
+
+    #[inline]
+    pub(crate) fn holds_nothing(&self) -> bool {
+        matches!(self.body, Body::Owned(_)) && self.extras.is_none()
     }
 
     /// Whether clients held half of the arena, this payload included, when it was delivered.

@@ -17,6 +17,7 @@ pub const PREFIX_BYTES: usize = 4;
 
 // The MessagePack markers of a stream's frames, which are handled here. `rmp` does all others.
 const FIXARRAY: u8 = 0x90;
+const EMPTY_LIST: u8 = 0x90;
 const NIL: u8 = 0xc0;
 const FALSE: u8 = 0xc2;
 const TRUE: u8 = 0xc3;
@@ -373,7 +374,10 @@ impl Field<'_> for i64 {
 
     #[inline(always)]
     fn read(input: &mut &[u8]) -> Result<Self, Error> {
-        read_rare(input, "an integer that fits i64", rmp::decode::read_int)
+        match **input {
+            [small @ 0..0x80, ref rest @ ..] => found(input, rest, small.into()),
+            _ => read_rare(input, "an integer that fits i64", rmp::decode::read_int),
+        }
     }
 }
 
@@ -491,6 +495,14 @@ impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
             return Err(error!(Protocol, "a list of {len} items is over the limit of {MAX_BATCH}"));
         }
         (0..len).map(|_| T::read(input)).collect()
+    }
+
+    #[inline(always)]
+    fn read_into(&mut self, input: &mut &'a [u8]) -> Result<(), Error> {
+        match **input {
+            [EMPTY_LIST, ref rest @ ..] if self.is_empty() => found(input, rest, ()),
+            _ => Self::read(input).map(|items| *self = items),
+        }
     }
 
     #[inline(always)]

@@ -75,17 +75,24 @@ impl<H: Host> Broker<H> {
         self.state.clients[client].claims.insert(number, Claim { queue, message, deadline });
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_claim(&mut self, client: ClientId, number: u64) -> Result<Claim> {
-        let claim = self.state.clients[client].claims.remove(&number).or_else(|| {
-            self.settle_lanes_of(client);
-            self.state.clients[client].claims.remove(&number)
-        });
-        let claim = claim.ok_or_else(|| {
+        let Claim { queue, message, deadline } =
+            match self.state.clients[client].claims.remove(&number) {
+                Some(claim) => claim,
+                None => self.remove_unsettled_claim(client, number)?,
+            };
+        self.cancel_timer(deadline, Timer::Claim(client, number));
+        Ok(Claim { queue, message, deadline })
+    }
+
+    /// One whose ticket the client has taken without a word.
+    #[cold]
+    fn remove_unsettled_claim(&mut self, client: ClientId, number: u64) -> Result<Claim> {
+        self.settle_lanes_of(client);
+        self.state.clients[client].claims.remove(&number).ok_or_else(|| {
             error!(ClaimExpired, "claim {number} has ended, and its message may be with another consumer; extend a deadline in time")
-        })?;
-        self.cancel_timer(claim.deadline, Timer::Claim(client, number));
-        Ok(claim)
+        })
     }
 
     pub(in crate::broker) fn extend_claim(

@@ -128,11 +128,18 @@ impl<H: Host> Broker<H> {
         }
     }
 
+    #[inline]
     pub(in crate::broker) fn object_held_by(
         &mut self,
         client: ClientId,
         handle: Handle,
     ) -> Result<ObjectId> {
+        // A writer is a holder, and is quicker to find.
+        if let Some(Held::Object(id)) = Held::from_handle(handle)
+            && self.state.objects.get(id).is_some_and(|object| object.writer == Some(client))
+        {
+            return Ok(id);
+        }
         match self.held_by(client, handle)? {
             Held::Object(id) => Ok(id),
             _ => Err(not_held(handle)),

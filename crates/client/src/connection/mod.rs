@@ -207,6 +207,12 @@ impl Connection {
         self.with(|session| session.tell(request))
     }
 
+    /// See [`Session::tell_timeless`].
+    #[inline]
+    pub fn tell_timeless(&self, request: &Request<'_>) -> Result<()> {
+        self.with(|session| session.tell_timeless(request))
+    }
+
     pub fn ask(&self, request: &Request<'_>) -> Result<Pending<'_>> {
         self.with(|session| session.ask(request)).map(|id| self.pending(id))
     }

@@ -13,7 +13,7 @@ use brokerd_protocol::{Block, Error, ErrorKind, Event, Get, Handle, Post, Reques
 use rustix::time::{ClockId, clock_gettime};
 
 use super::followers::Followers;
-use super::mailbox::{Mailbox, Mode, Parcel, Reply};
+use super::mailbox::{Contents, Mailbox, Mode, Parcel, Reply};
 use super::transport::{Buffers, Transport, hung_up};
 use crate::arena::Arena;
 use crate::{Receipt, Result};
@@ -62,6 +62,14 @@ impl Session<'_> {
     #[inline]
     pub fn tell(&mut self, request: &Request<'_>) -> Result<()> {
         self.send(0, request)
+    }
+
+    /// The same, for one that may take effect before what other clients have sent earlier.
+    #[inline]
+    pub fn tell_timeless(&mut self, request: &Request<'_>) -> Result<()> {
+        self.ensure_open()?;
+        let sent = self.transport.send_timeless(&mut self.state.buffers, request);
+        sent.or_else(|error| self.fail_to_send(error))
     }
 
     /// Sends a request, and returns the id under which its answer will be kept.
@@ -130,11 +138,15 @@ impl Session<'_> {
     fn take_known_spare(&mut self, len: u64) -> Option<Block> {
         let region = self.transport.region.as_ref()?;
         let sizes = len..=len.saturating_add(len / 4 + 64);
-        let mut spares = (self.state.mailbox.spares.range_mut(sizes))
-            .flat_map(|(_, stock)| std::iter::from_fn(|| stock.pop_front()));
-        let (block, _) = spares
-            .find(|(_, ticket)| region.word(ticket.index()).take(ticket.count(), 1).is_some())?;
-        Some(Block { len, ..block })
+        for (_, stock) in self.state.mailbox.spares.range_mut(sizes) {
+            while let Some((block, ticket)) = stock.pop_front() {
+                if region.word(ticket.index()).take(ticket.count(), 1).is_some() {
+                    stock.front().inspect(|(next, _)| self.arena.fetch_for_writing(next));
+                    return Some(Block { len, ..block });
+                }
+            }
+        }
+        None
     }
 
     /// The next message that `queue` has sent ahead, if it is here already. This is the hot path.
@@ -153,10 +165,13 @@ impl Session<'_> {
         let taken = self.transport.region.as_ref()?.word(ticket.index()).take(ticket.count(), 1)?;
         if report || taken.watched {
             // The message is ours even if the daemon has gone.
-            let _ = self.transport.send(&mut self.state.buffers, 0, &Request::Took { lane });
+            let _ = self.transport.send_timeless(&mut self.state.buffers, &Request::Took { lane });
         }
         let adopted = adopt(parcels.front_mut()?);
         parcels.pop_front();
+        if let Some(Parcel { contents: Contents::Block(next), .. }) = parcels.front() {
+            self.arena.fetch_for_reading(next);
+        }
         Some(adopted)
     }
 
@@ -216,7 +231,7 @@ impl Session<'_> {
         }
         if report {
             // The messages are ours even if the daemon has gone.
-            let _ = self.tell(&Request::Took { lane });
+            let _ = self.tell_timeless(&Request::Took { lane });
         }
         true
     }
@@ -253,13 +268,17 @@ impl Session<'_> {
     #[inline]
     pub(super) fn send(&mut self, id: u64, request: &Request<'_>) -> Result<()> {
         self.ensure_open()?;
-        match self.transport.send(&mut self.state.buffers, id, request) {
-            Err(error) if error.kind() == ErrorKind::Disconnected => {
-                self.end(error);
-                self.ensure_open()
-            }
-            sent => sent,
+        let sent = self.transport.send(&mut self.state.buffers, id, request);
+        sent.or_else(|error| self.fail_to_send(error))
+    }
+
+    #[cold]
+    fn fail_to_send(&mut self, error: Error) -> Result<()> {
+        if error.kind() != ErrorKind::Disconnected {
+            return Err(error);
         }
+        self.end(error);
+        self.ensure_open()
     }
 
     pub(super) fn send_returns(&mut self) {

@@ -63,12 +63,26 @@ impl Transport {
 
     #[inline]
     pub fn send(&self, buffers: &mut Buffers, id: u64, request: &Request<'_>) -> Result<()> {
+        self.send_stamped(buffers, now().wrapping_add_signed(self.clock_offset), id, request)
+    }
+
+    /// For a request without an answer, of which nothing can tell if it takes effect too early.
+    /// The clock would cost as much as the rest.
+    #[inline]
+    pub fn send_timeless(&self, buffers: &mut Buffers, request: &Request<'_>) -> Result<()> {
+        self.send_stamped(buffers, 0, 0, request)
+    }
+
+    fn send_stamped(
+        &self,
+        buffers: &mut Buffers,
+        stamp: u64,
+        id: u64,
+        request: &Request<'_>,
+    ) -> Result<()> {
         let Buffers { writer, output, .. } = buffers;
         output.clear();
         output.shrink_to(KEPT_BUFFER_BYTES);
-        // Nothing can tell if these take effect too early, and the clock costs as much as the rest.
-        let is_timeless = id == 0 && matches!(request, Request::Ack { .. } | Request::Took { .. });
-        let stamp = if is_timeless { 0 } else { now().wrapping_add_signed(self.clock_offset) };
         output.extend_from_slice(&stamp.to_le_bytes());
         request.encode(id, output);
         let len = output.len() - STAMP_BYTES - PREFIX_BYTES;

@@ -194,7 +194,7 @@ impl Queue {
         let claim = parcel.claim;
         let message = Message::adopt(self.connection(), &mut parcel);
         if claim != 0 {
-            self.connection().tell(&Request::Ack { claim, as_get: true })?;
+            self.connection().tell_timeless(&Request::Ack { claim, as_get: true })?;
         }
         Ok(message)
     }

@@ -7,7 +7,7 @@
 
 pub mod annex;
 pub mod bell;
-mod cache;
+pub mod cache;
 pub mod chute;
 pub mod patience;
 pub mod region;

@@ -4,6 +4,7 @@
 //! shows nothing.
 
 mod atomic;
+#[allow(dead_code, reason = "the models leave out what has no concurrency")]
 #[path = "../../src/shared/cache.rs"]
 mod cache;
 #[allow(dead_code, reason = "the models leave out what has no concurrency")]
