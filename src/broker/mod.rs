@@ -94,7 +94,6 @@ pub struct State {
     with_stocks: BTreeSet<ClientId>,
     tidy_is_due: bool,
     may_have_cycles: bool,
-    #[serde(default)]
     chutes: Chutes,
 }
 

@@ -39,7 +39,8 @@ impl<H: Host> Broker<H> {
     pub(super) fn size(&mut self, queue: Handle) -> Result<u64> {
         let id = self.look_at_queue(queue)?;
         self.settle_lanes(id, false);
-        Ok(self.state.queues[id].load.items + self.survey_chute(id).items)
+        let in_chute = self.survey_chute(id).items;
+        Ok(self.state.queues[id].load.items + in_chute)
     }
 
     pub(super) fn report_status(&mut self, caller: Caller) -> Result<()> {

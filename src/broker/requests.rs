@@ -18,8 +18,8 @@ impl<H: Host> Broker<H> {
         self.state.now = self.state.now.max(now);
         // What a stream consists of needs no answer, so its effects can pile up until the flush.
         let outcome = match *request {
-            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket) } => {
-                self.put_on_credit(caller, queue, post, timeout, ticket)
+            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket), or_chute } => {
+                self.put_on_credit(caller, queue, post, timeout, ticket, or_chute)
             }
             Request::Ack { claim, as_get } if id == 0 => {
                 self.end_claim(client, claim, Outcome::Ack { as_get })
@@ -67,8 +67,8 @@ impl<H: Host> Broker<H> {
             }
             Request::DeadLetters { queue } => return self.open_dead_letters(caller, queue),
 
-            Request::Put { queue, post, timeout, .. } => {
-                return self.put(caller, queue, &post, timeout);
+            Request::Put { queue, post, timeout, or_chute, .. } => {
+                return self.put(caller, queue, &post, timeout, or_chute);
             }
             Request::PutMany { queue, posts, timeout } => {
                 return self.put_many(caller, queue, &posts, timeout);

@@ -50,7 +50,8 @@ impl Arena {
     /// Starts the thread that frees the file's pages and then calls on `waker`.
     pub fn open(file: OwnedFd, waker: Arc<mio::Waker>) -> io::Result<Self> {
         let file = Arc::new(File::from(file));
-        let annex_start = file.metadata()?.len().saturating_sub(ANNEX_BYTES as u64);
+        let annex_start = file.metadata()?.len().checked_sub(ANNEX_BYTES as u64);
+        let annex_start = annex_start.ok_or_else(|| io::Error::other("the arena has no annex"))?;
         let annex = MmapOptions::new().offset(annex_start).len(ANNEX_BYTES).map_raw(&*file)?;
         annex.advise(Advice::DontDump)?;
         let ((to_trim, requests), (done, trimmed)) = (mpsc::channel::<Extent>(), mpsc::channel());

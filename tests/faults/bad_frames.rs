@@ -11,7 +11,7 @@ use crate::kit::*;
 use crate::raw::{Raw, encode, frame, hello};
 
 fn put(queue: Handle, post: Post<'_>) -> Request<'_> {
-    Request::Put { queue, post, timeout: None, ticket: None }
+    Request::Put { queue, post, timeout: None, ticket: None, or_chute: false }
 }
 
 fn block(handle: Handle, len: u64) -> Post<'static> {
@@ -221,6 +221,9 @@ fn a_forged_ticket_does_not_get_past_a_bound() {
     let mut raw = Raw::greet(&daemon);
     let (queue, timeout) = (raw.open("q"), Some(Duration::ZERO));
     let ticket = Some(Ticket::new(0, 0));
-    assert!(raw.call(&Request::Put { queue, post: Post::default(), timeout, ticket }).is_err());
+    assert!(
+        raw.call(&Request::Put { queue, post: Post::default(), timeout, ticket, or_chute: false })
+            .is_err()
+    );
     assert_eq!(full.len().unwrap(), 1);
 }

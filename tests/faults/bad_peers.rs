@@ -90,8 +90,13 @@ fn false_stamps_delay_nobody() {
     let daemon = Daemon::start();
     let (queue, mut scribbler) = (daemon.client().queue("q").unwrap(), Scribbler::connect(&daemon));
     scribbler.send(now(), &Request::Hold { handle: queue.handle() });
-    let put =
-        Request::Put { queue: queue.handle(), post: Post::default(), timeout: None, ticket: None };
+    let put = Request::Put {
+        queue: queue.handle(),
+        post: Post::default(),
+        timeout: None,
+        ticket: None,
+        or_chute: false,
+    };
     for stamp in [u64::MAX, 0, now() + 1_000_000_000_000, 1] {
         scribbler.send(stamp, &put);
         queue.get().unwrap();
@@ -198,7 +203,8 @@ fn the_bytes_of_waiting_requests_are_bounded() {
     daemon.client().queue_with("q", &Settings::new().max_items(1)).unwrap().put(b"").unwrap();
     let (mut raw, payload) = (Raw::greet(&daemon), vec![0; MAX_CHUNK_BYTES]);
     let post = Post { payload: Payload::Bytes(&payload), ..Post::default() };
-    let put = Request::Put { queue: raw.open("q"), post, timeout: None, ticket: None };
+    let put =
+        Request::Put { queue: raw.open("q"), post, timeout: None, ticket: None, or_chute: false };
     for id in 1..=(4 * MAX_WAITING_BYTES / MAX_CHUNK_BYTES) as u64 {
         let mut bytes = Vec::new();
         put.encode(id, &mut bytes);

@@ -1,6 +1,7 @@
 //! Small messages that go past the daemon keep every promise.
 
 use std::os::unix::fs::FileExt;
+use std::task::{Context, Waker};
 
 use brokerd_client::{Encoding, Envelope, Select};
 use brokerd_protocol::shared::annex::ANNEX_BYTES;
@@ -174,6 +175,23 @@ fn a_select_hears_of_a_queue_beside_a_chute() {
 }
 
 #[test]
+fn async_puts_stay_in_the_order_in_which_they_began() {
+    let daemon = Daemon::start();
+    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let mut puts: Vec<_> =
+            (0..200).map(|next| Box::pin(producer.put_async(small(next), None))).collect();
+        let mut context = Context::from_waker(Waker::noop());
+        puts.retain_mut(|put| put.as_mut().poll(&mut context).map(Result::unwrap).is_pending());
+        for put in puts.into_iter().rev() {
+            put.await.unwrap();
+        }
+    });
+    assert_eq!(rest_of(&consumer), Vec::from_iter(0..200));
+}
+
+#[test]
 fn those_who_wait_at_a_chute_hear_of_the_daemons_death() {
     let mut daemon = Daemon::start();
     let [_, consumer] = with_chute(&daemon, "empty", Settings::new());
@@ -216,8 +234,9 @@ fn a_crowd_loses_and_repeats_nothing() {
             let producers =
                 [0, 1, 2].map(|n| scope.spawn(move || fill(&open(), n * EACH..(n + 1) * EACH)));
             while !producers.iter().all(|producer| producer.is_finished()) {
-                // Each look closes the chute in full flow.
-                assert!(queue.peek(5000).unwrap().len() as u64 <= bound);
+                assert!((0..20).all(|_| queue.len().unwrap() <= bound));
+                // This closes the chute in full flow.
+                queue.peek(1).unwrap();
                 thread::sleep(Duration::from_millis(5));
             }
             queue.shutdown().unwrap();

@@ -162,8 +162,14 @@ fn a_made_up_ticket_does_not_let_a_reader_put() {
     let mut socket = as_user(BOB, &[], || UnixStream::connect(&daemon.socket).unwrap());
     let (mut frames, ticket) = (Vec::new(), Some(Default::default()));
     Request::Hello(Hello { version: VERSION, ..Hello::default() }).encode(1, &mut frames);
-    Request::Put { queue: queue.handle(), post: Post::default(), timeout: None, ticket }
-        .encode(2, &mut frames);
+    Request::Put {
+        queue: queue.handle(),
+        post: Post::default(),
+        timeout: None,
+        ticket,
+        or_chute: false,
+    }
+    .encode(2, &mut frames);
     socket.write_all(&frames).unwrap();
     socket.shutdown(Shutdown::Write).unwrap();
     let mut answers = Vec::new();

@@ -202,7 +202,7 @@ impl Client {
     /// Blocks on a future that waits for nothing but this client, and leaves it alive.
     ///
     /// Returns `None` once `timeout` has passed, or sooner if a signal arrives. So a program can do
-    /// something else now and then without giving up its place among the waiters.
+    /// something else now and then without withdrawing what it has asked for.
     pub fn block_on_timeout<F>(&self, future: Pin<&mut F>, timeout: Duration) -> Option<F::Output>
     where
         F: Future + ?Sized,

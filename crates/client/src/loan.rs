@@ -85,7 +85,7 @@ pub(crate) fn send<'q>(
         Load::Loan(view) => envelope.unchecked_post(Payload::Block(view.block()), false),
         Load::Kept(view) => envelope.unchecked_post(Payload::Block(view.block()), true),
     };
-    let mut request = Request::Put { queue, post, timeout, ticket: None };
+    let mut request = Request::Put { queue, post, timeout, ticket: None, or_chute: false };
     let awaited = connection.with(|session| session.put(&mut request));
     if let (Load::Loan(view), Ok(_)) = (load, &awaited) {
         view.hand_over();

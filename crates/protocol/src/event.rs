@@ -133,7 +133,7 @@ record! {
         /// What the client signs its puts with.
         pub seat: u32,
         /// Whether the queue is full when the chute is, so that a producer may wait there.
-        pub is_bound: bool,
+        pub holds_all: bool,
         /// How many marks a consumer must have passed.
         pub cursor: u32,
     }

@@ -19,7 +19,14 @@ frames! {
         /// Opens a queue, and creates it unless `existing`. Without a name it is anonymous.
         2 => Open { name: Option<&'a str>, settings: Box<Settings>, existing: bool },
         /// Puts a message on a queue or topic. With a `ticket` of credit, success is not answered.
-        3 => Put { queue: Handle, post: Post<'a>, timeout: Option<Duration>, ticket: Option<Ticket> },
+        /// With `or_chute`, the answer may be a pass for the queue's chute.
+        3 => Put {
+            queue: Handle,
+            post: Post<'a>,
+            timeout: Option<Duration>,
+            ticket: Option<Ticket>,
+            or_chute: bool,
+        },
         /// Puts messages with no others between them, and answers how many went in.
         4 => PutMany { queue: Handle, posts: Vec<Post<'a>>, timeout: Option<Duration> },
         /// Gets or claims messages.

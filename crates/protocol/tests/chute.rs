@@ -30,7 +30,7 @@ proptest! {
         let _ = place.put(key, 0, &item);
         let _ = place.take(key, &mut Buffer::default());
         let (survey, remains) = (place.survey(key), place.close(key));
-        prop_assert!(survey.taken.max(remains.taken) < 1 << 33 && survey.items <= 2 * room as u64);
+        prop_assert!(survey.taken.max(remains.taken) < 1 << 33 && survey.items <= room as u64);
         prop_assert!(remains.items.len() + remains.writers.len() <= room as usize);
         prop_assert!(remains.items.iter().all(|item| item.bytes.len() <= MAX_INLINE_BYTES));
     }

@@ -148,6 +148,7 @@ impl Parts {
             }),
             Request::Open { name, settings: self.settings(), existing: flag },
             Request::Put {
+                or_chute: flag,
                 queue,
                 post: self.post(),
                 timeout,
@@ -279,7 +280,7 @@ impl Parts {
             Event::Closed {},
             Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
             Event::Spare { block: self.block(), ticket: self.ticket() },
-            Event::Chute(Pass { queue: Handle(a), number: b, is_bound: flag, ..Pass::default() }),
+            Event::Chute(Pass { queue: Handle(a), number: b, holds_all: flag, ..Pass::default() }),
             Event::Called(Called {
                 call: a,
                 items: b,
@@ -425,7 +426,8 @@ fn the_properties_cover_every_opcode() {
 fn the_bytes_of_a_put_do_not_change() {
     let post = Post { payload: Payload::Bytes(b"hi"), ..Post::default() };
     let mut out = Vec::new();
-    let put = Request::Put { queue: Handle(300), post, timeout: None, ticket: None };
+    let put =
+        Request::Put { queue: Handle(300), post, timeout: None, ticket: None, or_chute: false };
     put.encode(9, &mut out);
     assert_eq!(out, b"\x0d\0\0\0\x94\x03\x09\xce\0\0\x01\x2c\x91\xc4\x02hi");
     // Most libraries write each integer in its shortest form.

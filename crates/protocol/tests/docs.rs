@@ -93,7 +93,9 @@ fn every_public_request_is_documented_with_its_fields() {
     let request = |opcode| Some((opcode, outline(Request::decode(&[0x92, opcode, 1]).1.ok()?)));
     let mut requests: BTreeMap<_, _> = (0..128).filter_map(request).collect();
     requests.retain(|_, (name, _)| !["pin", "took", "closechute"].contains(&name.as_str()));
-    requests.values_mut().for_each(|(_, fields)| fields.retain(|field| field != "ticket"));
+    requests.values_mut().for_each(|(_, fields)| {
+        fields.retain(|field| !["ticket", "or_chute"].contains(&field.as_str()))
+    });
     assert_eq!(documented_frames("| Opcode | Request"), requests);
 }
 

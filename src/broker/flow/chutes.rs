@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_CHUTES, MAX_INLINE_BYTES};
 use brokerd_protocol::shared::chute::{Key, SEATS, Survey};
-use brokerd_protocol::{Event, Order, Pass, Post, WhenFull};
+use brokerd_protocol::{Event, Order, Pass, WhenFull};
 use serde::{Deserialize, Serialize};
 
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
 use crate::broker::message::{MESSAGE_COST, Message};
-use crate::broker::queue::{Getter, Lane, Phase, Putter, Queue, Role};
+use crate::broker::queue::{Getter, Lane, Phase, Queue, Role};
 use crate::broker::table::{ClientId, QueueId};
 use crate::broker::{Access, Broker, Host, Time};
 
@@ -24,19 +24,24 @@ const SLOT_COST: u64 = MESSAGE_COST + MAX_INLINE_BYTES as u64;
 /// A chute that is smaller than this, and than its queue's bound, would overflow at once.
 const LEAST_ROOM: u64 = 4;
 
-/// A chute has repaid its opening and closing if it has lasted this long, or passed this many.
-const WORTHWHILE_TIME: Duration = Duration::from_millis(100);
-const WORTHWHILE_MESSAGES: u64 = 4096;
+/// A chute has repaid its opening and closing if it has passed many messages, or a few and has lasted.
+const MANY: u64 = 4096;
+const FEW: u64 = 16;
+const LASTING: Duration = Duration::from_millis(100);
+
+/// Whoever sleeps at a chute wakes now and then by itself, so a crowd is better off with the broker.
+const MAX_WAITERS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Chutes {
-    places: Vec<Place>,
+    places: Vec<Use>,
     openings: u64,
 }
 
+/// What one of the places for chutes is doing.
 #[derive(Serialize, Deserialize)]
-enum Place {
-    Open(Chute),
+enum Use {
+    Open(Opening),
     /// It cannot be used again while these producers may still write to it.
     Closed {
         number: u64,
@@ -47,42 +52,41 @@ enum Place {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Chute {
+pub struct Opening {
     pub queue: QueueId,
     pub key: Key,
-    is_bound: bool,
+    holds_all: bool,
     /// By seat.
     members: Vec<ClientId>,
     opened: Time,
-    /// How many puts and takes there had been at the last tidy.
-    moves: Option<u64>,
+    /// How many messages had been taken at the last tidy.
+    taken: Option<u64>,
 }
 
-impl Chute {
+impl Opening {
     pub fn cost(&self) -> u64 {
         u64::from(self.key.room) * SLOT_COST
     }
 }
 
 impl Chutes {
-    pub fn open(&self) -> impl Iterator<Item = &Chute> {
+    pub fn open(&self) -> impl Iterator<Item = &Opening> {
         self.places.iter().filter_map(|place| match place {
-            Place::Open(chute) => Some(chute),
+            Use::Open(chute) => Some(chute),
             _ => None,
         })
     }
 
-    fn queues(&self, chosen: impl Fn(&Chute) -> bool) -> Vec<QueueId> {
+    fn queues(&self, chosen: impl Fn(&Opening) -> bool) -> Vec<QueueId> {
         self.open().filter(|chute| chosen(chute)).map(|chute| chute.queue).collect()
     }
 
     /// One that still has its pages, if there is such a one.
     fn vacant_place(&mut self) -> Option<usize> {
-        let is_warm =
-            |it: &Place| matches!(it, Place::Closed { writers, .. } if writers.is_empty());
-        let is_clear = |it: &Place| matches!(it, Place::Clear);
+        let is_warm = |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.is_empty());
+        let is_clear = |it: &Use| matches!(it, Use::Clear);
         if self.places.len() < MAX_CHUTES && !self.places.iter().any(is_clear) {
-            self.places.push(Place::Clear);
+            self.places.push(Use::Clear);
         }
         self.places.iter().position(is_warm).or_else(|| self.places.iter().position(is_clear))
     }
@@ -90,14 +94,14 @@ impl Chutes {
     /// Whether a client may still be writing to a chute that has been closed.
     pub fn awaits(&self, client: ClientId) -> bool {
         let awaits =
-            |it: &Place| matches!(it, Place::Closed { writers, .. } if writers.contains(&client));
+            |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.contains(&client));
         self.places.iter().any(awaits)
     }
 
     /// A client writes no more to the closed chutes whose numbers `chosen` picks.
     pub fn release(&mut self, client: ClientId, chosen: impl Fn(u64) -> bool) {
         for place in &mut self.places {
-            if let Place::Closed { number, writers } = place
+            if let Use::Closed { number, writers } = place
                 && chosen(*number)
             {
                 writers.retain(|&writer| writer != client);
@@ -146,16 +150,6 @@ impl<H: Host> Broker<H> {
             && self.may_use_chutes(getter.caller.client)
     }
 
-    pub(super) fn post_suits_chute(&self, client: ClientId, post: &Post<'_>) -> bool {
-        post.is_plain() && self.may_use_chutes(client)
-    }
-
-    fn putter_suits_chute(&self, putter: &Putter) -> bool {
-        putter.accepted.is_none()
-            && putter.letters.iter().all(|it| it.delay.is_zero() && it.message.is_plain())
-            && self.may_use_chutes(putter.caller.client)
-    }
-
     /// Opens a chute for a queue that has shown the habit for one, as soon as that can be done.
     #[inline]
     pub(super) fn consider_chute(&mut self, id: QueueId) {
@@ -202,8 +196,12 @@ impl<H: Host> Broker<H> {
         let suits = fits
             && queue.suits_chute()
             && self.state.memory.line.is_empty()
+            && queue.getters.len() + queue.putters.len() <= MAX_WAITERS
             && queue.getters.iter().all(|getter| self.getter_suits_chute(id, getter))
-            && queue.putters.iter().all(|putter| self.putter_suits_chute(putter))
+            && queue
+                .putters
+                .iter()
+                .all(|putter| putter.or_chute && self.may_use_chutes(putter.caller.client))
             && queue.messages().all(Message::is_plain);
         suits.then_some(room)
     }
@@ -219,12 +217,12 @@ impl<H: Host> Broker<H> {
         queue.chute = Some(key);
         queue.habit.interrupt();
 
-        let is_bound =
+        let holds_all =
             queue.rules.when_full == WhenFull::Block && queue.rules.max_items == Some(room);
         let (members, opened) = (Vec::new(), self.state.now);
-        let chute = Chute { queue: id, key, is_bound, members, opened, moves: None };
+        let chute = Opening { queue: id, key, holds_all, members, opened, taken: None };
         self.state.memory.set_aside(chute.cost());
-        chutes.places[place] = Place::Open(chute);
+        chutes.places[place] = Use::Open(chute);
 
         let getters = std::mem::take(&mut queue.getters);
         let putters = std::mem::take(&mut queue.putters);
@@ -240,7 +238,7 @@ impl<H: Host> Broker<H> {
     pub(super) fn send_to_chute(&mut self, id: QueueId, caller: Caller) -> bool {
         let queue = &self.state.queues[id];
         let Some(Key { place, number, room }) = queue.chute else { return false };
-        let Place::Open(chute) = &mut self.state.chutes.places[place as usize] else {
+        let Use::Open(chute) = &mut self.state.chutes.places[place as usize] else {
             return false;
         };
         let members = &mut chute.members;
@@ -249,11 +247,11 @@ impl<H: Host> Broker<H> {
             return false;
         }
         members.extend((seat == members.len()).then_some(caller.client));
-        let (is_bound, cursor, seat) = (chute.is_bound, queue.segments.passed(), seat as u32);
+        let (holds_all, cursor, seat) = (chute.holds_all, queue.segments.passed(), seat as u32);
         let queue = Held::Queue(id).handle();
         self.reply(
             caller,
-            &Event::Chute(Pass { queue, place, number, room, seat, is_bound, cursor }),
+            &Event::Chute(Pass { queue, place, number, room, seat, holds_all, cursor }),
         );
         true
     }
@@ -270,10 +268,10 @@ impl<H: Host> Broker<H> {
     fn collect_chute(&mut self, id: QueueId, key: Key) {
         let (remains, now) = (self.host.close_chute(key), self.state.now);
         let place = &mut self.state.chutes.places[key.place as usize];
-        let Place::Open(chute) = std::mem::replace(place, Place::Clear) else { return };
+        let Use::Open(chute) = std::mem::replace(place, Use::Clear) else { return };
         // Any member can have written anything there.
         let writers = remains.writers.iter().filter_map(|&seat| chute.members.get(seat as usize));
-        *place = Place::Closed { number: key.number, writers: writers.copied().collect() };
+        *place = Use::Closed { number: key.number, writers: writers.copied().collect() };
         self.state.memory.take_back(chute.cost());
 
         let queue = &mut self.state.queues[id];
@@ -281,9 +279,8 @@ impl<H: Host> Broker<H> {
         queue.totals.put += remains.taken + remains.items.len() as u64;
         queue.totals.done += remains.taken;
         queue.tasks += remains.taken as i64;
-        queue
-            .habit
-            .learn(remains.taken >= WORTHWHILE_MESSAGES || now - chute.opened >= WORTHWHILE_TIME);
+        let enough = if now - chute.opened >= LASTING { FEW } else { MANY };
+        queue.habit.learn(remains.taken >= enough);
         for mut message in remains.items.into_iter().map(Message::from_item) {
             let (serial, queue) = (self.state.next_serial(), &mut self.state.queues[id]);
             (message.id, message.segment) = (serial, queue.segments.last());
@@ -306,14 +303,18 @@ impl<H: Host> Broker<H> {
 
     /// A client wants more of a queue than its chute can do, or has found that closed.
     pub(in crate::broker) fn leave_chute(&mut self, client: ClientId, number: u64) {
-        let is_it = |chute: &Chute| chute.key.number == number && chute.members.contains(&client);
+        let is_it = |chute: &Opening| chute.key.number == number && chute.members.contains(&client);
         self.state.chutes.queues(is_it).into_iter().for_each(|id| self.close_chute(id));
         self.state.chutes.release(client, |other| other == number);
     }
 
-    /// What a report must add to the broker's own counts of a queue.
+    /// What a report must add to the broker's own counts of a queue, which this may change.
     pub(in crate::broker) fn survey_chute(&mut self, id: QueueId) -> Survey {
-        self.state.queues[id].chute.map(|key| self.host.survey_chute(key)).unwrap_or_default()
+        let survey = self.state.queues[id].chute.map(|key| self.host.survey_chute(key));
+        survey.filter(|survey| survey.is_exact).unwrap_or_else(|| {
+            self.close_chute(id);
+            Survey::default()
+        })
     }
 
     /// The payload bytes in all chutes.
@@ -321,19 +322,20 @@ impl<H: Host> Broker<H> {
         self.state.chutes.open().map(|chute| self.host.survey_chute(chute.key).bytes).sum()
     }
 
-    /// Closes the chutes that have not been used since the last call, and frees their pages.
+    /// Closes the chutes that have hardly been used since the last call, and frees their pages.
     pub(in crate::broker) fn tidy_chutes(&mut self) {
         for index in 0..self.state.chutes.places.len() {
-            if let Place::Open(chute) = &mut self.state.chutes.places[index] {
+            if let Use::Open(chute) = &mut self.state.chutes.places[index] {
                 let (survey, id) = (self.host.survey_chute(chute.key), chute.queue);
-                let moves = Some(2 * survey.taken + survey.items);
-                if std::mem::replace(&mut chute.moves, moves) == moves {
+                let before = chute.taken.replace(survey.taken);
+                let is_quiet = before.is_some_and(|before| survey.taken < before + FEW);
+                if is_quiet || survey.consumers as usize > MAX_WAITERS {
                     self.close_chute(id);
                 }
             }
             let place = &mut self.state.chutes.places[index];
-            if matches!(place, Place::Closed { writers, .. } if writers.is_empty()) {
-                *place = Place::Clear;
+            if matches!(place, Use::Closed { writers, .. } if writers.is_empty()) {
+                *place = Use::Clear;
                 self.host.clear_chute(index as u32);
             }
         }

@@ -153,7 +153,7 @@ impl<H: Host> Broker<H> {
         caller: Caller,
         queue: Handle,
     ) -> Result<()> {
-        let id = self.find_queue(queue)?;
+        let id = self.look_at_queue(queue)?;
         if self.find_dead_letters(id).is_none() {
             self.create_for(caller.client, |this| this.dead_letters(id))?;
         }

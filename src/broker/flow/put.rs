@@ -22,15 +22,15 @@ impl<H: Host> Broker<H> {
         queue: Handle,
         post: &Post<'_>,
         timeout: Option<Duration>,
+        or_chute: bool,
     ) -> Result<()> {
         let target = self.find_inlet(queue);
-        if let Ok(id) = target
-            && self.post_suits_chute(caller.client, post)
-            && self.send_to_chute(id, caller)
-        {
+        let or_chute = or_chute && post.is_plain() && self.may_use_chutes(caller.client);
+        if or_chute && target.as_ref().is_ok_and(|&id| self.send_to_chute(id, caller)) {
             return Ok(());
         }
-        self.queue_up(caller, target, std::slice::from_ref(post), timeout, None)
+        let putter = Putter { caller, letters: VecDeque::new(), accepted: None, or_chute };
+        self.queue_up(putter, target, std::slice::from_ref(post), timeout)
     }
 
     /// A put whose ticket is no longer good is a put like any other.
@@ -41,18 +41,22 @@ impl<H: Host> Broker<H> {
         post: &Post<'_>,
         timeout: &Option<Duration>,
         ticket: Ticket,
+        or_chute: bool,
     ) -> Result<()> {
         let id = match Held::from_handle(queue) {
             Some(Held::Queue(id)) if self.redeem_credit(id, caller, ticket, post) => id,
             _ => {
                 // Only members are given credit, but anyone can make up a ticket.
                 self.check_member(caller.client)?;
-                return self.put(caller, queue, post, *timeout);
+                return self.put(caller, queue, post, *timeout, or_chute);
             }
         };
         let mut letter = self.check_post(caller.client, post)?;
         letter.message.ask_for_receipt(caller.client, post.receipt);
         self.accept(id, letter);
+        if !or_chute {
+            self.state.queues[id].habit.interrupt();
+        }
         // It was on its way when the queue dropped its backlog.
         if self.state.queues[id].phase == Phase::Closed {
             self.purge(id);
@@ -67,18 +71,20 @@ impl<H: Host> Broker<H> {
         posts: &[Post<'_>],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        self.queue_up(caller, self.find_inlet(queue), posts, timeout, Some(0))
+        let putter =
+            Putter { caller, letters: VecDeque::new(), accepted: Some(0), or_chute: false };
+        self.queue_up(putter, self.find_inlet(queue), posts, timeout)
     }
 
     /// Parks a put behind the others, from where [`admit`](Self::admit) takes it.
     fn queue_up(
         &mut self,
-        caller: Caller,
+        putter: Putter,
         target: Result<QueueId>,
         posts: &[Post<'_>],
         timeout: Option<Duration>,
-        accepted: Option<u64>,
     ) -> Result<()> {
+        let caller = putter.caller;
         // Every post is looked at even if one is bad, because a put always takes over its loans.
         let (mut letters, mut target) = (VecDeque::with_capacity(posts.len()), target);
         for post in posts {
@@ -99,7 +105,7 @@ impl<H: Host> Broker<H> {
         match parked {
             Ok(id) => {
                 self.close_chute(id);
-                self.state.queues[id].putters.push_back(Putter { caller, letters, accepted });
+                self.state.queues[id].putters.push_back(Putter { letters, ..putter });
                 self.stir(id);
                 Ok(())
             }
@@ -295,12 +301,13 @@ impl<H: Host> Broker<H> {
 
     /// Answers the first putter, all of whose letters are in. `size` is that of its last.
     fn finish_putter(&mut self, id: QueueId, size: Option<u64>) {
-        let Some(Putter { caller, accepted, .. }) = self.state.queues[id].putters.pop_front()
+        let Some(Putter { caller, accepted, or_chute, .. }) =
+            self.state.queues[id].putters.pop_front()
         else {
             return;
         };
         self.unpark(caller);
-        if accepted.is_some() || !self.may_use_chutes(caller.client) {
+        if !or_chute {
             self.state.queues[id].habit.interrupt();
         }
         if self.state.queues[id].rules.durable {

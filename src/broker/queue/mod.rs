@@ -120,12 +120,9 @@ pub(super) struct Queue {
     pub wake_at: Option<Time>,
 
     /// Where its messages are, while its clients work it by themselves.
-    #[serde(default)]
     pub chute: Option<Key>,
-    #[serde(default)]
     pub habit: Habit,
     /// The highest serial of the messages that consumers have taken.
-    #[serde(default)]
     pub newest_taken: u64,
 }
 

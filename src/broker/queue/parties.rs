@@ -28,6 +28,8 @@ pub struct Putter {
     pub letters: VecDeque<Letter>,
     /// For a batch: how many have gone in.
     pub accepted: Option<u64>,
+    /// Whether it can be sent to a chute instead.
+    pub or_chute: bool,
 }
 
 /// What a consumer wants done with the messages that it takes.

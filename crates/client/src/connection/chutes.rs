@@ -4,8 +4,9 @@
 //! wait has the daemon close it, and asks the daemon instead.
 
 use std::future::poll_fn;
+use std::mem;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::shared::annex::Side;
 use brokerd_protocol::shared::bell::Waking;
@@ -15,17 +16,27 @@ use brokerd_protocol::{Encoding, Handle, Pass, Request};
 use super::followers::Interest;
 use super::waiting::is_blocking;
 use super::{Connection, Deadline, Parcel, Session};
-use crate::Result;
 
 /// The longest sleep. It bounds how long a peer that stops or dies at a bad moment holds others up.
 const NAP: Duration = Duration::from_millis(40);
 
-/// One thread's wait at a chute.
+/// One operation's wait at a chute, which may take many rounds.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Vigil {
-    pass: Pass,
+pub(crate) struct Wait {
+    queue: Handle,
     side: Side,
     deadline: Deadline,
+    began: Option<Instant>,
+}
+
+impl Wait {
+    pub fn new(queue: Handle, side: Side, deadline: Deadline) -> Self {
+        Self { queue, side, deadline, began: None }
+    }
+
+    pub(super) fn queue(&self) -> Handle {
+        self.queue
+    }
 }
 
 impl Session<'_> {
@@ -64,66 +75,72 @@ impl Session<'_> {
 
     /// Has the daemon close the queue's chute, unless it has.
     #[cold]
-    fn leave_chute(&mut self, queue: Handle) {
-        if let Some(Pass { number, .. }) = self.state.mailbox.passes.remove(&queue) {
+    pub(super) fn leave_chute(&mut self, queue: Handle) {
+        if let Some(Pass { place, number, .. }) = self.state.mailbox.passes.remove(&queue) {
+            let left = self.state.mailbox.left_chutes.entry(place).or_default();
+            *left = number.max(*left);
             // If the daemon has gone, the request that follows will tell.
             let _ = self.tell(&Request::CloseChute { number });
-        }
-    }
-
-    pub(super) fn leave_all_chutes(&mut self) {
-        while let Some((&queue, _)) = self.state.mailbox.passes.first_key_value() {
-            self.leave_chute(queue);
         }
     }
 }
 
 impl Connection {
+    /// Whether this is polled by a thread that is blocked on it, and not by an event loop.
+    #[inline]
+    pub async fn is_blocked_on(&self) -> bool {
+        poll_fn(|context| Poll::Ready(is_blocking(context))).await
+    }
+
     /// For one who was blocked at a queue's chute. When this is done, it is worth trying again.
-    pub fn await_chute(
-        &self,
-        queue: Handle,
-        side: Side,
-        deadline: Deadline,
-    ) -> impl Future<Output = Result<()>> {
+    pub async fn await_chute(&self, wait: &mut Wait) {
+        // Only the daemon says "full" or "empty".
+        if !self.is_blocked_on().await || wait.deadline.remaining() == Some(Duration::ZERO) {
+            return self.leave_chute(wait.queue);
+        }
+        wait.began.get_or_insert_with(Instant::now);
+        Interest::Chute(*wait).note();
         let mut has_waited = false;
-        poll_fn(move |context| {
-            if std::mem::replace(&mut has_waited, true) {
-                return Poll::Ready(Ok(()));
-            }
-            // Only the daemon says "full" or "empty", and only it can take more than the chute holds.
-            let can_wait = is_blocking(context) && deadline.remaining() != Some(Duration::ZERO);
-            let may_wait = |pass: &Pass| can_wait && (side == Side::Consumer || pass.is_bound);
-            let pass = self.with(|session| {
-                let pass = session.state.mailbox.passes.get(&queue).copied().filter(may_wait);
-                if pass.is_none() {
-                    session.leave_chute(queue);
-                }
-                Ok(pass)
-            })?;
-            let Some(pass) = pass else { return Poll::Ready(Ok(())) };
-            Interest::Chute(Vigil { pass, side, deadline }).note();
-            Poll::Pending
-        })
+        poll_fn(
+            |_| if mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending },
+        )
+        .await
+    }
+
+    pub(super) fn leave_chute(&self, queue: Handle) {
+        let _ = self.with(|session| {
+            session.leave_chute(queue);
+            Ok(())
+        });
     }
 
     /// False if the sleep ended for want of time or by a signal.
-    pub(super) fn keep_vigil(&self, vigil: Vigil, timeout: Option<Duration>) -> bool {
-        let Vigil { pass, side, deadline } = vigil;
+    pub(super) fn sleep_at_chute(&self, wait: Wait, timeout: Option<Duration>) -> bool {
+        let Wait { queue, side, deadline, began } = wait;
+        let state = self.lock();
+        let Some(&pass) = state.mailbox.passes.get(&queue) else { return true };
+        // Tasks may be a part of the same future, and nobody would bring them their news.
+        let can_wait = !state.has_wakers && (side == Side::Consumer || pass.holds_all);
+        let mut patience = state.chute_patience;
+        drop(state);
+
         let (place, key) = (self.arena.place(&pass), pass.key());
         let limit = [timeout, deadline.remaining()].into_iter().flatten().fold(NAP, Duration::min);
-        let mut patience = self.lock().chute_patience;
-        let waking = place.wait(key, side, &mut patience, limit);
+        let waking = can_wait.then(|| place.wait(key, side, &mut patience, limit));
         self.lock().chute_patience = patience;
 
-        // The daemon lets slow producers in by turns, and gets past one that has stopped halfway.
-        let is_stuck = || side == Side::Producer || place.survey(key).is_being_written;
-        if waking == Waking::TimedOut && is_stuck() {
-            let _ = self.with(|session| {
-                session.leave_chute(pass.queue);
-                Ok(())
-            });
+        // The daemon lets producers in by turns, and gets past one that has stopped halfway.
+        let is_stuck = || {
+            side == Side::Producer
+                || (place.chute().is_empty(key) && place.survey(key).is_being_written)
+        };
+        if !can_wait || (began.is_some_and(|began| began.elapsed() >= NAP) && is_stuck()) {
+            self.leave_chute(queue);
         }
-        waking == Waking::Rung || (waking == Waking::TimedOut && timeout != Some(limit))
+        match waking {
+            Some(Waking::Interrupted) => false,
+            Some(Waking::TimedOut) => timeout != Some(limit),
+            Some(Waking::Rung) | None => true,
+        }
     }
 }

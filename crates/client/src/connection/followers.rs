@@ -7,16 +7,18 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar};
 
-use super::chutes::Vigil;
+use brokerd_protocol::Handle;
+
+use super::chutes::Wait;
 
 /// What could let a future go on.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Interest {
     Reply(u64),
     AnyNews,
-    Chute(Vigil),
-    /// No one sleep can end on either.
-    ChuteAndMore,
+    Chute(Wait),
+    /// This queue's chute, and something else. No one sleep can end on either.
+    ChuteAndMore(Handle),
 }
 
 thread_local! {
@@ -26,12 +28,18 @@ thread_local! {
 impl Interest {
     /// Adds to the interest of the future that this thread is polling.
     pub fn note(self) {
-        let has_chute = |interest| matches!(interest, Self::Chute(_) | Self::ChuteAndMore);
         NOTED.set(Some(match NOTED.get().filter(|&noted| noted != self) {
             None => self,
-            Some(noted) if has_chute(noted) || has_chute(self) => Self::ChuteAndMore,
-            Some(_) => Self::AnyNews,
+            Some(noted) => noted.chute().or(self.chute()).map_or(Self::AnyNews, Self::ChuteAndMore),
         }));
+    }
+
+    fn chute(self) -> Option<Handle> {
+        match self {
+            Self::Chute(wait) => Some(wait.queue()),
+            Self::ChuteAndMore(queue) => Some(queue),
+            Self::Reply(_) | Self::AnyNews => None,
+        }
     }
 
     /// Runs a poll, and gathers what is noted in it.

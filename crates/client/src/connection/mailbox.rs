@@ -28,7 +28,7 @@ pub(crate) enum Reply {
         lane: u64,
         ahead: bool,
     },
-    /// Nothing has been done, and the mailbox has a pass.
+    /// Nothing has been done, and it is to be tried at the chute.
     Chute,
 }
 
@@ -140,6 +140,8 @@ pub(super) struct Mailbox {
     pub ahead: BTreeMap<Handle, (u64, Mode)>,
     pub credits: BTreeMap<Handle, Credit>,
     pub passes: BTreeMap<Handle, Pass>,
+    /// By place: the last chute that we have left. The daemon counts on our never writing there again.
+    pub left_chutes: BTreeMap<u32, u64>,
     /// Blocks loaned ahead, by size.
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
     pub receipts: Vec<Receipt>,
@@ -199,7 +201,9 @@ impl Mailbox {
             Event::Report { map } => Reply::Report(map.0.to_vec()),
             Event::Offered { lane, ahead } => Reply::Offered { lane, ahead },
             Event::Chute(pass) => {
-                self.passes.insert(pass.queue, pass);
+                if self.left_chutes.get(&pass.place).is_none_or(|&left| left < pass.number) {
+                    self.passes.insert(pass.queue, pass);
+                }
                 Reply::Chute
             }
             Event::Welcome { .. } | Event::Data { .. } => {

@@ -25,6 +25,7 @@ use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Block, Error, Event, PIN_NAME, Request, error};
 use serde::de::DeserializeOwned;
 
+pub(crate) use self::chutes::Wait;
 use self::followers::Interest;
 pub(crate) use self::handshake::{Destination, Welcome};
 pub(crate) use self::mailbox::{Contents, Extras, Mode, Opened, Parcel, Reply};

@@ -132,15 +132,13 @@ impl Connection {
 
     /// False if the sleep ended for want of time or by a signal.
     fn wait_for_news(&self, seen: u64, interest: Interest, mut timeout: Option<Duration>) -> bool {
-        if let Interest::Chute(vigil) = interest {
-            return self.keep_vigil(vigil, timeout);
-        }
-        if interest == Interest::ChuteAndMore {
-            let _ = self.with(|session| {
-                session.leave_all_chutes();
-                Ok(())
-            });
-            return true;
+        match interest {
+            Interest::Chute(wait) => return self.sleep_at_chute(wait, timeout),
+            Interest::ChuteAndMore(queue) => {
+                self.leave_chute(queue);
+                return true;
+            }
+            Interest::Reply(_) | Interest::AnyNews => {}
         }
         let mut state = self.lock();
         if self.news.load(Ordering::Acquire) != seen {

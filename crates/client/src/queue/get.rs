@@ -9,7 +9,7 @@ use brokerd_protocol::shared::chute::Hitch;
 use brokerd_protocol::{Get, Request, Until, error};
 
 use super::Queue;
-use crate::connection::{Ahead, Deadline, Mode, Parcel, Reply};
+use crate::connection::{Ahead, Deadline, Mode, Parcel, Reply, Wait};
 use crate::{Claim, Message, Result, blocking_forms};
 
 /// How many messages to take at once. A number `n` stands for [`Batch::up_to`]`(n)`.
@@ -246,13 +246,12 @@ impl Queue {
         sink: &mut impl FnMut(Parcel),
     ) -> Result<bool> {
         let (connection, cursor) = (self.connection(), get.cursor.unwrap_or(0));
+        let mut wait = Wait::new(get.queue, Side::Consumer, deadline);
         loop {
             match connection.with(|session| Ok(session.take_from_chute(get.queue, cursor)))? {
                 Ok(parcel) => break sink(parcel),
                 Err(Hitch::Closed) => return Ok(false),
-                Err(Hitch::Blocked) => {
-                    connection.await_chute(get.queue, Side::Consumer, deadline).await?;
-                }
+                Err(Hitch::Blocked) => connection.await_chute(&mut wait).await,
             }
         }
         Ok(true)

@@ -11,7 +11,7 @@ use brokerd_protocol::{ErrorKind, Payload, Request, error};
 use serde::Serialize;
 
 use super::Queue;
-use crate::connection::{Deadline, Reply};
+use crate::connection::{Deadline, Reply, Wait};
 use crate::hold::View;
 use crate::loan::{Load, Sent};
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
@@ -60,7 +60,7 @@ impl Queue {
     fn put_at_once(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Option<Result<()>> {
         if item.size() <= MAX_INLINE_BYTES {
             let (bytes, envelope) = (in_one_piece(item), item.envelope());
-            return Some(match self.begin_small(&bytes, envelope, timeout) {
+            return Some(match self.begin_small(&bytes, envelope, timeout, true) {
                 Ok(SmallPut::Done) => Ok(()),
                 Ok(begun) => out_of_line(|| {
                     self.connection().block_on(self.finish_small(begun, &bytes, envelope, timeout))
@@ -78,13 +78,14 @@ impl Queue {
         bytes: &[u8],
         envelope: &Envelope,
         timeout: Option<Duration>,
+        or_chute: bool,
     ) -> Result<SmallPut> {
         envelope.check()?;
         let queue = self.handle();
         self.connection().with(
             #[inline(always)]
             |session| {
-                if let Some(encoding) = envelope.sole_encoding() {
+                if let Some(encoding) = envelope.sole_encoding().filter(|_| or_chute) {
                     match session.put_in_chute(queue, bytes, encoding) {
                         Ok(()) => return Ok(SmallPut::Done),
                         Err(Hitch::Blocked) => return Ok(SmallPut::Blocked),
@@ -92,8 +93,13 @@ impl Queue {
                     }
                 }
                 let post = envelope.unchecked_post(Payload::Bytes(bytes), false);
-                let awaited =
-                    session.put(&mut Request::Put { queue, post, timeout, ticket: None })?;
+                let awaited = session.put(&mut Request::Put {
+                    queue,
+                    post,
+                    timeout,
+                    ticket: None,
+                    or_chute,
+                })?;
                 Ok(awaited.map_or(SmallPut::Done, SmallPut::Asked))
             },
         )
@@ -107,18 +113,17 @@ impl Queue {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let (connection, deadline) = (self.connection(), Deadline::after(timeout));
+        let mut wait = Wait::new(self.handle(), Side::Producer, deadline);
         loop {
             match put {
                 SmallPut::Done => return Ok(()),
-                SmallPut::Blocked => {
-                    connection.await_chute(self.handle(), Side::Producer, deadline).await?;
-                }
+                SmallPut::Blocked => connection.await_chute(&mut wait).await,
                 SmallPut::Asked(id) => match connection.pending(id).finish().await? {
                     Reply::Chute => {}
                     reply => return reply.done(),
                 },
             }
-            put = self.begin_small(bytes, envelope, deadline.remaining())?;
+            put = self.begin_small(bytes, envelope, deadline.remaining(), true)?;
         }
     }
 
@@ -133,7 +138,9 @@ impl Queue {
     pub async fn put_async(&self, item: impl Outgoing, timeout: Option<Duration>) -> Result<()> {
         if item.size() <= MAX_INLINE_BYTES {
             let (bytes, envelope) = (in_one_piece(&item), item.envelope());
-            return match self.begin_small(&bytes, envelope, timeout)? {
+            // Tasks' puts stay in the order of their first polls, which a second try would not keep.
+            let or_chute = self.connection().is_blocked_on().await;
+            return match self.begin_small(&bytes, envelope, timeout, or_chute)? {
                 SmallPut::Done => Ok(()),
                 begun => self.finish_small(begun, &bytes, envelope, timeout).await,
             };

@@ -16,9 +16,9 @@ pub struct Place {
     /// Consumers sleep on this.
     filled: Bell,
     /// Producers sleep on this until there is room for a [`batch`].
-    drained: Bell,
+    batch_freed: Bell,
     /// Or on this, until there is any.
-    emptied: Bell,
+    slot_freed: Bell,
     chute: Chute,
 }
 
@@ -51,7 +51,7 @@ impl Place {
     pub fn put(&self, key: Key, seat: u32, item: &Item<&[u8]>) -> Result<(), Hitch> {
         self.chute.fill(key, self.chute.reserve(key, seat)?, item)?;
         self.filled.ring();
-        self.emptied.ring_if(|| !self.chute.lacks_room(key, 1));
+        self.slot_freed.ring_if(|| !self.chute.lacks_room(key, 1));
         Ok(())
     }
 
@@ -59,10 +59,10 @@ impl Place {
     #[inline(always)]
     pub fn take<'b>(&self, key: Key, buffer: &'b mut Buffer) -> Result<Item<&'b [u8]>, Hitch> {
         let (count, item) = self.chute.take(key, buffer)?;
-        self.emptied.ring();
+        self.slot_freed.ring();
         self.filled.ring_if(|| !self.chute.is_empty(key));
         if count % batch(key) == 0 {
-            self.drained.ring();
+            self.batch_freed.ring();
         }
         Ok(item)
     }
@@ -77,22 +77,22 @@ impl Place {
             Side::Consumer if comes_soon(&self.filled, &|| !is_empty()) => Waking::Rung,
             Side::Consumer => self.filled.sleep(limit, is_empty),
             Side::Producer => {
-                if comes_soon(&self.emptied, &|| !self.chute.lacks_room(key, batch(key))) {
+                if comes_soon(&self.slot_freed, &|| !self.chute.lacks_room(key, batch(key))) {
                     return Waking::Rung;
                 }
                 if batch(key) > 1 && limit > 2 * BATCH_WAIT {
-                    match self.drained.sleep(BATCH_WAIT, is_full) {
+                    match self.batch_freed.sleep(BATCH_WAIT, is_full) {
                         Waking::TimedOut => {}
                         waking => return waking,
                     }
                 }
-                self.emptied.sleep(limit, is_full)
+                self.slot_freed.sleep(limit, is_full)
             }
         }
     }
 
     fn bells(&self) -> [&Bell; 3] {
-        [&self.filled, &self.drained, &self.emptied]
+        [&self.filled, &self.batch_freed, &self.slot_freed]
     }
 
     /// See [`Chute::open`].

@@ -6,6 +6,9 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::thread::{futex, sched_getcpu};
 
+/// More than there can be sleepers.
+const RESET: u32 = 1 << 23;
+
 /// A ring wakes one sleeper, and further rings are skipped until that one is up. It is then for the
 /// one who is up to ring, if there is more to do. Whoever dies in between costs the others one sleep.
 #[repr(C, align(128))]
@@ -14,6 +17,7 @@ pub struct Bell {
     rings: AtomicU32,
     /// Not 0 if the next ring is to wake someone.
     is_armed: AtomicU32,
+    /// How many sleep, below a count of the resets.
     sleepers: AtomicU32,
     /// Where the last ringer ran.
     processor: AtomicU32,
@@ -72,14 +76,16 @@ impl Bell {
     /// Sleeps for at most `limit`, if `is_blocked` still holds once a ring would be heard.
     pub fn sleep(&self, limit: Duration, is_blocked: impl FnOnce() -> bool) -> Waking {
         let rings = self.rings.load(Ordering::SeqCst);
-        self.sleepers.fetch_add(1, Ordering::SeqCst);
+        let resets = self.sleepers.fetch_add(1, Ordering::SeqCst) / RESET;
         self.arm();
         let wait = || {
             futex::wait(&self.rings, futex::Flags::empty(), rings, limit.try_into().ok().as_ref())
         };
         let slept = if is_blocked() { wait() } else { Ok(()) };
-        let leave = |sleepers: u32| sleepers.checked_sub(1);
-        if let Ok(2..) = self.sleepers.fetch_update(Ordering::SeqCst, Ordering::SeqCst, leave) {
+        let leave =
+            |word: u32| (word / RESET == resets && !word.is_multiple_of(RESET)).then(|| word - 1);
+        let left = self.sleepers.fetch_update(Ordering::SeqCst, Ordering::SeqCst, leave);
+        if left.is_ok_and(|word| word % RESET > 1) {
             self.arm();
         }
         match slept {
@@ -97,11 +103,12 @@ impl Bell {
 
     /// How many sleep.
     pub fn sleepers(&self) -> u32 {
-        self.sleepers.load(Ordering::Relaxed)
+        self.sleepers.load(Ordering::Relaxed) % RESET
     }
 
-    /// Forgets sleepers that have died.
+    /// Forgets those who have slept so far, some of whom may have died.
     pub fn reset(&self) {
-        self.sleepers.store(0, Ordering::Relaxed);
+        let word = self.sleepers.load(Ordering::Relaxed);
+        self.sleepers.store((word / RESET * RESET).wrapping_add(RESET), Ordering::Relaxed);
     }
 }

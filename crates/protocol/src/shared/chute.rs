@@ -11,7 +11,7 @@
 //! word. So each message is either taken by one consumer or found by the daemon, and a client that
 //! stops or dies halfway has done nothing.
 
-use std::cmp::Ordering::{Equal, Greater, Less};
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ const LAST_COUNT: u64 = 1 << 31;
 
 /// How many slots ahead of itself each side fetches.
 const AHEAD: u64 = 4;
+
+const SURVEY_ATTEMPTS: usize = 8;
 
 /// Names one opening of a chute. It fits no later one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,9 +68,11 @@ pub enum Hitch {
     Closed,
 }
 
-/// What an open chute holds. Messages that pass meanwhile may or may not be counted.
+/// What an open chute holds.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Survey {
+    /// False if both ends kept moving, so that its messages could not be counted.
+    pub is_exact: bool,
     /// How many messages have been taken.
     pub taken: u64,
     /// How many wait.
@@ -255,31 +259,38 @@ impl Chute {
         if self.number.0.load(Ordering::Acquire) != key.number {
             return Err(Hitch::Closed);
         }
+        match self.seek(key, hint, state).ok_or(Hitch::Closed)? {
+            (count, slot, word) if (word.count(), word.state()) == (count, state) => {
+                Ok((slot, word))
+            }
+            _ => Err(Hitch::Blocked),
+        }
+    }
+
+    /// The first message from `hint` on that has not gone beyond `state`, with its slot and the word
+    /// there. `None` if the chute is closed or damaged, or has outrun us by far.
+    #[inline]
+    fn seek(&self, key: Key, hint: &Apart, state: u64) -> Option<(u64, &Slot, Word)> {
         let mut count = Self::start(key, hint);
-        loop {
+        for _ in 0..4 * CHUTE_SLOTS {
             let slot = self.slot(key, count);
             let word = slot.word();
             if !word.fits(key) || word.0 & FROZEN != 0 || count >= LAST_COUNT {
-                return Err(Hitch::Closed);
+                return None;
             }
-            match (word.count(), word.state()).cmp(&(count, state)) {
-                Less => return Err(Hitch::Blocked),
-                Equal => return Ok((slot, word)),
-                Greater => count = Self::after(key, count, word),
+            if (word.count(), word.state()) <= (count, state) {
+                return Some((count, slot, word));
             }
+            // The slot may be laps ahead, and then so are all before it.
+            count = 1 + count.max(word.count().saturating_sub(key.room.into()));
         }
+        None
     }
 
     #[inline]
     fn start(key: Key, hint: &Apart) -> u64 {
         // A client of an earlier opening can have left it.
         Some(Word(hint.0.load(Ordering::Acquire))).filter(|it| it.fits(key)).map_or(0, Word::count)
-    }
-
-    /// Where to look next, when the slot of message `count` has gone on to `word`.
-    #[inline]
-    fn after(key: Key, count: u64, word: Word) -> u64 {
-        1 + count.max(word.count().saturating_sub(key.room.into()))
     }
 
     /// For a producer: the first half of a put. Until the second, later messages cannot be taken.
@@ -358,31 +369,32 @@ impl Chute {
         }
     }
 
-    /// Counts what it holds, in a number of steps that no client can raise beyond twice its room.
+    /// Counts what it holds.
     pub fn survey(&self, key: Key) -> Survey {
-        let (mut count, mut survey) = (Self::start(key, &self.head), Survey::default());
-        survey.taken = count;
-        for _ in 0..2 * key.room {
+        let Some(span) = (0..SURVEY_ATTEMPTS).find_map(|_| self.span(key)) else {
+            return Survey { taken: Self::start(key, &self.head), ..Survey::default() };
+        };
+        let mut survey = Survey { is_exact: true, taken: span.start, ..Survey::default() };
+        for count in span.take(key.room as usize) {
             let slot = self.slot(key, count);
             let word = slot.word();
-            match (word.count().cmp(&count), word.state()) {
-                (Less, _) | (Equal, FREE) => break,
-                // All before it have been taken too.
-                (Greater, _) => {
-                    count = Self::after(key, count, word);
-                    survey = Survey { taken: count, ..Survey::default() };
-                    continue;
-                }
-                (Equal, FULL) => {
-                    survey.items += 1;
-                    survey.bytes += slot.len() as u64;
-                    survey.oldest.get_or_insert_with(|| slot.since.load(Ordering::Relaxed));
-                }
-                (Equal, _) => survey.is_being_written = true,
+            if (word.count(), word.state()) == (count, WRITING) {
+                survey.is_being_written = true;
+            } else {
+                survey.items += 1;
+                survey.bytes += slot.len() as u64;
+                survey.oldest.get_or_insert_with(|| slot.since.load(Ordering::Relaxed));
             }
-            count += 1;
         }
         survey
+    }
+
+    /// The messages that it held at one instant, if one end has stood still around a look at the other.
+    fn span(&self, key: Key) -> Option<Range<u64>> {
+        let head = || self.seek(key, &self.head, FULL).map(|found| found.0);
+        let tail = || self.seek(key, &self.tail, FREE).map(|found| found.0);
+        let (early_tail, early_head, tail, head) = (tail()?, head()?, tail()?, head()?);
+        (early_tail == tail || early_head == head).then_some(early_head..tail)
     }
 
     /// For the daemon: ends all putting and taking. A second call finds the same.

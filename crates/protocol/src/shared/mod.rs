@@ -24,7 +24,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::limits::{CHUTE_SLOTS, MAX_INLINE_BYTES};
 
 /// The layout of the region and the annex, and the meaning of the frames that only rings carry.
-pub const RING_VERSION: u32 = 1;
+pub const RING_VERSION: u32 = 2;
 
 /// The size of the little-endian [`now`] before each frame on the ring to the daemon.
 pub const STAMP_BYTES: usize = 8;

@@ -99,8 +99,8 @@ fn put(world: &mut World, client: ClientId) -> Option<()> {
             }
         }
         Err(Hitch::Blocked) => {
-            let (id, chute) = (world.broker.find_any(pass.queue).ok()?, pass.key());
-            let is_full = world.broker.survey_chute(id).items == u64::from(chute.room);
+            let chute = pass.key();
+            let is_full = world.broker.host.peek(chute).items.len() as u64 == u64::from(chute.room);
             assert!(is_full || is_being_written(world, pass), "{chute:?} refuses a put");
         }
         Err(Hitch::Closed) => give_up(world, client, pass),

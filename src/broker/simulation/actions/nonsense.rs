@@ -21,10 +21,16 @@ fn misuse_queue(world: &mut World, client: ClientId) -> Option<()> {
     let request = match world.dice.below(13) {
         0 => Request::Get(Get { queue, timeout, count: Some(number as u32), ..Get::default() }),
         1 => Request::Get(Get { queue, timeout, cursor: Some(number as u32), ..Get::default() }),
-        2 => Request::Put { queue, post, timeout, ticket: Some(Ticket::new(4095, number)) },
+        2 => Request::Put {
+            queue,
+            post,
+            timeout,
+            ticket: Some(Ticket::new(4095, number)),
+            or_chute: false,
+        },
         3 => {
             let post = Post { refs: vec![Handle(number << 2)], ..post };
-            Request::Put { queue, post, timeout, ticket: None }
+            Request::Put { queue, post, timeout, ticket: None, or_chute: false }
         }
         4 => Request::Loan { sizes: vec![number; 2], queue: Some(queue), timeout },
         5 => Request::Peek { queue, count: number as u32 },
@@ -56,7 +62,7 @@ fn misuse_object(world: &mut World, client: ClientId) -> Option<()> {
             let payload = Payload::Block(Block { handle, len: huge, offset: huge });
             let (queue, post) =
                 (world.any_queue()?, Post { payload, keep: true, ..Post::default() });
-            Request::Put { queue, post, timeout: None, ticket: None }
+            Request::Put { queue, post, timeout: None, ticket: None, or_chute: false }
         }
     };
     world.ask(client, Purpose::Nothing, request);

@@ -78,7 +78,12 @@ pub fn send(world: &mut World, client: ClientId, queue: Handle, post: Post<'_>) 
         (is_covered && count < end.count()).then(|| Ticket::new(end.index(), count))
     });
     let timeout = world.dice.timeout();
-    let id = world.ask(client, Purpose::Nothing, Request::Put { queue, post, timeout, ticket });
+    let or_chute = !world.dice.one_in(50);
+    let id = world.ask(
+        client,
+        Purpose::Nothing,
+        Request::Put { queue, post, timeout, ticket, or_chute },
+    );
     if let Some(ticket) = ticket {
         world.actor(client).life = Life::Putting(id, ticket);
         if !world.dice.one_in(6) {

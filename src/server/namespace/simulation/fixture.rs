@@ -106,10 +106,22 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
     script.ask(ann, Request::Open { name: Some("durable"), settings, existing: false });
     script.play(synced_through(1));
     let queue = script.open(ann, "durable", new());
-    script.ask(ann, Request::Put { queue, post: post(b"staged"), timeout: None, ticket: None });
+    script.ask(
+        ann,
+        Request::Put { queue, post: post(b"staged"), timeout: None, ticket: None, or_chute: false },
+    );
 
     let queue = fill(script, ann, "full", new().max_items(1), "in");
-    script.ask(ann, Request::Put { queue, post: post(b"blocked"), timeout: None, ticket: None });
+    script.ask(
+        ann,
+        Request::Put {
+            queue,
+            post: post(b"blocked"),
+            timeout: None,
+            ticket: None,
+            or_chute: false,
+        },
+    );
     let queue = fill(script, bob, "empty", new(), "");
     notes.insert("get".into(), script.ask(bob, Request::Get(get(queue))));
 

@@ -103,7 +103,10 @@ impl Script {
 
     #[track_caller]
     pub fn put(&mut self, client: ClientId, queue: Handle, post: Post<'_>) {
-        self.done(client, Request::Put { queue, post, timeout: None, ticket: None });
+        self.done(
+            client,
+            Request::Put { queue, post, timeout: None, ticket: None, or_chute: false },
+        );
     }
 
     pub fn loan(&mut self, client: ClientId, size: u64) -> Block {
@@ -159,7 +162,8 @@ pub fn chute() -> Tape {
     script.ask(consumer, Request::Get(Get { timeout: Some(Duration::ZERO), ..get(queue) }));
     let pass = (0..100).find_map(|number| {
         let bytes = [number];
-        let put = Request::Put { queue, post: post(&bytes), timeout: None, ticket: None };
+        let put =
+            Request::Put { queue, post: post(&bytes), timeout: None, ticket: None, or_chute: true };
         match script.call(producer, put).last() {
             Some(&Event::Chute(pass)) => Some(pass),
             _ => None,
