@@ -90,19 +90,19 @@ impl<H: Host> Broker<H> {
     }
 
     /// Gives a client one more hold.
+    #[inline(always)]
     pub(super) fn hold(&mut self, client: ClientId, held: Held) {
         let since = self.state.now;
-        let holding =
-            self.state.clients[client].holds.entry(held).or_insert(Holding { count: 0, since });
-        holding.count += 1;
-        if holding.count == 1 {
-            match held {
-                Held::Object(id) => self.add_client(id),
-                Held::Queue(id) => self.state.queues[id].clients += 1,
-                Held::Ref(id) => self.state.refs.cells[id].clients += 1,
-            }
-            self.retain(held);
+        match self.state.clients[client].holds.entry(held) {
+            Entry::Occupied(holding) => return holding.into_mut().count += 1,
+            Entry::Vacant(vacant) => _ = vacant.insert(Holding { count: 1, since }),
         }
+        match held {
+            Held::Object(id) => self.add_client(id),
+            Held::Queue(id) => self.state.queues[id].clients += 1,
+            Held::Ref(id) => self.state.refs.cells[id].clients += 1,
+        }
+        self.retain(held);
     }
 
     /// What `handle` stands for, if the client holds it.
@@ -127,6 +127,7 @@ impl<H: Host> Broker<H> {
     }
 
     /// Ends one of a client's holds. False if it is not known to have one.
+    #[inline(always)]
     pub(super) fn release(&mut self, client: ClientId, held: Held) -> bool {
         let Entry::Occupied(mut holding) = self.state.clients[client].holds.entry(held) else {
             return false;
@@ -149,6 +150,7 @@ impl<H: Host> Broker<H> {
         }
     }
 
+    #[inline(always)]
     fn end_holding(&mut self, client: ClientId, held: Held) {
         match held {
             Held::Object(id) => self.remove_client(id, client),

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use brokerd_protocol::shared::annex::{self, Place};
-use brokerd_protocol::shared::cache::{claim_line, fetch_line};
+use brokerd_protocol::shared::cache::fetch_line;
 use brokerd_protocol::{Block, Pass};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -62,13 +62,7 @@ impl Arena {
         self.map.as_mut_ptr().wrapping_add(block.offset as usize)
     }
 
-    /// Starts fetching the start of a block that is about to be filled, and with it its page.
-    #[inline]
-    pub fn fetch_for_writing(&self, block: &Block) {
-        claim_line(self.map.as_ptr().wrapping_add(block.offset as usize));
-    }
-
-    /// The same, for one that is about to be read.
+    /// Starts fetching the start of a block that is about to be read, and with it its page.
     #[inline]
     pub fn fetch_for_reading(&self, block: &Block) {
         fetch_line(self.map.as_ptr().wrapping_add(block.offset as usize));

@@ -141,7 +141,6 @@ impl Session<'_> {
         for (_, stock) in self.state.mailbox.spares.range_mut(sizes) {
             while let Some((block, ticket)) = stock.pop_front() {
                 if region.word(ticket.index()).take(ticket.count(), 1).is_some() {
-                    stock.front().inspect(|(next, _)| self.arena.fetch_for_writing(next));
                     return Some(Block { len, ..block });
                 }
             }
