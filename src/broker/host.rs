@@ -39,7 +39,7 @@ pub trait Host {
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64;
 
     /// Sets up a chute, with these messages in it.
-    fn open_chute(&mut self, key: Key, items: &[Item<&[u8]>]);
+    fn open_chute(&mut self, key: Key, items: &[Item]);
 
     /// Counts what an open chute holds.
     fn survey_chute(&mut self, key: Key) -> Survey;

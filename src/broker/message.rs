@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_INLINE_BYTES, MAX_LIGHT_BYTES, MAX_WINDOW};
+use brokerd_protocol::limits::{MAX_CHUTE_BYTES, MAX_LIGHT_BYTES, MAX_WINDOW};
 use brokerd_protocol::shared::chute::Item;
 use brokerd_protocol::{Encoding, Headers, Post};
 use serde::{Deserialize, Serialize};
@@ -229,24 +229,18 @@ impl Message {
         MESSAGE_COST + self.weight() as u64 + if self.extras.is_some() { EXTRAS_COST } else { 0 }
     }
 
-    /// Whether it is a few bytes and their encoding, and nothing more, as a chute can carry.
+    /// Whether it has a short payload and its encoding, and nothing more, as a chute can carry.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        matches!(&self.body, Body::Inline(bytes) if bytes.len() <= MAX_INLINE_BYTES)
+        self.size() <= MAX_CHUTE_BYTES as u64
             && self.extras.is_none()
             && (self.rank, self.failures, self.payer) == (0, 0, None)
     }
 
     /// One that has come out of a chute.
-    pub fn from_item(Item { bytes, encoding, since }: Item<Vec<u8>>) -> Self {
-        let (body, encoding, since) = (Body::Inline(bytes.into()), Encoding(encoding), Time(since));
+    pub fn from_item(Item { bytes, encoding, since }: Item) -> Self {
+        let (body, encoding, since) = (Body::Inline(bytes), Encoding(encoding), Time(since));
         Self(Box::new(Fields { body, encoding, since, ..Fields::default() }))
-    }
-
-    /// A [plain](Self::is_plain) one, for a chute.
-    pub fn as_item(&self) -> Item<&[u8]> {
-        let bytes = if let Body::Inline(bytes) = &self.body { &bytes[..] } else { &[] };
-        Item { bytes, encoding: self.encoding.0, since: self.since.0 }
     }
 
     /// Whether it may be sent to a consumer that has not asked for it.

@@ -137,7 +137,7 @@ impl Host for Outlets {
         reached
     }
 
-    fn open_chute(&mut self, key: Key, items: &[Item<&[u8]>]) {
+    fn open_chute(&mut self, key: Key, items: &[Item]) {
         self.journal.once(|| self.arena.place(key.place).open(key, items));
     }
 

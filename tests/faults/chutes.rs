@@ -9,10 +9,10 @@ use brokerd_protocol::shared::annex::ANNEX_BYTES;
 use crate::kit::*;
 use crate::raw::Raw;
 
-/// A payload of 4 to 512 bytes that says `number` throughout.
+/// A payload of 4 bytes to 4 KiB that says `number` throughout.
 fn small(number: u32) -> Vec<u8> {
-    let len = [4, 7, 64, 509, 512][number as usize % 5];
-    number.to_le_bytes().into_iter().cycle().take(len).collect()
+    let len = [4, 7, 512, 513, 4096][number as usize % 5];
+    number.to_le_bytes().repeat(len / 4 + 1)[..len].into()
 }
 
 #[track_caller]
@@ -50,7 +50,7 @@ fn rest_of(queue: &Queue) -> Vec<u32> {
 
 #[test]
 fn both_ends_wake_each_other_while_the_daemon_is_stopped() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     daemon.process.pause();
     thread::scope(|scope| {
@@ -66,12 +66,12 @@ fn both_ends_wake_each_other_while_the_daemon_is_stopped() {
 
 #[test]
 fn reports_count_what_is_in_a_chute() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     let started = Instant::now();
     fill(&producer, 0..5);
     consumer.get().unwrap();
-    let (info, bytes) = (producer.info().unwrap(), 7 + 64 + 509 + 512);
+    let (info, bytes) = (producer.info().unwrap(), 7 + 512 + 513 + 4096);
     assert_eq!((producer.len().unwrap(), info.ready, info.bytes), (4, 4, bytes));
     assert_eq!((info.totals.put, info.totals.done), (WARM_UP + 5, WARM_UP + 1));
     assert!(u128::from(info.oldest_age_us.unwrap()) < (started.elapsed() + BRIEF).as_micros());
@@ -83,7 +83,7 @@ fn reports_count_what_is_in_a_chute() {
 
 #[test]
 fn all_else_that_is_done_with_the_queue_comes_after_what_is_in_its_chute() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let ways: [fn(&Queue, &Queue) -> Vec<u32>; 7] = [
         |producer, _| {
             producer.put(Envelope::new().header("a", "b").wrap(small(3))).unwrap();
@@ -132,7 +132,7 @@ fn all_else_that_is_done_with_the_queue_comes_after_what_is_in_its_chute() {
 
 #[test]
 fn an_encoding_passes_through_a_chute_and_out_of_it() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     ["first", "second"].into_iter().for_each(|value| producer.put_value(value).unwrap());
     producer.put(b"").unwrap();
@@ -143,7 +143,7 @@ fn an_encoding_passes_through_a_chute_and_out_of_it() {
 
 #[test]
 fn bounds_and_timeouts_are_exact() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     for (name, bound) in [("one", 1), ("some", 100), ("beyond the chute", 3000)] {
         let [producer, consumer] =
             with_chute(&daemon, name, Settings::new().max_items(bound.into()));
@@ -161,7 +161,7 @@ fn bounds_and_timeouts_are_exact() {
 
 #[test]
 fn a_select_hears_of_a_queue_beside_a_chute() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     let other = consumer.client().queue("other").unwrap();
     let select = Select::new([other.clone(), consumer]).unwrap();
@@ -176,7 +176,7 @@ fn a_select_hears_of_a_queue_beside_a_chute() {
 
 #[test]
 fn async_puts_stay_in_the_order_in_which_they_began() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
@@ -193,7 +193,7 @@ fn async_puts_stay_in_the_order_in_which_they_began() {
 
 #[test]
 fn those_who_wait_at_a_chute_hear_of_the_daemons_death() {
-    let mut daemon = Daemon::start();
+    let mut daemon = Daemon::with_arena("2GiB");
     let [_, consumer] = with_chute(&daemon, "empty", Settings::new());
     let [producer, _] = with_chute(&daemon, "full", Settings::new().max_items(1));
     fill(&producer, 0..1);
@@ -207,7 +207,7 @@ fn those_who_wait_at_a_chute_hear_of_the_daemons_death() {
 
 #[test]
 fn an_idle_chute_gives_its_memory_back_and_keeps_its_messages() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     fill(&producer, 0..3);
     let arena = || producer.client().status().unwrap().arena;
@@ -219,7 +219,7 @@ fn an_idle_chute_gives_its_memory_back_and_keeps_its_messages() {
 #[test]
 fn a_crowd_loses_and_repeats_nothing() {
     const EACH: u32 = 20_000;
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("2GiB");
     for bound in [3, 1000, 1 << 20] {
         let name = format!("q{bound}");
         let [queue, _] = with_chute(&daemon, &name, Settings::new().max_items(bound));
@@ -265,7 +265,7 @@ fn streamer() {
 /// The stream's producer is stopped at random points, some of them in the middle of a put.
 #[test]
 fn a_stopped_or_killed_producer_holds_nobody_up_and_loses_nothing() {
-    let (daemon, mut dice) = (Daemon::start(), Dice(3));
+    let (daemon, mut dice) = (Daemon::with_arena("2GiB"), Dice(3));
     for round in 0..40 {
         let name = format!("q{round}");
         let [other, consumer] = with_chute(&daemon, &name, Settings::new().max_items(1000));
@@ -297,7 +297,7 @@ fn a_stopped_or_killed_producer_holds_nobody_up_and_loses_nothing() {
 
 #[test]
 fn a_member_that_damages_a_chute_leaves_the_queue_usable() {
-    let (daemon, mut dice) = (Daemon::start(), Dice(4));
+    let (daemon, mut dice) = (Daemon::with_arena("2GiB"), Dice(4));
     let (_member, [arena, _]) = Raw::greet_with_files(&daemon);
     let annex = arena.metadata().unwrap().len() - ANNEX_BYTES as u64;
     for round in 0..20 {

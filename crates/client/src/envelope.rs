@@ -15,7 +15,7 @@ pub trait Outgoing {
     /// The length of the payload.
     fn size(&self) -> usize;
 
-    /// Fills `out`, which is [`size`](Self::size) bytes long.
+    /// Fills `out`, which is [`size`](Self::size) bytes long. One put may call it more than once.
     fn write_to(&self, out: &mut [u8]);
 
     /// The payload, if it is in one piece.

@@ -52,7 +52,7 @@ pub(crate) enum Load<'a> {
 }
 
 /// A put that has been sent, with the answer that it has to wait for, if any.
-pub(crate) struct Sent<'q>(Result<Option<Pending<'q>>>);
+pub(crate) struct Sent<'q>(pub Result<Option<Pending<'q>>>);
 
 impl Sent<'_> {
     #[inline(always)]
@@ -76,6 +76,18 @@ pub(crate) fn send<'q>(
     load: Load<'_>,
     timeout: Option<Duration>,
 ) -> Sent<'q> {
+    send_or_refer(queue, envelope, load, timeout, false)
+}
+
+/// With `or_chute`, the daemon may refer the put to the queue's chute.
+#[inline(always)]
+pub(crate) fn send_or_refer<'q>(
+    queue: &'q Hold,
+    envelope: &Envelope,
+    load: Load<'_>,
+    timeout: Option<Duration>,
+    or_chute: bool,
+) -> Sent<'q> {
     if let Err(error) = envelope.check() {
         return Sent(Err(error));
     }
@@ -85,7 +97,7 @@ pub(crate) fn send<'q>(
         Load::Loan(view) => envelope.unchecked_post(Payload::Block(view.block()), false),
         Load::Kept(view) => envelope.unchecked_post(Payload::Block(view.block()), true),
     };
-    let mut request = Request::Put { queue, post, timeout, ticket: None, or_chute: false };
+    let mut request = Request::Put { queue, post, timeout, ticket: None, or_chute };
     let awaited = connection.with(|session| session.put(&mut request));
     if let (Load::Loan(view), Ok(_)) = (load, &awaited) {
         view.hand_over();

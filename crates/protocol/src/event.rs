@@ -130,6 +130,8 @@ record! {
         pub number: u64,
         /// See [`Key::room`].
         pub room: u32,
+        /// See [`Key::width`].
+        pub width: u32,
         /// What the client signs its puts with.
         pub seat: u32,
         /// Whether the queue is full when the chute is, so that a producer may wait there.
@@ -143,7 +145,7 @@ impl Pass {
     /// The opening that it is good for.
     #[inline]
     pub fn key(&self) -> Key {
-        Key { place: self.place, number: self.number, room: self.room }
+        Key { place: self.place, number: self.number, room: self.room, width: self.width }
     }
 }
 

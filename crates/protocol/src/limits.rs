@@ -89,6 +89,9 @@ pub const MAX_STOCKS: usize = 16;
 /// The queues of a namespace that may have a chute at the same time.
 pub const MAX_CHUTES: usize = 64;
 
+/// The largest payload in a chute. Copying a larger one twice costs more than the daemon does.
+pub const MAX_CHUTE_BYTES: usize = 4 * KIB;
+
 /// The most messages in one chute.
 pub const CHUTE_SLOTS: usize = 1024;
 

@@ -6,7 +6,6 @@
 use std::time::Duration;
 
 use crate::calls::Terms;
-use crate::limits::MAX_INLINE_BYTES;
 use crate::tasks::{Fulfilment, Job};
 use crate::wire::{Field, Fields, expected, frames, record};
 use crate::{Encoding, Error, Handle, Headers, Payload, Settings, Ticket};
@@ -241,10 +240,10 @@ impl Post<'_> {
         inline + self.headers.encoded().len() + self.refs.len() * Self::REF_WEIGHT
     }
 
-    /// Whether it is a few bytes and their encoding, and nothing more, as a chute can carry.
+    /// Whether it has a payload and its encoding, and nothing more, as a chute can carry.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        matches!(self.payload, Payload::Bytes(bytes) if bytes.len() <= MAX_INLINE_BYTES)
+        !self.keep
             && self.headers.encoded().is_empty()
             && self.refs.is_empty()
             && (self.priority, self.delay, self.ttl, self.receipt) == (0, Duration::ZERO, None, 0)

@@ -1,8 +1,8 @@
 //! Whatever a client leaves in a chute, the daemon and the other clients come to an end.
 
-use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_INLINE_BYTES};
+use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
 use brokerd_protocol::shared::annex::{ANNEX_BYTES, PLACE_BYTES, place};
-use brokerd_protocol::shared::chute::{Buffer, Item, Key};
+use brokerd_protocol::shared::chute::{Item, Key};
 use brokerd_protocol::shared::region::sealed_memory;
 use memmap2::MmapRaw;
 use proptest::prelude::*;
@@ -12,12 +12,13 @@ proptest! {
     #[test]
     fn a_damaged_chute_stays_within_its_bounds(
         room in prop_oneof![1..8u32, Just(CHUTE_SLOTS as u32)],
+        width in prop_oneof![Just(MAX_INLINE_BYTES as u32), Just(MAX_CHUTE_BYTES as u32)],
         flips in prop::collection::vec((0..80usize, 0..3usize, any::<u64>(), 0..64u32), 1..40),
     ) {
         let file = sealed_memory("annex", ANNEX_BYTES as u64).unwrap();
         let map = MmapRaw::map_raw(&file).unwrap();
-        let (place, key) = (place(&map, 0), Key { place: 0, number: 1, room });
-        let item = Item { bytes: &b"whole"[..], encoding: 0, since: 0 };
+        let (place, key) = (place(&map, 0), Key { place: 0, number: 1, room, width });
+        let item = Item { bytes: Box::from(&b"whole"[..]), encoding: 0, since: 0 };
         place.open(key, std::slice::from_ref(&item));
         // All that steers anyone is in the first words of a cache line.
         for (line, word, bits, shift) in flips {
@@ -27,11 +28,11 @@ proptest! {
             pwrite(&file, &damaged.to_ne_bytes(), at as u64).unwrap();
         }
 
-        let _ = place.put(key, 0, &item);
-        let _ = place.take(key, &mut Buffer::default());
+        let _ = place.put(key, 0, &item.borrowed());
+        let _ = place.take(key);
         let (survey, remains) = (place.survey(key), place.close(key));
         prop_assert!(survey.taken.max(remains.taken) < 1 << 33 && survey.items <= room as u64);
         prop_assert!(remains.items.len() + remains.writers.len() <= room as usize);
-        prop_assert!(remains.items.iter().all(|item| item.bytes.len() <= MAX_INLINE_BYTES));
+        prop_assert!(remains.items.iter().all(|item| item.bytes.len() <= width as usize));
     }
 }

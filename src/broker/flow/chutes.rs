@@ -6,20 +6,17 @@
 
 use std::time::Duration;
 
-use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_CHUTES, MAX_INLINE_BYTES};
-use brokerd_protocol::shared::chute::{Key, SEATS, Survey};
-use brokerd_protocol::{Event, Order, Pass, WhenFull};
+use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_CHUTE_BYTES, MAX_CHUTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::chute::{Item, Key, SEATS, Survey};
+use brokerd_protocol::{Event, Order, Pass, Payload, Post, WhenFull};
 use serde::{Deserialize, Serialize};
 
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
-use crate::broker::message::{MESSAGE_COST, Message};
+use crate::broker::message::{Body, MESSAGE_COST, Message};
 use crate::broker::queue::{Getter, Lane, Phase, Queue, Role};
 use crate::broker::table::{ClientId, QueueId};
-use crate::broker::{Access, Broker, Host, Time};
-
-/// What is set aside for each slot, so that its message always fits the budget when it comes back.
-const SLOT_COST: u64 = MESSAGE_COST + MAX_INLINE_BYTES as u64;
+use crate::broker::{Access, Broker, Extent, Host, Time};
 
 /// A chute that is smaller than this, and than its queue's bound, would overflow at once.
 const LEAST_ROOM: u64 = 4;
@@ -31,6 +28,11 @@ const LASTING: Duration = Duration::from_millis(100);
 
 /// Whoever sleeps at a chute wakes now and then by itself, so a crowd is better off with the broker.
 const MAX_WAITERS: usize = 64;
+
+/// What is set aside for each slot, so that its message always fits the budget when it comes back.
+fn slot_cost(width: u64) -> u64 {
+    MESSAGE_COST + width
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Chutes {
@@ -65,7 +67,7 @@ pub struct Opening {
 
 impl Opening {
     pub fn cost(&self) -> u64 {
-        u64::from(self.key.room) * SLOT_COST
+        u64::from(self.key.room) * slot_cost(self.key.width.into())
     }
 }
 
@@ -157,12 +159,16 @@ impl<H: Host> Broker<H> {
         if !queue.habit.is_formed(queue.load.items) || !queue.offers_can_return() {
             return;
         }
-        let place = self.room_for_chute(id).zip(self.state.chutes.vacant_place());
+        let is_narrow = queue.habit.longest <= MAX_INLINE_BYTES as u64;
+        let width = if is_narrow { MAX_INLINE_BYTES } else { MAX_CHUTE_BYTES } as u64;
+        let place = self.room_for_chute(id, width).zip(self.state.chutes.vacant_place());
         let Some((room, place)) = place else { return self.state.queues[id].habit.interrupt() };
         self.take_back_credits(id);
         // Puts that are on their way will stir it again.
         if self.state.queues[id].credits.is_empty() && self.take_back_offers(id) {
-            self.open_chute(id, place, room);
+            self.state.chutes.openings += 1;
+            let (place, room, width) = (place as u32, room as u32, width as u32);
+            self.open_chute(id, Key { place, number: self.state.chutes.openings, room, width });
         }
     }
 
@@ -181,12 +187,12 @@ impl<H: Host> Broker<H> {
     }
 
     /// How large a chute the queue can have now, if any.
-    fn room_for_chute(&self, id: QueueId) -> Option<u64> {
+    fn room_for_chute(&self, id: QueueId, width: u64) -> Option<u64> {
         let queue = &self.state.queues[id];
         // Several queues share what may be handed out ahead, and this one's credit comes back.
         let credit: u64 = queue.credits.values().map(|credit| credit.left * credit.cost).sum();
-        let affordable = (self.state.memory.room_ahead() + credit) / 4 / SLOT_COST;
-        let by_bytes = queue.rules.max_bytes.map(|max| max / MAX_INLINE_BYTES as u64);
+        let affordable = (self.state.memory.room_ahead() + credit) / 4 / slot_cost(width);
+        let by_bytes = queue.rules.max_bytes.map(|max| max / width);
         let limits = [queue.rules.max_items, by_bytes, Some(CHUTE_SLOTS as u64)];
         let room = limits.into_iter().flatten().fold(affordable, u64::min);
         let fits = match queue.rules.max_items {
@@ -202,27 +208,27 @@ impl<H: Host> Broker<H> {
                 .putters
                 .iter()
                 .all(|putter| putter.or_chute && self.may_use_chutes(putter.caller.client))
-            && queue.messages().all(Message::is_plain);
+            && queue.messages().all(|message| message.is_plain() && message.size() <= width);
         suits.then_some(room)
     }
 
-    fn open_chute(&mut self, id: QueueId, place: usize, room: u64) {
-        let (queue, chutes) = (&mut self.state.queues[id], &mut self.state.chutes);
-        chutes.openings += 1;
-        let key = Key { place: place as u32, number: chutes.openings, room: room as u32 };
-        let messages: Vec<Message> = std::iter::from_fn(|| queue.pop()).collect();
-        self.host.open_chute(key, &messages.iter().map(Message::as_item).collect::<Vec<_>>());
+    fn open_chute(&mut self, id: QueueId, key: Key) {
+        let messages: Vec<Message> = std::iter::from_fn(|| self.state.queues[id].pop()).collect();
+        let items: Vec<Item> =
+            messages.iter().map(|message| self.copy_for_chute(message)).collect();
+        self.host.open_chute(key, &items);
+        let queue = &mut self.state.queues[id];
         // They are counted anew with all that the chute has carried.
         queue.totals.put -= messages.len() as u64;
         queue.chute = Some(key);
         queue.habit.interrupt();
 
-        let holds_all =
-            queue.rules.when_full == WhenFull::Block && queue.rules.max_items == Some(room);
+        let holds_all = queue.rules.when_full == WhenFull::Block
+            && queue.rules.max_items == Some(key.room.into());
         let (members, opened) = (Vec::new(), self.state.now);
         let chute = Opening { queue: id, key, holds_all, members, opened, taken: None };
         self.state.memory.set_aside(chute.cost());
-        chutes.places[place] = Use::Open(chute);
+        self.state.chutes.places[key.place as usize] = Use::Open(chute);
 
         let getters = std::mem::take(&mut queue.getters);
         let putters = std::mem::take(&mut queue.putters);
@@ -231,13 +237,44 @@ impl<H: Host> Broker<H> {
             self.unpark(caller);
             self.send_to_chute(id, caller);
         }
+        putters.into_iter().for_each(|putter| self.drop_letters(putter.letters));
         self.plan_tidy();
+    }
+
+    fn copy_for_chute(&mut self, message: &Message) -> Item {
+        let bytes = match message.body {
+            Body::Inline(ref bytes) => bytes.clone(),
+            Body::Object { id, len } => {
+                self.host.read_arena(Extent { start: self.block(id).offset, len }).into()
+            }
+        };
+        Item { bytes, encoding: message.encoding.0, since: message.since.0 }
+    }
+
+    /// Answers a plain put with a pass, if it fits the queue's chute. It takes over a loan all the same.
+    pub(super) fn send_put_to_chute(
+        &mut self,
+        id: QueueId,
+        caller: Caller,
+        post: &Post<'_>,
+    ) -> bool {
+        let fits = self.state.queues[id].chute.is_some_and(|key| post.size() <= key.width.into());
+        if !fits || !self.send_to_chute(id, caller) {
+            return false;
+        }
+        if let Payload::Block(block) = post.payload
+            && let Ok(object) = self.object_held_by(caller.client, block.handle)
+            && self.state.objects[object].writer == Some(caller.client)
+        {
+            self.release(caller.client, Held::Object(object));
+        }
+        true
     }
 
     /// Answers a request with a pass for the queue's chute. False if it has none.
     pub(super) fn send_to_chute(&mut self, id: QueueId, caller: Caller) -> bool {
         let queue = &self.state.queues[id];
-        let Some(Key { place, number, room }) = queue.chute else { return false };
+        let Some(Key { place, number, room, width }) = queue.chute else { return false };
         let Use::Open(chute) = &mut self.state.chutes.places[place as usize] else {
             return false;
         };
@@ -251,7 +288,7 @@ impl<H: Host> Broker<H> {
         let queue = Held::Queue(id).handle();
         self.reply(
             caller,
-            &Event::Chute(Pass { queue, place, number, room, seat, holds_all, cursor }),
+            &Event::Chute(Pass { queue, place, number, room, width, seat, holds_all, cursor }),
         );
         true
     }

@@ -26,7 +26,7 @@ impl<H: Host> Broker<H> {
     ) -> Result<()> {
         let target = self.find_inlet(queue);
         let or_chute = or_chute && post.is_plain() && self.may_use_chutes(caller.client);
-        if or_chute && target.as_ref().is_ok_and(|&id| self.send_to_chute(id, caller)) {
+        if or_chute && target.as_ref().is_ok_and(|&id| self.send_put_to_chute(id, caller, post)) {
             return Ok(());
         }
         let putter = Putter { caller, letters: VecDeque::new(), accepted: None, or_chute };
@@ -195,7 +195,7 @@ impl<H: Host> Broker<H> {
         Ok(())
     }
 
-    fn drop_letters(&mut self, letters: VecDeque<Letter>) {
+    pub(super) fn drop_letters(&mut self, letters: VecDeque<Letter>) {
         for letter in letters {
             letter.message.for_each_hold(|held| self.let_go(held));
         }
@@ -403,7 +403,7 @@ impl<H: Host> Broker<H> {
         self.close_chute(id);
         message.serial = self.state.next_serial();
         let Queue { rules, habit, .. } = &mut self.state.queues[id];
-        habit.note_message(message.is_plain() && delay.is_zero());
+        habit.note_message(message.is_plain() && delay.is_zero(), message.size());
         message.inherit_ttl(rules.ttl);
         if rules.durable || message.key().is_some() {
             self.store_transfer(id, &mut message, delay);

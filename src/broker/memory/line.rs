@@ -68,8 +68,6 @@ impl<H: Host> Broker<H> {
         awaits: Awaits,
     ) -> Result<()> {
         let queue = queue.map(|queue| self.find_inlet(queue)).transpose()?;
-        // Whether its consumers are hungry decides how much memory it may have.
-        queue.inspect(|&id| self.close_chute(id));
         if let Some(queue) = queue {
             self.state.queues[queue].check_open()?;
         }

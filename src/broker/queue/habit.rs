@@ -12,6 +12,8 @@ const MAX_SETBACKS: u32 = 12;
 pub struct Habit {
     /// How many plain messages have come since anything else did.
     run: u64,
+    /// The longest of their payloads.
+    pub longest: u64,
     /// Whether the last get was a plain one.
     is_taken_plainly: bool,
     setbacks: u32,
@@ -25,8 +27,11 @@ impl Habit {
     }
 
     #[inline]
-    pub fn note_message(&mut self, is_plain: bool) {
-        self.run = if is_plain { self.run + 1 } else { 0 };
+    pub fn note_message(&mut self, is_plain: bool, size: u64) {
+        (self.run, self.longest) = (self.run + 1, self.longest.max(size));
+        if !is_plain {
+            self.interrupt();
+        }
     }
 
     pub fn note_get(&mut self, is_plain: bool) {
@@ -37,7 +42,7 @@ impl Habit {
     }
 
     pub fn interrupt(&mut self) {
-        self.run = 0;
+        (self.run, self.longest) = (0, 0);
     }
 
     /// A chute has been closed.

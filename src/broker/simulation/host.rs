@@ -7,9 +7,7 @@ use std::rc::Rc;
 
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::annex::{ANNEX_BYTES, place};
-use brokerd_protocol::shared::chute::{
-    Buffer, Chute, Hitch, Item, Key, Remains, Reservation, Survey,
-};
+use brokerd_protocol::shared::chute::{Chute, Hitch, Item, Key, Remains, Reservation, Survey};
 use brokerd_protocol::shared::ticket::{Taken, Word};
 use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
@@ -136,7 +134,7 @@ impl FakeHost {
         client: ClientId,
         pass: Pass,
         slot: Reservation,
-        item: &Item<Vec<u8>>,
+        item: &Item,
     ) -> Result<(), Hitch> {
         self.record(|| Move::FillSlot(client, pass, item.clone()));
         self.chute(pass.key()).fill(pass.key(), slot, &item.borrowed())
@@ -144,7 +142,7 @@ impl FakeHost {
 
     pub fn take_from_chute(&self, pass: Pass) -> Result<Vec<u8>, Hitch> {
         self.record(|| Move::TakeFromChute(pass));
-        Ok(self.chute(pass.key()).take(pass.key(), &mut Buffer::default())?.1.bytes.into())
+        Ok(self.chute(pass.key()).take(pass.key())?.1.bytes.into())
     }
 }
 
@@ -172,7 +170,7 @@ impl Host for FakeHost {
         self.words.entry((client, word)).or_default().skip_to(count)
     }
 
-    fn open_chute(&mut self, key: Key, items: &[Item<&[u8]>]) {
+    fn open_chute(&mut self, key: Key, items: &[Item]) {
         self.chute(key).open(key, items);
     }
 

@@ -18,7 +18,7 @@ pub enum Move {
     /// The client tries for a slot of a chute.
     Reserve(ClientId, Pass),
     /// It fills that slot.
-    FillSlot(ClientId, Pass, Item<Vec<u8>>),
+    FillSlot(ClientId, Pass, Item),
     TakeFromChute(Pass),
     /// The client sets one of its words.
     Scribble(ClientId, usize, u64),

@@ -40,7 +40,7 @@ impl Wait {
 }
 
 impl Session<'_> {
-    /// `Closed` also if the queue has no chute.
+    /// `Closed` also if the queue has no chute for so long a payload.
     #[inline(always)]
     pub fn put_in_chute(
         &mut self,
@@ -48,7 +48,8 @@ impl Session<'_> {
         bytes: &[u8],
         encoding: Encoding,
     ) -> Result<(), Hitch> {
-        let pass = self.state.mailbox.passes.get(&queue).ok_or(Hitch::Closed)?;
+        let pass = self.state.mailbox.passes.get(&queue);
+        let pass = pass.filter(|pass| bytes.len() <= pass.width as usize).ok_or(Hitch::Closed)?;
         let since = self.state.rough_time.wrapping_add_signed(self.transport.clock_offset);
         let item = Item { bytes, encoding: encoding.0, since };
         let outcome = self.arena.place(pass).put(pass.key(), pass.seat, &item);
@@ -63,7 +64,7 @@ impl Session<'_> {
     pub fn take_from_chute(&mut self, queue: Handle, cursor: u32) -> Result<Parcel, Hitch> {
         let pass = self.state.mailbox.passes.get(&queue).filter(|pass| pass.cursor == cursor);
         let pass = pass.ok_or(Hitch::Closed)?;
-        match self.arena.place(pass).take(pass.key(), &mut self.state.chute_buffer) {
+        match self.arena.place(pass).take(pass.key()) {
             Ok(item) => Ok(Parcel::plain(item.bytes, Encoding(item.encoding))),
             Err(Hitch::Blocked) => Err(Hitch::Blocked),
             Err(Hitch::Closed) => {

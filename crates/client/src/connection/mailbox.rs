@@ -81,8 +81,8 @@ impl Parcel {
     };
 
     #[inline(always)]
-    pub(super) fn plain(bytes: &[u8], encoding: Encoding) -> Self {
-        Self { contents: Contents::Bytes(bytes.into()), encoding, ..Self::BLANK }
+    pub(super) fn plain(bytes: Box<[u8]>, encoding: Encoding) -> Self {
+        Self { contents: Contents::Bytes(bytes), encoding, ..Self::BLANK }
     }
 
     pub(super) fn new(delivery: &mut Delivery<'_>) -> Self {

@@ -5,7 +5,6 @@ use std::mem;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
-use brokerd_protocol::shared::chute::Buffer;
 use brokerd_protocol::shared::patience::Patience;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame};
@@ -37,7 +36,6 @@ pub(super) struct State {
     pub has_news: bool,
     pub patience: Patience,
     pub chute_patience: Patience,
-    pub chute_buffer: Buffer,
     /// The monotonic clock at the kernel's last tick before the lock was taken, in nanoseconds.
     pub rough_time: u64,
     last_id: u64,

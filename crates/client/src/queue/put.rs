@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::limits::{MAX_BATCH, MAX_CHUTE_BYTES, MAX_FRAME_BYTES, MAX_INLINE_BYTES};
 use brokerd_protocol::shared::annex::Side;
 use brokerd_protocol::shared::chute::Hitch;
 use brokerd_protocol::{ErrorKind, Payload, Request, error};
 use serde::Serialize;
 
 use super::Queue;
-use crate::connection::{Deadline, Reply, Wait};
+use crate::connection::{Deadline, Pending, Reply, Wait};
 use crate::hold::View;
 use crate::loan::{Load, Sent};
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
@@ -37,15 +37,6 @@ pub(crate) fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
     )
 }
 
-/// How far the put of a payload that travels inline has got.
-enum SmallPut {
-    Done,
-    /// The queue's chute is full.
-    Blocked,
-    /// The daemon will answer under this id.
-    Asked(u64),
-}
-
 impl Queue {
     blocking_forms! {
         /// Copies a payload into the queue, and waits for room in it and in the arena.
@@ -55,100 +46,97 @@ impl Queue {
         put, try_put, put_timeout = put_async(item: impl Outgoing) -> (), at once put_at_once
     }
 
-    /// A blocking put, unless it would have to ask for a block.
+    /// A blocking put, unless it would have to wait at a chute or ask for a block.
     #[inline(always)]
     fn put_at_once(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Option<Result<()>> {
-        if item.size() <= MAX_INLINE_BYTES {
-            let (bytes, envelope) = (in_one_piece(item), item.envelope());
-            return Some(match self.begin_small(&bytes, envelope, timeout, true) {
-                Ok(SmallPut::Done) => Ok(()),
-                Ok(begun) => out_of_line(|| {
-                    self.connection().block_on(self.finish_small(begun, &bytes, envelope, timeout))
-                }),
-                Err(error) => Err(error),
-            });
+        match self.put_in_chute(item) {
+            Ok(()) => return Some(Ok(())),
+            Err(Hitch::Blocked) => return None,
+            Err(Hitch::Closed) => {}
         }
-        let view = loan::take_spare(self.connection(), item.size())?;
-        Some(self.send_in(view, item, timeout).wait())
+        let loan = match item.size() {
+            ..=MAX_INLINE_BYTES => None,
+            size => Some(loan::take_spare(self.connection(), size)?),
+        };
+        Some(match self.send(item, loan, timeout, true).0 {
+            Ok(Some(pending)) => out_of_line(|| {
+                self.connection().block_on(self.put_until_done(item, Some(pending), timeout))
+            }),
+            sent => sent.map(drop),
+        })
     }
 
     #[inline(always)]
-    fn begin_small(
+    fn put_in_chute(&self, item: &impl Outgoing) -> Result<(), Hitch> {
+        let encoding = item.envelope().sole_encoding().filter(|_| item.size() <= MAX_CHUTE_BYTES);
+        let (encoding, bytes) = (encoding.ok_or(Hitch::Closed)?, in_one_piece(item));
+        let put = self.connection().if_own(
+            #[inline(always)]
+            |session| Some(session.put_in_chute(self.handle(), &bytes, encoding)),
+        );
+        put.unwrap_or(Err(Hitch::Closed))
+    }
+
+    /// Without a loan, the payload travels inline.
+    #[inline(always)]
+    fn send(
         &self,
-        bytes: &[u8],
-        envelope: &Envelope,
+        item: &impl Outgoing,
+        loan: Option<View>,
         timeout: Option<Duration>,
         or_chute: bool,
-    ) -> Result<SmallPut> {
-        envelope.check()?;
-        let queue = self.handle();
-        self.connection().with(
-            #[inline(always)]
-            |session| {
-                if let Some(encoding) = envelope.sole_encoding().filter(|_| or_chute) {
-                    match session.put_in_chute(queue, bytes, encoding) {
-                        Ok(()) => return Ok(SmallPut::Done),
-                        Err(Hitch::Blocked) => return Ok(SmallPut::Blocked),
-                        Err(Hitch::Closed) => {}
-                    }
-                }
-                let post = envelope.unchecked_post(Payload::Bytes(bytes), false);
-                let awaited = session.put(&mut Request::Put {
-                    queue,
-                    post,
-                    timeout,
-                    ticket: None,
-                    or_chute,
-                })?;
-                Ok(awaited.map_or(SmallPut::Done, SmallPut::Asked))
-            },
-        )
-    }
-
-    async fn finish_small(
-        &self,
-        mut put: SmallPut,
-        bytes: &[u8],
-        envelope: &Envelope,
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        let (connection, deadline) = (self.connection(), Deadline::after(timeout));
-        let mut wait = Wait::new(self.handle(), Side::Producer, deadline);
-        loop {
-            match put {
-                SmallPut::Done => return Ok(()),
-                SmallPut::Blocked => connection.await_chute(&mut wait).await,
-                SmallPut::Asked(id) => match connection.pending(id).finish().await? {
-                    Reply::Chute => {}
-                    reply => return reply.done(),
-                },
-            }
-            put = self.begin_small(bytes, envelope, deadline.remaining(), true)?;
-        }
-    }
-
-    #[inline(always)]
-    fn send_in(&self, mut loan: View, item: &impl Outgoing, timeout: Option<Duration>) -> Sent<'_> {
+    ) -> Sent<'_> {
+        let (queue, envelope) = (&self.shared.hold, item.envelope());
+        let Some(mut loan) = loan else {
+            let bytes = in_one_piece(item);
+            let load = Load::Plain(Payload::Bytes(&bytes));
+            return loan::send_or_refer(queue, envelope, load, timeout, or_chute);
+        };
         item.write_to(loan.bytes_mut());
-        loan::send(&self.shared.hold, item.envelope(), Load::Loan(loan), timeout)
+        loan::send_or_refer(queue, envelope, Load::Loan(loan), timeout, or_chute)
     }
 
     /// [`put`](Self::put) as a future. If it is dropped, the message may or may not be put.
     #[inline]
     pub async fn put_async(&self, item: impl Outgoing, timeout: Option<Duration>) -> Result<()> {
-        if item.size() <= MAX_INLINE_BYTES {
-            let (bytes, envelope) = (in_one_piece(&item), item.envelope());
-            // Tasks' puts stay in the order of their first polls, which a second try would not keep.
-            let or_chute = self.connection().is_blocked_on().await;
-            return match self.begin_small(&bytes, envelope, timeout, or_chute)? {
-                SmallPut::Done => Ok(()),
-                begun => self.finish_small(begun, &bytes, envelope, timeout).await,
-            };
+        self.put_until_done(&item, None, timeout).await
+    }
+
+    /// Goes back and forth between the chute and the daemon, which may have been `asked` already.
+    #[inline]
+    async fn put_until_done<'q>(
+        &'q self,
+        item: &impl Outgoing,
+        mut asked: Option<Pending<'q>>,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        let (connection, deadline) = (self.connection(), Deadline::after(timeout));
+        let mut wait = Wait::new(self.handle(), Side::Producer, deadline);
+        // Tasks' puts stay in the order of their first polls, which a second try would not keep.
+        let or_chute = connection.is_blocked_on().await;
+        loop {
+            if let Some(pending) = asked.take() {
+                match pending.finish().await? {
+                    Reply::Chute => {}
+                    reply => return reply.done(),
+                }
+            }
+            match if or_chute { self.put_in_chute(item) } else { Err(Hitch::Closed) } {
+                Ok(()) => return Ok(()),
+                Err(Hitch::Blocked) => connection.await_chute(&mut wait).await,
+                Err(Hitch::Closed) => {
+                    let (queue, timeout) = (Some(self.handle()), deadline.remaining());
+                    let loan = match item.size() {
+                        ..=MAX_INLINE_BYTES => None,
+                        size => Some(loan::borrow(connection, queue, size, timeout).await?),
+                    };
+                    asked = self.send(item, loan, deadline.remaining(), or_chute).0?;
+                    if asked.is_none() {
+                        return Ok(());
+                    }
+                }
+            }
         }
-        let deadline = Deadline::after(timeout);
-        let view =
-            loan::borrow(self.connection(), Some(self.handle()), item.size(), timeout).await?;
-        self.send_in(view, &item, deadline.remaining()).finish().await
     }
 
     /// Puts a value as MessagePack, for [`Message::value`](crate::Message::value).

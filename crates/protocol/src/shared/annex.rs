@@ -6,7 +6,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 
 use super::bell::{Bell, Waking};
-use super::chute::{Buffer, Chute, Hitch, Item, Key, Remains, Survey};
+use super::chute::{Chute, Hitch, Item, Key, Remains, Survey};
 use super::patience::Patience;
 use crate::limits::MAX_CHUTES;
 
@@ -57,8 +57,8 @@ impl Place {
 
     /// Takes a message, and wakes a producer for its room.
     #[inline(always)]
-    pub fn take<'b>(&self, key: Key, buffer: &'b mut Buffer) -> Result<Item<&'b [u8]>, Hitch> {
-        let (count, item) = self.chute.take(key, buffer)?;
+    pub fn take(&self, key: Key) -> Result<Item, Hitch> {
+        let (count, item) = self.chute.take(key)?;
         self.slot_freed.ring();
         self.filled.ring_if(|| !self.chute.is_empty(key));
         if count % batch(key) == 0 {
@@ -96,7 +96,7 @@ impl Place {
     }
 
     /// See [`Chute::open`].
-    pub fn open(&self, key: Key, items: &[Item<&[u8]>]) {
+    pub fn open(&self, key: Key, items: &[Item]) {
         self.bells().into_iter().for_each(Bell::reset);
         self.chute.open(key, items);
     }

@@ -6,6 +6,7 @@
 //! at any instruction.
 
 pub mod annex;
+mod atomic;
 pub mod bell;
 pub mod cache;
 pub mod chute;
@@ -14,14 +15,9 @@ pub mod region;
 pub mod ring;
 pub mod ticket;
 
-/// The atomics of [`ring`], [`ticket`] and [`chute`]. The loom models compile them against their own.
-mod atomic {
-    pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
-}
-
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::limits::{CHUTE_SLOTS, MAX_INLINE_BYTES};
+use crate::limits::{CHUTE_SLOTS, MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
 
 /// The layout of the region and the annex, and the meaning of the frames that only rings carry.
 pub const RING_VERSION: u32 = 2;

@@ -75,3 +75,12 @@ impl AtomicU64 {
         self.0.fetch_update(weaken(set), weaken(fetch), next)
     }
 }
+
+/// The models' payloads have one byte.
+pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+    words[0].store(bytes[0].into(), Ordering::Relaxed);
+}
+
+pub fn load_bytes(words: &[AtomicU64], len: usize) -> Box<[u8]> {
+    vec![words[0].load(Ordering::Relaxed) as u8; len].into()
+}

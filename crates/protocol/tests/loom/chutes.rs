@@ -5,7 +5,7 @@ use std::sync::Arc;
 use loom::thread::{self, JoinHandle};
 
 use crate::atomic::{Sabotage, sabotaged};
-use crate::chute::{Buffer, Chute, Item, Key};
+use crate::chute::{Chute, Item, Key};
 
 /// With three threads that all retry, every interleaving would take a minute.
 fn model(run: fn()) {
@@ -14,18 +14,18 @@ fn model(run: fn()) {
     builder.check(run);
 }
 
-fn item(byte: &u8) -> Item<&[u8]> {
-    Item { bytes: std::slice::from_ref(byte), encoding: *byte, since: 0 }
+fn item(byte: &u8) -> Item {
+    Item { bytes: [*byte].into(), encoding: *byte, since: 0 }
 }
 
 fn open(room: u32, bytes: &[u8]) -> (Arc<Chute>, Key) {
-    let (chute, key) = (Arc::new(Chute::default()), Key { place: 0, number: 1, room });
+    let (chute, key) = (Arc::new(Chute::default()), Key { place: 0, number: 1, room, width: 1 });
     chute.open(key, &bytes.iter().map(item).collect::<Vec<_>>());
     (chute, key)
 }
 
-fn whole(item: Item<impl AsRef<[u8]>>) -> u8 {
-    assert_eq!(item.bytes.as_ref(), [item.encoding], "a message is lost or torn");
+fn whole(item: Item) -> u8 {
+    assert_eq!(*item.bytes, [item.encoding], "a message is lost or torn");
     assert_ne!(item.encoding, 0, "a message is lost or torn");
     item.encoding
 }
@@ -35,13 +35,13 @@ fn producer(chute: &Arc<Chute>, key: Key, byte: u8) -> JoinHandle<Option<u8>> {
     let chute = Arc::clone(chute);
     thread::spawn(move || {
         let slot = chute.reserve(key, byte.into()).ok()?;
-        chute.fill(key, slot, &item(&byte)).ok().map(|()| byte)
+        chute.fill(key, slot, &item(&byte).borrowed()).ok().map(|()| byte)
     })
 }
 
 fn consumer(chute: &Arc<Chute>, key: Key) -> JoinHandle<Option<u8>> {
     let chute = Arc::clone(chute);
-    thread::spawn(move || chute.take(key, &mut Buffer::default()).ok().map(|(_, it)| whole(it)))
+    thread::spawn(move || chute.take(key).ok().map(|(_, it)| whole(it)))
 }
 
 fn join(threads: impl IntoIterator<Item = JoinHandle<Option<u8>>>) -> Vec<u8> {

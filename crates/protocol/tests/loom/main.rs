@@ -8,7 +8,7 @@ mod atomic;
 #[path = "../../src/shared/cache.rs"]
 mod cache;
 #[allow(dead_code, reason = "the models leave out what has no concurrency")]
-#[path = "../../src/shared/chute.rs"]
+#[path = "../../src/shared/chute/mod.rs"]
 mod chute;
 mod chutes;
 mod pipe;
@@ -24,3 +24,4 @@ mod wake_ups;
 // The smallest chute in which two clients can meet.
 const CHUTE_SLOTS: usize = 2;
 const MAX_INLINE_BYTES: usize = 8;
+const MAX_CHUTE_BYTES: usize = 8;

@@ -40,11 +40,11 @@ fn rush(world: &mut World, client: ClientId) -> Option<()> {
             && real.load.items < 8
             && (pass.is_none() || pass != real.chute)
     }))?;
-    let purpose = Purpose::Messages(queue);
+    let (purpose, longest) = (Purpose::Messages(queue), world.dice.of(&[16, 512, 513, 4096]));
     for _ in 0..20 {
         let had_chute = world.broker.state.queues.get(id)?.chute.is_some();
         world.last_tag += 1;
-        let bytes = payload(world.last_tag, 16);
+        let bytes = payload(world.last_tag, if world.dice.one_in(4) { longest } else { 16 });
         send(world, client, queue, Post { payload: Payload::Bytes(&bytes), ..Post::default() });
         take_put_ticket(world, client);
         let consumer = world.someone(|it| it.life == Life::Running && it.peer.rings)?;
@@ -112,8 +112,8 @@ fn put(world: &mut World, client: ClientId) -> Option<()> {
 pub fn finish_writing(world: &mut World, client: ClientId, at_once: bool) {
     let Some((pass, slot)) = world.actor(client).writing.take() else { return };
     world.last_tag += 1;
-    let (tag, len) = (world.last_tag, world.dice.of(&[8, 13, 16, 512]));
-    let item = Item { bytes: payload(tag, len), encoding: 0, since: world.now.0 };
+    let (tag, len) = (world.last_tag, world.dice.of(&[8, 13, 512, pass.width.into()]));
+    let item = Item { bytes: payload(tag, len).into(), encoding: 0, since: world.now.0 };
     let outcome = world.broker.host.fill_slot(client, pass, slot, &item);
     world.trace(format_args!("{client:?} puts {tag} in chute {}: {outcome:?}", pass.number));
     if world.actors[&client].life == Life::Ghost {

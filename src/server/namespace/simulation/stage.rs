@@ -12,7 +12,7 @@ use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
 use brokerd_protocol::shared::annex::place;
-use brokerd_protocol::shared::chute::{Buffer, Hitch, Reservation};
+use brokerd_protocol::shared::chute::{Hitch, Reservation};
 use brokerd_protocol::shared::ticket::{Taken, Word};
 use brokerd_protocol::{Error, Settings, VERSION, error};
 use memmap2::MmapRaw;
@@ -71,8 +71,8 @@ impl Stage {
                     .push(chute.fill(pass.key(), slot, &item.borrowed()).map(|()| Vec::new()));
             }
             Move::TakeFromChute(pass) => {
-                let (place, mut buffer) = (place(&self.mapping, pass.place), Buffer::default());
-                self.tries.push(place.take(pass.key(), &mut buffer).map(|it| it.bytes.into()));
+                let taken = place(&self.mapping, pass.place).take(pass.key());
+                self.tries.push(taken.map(|item| item.bytes.into()));
             }
             Move::Scribble(client, index, count) => _ = self.word(client, index).skip_to(count),
             Move::Fill(start, ref bytes) => self.arena.write_all_at(bytes, start).unwrap(),

@@ -11,13 +11,15 @@
 //! word. So each message is either taken by one consumer or found by the daemon, and a client that
 //! stops or dies halfway has done nothing.
 
+mod slot;
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use self::slot::{FREE, FROZEN, FULL, Overflow, Slot, WRITING, Word};
+use super::CHUTE_SLOTS;
 use super::atomic::{AtomicU64, Ordering};
-use super::cache::{LINE, claim_line};
-use super::{CHUTE_SLOTS, MAX_INLINE_BYTES};
 
 /// How many clients one chute can tell apart.
 pub const SEATS: usize = 1 << 12;
@@ -39,11 +41,13 @@ pub struct Key {
     pub number: u64,
     /// How many messages it holds.
     pub room: u32,
+    /// How long a payload may be.
+    pub width: u32,
 }
 
 /// A message in a chute.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Item<Bytes> {
+pub struct Item<Bytes = Box<[u8]>> {
     /// The payload.
     pub bytes: Bytes,
     /// How to read it.
@@ -52,7 +56,7 @@ pub struct Item<Bytes> {
     pub since: u64,
 }
 
-impl Item<Vec<u8>> {
+impl Item {
     /// The same, as it is put.
     pub fn borrowed(&self) -> Item<&[u8]> {
         Item { bytes: &self.bytes, encoding: self.encoding, since: self.since }
@@ -95,119 +99,9 @@ pub struct Remains {
     /// How many messages had been taken.
     pub taken: u64,
     /// The others, in order.
-    pub items: Vec<Item<Vec<u8>>>,
+    pub items: Vec<Item>,
     /// The seats of the producers that were in the middle of a put, and may write on.
     pub writers: Vec<u32>,
-}
-
-/// From the top: 16 bits of the key's number, 32 of a count, 12 of a seat, and the flags.
-#[derive(Clone, Copy, PartialEq)]
-struct Word(u64);
-
-const FREE: u64 = 0;
-const WRITING: u64 = 1;
-const FULL: u64 = 2;
-const FROZEN: u64 = 4;
-
-impl Word {
-    #[inline]
-    fn new(key: Key, count: u64, state: u64) -> Self {
-        Self(key.number << 48 | count << 16 | state)
-    }
-
-    #[inline]
-    fn signed(self, seat: u32) -> Self {
-        Self(self.0 | u64::from(seat % SEATS as u32) << 4)
-    }
-
-    #[inline]
-    fn fits(self, key: Key) -> bool {
-        self.0 >> 48 == key.number & 0xffff
-    }
-
-    #[inline]
-    fn count(self) -> u64 {
-        self.0 >> 16 & 0xffff_ffff
-    }
-
-    fn seat(self) -> u32 {
-        (self.0 >> 4) as u32 % SEATS as u32
-    }
-
-    #[inline]
-    fn state(self) -> u64 {
-        self.0 & (WRITING | FULL)
-    }
-}
-
-#[repr(C, align(64))]
-struct Slot {
-    word: AtomicU64,
-    since: AtomicU64,
-    /// The payload's length, above its encoding.
-    shape: AtomicU64,
-    /// Atomic, because a consumer copies before it knows whether the message will be its own.
-    payload: [AtomicU64; MAX_INLINE_BYTES / 8],
-}
-
-impl Slot {
-    #[inline]
-    fn word(&self) -> Word {
-        Word(self.word.load(Ordering::Acquire))
-    }
-
-    /// Sequentially consistent, so that a look for sleepers cannot come before it.
-    #[inline]
-    fn turn(&self, from: Word, to: Word) -> bool {
-        self.word.compare_exchange(from.0, to.0, Ordering::SeqCst, Ordering::Relaxed).is_ok()
-    }
-
-    #[inline]
-    fn len(&self) -> usize {
-        MAX_INLINE_BYTES.min((self.shape.load(Ordering::Relaxed) >> 8) as usize)
-    }
-
-    #[inline]
-    fn write(&self, item: &Item<&[u8]>) {
-        self.since.store(item.since, Ordering::Relaxed);
-        let shape = (item.bytes.len() as u64) << 8 | u64::from(item.encoding);
-        self.shape.store(shape, Ordering::Relaxed);
-        let (whole, rest) = item.bytes.as_chunks();
-        for (to, &eight) in self.payload.iter().zip(whole) {
-            to.store(u64::from_le_bytes(eight), Ordering::Relaxed);
-        }
-        if !rest.is_empty() {
-            let last = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-            self.payload[whole.len()].store(last, Ordering::Relaxed);
-        }
-    }
-
-    /// Copies the payload to the start of `buffer`, and gives its length in its place.
-    #[inline]
-    fn read(&self, buffer: &mut Buffer) -> Item<usize> {
-        let len = self.len();
-        for (to, from) in buffer.0.iter_mut().zip(&self.payload).take(len.div_ceil(8)) {
-            *to = from.load(Ordering::Relaxed).to_le_bytes();
-        }
-        let encoding = self.shape.load(Ordering::Relaxed) as u8;
-        Item { bytes: len, encoding, since: self.since.load(Ordering::Relaxed) }
-    }
-}
-
-/// Room for the payload of one message.
-pub struct Buffer([[u8; 8]; MAX_INLINE_BYTES / 8]);
-
-impl Default for Buffer {
-    fn default() -> Self {
-        Self([[0; 8]; MAX_INLINE_BYTES / 8])
-    }
-}
-
-impl Buffer {
-    #[inline]
-    fn lend(&self, Item { bytes: len, encoding, since }: Item<usize>) -> Item<&[u8]> {
-        Item { bytes: &self.0.as_flattened()[..len], encoding, since }
-    }
 }
 
 /// A value on cache lines of its own.
@@ -223,15 +117,14 @@ pub struct Chute {
     tail: Apart,
     head: Apart,
     slots: [Slot; CHUTE_SLOTS],
+    overflows: [Overflow; CHUTE_SLOTS],
 }
 
 impl Default for Chute {
     fn default() -> Self {
-        let slots = std::array::from_fn(|_| {
-            let (word, since, shape) = Default::default();
-            Slot { word, since, shape, payload: std::array::from_fn(|_| AtomicU64::default()) }
-        });
-        Self { number: Apart::default(), tail: Apart::default(), head: Apart::default(), slots }
+        let (number, tail, head) = Default::default();
+        let slots = std::array::from_fn(|_| Slot::default());
+        Self { number, tail, head, slots, overflows: std::array::from_fn(|_| Overflow::default()) }
     }
 }
 
@@ -245,12 +138,9 @@ impl Chute {
         &self.slots[(count as u32 % key.room) as usize]
     }
 
-    /// Starts fetching a slot a little after `count`, as far as a payload of `len` bytes reaches.
     #[inline]
-    fn fetch_ahead(&self, key: Key, count: u64, len: usize) {
-        let slot = std::ptr::from_ref(self.slot(key, count + AHEAD)).cast::<u8>();
-        let end = std::mem::offset_of!(Slot, payload) + len;
-        (0..end).step_by(LINE).for_each(|at| claim_line(slot.wrapping_add(at)));
+    fn overflow(&self, key: Key, count: u64) -> &Overflow {
+        &self.overflows[(count as u32 % key.room) as usize]
     }
 
     /// The first slot from `hint` on whose message has not gone beyond `state`, if it has got there.
@@ -309,32 +199,28 @@ impl Chute {
     /// The second half. After `Closed`, the daemon must be told that the writing is over.
     ///
     /// # Panics
-    /// If the payload is too large to travel inline.
+    /// If the payload is longer than the key's width.
     #[inline]
     pub fn fill(&self, key: Key, slot: Reservation, item: &Item<&[u8]>) -> Result<(), Hitch> {
-        assert!(item.bytes.len() <= MAX_INLINE_BYTES);
+        assert!(item.bytes.len() <= key.width as usize);
         let Reservation(writing) = slot;
         let slot = self.slot(key, writing.count());
-        self.fetch_ahead(key, writing.count(), item.bytes.len());
-        slot.write(item);
+        self.slot(key, writing.count() + AHEAD).fetch(item.bytes.len());
+        slot.write(self.overflow(key, writing.count()), item);
         slot.turn(writing, Word::new(key, writing.count(), FULL)).then_some(()).ok_or(Hitch::Closed)
     }
 
     /// For a consumer: removes the next message, and says how many have gone before it.
     #[inline]
-    pub fn take<'b>(
-        &self,
-        key: Key,
-        buffer: &'b mut Buffer,
-    ) -> Result<(u32, Item<&'b [u8]>), Hitch> {
+    pub fn take(&self, key: Key) -> Result<(u32, Item), Hitch> {
         loop {
             let (slot, full) = self.find(key, &self.head, FULL)?;
             // The copy comes first, since the slot is a producer's as soon as it is free.
-            let item = slot.read(buffer);
-            self.fetch_ahead(key, full.count(), item.bytes);
+            let item = slot.read(self.overflow(key, full.count()), key);
+            self.slot(key, full.count() + AHEAD).fetch(item.bytes.len());
             if slot.turn(full, Word::new(key, full.count() + u64::from(key.room), FREE)) {
                 self.head.0.store(Word::new(key, full.count() + 1, 0).0, Ordering::Release);
-                return Ok((full.count() as u32, buffer.lend(item)));
+                return Ok((full.count() as u32, item));
             }
         }
     }
@@ -358,10 +244,11 @@ impl Chute {
     }
 
     /// For the daemon: starts it with `items`. No producer may still be writing to it.
-    pub fn open(&self, key: Key, items: &[Item<&[u8]>]) {
+    pub fn open(&self, key: Key, items: &[Item]) {
         self.number.0.store(key.number, Ordering::Release);
         for (count, slot) in self.slots[..key.room as usize].iter().enumerate() {
-            let state = items.get(count).inspect(|item| slot.write(item)).map_or(FREE, |_| FULL);
+            let write = |item: &&Item| slot.write(&self.overflows[count], &item.borrowed());
+            let state = items.get(count).inspect(write).map_or(FREE, |_| FULL);
             slot.word.store(Word::new(key, count as u64, state).0, Ordering::Release);
         }
         for hint in [&self.tail, &self.head] {
@@ -382,8 +269,8 @@ impl Chute {
                 survey.is_being_written = true;
             } else {
                 survey.items += 1;
-                survey.bytes += slot.len() as u64;
-                survey.oldest.get_or_insert_with(|| slot.since.load(Ordering::Relaxed));
+                survey.bytes += slot.len(key) as u64;
+                survey.oldest.get_or_insert_with(|| slot.since());
             }
         }
         survey
@@ -411,14 +298,11 @@ impl Chute {
         let words: Vec<Word> = self.slots[..key.room as usize].iter().map(read).collect();
         let counts = words.iter().filter(|word| word.fits(key)).map(|word| word.count());
         let taken = counts.min().unwrap_or(0);
-        let (mut remains, mut buffer) =
-            (Remains { taken, ..Remains::default() }, Buffer::default());
+        let mut remains = Remains { taken, ..Remains::default() };
         for count in taken..taken + u64::from(key.room) {
             let word = words[(count % u64::from(key.room)) as usize];
             if word.0 == Word::new(key, count, FULL).0 | word.0 & FROZEN {
-                let item = self.slot(key, count).read(&mut buffer);
-                let Item { bytes, encoding, since } = buffer.lend(item);
-                remains.items.push(Item { bytes: bytes.into(), encoding, since });
+                remains.items.push(self.slot(key, count).read(self.overflow(key, count), key));
             } else if word.fits(key) && word.state() == WRITING {
                 remains.writers.push(word.seat());
             }
