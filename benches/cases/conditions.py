@@ -140,17 +140,24 @@ def cases(language: Language) -> list[Case]:
         else:
             ours, dealing = ["brokerd", "brokerd-batches"], [name + DEALT for name in dealing]
             targets = [no_worse(RATE, competing), no_worse(RATE, dealing)]
+        targets += [Target(RATE, competing, subject=name) for name in language.relayed]
         return case(
             f"{producers}-to-{consumers}",
             f"64 B, {producers} to {consumers}",
             partial(crowd, producers, consumers),
-            [*ours, *competing, *dealing],
+            [*ours, *language.relayed, *competing, *dealing],
             [RATE, LEAST_SHARE],
             targets,
         )
 
     quick, roomy = language.quick, language.roomy
-    prompt, speed = [no_worse(P50, quick), no_worse(P99, quick)], bandwidth(MIB)
+    pingers, speed = ["brokerd", *language.relayed, *quick], bandwidth(MIB)
+
+    def beside_quick(*metrics: Metric) -> list[Target]:
+        relayed = [Target(it, quick, subject=name) for name in language.relayed for it in metrics]
+        return [no_worse(metric, quick) for metric in metrics] + relayed
+
+    prompt = beside_quick(P50, P99)
     arenas = ["brokerd-cold", "brokerd-warm"]
     return [
         crowd_case(8, 1),
@@ -168,7 +175,7 @@ def cases(language: Language) -> list[Case]:
             "busy",
             "round trips beside two busy processes",
             partial(beside_busy, None),
-            ["brokerd", *quick],
+            pingers,
             [P50, P99, RATE, BUSY_RATE, BUSY_TIME],
             prompt,
         ),
@@ -177,20 +184,18 @@ def cases(language: Language) -> list[Case]:
             "busy-paced",
             "1,000 round trips a second beside two busy processes",
             partial(beside_busy, 1 / 1000),
-            ["brokerd", *quick],
+            pingers,
             [P50, P99, BUSY_RATE, BUSY_TIME],
             [*prompt, Target(BUSY_TIME, quick, at_least=1)],
         ),
-        case(
-            "one-core", "round trips on one core", one_core, ["brokerd", *quick], [P50, P99], prompt
-        ),
+        case("one-core", "round trips on one core", one_core, pingers, [P50, P99], prompt),
         case(
             "trickle",
             "100 round trips a second",
             trickle,
-            ["brokerd", *quick],
+            pingers,
             [P50, P99, LOAD],
-            [no_worse(P50, quick), no_worse(LOAD, quick)],
+            beside_quick(P50, LOAD),
         ),
         case(
             "first-gib",

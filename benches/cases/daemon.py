@@ -8,7 +8,7 @@ from harness.model import CPU, MEMORY, MIB, P50, P99, Case, Metric, Target
 from harness.processes import Figures, cpu_seconds, resident_bytes
 from harness.trial import Trial
 
-from .rust import ROUND_TRIP, STREAM, depth, workers
+from .rust import CLAIMS, ROUND_TRIP, STREAM, depth, workers
 
 FLAT = 1.25
 """How much dearer an operation may be, at ten times the load, and still count as flat."""
@@ -77,7 +77,7 @@ def backlog(count: int, trial: Trial) -> Figures:
 def beside_idle_clients(roles: tuple[str, str], count: int, trial: Trial) -> Figures:
     # One process maps the arena once for each client, so the budget must be modest.
     trial.start_brokerd("4GiB")
-    start = workers(trial, trial.socket)
+    start = workers(trial, trial.socket, CLAIMS)
     trial.read(start(role="idle", count=count))
     start(role=roles[0])
     figures = trial.measure(start(role=roles[1]))
@@ -128,6 +128,6 @@ CASES = [
             Target(BOOKKEEPING, at_most=200, subject="1m-queued"),
         ],
     ),
-    idle_clients("stream", "a stream of 64 B", STREAM, COST),
-    idle_clients("round-trip", "64 B there and back", ROUND_TRIP, P50, P99),
+    idle_clients("stream", "a stream of 64 B claims", STREAM, COST),
+    idle_clients("round-trip", "64 B claims there and back", ROUND_TRIP, P50, P99),
 ]

@@ -14,6 +14,8 @@ Pattern = Literal["stream", "round-trip"]
 
 class Language(Protocol):
     name: Literal["rust", "python"]
+    relayed: Sequence[str]
+    """Our contenders whose small messages pass through the daemon one by one."""
     competing: Sequence[str]
     """Peers whose consumers can share a queue."""
     dealing: Sequence[str]
@@ -39,6 +41,7 @@ class Language(Protocol):
 
 class Rust(Language):
     name = "rust"
+    relayed = (rust.CLAIMS,)
     competing = ("pipe",)
     dealing = (BLOCKING,)
     quick = ("pipe", BLOCKING)
@@ -72,6 +75,7 @@ class Rust(Language):
 
 class Python(Language):
     name = "python"
+    relayed = ()
     competing = (python.STANDARD, "faster-fifo")
     dealing = ("pyzmq", BLOCKING)
     quick = (python.PIPE, "faster-fifo", "pyzmq", BLOCKING)

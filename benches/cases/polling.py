@@ -13,7 +13,7 @@ from harness.model import RATE, Case, Metric, Target
 from harness.processes import Figures
 from harness.trial import GRACE_SECONDS, Trial
 
-from .rust import workers
+from .rust import CLAIMS, workers
 
 QUEUES = 10_000
 MIN_SECONDS = 2
@@ -53,7 +53,7 @@ def polled(prepare: Callable[[Trial], Poll], trial: Trial) -> Figures:
     seconds = max(MIN_SECONDS, math.ceil(trial.seconds))
     trial.seconds = seconds
     trial.start_brokerd()
-    start = workers(trial, trial.socket)
+    start = workers(trial, trial.socket, CLAIMS)
     trial.read(start(role="queues", count=QUEUES))
     poll = prepare(trial)
     start(role="produce")
@@ -78,7 +78,7 @@ CASES = [
     Case(
         "rust",
         "daemon-polling",
-        f"a stream of 64 B beside {QUEUES:,} queues, which are polled once a second",
+        f"a stream of 64 B claims beside {QUEUES:,} queues, which are polled once a second",
         {"unpolled": partial(polled, nothing)}
         | {name: partial(polled, prepare) for name, prepare in POLLERS.items()},
         [RATE, POLL],

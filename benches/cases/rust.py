@@ -10,6 +10,9 @@ from harness.processes import Figures
 from harness.trial import Trial
 
 BLOCKING, POLLING = "iceoryx2-blocking", "iceoryx2-polling"
+CLAIMS = "brokerd-ack"
+"""Claims always pass through the daemon, where plain gets of small messages come to go past it."""
+
 STREAM, ROUND_TRIP = ("produce", "consume"), ("echo", "ping")
 
 
@@ -78,15 +81,15 @@ CASES = [
     Case(
         "rust",
         "rust-4kib",
-        "a stream of 4 KiB loans, and the same by put",
+        "a stream of 4 KiB, by put and by loan",
         {
-            "brokerd": pair(STREAM, "brokerd-loan", 4 * KIB),
-            "brokerd-put": pair(STREAM, "brokerd-put", 4 * KIB),
+            **{way: pair(STREAM, way, 4 * KIB) for way in ("brokerd-put", "brokerd-loan")},
             **iceoryx2(STREAM, 4 * KIB),
         },
         [RATE, CPU, MEMORY],
         [
-            Target(RATE, POLLING, at_least=1),
+            Target(RATE, POLLING, at_least=1, subject="brokerd-put"),
+            Target(RATE, POLLING, at_least=1, subject="brokerd-loan"),
             Target(RATE, BLOCKING, at_least=1, subject="brokerd-put"),
         ],
     ),
@@ -96,15 +99,16 @@ CASES = [
         "rust",
         "rust-round-trip",
         "64 B there and back",
-        {"brokerd": pair(ROUND_TRIP, "brokerd-put"), **iceoryx2(ROUND_TRIP)},
+        {"brokerd": pair(ROUND_TRIP, "brokerd-put"), CLAIMS: pair(ROUND_TRIP, CLAIMS)}
+        | iceoryx2(ROUND_TRIP),
         [P50, P99, CPU, MEMORY],
-        [Target(P50, BLOCKING, at_most=1 / 8)],
+        [Target(P50, BLOCKING, at_most=1 / 8), Target(P50, BLOCKING, subject=CLAIMS)],
     ),
     Case(
         "rust",
         "rust-ack",
         "a stream of 64 B, each acknowledged",
-        {"brokerd": pair(STREAM, "brokerd-ack"), "jetstream": pair(STREAM, "jetstream")},
+        {"brokerd": pair(STREAM, CLAIMS), "jetstream": pair(STREAM, "jetstream")},
         [RATE, CPU, MEMORY],
         [Target(RATE, "jetstream", at_least=25)],
     ),

@@ -8,7 +8,7 @@ from harness.tally import Tally
 from harness.trial import Trial
 
 from .daemon import FIRST_ANSWER, FLAT, cold_start
-from .rust import workers
+from .rust import CLAIMS, workers
 
 MODES = {"supervised": True, "unsupervised": False}
 BACKLOGS = {"100k-queued": 100_000, "1m-queued": 1_000_000}
@@ -18,7 +18,7 @@ LONGEST = Metric("longest", "longest, ms", 1e3)
 
 def stream(supervised: bool, trial: Trial) -> Figures:
     trial.start_brokerd(supervised=supervised)
-    start = workers(trial, trial.socket)
+    start = workers(trial, trial.socket, CLAIMS)
     start(role="produce")
     return trial.measure(start(role="consume"))
 
@@ -37,7 +37,7 @@ def start_empty(trial: Trial) -> Figures:
 def pause(supervised: bool, count: int, trial: Trial) -> Figures:
     trial.start_brokerd(supervised=supervised)
     Tally(trial.directory, 2)
-    start = workers(trial, trial.socket)
+    start = workers(trial, trial.socket, CLAIMS)
     watcher = start(role="watch", count=count)
     trial.read(watcher)
     start(role="drain")
@@ -50,7 +50,7 @@ CASES = [
     Case(
         "rust",
         "supervised-64b",
-        "a stream of 64 B under supervision",
+        "a stream of 64 B claims under supervision",
         {mode: partial(stream, supervised) for mode, supervised in MODES.items()},
         [RATE, CPU, MEMORY],
         [Target(RATE, "unsupervised", at_least=0.85, subject="supervised")],

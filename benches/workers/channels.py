@@ -255,8 +255,16 @@ class Iceoryx(Channel):
 
     def _subscriber(self) -> tuple[Any, Any]:
         """Gives the functions that take and, unless it polls, wait."""
+        import iceoryx2 as iox
+
         samples, events = self._services(self.consumer)
-        wait = None if self.polls else events.listener_builder().create().blocking_wait
+        wait = None
+        if not self.polls:
+            listener = events.listener_builder().create()
+            # With an unlimited wait, fast streams now and then stalled for good.
+            briefly = partial(listener.timed_wait, iox.Duration.from_millis(1))
+            is_stream = getattr(self.job, "pattern", None) != "round-trip"
+            wait = briefly if is_stream else listener.blocking_wait
         return samples.subscriber_builder().create().receive, wait
 
     @cached_property
