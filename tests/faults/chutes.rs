@@ -175,20 +175,20 @@ fn a_select_hears_of_a_queue_beside_a_chute() {
 }
 
 #[test]
-fn async_puts_stay_in_the_order_in_which_they_began() {
+fn async_puts_that_need_no_block_stay_in_the_order_in_which_they_began() {
     let daemon = Daemon::with_arena("2GiB");
     let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let mut puts: Vec<_> =
-            (0..200).map(|next| Box::pin(producer.put_async(small(next), None))).collect();
+            (0..200).map(|next| Box::pin(producer.put_async(small(5 * next), None))).collect();
         let mut context = Context::from_waker(Waker::noop());
         puts.retain_mut(|put| put.as_mut().poll(&mut context).map(Result::unwrap).is_pending());
         for put in puts.into_iter().rev() {
             put.await.unwrap();
         }
     });
-    assert_eq!(rest_of(&consumer), Vec::from_iter(0..200));
+    assert_eq!(rest_of(&consumer), Vec::from_iter((0..1000).step_by(5)));
 }
 
 #[test]
