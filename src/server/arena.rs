@@ -7,7 +7,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use brokerd_protocol::shared::annex::{self, ANNEX_BYTES, PLACE_BYTES, Place};
+use brokerd_protocol::shared::annex::{self, ANNEX_BYTES, PLACE_BYTES};
+use brokerd_protocol::shared::place::Place;
 use brokerd_protocol::shared::region::sealed_memory;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, fallocate};

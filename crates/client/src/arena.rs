@@ -8,8 +8,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use brokerd_protocol::shared::annex::{self, Place};
+use brokerd_protocol::shared::annex;
 use brokerd_protocol::shared::cache::fetch_line;
+use brokerd_protocol::shared::place::Place;
 use brokerd_protocol::{Block, Pass};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};

@@ -80,7 +80,7 @@ impl Message {
         }
     }
 
-    /// Whether the payload is read in the arena. Small ones arrive as copies.
+    /// Whether the payload is read in the arena. Those of up to 4 KiB may arrive as copies.
     pub fn is_in_arena(&self) -> bool {
         !matches!(self.body, Body::Owned(_))
     }

@@ -1,6 +1,7 @@
 //! A cold start of the real broker, and a client that takes all that has come back.
 
 use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Event, Get, Handle, Request};
 
@@ -37,11 +38,24 @@ impl Host for Listener {
         unreachable!("the client has no rings")
     }
 
+    fn open_chute(&mut self, _: Key, _: &[Item]) {
+        unreachable!("the client has no rings")
+    }
+
+    fn survey_chute(&mut self, _: Key) -> Survey {
+        unreachable!("no chute is open")
+    }
+
+    fn close_chute(&mut self, _: Key) -> Remains {
+        unreachable!("no chute is open")
+    }
+
     fn read_arena(&mut self, extent: Extent) -> Vec<u8> {
         vec![0; extent.len as usize]
     }
 
     fn write_arena(&mut self, _: u64, _: &[u8]) {}
+    fn clear_chute(&mut self, _: u32) {}
     fn trim(&mut self, _: Extent) {}
     fn store(&mut self, _: u64, _: &Change) {}
     fn complete_status(&mut self, _: &mut Status) {}

@@ -8,9 +8,9 @@ use std::mem;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use brokerd_protocol::shared::annex::Side;
 use brokerd_protocol::shared::bell::Waking;
 use brokerd_protocol::shared::chute::{Hitch, Item};
+use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{Encoding, Handle, Pass, Request};
 
 use super::followers::Interest;
@@ -101,11 +101,9 @@ impl Connection {
         }
         wait.began.get_or_insert_with(Instant::now);
         Interest::Chute(*wait).note();
-        let mut has_waited = false;
-        poll_fn(
-            |_| if mem::replace(&mut has_waited, true) { Poll::Ready(()) } else { Poll::Pending },
-        )
-        .await
+        // The thread sleeps between these two polls.
+        let mut next = Poll::Pending;
+        poll_fn(|_| mem::replace(&mut next, Poll::Ready(()))).await
     }
 
     pub(super) fn leave_chute(&self, queue: Handle) {

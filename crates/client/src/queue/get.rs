@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
-use brokerd_protocol::shared::annex::Side;
 use brokerd_protocol::shared::chute::Hitch;
+use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{Get, Request, Until, error};
 
 use super::Queue;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_BATCH, MAX_CHUTE_BYTES, MAX_FRAME_BYTES, MAX_INLINE_BYTES};
-use brokerd_protocol::shared::annex::Side;
 use brokerd_protocol::shared::chute::Hitch;
+use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{ErrorKind, Payload, Request, error};
 use serde::Serialize;
 

@@ -11,6 +11,7 @@ pub mod bell;
 pub mod cache;
 pub mod chute;
 pub mod patience;
+pub mod place;
 pub mod region;
 pub mod ring;
 pub mod ticket;

@@ -1,0 +1,92 @@
+//! Which of the arena's places for chutes are in use, and by whom.
+
+use brokerd_protocol::limits::MAX_CHUTES;
+use brokerd_protocol::shared::chute::Key;
+use serde::{Deserialize, Serialize};
+
+use crate::broker::Time;
+use crate::broker::message::MESSAGE_COST;
+use crate::broker::table::{ClientId, QueueId};
+
+/// What is set aside for each slot, so that its message always fits the budget when it comes back.
+pub fn slot_cost(width: u64) -> u64 {
+    MESSAGE_COST + width
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Chutes {
+    pub(super) places: Vec<Use>,
+    pub(super) openings: u64,
+}
+
+/// What one of the places for chutes is doing.
+#[derive(Serialize, Deserialize)]
+pub enum Use {
+    Open(Opening),
+    /// It cannot be used again while these producers may still write to it.
+    Closed {
+        number: u64,
+        writers: Vec<ClientId>,
+    },
+    /// It has given its pages back.
+    Clear,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Opening {
+    pub queue: QueueId,
+    pub key: Key,
+    pub(super) holds_all: bool,
+    /// By seat.
+    pub(super) members: Vec<ClientId>,
+    pub(super) opened: Time,
+    /// How many messages had been taken at the last tidy.
+    pub(super) taken: Option<u64>,
+}
+
+impl Opening {
+    pub fn cost(&self) -> u64 {
+        u64::from(self.key.room) * slot_cost(self.key.width.into())
+    }
+}
+
+impl Chutes {
+    pub fn open(&self) -> impl Iterator<Item = &Opening> {
+        self.places.iter().filter_map(|place| match place {
+            Use::Open(chute) => Some(chute),
+            _ => None,
+        })
+    }
+
+    pub(super) fn queues(&self, chosen: impl Fn(&Opening) -> bool) -> Vec<QueueId> {
+        self.open().filter(|chute| chosen(chute)).map(|chute| chute.queue).collect()
+    }
+
+    /// One that still has its pages, if there is such a one.
+    pub(super) fn vacant_place(&mut self) -> Option<usize> {
+        let is_warm = |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.is_empty());
+        let is_clear = |it: &Use| matches!(it, Use::Clear);
+        if self.places.len() < MAX_CHUTES && !self.places.iter().any(is_clear) {
+            self.places.push(Use::Clear);
+        }
+        self.places.iter().position(is_warm).or_else(|| self.places.iter().position(is_clear))
+    }
+
+    /// Whether a client may still be writing to a chute that has been closed.
+    pub fn awaits(&self, client: ClientId) -> bool {
+        let awaits =
+            |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.contains(&client));
+        self.places.iter().any(awaits)
+    }
+
+    /// A client writes no more to the closed chutes whose numbers `chosen` picks.
+    pub fn release(&mut self, client: ClientId, chosen: impl Fn(u64) -> bool) {
+        for place in &mut self.places {
+            if let Use::Closed { number, writers } = place
+                && chosen(*number)
+            {
+                writers.retain(|&writer| writer != client);
+            }
+        }
+    }
+}
