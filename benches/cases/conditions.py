@@ -32,6 +32,9 @@ BUSY_PROCESSES = 2
 DEALT = "-dealt"
 """Marks a peer that does an easier job, since it has no competing consumers."""
 
+UNBOUNDED = "brokerd-unbounded"
+"""The default queue. Nothing holds its producers back, so they take processors from the consumers."""
+
 MIXED_SIZES = [
     MIB if n == 0 else 64 * KIB if n % 16 == 0 else 4 * KIB if n % 4 == 0 else 64 for n in range(64)
 ]
@@ -138,8 +141,10 @@ def cases(language: Language) -> list[Case]:
         if consumers == 1:
             ours, targets = ["brokerd"], [no_worse(RATE, [*competing, *dealing])]
         else:
-            ours, dealing = ["brokerd", "brokerd-batches"], [name + DEALT for name in dealing]
+            ours = ["brokerd", UNBOUNDED, "brokerd-batches"]
+            dealing = [name + DEALT for name in dealing]
             targets = [no_worse(RATE, competing), no_worse(RATE, dealing)]
+            targets.append(no_worse(RATE, competing, UNBOUNDED))
         targets += [Target(RATE, competing, subject=name) for name in language.relayed]
         return case(
             f"{producers}-to-{consumers}",

@@ -69,6 +69,13 @@ class Brokerd(Channel):
         self.queue = brokerd.Queue(self.depth)
 
 
+class BrokerdUnbounded(Channel):
+    def create(self) -> None:
+        import brokerd
+
+        self.queue = brokerd.Queue()
+
+
 class BrokerdBatches(Brokerd):
     def getter(self) -> Get:
         return _one_by_one(partial(self.queue.get_many, BATCH))
@@ -302,6 +309,7 @@ CHANNELS: dict[str, Callable[[SimpleNamespace, str], Channel]] = {
     "brokerd": Brokerd,
     "brokerd-loan": BrokerdLoan,
     "brokerd-batches": BrokerdBatches,
+    "brokerd-unbounded": BrokerdUnbounded,
     "multiprocessing": Standard,
     "multiprocessing.Pipe": Pipe,
     "torch": Torch,

@@ -55,7 +55,7 @@ def test_the_shell_examples_print_what_their_comments_say(
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(COMMANDS), prepend=os.pathsep)
     for number, script in enumerate(scripts(page)):
-        # Whoever types a line that starts the daemon gives it a moment before the next.
+        # The test starts the daemon itself, so that it can end it.
         options, rest = re.fullmatch(r"(?:brokerd ([^\n]*)&[^\n]*\n)?(.*)", script, re.S).groups()
         socket = default_socket.with_name(f"{number}.sock")
         daemon = Daemon(socket, "256MiB", *("--supervise" if options is None else options).split())

@@ -217,6 +217,55 @@ fn an_idle_chute_gives_its_memory_back_and_keeps_its_messages() {
 }
 
 #[test]
+fn rivals_take_the_front_of_a_backlog_in_order_and_make_room_without_a_word() {
+    let daemon = Daemon::start();
+    let bounded = Settings::new().max_items(3000);
+    let [producer, one, other] =
+        [(); 3].map(|()| daemon.client().queue_with("q", &bounded).unwrap());
+    producer.put_many((0..3000).map(small)).unwrap();
+    let take = |numbers: std::ops::Range<u32>| {
+        numbers.for_each(|next| {
+            assert_eq!(read(&[&one, &other][next as usize % 2].get().unwrap()), next)
+        });
+    };
+    take(0..50);
+    daemon.process.pause();
+    take(50..500);
+    daemon.process.signal(Signal::CONT);
+    assert_eq!(producer.len().unwrap(), 2500);
+
+    fill(&producer, 3000..3500);
+    fails(Full, producer.try_put(small(0)));
+    thread::scope(|scope| {
+        scope.spawn(|| fill(&producer, 3500..3501));
+        wait_until("it waits", || one.info().unwrap().waiting_producers == 1);
+        take(500..501);
+    });
+    take(501..3501);
+    fails(Empty, one.try_get());
+}
+
+#[test]
+fn a_peek_does_not_reorder_what_rivals_get() {
+    let daemon = Daemon::start();
+    let queue = daemon.client().queue("q").unwrap();
+    queue.put_many((0..3000u32).map(|next| next.to_le_bytes().repeat(1250))).unwrap();
+    queue.shutdown().unwrap();
+    thread::scope(|scope| {
+        let consume = || {
+            let queue = daemon.client().queue("q").unwrap();
+            let taken = std::iter::from_fn(|| queue.get().ok());
+            let numbers = taken.map(|it| u32::from_le_bytes(*it.first_chunk().unwrap()));
+            numbers.collect::<Vec<_>>().windows(2).filter(|pair| pair[0] > pair[1]).count()
+        };
+        let rivals = [(); 3].map(|()| scope.spawn(consume));
+        while !queue.peek(1).unwrap().is_empty() {}
+        // One that is slow to take the last offers may lose them to another, as a stopped one would.
+        assert!(rivals.into_iter().all(|rival| rival.join().unwrap() <= 2));
+    });
+}
+
+#[test]
 fn a_crowd_loses_and_repeats_nothing() {
     const EACH: u32 = 20_000;
     let daemon = Daemon::with_arena("2GiB");

@@ -136,6 +136,8 @@ record! {
         pub seat: u32,
         /// Whether the queue is full when the chute is, so that a producer may wait there.
         pub holds_all: bool,
+        /// Whether it has only the front of the queue. Then it takes no puts, and nobody waits there.
+        pub is_front: bool,
         /// How many marks a consumer must have passed.
         pub cursor: u32,
     }

@@ -357,8 +357,10 @@ impl<H: Host> Broker<H> {
         if caller.id == 0 {
             return Err(error!(Invalid, "a peek needs an id"));
         }
-        // An offer may have promised its consumer the only view.
-        self.close_lanes(id, |_| true);
+        // An offer may have promised its consumer the only view. One that cannot come back in order is
+        // as good as taken.
+        self.close_lanes(id, |lane| lane.ahead);
+        self.take_back_offers(id);
         let upcoming = || self.state.queues[id].backlog.iter().take(MAX_BATCH.min(count as usize));
         let messages: Vec<Message> =
             upcoming().take(self.fitting_in_reply(caller.client, upcoming())).cloned().collect();

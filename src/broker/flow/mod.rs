@@ -54,6 +54,7 @@ impl<H: Host> Broker<H> {
         self.feed_lane_ahead(id, 0);
         self.top_up_credits(id);
         self.serve_joiners(id);
+        self.watch_front(id);
 
         let queue = &self.state.queues[id];
         let next_delay = queue.delayed.first_key_value().map(|(&(due, _), _)| due);

@@ -104,7 +104,7 @@ impl<H: Host> Broker<H> {
         });
         match parked {
             Ok(id) => {
-                self.close_chute(id);
+                self.close_chute_for_put(id);
                 self.state.queues[id].putters.push_back(Putter { letters, ..putter });
                 self.stir(id);
                 Ok(())
@@ -254,6 +254,7 @@ impl<H: Host> Broker<H> {
         if self.has_room(id, size) {
             return true;
         }
+        self.settle_front(id);
         self.take_back_credits(id);
         for subscriber in self.state.queues[id].subscribers().unwrap_or_default().to_vec() {
             self.settle_lanes(subscriber, true);
@@ -400,7 +401,7 @@ impl<H: Host> Broker<H> {
         mut message: Message,
         delay: Duration,
     ) {
-        self.close_chute(id);
+        self.close_chute_for_put(id);
         message.serial = self.state.next_serial();
         let Queue { rules, habit, .. } = &mut self.state.queues[id];
         habit.note_message(message.is_plain() && delay.is_zero(), message.size());

@@ -16,6 +16,8 @@ pub struct Habit {
     pub longest: u64,
     /// Whether the last get was a plain one.
     is_taken_plainly: bool,
+    /// How many plain gets have been asked for in a row, which a sole consumer rarely needs to.
+    gets: u64,
     setbacks: u32,
 }
 
@@ -27,6 +29,15 @@ impl Habit {
     }
 
     #[inline]
+    pub fn asks_often(&self) -> bool {
+        self.gets >= FIRST_RUN << self.setbacks
+    }
+
+    pub fn forget_gets(&mut self) {
+        self.gets = 0;
+    }
+
+    #[inline]
     pub fn note_message(&mut self, is_plain: bool, size: u64) {
         (self.run, self.longest) = (self.run + 1, self.longest.max(size));
         if !is_plain {
@@ -35,7 +46,7 @@ impl Habit {
     }
 
     pub fn note_get(&mut self, is_plain: bool) {
-        self.is_taken_plainly = is_plain;
+        (self.is_taken_plainly, self.gets) = (is_plain, if is_plain { self.gets + 1 } else { 0 });
         if !is_plain {
             self.interrupt();
         }

@@ -121,6 +121,8 @@ pub(super) struct Queue {
 
     /// Where its messages are, while its clients work it by themselves.
     pub chute: Option<Key>,
+    /// The first messages, while copies of them are on offer in a chute.
+    pub front: VecDeque<Message>,
     pub habit: Habit,
     /// The highest serial of the messages that consumers have taken.
     pub newest_taken: u64,
@@ -164,6 +166,7 @@ impl Queue {
             is_stirred: false,
             wake_at: None,
             chute: None,
+            front: VecDeque::new(),
             habit: Habit::default(),
             newest_taken: 0,
             rules,
@@ -272,7 +275,7 @@ impl Queue {
     /// Every message that it keeps. The claimed ones are with their clients.
     pub fn messages(&self) -> impl Iterator<Item = &Message> {
         let offers = self.lanes.iter().flat_map(|lane| &lane.offers).map(|(_, message)| message);
-        offers.chain(self.backlog.iter()).chain(self.delayed.values())
+        offers.chain(&self.front).chain(self.backlog.iter()).chain(self.delayed.values())
     }
 
     /// How many more messages of `size` bytes fit within its bounds, beside those `reserved`.

@@ -91,7 +91,11 @@ fn loads(world: &World) {
         let first = queue.segments.first();
         assert_eq!(first.ready, count(&mut queue.backlog.iter()), "{id:?}");
         assert_eq!(first.delayed, count(&mut queue.delayed.values()), "{id:?}");
-        assert_eq!(first.offered, count(&mut offers.map(|(_, message)| message)), "{id:?}");
+        assert_eq!(
+            first.offered,
+            count(&mut offers.map(|(_, message)| message).chain(&queue.front)),
+            "{id:?}"
+        );
         assert_eq!(first.claimed, count(&mut claimed.into_iter()), "{id:?}");
 
         // A subscription also counts what it has missed as dropped, and a topic keeps nothing.
@@ -207,7 +211,7 @@ fn lanes(world: &World) {
     assert!(listed.is_empty(), "their clients do not know of the lanes {listed:?}");
 }
 
-/// A queue with a chute has nothing else.
+/// A queue with a chute has no other way out, nor in unless it is a front.
 fn chutes(world: &World) {
     let state = &world.broker.state;
     let queues = || state.queues.iter().filter_map(|(id, queue)| Some((id, queue.chute?)));
@@ -215,9 +219,11 @@ fn chutes(world: &World) {
     for (id, key) in queues() {
         let queue = &state.queues[id];
         assert!(state.chutes.open().any(|chute| (chute.queue, chute.key) == (id, key)), "{id:?}");
-        assert!(queue.suits_chute() && queue.unfinished() == 0 && state.tidy_is_due, "{id:?}");
-        let parties = [queue.getters.len(), queue.putters.len(), queue.lanes.len()];
-        assert!(parties == [0; 3] && queue.credits.is_empty(), "{id:?} has {parties:?}");
+        assert!(queue.getters.is_empty() && queue.lanes.is_empty() && state.tidy_is_due, "{id:?}");
+        if world.broker.front_key(id).is_none() {
+            assert!(queue.suits_chute() && queue.unfinished() == 0, "{id:?}");
+            assert!(queue.putters.is_empty() && queue.credits.is_empty(), "{id:?}");
+        }
         assert!(state.memory.line.is_empty(), "{id:?} keeps memory that is waited for");
     }
 }

@@ -48,6 +48,7 @@ impl<'a> Broker<'a> {
     fn queue(&self, name: &str) -> Result<Queue> {
         let settings = match self.job.role {
             Role::Churn => Settings::new(),
+            _ if self.job.transport == Kind::BrokerdUnbounded => Settings::new(),
             _ if self.job.transport == Kind::BrokerdDurable => Settings::new().durable(true),
             _ => Settings::new().max_items(self.job.depth),
         };

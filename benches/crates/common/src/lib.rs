@@ -100,6 +100,7 @@ pub enum Kind {
     BrokerdAck,
     BrokerdBatches,
     BrokerdDurable,
+    BrokerdUnbounded,
     Iceoryx2Blocking,
     Iceoryx2Polling,
     Jetstream,

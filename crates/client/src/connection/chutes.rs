@@ -49,7 +49,8 @@ impl Session<'_> {
         encoding: Encoding,
     ) -> Result<(), Hitch> {
         let pass = self.state.mailbox.passes.get(&queue);
-        let pass = pass.filter(|pass| bytes.len() <= pass.width as usize).ok_or(Hitch::Closed)?;
+        let pass = pass.filter(|pass| !pass.is_front && bytes.len() <= pass.width as usize);
+        let pass = pass.ok_or(Hitch::Closed)?;
         let since = self.state.rough_time.wrapping_add_signed(self.transport.clock_offset);
         let item = Item { bytes, encoding: encoding.0, since };
         let outcome = self.arena.place(pass).put(pass.key(), pass.seat, &item);
@@ -119,7 +120,8 @@ impl Connection {
         let state = self.lock();
         let Some(&pass) = state.mailbox.passes.get(&queue) else { return true };
         // Tasks may be a part of the same future, and nobody would bring them their news.
-        let can_wait = !state.has_wakers && (side == Side::Consumer || pass.holds_all);
+        let can_wait =
+            !state.has_wakers && !pass.is_front && (side == Side::Consumer || pass.holds_all);
         let mut patience = state.chute_patience;
         drop(state);
 

@@ -1,9 +1,10 @@
 //! Chutes: leaving a busy queue to its clients, and taking it back.
 //!
-//! While a queue has a [chute](brokerd_protocol::shared::chute), all of its messages are there, and
-//! the broker hears nothing of their coming and going. It answers a plain put or get with a pass for
+//! While a queue has a [chute](brokerd_protocol::shared::chute), all of its messages are there,
+//! unless it is only for the [front], and the broker hears nothing of their coming and going. It answers a plain put or get with a pass for
 //! the chute. For anything else but a report, it first closes the chute, and has a queue like any other.
 
+mod front;
 mod opening;
 mod places;
 
@@ -54,7 +55,7 @@ impl<H: Host> Broker<H> {
         post: &Post<'_>,
     ) -> bool {
         let fits = self.state.queues[id].chute.is_some_and(|key| post.size() <= key.width.into());
-        if !fits || !self.send_to_chute(id, caller) {
+        if !fits || self.front_key(id).is_some() || !self.send_to_chute(id, caller) {
             return false;
         }
         if let Payload::Block(block) = post.payload
@@ -79,11 +80,22 @@ impl<H: Host> Broker<H> {
             return false;
         }
         members.extend((seat == members.len()).then_some(caller.client));
-        let (holds_all, cursor, seat) = (chute.holds_all, queue.segments.passed(), seat as u32);
+        let Opening { holds_all, is_front, .. } = *chute;
+        let (cursor, seat) = (queue.segments.passed(), seat as u32);
         let queue = Held::Queue(id).handle();
         self.reply(
             caller,
-            &Event::Chute(Pass { queue, place, number, room, width, seat, holds_all, cursor }),
+            &Event::Chute(Pass {
+                queue,
+                place,
+                number,
+                room,
+                width,
+                seat,
+                holds_all,
+                is_front,
+                cursor,
+            }),
         );
         true
     }
@@ -93,6 +105,14 @@ impl<H: Host> Broker<H> {
     pub(in crate::broker) fn close_chute(&mut self, id: QueueId) {
         if let Some(key) = self.state.queues[id].chute {
             self.collect_chute(id, key);
+        }
+    }
+
+    /// A message is about to join the queue, which it can do behind a front.
+    #[inline]
+    pub(super) fn close_chute_for_put(&mut self, id: QueueId) {
+        if self.state.queues[id].chute.is_some() && self.front_key(id).is_none() {
+            self.close_chute(id);
         }
     }
 
@@ -108,6 +128,14 @@ impl<H: Host> Broker<H> {
 
         let queue = &mut self.state.queues[id];
         queue.chute = None;
+        queue.habit.forget_gets();
+        self.stir(id);
+        if chute.is_front {
+            return self.collect_front(id, key, remains.taken);
+        }
+
+        let queue = &mut self.state.queues[id];
+        queue.habit.interrupt();
         queue.totals.put += remains.taken + remains.items.len() as u64;
         queue.totals.done += remains.taken;
         queue.tasks += remains.taken as i64;
@@ -120,7 +148,6 @@ impl<H: Host> Broker<H> {
             let since = message.since.min(now);
             queue.push(message, serial, since);
         }
-        self.stir(id);
     }
 
     pub(in crate::broker) fn close_chutes(&mut self) {
@@ -142,6 +169,10 @@ impl<H: Host> Broker<H> {
 
     /// What a report must add to the broker's own counts of a queue, which this may change.
     pub(in crate::broker) fn survey_chute(&mut self, id: QueueId) -> Survey {
+        if self.front_key(id).is_some() {
+            self.settle_front(id);
+            return Survey::default();
+        }
         let survey = self.state.queues[id].chute.map(|key| self.host.survey_chute(key));
         survey.filter(|survey| survey.is_exact).unwrap_or_else(|| {
             self.close_chute(id);
@@ -149,9 +180,9 @@ impl<H: Host> Broker<H> {
         })
     }
 
-    /// The payload bytes in all chutes.
+    /// The payload bytes that are only in chutes.
     pub(in crate::broker) fn bytes_in_chutes(&mut self) -> u64 {
-        self.state.chutes.open().map(|chute| self.host.survey_chute(chute.key).bytes).sum()
+        self.state.chutes.queues(|_| true).into_iter().map(|id| self.survey_chute(id).bytes).sum()
     }
 
     /// Closes the chutes that have hardly been used since the last call, and frees their pages.

@@ -14,6 +14,11 @@ use crate::broker::{Broker, Extent, Host};
 /// A chute that is smaller than this, and than its queue's bound, would overflow at once.
 const LEAST_ROOM: u64 = 4;
 
+/// The width of a chute whose longest payload has `size` bytes.
+pub fn width_for(size: u64) -> u64 {
+    (if size <= MAX_INLINE_BYTES as u64 { MAX_INLINE_BYTES } else { MAX_CHUTE_BYTES }) as u64
+}
+
 impl Queue {
     /// Whether it has nothing but ready messages, and no rule or party that needs the broker.
     pub fn suits_chute(&self) -> bool {
@@ -32,7 +37,7 @@ impl Queue {
     }
 
     /// Whether no consumer has a later message than one that is still on offer.
-    fn offers_can_return(&self) -> bool {
+    pub(super) fn offers_can_return(&self) -> bool {
         self.lanes.iter().filter_map(Lane::first_serial).all(|serial| serial > self.newest_taken)
     }
 }
@@ -42,24 +47,33 @@ impl<H: Host> Broker<H> {
     #[inline]
     pub(in crate::broker) fn consider_chute(&mut self, id: QueueId) {
         let queue = &self.state.queues[id];
-        if !queue.habit.is_formed(queue.load.items) || !queue.offers_can_return() {
+        if queue.chute.is_none() && queue.habit.is_formed(queue.load.items) {
+            self.consider_whole(id);
+        }
+        let queue = &self.state.queues[id];
+        if queue.chute.is_none() && queue.habit.asks_often() {
+            self.consider_front(id);
+        }
+    }
+
+    fn consider_whole(&mut self, id: QueueId) {
+        let queue = &self.state.queues[id];
+        if !queue.offers_can_return() {
             return;
         }
-        let is_narrow = queue.habit.longest <= MAX_INLINE_BYTES as u64;
-        let width = if is_narrow { MAX_INLINE_BYTES } else { MAX_CHUTE_BYTES } as u64;
+        let width = width_for(queue.habit.longest);
         let place = self.room_for_chute(id, width).zip(self.state.chutes.vacant_place());
         let Some((room, place)) = place else { return self.state.queues[id].habit.interrupt() };
         self.take_back_credits(id);
         // Puts that are on their way will stir it again.
         if self.state.queues[id].credits.is_empty() && self.take_back_offers(id) {
-            self.state.chutes.openings += 1;
-            let (place, room, width) = (place as u32, room as u32, width as u32);
-            self.open_chute(id, Key { place, number: self.state.chutes.openings, room, width });
+            let key = self.state.chutes.next_key(place, room, width);
+            self.open_whole(id, key);
         }
     }
 
     /// Closes all lanes, the newest offers first. False if it had to stop to keep the order.
-    fn take_back_offers(&mut self, id: QueueId) -> bool {
+    pub(in crate::broker) fn take_back_offers(&mut self, id: QueueId) -> bool {
         while let queue = &self.state.queues[id]
             && let Some(newest) = queue.lanes.iter().max_by_key(|lane| lane.first_serial())
         {
@@ -86,10 +100,7 @@ impl<H: Host> Broker<H> {
             _ => room >= LEAST_ROOM && queue.load.items <= room / 4,
         };
         let suits = fits
-            && queue.suits_chute()
-            && self.state.memory.line.is_empty()
-            && queue.getters.len() + queue.putters.len() <= MAX_WAITERS
-            && queue.getters.iter().all(|getter| self.getter_suits_chute(id, getter))
+            && self.parties_suit_chute(id)
             && queue
                 .putters
                 .iter()
@@ -98,36 +109,47 @@ impl<H: Host> Broker<H> {
         suits.then_some(room)
     }
 
-    fn open_chute(&mut self, id: QueueId, key: Key) {
-        let messages: Vec<Message> = std::iter::from_fn(|| self.state.queues[id].pop()).collect();
-        let items: Vec<Item> =
-            messages.iter().map(|message| self.copy_for_chute(message)).collect();
-        self.host.open_chute(key, &items);
-        let queue = &mut self.state.queues[id];
-        // They are counted anew with all that the chute has carried.
-        queue.totals.put -= messages.len() as u64;
-        queue.chute = Some(key);
-        queue.habit.interrupt();
+    pub(super) fn parties_suit_chute(&self, id: QueueId) -> bool {
+        let queue = &self.state.queues[id];
+        queue.suits_chute()
+            && self.state.memory.line.is_empty()
+            && queue.getters.len() + queue.putters.len() <= MAX_WAITERS
+            && queue.getters.iter().all(|getter| self.getter_suits_chute(id, getter))
+    }
 
+    fn open_whole(&mut self, id: QueueId, key: Key) {
+        let messages: Vec<Message> = std::iter::from_fn(|| self.state.queues[id].pop()).collect();
+        let items: Vec<Item> = messages.iter().map(|it| self.copy_for_chute(it)).collect();
+        // They are counted anew with all that the chute has carried.
+        self.state.queues[id].totals.put -= messages.len() as u64;
+        messages.into_iter().for_each(|message| self.discard(message));
+        self.open_chute(id, key, &items, false);
+        for putter in std::mem::take(&mut self.state.queues[id].putters) {
+            self.unpark(putter.caller);
+            self.send_to_chute(id, putter.caller);
+            self.drop_letters(putter.letters);
+        }
+    }
+
+    /// Fills a chute, and sends the waiting consumers there.
+    pub(super) fn open_chute(&mut self, id: QueueId, key: Key, items: &[Item], is_front: bool) {
+        self.host.open_chute(key, items);
+        let queue = &mut self.state.queues[id];
+        queue.chute = Some(key);
         let holds_all = queue.rules.when_full == WhenFull::Block
             && queue.rules.max_items == Some(key.room.into());
         let (members, opened) = (Vec::new(), self.state.now);
-        let chute = Opening { queue: id, key, holds_all, members, opened, taken: None };
+        let chute = Opening { queue: id, key, holds_all, is_front, members, opened, taken: None };
         self.state.memory.set_aside(chute.cost());
         self.state.chutes.places[key.place as usize] = Use::Open(chute);
-
-        let getters = std::mem::take(&mut queue.getters);
-        let putters = std::mem::take(&mut queue.putters);
-        messages.into_iter().for_each(|message| self.discard(message));
-        for caller in getters.iter().map(|it| it.caller).chain(putters.iter().map(|it| it.caller)) {
-            self.unpark(caller);
-            self.send_to_chute(id, caller);
+        for getter in std::mem::take(&mut queue.getters).iter() {
+            self.unpark(getter.caller);
+            self.send_to_chute(id, getter.caller);
         }
-        putters.into_iter().for_each(|putter| self.drop_letters(putter.letters));
         self.plan_tidy();
     }
 
-    fn copy_for_chute(&mut self, message: &Message) -> Item {
+    pub(super) fn copy_for_chute(&mut self, message: &Message) -> Item {
         let bytes = match message.body {
             Body::Inline(ref bytes) => bytes.clone(),
             Body::Object { id, len } => {

@@ -16,7 +16,7 @@ pub fn slot_cost(width: u64) -> u64 {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Chutes {
     pub(super) places: Vec<Use>,
-    pub(super) openings: u64,
+    openings: u64,
 }
 
 /// What one of the places for chutes is doing.
@@ -37,6 +37,8 @@ pub struct Opening {
     pub queue: QueueId,
     pub key: Key,
     pub(super) holds_all: bool,
+    /// Whether it is only for the [front](super::front) of its queue.
+    pub is_front: bool,
     /// By seat.
     pub(super) members: Vec<ClientId>,
     pub(super) opened: Time,
@@ -46,7 +48,8 @@ pub struct Opening {
 
 impl Opening {
     pub fn cost(&self) -> u64 {
-        u64::from(self.key.room) * slot_cost(self.key.width.into())
+        // The messages of a front are still on the books.
+        if self.is_front { 0 } else { u64::from(self.key.room) * slot_cost(self.key.width.into()) }
     }
 }
 
@@ -60,6 +63,15 @@ impl Chutes {
 
     pub(super) fn queues(&self, chosen: impl Fn(&Opening) -> bool) -> Vec<QueueId> {
         self.open().filter(|chute| chosen(chute)).map(|chute| chute.queue).collect()
+    }
+
+    pub(super) fn is_front(&self, key: Key) -> bool {
+        matches!(&self.places[key.place as usize], Use::Open(chute) if chute.is_front)
+    }
+
+    pub(super) fn next_key(&mut self, place: usize, room: u64, width: u64) -> Key {
+        self.openings += 1;
+        Key { place: place as u32, number: self.openings, room: room as u32, width: width as u32 }
     }
 
     /// One that still has its pages, if there is such a one.

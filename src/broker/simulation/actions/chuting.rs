@@ -9,15 +9,16 @@ use super::Family;
 use super::consuming::take as take_offer;
 use super::producing::{is_swamped, send, take_put_ticket};
 use crate::broker::ClientId;
-use crate::broker::simulation::actor::{Kind, Life, Purpose};
+use crate::broker::simulation::actor::{Actor, Kind, Life, Purpose};
 use crate::broker::simulation::host::{payload, tag_of};
 use crate::broker::simulation::world::World;
 
-pub const ALL: Family = &[(1, open), (6, rush), (20, bustle), (15, put), (10, take), (1, leave)];
+pub const ALL: Family =
+    &[(1, open), (6, rush), (3, compete), (20, bustle), (15, put), (10, take), (1, leave)];
 
 fn open(world: &mut World, client: ClientId) -> Option<()> {
     let mut settings = Box::new(Settings::new());
-    settings.max_items = world.dice.of(&[None, Some(1), Some(2), Some(5)]);
+    settings.max_items = world.dice.of(&[None, Some(1), Some(2), Some(5), Some(40)]);
     let name = world.dice.of(&[Some("c"), Some("c"), Some("a.dead"), None]);
     world.ask(
         client,
@@ -66,6 +67,28 @@ fn rush(world: &mut World, client: ClientId) -> Option<()> {
     Some(())
 }
 
+/// A backlog, and then gets by turns, until its front is in a chute.
+fn compete(world: &mut World, client: ClientId) -> Option<()> {
+    let queue = world.held(client, &[Kind::Queue]).filter(|_| !is_swamped(world, client))?;
+    let id = world.broker.find_any(queue).ok()?;
+    let is_rival = |it: &Actor| it.life == Life::Running && it.peer.rings;
+    let rivals: Vec<_> =
+        world.actors.iter().filter(|(_, it)| is_rival(it)).map(|(&id, _)| id).collect();
+    (rivals.len() > 1 && world.broker.state.queues[id].suits_chute()).then_some(())?;
+    let payloads: Vec<_> = (1..=44).map(|number| payload(world.last_tag + number, 16)).collect();
+    world.last_tag += payloads.len() as u64;
+    let posts = payloads.iter().map(|it| Post { payload: Payload::Bytes(it), ..Post::default() });
+    let request = Request::PutMany { queue, posts: posts.collect(), timeout: None };
+    world.ask(client, Purpose::Nothing, request);
+    for &rival in rivals.iter().cycle().take(20) {
+        let get = Get { queue, timeout: Some(Duration::ZERO), ..Get::default() };
+        world.ask(rival, Purpose::Messages(queue), Request::Get(get));
+        world.turn();
+        take_offer(world, rival);
+    }
+    Some(())
+}
+
 /// One of the client's passes, which may have been for a chute of long ago.
 fn pass(world: &mut World, client: ClientId) -> Option<Pass> {
     world.dice.pick(world.actors[&client].passes.values().copied())
@@ -89,7 +112,7 @@ fn bustle(world: &mut World, client: ClientId) -> Option<()> {
 }
 
 fn put(world: &mut World, client: ClientId) -> Option<()> {
-    let pass = pass(world, client).filter(|_| !is_swamped(world, client))?;
+    let pass = pass(world, client).filter(|pass| !pass.is_front && !is_swamped(world, client))?;
     match world.broker.host.reserve(client, pass) {
         Ok(slot) => {
             let actor = world.actor(client);
@@ -136,7 +159,7 @@ fn take(world: &mut World, client: ClientId) -> Option<()> {
     match world.broker.host.take_from_chute(pass) {
         Ok(bytes) => {
             let tag = tag_of(Default::default(), &bytes);
-            world.trace(format_args!("{client:?} takes {tag} from chute {}", pass.number));
+            world.trace(format_args!("{client:?} takes {tag} with {pass:?}"));
             if world.drive.is_none() {
                 world.model.take_from_chute(pass.queue, tag, &bytes);
             }
@@ -145,6 +168,9 @@ fn take(world: &mut World, client: ClientId) -> Option<()> {
         Err(Hitch::Blocked) => {
             let is_empty = world.broker.host.peek(pass.key()).items.is_empty();
             assert!(is_empty || is_being_written(world, pass), "{pass:?} holds a message back");
+            if pass.is_front {
+                give_up(world, client, pass);
+            }
         }
         Err(Hitch::Closed) => give_up(world, client, pass),
     }

@@ -71,7 +71,11 @@ impl Census {
                     }
                 }
             }
-            let items = queue.chute.map(|key| host.peek(key).items).unwrap_or_default();
+            let mut items = queue.chute.map(|key| host.peek(key).items).unwrap_or_default();
+            if broker.front_key(id).is_some() {
+                let left = queue.front.iter().rev().take(mem::take(&mut items).len());
+                left.for_each(|message| sight(id, message, Place::Ready));
+            }
             for (position, item) in items.into_iter().enumerate() {
                 let mut message = Message::from_item(item);
                 (message.serial, message.segment) = (serial_at(position), queue.segments.last());

@@ -54,7 +54,9 @@ impl Model {
                 let can_go = queue.rules.when_full == WhenFull::Refuse || self.has_room(id, size);
                 let lacks_memory =
                     broker.no_memory(by).is_some() && !self.has_memory(broker, Some(id), &[size]);
-                is_shut || (is_first && can_go && !lacks_memory)
+                // Takes from a front are looked for now and then.
+                let will_look = broker.front_key(id).and(broker.state.queues[id].wake_at).is_some();
+                is_shut || (is_first && can_go && !lacks_memory && !will_look)
             }
             (Wish::Loan { sizes }, _) => is_shut || self.has_memory(broker, pending.queue, sizes),
             (Wish::Join { tasks }, Some((_, queue))) => queue.is_joined(*tasks),
