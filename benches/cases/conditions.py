@@ -33,7 +33,7 @@ DEALT = "-dealt"
 """Marks a peer that does an easier job, since it has no competing consumers."""
 
 UNBOUNDED = "brokerd-unbounded"
-"""The default queue. Nothing holds its producers back, so they take processors from the consumers."""
+"""The default queue. Nothing holds its producers back, so they take time from the consumers."""
 
 MIXED_SIZES = [
     MIB if n == 0 else 64 * KIB if n % 16 == 0 else 4 * KIB if n % 4 == 0 else 64 for n in range(64)

@@ -29,6 +29,7 @@ STANDARD, PIPE = "multiprocessing", "multiprocessing.Pipe"
 MODULES = {
     "brokerd": "brokerd",
     "brokerd-batches": "brokerd",
+    "brokerd-unbounded": "brokerd",
     STANDARD: "multiprocessing",
     PIPE: "multiprocessing",
     "faster-fifo": "faster_fifo",

@@ -13,7 +13,7 @@ from harness.trial import Trial, TrialError
 from .conditions import MIXED_SIZES
 from .python import prepare
 
-ACTIVITIES = ["queues", "claims", "calls", "objects", "tasks", "visitors"]
+ACTIVITIES = ["queues", "bursts", "claims", "calls", "objects", "tasks", "visitors"]
 """Functions of `workers/soak.py`."""
 
 SAMPLES = 40

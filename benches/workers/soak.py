@@ -45,6 +45,17 @@ def queues() -> Iterator[None]:
         yield
 
 
+def bursts() -> Iterator[None]:
+    """Single messages earn a chute, and a long burst overflows it."""
+    queue: brokerd.Queue[int] = brokerd.Queue()
+    for length in itertools.cycle([1] * 5000 + [2000]):
+        for number in range(length):
+            queue.put(number)
+        for number in range(length):
+            check(queue.get(), number)
+            yield
+
+
 def claims() -> Iterator[None]:
     jobs: brokerd.Queue[int] = brokerd.Queue()
     for number in itertools.count():
@@ -109,7 +120,9 @@ def visitors() -> Iterator[None]:
         yield
 
 
-ACTIVITIES = {each.__name__: each for each in (queues, claims, calls, objects, tasks, visitors)}
+ACTIVITIES = {
+    each.__name__: each for each in (queues, bursts, claims, calls, objects, tasks, visitors)
+}
 
 
 def count(activity: Activity, slot: int) -> None:

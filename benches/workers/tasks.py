@@ -39,7 +39,7 @@ def stream(submit: Submit, collect: Collect, batch: int) -> None:
     def step(sequence: int) -> None:
         results.append(submit(sequence))
         if len(results) == batch:
-            check(collect(results)[-1], sequence)
+            check(collect(results), list(range(sequence + 1 - batch, sequence + 1)))
             results.clear()
 
     timing.rate(step, warm_up=batch, stride=batch)

@@ -1,7 +1,7 @@
 //! A chute for the front of a long backlog, so that competing consumers need not ask for each message.
 //!
 //! Producers go on through the broker, which also keeps the messages that it has copied there, as
-//! offers. The consumer that finds the chute empty has it closed, and a new one is soon earned.
+//! offers. The consumer that finds the chute empty has it closed, and its next get opens another.
 
 use std::time::Duration;
 

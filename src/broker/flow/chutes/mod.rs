@@ -128,7 +128,10 @@ impl<H: Host> Broker<H> {
 
         let queue = &mut self.state.queues[id];
         queue.chute = None;
-        queue.habit.forget_gets();
+        // Rivals that have emptied one front need not earn the next.
+        if !(chute.is_front && remains.items.is_empty() && chute.members.len() > 1) {
+            queue.habit.forget_gets();
+        }
         self.stir(id);
         if chute.is_front {
             return self.collect_front(id, key, remains.taken);
