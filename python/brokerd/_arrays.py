@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from ._packing import out_of_band
@@ -50,7 +50,7 @@ class Blank:
         return rebuild, (out_of_band(self.nbytes), self.dtype, self.shape, "C")
 
 
-_remembered_blank = functools.lru_cache(maxsize=64)(Blank)
+_remembered_blank: Callable[[tuple[int, ...], Any], Blank] = functools.lru_cache(maxsize=64)(Blank)
 
 
 def blank(shape: Shape, dtype: DTypeLike) -> Blank:

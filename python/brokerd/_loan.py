@@ -42,8 +42,8 @@ class LoanedArray:
     def freeze(self) -> bool:
         """Make the array read-only, and say whether anything can still write to its memory."""
         self._memory.freeze()
-        self._root.setflags(False)
-        self.array.setflags(False)
+        self._root.setflags(write=False)
+        self.array.setflags(write=False)
         names = _count_names(self.array)
         # Both are held by this object and by the call, and the root is also the array's base.
         # A memoryview or a tensor holds the array just as a name does.
