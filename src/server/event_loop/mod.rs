@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use brokerd_protocol::error;
 use brokerd_protocol::limits::HANDSHAKE_TIMEOUT;
-use brokerd_protocol::shared::patience::Patience;
+use brokerd_protocol::shared::patience::{Patience, Temper};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::thread::sched_getcpu;
@@ -258,7 +258,7 @@ impl EventLoop {
             self.any_active(Connection::ring_has_bytes)
                 || !matches!(self.poll_events(Some(Duration::ZERO)), Ok(false))
         };
-        let is_ready = patience.spin(&mut ready);
+        let is_ready = patience.spin(Temper::AROUND_THE_DAEMON, &mut ready);
         self.patience = patience;
         if !is_ready {
             self.rest_connections(|_| true);

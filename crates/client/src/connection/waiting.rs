@@ -12,6 +12,7 @@ use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use brokerd_protocol::shared::patience::Temper;
 use rustix::event::PollFlags;
 
 use super::followers::Interest;
@@ -216,7 +217,7 @@ impl Connection {
 
         let in_ring = self.transport.region.as_ref().is_some_and(|region| {
             region.note_processor();
-            patience.spin(|| reader.has_bytes(region.events()))
+            patience.spin(Temper::AROUND_THE_DAEMON, || reader.has_bytes(region.events()))
                 || !reader.await_bytes(region.events())
         });
         let in_socket = !in_ring && self.transport.poll(PollFlags::IN, timeout);

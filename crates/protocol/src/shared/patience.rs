@@ -14,8 +14,21 @@ const SPIN: u64 = 50_000;
 /// How long to wait for a peer on another processor without yielding: about two switches of task.
 const STARE: u64 = 4_000;
 
-/// A yield that takes this long ran somebody's computation, not a peer's turn.
-const CONTENDED_YIELD: u64 = 1_000_000;
+/// When yields show that the processors are busy, in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Temper {
+    /// A yield that takes this long ran somebody's computation, not a peer's turn.
+    long_yield: u64,
+    /// Another one within this time of a rest's end, or within that rest's length, lengthens the next.
+    soon: u64,
+}
+
+impl Temper {
+    /// The daemon's turns are long, and sleeping costs two wake-ups for each message.
+    pub const AROUND_THE_DAEMON: Self = Self { long_yield: 1_000_000, soon: 0 };
+    /// Turns are short there, and sleeping costs no more than at a pipe.
+    pub const AT_A_CHUTE: Self = Self { long_yield: 400_000, soon: 100_000_000 };
+}
 
 /// How long to keep from yielding after that, at first and at most.
 const MIN_REST: u64 = 2_000_000;
@@ -49,7 +62,7 @@ impl Patience {
     }
 
     /// Yields until `ready`, for a short while or not at all. False means: go to sleep.
-    pub fn spin(&mut self, mut ready: impl FnMut() -> bool) -> bool {
+    pub fn spin(&mut self, temper: Temper, mut ready: impl FnMut() -> bool) -> bool {
         let start = now();
         if start < self.resting_until {
             return false;
@@ -62,8 +75,8 @@ impl Patience {
         loop {
             thread::yield_now();
             let (after, found) = (now(), ready());
-            if after - before > CONTENDED_YIELD {
-                self.rest_from(before, after);
+            if after - before > temper.long_yield {
+                self.rest_from(temper, before, after);
                 return found;
             }
             if found {
@@ -80,9 +93,9 @@ impl Patience {
     }
 
     /// Rests longer each time that contention returns soon after the last rest.
-    fn rest_from(&mut self, before: u64, after: u64) {
-        let soon = before < self.resting_until + self.rest;
-        self.rest = if soon { (self.rest * 4).min(MAX_REST) } else { MIN_REST };
+    fn rest_from(&mut self, temper: Temper, before: u64, after: u64) {
+        let soon = before < self.resting_until + self.rest.max(temper.soon);
+        self.rest = if soon { (self.rest * 4).clamp(MIN_REST, MAX_REST) } else { MIN_REST };
         self.resting_until = after + self.rest;
     }
 }

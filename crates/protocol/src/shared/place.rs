@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::bell::{Bell, Waking};
 use super::chute::{Chute, Hitch, Item, Key, Remains, Survey};
-use super::patience::Patience;
+use super::patience::{Patience, Temper};
 
 /// One of the places in the [annex](super::annex).
 #[repr(C)]
@@ -66,7 +66,8 @@ impl Place {
     /// Waits until `side` may no longer be blocked: actively while that pays, then for up to `limit`.
     pub fn wait(&self, key: Key, side: Side, patience: &mut Patience, limit: Duration) -> Waking {
         let mut comes_soon = |bell: &Bell, is_ready: &dyn Fn() -> bool| {
-            (bell.is_rung_from_afar() && patience.stare(is_ready)) || patience.spin(is_ready)
+            (bell.is_rung_from_afar() && patience.stare(is_ready))
+                || patience.spin(Temper::AT_A_CHUTE, is_ready)
         };
         let (is_empty, is_full) = (|| self.chute.is_empty(key), || self.chute.lacks_room(key, 1));
         match side {
