@@ -1,7 +1,9 @@
 """How an exception travels to another process: as its pickle, if it has one, and its traceback."""
 
 import contextlib
+import itertools
 import pickle
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,12 @@ from ._errors import from_code
 
 # A failure that passes up through a recursion of tasks gains a traceback in each.
 _MAX_TRACEBACK = 32_000
+
+# The daemon cuts a producer's reason to this length.
+_MAX_REASON_BYTES = 1024
+_MAX_SUMMARY_BYTES = 300
+
+_HEADING = "\nTraceback (most recent call last):\n"
 
 
 class RemoteTraceback(Exception):
@@ -45,6 +53,45 @@ def rebuild(pickled: bytes | None, text: str) -> BaseException | None:
             error.__cause__ = RemoteTraceback(text)
             return error
     return None
+
+
+def as_reason(error: BaseException) -> str:
+    """A producer's reason for failing: the exception, and as much of its traceback as fits."""
+    cause = error.__cause__
+    if isinstance(cause, RemoteTraceback):
+        text = cause.args[0].rpartition(_HEADING[1:])[2]
+    else:
+        text = "".join(traceback.format_tb(error.__traceback__))
+    # Each frame's place and its first line of source, without the markers under that.
+    frames = [_printable(it) for it in re.findall(r"^  File .*\n(?:    .*\n)?", text, re.MULTILINE)]
+    summary = _printable(_summary_of(error))[:_MAX_SUMMARY_BYTES]
+    if frames:
+        summary += _HEADING.encode()
+    room, gap = _MAX_REASON_BYTES - len(summary), b"  ...\n"
+    if sum(map(len, frames)) > room:
+        # The innermost frames say the most.
+        sizes = itertools.accumulate(map(len, reversed(frames)))
+        frames = [gap, *frames[-max(1, sum(size <= room - len(gap) for size in sizes)) :]]
+    return b"".join([summary, *frames]).decode(errors="ignore").rstrip()
+
+
+def from_reason(kind: type[Exception], message: str) -> Exception:
+    """The exception for a message that may end in `as_reason`, whose traceback is its cause."""
+    summary, heading, frames = message.partition(_HEADING)
+    error = kind(summary)
+    if heading:
+        error.__cause__ = RemoteTraceback(heading.lstrip() + frames)
+    return error
+
+
+def _summary_of(error: BaseException) -> str:
+    with contextlib.suppress(Exception):
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__
+
+
+def _printable(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
 
 
 class Failure:
