@@ -5,7 +5,7 @@ from functools import partial
 from subprocess import Popen
 
 from harness.model import CPU, MEMORY, MIB, P50, P99, Case, Metric, Target
-from harness.processes import Figures, cpu_seconds, resident_bytes
+from harness.processes import Figures, cpu_seconds, descendants, resident_bytes
 from harness.trial import Trial
 
 from .rust import CLAIMS, ROUND_TRIP, STREAM, depth, workers
@@ -36,14 +36,15 @@ def cold_start(trial: Trial, budget: str | None = None) -> tuple[Popen[bytes], f
 def idle(budget: str, trial: Trial) -> Figures:
     daemon, first_answer = cold_start(trial, budget)
     time.sleep(SETTLE_SECONDS)
-    before = cpu_seconds([daemon.pid])
+    both = [daemon.pid, *descendants(root=daemon.pid)]
+    before = cpu_seconds(both)
     time.sleep(trial.seconds)
-    cpu = cpu_seconds([daemon.pid]) - before
+    cpu = cpu_seconds(both) - before
     trial.check()
     return {
         "first_answer": first_answer,
         "idle_cpu": cpu / trial.seconds,
-        "resident": resident_bytes(daemon.pid),
+        "resident": sum(map(resident_bytes, both)),
     }
 
 
@@ -63,7 +64,8 @@ def fan_out(count: int, trial: Trial) -> Figures:
 
 def backlog(count: int, trial: Trial) -> Figures:
     size = 64
-    daemon = trial.start_brokerd()
+    # The journal's pages are not a message's bookkeeping.
+    daemon = trial.start_brokerd(supervised=False)
     start = workers(trial, trial.socket, size=size)
     probe = start(role="probe")
     trial.read(probe)

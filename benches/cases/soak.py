@@ -41,7 +41,7 @@ def arena_bytes(trial: Trial) -> int:
 
 def soak(trial: Trial) -> Figures:
     prepare("brokerd", trial)
-    started = trial.start_brokerd("4GiB", supervised=trial.tools.can_supervise).pid
+    started = trial.start_brokerd("4GiB").pid
     tally = Tally(trial.directory, len(ACTIVITIES))
     trial.start_python("soak", activities=ACTIVITIES, sizes=MIXED_SIZES, depth=len(MIXED_SIZES))
     trial.wait_until(tally.is_ready)

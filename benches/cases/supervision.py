@@ -1,4 +1,4 @@
-"""What `--supervise` costs a stream, and how long clients wait for a recovery or a snapshot."""
+"""What supervision costs a stream, and how long clients wait for a recovery or a snapshot."""
 
 from functools import partial
 
@@ -24,7 +24,7 @@ def stream(supervised: bool, trial: Trial) -> Figures:
 
 
 def recovery(count: int, trial: Trial) -> Figures:
-    trial.start_brokerd(supervised=True)
+    trial.start_brokerd()
     figures = trial.read(workers(trial, trial.socket)(role="recover", count=count))
     return figures | {"memory": trial.memory()}
 

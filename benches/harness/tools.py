@@ -36,10 +36,6 @@ class Tools:
         return _built(self.brokerd.with_name("brokerctl"))
 
     @cached_property
-    def can_supervise(self) -> bool:
-        return "--supervise" in _output(self.brokerd, "--help")
-
-    @cached_property
     def rust_workers(self) -> Path:
         """The directory of their programs."""
         return self._cargo(BENCHES)

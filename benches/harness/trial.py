@@ -15,7 +15,7 @@ from typing import Self
 
 from . import processes
 from .processes import Figures
-from .tools import BENCHES, MissingError, Tools
+from .tools import BENCHES, Tools
 
 GRACE_SECONDS = 30
 """How long a process may take beyond its timed window before the trial fails."""
@@ -82,12 +82,10 @@ class Trial:
         return process
 
     def start_brokerd(
-        self, arena_size: str | None = None, *, supervised: bool = False, durable: bool = False
+        self, arena_size: str | None = None, *, supervised: bool = True, durable: bool = False
     ) -> subprocess.Popen[bytes]:
-        if supervised and not self.tools.can_supervise:
-            raise MissingError("this daemon has no --supervise")
         options = ["--arena-size", arena_size] if arena_size else []
-        options += ["--supervise"] if supervised else []
+        options += [] if supervised else ["--no-supervise"]
         options += ["--state-dir", str(self.directory / "state")] if durable else []
         daemon = self.start(self.tools.brokerd, "--socket", self.socket, *options)
         self.wait_until(lambda: _listens(self.socket))

@@ -62,10 +62,14 @@ def finish(*processes):
 
 
 class Daemon:
-    """The `brokerd` command, on a socket of its own."""
+    """The `brokerd` command, on a socket of its own.
+
+    Unless `options` has `--supervise`, `process` is the one that runs the loop.
+    """
 
     def __init__(self, socket, arena, *options):
-        self.socket, self._options = str(socket), ["--arena-size", arena, *options]
+        self.socket = str(socket)
+        self._options = ["--no-supervise", "--arena-size", arena, *options]
         self.start()
 
     def start(self):

@@ -58,7 +58,7 @@ def test_the_shell_examples_print_what_their_comments_say(
         # The test starts the daemon itself, so that it can end it.
         options, rest = re.fullmatch(r"(?:brokerd ([^\n]*)&[^\n]*\n)?(.*)", script, re.S).groups()
         socket = default_socket.with_name(f"{number}.sock")
-        daemon = Daemon(socket, "256MiB", *("--supervise" if options is None else options).split())
+        daemon = Daemon(socket, "256MiB", "--supervise", *(options or "").split())
         monkeypatch.setenv("BROKERD_SOCKET", daemon.socket)
         try:
             output = subprocess.check_output(["sh", "-ec", rest], text=True, timeout=DEADLINE)

@@ -37,6 +37,8 @@ pub struct Config {
     pub(crate) private: bool,
     /// The file could not be read, so this says nothing of the namespaces that a daemon inherits.
     pub(crate) is_stand_in: bool,
+    /// It came through a pipe, so another program could not read it again.
+    pub(crate) is_piped: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
@@ -74,6 +76,7 @@ impl Config {
             namespaces: [(DEFAULT_NAMESPACE.into(), NamespaceConfig::default())].into(),
             private: false,
             is_stand_in: false,
+            is_piped: false,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Flags beat the environment, which beats the file, which beats the defaults.
 
 use std::env;
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
 use brokerd_protocol::{DEFAULT_NAMESPACE, address};
@@ -39,6 +40,10 @@ pub(crate) struct Sources {
     /// Read no config file, and exit with the last client
     #[arg(long, hide = true, conflicts_with_all = ["config", "state_dir"])]
     pub private: bool,
+
+    /// The text of a config that came through a pipe, which can be read only once.
+    #[arg(skip)]
+    piped: Option<String>,
 }
 
 /// Sets `choice` from a variable, unless a flag has set it. An empty variable counts as unset.
@@ -60,8 +65,8 @@ fn path_in(variable: &str) -> Option<PathBuf> {
 }
 
 impl Sources {
-    /// Fills in from the environment what the flags have left open.
-    pub fn add_environment(&mut self) -> Result<(), String> {
+    /// Fills in from the environment what the flags have left open, and reads a piped config.
+    pub fn complete(&mut self) -> Result<(), String> {
         self.socket = self.socket.take().or_else(address::from_environment);
         if !self.private {
             self.config = self.config.take().or(path_in("BROKERD_CONFIG"));
@@ -71,7 +76,13 @@ impl Sources {
             LogFormat::from_str(text.trim(), true)
                 .map_err(|_| format!("{text:?} is not a log format; choose text or json"))
         })?;
-        fall_back(&mut self.arena_size, "BROKERD_ARENA_SIZE", parse_size)
+        fall_back(&mut self.arena_size, "BROKERD_ARENA_SIZE", parse_size)?;
+        if let (Some(path), None) = (&self.config, &self.piped)
+            && path.metadata().is_ok_and(|file| file.file_type().is_fifo())
+        {
+            self.piped = Some(text::read(path)?);
+        }
+        Ok(())
     }
 
     /// What a daemon that inherits its namespaces can run with when the file is bad.
@@ -84,7 +95,9 @@ impl Sources {
         let socket = address::user_socket().unwrap_or_else(|| address::SYSTEM_SOCKET.into());
         let mut config = Config { private: self.private, ..Config::new(socket) };
         if let Some(path) = &self.config {
-            file::apply(path, &text::read(path)?, &mut config)?;
+            let text = self.piped.clone().map_or_else(|| text::read(path), Ok)?;
+            file::apply(path, &text, &mut config)?;
+            config.is_piped = self.piped.is_some();
         }
         config.socket = self.socket.clone().unwrap_or(config.socket);
         // A unit may have several, with colons between them.

@@ -2,7 +2,6 @@
 
 use std::ffi::{OsString, c_int};
 use std::io::{self, IsTerminal, Read, Write};
-use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
@@ -26,9 +25,14 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     sources: Sources,
 
-    /// Start the daemon again whenever it dies, with its messages and its clients
-    #[arg(long)]
+    /// Start the daemon again whenever it dies, with its messages and its clients. This is the
+    /// default, except under a systemd unit that does it
+    #[arg(long, overrides_with_all = ["supervise", "no_supervise"])]
     supervise: bool,
+
+    /// Run as one process, whose crash loses all but the durable queues
+    #[arg(long, overrides_with_all = ["supervise", "no_supervise"])]
+    no_supervise: bool,
 
     /// Check the config, show what it comes to, and exit
     #[arg(long)]
@@ -45,9 +49,9 @@ pub(crate) struct Arguments {
 
 /// Runs the `brokerd` command, whose name comes first in `arguments`, and returns its exit status.
 ///
-/// With `--supervise` it forks, so the process must have no other thread.
+/// Without `--no-supervise` it forks, so the process must have no other thread.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let Arguments { mut sources, supervise, check, salvage, rehearse } =
+    let Arguments { mut sources, supervise, no_supervise, check, salvage, rehearse } =
         match Arguments::try_parse_from(arguments) {
             Ok(arguments) => arguments,
             Err(usage) => {
@@ -56,7 +60,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             }
         };
     if check || salvage || rehearse {
-        let config = sources.add_environment().and_then(|()| sources.load());
+        let config = sources.complete().and_then(|()| sources.load());
         let outcome = config.and_then(|config| {
             if rehearse {
                 return rehearsal::perform();
@@ -74,26 +78,16 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
-    let is_supervised = manager.as_ref().is_ok_and(Manager::is_own_supervisor);
-    if (supervise || sources.private) && !is_supervised {
+    let needs_supervisor = |manager: &Manager| match supervise {
+        true => !manager.is_own_supervisor(),
+        false => !no_supervise && manager.keeper().is_none(),
+    };
+    if manager.as_ref().is_ok_and(needs_supervisor) {
         return start(sources, manager, |sources, config, manager| {
-            refuse_piped_config(&sources)?;
             supervisor::supervise(&config, manager, |manager| start(sources, manager, run))
         });
     }
     start(sources, manager, run)
-}
-
-/// Every daemon reads the config anew, and would find a pipe empty.
-fn refuse_piped_config(sources: &Sources) -> Result<(), Error> {
-    match &sources.config {
-        Some(path) if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) => {
-            Err(Error::new(format!(
-                "the config {path:?} is a pipe, and --supervise must read it again; put it in a file"
-            )))
-        }
-        _ => Ok(()),
-    }
 }
 
 /// Reads the config and starts the log, and then has `run` give the exit status.
@@ -102,7 +96,7 @@ fn start(
     manager: Result<Manager, Error>,
     run: impl FnOnce(Sources, Config, Manager) -> Result<u8, Error>,
 ) -> u8 {
-    let config = sources.add_environment().and_then(|()| sources.load());
+    let config = sources.complete().and_then(|()| sources.load());
     let format = config.as_ref().ok().map(|config| config.log_format).or(sources.log_format);
     start_log(format.unwrap_or_default());
     let outcome = manager.and_then(|manager| {

@@ -22,7 +22,7 @@ const BACKLOG: i32 = 4096;
 pub(super) struct Listener {
     /// Removed before the lock is let go.
     file: Option<OwnFile>,
-    _lock: Option<Lock>,
+    lock: Option<Lock>,
     socket: OwnedFd,
     /// Where it listens.
     pub path: PathBuf,
@@ -62,7 +62,7 @@ impl Listener {
         }
         let listener = Self {
             file: has_file.then(|| OwnFile::at(path)).flatten(),
-            _lock: lock,
+            lock,
             reserve: socket.try_clone().ok(),
             socket,
             path: path.into(),
@@ -89,12 +89,18 @@ impl Listener {
             None => address.path_bytes().unwrap_or_default(),
         };
         let (path, reserve) = (OsStr::from_bytes(path).into(), socket.try_clone().ok());
-        Ok(Self { file: None, _lock: None, socket, path, reserve })
+        Ok(Self { file: None, lock: None, socket, path, reserve })
     }
 
     /// Has its file stay when we go, for a daemon that takes the socket over.
     pub fn leave_in_place(&mut self) {
         std::mem::forget(self.file.take());
+    }
+
+    /// In a forked child: closes its descriptors, and removes no file.
+    pub fn leave_to_parent(mut self) {
+        self.leave_in_place();
+        self.lock.into_iter().for_each(Lock::leave_to_parent);
     }
 
     /// Lets `audience` connect, and as few others as a mode can.

@@ -8,6 +8,7 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::parent_id;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -29,6 +30,9 @@ pub(super) const SUPERVISOR: &str = "supervisor";
 
 /// Tells our own supervisor how long the next program may take to start. systemd has its own limit.
 pub(super) const PATIENCE: &str = "X_BROKERD_PATIENCE_USEC=";
+
+/// Says that the loop runs. It is never waited with, since the next one will do as well.
+const ALIVE: &str = "WATCHDOG=1";
 
 /// Starts the name of every descriptor that a daemon has had kept. Any other is a socket to listen on.
 const KEPT: char = '_';
@@ -88,23 +92,25 @@ impl Manager {
             (None, Some(path)) if !path.is_empty() => {
                 let address = address::socket_address(Path::new(&path))
                     .map_err(|cause| Error::new(format!("NOTIFY_SOCKET: {cause}")))?;
-                (UnixDatagram::unbound(), Some(address), number("FDSTORE").unwrap_or(0) as usize)
+                // Only a unit's main process gets back what it has stored.
+                let store = number("FDSTORE").filter(|_| is_own("SYSTEMD_EXEC_PID") != Some(false));
+                (UnixDatagram::unbound(), Some(address), store.unwrap_or(0) as usize)
             }
             (None, _) => return Ok(Self { files, ..Self::default() }),
         };
         let socket: UnixDatagram = socket.cannot("make a socket")?;
         socket.set_write_timeout(Some(SEND_TIMEOUT)).cannot("set a timeout")?;
         // The supervisor passes our news on, so its watchdog is ours.
+        let main = if is_supervised { parent_id() } else { std::process::id() };
+        let is_watched = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(main));
         let watchdog = number("WATCHDOG_USEC")
-            .filter(|&timeout| {
-                timeout > 0 && (is_supervised || is_own("WATCHDOG_PID") != Some(false))
-            })
+            .filter(|&timeout| timeout > 0 && is_watched)
             .map(|timeout| Watchdog { interval: Duration::from_micros(timeout) / 3, due: Time(0) });
         let line = Some(Rc::new(Line { socket, address }));
         Ok(Self { files, line, watchdog, store_size, choice })
     }
 
-    /// Whether it is `brokerd --supervise`.
+    /// Whether it is our own supervisor.
     pub fn is_own_supervisor(&self) -> bool {
         self.line.as_ref().is_some_and(|line| line.address.is_none())
     }
@@ -158,10 +164,10 @@ impl Manager {
     /// Only the loop calls this, so a loop that is stuck is noticed.
     #[inline]
     pub fn feed_watchdog(&mut self, now: Time) {
-        let Some((watchdog, line)) = self.watchdog.as_mut().zip(self.line.as_ref()) else { return };
+        let Some(watchdog) = &mut self.watchdog else { return };
         if watchdog.due <= now {
             watchdog.due = now + watchdog.interval;
-            let _ = line.send("WATCHDOG=1", &[], SendFlags::DONTWAIT);
+            self.tell(ALIVE);
         }
     }
 
@@ -176,7 +182,9 @@ impl Manager {
 
 impl Line {
     fn tell(&self, news: &str) {
-        if let Err(cause) = self.send(news, &[], SendFlags::empty()) {
+        if news == ALIVE {
+            let _ = self.send(news, &[], SendFlags::DONTWAIT);
+        } else if let Err(cause) = self.send(news, &[], SendFlags::empty()) {
             tracing::warn!("cannot notify the service manager: {cause}");
         }
     }

@@ -2,20 +2,25 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::process::geteuid;
+use rustix::process::{Pid, geteuid, test_kill_process};
 
-use super::Error;
 use super::error::Context;
+use super::{Error, sys};
 use crate::config::Audience;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Freeing a large arena can take a killed daemon this long.
+const ORPHAN_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) fn new_socket() -> rustix::io::Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
@@ -43,13 +48,32 @@ pub(super) fn claim_path(path: &Path, address: &SocketAddrUnix) -> Result<Lock, 
             "{path:?} exists and is not a socket; move it, or choose another path with --socket"
         )));
     }
-    match net::connect(new_socket().cannot("make a socket")?, address) {
+    match probe(address) {
         Err(Errno::CONNREFUSED) => fs::remove_file(path).map_err(|cause| unusable(path, cause))?,
         Err(cause @ (Errno::ACCESS | Errno::PERM)) => return Err(unusable(path, cause.into())),
         _ => return Err(in_use(path)),
     }
     tracing::info!("replacing the stale socket {path:?}");
     Ok(lock)
+}
+
+/// Connects, to learn whether anything listens.
+///
+/// A daemon outlives its killed supervisor by a moment. So if the process that made the socket has
+/// gone, this waits for the socket to follow.
+fn probe(address: &SocketAddrUnix) -> rustix::io::Result<()> {
+    let started = Instant::now();
+    loop {
+        let socket = new_socket()?;
+        net::connect(&socket, address)?;
+        let maker = sys::peer_credentials(socket.as_fd()).ok();
+        let maker = maker.and_then(|maker| Pid::from_raw(maker.pid as i32));
+        let has_gone = maker.is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH));
+        if !has_gone || started.elapsed() > ORPHAN_WAIT {
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// Whatever the umask, a new directory leaves it to the socket's mode who may connect.
@@ -110,11 +134,16 @@ impl Drop for OwnFile {
 
 /// Keeps two daemons that start together from both finding a socket stale.
 pub(super) struct Lock {
-    _name: Option<OwnFile>,
+    name: Option<OwnFile>,
     _file: File,
 }
 
 impl Lock {
+    /// In a forked child: closes its descriptor, and leaves the file.
+    pub fn leave_to_parent(self) {
+        std::mem::forget(self.name);
+    }
+
     fn beside(socket: &Path) -> Result<Self, Error> {
         let mut path = socket.as_os_str().to_owned();
         path.push(".lock");
@@ -129,7 +158,7 @@ impl Lock {
             flock(&file, FlockOperation::NonBlockingLockExclusive).map_err(|_| in_use(socket))?;
             // Its last holder may have removed it between our opening and our locking.
             if file.metadata().cannot("inspect the lock")?.nlink() > 0 {
-                return Ok(Self { _name: OwnFile::at(path.as_ref()), _file: file });
+                return Ok(Self { name: OwnFile::at(path.as_ref()), _file: file });
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `brokerd --supervise`: a service manager for one daemon, which speaks systemd's protocols to it.
+//! The supervisor: a service manager for one daemon, which speaks systemd's protocols to it.
 //!
 //! It holds the listener and a descriptor store, and knows nothing of what is in them.
 
@@ -74,6 +74,7 @@ pub(super) fn supervise(
                 if process::getppid() != Some(own) {
                     sys::exit_at_once(1);
                 }
+                listener.leave_to_parent();
                 let files = supervisor.into_files();
                 if is_handover {
                     program::exec(None, &files);

@@ -106,7 +106,7 @@ pub fn take_passed_descriptors(count: u64) -> io::Result<Vec<OwnedFd>> {
 
 fn check_is_only_thread() -> io::Result<()> {
     if std::fs::read_dir("/proc/self/task")?.count() > 1 {
-        return Err(io::Error::other("this process has other threads"));
+        return Err(io::Error::other("this process has other threads, so it needs --no-supervise"));
     }
     Ok(())
 }

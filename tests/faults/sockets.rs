@@ -12,7 +12,8 @@ use crate::kit::*;
 
 fn launch(socket: &Path, log: impl Into<Stdio>) -> Process {
     let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
-    Process::spawn(command.arg("--socket").arg(socket).stdin(Stdio::null()).stderr(log))
+    command.args(["--no-supervise", "--socket"]).arg(socket);
+    Process::spawn(command.stdin(Stdio::null()).stderr(log))
 }
 
 /// What a daemon says as it refuses to start.

@@ -94,7 +94,7 @@ fn nothing_is_lost_repeated_or_reordered() {
         .map_or(QUICK_KILLS, |kills| kills.parse().expect("BROKERD_TEST_KILLS is a number"));
     let daemon = Daemon::launch(|socket| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
-        command.arg("--socket").arg(socket).args(["--supervise", "--arena-size", "64MiB"]);
+        command.arg("--socket").arg(socket).args(["--arena-size", "64MiB"]);
         command.arg("--state-dir").arg(socket.with_file_name("state"));
         command.env_remove("BROKERD_CONFIG");
         command

@@ -85,11 +85,7 @@ impl Daemon {
     }
 
     pub fn supervised_with(launcher: &[&str], config: &str) -> Self {
-        let daemon = Self::launch(|socket| {
-            let mut command = command(launcher, socket, config);
-            command.arg("--supervise");
-            command
-        });
+        let daemon = Self::launch(|socket| command(launcher, socket, config));
         daemon.await_log("listening");
         daemon
     }

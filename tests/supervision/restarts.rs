@@ -171,7 +171,7 @@ fn a_daemon_that_nobody_supervises_refuses() {
     let daemon = Daemon::start();
     let (status, text) = daemon.restart();
     assert_eq!((status, loop_pid(&daemon.client())), (2, daemon.process.0.id()));
-    mentions(text, &["--supervise"]);
+    mentions(text, &["--no-supervise"]);
 }
 
 #[test]

@@ -1,8 +1,11 @@
-//! `brokerd --supervise` as a process among others.
+//! The supervisor as a process among others.
 
 use std::os::unix::net::UnixDatagram;
+use std::process::Stdio;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::net::sockopt::socket_acceptconn;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::process::{Resource, Rlimit, kill_process, prlimit};
 
 use crate::kit::*;
@@ -157,11 +160,9 @@ fn an_idle_pair_is_never_woken() {
 fn a_mistake_at_the_start_ends_it_with_status_2_and_no_second_try() {
     let daemon = Daemon::supervised();
     let other = daemon.directory().join("other.sock");
-    let piped = ["sh", "-c", "echo | \"$0\" --supervise --config /dev/stdin \"$3\" \"$4\""];
     for (launcher, socket, config, complaint) in [
         (&[][..], &daemon.socket, "", "is in use"),
         (&[], &other, "nonsense", "brokerd.toml"),
-        (&piped, &other, "", "is a pipe"),
         (
             &["--ignore-signal=XFSZ", "prlimit", "--fsize=1000000"],
             &other,
@@ -169,7 +170,7 @@ fn a_mistake_at_the_start_ends_it_with_status_2_and_no_second_try() {
             "cannot create namespace",
         ),
     ] {
-        let (status, text) = run(command(launcher, socket, config).arg("--supervise"));
+        let (status, text) = run(&mut command(launcher, socket, config));
         assert!(status == 2 && text.contains(complaint) && text.lines().count() == 1, "{text}");
         assert!(!other.exists());
     }
@@ -209,4 +210,52 @@ fn its_own_manager_hears_of_one_service_that_goes_on() {
     let news = std::iter::from_fn(hear).map(|news| String::from_utf8(news).unwrap());
     let keys: Vec<_> = news.map(|news| news.split('=').next().unwrap().to_owned()).collect();
     assert_eq!(keys, ["READY", "READY", "STOPPING"]);
+}
+
+#[test]
+fn the_last_flag_decides_and_a_store_that_is_another_processs_does_not_count() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("notify");
+    let _manager = UnixDatagram::bind(&path).unwrap();
+    let notify = format!("NOTIFY_SOCKET={}", path.display());
+    for (launcher, flags, is_supervised) in [
+        (&[][..], &["--supervise", "--no-supervise"][..], false),
+        (&[], &["--no-supervise", "--supervise"], true),
+        (&[&notify, "FDSTORE=100", "SYSTEMD_EXEC_PID=1"], &[], true),
+    ] {
+        let daemon = Daemon::launch(|socket| {
+            let mut command = command(launcher, socket, "");
+            command.args(flags);
+            command
+        });
+        assert_eq!(loop_pid(&daemon.client()) != daemon.process.0.id(), is_supervised, "{flags:?}");
+    }
+}
+
+#[test]
+fn a_piped_config_holds_through_crashes_and_reloads() {
+    let script = "exec \"$0\" --config <(cat \"$2\") \"$3\" \"$4\"";
+    let config = "[namespaces.default]\nper_client.max_bytes = '1MiB'";
+    let daemon = Daemon::supervised_with(&["bash", "-c", script], config);
+    let client = daemon.client();
+    crash(&client);
+    daemon.reload("");
+    mentions(client.restart().unwrap_err(), &["pipe"]);
+    fails(Limit, client.create_object(2 * MIB));
+}
+
+#[test]
+fn a_new_one_can_start_as_soon_as_a_killed_one_has_been_waited_for() {
+    let mut daemon = Daemon::supervised();
+    // This stands for a daemon that takes a while to die, with the listener still open.
+    let supervisor = pidfd_open(pid(daemon.process.0.id()), PidfdFlags::empty()).unwrap();
+    let copy = |number| pidfd_getfd(&supervisor, number, PidfdGetfdFlags::empty()).ok();
+    let listener = (3..20).filter_map(copy).find(|file| socket_acceptconn(file) == Ok(true));
+    let process = loop_pid(&daemon.client());
+    daemon.process.kill();
+    wait_until("the daemon has ended", || has_ended(process));
+    let _next = Process::spawn(command(&[], &daemon.socket, "").stderr(Stdio::null()));
+    wait_until("it has found the socket open", || sockets_at(&daemon.socket) > 1);
+    drop(listener);
+    daemon.client().status().unwrap();
 }

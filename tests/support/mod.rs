@@ -108,10 +108,11 @@ impl Daemon {
         Self::with_arena("256MiB")
     }
 
+    /// It has no supervisor, so `process` is the one that runs the loop.
     pub fn with_arena(size: &str) -> Self {
         let daemon = Self::launch(|socket| {
             let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
-            command.arg("--socket").arg(socket).args(["--arena-size", size]);
+            command.arg("--socket").arg(socket).args(["--no-supervise", "--arena-size", size]);
             command.env_remove("BROKERD_CONFIG");
             command
         });

@@ -86,8 +86,10 @@ impl EventLoop {
         } else if self.manager.keeper().is_none() {
             return Err(error!(
                 Invalid,
-                "nobody would start this daemon again; run it with --supervise, or under systemd"
+                "nobody would start this daemon again; run it without --no-supervise"
             ));
+        } else if self.config.is_piped {
+            return Err(not_replaced("its config came through a pipe; next time, use a file"));
         }
         let outcome = match &self.rehearsal {
             None => self.rehearse().map_err(|cause| cause.to_string()),
