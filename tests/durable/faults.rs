@@ -64,11 +64,11 @@ fn a_salvage_keeps_the_messages_of_a_queue_whose_name_is_lost() {
 #[test]
 fn a_newer_format_is_left_alone() {
     let state = spoil(|bytes, _| {
-        bytes[8] = 2;
+        bytes[8] = 3;
         let checksum = crc32fast::hash(&bytes[..32]);
         bytes[32..36].copy_from_slice(&checksum.to_le_bytes());
     });
-    mentions(state.refusal(&[]), &["0000000000000001.log", "version 2", "offset 8", "newer"]);
+    mentions(state.refusal(&[]), &["0000000000000001.log", "version 3", "offset 8", "newer"]);
     let before = state.files();
     assert_eq!(state.salvage().0, Some(2));
     assert!(state.files() == before);
@@ -77,10 +77,39 @@ fn a_newer_format_is_left_alone() {
 #[test]
 fn a_damaged_version_can_be_salvaged() {
     let state = spoil(|bytes, _| bytes[8] ^= 0x10);
-    mentions(state.refusal(&[]), &["version 17", "offset 8", "--salvage"]);
+    mentions(state.refusal(&[]), &["version 18", "offset 8", "--salvage"]);
     mentions(state.salvage().1, &["salvaged 3 messages"]);
     let (_daemon, client) = state.start();
     assert_eq!(texts(&jobs(&client)), ["first", "second", "third"]);
+}
+
+#[test]
+fn a_missing_file_stops_the_start_until_the_rest_is_salvaged() {
+    let whole = State::new();
+    let (daemon, client) = whole.start();
+    // Each segment takes two.
+    (0..5).for_each(|number| jobs(&client).put(vec![number; 9 << 20]).unwrap());
+    stop(daemon);
+    let cases: [(&str, &str, &[u8]); 4] = [
+        ("1.log", "segment 1 is missing", &[2, 3, 4]),
+        ("3.log", "segment 3 is missing", &[0, 1, 2, 3]),
+        (".log", "segments 1 to 3 are missing", &[]),
+        ("manifest", "its manifest is missing", &[0, 1, 2, 3, 4]),
+    ];
+    for (lost, report, rest) in cases {
+        let (state, log) = (State::new(), "queues/default");
+        fs::create_dir_all(state.path().join(log)).unwrap();
+        for file in whole.path().join(log).read_dir().unwrap().map(Result::unwrap) {
+            if !file.file_name().to_str().unwrap().contains(lost) {
+                fs::copy(file.path(), state.path().join(log).join(file.file_name())).unwrap();
+            }
+        }
+        mentions(state.refusal(&[]), &[lost, "is missing", "--salvage"]);
+        mentions(state.salvage().1, &[report, &format!("salvaged {} messages", rest.len())]);
+        let (_daemon, client) = state.start();
+        let found = jobs(&client).peek(9).unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|message| message[0])), rest);
+    }
 }
 
 #[test]

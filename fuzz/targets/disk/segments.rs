@@ -7,7 +7,13 @@ use crate::simulated::Simulated;
 
 pub fn make(input: &mut Unstructured<'_>) -> Result<Simulated> {
     let (mut folder, mut previous_len) = (Simulated::default(), 0);
-    for number in 1..=input.int_in_range(1..=3)? {
+    let last = input.int_in_range(1..=3)?;
+    if input.arbitrary()? {
+        let [first, last, len] =
+            [1, last, 0].map(|usual| usual + input.arbitrary::<u8>().map_or(0, u64::from) / 128);
+        folder.create(&format!("manifest-{first}-{last}-{}", len * 60)).unwrap();
+    }
+    for number in 1..=last {
         let (name, bytes) = (format!("{number:016}.log"), segment(number, previous_len, input)?);
         previous_len = bytes.len() as u64;
         folder.create(&name).unwrap();
@@ -21,7 +27,7 @@ pub fn make(input: &mut Unstructured<'_>) -> Result<Simulated> {
 fn segment(number: u64, previous_len: u64, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     let salt: u32 = input.arbitrary::<u8>()?.into();
     let mut bytes = b"brokerdQ".to_vec();
-    bytes.extend([1, salt].map(u32::to_le_bytes).as_flattened());
+    bytes.extend([input.int_in_range(1..=2)?, salt].map(u32::to_le_bytes).as_flattened());
     bytes.extend([number, previous_len].map(u64::to_le_bytes).as_flattened());
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     loop {

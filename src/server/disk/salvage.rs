@@ -58,6 +58,12 @@ fn rebuild(state_dir: &Path, path: &Path) -> Result<String, Error> {
     File::open(parent).and_then(|parent| parent.sync_all()).cannot(format!("sync {parent:?}"))?;
 
     let mut text = String::new();
+    for run in &damaged.missing {
+        let _ = match (run.start(), run.end()) {
+            (first, last) if first == last => writeln!(text, "segment {first} is missing"),
+            (first, last) => writeln!(text, "segments {first} to {last} are missing"),
+        };
+    }
     for gap in &damaged.gaps {
         let _ = writeln!(text, "left out {gap}");
     }

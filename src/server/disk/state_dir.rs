@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf, absolute};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{Access, FlockOperation, access, flock};
 use rustix::io::Errno;
@@ -18,6 +20,9 @@ const LOGS: &str = "queues";
 
 /// The longest name of a log's directory, which leaves room for what a salvage adds.
 const MAX_NAME_BYTES: usize = 220;
+
+/// A daemon holds its lock for a moment after its supervisor has been killed.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(in crate::server) struct StateDir {
     pub path: PathBuf,
@@ -33,7 +38,15 @@ impl StateDir {
             Ok((absolute(path)?, File::open(path)?))
         };
         let (path, lock) = open().cannot(format!("make the state directory {path:?}"))?;
-        let locked = flock(&lock, FlockOperation::NonBlockingLockExclusive);
+        let started = Instant::now();
+        let locked = loop {
+            match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::WOULDBLOCK) if started.elapsed() < LOCK_PATIENCE => {
+                    thread::sleep(Duration::from_millis(10));
+                }
+                locked => break locked,
+            }
+        };
         if locked == Err(Errno::WOULDBLOCK) {
             return Err(Error::new(format!(
                 "another daemon is using the state directory {path:?}; stop it, or give this one a \

@@ -7,7 +7,8 @@ use brokerd_protocol::Encoding;
 use crate::broker::{Definition, Phase, Standing};
 
 const MAGIC: &[u8; 8] = b"brokerdQ";
-pub const VERSION: u32 = 1;
+/// The version that is written. Every earlier one is read too.
+pub const VERSION: u32 = 2;
 pub const HEADER_BYTES: usize = 36;
 
 /// A record's length and its check come before its body, and the body's checksum after.
@@ -28,11 +29,12 @@ const DELAYED: u8 = 2;
 const HAS_TTL: u8 = 4;
 
 /// No daemon counts this far, so whoever goes on from a number cannot overflow.
-const MAX_NUMBER: u64 = 1 << 62;
+pub const MAX_NUMBER: u64 = 1 << 62;
 
 /// The start of a segment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Header {
+    pub version: u32,
     /// Mixed into each record's check, so that no payload can pass for a record.
     pub salt: u32,
     pub number: u64,
@@ -43,7 +45,7 @@ pub struct Header {
 #[derive(Debug, PartialEq)]
 pub enum BadHeader {
     Damaged,
-    /// It `may_be_damage` if it has the checksum that it would have with this release's version.
+    /// It `may_be_damage` if it has the checksum that it would have with a version that this release reads.
     Newer {
         version: u32,
         may_be_damage: bool,
@@ -140,7 +142,7 @@ impl Header {
     pub fn encode(self, out: &mut Vec<u8>) {
         let start = out.len();
         out.extend(MAGIC);
-        out.extend(VERSION.to_le_bytes());
+        out.extend(self.version.to_le_bytes());
         out.extend(self.salt.to_le_bytes());
         out.extend(self.number.to_le_bytes());
         out.extend(self.previous_len.to_le_bytes());
@@ -151,17 +153,20 @@ impl Header {
         let mut input = Input(segment);
         let mut fields = || {
             input.array().filter(|magic| magic == MAGIC)?;
-            let version = input.u32()?;
-            let header =
-                Self { salt: input.u32()?, number: input.u64()?, previous_len: input.u64()? };
-            let mut ours = Vec::new();
-            header.encode(&mut ours);
-            Some((version, header, ours.ends_with(&input.array::<4>()?)))
+            let (version, salt) = (input.u32()?, input.u32()?);
+            let header = Self { version, salt, number: input.u64()?, previous_len: input.u64()? };
+            Some((header, input.array::<4>()?))
         };
-        match fields() {
-            Some((VERSION, header, true)) => Ok(header),
-            Some((version, _, may_be_damage)) if version > VERSION => {
-                Err(BadHeader::Newer { version, may_be_damage })
+        let (header, checksum) = fields().ok_or(BadHeader::Damaged)?;
+        let is_sound_as = |version| {
+            let mut bytes = Vec::new();
+            Self { version, ..header }.encode(&mut bytes);
+            bytes.ends_with(&checksum)
+        };
+        match header.version {
+            version @ 1..=VERSION if is_sound_as(version) => Ok(header),
+            version if version > VERSION => {
+                Err(BadHeader::Newer { version, may_be_damage: (1..=VERSION).any(is_sound_as) })
             }
             _ => Err(BadHeader::Damaged),
         }
@@ -170,7 +175,7 @@ impl Header {
     /// What a damaged header must have said. A lost sector takes the first records with it, so this
     /// goes by the last seal, all of whose bytes are known but for its check.
     pub fn guess(segment: &[u8], number: u64) -> Self {
-        let unsalted = Self { salt: 0, number, previous_len: 0 };
+        let unsalted = Self { version: VERSION, salt: 0, number, previous_len: 0 };
         let checksum = crc32fast::hash(&[SEAL]);
         let salt_at = |offset: usize| {
             let mut input = Input(&segment[offset..]);

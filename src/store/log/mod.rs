@@ -1,11 +1,13 @@
 //! The log that keeps one namespace's durable queues: numbered segments of checksummed records.
 //!
 //! A group of changes is appended to the last segment, synced once, and then *sealed*. Only the
-//! oldest segment is ever removed, so a record that finishes a message outlasts the message.
+//! oldest segment is ever removed, so a record that finishes a message outlasts the message. The
+//! manifest names a segment before anything is appended to it, and until just before its removal.
 
 mod folder;
 mod format;
 mod index;
+mod manifest;
 mod reclaim;
 mod salvage;
 mod scan;
@@ -18,8 +20,9 @@ mod writer;
 use std::io;
 
 pub use self::folder::{Directory, Folder, create_directory, names_in};
-use self::format::{Header, Record};
+use self::format::{Header, Record, VERSION};
 use self::index::Place;
+use self::manifest::Manifest;
 pub use self::reclaim::Pace;
 pub use self::salvage::salvage;
 pub use self::scan::{Fault, Shelf};
@@ -52,6 +55,7 @@ pub struct Log<F> {
     /// The size of the last group, with which reclaiming must keep up.
     last_group: u64,
     has_ballast: bool,
+    is_manifest_synced: bool,
 }
 
 /// A commit that has failed.
@@ -89,6 +93,7 @@ impl<F: Folder> Log<F> {
             preamble: 0,
             last_group: 0,
             has_ballast: false,
+            is_manifest_synced: false,
         }
     }
 
@@ -250,9 +255,11 @@ impl<F: Folder> Log<F> {
         }
         match self.shelf.segments.back() {
             Some(&last)
-                if self.tail != Tail::Closed && last.len < self.preamble + self.segment_bytes =>
+                if self.tail != Tail::Closed
+                    && last.header.version == VERSION
+                    && last.len < self.preamble + self.segment_bytes =>
             {
-                Ok(last)
+                self.update_manifest().map(|()| last)
             }
             _ => self.roll().inspect(|_| self.lay_ballast()),
         }
@@ -261,10 +268,12 @@ impl<F: Folder> Log<F> {
     /// Starts a segment. It begins with every queue, so that no older one is needed for that.
     fn roll(&mut self) -> io::Result<Segment> {
         self.tidy()?;
+        // A segment of this version must never be found without a manifest.
+        self.update_manifest()?;
         let Shelf { folder, segments, index, .. } = &mut self.shelf;
         let (number, previous_len) =
             segments.back().map_or((1, 0), |last| (last.header.number + 1, last.len));
-        let header = Header { salt: self.salt, number, previous_len };
+        let header = Header { version: VERSION, salt: self.salt, number, previous_len };
         let mut writer = Writer::new(DRAFT.into(), header, 0);
         let mut draft = || {
             folder.create(DRAFT)?;
@@ -287,7 +296,33 @@ impl<F: Folder> Log<F> {
         segments.push_back(segment);
         (self.synced, self.padded, self.preamble) = (segment.len, segment.len, segment.len);
         self.tail = Tail::Sealed;
-        Ok(segment)
+        self.update_manifest().map(|()| segment)
+    }
+
+    /// Makes sure that the manifest names the last segment.
+    fn update_manifest(&mut self) -> io::Result<()> {
+        let last = self.shelf.segments.back().map_or(0, |last| last.header.number);
+        if self.is_manifest_synced && self.shelf.manifest.is_some_and(|it| it.last == last) {
+            return Ok(());
+        }
+        self.require_from(self.shelf.segments.front().map_or(1, |first| first.header.number))
+    }
+
+    /// Records that a start needs all that is synced, from the segment `first` on.
+    fn require_from(&mut self, first: u64) -> io::Result<()> {
+        let Shelf { folder, segments, manifest, .. } = &mut self.shelf;
+        let new = segments.back().map_or(Manifest::EMPTY, |last| Manifest {
+            // A segment whose removal has failed may be gone all the same.
+            first: manifest.map_or(first, |old| old.first.max(first)),
+            last: last.header.number,
+            last_len: self.synced,
+        });
+        self.is_manifest_synced = false;
+        new.replace(*manifest, folder)?;
+        *manifest = Some(new);
+        folder.sync_names()?;
+        self.is_manifest_synced = true;
+        Ok(())
     }
 }
 

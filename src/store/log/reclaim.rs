@@ -2,12 +2,12 @@
 
 use std::io;
 
-use super::format::Record;
+use super::format::{Record, VERSION};
 use super::scan::name_of;
 use super::{Folder, Log, Tail};
 
 /// A file that only takes up room, so that a full disk has some left for getting out of that.
-const BALLAST: &str = "ballast";
+pub const BALLAST: &str = "ballast";
 
 /// How much may be wasted on top of as much as is unfinished.
 #[derive(Clone, Copy)]
@@ -21,6 +21,10 @@ pub enum Pace {
 impl<F: Folder> Log<F> {
     /// Does a bounded share of the work, and says whether there is more.
     pub fn reclaim(&mut self, pace: Pace) -> io::Result<bool> {
+        // A log of an earlier version gets its manifest even if nothing is written to it.
+        if self.shelf.segments.back().is_some_and(|last| last.header.version < VERSION) {
+            self.open_segment()?;
+        }
         let slack = match pace {
             Pace::Busy => 2 * self.segment_bytes,
             Pace::Idle => self.segment_bytes / 256,
@@ -59,7 +63,7 @@ impl<F: Folder> Log<F> {
     }
 
     pub(super) fn lay_ballast(&mut self) {
-        if !self.has_ballast {
+        if !self.has_ballast && !self.shelf.segments.is_empty() {
             // Bytes that a file system cannot compress away.
             let noise =
                 (0..self.ballast_bytes() / 4).map(|word| crc32fast::hash(&word.to_le_bytes()));
@@ -92,6 +96,7 @@ impl<F: Folder> Log<F> {
             if self.tail == Tail::Ragged {
                 self.cut()?;
             }
+            self.require_from(oldest + 1)?;
             let shelf = &mut self.shelf;
             shelf.folder.remove(&name_of(oldest))?;
             shelf.folder.sync_names()?;

@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use super::folder::Folder;
-use super::format::{BadHeader, HEADER_BYTES, Header, Piece, Record, VERSION};
+use super::format::{BadHeader, HEADER_BYTES, Header, MAX_NUMBER, Piece, Record, VERSION};
 use super::index::{Entry, Index, Place};
+use super::manifest::Manifest;
+use super::reclaim::BALLAST;
 use crate::broker::Standing;
 
 /// Why a log cannot be read.
@@ -47,17 +50,24 @@ pub struct Gap {
 pub struct Shelf<F> {
     pub(super) folder: F,
     pub(super) segments: VecDeque<Segment>,
+    /// A log of version 1 has none.
+    pub(super) manifest: Option<Manifest>,
     /// Where the last seal begins. What follows may never have reached the disk.
     pub(super) sealed: u64,
     pub index: Index,
     /// What was left out: the torn tail, or all that a salvage could not read.
     pub gaps: Vec<Gap>,
+    /// The runs of segments that a salvage had to do without.
+    pub missing: Vec<RangeInclusive<u64>>,
 }
 
 impl<F: Folder> Shelf<F> {
     /// Reads every segment, and refuses all damage but a torn tail.
     pub fn read(folder: F) -> Result<Self, Fault> {
         let (mut shelf, numbers) = Self::list(folder)?;
+        if let Some(run) = shelf.missing.first() {
+            return Err(shelf.damaged(*run.start(), 0, "the file is missing"));
+        }
         for &number in &numbers {
             let bytes = shelf.bytes_of(number)?;
             let header = match Header::decode(&bytes) {
@@ -70,6 +80,7 @@ impl<F: Folder> Shelf<F> {
             };
             shelf.check_sequel(header)?;
             shelf.add(header, &bytes, Some(&number) == numbers.last())?;
+            shelf.check_manifest()?;
         }
         Ok(shelf)
     }
@@ -108,24 +119,41 @@ impl<F: Folder> Shelf<F> {
             names.map_err(|cause| Fault::Unreadable { path: folder.path().into(), cause })?;
         let number_of = |name: &String| {
             let number = name.strip_suffix(".log")?.parse().ok()?;
-            (name_of(number) == *name && number < u64::MAX / 2).then_some(number)
+            (name_of(number) == *name && number < MAX_NUMBER).then_some(number)
         };
         let mut numbers: Vec<u64> = names.iter().filter_map(number_of).collect();
         numbers.sort_unstable();
+        let manifest = Manifest::among(&names);
+        // The ballast is laid after the first segment, and a log never loses its only one.
+        let is_emptied = numbers.is_empty() && names.iter().any(|name| name == BALLAST);
+        let required = manifest.map(|manifest| manifest.first..=manifest.last);
+        let missing = missing_from(&numbers, required.or(is_emptied.then_some(1..=1)));
         let (segments, index, gaps) = Default::default();
-        Ok((Self { folder, segments, sealed: 0, index, gaps }, numbers))
+        Ok((Self { folder, segments, manifest, sealed: 0, index, gaps, missing }, numbers))
     }
 
     fn check_sequel(&self, header: Header) -> Result<(), Fault> {
         let Some(&Segment { header: Header { number, .. }, len }) = self.segments.back() else {
             return Ok(());
         };
-        if header.number != number + 1 {
-            Err(self.damaged(number + 1, 0, "the file is missing"))
-        } else if header.previous_len != len {
-            Err(self.damaged(number, len.min(header.previous_len), "the file has the wrong length"))
-        } else {
-            Ok(())
+        if header.previous_len == len {
+            return Ok(());
+        }
+        Err(self.damaged(number, len.min(header.previous_len), "the file has the wrong length"))
+    }
+
+    /// Compares the segment that was read last with the manifest.
+    fn check_manifest(&self) -> Result<(), Fault> {
+        let Some(&Segment { header, len }) = self.segments.back() else { return Ok(()) };
+        match self.manifest {
+            None if header.version > 1 => {
+                let what = "its manifest is missing, so segments may be too";
+                Err(Fault::Damaged { path: self.folder.path().into(), offset: 0, what })
+            }
+            Some(manifest) if header.number == manifest.last && len < manifest.last_len => {
+                Err(self.damaged(header.number, len, "the file is shorter than its manifest says"))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -214,4 +242,21 @@ impl<F: Folder> Shelf<F> {
     fn damaged(&self, segment: u64, offset: u64, what: &'static str) -> Fault {
         Fault::Damaged { path: self.path_of(segment), offset, what }
     }
+}
+
+/// The runs of numbers that are `required`, or lie between others, and are not among `numbers`.
+fn missing_from(
+    numbers: &[u64],
+    required: Option<RangeInclusive<u64>>,
+) -> Vec<RangeInclusive<u64>> {
+    let (mut next, end) = required.map_or((u64::MAX, 0), RangeInclusive::into_inner);
+    let mut runs = Vec::new();
+    for &number in numbers {
+        if next < number {
+            runs.push(next..=number - 1);
+        }
+        next = number + 1;
+    }
+    runs.extend((next <= end).then_some(next..=end));
+    runs
 }

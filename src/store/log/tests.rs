@@ -70,9 +70,8 @@ fn two_segments() -> Simulated {
     folder
 }
 
-#[test]
-fn a_power_cut_at_any_step_keeps_all_that_was_confirmed() {
-    // The first message stays, so it is copied on from segment to segment.
+/// The first message stays, so it is copied on from segment to segment.
+fn busy_groups() -> Vec<Vec<Change>> {
     let mut groups = vec![vec![define(), put(2, 300)]];
     for key in (10..130).step_by(2) {
         let retried = Standing { failures: key as u32, ..standing(2) };
@@ -80,11 +79,46 @@ fn a_power_cut_at_any_step_keeps_all_that_was_confirmed() {
         groups.push(vec![put(key, 200), Change::Move(Box::new(retried)), put(key + 1, 0)]);
         groups.push(finished.into());
     }
+    groups
+}
+
+/// Draws numbers below its argument, the same ones in each run.
+fn dice() -> impl FnMut(u64) -> u64 {
     let mut seed = 1u64;
-    let mut below = |end| {
+    move |end| {
         seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (seed >> 33) % end
-    };
+    }
+}
+
+fn folder_of(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Simulated {
+    let mut folder = Simulated::default();
+    for (name, bytes) in files {
+        folder.create(&name).unwrap();
+        folder.write_at(&name, 0, &bytes).unwrap();
+        folder.sync(&name).unwrap();
+    }
+    folder.sync_names().unwrap();
+    folder
+}
+
+fn files_of(folder: &Simulated) -> BTreeMap<String, Vec<u8>> {
+    let read = |name: String| (name.clone(), folder.read(&name).unwrap());
+    folder.names().unwrap().into_iter().map(read).collect()
+}
+
+/// Checks that without any one of its segments, a log is refused or still has the same messages.
+fn check_losses_are_noticed(folder: &Simulated) {
+    for lost in folder.names().unwrap() {
+        let rest = folder_of(files_of(folder).into_iter().filter(|(name, _)| *name != lost));
+        let is_refused = Shelf::read(rest.clone()).is_err();
+        assert!(is_refused || messages(&rest) == messages(folder), "{lost} was not missed");
+    }
+}
+
+#[test]
+fn a_power_cut_at_any_step_keeps_all_that_was_confirmed() {
+    let (groups, mut below) = (busy_groups(), dice());
     for fuse in 0.. {
         let (folder, mut confirmed) = (Simulated::default(), Messages::new());
         folder.machine().fuse = Some(fuse);
@@ -109,7 +143,64 @@ fn a_power_cut_at_any_step_keeps_all_that_was_confirmed() {
 
         commit(&mut open(&survivor), vec![put(999, 10)]).unwrap();
         apply(&mut found, &put(999, 10));
-        assert_eq!(messages(&survivor.after_power_cut(&mut below)), found, "after {fuse} steps");
+        let survivor = survivor.after_power_cut(&mut below);
+        assert_eq!(messages(&survivor), found, "after {fuse} steps");
+        check_losses_are_noticed(&survivor);
+    }
+}
+
+#[test]
+fn a_copy_of_a_live_log_is_refused_unless_it_has_one_whole_state() {
+    let (folder, mut confirmed) = (Simulated::default(), Messages::new());
+    let (mut log, mut moments) = (open(&folder), Vec::new());
+    for group in busy_groups() {
+        group.iter().for_each(|change| apply(&mut confirmed, change));
+        commit(&mut log, group).unwrap();
+        moments.push((files_of(&folder), confirmed.clone()));
+        log.reclaim(Pace::Busy).unwrap();
+        moments.push((files_of(&folder), confirmed.clone()));
+    }
+    let (mut below, mut refused, mut accepted) = (dice(), 0, 0);
+    for start in (0..moments.len()).cycle().take(10 * moments.len()) {
+        // A copier lists the names first, and reads each file later, if it is still there.
+        let later = &moments[start..];
+        let span = 1 + below(later.len().min(80) as u64);
+        let read =
+            |name: &String| Some((name.clone(), later[below(span) as usize].0.get(name)?.clone()));
+        let copy = folder_of(later[0].0.keys().filter_map(read));
+        if Shelf::read(copy.clone()).is_ok() {
+            let found = messages(&copy);
+            assert!(later.iter().any(|(_, state)| *state == found), "from {start}: {found:?}");
+            accepted += 1;
+        } else {
+            refused += 1;
+        }
+    }
+    assert!(refused > 100 && accepted > 100, "{refused} refused, {accepted} accepted");
+}
+
+#[test]
+fn a_log_of_version_1_is_taken_over_whole_though_the_power_fails() {
+    let fixture = include_bytes!("../../../tests/durable/format-1/0000000000000002.log");
+    let released = || folder_of([(name_of(2), fixture.to_vec())]);
+    let (expected, mut below) = (messages(&released()), dice());
+    assert!(expected.len() > 5);
+    for fuse in 0.. {
+        let folder = released();
+        folder.machine().fuse = Some(fuse);
+        let is_done = open(&folder).reclaim(Pace::Busy).is_ok();
+        for _ in 0..20 {
+            let survivor = folder.after_power_cut(&mut below);
+            assert_eq!(messages(&survivor), expected, "after {fuse} steps");
+            commit(&mut open(&survivor), vec![put(999, 10)]).unwrap();
+            let put = Shelf::read(survivor.clone()).unwrap().index.messages[&999].put;
+            assert_eq!(put.segment, 3, "a segment of version 1 has taken a change");
+            assert_eq!(messages(&survivor).len(), expected.len() + 1);
+            check_losses_are_noticed(&survivor);
+        }
+        if is_done {
+            return check_losses_are_noticed(&folder);
+        }
     }
 }
 
@@ -230,7 +321,7 @@ fn one_old_message_pins_little() {
 proptest! {
     #[test]
     fn any_body_is_read_without_a_panic(kind in 0..8u8, rest in prop::collection::vec(0..3u8, 0..120)) {
-        let (header, body) = (Header { salt: 7, number: 1, previous_len: 0 }, [vec![kind], rest].concat());
+        let (header, body) = (Header { version: 1, salt: 7, number: 1, previous_len: 0 }, [vec![kind], rest].concat());
         let mut bytes = Vec::new();
         header.encode(&mut bytes);
         header.encode_prefix(HEADER_BYTES as u64, body.len() as u64, &mut bytes);

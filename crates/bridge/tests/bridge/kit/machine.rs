@@ -67,7 +67,7 @@ fn start_daemon(directory: &Path, flags: &[String]) -> Process {
     let mut daemon = command(program);
     daemon.current_dir(directory).arg("--socket").arg(directory.join("brokerd.sock"));
     Process::spawn(
-        daemon.args(["--arena-size", "128MiB"]).args(flags),
+        daemon.args(["--no-supervise", "--arena-size", "128MiB"]).args(flags),
         directory.join("daemon.log"),
     )
 }
