@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use brokerd_client::Settings;
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -14,7 +15,7 @@ use pyo3::types::PyDict;
 use crate::handle::Handle;
 use crate::interpreter::{ask, exception};
 use crate::msgpack;
-use crate::wait::seconds;
+use crate::wait::{Block, seconds};
 
 /// A connection to a daemon.
 #[pyclass(frozen, module = "brokerd._native")]
@@ -69,6 +70,12 @@ impl Client {
 
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         msgpack::report(py, &ask(py, || self.inner.status())?)
+    }
+
+    fn _is_member_later(slf: &Bound<'_, Self>, uid: u32, groups: Vec<u32>) -> PyResult<Py<PyAny>> {
+        let client = slf.get().inner.clone();
+        let answer = async move { client.is_member_async(uid, groups).await };
+        Block::Later.run(slf, answer, |py, is_member| is_member.into_py_any(py))
     }
 
     fn queue(

@@ -62,6 +62,11 @@ pub trait Host {
     /// Replaces the daemon, and answers request `id` when that is done or has failed.
     fn restart(&mut self, _client: ClientId, _id: u64) {}
 
+    /// Whether the access lists make a member of a process with this user and these groups.
+    fn is_member(&self, _uid: u32, _groups: Vec<u32>) -> bool {
+        false
+    }
+
     /// Writes a change to the disk, and later calls [`Broker::stored`](super::Broker::stored).
     /// Changes come in the order of their numbers.
     fn store(&mut self, number: u64, change: &Change);

@@ -203,6 +203,7 @@ impl<H: Host> Broker<H> {
                 self.host.restart(client, caller.id);
                 return Ok(());
             }
+            Request::IsMember { uid, groups } => Ok(self.host.is_member(uid, groups).into()),
             Request::Size { queue } => self.size(queue),
             Request::Status {} => return self.report_status(caller),
             Request::Describe { queue } => return self.report_queue(caller, queue),

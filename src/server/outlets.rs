@@ -16,7 +16,8 @@ use super::by_client::ByClient;
 use super::disk::Disk;
 use super::now;
 use super::outbox::{Outbox, Trouble, overflow};
-use crate::broker::{Change, ClientId, Extent, Host, Time};
+use crate::broker::{Access, Change, ClientId, Extent, Host, Time};
+use crate::config::{Credentials, Members};
 use crate::store::{Journal, crash_point};
 
 pub(super) struct Outlets {
@@ -25,6 +26,8 @@ pub(super) struct Outlets {
     pub journal: Journal,
     pub outboxes: ByClient<Outbox>,
     pub errands: Errands,
+    /// A copy of the namespace's access lists.
+    pub members: Members,
     /// Those that have something to send.
     listed: Vec<ClientId>,
     /// One bit for each processor, modulo 64, on which a client has been given something to read.
@@ -43,8 +46,9 @@ pub(super) struct Errands {
 
 impl Outlets {
     pub fn new(arena: Arena, journal: Journal, errands: Errands) -> Self {
-        let (outboxes, listed) = Default::default();
-        Self { arena, disk: None, journal, outboxes, errands, listed, reached: 0, started: now() }
+        let (outboxes, members, listed, reached) = Default::default();
+        let started = now();
+        Self { arena, disk: None, journal, outboxes, errands, members, listed, reached, started }
     }
 
     /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
@@ -172,6 +176,10 @@ impl Host for Outlets {
 
     fn restart(&mut self, client: ClientId, id: u64) {
         self.errands.restarts.push((client, id));
+    }
+
+    fn is_member(&self, uid: u32, groups: Vec<u32>) -> bool {
+        self.members.access_of(&Credentials { pid: 0, uid, groups }) == Some(Access::Member)
     }
 
     fn store(&mut self, number: u64, change: &Change) {

@@ -138,6 +138,12 @@ impl Client {
         self.connection.call(&Request::Restart {}).map(drop)
     }
 
+    /// Whether this namespace would admit a process with this user and these groups as a member.
+    /// A program that acts for other users asks this first.
+    pub async fn is_member_async(&self, uid: u32, groups: Vec<u32>) -> Result<bool> {
+        Ok(self.connection.request(&Request::IsMember { uid, groups }).await?.value()? != 0)
+    }
+
     /// Every queue, topic and subscription.
     pub fn queues(&self) -> Result<Vec<QueueInfo>> {
         self.list(|from| Request::ListQueues { from })

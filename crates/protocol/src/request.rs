@@ -126,6 +126,9 @@ frames! {
         51 => DescribeService { service: &'a str },
         /// Finishes with a call, cancels it if need be, and releases all but the `read` responses.
         52 => Forget { call: u64, read: u64 },
+        /// Answers 1 if the namespace would admit a process with this user and these groups as a
+        /// member, and else 0.
+        59 => IsMember { uid: u32, groups: Vec<u32> },
 
         /// Promises `count` references. If they are only `spare`, there may be fewer, and no wait.
         60 => Promise { count: u32, spare: bool, timeout: Option<Duration> },

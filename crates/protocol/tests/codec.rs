@@ -217,6 +217,7 @@ impl Parts {
             Request::GiveUp { call: a, begun: flag },
             Request::DescribeService { service: text },
             Request::Forget { call: a, read: b },
+            Request::IsMember { uid: a as u32, groups: vec![b as u32] },
             Request::Promise { count: a as u32, spare: flag, timeout },
             Request::Fulfil { promise: handle, fulfilment: fulfilment.clone() },
             Request::Fetch { refs: refs.clone(), timeout, task: refs.first().copied() },

@@ -96,6 +96,14 @@ impl Service {
         msgpack::report(py, &ask(py, || self.inner.info())?)
     }
 
+    fn _info_later(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let service = self.inner.clone();
+        let info = async move { service.info_async().await };
+        Block::Later.run(self.client.bind(py), info, |py, info| {
+            msgpack::report(py, &info).map(Bound::unbind)
+        })
+    }
+
     fn call(
         slf: &Bound<'_, Self>,
         request: &Bound<'_, PyAny>,

@@ -87,7 +87,8 @@ impl Namespace {
         Ok(Self::of(register, Broker::new(host, budget, random()?, now())))
     }
 
-    fn of(register: Register, broker: Broker<Outlets>) -> Self {
+    fn of(register: Register, mut broker: Broker<Outlets>) -> Self {
+        broker.host.members = register.members.clone();
         let seats = ByClient::default();
         Self { register, broker, seats, keeper: None, peak_books: 0, has_worked: false }
     }
@@ -114,7 +115,7 @@ impl Namespace {
         // Settings leave out what is unset, so only a format with names can read them back.
         let encoded = rmp_serde::to_vec_named(config).expect("a config serializes");
         self.broker.host.journal.step(&Step::Configure, &encoded);
-        self.register.members = config.members.clone();
+        self.set_members(config.members.clone());
         self.broker.set_limits(config.limits);
         for error in self.broker.declare(&config.queues) {
             self.broker.host.warn(&format!("in namespace {:?}, {error}", self.register.name));
@@ -124,7 +125,12 @@ impl Namespace {
     /// Admits only operators from now on.
     pub fn abandon(&mut self) {
         self.note(&Step::Abandon);
-        self.register.members = Members::default();
+        self.set_members(Members::default());
+    }
+
+    fn set_members(&mut self, members: Members) {
+        self.broker.host.members = members.clone();
+        self.register.members = members;
     }
 
     pub fn collect_trimmed(&mut self) {

@@ -93,6 +93,11 @@ impl Service {
         self.connection.call(&Request::DescribeService { service: &self.name })?.report()
     }
 
+    /// [`info`](Self::info) as a future.
+    pub async fn info_async(&self) -> Result<ServiceInfo> {
+        self.connection.request(&Request::DescribeService { service: &self.name }).await?.report()
+    }
+
     /// Cancels a call that has not ended after this long. It then gives
     /// [`TimedOut`](ErrorKind::TimedOut), after the responses that came in time.
     #[must_use]
