@@ -270,8 +270,12 @@ class Queue(_native.Endpoint[T], Generic[T]):
         return self._handle().purge()
 
     def delete(self) -> None:
-        """Shut the queue down at once and free its name."""
+        """Shut the queue down at once and free its name, or its group's."""
         self._handle().delete()
+
+    def make_durable(self) -> None:
+        """Keep a named queue on disk from now on, with the items that it has."""
+        self._handle().make_durable()
 
     def dead_letters(self) -> Queue[T]:
         """The queue of the items that were rejected or ran out of attempts."""

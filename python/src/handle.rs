@@ -102,6 +102,10 @@ impl Handle {
         ask(py, || self.queue.clone().delete())
     }
 
+    fn make_durable(&self, py: Python<'_>) -> PyResult<()> {
+        ask(py, || self.queue.make_durable())
+    }
+
     fn dead_letters(&self, py: Python<'_>) -> PyResult<Self> {
         Self::open(self.client.bind(py), |_| self.queue.dead_letters())
     }

@@ -14,7 +14,7 @@ use super::memory::Stock;
 use super::table::{ClientId, QueueId};
 use super::tickets::Words;
 use super::waiting::Waiting;
-use super::{Broker, Host, Result, Time};
+use super::{Broker, Host, Result, State, Time};
 
 /// What the host knows about a client.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -65,6 +65,15 @@ impl Client {
     /// How messages to people refer to it.
     pub fn label(&self) -> String {
         format!("client {:?} (pid {})", self.peer.name, self.peer.pid)
+    }
+}
+
+impl State {
+    /// Every claim, with its client and its number.
+    pub(super) fn claims(&self) -> impl Iterator<Item = (ClientId, u64, &Claim)> {
+        self.clients.iter().flat_map(|(id, client)| {
+            client.claims.iter().map(move |(&number, claim)| (id, number, claim))
+        })
     }
 }
 

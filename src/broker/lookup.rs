@@ -37,6 +37,14 @@ impl<K: Hash + Ord, V> Lookup<K, V> {
         self.0.insert(key, value);
     }
 
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.0.get(key)
+    }
+
+    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+        self.0.get_mut(key)
+    }
+
     pub fn remove(&mut self, key: &K) -> Option<V> {
         self.0.remove(key)
     }

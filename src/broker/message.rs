@@ -18,7 +18,7 @@ use super::table::{ClientId, ObjectId};
 pub(super) const MESSAGE_COST: u64 = 128;
 
 /// What it counts on top if it has extras.
-const EXTRAS_COST: u64 = 192;
+pub(super) const EXTRAS_COST: u64 = 192;
 
 /// The most that a message which goes on credit can count.
 pub(super) const LIGHT_COST: u64 = MESSAGE_COST + EXTRAS_COST + MAX_LIGHT_BYTES as u64;
@@ -71,6 +71,9 @@ pub(super) struct Extras {
     pub ttl: Option<Duration>,
     /// Whom to tell when it leaves its queue, and by which number.
     pub receipt: Option<(ClientId, u64)>,
+    /// Whether it still owes its receipt once it has become a dead letter.
+    #[serde(default)]
+    pub is_followed: bool,
     /// What the disk knows it by, if it is durable.
     pub key: Option<NonZeroU64>,
 }

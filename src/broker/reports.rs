@@ -136,6 +136,7 @@ impl<H: Host> Broker<H> {
             + u64::from(chute.producers);
         info.producers = queue.producers.active.into();
         info.shut_down = queue.phase != Phase::Open;
+        info.producer_lost = queue.producers.loss.is_some();
         info.max_items = queue.rules.max_items;
         info.max_bytes = queue.rules.max_bytes;
         info.order = queue.rules.order;

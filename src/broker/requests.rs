@@ -133,6 +133,9 @@ impl<H: Host> Broker<H> {
             Request::Delete { queue } => {
                 done(self.find_unless_inbox(queue).map(|id| self.delete(id)))
             }
+            Request::MakeDurable { queue } => {
+                done(self.find_unless_inbox(queue).and_then(|id| self.try_make_durable(id)))
+            }
 
             Request::Call { service, post, terms } => {
                 return self.call(caller, service, &post, &terms);
@@ -223,7 +226,8 @@ impl<H: Host> Broker<H> {
 fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
     use Request::*;
     match request {
-        Ack { .. } | Retry { .. } | Reject { .. } | Finish { .. } => Some(Answer::Done),
+        Ack { .. } => Some(Answer::Done),
+        Retry { .. } | Reject { .. } | Finish { .. } => Some(Answer::Changed),
         _ => managed_queue(request).map(|_| Answer::Changed as _),
     }
 }
@@ -232,9 +236,11 @@ fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
 fn managed_queue(request: &Request<'_>) -> Option<Handle> {
     use Request::*;
     match *request {
-        Requeue { queue, .. } | Shutdown { queue, .. } | Purge { queue } | Delete { queue } => {
-            Some(queue)
-        }
+        Requeue { queue, .. }
+        | MakeDurable { queue }
+        | Shutdown { queue, .. }
+        | Purge { queue }
+        | Delete { queue } => Some(queue),
         _ => None,
     }
 }

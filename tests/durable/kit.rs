@@ -51,7 +51,7 @@ impl State {
     pub fn launch(&self, arguments: &[&str]) -> Daemon {
         Daemon::launch(|socket| {
             let mut command = self.command();
-            command.arg("--socket").arg(socket).args(arguments);
+            command.args(["--no-supervise", "--socket"]).arg(socket).args(arguments);
             command
         })
     }

@@ -53,6 +53,7 @@ pub struct Claim {
     message: Message,
     lease: Lease,
     message_id: u64,
+    is_durable: bool,
 }
 
 bytes_of!(Claim.message);
@@ -65,6 +66,7 @@ impl Claim {
             Lease { queue: Arc::clone(queue), claim: parcel.claim, has_deadline, open: true };
         Self {
             message_id: parcel.message_id,
+            is_durable: parcel.durable,
             message: Message::adopt(queue.connection(), parcel),
             lease,
         }
@@ -79,6 +81,11 @@ impl Claim {
     pub fn id(&self) -> MessageId {
         let daemon = self.lease.queue.connection().welcome.identity;
         MessageId { daemon, number: self.message_id }
+    }
+
+    /// Whether the daemon keeps the message on disk.
+    pub fn is_durable(&self) -> bool {
+        self.is_durable
     }
 
     /// See [`Message::attempt`].

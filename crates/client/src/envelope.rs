@@ -62,6 +62,7 @@ pub struct Envelope {
     delay: Duration,
     ttl: Option<Duration>,
     receipt: u64,
+    follow: bool,
 }
 
 impl Envelope {
@@ -77,6 +78,7 @@ impl Envelope {
             delay: Duration::ZERO,
             ttl: None,
             receipt: 0,
+            follow: false,
         }
     }
 
@@ -129,7 +131,14 @@ impl Envelope {
     /// queue. The number 0 asks for none.
     #[must_use]
     pub fn receipt(self, number: u64) -> Self {
-        Self { receipt: number, ..self }
+        Self { receipt: number, follow: false, ..self }
+    }
+
+    /// Like [`receipt`](Self::receipt), but a message that becomes a dead letter gives a further
+    /// receipt when it is finished or dropped, there or after a requeue.
+    #[must_use]
+    pub fn lasting_receipt(self, number: u64) -> Self {
+        Self { receipt: number, follow: true, ..self }
     }
 
     /// Puts a payload in the envelope.
@@ -163,7 +172,7 @@ impl Envelope {
     /// Its encoding, if it has nothing else.
     #[inline(always)]
     pub(crate) fn sole_encoding(&self) -> Option<Encoding> {
-        let Self { encoding, headers, refs, priority, delay, ttl, receipt } = self;
+        let Self { encoding, headers, refs, priority, delay, ttl, receipt, follow: _ } = self;
         let is_bare = headers.is_empty() && refs.is_empty() && delay.is_zero() && ttl.is_none();
         (is_bare && *priority == 0 && *receipt == 0).then_some(*encoding)
     }
@@ -171,10 +180,10 @@ impl Envelope {
     /// Without a `Result` around it, a post is built right in its request.
     #[inline(always)]
     pub(crate) fn unchecked_post<'a>(&'a self, payload: Payload<'a>, keep: bool) -> Post<'a> {
-        let Self { encoding, priority, delay, ttl, receipt, .. } = *self;
+        let Self { encoding, priority, delay, ttl, receipt, follow, .. } = *self;
         let refs = if self.refs.is_empty() { Vec::new() } else { self.refs.clone() };
         let headers = Headers::from_encoded(&self.headers);
-        Post { payload, encoding, headers, refs, priority, delay, ttl, keep, receipt }
+        Post { payload, encoding, headers, refs, priority, delay, ttl, keep, receipt, follow }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A message that has been received.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use brokerd_protocol::{Encoding, Handle, Headers, error};
 use serde::Deserialize;
@@ -27,9 +28,9 @@ impl Body {
 }
 
 fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Extras<Hold>> {
-    let Extras { headers, refs, priority } = extras;
+    let Extras { headers, refs, priority, ttl } = extras;
     let refs = refs.into_iter().map(|handle| Hold::adopt(connection, handle)).collect();
-    Box::new(Extras { headers, refs, priority })
+    Box::new(Extras { headers, refs, priority, ttl })
 }
 
 /// A payload, read in place, with its envelope.
@@ -121,6 +122,11 @@ impl Message {
     /// The priority that it was put with.
     pub fn priority(&self) -> i64 {
         self.extras.as_ref().map_or(0, |extras| extras.priority)
+    }
+
+    /// How much of its time to live was left when the daemon sent it.
+    pub fn ttl(&self) -> Option<Duration> {
+        self.extras.as_ref()?.ttl
     }
 
     /// The names and values of the headers.

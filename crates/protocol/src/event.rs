@@ -2,6 +2,8 @@
 //!
 //! An answer is any number of [`Event::Message`] frames, then exactly one other frame.
 
+use std::time::Duration;
+
 use crate::calls::Called;
 use crate::shared::chute::Key;
 use crate::wire::{Field, Fields, frames, record, take};
@@ -115,6 +117,10 @@ record! {
         pub tight: bool,
         /// With a claim: a number that the message keeps while it is in its queue, and no other has.
         pub message_id: u64,
+        /// How much of its time to live is left.
+        pub ttl: Option<Duration>,
+        /// With a claim: whether the message is kept on disk.
+        pub durable: bool,
     }
 }
 

@@ -105,6 +105,8 @@ reports! {
         pub subscribers: u64,
         /// Whether it refuses puts.
         pub shut_down: bool,
+        /// Whether a registered producer was lost, so that its end is no clean one.
+        pub producer_lost: bool,
         /// Its bound in messages.
         pub max_items: Option<u64>,
         /// Its bound in payload bytes.

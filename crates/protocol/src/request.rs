@@ -170,6 +170,9 @@ frames! {
         78 => DescribeScheduler {},
         /// Asks for a [`Page`](crate::reports::Page) of tasks.
         79 => ListTasks { from: u64 },
+
+        /// Keeps a named queue on disk from now on, with the messages that it has.
+        80 => MakeDurable { queue: Handle },
     }
 }
 
@@ -229,6 +232,8 @@ record! {
         pub keep: bool,
         /// Unless 0, the client is sent this number in a `Receipt` when the message leaves its queue.
         pub receipt: u64,
+        /// Whether a message that becomes a dead letter owes a further receipt.
+        pub follow: bool,
     }
 }
 

@@ -82,6 +82,7 @@ impl Parts {
             ttl: self.maybe(6, self.duration(4)),
             keep: self.flags[7],
             receipt: self.numbers[5],
+            follow: self.flags[9],
         }
     }
 
@@ -247,6 +248,7 @@ impl Parts {
             Request::CountWorkers { function: text },
             Request::DescribeScheduler {},
             Request::ListTasks { from: a },
+            Request::MakeDurable { queue },
         ]
     }
 
@@ -273,6 +275,8 @@ impl Parts {
                 priority,
                 tight: self.flags[1],
                 message_id: c,
+                ttl: self.post().ttl,
+                durable: self.flags[3],
             }),
             Event::Blocks { blocks: vec![self.block(); a as usize % 3] },
             Event::Data { bytes: &self.bytes },

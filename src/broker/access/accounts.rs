@@ -72,6 +72,11 @@ impl Accounts {
     pub fn open(&mut self, uid: u32) -> Option<Payer> {
         let Limits { per_client, per_user } = self.limits;
         per_client.bytes.or(per_client.queues).or(per_user.bytes).or(per_user.queues)?;
+        Some(self.open_anyway(uid))
+    }
+
+    /// An account whatever the limits, which a cold start learns only after it has read the disk.
+    pub fn open_anyway(&mut self, uid: u32) -> Payer {
         if self.vacant.is_empty() && self.accounts.len() >= self.sweep_at {
             self.sweep();
         }
@@ -81,7 +86,7 @@ impl Accounts {
             Some(vacant) => *vacant = account,
             None => self.accounts.push(account),
         }
-        Some(payer)
+        payer
     }
 
     /// An account is not freed as it empties, since a message that moves is refunded and charged anew.
@@ -98,6 +103,15 @@ impl Accounts {
         if let Some(payer) = payer {
             self.accounts[payer.index()].is_open = false;
         }
+    }
+
+    pub fn user_of(&self, payer: Payer) -> u32 {
+        self.accounts[payer.index()].uid
+    }
+
+    /// The user against whom a queue counts.
+    pub fn owner_of(&self, id: QueueId) -> Option<u32> {
+        self.queues.get(&id).map(|&payer| self.user_of(payer))
     }
 
     /// The client's quota and its user's, each with what has been used of it.
@@ -182,7 +196,7 @@ impl Accounts {
         }
     }
 
-    pub(super) fn charge_queue(&mut self, payer: Payer, id: QueueId) {
+    pub fn charge_queue(&mut self, payer: Payer, id: QueueId) {
         self.queues.insert(id, payer);
         self.change(payer, |usage| usage.queues += 1);
     }

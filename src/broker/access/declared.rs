@@ -42,27 +42,33 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    /// Changes a queue's bounds and lifetimes. Its other rules have shaped its backlog.
+    /// Changes a queue's bounds and lifetimes, and makes it durable. Its other rules have shaped
+    /// its backlog.
     fn adjust(&mut self, id: QueueId, mut wanted: Rules) -> Result<()> {
+        // First, so that another setting that cannot change does not leave messages unprotected.
+        if wanted.durable {
+            self.try_make_durable(id)?;
+        }
         let queue = &self.state.queues[id];
         let has = &queue.rules;
-        let is_dead_letters = queue.name.as_ref().is_some_and(|name| name.ends_with(DEAD_SUFFIX));
-        wanted.durable |= has.durable && is_dead_letters;
+        if has.durable && !wanted.durable && !queue.is_dead_letters() {
+            self.host.warn(&format!(
+                "{queue} stays durable until it is deleted, although the config does not say so"
+            ));
+        }
+        wanted.durable = has.durable;
         let fixed = [
             ("order", has.order != wanted.order),
             ("when_full", has.when_full != wanted.when_full),
             ("seed", has.seed != wanted.seed),
             ("min_after_dequeue", has.min_after_dequeue != wanted.min_after_dequeue),
             ("producers", has.producers != wanted.producers),
-            ("durable", has.durable != wanted.durable),
         ];
         if let Some((field, _)) = fixed.iter().find(|(_, differs)| *differs) {
             return Err(error!(
                 Conflict,
-                "{} keeps its old settings, because {field} cannot change while it exists; delete \
-                 the queue{}",
-                queue,
-                if has.durable { "" } else { ", or stop the daemon and start it again" }
+                "{queue} keeps its old settings, because {field} cannot change while it exists; \
+                 let consumers drain it, and then delete it"
             ));
         }
         // These were given under the old bounds.

@@ -83,12 +83,14 @@ impl<H: Host> Broker<H> {
         self.check_bytes(client, costs.fold(0, u64::saturating_add))
     }
 
-    /// Refuses the next letter of a queue's first putter, if its client cannot afford it.
+    /// Refuses the next letter of a queue's first putter, if its client cannot afford it, or if the
+    /// queue has become durable meanwhile and cannot keep it.
     pub(in crate::broker) fn check_letter(&mut self, client: ClientId, id: QueueId) -> Result<()> {
         let queue = &self.state.queues[id];
         let Some(letter) = queue.putters.front().and_then(|putter| putter.letters.front()) else {
             return Ok(());
         };
+        self.check_storable(id, &letter.message)?;
         let copies = queue.subscribers().map_or(1, <[_]>::len) as u64;
         self.check_bytes(client, letter.message.cost() * copies)
     }
@@ -151,6 +153,8 @@ impl<H: Host> Broker<H> {
         }
         let id = create(self);
         self.state.memory.accounts.charge_queue(payer, id);
+        // The disk must learn whose it is.
+        self.store_queue(id);
         Ok(id)
     }
 }

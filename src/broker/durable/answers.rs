@@ -12,9 +12,10 @@ use crate::broker::{Broker, Failure, Host};
 pub enum Answer {
     /// A success that is only one if the disk agrees.
     Changed(u64),
-    /// The same, for a new queue.
+    /// The same, for a queue that has been made, or made durable.
     Created(QueueId),
-    /// A success whatever the disk says, since consumers must be able to drain a full one.
+    /// A success whatever the disk says. An acknowledgement promises no sync, and a put whose
+    /// messages the disk has refused has failed already.
     Done(u64),
     Failed(Failure),
 }
@@ -71,7 +72,9 @@ impl<H: Host> Broker<H> {
             if matches!(self.still_awaits(caller), Some(Awaits::Disk(awaited)) if awaited == change)
             {
                 self.unpark(caller);
-                self.answer(caller, answer, failure);
+                // If only puts have failed, nothing that this request stands on is missing.
+                let is_behind = !self.state.disk.is_synced_through(change);
+                self.answer(caller, answer, failure.filter(|_| is_behind));
             }
         }
     }

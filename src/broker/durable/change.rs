@@ -42,6 +42,9 @@ pub struct Definition {
     /// As the protocol encodes them.
     #[serde(with = "serde_bytes")]
     pub settings: Vec<u8>,
+    /// The user whose quota it counts against.
+    #[serde(default)]
+    pub owner: Option<u32>,
 }
 
 /// All about a message but its payload.
@@ -63,6 +66,9 @@ pub struct Standing {
     pub encoding: Encoding,
     #[serde(with = "serde_bytes")]
     pub headers: Box<[u8]>,
+    /// The user whose quota it counts against.
+    #[serde(default)]
+    pub owner: Option<u32>,
 }
 
 /// A message that is new to the disk.

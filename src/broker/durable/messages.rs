@@ -11,7 +11,7 @@ use crate::broker::client::Caller;
 use crate::broker::holds::Held;
 use crate::broker::message::{Body, Message};
 use crate::broker::queue::{Letter, Phase};
-use crate::broker::table::QueueId;
+use crate::broker::table::{ObjectId, QueueId};
 use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Extent, Host, Result, Time};
 
@@ -29,7 +29,7 @@ pub(super) struct Staged {
 
 /// When a message is ready.
 #[derive(Clone, Copy)]
-enum Ready {
+pub(super) enum Ready {
     Since(Time),
     After(Duration),
 }
@@ -64,7 +64,7 @@ impl<H: Host> Broker<H> {
         queue.reserved.bytes += message.size();
         self.retain(Held::Queue(id));
         self.state.memory.charge_message(&message);
-        let change = self.arrival(id, &message, delay, true);
+        let change = self.arrival(id, &message, Ready::After(delay), true);
         let staged = Staged { queue: id, message, delay, caller: Some(caller), position };
         self.record_keeping(change, Keeps::Staged(Box::new(staged)));
     }
@@ -110,7 +110,7 @@ impl<H: Host> Broker<H> {
         self.let_go(Held::Queue(id));
     }
 
-    /// Tells the disk of a message that the broker moves into, out of or between durable queues.
+    /// Tells the disk of a message that the broker moves into or between durable queues.
     #[cold]
     pub(in crate::broker) fn store_transfer(
         &mut self,
@@ -118,19 +118,21 @@ impl<H: Host> Broker<H> {
         message: &mut Message,
         delay: Duration,
     ) {
-        if !self.state.queues[id].rules.durable {
-            self.store_end(message);
-            message.set_key(None);
-        } else if message.key().is_some() {
+        if message.key().is_some() {
             self.store_move(id, message, Ready::After(delay));
         } else if let Err(error) = self.check_storable(id, message) {
             self.host.warn(&format!("keeping a message in memory only: {error}"));
         } else {
             message.set_key(NonZeroU64::new(message.serial));
-            let payload = message.object().inspect(|&id| self.retain(Held::Object(id)));
-            let change = self.arrival(id, message, delay, false);
-            self.record_keeping(change, payload.map_or(Keeps::Nothing, Keeps::Payload));
+            let change = self.arrival(id, message, Ready::After(delay), false);
+            self.record_arrival(change, message.object());
         }
+    }
+
+    /// Records a message that is in its queue already, and keeps its block until that is synced.
+    pub(super) fn record_arrival(&mut self, change: Change, payload: Option<ObjectId>) {
+        payload.inspect(|&id| self.retain(Held::Object(id)));
+        self.record_keeping(change, payload.map_or(Keeps::Nothing, Keeps::Payload));
     }
 
     /// Tells the disk that a message is ready, with the serial and the time that it has.
@@ -160,14 +162,20 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    fn arrival(&self, id: QueueId, message: &Message, delay: Duration, may_fail: bool) -> Change {
+    pub(super) fn arrival(
+        &self,
+        id: QueueId,
+        message: &Message,
+        ready: Ready,
+        may_fail: bool,
+    ) -> Change {
         let contents = match message.body {
             Body::Inline(ref bytes) => Contents::Bytes(bytes.clone()),
             Body::Object { id, len } => {
                 Contents::Arena(Extent { start: self.block(id).offset, len })
             }
         };
-        let standing = self.standing(id, message, Ready::After(delay));
+        let standing = self.standing(id, message, ready);
         Change::Put(Box::new(Arrival { standing, contents, may_fail }))
     }
 
@@ -188,6 +196,7 @@ impl<H: Host> Broker<H> {
             ttl: message.ttl(),
             encoding: message.encoding,
             headers: message.headers().encoded().into(),
+            owner: message.payer.map(|payer| self.state.memory.accounts.user_of(payer)),
         }
     }
 }

@@ -7,6 +7,7 @@ mod answers;
 #[cfg(test)]
 mod audit;
 mod change;
+mod in_place;
 mod messages;
 mod queues;
 mod restore;
@@ -32,6 +33,13 @@ pub(super) struct Disk {
     reported: u64,
     unsynced: VecDeque<Unsynced>,
     awaited: VecDeque<Awaited>,
+}
+
+impl Disk {
+    /// Whether none of the changes up to this number is still to be synced.
+    fn is_synced_through(&self, change: u64) -> bool {
+        self.unsynced.front().is_none_or(|first| first.number > change)
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -22,7 +22,8 @@ impl<H: Host> Broker<H> {
             Some(name) => Err(error!(
                 Invalid,
                 "queue {name:?} cannot be durable, because the daemon has no state directory; \
-                 start it with --state-dir DIR, or set state_dir in its config"
+                 start it with --state-dir DIR, or set state_dir in its config and run `brokerctl \
+                 restart`"
             )),
         }
     }
@@ -38,15 +39,22 @@ impl<H: Host> Broker<H> {
         source.is_some_and(|&id| self.state.queues[id].rules.durable)
     }
 
-    /// Keeps a named queue, and whatever joins it from now on.
-    pub(in crate::broker) fn make_durable(&mut self, id: QueueId) {
-        if self.state.queues[id].number == 0 {
-            self.take_back_credits(id);
-            let number = self.state.next_serial();
-            let queue = &mut self.state.queues[id];
-            (queue.number, queue.rules.durable) = (number, true);
-            self.store_queue(id);
+    /// Refuses to move messages from a durable queue to one that is not.
+    pub(in crate::broker) fn check_as_durable(&self, from: QueueId, to: QueueId) -> Result<()> {
+        let (from, to) = (&self.state.queues[from], &self.state.queues[to]);
+        if from.rules.durable && !to.rules.durable && from.load.items > 0 {
+            return Err(error!(
+                Conflict,
+                "{from} is durable and {to} is not, so a stop would lose what is moved there; \
+                 nothing was moved. Run `brokerctl queue update NAME --durable` on it first"
+            ));
         }
+        Ok(())
+    }
+
+    /// Whether all that made a queue durable has been synced.
+    pub(in crate::broker) fn has_reached_disk(&self, id: QueueId) -> bool {
+        self.state.disk.is_synced_through(self.state.queues[id].durable_from)
     }
 
     /// Tells the disk of a queue's rules and phase, if it is durable.
@@ -55,7 +63,9 @@ impl<H: Host> Broker<H> {
         let Some(name) = queue.name.clone().filter(|_| queue.rules.durable) else { return };
         let mut settings = Vec::new();
         write_map(&queue.rules.settings(), &mut settings);
-        let definition = Definition { number: queue.number, name, phase: queue.phase, settings };
+        let (number, phase) = (queue.number, queue.phase);
+        let owner = self.state.memory.accounts.owner_of(id);
+        let definition = Definition { number, name, phase, settings, owner };
         self.record(Change::Define(Box::new(definition)));
     }
 

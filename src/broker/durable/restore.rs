@@ -8,9 +8,10 @@ use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Headers, Post, Settings, error};
 
 use super::{Change, Definition, Standing};
+use crate::broker::access::Payer;
 use crate::broker::holds::Held;
 use crate::broker::message::{Body, Message};
-use crate::broker::queue::{DEAD_SUFFIX, Phase, Role, Rules, check_name};
+use crate::broker::queue::{DEAD_SUFFIX, Role, Rules, check_name};
 use crate::broker::table::QueueId;
 use crate::broker::{Broker, Host, Result, Time};
 
@@ -18,6 +19,8 @@ use crate::broker::{Broker, Host, Result, Time};
 pub struct Restorer<'b, H> {
     broker: &'b mut Broker<H>,
     queues: BTreeMap<u64, QueueId>,
+    /// For each user: the account of all that its earlier connections have left on the disk.
+    payers: BTreeMap<u32, Payer>,
     last_serial: u64,
 }
 
@@ -33,31 +36,46 @@ impl<H: Host> Broker<H> {
         }
         self.state.disk.is_present = true;
         self.state.serial = self.state.serial.max(highest);
-        let mut queues = BTreeMap::new();
-        for &Definition { number, ref name, phase, ref settings } in definitions.values().rev() {
-            if self.state.queue_names.contains_key(name) {
-                // It was deleted, and the power failed while that was being written a second time.
-                self.record(Change::Forget(number));
-                continue;
-            }
-            check_name("queue name", name)?;
-            let settings: Settings = read_map(&mut &settings[..])?;
-            let rules = Rules::new(&settings, name.ends_with(DEAD_SUFFIX)).check()?;
-            let id =
-                self.create(Some(name.clone()), Role::Queue, Rules { durable: false, ..rules });
-            let queue = &mut self.state.queues[id];
-            (queue.number, queue.phase, queue.rules.durable) = (number, phase, true);
-            queues.insert(number, id);
-        }
-        Ok(Restorer { broker: self, queues, last_serial: 0 })
+        let (queues, payers) = Default::default();
+        let mut restorer = Restorer { broker: self, queues, payers, last_serial: 0 };
+        definitions.values().rev().try_for_each(|definition| restorer.define(definition))?;
+        Ok(restorer)
     }
 }
 
 impl<H: Host> Restorer<'_, H> {
+    /// Brings a queue back. Of two with one name, the newer must come first.
+    fn define(&mut self, definition: &Definition) -> Result<()> {
+        let &Definition { number, ref name, phase, ref settings, owner } = definition;
+        if self.broker.state.queue_names.contains_key(name) {
+            // It was deleted, and the power failed while that was being written a second time.
+            self.broker.record(Change::Forget(number));
+            return Ok(());
+        }
+        check_name("queue name", name)?;
+        let settings: Settings = read_map(&mut &settings[..])?;
+        let rules = Rules::new(&settings, name.ends_with(DEAD_SUFFIX)).check()?;
+        let id =
+            self.broker.create(Some(name.clone()), Role::Queue, Rules { durable: false, ..rules });
+        let queue = &mut self.broker.state.queues[id];
+        (queue.number, queue.phase, queue.rules.durable) = (number, phase, true);
+        self.queues.insert(number, id);
+        if let Some(payer) = owner.map(|uid| self.payer_for(uid)) {
+            self.broker.state.memory.accounts.charge_queue(payer, id);
+        }
+        Ok(())
+    }
+
+    fn payer_for(&mut self, uid: u32) -> Payer {
+        let accounts = &mut self.broker.state.memory.accounts;
+        *self.payers.entry(uid).or_insert_with(|| accounts.open_anyway(uid))
+    }
+
     /// Brings a message back, unless the budget is spent. They must come by their serials.
     pub fn add(&mut self, standing: &Standing, payload: &[u8]) -> Result<()> {
+        let payer = standing.owner.map(|uid| self.payer_for(uid));
         let broker = &mut *self.broker;
-        let is_kept = |id: &&QueueId| broker.state.queues[**id].phase != Phase::Closed;
+        let is_kept = |id: &&QueueId| broker.state.queues[**id].may_have_backlog();
         let Some(&id) = self.queues.get(&standing.queue).filter(is_kept) else {
             // It was claimed when its queue dropped its backlog.
             broker.record(Change::Finish(standing.key));
@@ -78,11 +96,14 @@ impl<H: Host> Restorer<'_, H> {
         let mut message =
             Message::new(&post, broker.body_of(payload).ok_or_else(full)?, Vec::new());
         (message.failures, message.suspect) = (standing.failures, standing.is_suspect);
-        message.id = serial;
+        (message.id, message.payer) = (serial, payer);
         message.set_key(NonZeroU64::new(standing.key));
 
         let (state, since) = (&mut broker.state, Time(standing.since));
         state.memory.charge_message(&message);
+        if let Body::Object { id, len } = message.body {
+            state.memory.accounts.charge_object(payer, id, len);
+        }
         let queue = &mut state.queues[id];
         queue.totals.put += 1;
         if standing.is_delayed {

@@ -53,7 +53,10 @@ impl Message {
         let extras = self.extras.get_or_insert_default();
         (extras.headers, extras.ttl) = (headers.into(), None);
         self.extras.take_if(|extras| {
-            extras.headers.is_empty() && extras.refs.is_empty() && extras.key.is_none()
+            extras.headers.is_empty()
+                && extras.refs.is_empty()
+                && extras.key.is_none()
+                && extras.receipt.is_none()
         });
         (self.failures, self.suspect) = (0, false);
     }
@@ -221,6 +224,7 @@ impl<H: Host> Broker<H> {
         let Some(dead_letters) = self.find_dead_letters(id) else { return Ok(0) };
         self.close_chute(dead_letters);
         self.close_lanes(dead_letters, |_| true);
+        self.check_as_durable(dead_letters, id)?;
         let mut moved = 0;
         while count.is_none_or(|count| moved < count)
             && let Some(mut message) = self.state.queues[dead_letters].pop_oldest()

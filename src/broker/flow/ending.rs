@@ -72,7 +72,7 @@ impl<H: Host> Broker<H> {
         let is_done = |joiner: &mut Joiner| if joiner.tasks { tasks_done } else { messages_done };
         for Joiner { caller, .. } in queue.joiners.extract_if(.., is_done).collect::<Vec<_>>() {
             self.unpark(caller);
-            self.answer_for(id, caller, Answer::Done(0));
+            self.answer_for(id, caller, Answer::Changed(0));
         }
     }
 

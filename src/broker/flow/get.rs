@@ -343,6 +343,8 @@ impl<H: Host> Broker<H> {
             priority: if queue.rules.order == Order::Shuffle { 0 } else { message.rank },
             // Only a claim can come again. The frames of plain gets stay short.
             message_id: if handover.claim == 0 { 0 } else { message.id },
+            ttl: message.expiry().map(|expiry| expiry - self.state.now),
+            durable: handover.claim != 0 && message.key().is_some(),
         };
         self.host.send(to.client, to.id, &Event::Message(delivery));
     }

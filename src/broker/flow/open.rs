@@ -84,6 +84,12 @@ impl<H: Host> Broker<H> {
             check_name("queue name", name)?;
         }
         let id = match name.and_then(|name| self.state.queue_names.get(name)) {
+            // Its creation may have failed for want of a sync, and a second try holds no better.
+            Some(&id) if settings.durable == Some(true) && !self.has_reached_disk(id) => {
+                self.check_same(id, settings)?;
+                self.answer_after_sync(caller, Answer::Created(id));
+                return Ok(());
+            }
             Some(&id) => self.check_same(id, settings)?,
             None if existing => {
                 let name = name.unwrap_or_default();
@@ -162,7 +168,7 @@ impl<H: Host> Broker<H> {
         Ok(())
     }
 
-    pub(super) fn find_dead_letters(&self, id: QueueId) -> Option<QueueId> {
+    pub(in crate::broker) fn find_dead_letters(&self, id: QueueId) -> Option<QueueId> {
         let queue = &self.state.queues[id];
         match &queue.name {
             Some(name) => self.state.queue_names.get(&format!("{name}{DEAD_SUFFIX}")).copied(),

@@ -52,7 +52,7 @@ impl<H: Host> Broker<H> {
             }
         };
         let mut letter = self.check_post(caller.client, post)?;
-        letter.message.ask_for_receipt(caller.client, post.receipt);
+        letter.message.ask_for_receipt(caller.client, post);
         self.accept(id, letter);
         if !or_chute {
             self.state.queues[id].habit.interrupt();
@@ -90,7 +90,7 @@ impl<H: Host> Broker<H> {
         for post in posts {
             match self.check_post(caller.client, post) {
                 Ok(mut letter) => {
-                    letter.message.ask_for_receipt(caller.client, post.receipt);
+                    letter.message.ask_for_receipt(caller.client, post);
                     letters.push_back(letter);
                 }
                 Err(error) => target = target.and(Err(error)),
@@ -406,7 +406,8 @@ impl<H: Host> Broker<H> {
         let Queue { rules, habit, .. } = &mut self.state.queues[id];
         habit.note_message(message.is_plain() && delay.is_zero(), message.size());
         message.inherit_ttl(rules.ttl);
-        if rules.durable || message.key().is_some() {
+        debug_assert!(rules.durable || message.key().is_none(), "no move leaves the disk");
+        if rules.durable {
             self.store_transfer(id, &mut message, delay);
         }
         self.lodge(id, message, delay);

@@ -1,6 +1,6 @@
 //! Receipts tell a producer how its message left the queue.
 
-use brokerd_protocol::{Event, Fate};
+use brokerd_protocol::{Event, Fate, Post};
 
 use crate::broker::message::Message;
 use crate::broker::table::ClientId;
@@ -8,9 +8,10 @@ use crate::broker::{Broker, Host};
 
 impl Message {
     #[inline(always)]
-    pub(super) fn ask_for_receipt(&mut self, producer: ClientId, number: u64) {
-        if number != 0 {
-            self.extras.get_or_insert_default().receipt = Some((producer, number));
+    pub(super) fn ask_for_receipt(&mut self, producer: ClientId, post: &Post<'_>) {
+        if post.receipt != 0 {
+            let extras = self.extras.get_or_insert_default();
+            (extras.receipt, extras.is_followed) = (Some((producer, post.receipt)), post.follow);
         }
     }
 
@@ -25,10 +26,14 @@ impl<H: Host> Broker<H> {
     #[inline(always)]
     pub(super) fn send_receipt(&mut self, message: &mut Message, fate: Fate) {
         if let Some(extras) = &mut message.extras
-            && let Some((producer, receipt)) = extras.receipt.take()
-            && self.state.clients.get(producer).is_some_and(|client| client.connected)
+            && let Some((producer, receipt)) = extras.receipt
         {
-            self.host.send(producer, 0, &Event::Receipt { receipt, fate });
+            if !(extras.is_followed && fate == Fate::DeadLettered) {
+                extras.receipt = None;
+            }
+            if self.state.clients.get(producer).is_some_and(|client| client.connected) {
+                self.host.send(producer, 0, &Event::Receipt { receipt, fate });
+            }
         }
     }
 }

@@ -109,6 +109,11 @@ impl Backlog {
         Some(message)
     }
 
+    /// In no order, and only for changes that leave each message's place and time to live alone.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Message> {
+        self.run.iter_mut().chain(self.rest.values_mut())
+    }
+
     /// In the order of delivery.
     pub fn iter(&self) -> impl Iterator<Item = &Message> {
         let (mut run, mut rest) = (self.run.iter().peekable(), self.rest.iter().peekable());

@@ -83,6 +83,9 @@ pub(super) struct Queue {
     pub phase: Phase,
     /// What the disk knows it by, or 0 unless it is durable.
     pub number: u64,
+    /// The last of the changes that made it durable.
+    #[serde(default)]
+    pub durable_from: u64,
     /// Everything that holds it, and how much of that is clients.
     pub holds: u64,
     pub clients: u64,
@@ -137,6 +140,7 @@ impl Queue {
             role,
             phase: Phase::Open,
             number: 0,
+            durable_from: 0,
             holds: 0,
             clients: 0,
             dead_letters: None,
@@ -342,6 +346,15 @@ impl Queue {
             Phase::Draining => self.unfinished() == 0 && self.reserved.items == 0,
             Phase::Closed => true,
         }
+    }
+
+    pub fn is_dead_letters(&self) -> bool {
+        self.name.as_ref().is_some_and(|name| name.ends_with(DEAD_SUFFIX))
+    }
+
+    /// Dead letters must have somewhere to go, so they also join a queue that is closed.
+    pub fn may_have_backlog(&self) -> bool {
+        self.phase != Phase::Closed || self.is_dead_letters()
     }
 
     pub fn subscribers(&self) -> Option<&[QueueId]> {

@@ -123,6 +123,13 @@ impl Rules {
         same(queue, "seed", self.seed, wanted.seed)?;
         same(queue, "min_after_dequeue", Some(self.min_after_dequeue), wanted.min_after_dequeue)?;
         same(queue, "ttl_us", self.ttl.map(micros), wanted.ttl_us)?;
+        if wanted.durable == Some(true) && !self.durable {
+            return Err(error!(
+                Conflict,
+                "{queue} exists with durable false, not true; run `brokerctl queue update NAME \
+                 --durable` on it, which keeps its messages, or open it without that setting"
+            ));
+        }
         same(queue, "durable", Some(self.durable), wanted.durable)?;
         same(queue, "producers", Some(self.producers), wanted.producers)
     }

@@ -18,7 +18,6 @@ use super::tape::{Move, Tape};
 use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::broker::client::Caller;
-use crate::broker::queue::{DEAD_SUFFIX, Phase};
 use crate::broker::{Broker, Change, Stored};
 use crate::store::log::simulated::Simulated;
 use crate::store::log::{Log, Pace, Shelf};
@@ -70,7 +69,7 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
         }
         lines.push(format!("{name} {:?} {:?}", queue.phase, queue.rules.settings()));
         let claims = broker.state.clients.iter().flat_map(|(_, client)| client.claims.iter());
-        let claims = claims.filter(|(_, claim)| claim.queue == id && queue.phase != Phase::Closed);
+        let claims = claims.filter(|(_, claim)| claim.queue == id && queue.may_have_backlog());
         let offers = queue.lanes.iter().flat_map(|lane| &lane.offers).map(|(_, offer)| offer);
         let ready =
             claims.map(|(_, claim)| &claim.message).chain(offers).chain(queue.backlog.iter());
@@ -79,8 +78,7 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
         messages.sort_by_key(|&(is_delayed, serial, _)| (is_delayed, serial));
         for (is_delayed, _, message) in messages {
             let Some(key) = message.key() else {
-                // Dead letters may be older than their queue's durability.
-                assert!(name.ends_with(DEAD_SUFFIX) || !message.refs().is_empty());
+                assert!(!message.refs().is_empty(), "a message of {name} is in memory only");
                 continue;
             };
             let (failures, suspect, rank) = (message.failures, message.suspect, message.rank);

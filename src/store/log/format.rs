@@ -27,6 +27,7 @@ const PHASES: [Phase; 3] = [Phase::Open, Phase::Draining, Phase::Closed];
 const SUSPECT: u8 = 1;
 const DELAYED: u8 = 2;
 const HAS_TTL: u8 = 4;
+const HAS_OWNER: u8 = 8;
 
 /// No daemon counts this far, so whoever goes on from a number cannot overflow.
 pub const MAX_NUMBER: u64 = 1 << 62;
@@ -116,6 +117,7 @@ impl<'a> Input<'a> {
             ttl: (flags & HAS_TTL != 0).then(|| Duration::from_nanos(ttl)),
             encoding,
             headers: self.counted()?.into(),
+            owner: if flags & HAS_OWNER != 0 { Some(self.u32()?) } else { None },
         })
     }
 
@@ -127,6 +129,7 @@ impl<'a> Input<'a> {
                 phase: *PHASES.get(usize::from(self.u8()?))?,
                 name: str::from_utf8(self.counted()?).ok()?.into(),
                 settings: self.counted()?.into(),
+                owner: self.u32(),
             }),
             FORGET => Record::Forget(self.number()?),
             PUT => Record::Put(self.standing()?, std::mem::take(&mut self.0)),
@@ -232,12 +235,13 @@ impl Record<'_> {
     pub fn encode_fields(&self, out: &mut Vec<u8>) {
         match self {
             Self::Seal => out.push(SEAL),
-            Self::Define(Definition { number, name, phase, settings }) => {
+            Self::Define(Definition { number, name, phase, settings, owner }) => {
                 out.push(DEFINE);
                 out.extend(number.to_le_bytes());
                 out.push(PHASES.iter().take_while(|other| *other != phase).count() as u8);
                 encode_counted(name.as_bytes(), out);
                 encode_counted(settings, out);
+                out.extend(owner.iter().flat_map(|uid| uid.to_le_bytes()));
             }
             Self::Forget(number) => {
                 out.push(FORGET);
@@ -259,15 +263,17 @@ fn encode_counted(bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 fn encode_standing(kind: u8, standing: &Standing, out: &mut Vec<u8>) {
-    let &Standing { key, queue, serial, priority, since, ttl, .. } = standing;
+    let &Standing { key, queue, serial, priority, since, ttl, owner, .. } = standing;
     let nanos = ttl.map_or(0, |ttl| ttl.as_nanos().try_into().unwrap_or(u64::MAX));
     let flags = (u8::from(standing.is_suspect) * SUSPECT)
         | (u8::from(standing.is_delayed) * DELAYED)
-        | (u8::from(ttl.is_some()) * HAS_TTL);
+        | (u8::from(ttl.is_some()) * HAS_TTL)
+        | (u8::from(owner.is_some()) * HAS_OWNER);
     out.push(kind);
     let words = [key, queue, serial, priority as u64, since, nanos];
     out.extend(words.map(u64::to_le_bytes).as_flattened());
     out.extend(standing.failures.to_le_bytes());
     out.extend([flags, standing.encoding.0]);
     encode_counted(&standing.headers, out);
+    out.extend(owner.iter().flat_map(|uid| uid.to_le_bytes()));
 }

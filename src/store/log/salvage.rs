@@ -26,7 +26,7 @@ pub fn salvage<F: Folder>(damaged: &mut Shelf<F>, log: &mut Log<F>) -> io::Resul
             write_map(&Settings::new(), &mut settings);
             let name = format!("salvaged-{number}");
             names.push(name.clone());
-            let definition = Definition { number, name, phase: Phase::Open, settings };
+            let definition = Definition { number, name, phase: Phase::Open, settings, owner: None };
             changes.push(Change::Define(Box::new(definition)));
         }
         let contents = Contents::Bytes(payload.into());

@@ -28,6 +28,7 @@ pub fn standing(key: u64) -> Standing {
         ttl: None,
         encoding: Encoding::RAW,
         headers: Box::default(),
+        owner: None,
     }
 }
 

@@ -25,7 +25,13 @@ fn commit(log: &mut Log<Simulated>, changes: Vec<Change>) -> Result<(), Failure>
 
 fn define() -> Change {
     let (name, settings) = ("jobs".into(), vec![0x80]);
-    Change::Define(Box::new(Definition { number: 1, name, phase: Phase::Open, settings }))
+    Change::Define(Box::new(Definition {
+        number: 1,
+        name,
+        phase: Phase::Open,
+        settings,
+        owner: None,
+    }))
 }
 
 fn put(key: u64, len: usize) -> Change {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
+use std::time::Duration;
 
 use brokerd_protocol::{
     Block, Delivery, Encoding, Error, Event, Handle, Pass, Payload, Request, Ticket,
@@ -50,6 +51,7 @@ pub(crate) struct Parcel {
     pub report: bool,
     pub shared: bool,
     pub tight: bool,
+    pub durable: bool,
     pub failures: u32,
     pub extras: Option<Box<Extras<Handle>>>,
 }
@@ -64,6 +66,7 @@ pub(crate) struct Extras<Ref> {
     pub headers: Box<[u8]>,
     pub refs: Vec<Ref>,
     pub priority: i64,
+    pub ttl: Option<Duration>,
 }
 
 impl Parcel {
@@ -76,6 +79,7 @@ impl Parcel {
         report: false,
         shared: false,
         tight: false,
+        durable: false,
         failures: 0,
         extras: None,
     };
@@ -102,6 +106,7 @@ impl Parcel {
             ticket: self.ticket,
             claim: self.claim,
             message_id: self.message_id,
+            durable: self.durable,
             encoding: self.encoding,
             report: self.report,
             shared: self.shared,
@@ -109,10 +114,11 @@ impl Parcel {
             failures: self.failures,
             ..
         } = *delivery;
-        let (headers, priority) = (delivery.headers.encoded(), delivery.priority);
-        if !headers.is_empty() || !delivery.refs.is_empty() || priority != 0 {
+        let (headers, priority, ttl) =
+            (delivery.headers.encoded(), delivery.priority, delivery.ttl);
+        if !headers.is_empty() || !delivery.refs.is_empty() || priority != 0 || ttl.is_some() {
             let refs = mem::take(&mut delivery.refs);
-            self.extras = Some(Box::new(Extras { headers: headers.into(), refs, priority }));
+            self.extras = Some(Box::new(Extras { headers: headers.into(), refs, priority, ttl }));
         }
     }
 }

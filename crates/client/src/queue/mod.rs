@@ -164,9 +164,14 @@ impl Queue {
         self.connection().call(&Request::Purge { queue: self.handle() })?.value()
     }
 
-    /// Shuts the queue down at once and frees its name. Its dead letters stay.
+    /// Shuts the queue down at once and frees its name, or its group's. `NAME.dead` stays.
     pub fn delete(self) -> Result<()> {
         self.connection().call(&Request::Delete { queue: self.handle() })?.done()
+    }
+
+    /// Keeps a named queue on disk from now on, and returns once the messages that it has are synced.
+    pub fn make_durable(&self) -> Result<()> {
+        self.connection().call(&Request::MakeDurable { queue: self.handle() })?.done()
     }
 
     /// The queue of its dead letters: `NAME.dead`, or an anonymous one for an anonymous queue.

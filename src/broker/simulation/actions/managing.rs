@@ -18,6 +18,7 @@ pub const ALL: Family = &[
     (4, look),
     (3, join),
     (2, requeue),
+    (1, make_durable),
     (1, end),
     (4, cancel),
 ];
@@ -58,7 +59,7 @@ fn open(world: &mut World, client: ClientId) -> Option<()> {
     let mut settings =
         if exists && !world.dice.one_in(8) { Box::default() } else { settings(&mut world.dice) };
     if world.drive.is_some() && !exists && name.is_some() {
-        settings.durable = Some(!world.dice.one_in(6));
+        settings.durable = Some(!world.dice.one_in(3));
     }
     world.ask(client, OPENED, Request::Open { name, settings, existing: false });
     Some(())
@@ -148,6 +149,11 @@ fn requeue(world: &mut World, client: ClientId) -> Option<()> {
         queue,
         count: dice.rarely(2, &[0, 1, 2, u64::MAX]),
     })
+}
+
+fn make_durable(world: &mut World, client: ClientId) -> Option<()> {
+    world.drive.as_ref()?;
+    ask_of_queue(world, client, |_, queue| Request::MakeDurable { queue })
 }
 
 fn end(world: &mut World, client: ClientId) -> Option<()> {
