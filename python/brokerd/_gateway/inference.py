@@ -11,6 +11,7 @@ from .._driver import finish
 from . import messages, requests, screening, tensors
 from .daemon import VERSION, Daemon
 from .failures import Failure, unsupported
+from .outputs import Outputs
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Inference:
         self.model = self.id = ""
         self.sequence: tuple[str, str] | None = None
         self.wants_empty_final = False
+        self._outputs = Outputs([], None)
         self._responses: _native.Stream[object] | None = None
 
     async def start(self, daemon: Daemon, data: bytes, time_left: float | None) -> None:
@@ -37,7 +39,9 @@ class Inference:
 
         request = await read(screening.parse, messages.Request, data)
         self.model, self.id = request.model_name, request.id
-        requests.check(request, daemon.signature(self.model, request.model_version))
+        signature = await daemon.signature(self.model, request.model_version)
+        requests.check(request, signature)
+        self._outputs = Outputs([output.name for output in request.outputs], signature.outputs)
         parameters = requests.parameters_of(request)
         self.wants_empty_final = requests.take_flag(
             parameters, "triton_enable_empty_final_response"
@@ -72,13 +76,21 @@ class Inference:
             count = "several responses" if given else "no response"
             raise unsupported(f"the model {self.model!r} gave {count}; call it on a stream")
         response = messages.Response(model_name=self.model, model_version=VERSION, id=self.id)
-        tensors.write_outputs(given[0], response)
+        tensors.write_outputs(self._outputs.only_requested(given[0]), response)
         return response
 
-    def stream_response(
-        self, outputs: object, is_final: bool, error: Failure | None = None
-    ) -> bytes:
-        message = messages.StreamResponse(error_message=str(error or ""))
+    def stream_response(self, given: object, is_final: bool) -> bytes:
+        """The response that `is_final` is what the handler has returned, and so its only one."""
+        return self._stream_message(self._outputs.requested_first(given, is_final), is_final, "")
+
+    def check_all_given(self) -> None:
+        self._outputs.check_all_given()
+
+    def stream_end(self, error: Failure | None = None) -> bytes:
+        return self._stream_message({}, True, str(error or ""))
+
+    def _stream_message(self, outputs: dict[str, object], is_final: bool, error: str) -> bytes:
+        message = messages.StreamResponse(error_message=error)
         response = message.infer_response
         response.model_name, response.model_version, response.id = self.model, VERSION, self.id
         response.parameters.add(key="triton_final_response").value.bool_param = is_final

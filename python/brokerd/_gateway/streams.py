@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from .._calls.models import StreamBegins
+from .admission import Admission
 from .daemon import Daemon
 from .failures import Failure, failure_of
 from .inference import Inference
@@ -19,8 +20,11 @@ MAX_IN_FLIGHT = 256
 class Stream:
     """One task reads, one relays each request's responses, and `run` alone writes."""
 
-    def __init__(self, daemon: Daemon, context: Any, stopping: asyncio.Event) -> None:
-        self._daemon, self._context, self._stopping = daemon, context, stopping
+    def __init__(
+        self, daemon: Daemon, admission: Admission, context: Any, stopping: asyncio.Event
+    ) -> None:
+        self._daemon, self._admission = daemon, admission
+        self._context, self._stopping = context, stopping
         self._ends_on_error = ("triton_grpc_error", "true") in context.invocation_metadata()
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._relays: set[asyncio.Task[None]] = set()
@@ -73,6 +77,8 @@ class Stream:
     async def _start(self, data: bytes) -> None:
         inference, refusal = Inference(), None
         try:
+            # A stream can outlast its user's membership.
+            await self._admission.check(self._context)
             await inference.start(self._daemon, data, self._context.time_remaining())
         except Exception as error:
             refusal = failure_of(error)
@@ -110,7 +116,7 @@ class Stream:
             inference.cancel()
             failure = failure_of(error)
             await turn
-            message = inference.stream_response({}, True, failure)
+            message = inference.stream_end(failure)
             await self._outbox.put(failure if self._ends_on_error else message)
 
     async def _relay_responses(self, inference: Inference, turn: asyncio.Future[None]) -> None:
@@ -128,8 +134,9 @@ class Stream:
             if not yields:
                 return
             del message
+        inference.check_all_given()
         if inference.wants_empty_final:
-            await self._outbox.put(inference.stream_response({}, is_final=True))
+            await self._outbox.put(inference.stream_end())
 
 
 class _Line:

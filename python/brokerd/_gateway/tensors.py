@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -120,13 +119,8 @@ def _split(data: bytes, max_strings: int) -> Array:
     return numpy.fromiter(elements, object, len(elements))
 
 
-def write_outputs(outputs: object, response: Any) -> None:
-    """Add what a handler gave to a response."""
-    if not isinstance(outputs, Mapping) or not all(isinstance(name, str) for name in outputs):
-        text = (
-            f"the handler gave {type(outputs).__name__}; it must give a dictionary of named arrays"
-        )
-        raise Failure(StatusCode.INTERNAL, text)
+def write_outputs(outputs: dict[str, object], response: Any) -> None:
+    """Add a handler's outputs to a response."""
     for name, value in outputs.items():
         try:
             datatype, shape, data = _write(value)

@@ -21,12 +21,12 @@ WITHOUT_TRITON = "import sys; sys.modules['tritonclient'] = None\n"
 
 
 class Gateway:
-    def __init__(self, programs, *args):
+    def __init__(self, programs, *args, host="127.0.0.1"):
         self.process = programs.start(
-            WITHOUT_TRITON + COMMAND, "gateway", "--listen", "127.0.0.1:0", *args
+            WITHOUT_TRITON + COMMAND, "gateway", "--listen", f"{host}:0", *args
         )
         line = self.process.stderr.readline()
-        assert re.fullmatch(r"listening on 127\.0\.0\.1:[1-9]\d*\n", line), line
+        assert re.fullmatch(rf"listening on {re.escape(host)}:[1-9]\d*\n", line), line
         self.address = line.split()[-1]
         self.client = triton.InferenceServerClient(self.address)
         # Without probing, gRPC's window stays small, so a client that stops reading is soon felt.

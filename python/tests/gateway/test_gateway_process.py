@@ -1,12 +1,15 @@
 """How the gateway starts and stops, and outlasts its daemon."""
 
+import contextlib
+import os
 import signal
 import socket
 import threading
+from pathlib import Path
 
 import brokerd
 import pytest
-from gateway_support import COMMAND, Endless, brief, fails
+from gateway_support import COMMAND, Endless, brief, fails, inputs
 from support import DEADLINE, wait_until
 
 
@@ -27,6 +30,50 @@ def test_the_gateway_outlasts_its_daemon(gateway, serve, daemon):
     serve("echo", dict)
     stream.send("echo", {"x": 1})
     assert brief(stream.get()) == ("", 1, True) and gateway.client.is_server_ready()
+
+
+@contextlib.contextmanager
+def stopped(daemon):
+    pid = brokerd._native.Client(daemon.socket, None, "probe").status()["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_stopped_daemon_does_not_stop_the_gateway(gateway, daemon):
+    client, soon = gateway.client, {"client_timeout": DEADLINE}
+    stream = gateway.stream()
+    with stopped(daemon):
+        stream.send("echo", {"x": 1})
+        # These names are more than the connection to the daemon has room for.
+        waiting = [
+            client.async_infer("?" * 100_000, inputs({}), lambda result, error: None)
+            for _ in range(10)
+        ]
+        health = gateway.channel.unary_unary("/grpc.health.v1.Health/Check").future(b"", DEADLINE)
+        assert not client.is_server_ready(**soon) and not client.is_model_ready("echo", **soon)
+        assert health.result() == b"\x08\x02"
+        for call in waiting:
+            call.cancel()
+        with fails("DEADLINE_EXCEEDED"):
+            client.get_model_metadata("echo", client_timeout=0.05)
+        assert client.is_server_live(**soon) and client.get_server_metadata(**soon).name
+    assert brief(stream.get()) == ("", 1, True)
+    wait_until(client.is_server_ready)
+
+
+@pytest.mark.parametrize("gateway", [["--grace", "0"]], indirect=True)
+def test_a_new_daemon_that_is_stopped_holds_up_neither_requests_nor_the_end(gateway, daemon):
+    daemon.kill()
+    daemon.start()
+    with stopped(daemon):
+        assert not gateway.client.is_server_ready(client_timeout=DEADLINE)
+        assert gateway.client.is_server_live(client_timeout=DEADLINE)
+        gateway.process.terminate()
+        assert gateway.log() == ""
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

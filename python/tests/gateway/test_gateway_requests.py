@@ -118,8 +118,7 @@ def test_every_type_and_shape_arrives_and_returns(gateway, serve):
     arrays["bytes"] = np.array([[b"", b"a\0\0"], ["žluťoučký 马".encode(), b"\xff"]], object)
     arrays |= {"scalar": np.array(7), "empty": np.zeros((0, 3)), "none": np.zeros(0, object)}
     arrays["large"] = np.random.default_rng(0).random(MIB)
-    only = [triton.InferRequestedOutput("bool")]
-    result = gateway.infer("keep", arrays, outputs=only, request_id="é\n" * 200)
+    result = gateway.infer("keep", arrays, request_id="é\n" * 200)
     for name, array in arrays.items():
         np.testing.assert_array_equal(seen[name], array, strict=True)
         np.testing.assert_array_equal(result.as_numpy(name), array, strict=True)
