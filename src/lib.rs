@@ -23,6 +23,8 @@ mod units;
 
 pub use config::Config;
 pub use ctl::main as ctl_main;
+#[doc(hidden)]
+pub use ctl::reserve_closed_streams;
 pub use server::{Daemon, Error, main as daemon_main};
 
 #[cfg(doctest)]

@@ -1,6 +1,7 @@
 //! `call`.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use super::failure::{Context, Failure, Result};
 use super::global::Global;
 use super::input::{Limit, Source, parse_header};
 use super::report::{self, MessageReport};
+use super::stdio;
 use crate::units::parse_duration;
 
 #[derive(Args)]
@@ -48,6 +50,7 @@ pub struct Call {
 
 impl Call {
     pub fn run(self, global: &Global) -> Result<()> {
+        let mut stdout = BufWriter::new(stdio::stdout()?);
         let client = global.connect("call")?;
         let request = Source::find(&self.file)?.read_all(Limit::new(client.budget(), None))?;
         let envelope = (self.headers.iter())
@@ -59,7 +62,7 @@ impl Call {
             {
                 report::note("warning: the responses are pickled Python objects, not plain bytes");
             }
-            self.write(&response, global.json).cannot("write to standard output")?;
+            self.write(&mut stdout, &response, global.json).cannot("write to standard output")?;
         }
         Ok(())
     }
@@ -81,8 +84,12 @@ impl Call {
         service
     }
 
-    fn write(&self, response: &Message, as_json: bool) -> io::Result<()> {
-        let mut stdout = io::stdout().lock();
+    fn write(
+        &self,
+        stdout: &mut BufWriter<File>,
+        response: &Message,
+        as_json: bool,
+    ) -> io::Result<()> {
         if as_json {
             stdout.write_all(report::json_line(&MessageReport::from(response)).as_bytes())?;
         } else {

@@ -1,12 +1,13 @@
 //! Waiting for claims, as `get`, `subscribe` and `work` all do.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use brokerd_client::{Claim, ErrorKind, Queue};
+use brokerd_client::{Claim, Client, ErrorKind, Queue};
 
 use super::failure::Result;
-use super::interrupt::Interrupt;
-use super::report;
+use super::interrupt::{CHECK_INTERVAL, Interrupt};
+use super::{report, stdio};
 
 /// What a wait has brought.
 pub enum Next {
@@ -16,6 +17,12 @@ pub enum Next {
     /// The queue is shut down and drained.
     End,
     Interrupted,
+}
+
+/// A consumer that `waits` may start before its producer, and so creates the queue. For any other,
+/// a new queue would be empty, and would only hide a mistyped name.
+pub fn open(client: &Client, name: &str, waits: bool) -> Result<Queue> {
+    Ok(if waits { client.queue(name) } else { client.existing_queue(name) }?)
 }
 
 /// Claims what is there, up to `count`, once there is anything.
@@ -28,7 +35,7 @@ pub fn next(
     loop {
         let marks = queue.marks_passed();
         let error =
-            match interrupt.block_on(&queue.client(), queue.claim_many_async(count, timeout)) {
+            match block_on(&queue.client(), queue.claim_many_async(count, timeout), interrupt)? {
                 None => return Ok(Next::Interrupted),
                 Some(Ok(claims)) => return Ok(Next::Claims(claims)),
                 Some(Err(error)) => error,
@@ -44,4 +51,21 @@ pub fn next(
             _ => return Err(error.into()),
         }
     }
+}
+
+/// Gives up with `None` at a signal, and with an error once nobody reads the output.
+fn block_on<F: Future>(
+    client: &Client,
+    future: F,
+    interrupt: &Interrupt,
+) -> Result<Option<F::Output>> {
+    let mut future = pin!(future);
+    while !interrupt.has_come() {
+        match client.block_on_timeout(future.as_mut(), CHECK_INTERVAL) {
+            Some(output) => return Ok(Some(output)),
+            None if interrupt.has_come() => {}
+            None => stdio::check_stdout()?,
+        }
+    }
+    Ok(None)
 }

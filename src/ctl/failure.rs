@@ -9,6 +9,7 @@ use super::report;
 /// The exit status for "nothing there" and "timed out".
 const NOTHING: u8 = 1;
 pub const ERROR: u8 = 2;
+const DEAD_LETTERS: u8 = 3;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -25,6 +26,14 @@ impl Failure {
 
     pub fn error(message: impl Display) -> Self {
         Self { status: ERROR, message: message.to_string() }
+    }
+
+    pub fn dead_letters(message: impl Display) -> Self {
+        Self { status: DEAD_LETTERS, message: message.to_string() }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.status == ERROR
     }
 
     /// Adds what had been done by then.

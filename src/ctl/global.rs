@@ -8,7 +8,7 @@ use clap::Args;
 use serde::Serialize;
 
 use super::failure::{Context, Failure, Result};
-use super::report;
+use super::{report, stdio};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Global options")]
@@ -47,8 +47,10 @@ impl Global {
 
 /// Writes to standard output, whose reader is free to lose interest.
 pub fn print(output: &[u8]) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(output).and_then(|()| stdout.flush()) {
+    if output.is_empty() {
+        return Ok(());
+    }
+    match stdio::stdout()?.write_all(output) {
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.cannot("write the report"),
     }

@@ -1,12 +1,10 @@
 //! SIGINT and SIGTERM for commands that hold claims. Dying with them would count as an attempt.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use brokerd_client::Client;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
@@ -45,17 +43,6 @@ impl Interrupt {
             thread::sleep(CHECK_INTERVAL);
         }
         self.has_come()
-    }
-
-    /// Blocks on one of `client`'s futures, unless a signal comes first.
-    pub fn block_on<F: Future>(&self, client: &Client, future: F) -> Option<F::Output> {
-        let mut future = pin!(future);
-        while !self.has_come() {
-            if let Some(output) = client.block_on_timeout(future.as_mut(), CHECK_INTERVAL) {
-                return Some(output);
-            }
-        }
-        None
     }
 
     /// Dies of the signal, if one has come, so that a calling script stops too.

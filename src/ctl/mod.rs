@@ -5,6 +5,7 @@ mod call;
 mod consume;
 mod daemons;
 mod failure;
+mod fork;
 mod generate;
 mod get;
 mod global;
@@ -16,10 +17,13 @@ mod object;
 mod progress;
 mod put;
 mod queue;
+mod reader;
 mod reading;
 mod report;
 mod restart;
 mod settings;
+mod stdio;
+mod sys;
 mod tasks;
 mod top;
 mod work;
@@ -30,11 +34,14 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::failure::{ERROR, Result};
 use self::global::Global;
+pub use self::stdio::reserve_closed_streams;
 
 /// Moves data through a brokerd daemon, and shows what is going on in it.
 #[derive(Parser)]
 #[command(name = "brokerctl", bin_name = "brokerctl", version, max_term_width = 100)]
-#[command(after_help = "Exit status: 0 done, 1 nothing there or timed out, 2 error.")]
+#[command(
+    after_help = "Exit status: 0 done, 1 nothing there or timed out, 2 error, 3 dead letters."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,7 +53,7 @@ struct Cli {
 enum Command {
     /// Put files or standard input on a queue
     Put(put::Put),
-    /// Write messages to standard output, and acknowledge each once it is written
+    /// Write messages to standard output, and acknowledge each once it has been read
     Get(get::Get),
     /// Run a command for each message, whose exit status acknowledges or retries it
     Work(work::Work),
@@ -116,6 +123,7 @@ impl Command {
 ///
 /// Call it as the last thing that a process does: commands take over SIGINT and SIGTERM, and fork.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    reserve_closed_streams();
     match Cli::try_parse_from(args) {
         Ok(cli) => cli.command.run(&cli.global).map_or_else(|failure| failure.report(), |()| 0),
         Err(usage) if usage.use_stderr() => {

@@ -84,7 +84,7 @@ fn a_full_disk_or_a_closed_pipe_releases_everything() {
 }
 
 #[test]
-fn a_pipe_that_closes_midway_costs_only_what_was_written() {
+fn a_pipe_that_closes_midway_costs_only_what_was_read() {
     let payloads = [b"a".to_vec(), b"b".to_vec(), pattern(4 << 20), b"d".to_vec()];
     let daemon = with_one_attempt(&payloads);
     let (mut reader, writer) = io::pipe().unwrap();

@@ -13,6 +13,7 @@ mod object;
 mod put;
 mod queue;
 mod reports;
+mod streams;
 mod tasks;
 mod terminal;
 mod top;

@@ -2,6 +2,7 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::process::Stdio;
 
+use brokerd_client::{Order, Settings};
 use serde_json::json;
 
 use crate::harness::{Running, pattern};
@@ -140,6 +141,7 @@ fn a_full_queue_times_out_and_says_how_far_it_got() {
 #[test]
 fn the_envelope_reaches_the_consumer_on_every_path() {
     let daemon = Daemon::start();
+    daemon.run("queue create q --order priority").ok();
     daemon.file("large", pattern(5000));
     for input in ["-", "--lines", "large"] {
         daemon.pipe("x", &format!("put q {input} -H a=b=c --header e= --priority -3")).ok();
@@ -162,4 +164,21 @@ fn a_producer_that_fails_is_not_a_clean_end() {
     daemon.run("put q missing --producer").exits(2, &[]);
     daemon.pipe("a", "put q --producer").ok();
     assert_eq!(daemon.run("get q --follow").exits(2, &["missing"]).stdout, b"a");
+}
+
+#[test]
+fn a_priority_that_would_be_ignored_gets_a_warning() {
+    let daemon = Daemon::start();
+    daemon.run("queue create shuffled --order shuffle").ok();
+    daemon.run("queue create ranked --order priority").ok();
+    daemon.pipe("x", "put q --priority 1").exits(0, &["fifo", "ignores --priority"]);
+    daemon.pipe("x", "put shuffled --priority -1").exits(0, &["ignores --priority"]);
+    daemon.pipe("x", "put ranked --priority 1").ok();
+    assert_eq!(daemon.drain("q"), [b"x"]);
+
+    let topic = daemon.client().topic("t").unwrap();
+    let _plain = topic.subscribe(&Settings::new()).unwrap();
+    daemon.pipe("x", "publish t --priority 1").exits(0, &["ignores --priority"]);
+    let _ranked = topic.subscribe(&Settings::new().order(Order::Priority)).unwrap();
+    daemon.pipe("x", "publish t --priority 1").ok();
 }

@@ -49,12 +49,12 @@ fn failures_are_retried_then_dead_lettered_and_can_be_requeued() {
     let script = r#"echo "$BROKERD_QUEUE $BROKERD_ATTEMPT $BROKERD_HEADERS"; exit 7"#;
     let work = Running::start(&mut worker(&daemon, "--all --retry-delay 20ms", script)).finish();
     let attempts: String = (1..=3).map(|n| format!("q {n} {{\"k\":\"v\"}}\n")).collect();
-    assert_eq!(work.exits(0, &["attempt 3"]).stdout, attempts.as_bytes());
+    assert_eq!(work.exits(3, &["attempt 3", "1 message went"]).stdout, attempts.as_bytes());
     assert!(daemon.run("queue peek q.dead").ok().contains("exit status: 7"));
 
     assert_eq!(daemon.run("queue requeue q").ok(), "requeued 1 message\n");
     let work = Running::start(&mut worker(&daemon, "--all --reject-on 7", script)).finish();
-    assert!(!work.exits(0, &["attempt 1"]).stderr.contains("attempt 2"));
+    assert!(!work.exits(3, &["attempt 1"]).stderr.contains("attempt 2"));
     assert_eq!(daemon.drain("q.dead"), [b"x"]);
 }
 
@@ -125,16 +125,106 @@ fn a_killed_workers_message_goes_to_another() {
     assert_eq!((&*again, again.attempt()), (&b"a"[..], 2));
 }
 
+/// A script that starts a child, a grandchild and an orphan in a session of its own, lists their
+/// ids and its own in the file `family`, and goes on.
+fn family() -> String {
+    format!(
+        "export LOOP='echo $$ >> family; {AWAIT_GO}'
+         (setsid sh -c \"$LOOP\" &); (sh -c \"$LOOP\"; :) & env -i sh -c \"$LOOP\" & eval \"$LOOP\""
+    )
+}
+
+fn family_members(daemon: &Daemon) -> Vec<String> {
+    let listed = fs::read_to_string(daemon.directory().join("family")).unwrap_or_default();
+    listed.lines().map(Into::into).collect()
+}
+
+fn await_death(pid: &str) {
+    wait_until("the process has died", || {
+        fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
+    });
+}
+
+#[test]
+fn all_that_a_killed_worker_has_started_dies_with_it() {
+    for (flags, whole_group) in [("", false), ("", true), ("--deadline 1h", true)] {
+        let daemon = Daemon::start();
+        daemon.fill("q", ["a"]);
+        let mut work = Running::start(worker(&daemon, flags, &family()).process_group(0));
+        wait_until("all have started", || family_members(&daemon).len() == 4);
+        if whole_group {
+            kill_process_group(Pid::from_child(&work.process.0), Signal::KILL).unwrap();
+        }
+        work.process.kill();
+        family_members(&daemon).iter().for_each(|pid| await_death(pid));
+    }
+}
+
 #[test]
 fn the_deadline_kills_the_command_and_its_children() {
     let daemon = Daemon::start();
     daemon.run("queue create q --max-attempts 1").ok();
     daemon.fill("q", ["a"]);
-    let mut command = worker(&daemon, "--all --deadline 1s", "sleep 300 & echo $!; wait");
-    let output = Running::start(&mut command).finish().exits(0, &["deadline of 1s"]).stdout;
-    let child: u32 = str::from_utf8(&output).unwrap().trim().parse().unwrap();
-    wait_until("the child has died", || {
-        fs::read_to_string(format!("/proc/{child}/stat")).map_or(true, |stat| stat.contains(") Z "))
-    });
+    let work = Running::start(&mut worker(&daemon, "--all --deadline 1s", &family()));
+    work.finish().exits(3, &["deadline of 1s"]);
+    assert!(!family_members(&daemon).is_empty());
+    family_members(&daemon).iter().for_each(|pid| await_death(pid));
     assert_eq!(daemon.drain("q.dead"), [b"a"]);
+}
+
+#[test]
+fn the_deadline_holds_while_the_worker_is_stopped() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a"]);
+    let script = format!("echo $$ > family; {AWAIT_GO}");
+    let work = Running::start(&mut worker(&daemon, "--deadline 1s", &script));
+    wait_until("it has started", || !family_members(&daemon).is_empty());
+    let command = family_members(&daemon);
+    work.process.signal(Signal::STOP);
+    command.iter().for_each(|pid| await_death(pid));
+}
+
+#[test]
+fn what_a_finished_command_has_left_running_stays() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a"]);
+    let script = format!("({AWAIT_GO}; touch survived) &");
+    Running::start(&mut worker(&daemon, "--all", &script)).finish().ok();
+    daemon.file("go", "");
+    await_file(&daemon, "survived");
+}
+
+#[test]
+fn dead_letters_have_a_status_of_their_own() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 2").ok();
+    let run = |flags, script| Running::start(&mut worker(&daemon, flags, script)).finish();
+    daemon.fill("q", ["a"]);
+    run("--all", "test $BROKERD_ATTEMPT = 2").exits(0, &["attempt 1 failed"]);
+    daemon.fill("q", ["a", "b"]);
+    run("--all -j 2", "false").exits(3, &["2 messages went to the dead letters"]);
+    daemon.fill("q", ["a", "b"]);
+    run("--timeout 0", "grep -q a").exits(3, &["1 message went"]);
+
+    daemon.fill("q", ["a"]);
+    let service = Running::start(&mut worker(&daemon, "", "false"));
+    wait_until("it is dead", || daemon.info("q").totals.dead_lettered == 4);
+    service.process.signal(Signal::TERM);
+    service.finish().exits(0, &["1 message went"]);
+}
+
+#[test]
+fn a_consumer_that_does_not_wait_creates_no_queue() {
+    let daemon = Daemon::start();
+    for command in [
+        "work typo --all -- true",
+        "work typo --timeout 0 -- true",
+        "get typo --all",
+        "get typo --timeout 0",
+    ] {
+        daemon.run(command).exits(1, &["typo"]);
+    }
+    assert_eq!(daemon.client().queues().unwrap(), []);
+    daemon.run("queue create empty").ok();
+    daemon.run("work empty --all -- true").ok();
 }

@@ -1,6 +1,5 @@
 //! `bench`: what this machine does between a producer process and a consumer process.
 
-mod fork;
 mod peer;
 
 use std::process;

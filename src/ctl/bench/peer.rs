@@ -8,8 +8,8 @@ use brokerd_client::{Client, ErrorKind, Handle, Queue};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::fork::{Child, fork};
 use crate::ctl::failure::{Context, Failure, Result};
+use crate::ctl::fork::{Child, fork};
 use crate::ctl::global::Global;
 use crate::ctl::report;
 

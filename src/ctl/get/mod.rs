@@ -18,12 +18,9 @@ use super::report;
 use super::settings::SettingFlags;
 use crate::units::parse_duration;
 
-/// The most messages that are claimed at once, and so kept from other consumers.
-const BATCH: u64 = 512;
-
 #[derive(Args)]
 pub struct Get {
-    /// The queue, which is created on first use
+    /// The queue, which is created if need be by a get that may wait
     queue: String,
     /// Take this many messages [default: 1]
     #[arg(short = 'n', long, value_name = "N", group = "amount")]
@@ -85,7 +82,8 @@ impl Get {
             Self { count, .. } => Until::Count(count.unwrap_or(1)),
         };
         let output = self.delivery.output(global)?;
-        let queue = global.connect("get")?.queue(&self.queue)?;
+        let waits = self.delivery.timeout(until) != Some(Duration::ZERO);
+        let queue = consume::open(&global.connect("get")?, &self.queue, waits)?;
         self.delivery.run(&queue, &format!("queue {:?}", self.queue), until, output)
     }
 }
@@ -95,9 +93,9 @@ impl Subscribe {
         let output = self.delivery.output(global)?;
         let topic = global.connect("subscribe")?.topic(&self.topic)?;
         let settings = self.settings.settings();
-        let queue = match &self.group {
-            Some(group) => topic.subscribe_group(group, &settings)?,
-            None => topic.subscribe(&settings)?,
+        let (queue, output) = match &self.group {
+            Some(group) => (topic.subscribe_group(group, &settings)?, output),
+            None => (topic.subscribe(&settings)?, output.ignoring_the_reader()),
         };
         let until = self.count.map_or(Until::End, Until::Count);
         self.delivery.run(&queue, &format!("topic {:?}", self.topic), until, output)
@@ -113,6 +111,10 @@ impl Delivery {
         })
     }
 
+    fn timeout(&self, until: Until) -> Option<Duration> {
+        self.timeout.or((until == Until::Empty).then_some(Duration::ZERO))
+    }
+
     fn run(&self, queue: &Queue, name: &str, until: Until, output: Output) -> Result<()> {
         let interrupt = Interrupt::catch()?;
         let copied = self.copy(queue, name, until, output, &interrupt);
@@ -125,13 +127,14 @@ impl Delivery {
         queue: &Queue,
         name: &str,
         until: Until,
-        mut output: Output,
+        output: Output,
         interrupt: &Interrupt,
     ) -> Result<()> {
-        let (goal, timeout) = match until {
-            Until::Count(count @ 2..) => (Goal::Messages(count), self.timeout),
-            Until::Empty => (Goal::Messages(queue.len()?), self.timeout.or(Some(Duration::ZERO))),
-            _ => (Goal::Unknown, self.timeout),
+        let timeout = self.timeout(until);
+        let goal = match until {
+            Until::Count(count @ 2..) => Goal::Messages(count),
+            Until::Empty => Goal::Messages(queue.len()?),
+            _ => Goal::Unknown,
         };
         // An endless stream into a pipe is probably being filtered and watched.
         let watched = io::stdout().is_terminal() || (until == Until::End && output.is_pipe());
@@ -140,8 +143,8 @@ impl Delivery {
             let taken = progress.tally.messages;
             let wanted = match until {
                 Until::Count(count) if count == taken => return Ok(()),
-                Until::Count(count) => BATCH.min(count - taken),
-                _ => BATCH,
+                Until::Count(count) => output.batch_size(taken).min(count - taken),
+                _ => output.batch_size(taken),
             };
             let why = match (consume::next(queue, wanted as usize, timeout, interrupt)?, until) {
                 (Next::Claims(claims), _) => {

@@ -1,6 +1,6 @@
 //! `object get`.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use brokerd_client::{Client, Encoding, ErrorKind, Ref};
@@ -11,6 +11,7 @@ use crate::ctl::failure::{Context, Failure, Result};
 use crate::ctl::global::Global;
 use crate::ctl::progress::{Goal, Progress, STEP_BYTES};
 use crate::ctl::report::{self, MessageReport};
+use crate::ctl::stdio;
 use crate::units::parse_duration;
 
 #[derive(Args)]
@@ -69,12 +70,12 @@ fn write<'a>(
     global: &Global,
 ) -> Result<()> {
     if global.json {
-        return global.report(&as_json(), String::new);
+        let line = report::json_line(&as_json());
+        return stdio::stdout()?.write_all(line.as_bytes()).cannot("write to standard output");
     }
-    let mut stdout = io::stdout().lock();
+    let mut stdout = stdio::stdout()?;
     let mut progress = Progress::new(Goal::Bytes(bytes.len() as u64), stdout.is_terminal());
     (bytes.chunks(STEP_BYTES))
         .try_for_each(|step| stdout.write_all(step).map(|()| progress.advance(0, step.len())))
-        .and_then(|()| stdout.flush())
         .cannot("write to standard output")
 }

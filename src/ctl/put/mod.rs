@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brokerd_client::Envelope;
+use brokerd_client::{Client, Envelope, Order};
 use clap::Args;
 
 use self::sender::{Destination, Sender};
@@ -68,7 +68,15 @@ impl Put {
     pub fn run(self, global: &Global) -> Result<()> {
         let client = global.connect("put")?;
         let queue = client.queue(&self.queue)?;
-        let limit = Limit::new(client.budget(), queue.info()?.max_bytes);
+        let info = queue.info()?;
+        if self.messages.priority != 0 && info.order != Order::Priority {
+            report::note(format_args!(
+                "warning: queue {:?} has the order {}, which ignores --priority; use a queue that \
+                 was created with --order priority",
+                self.queue, info.order
+            ));
+        }
+        let limit = Limit::new(client.budget(), info.max_bytes);
         let producer = self.producer.then(|| queue.producer()).transpose()?;
         let sent = self.messages.send(Destination::Queue(queue), limit, global);
         let told = producer.map_or(Ok(()), |producer| match &sent {
@@ -88,9 +96,21 @@ impl Publish {
                 "warning: topic {:?} has no subscribers, and keeps nothing for later ones",
                 self.topic
             ));
+        } else if self.messages.priority != 0 && !self.has_priority_subscription(&client)? {
+            report::note(format_args!(
+                "warning: every subscription of topic {:?} ignores --priority; subscribe with \
+                 --order priority",
+                self.topic
+            ));
         }
         let limit = Limit::new(client.budget(), None);
         self.messages.send(Destination::Topic(client, topic), limit, global)
+    }
+
+    fn has_priority_subscription(&self, client: &Client) -> Result<bool> {
+        let topic = Some(self.topic.as_str());
+        let queues = client.queues()?;
+        Ok(queues.iter().any(|it| it.topic.as_deref() == topic && it.order == Order::Priority))
     }
 }
 

@@ -4,21 +4,25 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus};
-use std::sync::mpsc;
-use std::thread;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use brokerd_client::{Claim, ErrorKind, Outcome, Queue};
 use clap::{Args, value_parser};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::ctl::failure::{Context, Result};
+use super::keeper::{Ending, Environment, Program};
+use super::launcher::Launcher;
+use crate::ctl::failure::{Context, Failure, Result};
 use crate::ctl::interrupt::{Interrupt, SIGNALS};
-use crate::ctl::report;
+use crate::ctl::reader::Reader;
+use crate::ctl::{report, stdio, sys};
 use crate::units::parse_duration;
+
+/// How much later than the job's deadline the daemon's comes. That one is for a stopped worker.
+pub const DEADLINE_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Job {
@@ -36,74 +40,132 @@ pub struct Job {
     command: Vec<OsString>,
 }
 
-enum Ending {
-    Exited(ExitStatus),
-    Overran(Duration),
+impl Job {
+    pub fn program(&self) -> Program<'_> {
+        // In our group a command can use the terminal, and gets Ctrl-C. One with a deadline is sure
+        // to end, so Ctrl-C lets it finish.
+        let group = if self.deadline.is_some() { 0 } else { sys::process_group() };
+        Program { command: &self.command, deadline: self.deadline, group }
+    }
 }
 
-impl Job {
+/// What a worker's threads share.
+pub struct Runner<'a> {
+    pub job: &'a Job,
+    pub launcher: Launcher,
+    pub queue: Queue,
+    pub stdout: File,
+    pub interrupt: Interrupt,
+    /// How many messages have become dead letters here.
+    pub dead_letters: AtomicU64,
+}
+
+impl Runner<'_> {
     /// Runs the command and settles the claim. An error means that no further job could run.
-    pub fn run(&self, queue: &Queue, claim: Claim, interrupt: &Interrupt) -> Result<()> {
-        let ending = self.spawn(queue, &claim).and_then(|child| self.wait(child));
-        let (reason, is_final) = match ending.cannot(format_args!("run {:?}", self.command[0])) {
-            Err(failure) => {
-                claim.release()?;
-                return Err(failure.noting("the message stays queued"));
+    pub fn run(&self, claim: Claim) -> Result<()> {
+        let ending = match stdio::check_stdout().and_then(|()| self.launch(&claim)) {
+            Ok(ending) => ending,
+            Err(failure) => return self.give_back(claim, failure),
+        };
+        let (reason, is_final) = match ending {
+            Ending::Exited(0) => return self.ack_once_read(claim),
+            Ending::Exited(status) => {
+                let status = ExitStatus::from_raw(status);
+                // Ctrl-C reaches the command too, which is not the message's fault.
+                if was_interrupted(status) && self.interrupt.comes_soon() {
+                    return self.settle(claim, Outcome::Release);
+                }
+                let is_final = status.code().is_some_and(|code| self.job.reject_on.contains(&code));
+                (format!("the command ended with {status}"), is_final)
             }
-            Ok(Ending::Exited(status)) if status.success() => return settle(claim, Outcome::Ack),
-            // Ctrl-C reaches the command too, which is not the message's fault.
-            Ok(Ending::Exited(status)) if was_interrupted(status) && interrupt.comes_soon() => {
-                return settle(claim, Outcome::Release);
-            }
-            Ok(Ending::Exited(status)) => (
-                format!("the command ended with {status}"),
-                status.code().is_some_and(|code| self.reject_on.contains(&code)),
-            ),
-            Ok(Ending::Overran(deadline)) => (
+            Ending::Overran(deadline) => (
                 format!("the command ran past its deadline of {}", report::duration(deadline)),
                 false,
             ),
         };
+        // Nor is it the message's fault if the command could not write.
+        if let Err(failure) = stdio::check_stdout().and_then(|()| stdio::check_stderr()) {
+            return self.give_back(claim, failure);
+        }
         report::note(format_args!("attempt {} failed: {reason}", claim.attempt()));
-        let (delay, reason) = (self.retry_delay.unwrap_or_default(), reason.as_str());
-        settle(
+        let (delay, reason) = (self.job.retry_delay.unwrap_or_default(), reason.as_str());
+        self.settle(
             claim,
             if is_final { Outcome::Reject(reason) } else { Outcome::Retry { delay, reason } },
         )
     }
 
-    fn spawn(&self, queue: &Queue, claim: &Claim) -> io::Result<Child> {
-        let client = queue.client();
-        let headers: BTreeMap<_, _> = claim.message().headers().collect();
-        let mut command = Command::new(&self.command[0]);
-        command
-            .args(&self.command[1..])
-            .stdin(as_file(claim)?)
-            .env("BROKERD_SOCKET", client.socket())
-            .env("BROKERD_NAMESPACE", client.namespace())
-            .env("BROKERD_QUEUE", queue.name().unwrap_or_default())
-            .env("BROKERD_ATTEMPT", claim.attempt().to_string())
-            .env("BROKERD_HEADERS", report::json(&headers));
-        if self.deadline.is_some() {
-            // So that whatever it has started can be killed with it.
-            command.process_group(0);
+    /// The output may be the job's result, which is lost if the reader goes without taking it.
+    fn ack_once_read(&self, mut claim: Claim) -> Result<()> {
+        match self.await_reader(&mut claim).cannot("write to standard output") {
+            Ok(true) => self.settle(claim, Outcome::Ack),
+            Ok(false) => self.settle(claim, Outcome::Release),
+            Err(failure) => self.give_back(claim, failure),
         }
-        command.spawn()
     }
 
-    fn wait(&self, mut child: Child) -> io::Result<Ending> {
-        let Some(deadline) = self.deadline else { return child.wait().map(Ending::Exited) };
-        let group = Pid::from_child(&child);
-        let (exited, exit) = mpsc::channel();
-        thread::Builder::new().spawn(move || exited.send(child.wait()))?;
-        match exit.recv_timeout(deadline) {
-            Ok(status) => status.map(Ending::Exited),
-            Err(_) => {
-                let _ = kill_process_group(group, Signal::KILL);
-                let _ = exit.recv();
-                Ok(Ending::Overran(deadline))
+    /// False if a signal has ended the wait.
+    fn await_reader(&self, claim: &mut Claim) -> io::Result<bool> {
+        let mut reader = Reader::to_the_end(&self.stdout)?;
+        while reader.taken < reader.total {
+            if self.interrupt.has_come() && !reader.is_in_grace() {
+                return Ok(false);
+            }
+            if let Some(deadline) = self.job.deadline {
+                // The command has met its deadline. If the claim has not, settling it will say so.
+                let _ = claim.extend(deadline.saturating_add(DEADLINE_GRACE));
+            }
+            let paused = reader.pause();
+            reader.update(0)?;
+            if reader.taken < reader.total {
+                paused?;
             }
         }
+        Ok(true)
+    }
+
+    fn launch(&self, claim: &Claim) -> Result<Ending> {
+        as_file(claim)
+            .and_then(|input| self.launcher.run(input, &self.environment(claim)))
+            .cannot(format_args!("run {:?}", self.job.command[0]))
+    }
+
+    fn environment(&self, claim: &Claim) -> Environment {
+        let client = self.queue.client();
+        let headers: BTreeMap<_, _> = claim.message().headers().collect();
+        vec![
+            ("BROKERD_SOCKET".into(), client.socket().into()),
+            ("BROKERD_NAMESPACE".into(), client.namespace().into()),
+            ("BROKERD_QUEUE".into(), self.queue.name().unwrap_or_default().into()),
+            ("BROKERD_ATTEMPT".into(), claim.attempt().to_string().into()),
+            ("BROKERD_HEADERS".into(), report::json(&headers).into()),
+        ]
+    }
+
+    fn give_back(&self, claim: Claim, failure: Failure) -> Result<()> {
+        self.settle(claim, Outcome::Release)?;
+        Err(failure.noting("the message stays queued"))
+    }
+
+    fn settle(&self, claim: Claim, outcome: Outcome<'_>) -> Result<()> {
+        let attempt = claim.attempt();
+        let has_expired = match claim.settle(outcome) {
+            Ok(()) => false,
+            // The claim is over either way, and going on is what frees a full disk.
+            Err(error) if matches!(error.kind(), ErrorKind::ClaimExpired | ErrorKind::Storage) => {
+                report::note(format_args!("warning: {error}"));
+                error.kind() == ErrorKind::ClaimExpired
+            }
+            Err(error) => return Err(error.into()),
+        };
+        // To the daemon, a claim that expires is a failed attempt.
+        let is_dead = if has_expired || matches!(outcome, Outcome::Retry { .. }) {
+            self.queue.info()?.max_attempts.is_some_and(|most| attempt >= most)
+        } else {
+            matches!(outcome, Outcome::Reject(_))
+        };
+        self.dead_letters.fetch_add(is_dead.into(), Ordering::Relaxed);
+        Ok(())
     }
 }
 
@@ -119,14 +181,4 @@ fn as_file(payload: &[u8]) -> io::Result<File> {
 fn was_interrupted(status: ExitStatus) -> bool {
     let signal = status.signal().or(status.code().map(|code| code - 128));
     signal.is_some_and(|signal| SIGNALS.contains(&signal))
-}
-
-fn settle(claim: Claim, outcome: Outcome<'_>) -> Result<()> {
-    match claim.settle(outcome) {
-        Err(error) if error.kind() == ErrorKind::ClaimExpired => {
-            report::note(format_args!("warning: {error}"));
-            Ok(())
-        }
-        settled => Ok(settled?),
-    }
 }

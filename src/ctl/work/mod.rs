@@ -1,32 +1,31 @@
 //! `work`: claims a message whenever a job's place is free, and never before.
 
 mod job;
+mod keeper;
+mod launcher;
 
 use std::num::NonZeroUsize;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use brokerd_client::Queue;
 use clap::Args;
 
-use self::job::Job;
+use self::job::{DEADLINE_GRACE, Job, Runner};
+use self::launcher::Launcher;
 use super::consume::{self, Next};
 use super::failure::{Context, Failure, Result};
 use super::global::Global;
 use super::interrupt::Interrupt;
-use super::report;
+use super::{report, stdio};
 use crate::units::parse_duration;
 
 /// How often a wait for a message pauses to look at the jobs, while any are running.
 const JOB_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How much later than the job's deadline the daemon's comes. That one is for a stopped worker.
-const DEADLINE_GRACE: Duration = Duration::from_secs(1);
-
 #[derive(Args)]
 pub struct Work {
-    /// The queue, which is created on first use
+    /// The queue, which is created if need be by a worker that may wait
     queue: String,
     /// Run this many commands at the same time
     #[arg(long, short, value_name = "N", default_value = "1")]
@@ -43,24 +42,45 @@ pub struct Work {
 
 impl Work {
     pub fn run(self, global: &Global) -> Result<()> {
-        let mut queue = global.connect("work")?.queue(&self.queue)?;
+        let stdout = stdio::stdout()?;
+        let launcher = Launcher::start(&self.job.program()).cannot("start a process")?;
+        let waits = !self.all && self.timeout != Some(Duration::ZERO);
+        let mut queue = consume::open(&global.connect("work")?, &self.queue, waits)?;
         if let Some(deadline) = self.job.deadline {
             queue = queue.with_claim_deadline(deadline.saturating_add(DEADLINE_GRACE));
         }
         let interrupt = Interrupt::catch()?;
+        let runner =
+            Runner { job: &self.job, launcher, queue, stdout, interrupt, dead_letters: 0.into() };
         let (finished, results) = mpsc::channel();
-        thread::scope(|scope| self.dispatch(scope, &queue, &interrupt, finished, &results))?;
-        results.try_iter().collect()
+        let outcome = thread::scope(|scope| self.dispatch(scope, &runner, finished, &results))
+            .and_then(|()| results.try_iter().collect());
+
+        let dead_letters @ 1.. = runner.dead_letters.into_inner() else { return outcome };
+        let note = format!(
+            "{} went to the dead letters of queue {:?}",
+            report::count(dead_letters, "message"),
+            self.queue
+        );
+        match outcome {
+            Err(failure) if failure.is_error() => Err(failure.noting(note)),
+            // A service that is told to stop has not failed, whatever it met in its time.
+            Ok(()) if runner.interrupt.has_come() => {
+                report::note(note);
+                Ok(())
+            }
+            _ => Err(Failure::dead_letters(note)),
+        }
     }
 
     fn dispatch<'scope>(
-        &'scope self,
+        &self,
         scope: &'scope thread::Scope<'scope, '_>,
-        queue: &'scope Queue,
-        interrupt: &'scope Interrupt,
+        runner: &'scope Runner<'_>,
         finished: mpsc::Sender<Result<()>>,
         results: &mpsc::Receiver<Result<()>>,
     ) -> Result<()> {
+        let Runner { queue, interrupt, .. } = runner;
         let (mut running, mut last_busy) = (0, Instant::now());
         loop {
             let awaited = (running == self.jobs.get()).then(|| results.recv().ok()).flatten();
@@ -78,8 +98,7 @@ impl Work {
                 Next::Claims(claims) => {
                     for claim in claims {
                         let finished = finished.clone();
-                        let job =
-                            move || drop(finished.send(self.job.run(queue, claim, interrupt)));
+                        let job = move || drop(finished.send(runner.run(claim)));
                         thread::Builder::new().spawn_scoped(scope, job).cannot("start a job")?;
                         running += 1;
                     }

@@ -1,0 +1,116 @@
+//! The keeper: a process that is the parent of one command, and ends it if `work` dies.
+//!
+//! A killed process cannot clean up, and the kernel's parent-death signal reaches only a direct
+//! child. The keeper adopts whatever the command orphans, so it can find all that was started.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait, waitpid,
+};
+use serde::{Deserialize, Serialize};
+use signal_hook::consts::{SIGCHLD, SIGKILL};
+use signal_hook::low_level::pipe;
+
+use crate::server::sys;
+
+/// What is the same for all of a worker's commands.
+pub struct Program<'a> {
+    pub command: &'a [OsString],
+    pub deadline: Option<Duration>,
+    /// The process group to join, or 0 for a new one.
+    pub group: i32,
+}
+
+pub type Environment = Vec<(String, OsString)>;
+
+#[derive(Serialize, Deserialize)]
+pub enum Ending {
+    /// The status is as `wait` gives it.
+    Exited(i32),
+    Overran(Duration),
+}
+
+/// Runs the command to its end, or until the other end of `worker` is closed.
+pub fn keep(
+    program: &Program<'_>,
+    input: File,
+    environment: Environment,
+    worker: &UnixStream,
+) -> io::Result<Ending> {
+    set_child_subreaper(Some(getpid()))?;
+    let (exits, notifier) = UnixStream::pair()?;
+    pipe::register(SIGCHLD, notifier)?;
+
+    let mut command = Command::new(&program.command[0]);
+    command.args(&program.command[1..]).stdin(input).envs(environment);
+    sys::tie_to_thread(command.process_group(program.group));
+    let child = Pid::from_child(&command.spawn()?);
+
+    let ending = watch(child, program.deadline, worker, &exits);
+    // A command that ends by itself may mean to leave something running.
+    if !matches!(ending, Ok(Ending::Exited(status)) if status != SIGKILL) {
+        kill_descendants();
+    }
+    ending
+}
+
+fn watch(
+    child: Pid,
+    deadline: Option<Duration>,
+    worker: &UnixStream,
+    mut exits: &UnixStream,
+) -> io::Result<Ending> {
+    let started = Instant::now();
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_sub(started.elapsed()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        let mut watched = [worker, exits].map(|it| PollFd::new(it, PollFlags::IN));
+        match poll(&mut watched, timeout.as_ref()) {
+            Ok(0) => return Ok(Ending::Overran(deadline.unwrap_or_default())),
+            Ok(_) if !watched[0].revents().is_empty() => return Err(Errno::PIPE.into()),
+            Ok(_) => drop(exits.read(&mut [0; 64])?),
+            Err(Errno::INTR) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+        while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
+            if pid == child {
+                return Ok(Ending::Exited(status.as_raw()));
+            }
+        }
+    }
+}
+
+/// Goes a generation at a time, since the children of each one that dies become ours. A child's id
+/// cannot be reused before we have waited for it, so no stranger is hit.
+fn kill_descendants() {
+    loop {
+        let killed: Vec<_> =
+            children().filter(|&child| kill_process(child, Signal::KILL).is_ok()).collect();
+        if killed.is_empty() {
+            return;
+        }
+        for child in killed {
+            let _ = waitpid(Some(child), WaitOptions::empty());
+        }
+    }
+}
+
+fn children() -> impl Iterator<Item = Pid> {
+    let parent = std::process::id().to_string();
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        // The program's name may hold any bytes. After it come the state and the parent.
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let mut fields = stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ');
+        (fields.nth(2)? == parent.as_bytes()).then_some(pid)
+    })
+}
