@@ -3,17 +3,19 @@
 use std::ffi::{OsString, c_int};
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::thread;
 
 use clap::Parser;
+use nix::sys::signal::SigSet;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 
 use super::error::Context;
 use super::event_loop::EventLoop;
 use super::manager::Manager;
 use super::program::Choice;
-use super::{Config, Error, disk, rehearsal, supervisor};
+use super::{Config, Error, disk, rehearsal, supervisor, sys};
 use crate::config::{LogFormat, Sources};
 use crate::units::format_size;
 
@@ -74,6 +76,13 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     // Looking up a user may open descriptors, so those that were passed are taken first.
     let manager =
         if sources.private { Ok(Manager::default()) } else { Manager::from_environment() };
+    // A scheduler may send the first two to every process of a job. The third comes with a write
+    // beyond `ulimit -f`, which then fails like any other.
+    let _ = sys::set_ignored(&[SIGUSR1, SIGUSR2, SIGXFSZ], true);
+    if sources.private {
+        // It ends with its last client, which may be handling the same signal.
+        let _ = SigSet::all().thread_block();
+    }
     // Each client takes two descriptors, and the usual soft limit is 1,024.
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -155,9 +164,10 @@ fn signal_stream(signals: &[c_int]) -> Result<UnixStream, Error> {
 }
 
 fn run(sources: Sources, config: Config, manager: Manager) -> Result<u8, Error> {
+    let is_dismissed = Arc::clone(&manager.is_dismissed);
+    signal_hook::flag::register(SIGINT, is_dismissed).cannot("handle signals")?;
     let stop = signal_stream(&[SIGTERM, SIGINT])?;
     let mut hang_ups = signal_stream(&[SIGHUP])?;
-    supervisor::awaited_signals().thread_unblock().cannot("handle signals")?;
     if manager.choice == Choice::Fallback {
         // It was run by a descriptor, whose number it has been given for a name.
         let _ = rustix::thread::set_name(c"brokerd");
@@ -165,6 +175,7 @@ fn run(sources: Sources, config: Config, manager: Manager) -> Result<u8, Error> 
     if config.private {
         return EventLoop::new(config, stop, manager)?.run();
     }
+    supervisor::awaited_signals().thread_unblock().cannot("handle signals")?;
     let mut event_loop = EventLoop::new(config, stop, manager)?;
     let reload = event_loop.reloader();
     // Reading a file and looking up its users can take long, so the loop does neither.

@@ -50,7 +50,8 @@ impl Estate {
                 }
                 remains.load().map_err(|cause| {
                     make_way(&keeper, manager, build, &format!("this one cannot read it: {cause}"));
-                    let advice = "stop the service to start afresh";
+                    let advice = "to start afresh, stop the service; under systemd 254 or later, \
+                                  also run `systemctl clean --what=fdstore brokerd`";
                     Error::new(format!("cannot read the state that was kept: {cause}; {advice}"))
                 })
             };
@@ -62,6 +63,8 @@ impl Estate {
             let kept = program::running().and_then(|file| keeper.keep(&own, &[file.as_fd()]));
             kept.cannot("have the program kept")?;
         }
+        // Only from here, since a process with another thread could not have made way.
+        let _progress = found.first().and_then(|_| manager.extend_start());
         for (part, loaded) in found {
             let files = part.take_from(&mut manager.files);
             let Some(loaded) = loaded else {

@@ -97,6 +97,11 @@ impl Listener {
         std::mem::forget(self.file.take());
     }
 
+    /// Has the file go when we do, as it would have with the earlier daemon that made it.
+    pub fn take_over_file(&mut self) {
+        self.file = OwnFile::at(&self.path);
+    }
+
     /// In a forked child: closes its descriptors, and removes no file.
     pub fn leave_to_parent(mut self) {
         self.leave_in_place();

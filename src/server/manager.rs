@@ -10,7 +10,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::parent_id;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use brokerd_protocol::address;
@@ -19,17 +20,27 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, So
 
 use super::error::Context;
 use super::program::{Choice, Files};
+use super::progress::Progress;
 use super::{Error, sys};
 use crate::broker::Time;
 
 /// How long news may wait for a manager that is busy, as it is during boot.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// How long a start may go without progress. It is systemd's default for the whole start.
+const STALL_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// Has a file for each user whose units run on after a logout.
+const LINGERERS: &str = "/var/lib/systemd/linger";
+
 /// Our own supervisor has no address. It passes a connected socket under this name.
 pub(super) const SUPERVISOR: &str = "supervisor";
 
 /// Tells our own supervisor how long the next program may take to start. systemd has its own limit.
 pub(super) const PATIENCE: &str = "X_BROKERD_PATIENCE_USEC=";
+
+/// Asks for this much more time to start, from now.
+pub(super) const EXTENSION: &str = "EXTEND_TIMEOUT_USEC=";
 
 /// Says that the loop runs. It is never waited with, since the next one will do as well.
 const ALIVE: &str = "WATCHDOG=1";
@@ -42,17 +53,21 @@ const KEPT: char = '_';
 pub(super) struct Manager {
     /// All that it passed, until that is taken.
     pub files: Files,
-    line: Option<Rc<Line>>,
+    line: Option<Arc<Line>>,
     watchdog: Option<Watchdog>,
     /// How many descriptors it keeps for us.
     store_size: usize,
     pub choice: Choice,
+    /// Set by SIGINT, which the units send for a stop. For a restart they send SIGTERM.
+    pub is_dismissed: Arc<AtomicBool>,
 }
 
 /// Kept open, so that the watchdog is fed even when no descriptor is free.
 struct Line {
     socket: UnixDatagram,
     address: Option<SocketAddrUnix>,
+    /// The names in the manager's store.
+    kept: Mutex<BTreeSet<String>>,
 }
 
 struct Watchdog {
@@ -106,8 +121,10 @@ impl Manager {
         let watchdog = number("WATCHDOG_USEC")
             .filter(|&timeout| timeout > 0 && is_watched)
             .map(|timeout| Watchdog { interval: Duration::from_micros(timeout) / 3, due: Time(0) });
-        let line = Some(Rc::new(Line { socket, address }));
-        Ok(Self { files, line, watchdog, store_size, choice })
+        let kept =
+            Mutex::new(files.keys().filter(|name| name.starts_with(KEPT)).cloned().collect());
+        let line = Some(Arc::new(Line { socket, address, kept }));
+        Ok(Self { files, line, watchdog, store_size, choice, is_dismissed: Arc::default() })
     }
 
     /// Whether it is our own supervisor.
@@ -132,7 +149,7 @@ impl Manager {
 
     /// Its descriptor store, if it has one.
     pub fn keeper(&self) -> Option<Keeper> {
-        let line = Rc::clone(self.line.as_ref().filter(|_| self.store_size > 0)?);
+        let line = Arc::clone(self.line.as_ref().filter(|_| self.store_size > 0)?);
         Some(Keeper { line, prefix: KEPT.into() })
     }
 
@@ -143,6 +160,41 @@ impl Manager {
     /// Whether an earlier daemon has left anything.
     pub fn has_kept_files(&self) -> bool {
         self.files.keys().any(|name| name.starts_with(KEPT))
+    }
+
+    /// Whether a daemon that has been told to stop may be followed by one that takes over.
+    pub fn may_restart(&self) -> bool {
+        self.store_size > 0
+            && !self.is_own_supervisor()
+            && !self.is_dismissed.load(Ordering::Relaxed)
+    }
+
+    /// Empties the store, which systemd would otherwise keep until the next start.
+    pub fn forget_all(&self) {
+        let Some(line) = self.line.as_ref().filter(|_| !self.is_own_supervisor()) else { return };
+        let names = line.kept().clone();
+        names.iter().for_each(|name| line.forget(name));
+    }
+
+    /// Keeps the start from timing out for as long as the result lives and this thread gets on.
+    pub fn extend_start(&self) -> Option<Progress> {
+        let line = Arc::clone(self.line.as_ref()?);
+        let news = format!("{EXTENSION}{}\nSTATUS=loading", STALL_TIMEOUT.as_micros());
+        Progress::watch(move || _ = line.send(&news, &[], SendFlags::DONTWAIT))
+    }
+
+    /// Warns if this is a user's unit, and systemd will stop it with the user's last session.
+    pub fn check_linger(&self) {
+        let is_user_unit = env::var_os("NOTIFY_SOCKET").is_some()
+            && number("MANAGERPID").is_some_and(|pid| pid != 1);
+        if let (true, Ok(user)) = (is_user_unit, env::var("USER"))
+            && Path::new(LINGERERS).join(&user).try_exists().is_ok_and(|lingers| !lingers)
+        {
+            tracing::warn!(
+                "all but the durable queues will be lost when {user:?} logs out; to keep them, run \
+                 `loginctl enable-linger`"
+            );
+        }
     }
 
     pub fn ready(&self, status: &str) {
@@ -181,6 +233,15 @@ impl Manager {
 }
 
 impl Line {
+    fn kept(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn forget(&self, name: &str) {
+        self.kept().remove(name);
+        self.tell(&format!("FDSTOREREMOVE=1\nFDNAME={name}"));
+    }
+
     fn tell(&self, news: &str) {
         if news == ALIVE {
             let _ = self.send(news, &[], SendFlags::DONTWAIT);
@@ -207,14 +268,14 @@ impl Line {
 /// The part of the manager's descriptor store whose names have one prefix.
 #[derive(Clone)]
 pub(super) struct Keeper {
-    line: Rc<Line>,
+    line: Arc<Line>,
     prefix: String,
 }
 
 impl Keeper {
     /// The part for one of several things, such as a namespace.
     pub fn part(&self, number: usize) -> Self {
-        Self { line: Rc::clone(&self.line), prefix: format!("{}{number}.", self.prefix) }
+        Self { line: Arc::clone(&self.line), prefix: format!("{}{number}.", self.prefix) }
     }
 
     /// The numbers of the parts that have something among `files`.
@@ -240,11 +301,17 @@ impl Keeper {
 
     /// At most two at a time. They are kept even when their peer hangs up.
     pub fn keep(&self, name: &str, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let news = format!("FDSTORE=1\nFDNAME={}{name}\nFDPOLL=0", self.prefix);
-        self.line.send(&news, files, SendFlags::empty())
+        let name = format!("{}{name}", self.prefix);
+        self.line.send(
+            &format!("FDSTORE=1\nFDNAME={name}\nFDPOLL=0"),
+            files,
+            SendFlags::empty(),
+        )?;
+        self.line.kept().insert(name);
+        Ok(())
     }
 
     pub fn forget(&self, name: &str) {
-        self.line.tell(&format!("FDSTOREREMOVE=1\nFDNAME={}{name}", self.prefix));
+        self.line.forget(&format!("{}{name}", self.prefix));
     }
 }

@@ -18,6 +18,7 @@ mod namespace;
 mod outbox;
 mod outlets;
 mod program;
+mod progress;
 mod rehearsal;
 mod screening;
 mod socket_file;

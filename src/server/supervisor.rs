@@ -19,7 +19,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 
 use super::error::Context;
 use super::listener::Listener;
-use super::manager::{Manager, PATIENCE, SUPERVISOR};
+use super::manager::{EXTENSION, Manager, PATIENCE, SUPERVISOR};
 use super::program::{self, Choice, Files, HANDED_OVER};
 use super::{Config, Error, sys};
 
@@ -45,6 +45,10 @@ struct Supervisor {
     is_stopping: bool,
     /// Whether the present daemon has said so.
     is_ready: bool,
+    /// Whether an earlier one has.
+    was_ever_ready: bool,
+    /// When it is killed unless it is ready.
+    deadline: Option<Instant>,
     /// How long it has said that its successor may take to become ready.
     patience: Option<Duration>,
 }
@@ -59,15 +63,16 @@ pub(super) fn supervise(
     run: impl FnOnce(Result<Manager, Error>) -> u8,
 ) -> Result<u8, Error> {
     let listener = Listener::open(config, manager.take_socket()?)?;
-    let mut supervisor = Supervisor::new(&listener, manager).cannot("start the supervisor")?;
-    let (mut failures, mut is_handover, mut was_ever_ready) = (0, false, false);
+    let mut supervisor =
+        Supervisor::new(&listener, manager, config.private).cannot("start the supervisor")?;
+    let (mut failures, mut is_handover) = (0, false);
     loop {
         let own = process::getpid();
         let ending = match sys::fork() {
             Ok(Some(daemon)) => {
-                let deadline = supervisor.patience.take().filter(|_| is_handover);
-                let deadline = deadline.map(|patience| Instant::now() + patience);
-                Ok(supervisor.attend(daemon, deadline).cannot("wait for the daemon")?)
+                let patience = supervisor.patience.take().filter(|_| is_handover);
+                supervisor.deadline = patience.map(|patience| Instant::now() + patience);
+                Ok(supervisor.attend(daemon).cannot("wait for the daemon")?)
             }
             Ok(None) => {
                 let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
@@ -89,13 +94,13 @@ pub(super) fn supervise(
         };
         let status = ending.as_ref().ok().and_then(|status| status.exit_status());
         let is_ready = std::mem::take(&mut supervisor.is_ready);
-        was_ever_ready |= is_ready;
+        supervisor.was_ever_ready |= is_ready;
         failures = if is_ready { 0 } else { failures + 1 };
         is_handover = is_ready && status == Some(HANDED_OVER.into());
         match status {
             Some(0) if is_ready => return Ok(0),
             // It has said what is wrong, which another try will not mend.
-            Some(2) if !was_ever_ready => return Ok(2),
+            Some(2) if !supervisor.was_ever_ready => return Ok(2),
             _ if supervisor.is_stopping => return Ok(0),
             _ if is_handover => {}
             _ if failures == MAX_FAILURES => {
@@ -120,12 +125,13 @@ fn describe(ending: io::Result<WaitStatus>) -> String {
 }
 
 impl Supervisor {
-    fn new(listener: &Listener, manager: Manager) -> io::Result<Self> {
+    fn new(listener: &Listener, manager: Manager, is_private: bool) -> io::Result<Self> {
         // Otherwise no child could be waited for, and a daemon might sit out a signal to stop.
-        sys::undo_ignoring(&[libc::SIGCHLD, libc::SIGQUIT])?;
+        sys::set_ignored(&[libc::SIGCHLD, libc::SIGQUIT], false)?;
         awaited_signals().thread_block()?;
         let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let signals = SignalFd::with_flags(&awaited_signals(), flags)?;
+        let heeded = if is_private { signals::SIGCHLD.into() } else { awaited_signals() };
+        let signals = SignalFd::with_flags(&heeded, flags)?;
         let (news, line) = UnixDatagram::pair()?;
         let passed =
             [("socket", listener.as_fd().try_clone_to_owned()?), (SUPERVISOR, line.into())];
@@ -137,6 +143,8 @@ impl Supervisor {
             manager,
             is_stopping: false,
             is_ready: false,
+            was_ever_ready: false,
+            deadline: None,
             patience: None,
         })
     }
@@ -146,18 +154,18 @@ impl Supervisor {
         self.files
     }
 
-    /// Serves a daemon until it ends, and kills it if it is not ready by the `deadline`.
-    fn attend(&mut self, daemon: Pid, mut deadline: Option<Instant>) -> io::Result<WaitStatus> {
+    /// Serves a daemon until it ends, and kills it if it is not ready by the deadline.
+    fn attend(&mut self, daemon: Pid) -> io::Result<WaitStatus> {
         loop {
             let sources = [self.news.as_fd(), self.signals.as_fd()];
             let mut sources = sources.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-            deadline = deadline.filter(|_| !self.is_ready);
+            let deadline = self.deadline.filter(|_| !self.is_ready);
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let left = left.and_then(|left| Timespec::try_from(left).ok());
             if retry_on_intr(|| poll(&mut sources, left.as_ref()))? == 0 {
                 tracing::error!("the installed program has not become ready in time");
                 let _ = process::kill_process(daemon, Signal::KILL);
-                deadline = None;
+                self.deadline = None;
             }
             while let Some(info) = self.signals.read_signal()? {
                 let signal = Signal::from_named_raw(info.ssi_signo as i32);
@@ -197,9 +205,16 @@ impl Supervisor {
         let news = String::from_utf8_lossy(&text[..received.bytes]);
         let says = |line| news.lines().any(|other| other == line);
         let value = |key| news.lines().find_map(|line| line.strip_prefix(key));
-        if let Some(microseconds) = value(PATIENCE) {
-            self.patience = microseconds.parse().ok().map(Duration::from_micros);
+        let duration = |key| value(key)?.parse().ok().map(Duration::from_micros);
+        if let Some(patience) = duration(PATIENCE) {
+            self.patience = Some(patience);
             return true;
+        }
+        if let Some(extension) = duration(EXTENSION) {
+            self.deadline = self.deadline.map(|old| old.max(Instant::now() + extension));
+            if self.was_ever_ready {
+                return true;
+            }
         }
         match value("FDNAME=") {
             Some(name) if says("FDSTOREREMOVE=1") => _ = self.files.remove(name),

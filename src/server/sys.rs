@@ -79,6 +79,8 @@ pub fn peer_credentials(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
         groups.resize(len as usize / size_of::<libc::gid_t>(), gid);
         match read {
             Err(cause) if cause.raw_os_error() == Some(libc::ERANGE) => {}
+            // gVisor does not tell, so only the primary group can admit the peer there.
+            Err(cause) if cause.raw_os_error() == Some(libc::ENOPROTOOPT) => break groups.clear(),
             read => break read?,
         }
     }
@@ -147,11 +149,12 @@ pub fn tie_to_thread(command: &mut Command) {
     unsafe { command.pre_exec(tie) };
 }
 
-/// Undoes an inherited wish to ignore `signals`.
-pub fn undo_ignoring(signals: &[libc::c_int]) -> io::Result<()> {
+/// Ignores `signals`, or else gives them their default action whatever was inherited.
+pub fn set_ignored(signals: &[libc::c_int], are_ignored: bool) -> io::Result<()> {
+    let action = if are_ignored { libc::SIG_IGN } else { libc::SIG_DFL };
     signals.iter().try_for_each(|&signal| {
-        // SAFETY: the default action runs no code of ours.
-        let before = unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // SAFETY: neither action runs code of ours.
+        let before = unsafe { libc::signal(signal, action) };
         if before == libc::SIG_ERR { Err(io::Error::last_os_error()) } else { Ok(()) }
     })
 }

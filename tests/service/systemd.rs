@@ -2,6 +2,9 @@
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
+
+use rustix::fs::{CWD, Mode, mkfifoat};
 
 use crate::kit::*;
 
@@ -52,7 +55,11 @@ fn the_units_verify_without_a_complaint() {
         let mut verify = clean("systemd-analyze");
         verify.env("XDG_RUNTIME_DIR", directory.path()).env("HOME", directory.path());
         let (status, text) = run(verify.args([scope, "verify", "--man=no"]).args(units));
-        assert!(status == 0 && !text.contains("brokerd."), "{text}");
+        // systemd before version 254 says that it ignores this key.
+        let is_new_key =
+            |line: &str| line.contains("Unknown key") && line.contains("StorePreserve");
+        let complains = text.lines().any(|line| line.contains("brokerd.") && !is_new_key(line));
+        assert!(status == 0 && !complains, "{text}");
     }
 }
 
@@ -151,5 +158,59 @@ fn an_idle_loop_feeds_the_watchdog_and_never_waits_for_the_manager() {
     let client = daemon.client();
     for _ in 0..500 {
         client.status().unwrap();
+    }
+}
+
+#[test]
+fn a_load_from_disk_asks_for_more_time() {
+    let news = Notifications::new("load");
+    let _daemon = Daemon::with_config_and("state_dir = 'state'", |command| {
+        command.env("NOTIFY_SOCKET", &news.address);
+    });
+    mentions(news.next(), &["EXTEND_TIMEOUT_USEC=90000000"]);
+    while !news.next().contains("READY=1") {}
+}
+
+#[test]
+fn a_load_that_hangs_stops_asking() {
+    let news = Notifications::new("hang");
+    let daemon = Daemon::launch(|socket| {
+        let log = socket.with_file_name("state").join("queues/default");
+        fs::create_dir_all(&log).unwrap();
+        mkfifoat(CWD, log.join("0000000000000001.log"), Mode::RWXU).unwrap();
+        let mut command = clean(BROKERD);
+        command.args(arguments(socket, "state_dir = 'state'")).env("NOTIFY_SOCKET", &news.address);
+        command
+    });
+    mentions(news.next(), &["EXTEND_TIMEOUT_USEC="]);
+    news.socket.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+    wait_until("it is silent", || news.socket.recv(&mut [0; 64]).is_err());
+    assert!(daemon.log().is_empty(), "it did not hang");
+}
+
+#[test]
+fn a_users_unit_says_at_its_start_if_a_logout_would_end_it() {
+    let news = Notifications::new("linger");
+    let own_mounts = ["--mount", "sh", "-ec"];
+    let can_mount = run(clean("unshare").args(own_mounts).arg("mount -t tmpfs none /var/lib")).0;
+    if lacks("mount namespaces", can_mount == 0) {
+        return;
+    }
+    let script = "mount -t tmpfs none /var/lib; mkdir -p /var/lib/systemd/linger; \
+                  touch /var/lib/systemd/linger/stays; exec \"$@\"";
+    for (user, manager, warns) in [("goes", "9", true), ("stays", "9", false), ("goes", "", false)]
+    {
+        let daemon = Daemon::launch(|socket| {
+            let mut command = clean("unshare");
+            command.args(own_mounts).args([script, "sh", BROKERD]).args(arguments(socket, ""));
+            command.envs([
+                ("USER", user),
+                ("MANAGERPID", manager),
+                ("NOTIFY_SOCKET", &news.address),
+            ]);
+            command
+        });
+        mentions(news.next(), &["READY=1"]);
+        assert_eq!(daemon.log().contains("loginctl enable-linger"), warns, "{user} {manager}");
     }
 }

@@ -163,12 +163,7 @@ fn a_mistake_at_the_start_ends_it_with_status_2_and_no_second_try() {
     for (launcher, socket, config, complaint) in [
         (&[][..], &daemon.socket, "", "is in use"),
         (&[], &other, "nonsense", "brokerd.toml"),
-        (
-            &["--ignore-signal=XFSZ", "prlimit", "--fsize=1000000"],
-            &other,
-            "",
-            "cannot create namespace",
-        ),
+        (&["prlimit", "--fsize=1000000"], &other, "", "`ulimit -f` allows 976.6 KiB"),
     ] {
         let (status, text) = run(&mut command(launcher, socket, config));
         assert!(status == 2 && text.contains(complaint) && text.lines().count() == 1, "{text}");

@@ -232,3 +232,45 @@ fn a_small_store_caps_the_clients_and_all_of_them_come_through() {
     clients.pop();
     wait_until("there is room again", || Client::connect(&daemon.socket).is_ok());
 }
+
+#[test]
+fn the_units_signal_for_a_stop_empties_a_store_that_systemd_would_keep() {
+    for unit in [
+        include_str!("../../systemd/brokerd.service"),
+        include_str!("../../systemd/user/brokerd.service"),
+    ] {
+        let keys = [
+            "\nFileDescriptorStorePreserve=yes",
+            "\nKillSignal=SIGINT",
+            "\nRestartKillSignal=SIGTERM",
+        ];
+        mentions(unit, &keys);
+    }
+    for has_socket_unit in [true, false] {
+        let (mut systemd, daemon) = Systemd::start(MAX_FILES, has_socket_unit);
+        let inherited = daemon.client();
+        inherited.queue("jobs").unwrap().put(item(1)).unwrap();
+        systemd.restart(&daemon, Signal::KILL);
+        let new = daemon.client();
+        assert_eq!(systemd.end(Some(Signal::INT)), Some(0));
+        for client in [inherited, new] {
+            fails(Disconnected, client.status());
+        }
+        assert!(systemd.store().is_empty());
+        assert_eq!(daemon.socket.exists(), has_socket_unit);
+    }
+}
+
+#[test]
+fn starts_that_fail_leave_the_store_as_it_is() {
+    let (mut systemd, daemon) = Systemd::start(MAX_FILES, false);
+    let queue = daemon.client().queue("jobs").unwrap();
+    queue.put(item(1)).unwrap();
+    systemd.end(Some(Signal::TERM));
+    daemon.install_script(&format!("exec prlimit --nofile=20 '{BROKERD}' \"$@\""));
+    systemd.spawn(&daemon);
+    assert_ne!(systemd.end(None), Some(0));
+    daemon.install_build();
+    systemd.spawn(&daemon);
+    assert_eq!(next(&queue), 1);
+}

@@ -103,7 +103,9 @@ impl EventLoop {
         let poll = Poll::new().cannot("create a poll")?;
         let waker = Arc::new(Waker::new(poll.registry(), WOKEN).cannot("create a waker")?);
         let estate = Estate::claim(&mut manager, &waker)?;
-        let passed = manager.take_socket()?.or(estate.listener);
+        let of_manager = manager.take_socket()?;
+        let is_inherited = of_manager.is_none() && estate.listener.is_some();
+        let passed = of_manager.or(estate.listener);
         let keeper = manager.keeper().filter(|_| passed.is_none());
         let listener = Listener::open(&config, passed)?;
         if let Some(keeper) = keeper {
@@ -136,8 +138,13 @@ impl EventLoop {
             rehearsal: None,
             next_part: estate.next_part,
         };
+        let _progress = config.state_dir.as_ref().and_then(|_| this.manager.extend_start());
         this.take_state_dir(estate.state_lock)?;
         this.open(&config, estate.is_handover)?;
+        if is_inherited {
+            // Only now, since the daemon after a failed start gets the same listener.
+            this.listener.take_over_file();
+        }
         Ok(this)
     }
 
@@ -164,6 +171,7 @@ impl EventLoop {
         } else {
             let budget = format_size(self.namespaces.iter().map(Namespace::budget).sum());
             tracing::info!("listening at {path:?}, with a budget of {budget}");
+            self.manager.check_linger();
         }
         Ok(())
     }
@@ -180,13 +188,13 @@ impl EventLoop {
             // Acknowledgements that are still in the rings must reach the disk.
             self.turn().cannot("poll")?;
         }
-        // systemd does not say whether it will start us again. If not, it hangs up on the clients.
-        if is_handover || self.manager.keeper().is_some() && !self.manager.is_own_supervisor() {
+        if is_handover || self.manager.may_restart() {
             self.hand_over()?;
         } else {
             let farewell = error!(Disconnected, "it was stopped");
             self.namespaces.iter_mut().for_each(|namespace| namespace.part(&farewell));
             self.connections.iter().for_each(|(_, connection)| hang_up(&connection.socket.file));
+            self.manager.forget_all();
         }
         tracing::info!("{}", if is_handover { "handing over" } else { "stopped" });
         Ok(if is_handover { program::HANDED_OVER } else { 0 })
