@@ -1,7 +1,5 @@
 """Streams, round trips and the first message between two Python processes."""
 
-import os
-import stat
 import time
 from functools import partial
 from statistics import median
@@ -104,9 +102,9 @@ def loans(mebibytes: int) -> Case:
 
 def first_message(name: str, trial: Trial) -> Figures:
     prepare(name, trial)
-    # A dead socket in the user's place keeps Python from trying the machine's daemon.
+    # A plain file in the user's place keeps Python from trying the machine's daemon.
     (trial.directory / "brokerd").mkdir()
-    os.mknod(trial.directory / "brokerd" / "brokerd.sock", stat.S_IFSOCK | 0o600)
+    (trial.directory / "brokerd" / "brokerd.sock").touch()
     del trial.environment["BROKERD_SOCKET"]
     times: list[float] = []
     while sum(times) < trial.seconds:

@@ -1,13 +1,14 @@
 """Which daemon this process uses, and its connections to that one and any other."""
 
 import os
+import stat
 import sys
 import threading
 import warnings
 from typing import Any
 
 from . import _native, _private
-from ._errors import BrokerError, Disconnected, Unreachable
+from ._errors import Disconnected, NotFound
 from ._native import Client
 
 # The socket, the namespace and the daemon's identity.
@@ -22,8 +23,9 @@ _clients: dict[tuple[str, int], Client] = {}
 def connect(socket: str | os.PathLike[str] | None = None, namespace: str | None = None) -> None:
     """Choose the daemon for what this process and its workers open from now on.
 
-    Without a `socket` that is `BROKERD_SOCKET`, else the user's or the machine's daemon, else a
-    private one. Calling this is needed only to name a socket, or after the daemon has died.
+    Without a `socket` that is `BROKERD_SOCKET`, else the user's or the machine's daemon, or a
+    private one if neither has a socket. Calling this is needed only to name a socket, or after the
+    daemon has died.
     """
     with _lock:
         _choose(_find(socket, namespace))
@@ -99,14 +101,21 @@ def _find(socket: str | os.PathLike[str] | None, namespace: str | None) -> Clien
         # Workers connect later, perhaps from another directory.
         is_file = path and not path.startswith("@")
         return Client(os.path.abspath(path) if is_file else path, namespace, name)
-    try:
-        return Client(None, namespace, name)
-    except Unreachable:
-        pass
-    except BrokerError as refusal:
-        message = f"using a private daemon, because the shared one refused: {refusal}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    if _has_default_socket():
+        # A daemon that is down, paused or full is an error: others expect its queues there.
+        try:
+            return Client(None, namespace, name)
+        except (PermissionError, NotFound) as refusal:
+            message = f"using a private daemon, because the shared one refused: {refusal}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
     return _private.connect(name)
+
+
+def _has_default_socket() -> bool:
+    try:
+        return stat.S_ISSOCK(os.stat(_native.default_socket()).st_mode)
+    except OSError as error:
+        return isinstance(error, PermissionError)
 
 
 def _worker_settings() -> dict[str, Origin | None]:

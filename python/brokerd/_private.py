@@ -38,10 +38,20 @@ _PROGRAM = os.environ["BROKERD_PROGRAM_ID"] = (
 def connect(name: str) -> Client:
     """Connect to this program's private daemon, and start it if it is not running."""
     socket = f"{_PREFIX}{os.geteuid()}-{_PROGRAM}"
-    args = ["-S", "-c", _LAUNCH, os.path.dirname(os.path.abspath(_native.__file__))]
     # `brokerctl daemons` reads this label.
-    args += [f"brokerd for {name}[{os.getpid()}]", "--private", "--socket", socket]
-    return _native.connect_private(socket, name, sys.executable or "python3", args)
+    args = [f"brokerd for {name}[{os.getpid()}]", "--private", "--socket", socket]
+    return _native.connect_private(socket, name, _launcher(), [*args, f"--client={os.getpid()}"])
+
+
+def _launcher() -> list[str] | None:
+    """The command that becomes the daemon, if `sys.executable` is an interpreter.
+
+    In a frozen program, or one that embeds Python, it is the program itself.
+    """
+    is_frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()
+    if is_frozen or "python" not in os.path.basename(sys.executable or ""):
+        return None
+    return [sys.executable, "-S", "-c", _LAUNCH, os.path.dirname(os.path.abspath(_native.__file__))]
 
 
 def is_private(client: Client) -> bool:

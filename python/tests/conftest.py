@@ -42,7 +42,11 @@ def pytest_make_collect_report(collector):
 
 @pytest.fixture(autouse=True)
 def default_socket(monkeypatch):
-    """The default place, where nothing listens. It keeps tests away from the machine's daemons."""
+    """The user's default place, with a plain file in it.
+
+    Clients look no further, which keeps tests away from the machine's daemon. As it is no socket,
+    Python starts a private daemon.
+    """
     for name in [name for name in os.environ if name.startswith("BROKERD_")]:
         monkeypatch.delenv(name)
     # pytest's own directories can be too long for a socket.

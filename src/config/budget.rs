@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
 
+use crate::broker::budget_within;
 use crate::units::format_size;
 
 pub(super) fn check_budget(budget: u64) -> Result<u64, String> {
@@ -17,15 +18,24 @@ pub(super) fn check_budget(budget: u64) -> Result<u64, String> {
     Ok(budget)
 }
 
-/// Half of the tighter of the machine's memory and this process's cgroup limits.
-pub(super) fn default_budget() -> u64 {
+/// An arena that has to fit a limit gets a byte of chutes for each so many bytes of blocks.
+pub(crate) const BLOCKS_PER_ANNEX: u64 = 8;
+
+/// Half of the memory, or less if its arena would not fit in `room` bytes.
+pub(super) fn default_budget(room: Option<u64>) -> u64 {
+    let fitting = |room| budget_within(room / (BLOCKS_PER_ANNEX + 1) * BLOCKS_PER_ANNEX);
+    room.map_or(u64::MAX, fitting).max(MIN_BUDGET_BYTES).min(memory() / 2)
+}
+
+/// The tighter of the machine's memory and this process's cgroup limits.
+fn memory() -> u64 {
     let machine = rustix::system::sysinfo();
     let ram = machine.totalram as u64 * u64::from(machine.mem_unit);
     let [mounts, membership] = ["/proc/self/mountinfo", "/proc/self/cgroup"].map(read);
-    cgroup_limit(&mounts, &membership).map_or(ram, |limit| limit.min(ram)) / 2
+    cgroup_limit(&mounts, &membership).map_or(ram, |limit| limit.min(ram))
 }
 
-fn read(path: impl AsRef<Path>) -> String {
+pub(super) fn read(path: impl AsRef<Path>) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 

@@ -5,6 +5,7 @@ mod directory;
 mod document;
 mod file;
 mod members;
+mod room;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,10 @@ use brokerd_protocol::limits::MIN_BUDGET_BYTES;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::budget::BLOCKS_PER_ANNEX;
 use self::budget::{check_budget, default_budget};
 pub(crate) use self::members::{Audience, Credentials, Members};
+pub(crate) use self::room::arena_room;
 pub(crate) use self::sources::Sources;
 use crate::broker::{Limits, max_queues};
 use crate::units::format_size;
@@ -30,6 +33,8 @@ pub struct Config {
     pub(crate) socket: PathBuf,
     /// What the namespaces with no size of their own split.
     arena_size: Option<u64>,
+    /// The [`arena_room`] at the start, if it was measured then.
+    room: Option<u64>,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) log_format: LogFormat,
     namespaces: BTreeMap<String, NamespaceConfig>,
@@ -71,6 +76,7 @@ impl Config {
         Self {
             socket: socket.into(),
             arena_size: None,
+            room: None,
             state_dir: None,
             log_format: LogFormat::default(),
             namespaces: [(DEFAULT_NAMESPACE.into(), NamespaceConfig::default())].into(),
@@ -80,7 +86,8 @@ impl Config {
         }
     }
 
-    /// Sets the memory budget in bytes. The default is half of what the machine or cgroup allows.
+    /// Sets the memory budget in bytes. The default is half of what the machine or cgroup allows,
+    /// or less under a `ulimit`.
     #[must_use]
     pub fn arena_size(mut self, bytes: u64) -> Self {
         self.arena_size = Some(bytes);
@@ -98,7 +105,8 @@ impl Config {
     pub(crate) fn plans(&self) -> Result<Vec<Plan<'_>>, String> {
         address::socket_address(&self.socket).map_err(|error| error.to_string())?;
         let sharers = self.namespaces.values().filter(|config| config.arena_size.is_none()).count();
-        let shared = check_budget(self.arena_size.unwrap_or_else(default_budget))?;
+        let default = || default_budget(self.room.or_else(|| arena_room("self")));
+        let shared = check_budget(self.arena_size.unwrap_or_else(default))?;
         let share = shared / sharers.max(1) as u64;
         if share < MIN_BUDGET_BYTES {
             let [shared, least] = [shared, MIN_BUDGET_BYTES].map(format_size);

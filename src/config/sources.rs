@@ -8,7 +8,7 @@ use brokerd_protocol::{DEFAULT_NAMESPACE, address};
 use clap::ValueEnum;
 
 use super::budget::check_budget;
-use super::{Config, LogFormat, file, text};
+use super::{Config, LogFormat, arena_room, file, text};
 use crate::units::parse_size;
 
 /// The config file, and what overrides it.
@@ -24,7 +24,7 @@ pub(crate) struct Sources {
     socket: Option<PathBuf>,
 
     /// The most memory to use, such as 4GiB [default: $BROKERD_ARENA_SIZE, else the config's, else
-    /// half of what the machine or cgroup allows]
+    /// half of what the machine or cgroup allows, or less under a ulimit]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     arena_size: Option<u64>,
 
@@ -40,6 +40,14 @@ pub(crate) struct Sources {
     /// Read no config file, and exit with the last client
     #[arg(long, hide = true, conflicts_with_all = ["config", "state_dir"])]
     pub private: bool,
+
+    /// The process whose free address space the default budget is to fit
+    #[arg(long, hide = true, default_value = "self")]
+    client: String,
+
+    /// Measured once, so that a reload or a recovery comes to the same budget.
+    #[arg(skip)]
+    room: Option<u64>,
 
     /// The text of a config that came through a pipe, which can be read only once.
     #[arg(skip)]
@@ -65,8 +73,9 @@ fn path_in(variable: &str) -> Option<PathBuf> {
 }
 
 impl Sources {
-    /// Fills in from the environment what the flags have left open, and reads a piped config.
+    /// Fills in from the environment what the flags have left open, and reads what is read once.
     pub fn complete(&mut self) -> Result<(), String> {
+        self.room = self.room.or_else(|| arena_room(&self.client));
         self.socket = self.socket.take().or_else(address::from_environment);
         if !self.private {
             self.config = self.config.take().or(path_in("BROKERD_CONFIG"));
@@ -93,7 +102,7 @@ impl Sources {
     /// Reads the file afresh, and returns a config that a daemon can run with.
     pub fn load(&self) -> Result<Config, String> {
         let socket = address::user_socket().unwrap_or_else(|| address::SYSTEM_SOCKET.into());
-        let mut config = Config { private: self.private, ..Config::new(socket) };
+        let mut config = Config { private: self.private, room: self.room, ..Config::new(socket) };
         if let Some(path) = &self.config {
             let text = self.piped.clone().map_or_else(|| text::read(path), Ok)?;
             file::apply(path, &text, &mut config)?;

@@ -29,11 +29,19 @@ pub(super) fn watch_process(pid: u32) -> io::Result<Option<OwnedFd>> {
     }
 }
 
+/// Why a client could not be let in: a lack of something, unless it had stopped waiting.
 pub(super) fn out_of_resources(cause: io::Error) -> Error {
-    error!(
-        Limit,
-        "the daemon cannot take another client: {cause}; close some, or raise its limit on open files"
-    )
+    let advice = match Errno::from_io_error(&cause) {
+        Some(Errno::PIPE | Errno::CONNRESET) => {
+            return error!(Disconnected, "it hung up before it was answered");
+        }
+        Some(Errno::MFILE | Errno::NFILE | Errno::TOOMANYREFS) => {
+            "; close some, or raise its limit on open files"
+        }
+        Some(Errno::NOMEM) => "; close some, or raise its limits on memory, such as `ulimit -v`",
+        _ => "",
+    };
+    error!(Limit, "the daemon cannot take another client: {cause}{advice}")
 }
 
 /// Sends a connection's first frame, for which a new socket always has room.

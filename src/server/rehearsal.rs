@@ -7,11 +7,10 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::AsFd;
 use std::process::{Child, Stdio};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::{namespace, program, sys};
 
@@ -51,7 +50,7 @@ pub(super) fn run(snapshot: File) -> Result<(), String> {
         let mut output = File::from(memfd_create("brokerd-output", MemfdFlags::CLOEXEC)?);
         command.arg(FLAG).stdin(snapshot).stdout(Stdio::from(output.try_clone()?));
         let mut child = command.stderr(output.try_clone()?).spawn()?;
-        let has_ended = ends_within(&child, patience);
+        let has_ended = ends_within(&mut child, patience);
         let _ = child.kill();
         let (status, mut said) = (child.wait()?, Vec::new());
         output.rewind()?;
@@ -66,9 +65,14 @@ pub(super) fn run(snapshot: File) -> Result<(), String> {
     rehearse().map_err(|cause| format!("{name:?} cannot take over: {cause}"))
 }
 
-fn ends_within(child: &Child, patience: Duration) -> io::Result<bool> {
-    let process = pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
-    let (mut ended, patience) =
-        ([PollFd::new(&process, PollFlags::IN)], Timespec::try_from(patience));
-    Ok(rustix::io::retry_on_intr(|| poll(&mut ended, patience.as_ref().ok()))? == 1)
+/// It asks again and again, since some sandboxes have no descriptors for processes.
+fn ends_within(child: &mut Child, patience: Duration) -> io::Result<bool> {
+    let started = Instant::now();
+    while child.try_wait()?.is_none() {
+        if started.elapsed() > patience {
+            return Ok(false);
+        }
+        thread::sleep(Duration::from_millis(2));
+    }
+    Ok(true)
 }

@@ -3,6 +3,7 @@
 use brokerd_protocol::limits::MAX_NAME_BYTES;
 use brokerd_protocol::shared::RING_VERSION;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Error, Request, VERSION, error};
+use rustix::process::geteuid;
 
 use super::handshake::Applicant;
 use super::namespace::Namespace;
@@ -26,10 +27,14 @@ pub(super) fn check_known(who: &Credentials, namespaces: &[Namespace]) -> Result
 }
 
 /// Reads a `hello`. Returns its id too, under which it must be answered either way.
+///
+/// With `takes_keys`, whoever gives an arena's key for the namespace counts as the daemon's user.
+/// That is a process which was a client before it changed its user, or a fork of one.
 pub(super) fn examine(
     frame: &[u8],
     who: &Credentials,
     namespaces: &[Namespace],
+    takes_keys: bool,
 ) -> (u64, Result<Applicant, Error>) {
     let (id, request) = Request::decode(frame);
     let examine = || {
@@ -49,13 +54,19 @@ pub(super) fn examine(
                 hello.name.len()
             ));
         }
-        let (namespace, access) =
-            find_namespace(hello.namespace.unwrap_or(DEFAULT_NAMESPACE), who, namespaces)?;
+        let (mut name, mut credentials) =
+            (hello.namespace.unwrap_or(DEFAULT_NAMESPACE), who.clone());
+        if takes_keys
+            && let Some(opened) = namespaces.iter().find(|it| it.key().as_deref() == Some(name))
+        {
+            (name, credentials.uid) = (opened.name(), geteuid().as_raw());
+        }
+        let (namespace, access) = find_namespace(name, &credentials, namespaces)?;
         let rings = hello.map && hello.ring_version == RING_VERSION;
         let peer =
             Peer { name: hello.name.into(), pid: who.pid, uid: who.uid, mapped: hello.map, rings };
         let version = hello.version.min(VERSION);
-        Ok(Applicant { peer, credentials: who.clone(), version, namespace, access })
+        Ok(Applicant { peer, credentials, version, namespace, access })
     };
     (id, examine())
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use memmap2::{MmapMut, RemapOptions};
+use memmap2::{Advice, MmapMut, RemapOptions};
 
 use super::crash_point;
 
@@ -30,6 +30,8 @@ impl LogMemory {
         }
         // SAFETY: only the running daemon maps or resizes this file. The manager merely keeps it.
         let map = unsafe { MmapMut::map_mut(&file) }?;
+        // It holds payloads. The advice stays with the mapping when that is resized.
+        map.advise(Advice::DontDump)?;
         let head = map.first_chunk().map_or(u64::MAX, |head| u64::from_ne_bytes(*head));
         let len = (head >> 1) as usize;
         if len > map.len().saturating_sub(HEAD_BYTES) {

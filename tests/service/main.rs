@@ -4,6 +4,7 @@
 mod support;
 
 mod config;
+mod host;
 mod kit;
 mod limits;
 mod namespaces;

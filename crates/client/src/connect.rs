@@ -21,6 +21,7 @@ pub struct ConnectOptions {
     name: Option<String>,
     timeout: Duration,
     socket_only: bool,
+    interrupt: Option<fn() -> Result<()>>,
 }
 
 impl ConnectOptions {
@@ -65,6 +66,19 @@ impl ConnectOptions {
         self
     }
 
+    /// Runs `check` about every 10 ms while connecting waits for the daemon. Its error ends the
+    /// attempt, and is returned as it is.
+    #[must_use]
+    pub fn interrupt(mut self, check: fn() -> Result<()>) -> Self {
+        self.interrupt = Some(check);
+        self
+    }
+
+    /// The socket that [`connect`](Self::connect) would use now.
+    pub fn socket_path(&self) -> PathBuf {
+        self.destination().socket
+    }
+
     /// Connects.
     pub fn connect(&self) -> Result<Client> {
         let started = Instant::now();
@@ -80,6 +94,7 @@ impl ConnectOptions {
                     if error.kind() == ErrorKind::Unreachable
                         && started.elapsed() < self.timeout =>
                 {
+                    self.interrupt.map_or(Ok(()), |check| check())?;
                     thread::sleep(RETRY_INTERVAL);
                 }
                 Err(error) => return Err(error),
@@ -96,7 +111,7 @@ impl ConnectOptions {
         let namespace = (self.namespace.clone())
             .or_else(|| env::var("BROKERD_NAMESPACE").ok().filter(|name| !name.is_empty()))
             .unwrap_or_else(|| DEFAULT_NAMESPACE.into());
-        Destination { socket, is_default, namespace }
+        Destination { socket, is_default, namespace, interrupt: self.interrupt }
     }
 }
 

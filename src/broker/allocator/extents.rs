@@ -55,7 +55,8 @@ impl Extents {
         }
     }
 
-    fn last_before(&self, position: u64) -> Option<Extent> {
+    /// The last range that starts before `position`.
+    pub fn last_before(&self, position: u64) -> Option<Extent> {
         self.len_by_start.range(..position).next_back().map(|(&start, &len)| Extent { start, len })
     }
 

@@ -16,12 +16,22 @@ use self::extents::Extents;
 use super::Extent;
 use super::table::{SlabId, Table};
 
+/// The allocator's page. The machine's may be a multiple of it, up to [`LARGEST_PAGE`].
 const PAGE: u64 = 4096;
+const LARGEST_PAGE: u64 = 64 << 10;
 const ALIGNMENT: u64 = 64;
 const MAX_SLAB_BYTES: u64 = 64 << 10;
 
+/// What an arena has beyond twice its budget.
+const SPARE_BYTES: u64 = 16 << 20;
+
 pub(super) fn arena_len(budget: u64) -> u64 {
-    (2 * budget).next_multiple_of(PAGE) + (16 << 20)
+    (2 * budget).next_multiple_of(PAGE) + SPARE_BYTES
+}
+
+/// The largest budget whose blocks need at most `len` bytes, in whole pages of any machine.
+pub fn budget_within(len: u64) -> u64 {
+    len.saturating_sub(SPARE_BYTES) / 2 / LARGEST_PAGE * LARGEST_PAGE
 }
 
 /// Rounds up to one of `steps` sizes between each two powers of two.
@@ -123,12 +133,18 @@ impl Allocator {
         std::mem::replace(&mut self.idle, self.warm.total())
     }
 
-    /// Sets about `len` warm bytes aside to be trimmed. They are not free until they are `trimmed`.
+    /// Sets about `len` warm bytes aside to be trimmed, perhaps with cold ones around them. They
+    /// are not free until they are `trimmed`.
     pub fn start_trim(&mut self, len: u64) -> Option<Extent> {
         let largest = self.warm.largest().filter(|_| len > 0)?;
         // Allocation takes from the low end, so the high end is the coldest.
         let len = len.next_multiple_of(PAGE).min(largest.len);
-        let extent = Extent { start: largest.end() - len, len };
+        // The kernel frees only whole pages of its own. So the free neighbours come along, or a
+        // large page that is trimmed in parts would stay in memory.
+        let (start, free) = (largest.end() - len, self.free.last_before(largest.end())?);
+        let start = (start - start % LARGEST_PAGE).max(free.start);
+        let end = largest.end().next_multiple_of(LARGEST_PAGE).min(free.end());
+        let extent = Extent { start, len: end - start };
         self.take(extent);
         Some(extent)
     }

@@ -120,3 +120,24 @@ fn only_pages_that_went_unused_for_a_whole_period_are_idle() {
     allocator.free(second);
     assert_eq!(allocator.take_idle(), 3 * MIB);
 }
+
+#[test]
+fn trims_give_back_every_free_page_of_a_machine_with_larger_pages() {
+    for page in [4 << 10, 16 << 10, 64 << 10] {
+        let (mut allocator, mut random) = (Allocator::new(64 * MIB), Random::new(page));
+        let mut places: Vec<_> =
+            (0..300).map(|_| allocator.allocate(random.next() % 100_000).unwrap()).collect();
+        let touched = |extent: Extent| extent.start / page..extent.end().div_ceil(page);
+        let mut resident: std::collections::BTreeSet<u64> =
+            places.iter().flat_map(|place| touched(place.extent)).collect();
+        while !places.is_empty() {
+            allocator.free(places.swap_remove(random.next() as usize % places.len()));
+            while let Some(extent) = allocator.start_trim(1 + random.next() % 20_000) {
+                let whole = extent.start.div_ceil(page)..extent.end() / page;
+                whole.for_each(|number| _ = resident.remove(&number));
+                allocator.trimmed(extent);
+            }
+        }
+        assert_eq!(resident.len(), 0, "with pages of {page} bytes");
+    }
+}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_CLIENTS, MAX_HELLO_BYTES};
 use brokerd_protocol::{ErrorKind, error};
 use mio::Token;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::{EventLoop, Fault, watch};
 use crate::broker::Time;
@@ -63,7 +63,9 @@ impl EventLoop {
             Err(cause) => return handshake::refuse(socket, 0, &handshake::out_of_resources(cause)),
         };
         let key = self.connections.vacant_key();
-        let watched = screening::check_known(&credentials, &self.namespaces).and_then(|()| {
+        let known = screening::check_known(&credentials, &self.namespaces)
+            .or_else(|refusal| if self.may_await_key() { Ok(()) } else { Err(refusal) });
+        let watched = known.and_then(|()| {
             let most = self.max_clients();
             if self.connections.len() >= most {
                 let or = if most < MAX_CLIENTS { ", or let it keep more files open" } else { "" };
@@ -86,6 +88,17 @@ impl EventLoop {
         }
     }
 
+    /// Only root's processes can become other users, and only a private daemon has no access list.
+    fn takes_keys(&self) -> bool {
+        self.config.private && geteuid().is_root()
+    }
+
+    /// Those who have yet to show a key get at most half of the places.
+    fn may_await_key(&self) -> bool {
+        let waiting = self.connections.iter().filter(|(_, connection)| connection.member.is_none());
+        self.takes_keys() && waiting.count() < self.max_clients() / 2
+    }
+
     /// No more than the next daemon could take over. A manager drops without a word what its store
     /// has no room for.
     fn max_clients(&self) -> usize {
@@ -100,12 +113,13 @@ impl EventLoop {
     }
 
     pub(super) fn apply_hello(&mut self, key: usize) -> Result<Option<Time>, Fault> {
+        let takes_keys = self.takes_keys();
         let connection = &mut self.connections[key];
         let (id, applicant) = match connection.hello.peek(MAX_HELLO_BYTES) {
             Ok(None) => return Ok(None),
             Ok(Some(frame)) => {
-                let examined =
-                    screening::examine(frame.body, &connection.credentials, &self.namespaces);
+                let who = &connection.credentials;
+                let examined = screening::examine(frame.body, who, &self.namespaces, takes_keys);
                 connection.hello.consume(frame.body.len());
                 examined
             }

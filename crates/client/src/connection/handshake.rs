@@ -4,21 +4,31 @@ use std::io::ErrorKind::ConnectionReset;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_HELLO_BYTES, MAX_NAME_BYTES};
 use brokerd_protocol::shared::{clock_correction, now};
 use brokerd_protocol::wire::split_frame;
-use brokerd_protocol::{Error, ErrorKind, Event, Hello, Request, VERSION, address, error};
+use brokerd_protocol::{
+    Error, ErrorKind, Event, Hello, PIN_NAME, Request, VERSION, address, error,
+};
+use rustix::fs::fstat;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags,
+};
+use rustix::process::{Resource, getrlimit};
 
 use super::trust;
 use crate::Result;
 
 /// A supervised daemon that dies in a handshake hangs up, and its successor answers the next.
 pub(super) const ATTEMPTS: usize = 4;
+
+/// How long a wait for the daemon goes between two calls of the [`Interrupt`].
+const SLICE: Duration = Duration::from_millis(10);
 
 /// Where a connection leads.
 #[derive(Clone, Debug)]
@@ -27,7 +37,11 @@ pub(crate) struct Destination {
     /// Nobody named the socket.
     pub is_default: bool,
     pub namespace: String,
+    /// See [`ConnectOptions::interrupt`](crate::ConnectOptions::interrupt).
+    pub interrupt: Option<Interrupt>,
 }
+
+pub(crate) type Interrupt = fn() -> Result<()>;
 
 /// What the daemon said on admitting us.
 #[derive(Clone, Copy, Debug)]
@@ -47,23 +61,43 @@ pub(super) struct Admission {
 }
 
 pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<Admission> {
-    let path = &to.socket;
     let end = (0..=MAX_NAME_BYTES).rfind(|&end| name.is_char_boundary(end)).unwrap_or(0);
-    let namespace = Some(to.namespace.as_str());
-    let hello = Hello { version: VERSION, namespace, name: &name[..end], map: true, ring_version };
-    let hello = Request::Hello(hello);
+    let apply = |namespace: &str| {
+        let (namespace, name) = (Some(namespace), &name[..end]);
+        apply(to, Hello { version: VERSION, namespace, name, map: true, ring_version })
+    };
+    match apply(&to.namespace) {
+        Err(refusal) if refusal.kind() == ErrorKind::Denied => {
+            let Some(key) = trust::key_for(to) else { return Err(refusal) };
+            apply(&key).map_err(|it| if it.kind() == ErrorKind::Denied { refusal } else { it })
+        }
+        admitted => admitted.inspect(|admission| trust::keep_key(to, &admission.arena)),
+    }
+}
 
+fn apply(to: &Destination, hello: Hello<'_>) -> Result<Admission> {
+    // A fork must get its pin, whatever the call that is under way has left of its time.
+    let interrupt = to.interrupt.filter(|_| hello.name != PIN_NAME);
+    let hello = Request::Hello(hello);
     let mut attempts = 1..ATTEMPTS;
     let (socket, asked, (frame, files)) = loop {
-        let socket =
-            dial(&address::socket_address(path)?).map_err(|cause| no_daemon(path, cause))?;
+        let socket = dial(to, interrupt)?;
         trust::check(&socket, to)?;
         let asked = now();
-        match exchange(&socket, &hello) {
+        send(&socket, &hello);
+        let peek = || net::recv(&socket, &mut [0], RecvFlags::PEEK);
+        let answer = match in_slices(interrupt, peek)? {
+            Err(Errno::AGAIN) => Err(silence()),
+            _ => receive(&socket),
+        };
+        match answer {
             Ok(answer) => break (socket, asked, answer),
             Err(cause) if is_hang_up(&cause) && attempts.next().is_some() => {}
+            Err(cause) if Errno::from_io_error(&cause) == Some(Errno::MFILE) => {
+                return Err(out_of_descriptors());
+            }
             Err(cause) => {
-                let what = format!("the daemon at {path:?} did not answer: {cause}");
+                let what = format!("the daemon at {:?} did not answer: {cause}", to.socket);
                 return Err(error!(Unreachable, "{what}; see its log"));
             }
         }
@@ -78,12 +112,7 @@ pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<A
             // An estimate is off by up to half of the handshake, in which calls could change places.
             let estimate = clock.wrapping_sub(asked.midpoint(answered)) as i64;
             let clock_offset = [clock_correction(), 0].into_iter().find(fits).unwrap_or(estimate);
-            let arena = files.next().ok_or_else(|| {
-                error!(
-                    Limit,
-                    "no descriptor is free for the arena; raise the limit with `ulimit -n`"
-                )
-            })?;
+            let arena = files.next().ok_or_else(out_of_descriptors)?;
             let welcome = Welcome { identity, client, budget, clock_offset };
             Ok(Admission { socket, welcome, arena, rings: files.next() })
         }
@@ -99,23 +128,70 @@ pub(super) fn refusal(event: &Event<'_>) -> Error {
     }
 }
 
-fn dial(address: &net::SocketAddrUnix) -> rustix::io::Result<OwnedFd> {
-    let (family, kind) = (net::AddressFamily::UNIX, net::SocketType::STREAM);
-    let socket = net::socket_with(family, kind, net::SocketFlags::CLOEXEC, None)?;
-    set_socket_timeout(&socket, Timeout::Send, Some(HANDSHAKE_TIMEOUT))?;
-    set_socket_timeout(&socket, Timeout::Recv, Some(HANDSHAKE_TIMEOUT))?;
-    retry_on_intr(|| net::connect(&socket, address))?;
-    Ok(socket)
+fn out_of_descriptors() -> Error {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    error!(
+        Limit,
+        "connecting needs 3 free descriptors, and this process may have only {limit} open; close \
+         some, or raise `ulimit -n`"
+    )
 }
 
-fn no_daemon(path: &Path, cause: Errno) -> Error {
-    let start = "start `brokerd`, or name its socket with BROKERD_SOCKET";
+/// Explains a failure to map `arena` or the rings beside it.
+pub(super) fn unmappable(arena: &OwnedFd) -> impl Fn(io::Error) -> Error + Copy + use<> {
+    let size = fstat(arena).map_or(0, |file| file.st_size >> 20);
+    move |cause| {
+        let advice = getrlimit(Resource::As).current.map_or(String::new(), |limit| {
+            format!("raise `ulimit -v` from {} MiB, or ", limit >> 20)
+        });
+        error!(
+            Limit,
+            "cannot map the daemon's {size} MiB of shared memory: {cause}; {advice}lower the \
+             daemon's budget with BROKERD_ARENA_SIZE"
+        )
+    }
+}
+
+/// Repeats a call that gives up after a [`SLICE`], for as long as a handshake may take.
+fn in_slices<T>(
+    interrupt: Option<Interrupt>,
+    mut call: impl FnMut() -> rustix::io::Result<T>,
+) -> Result<rustix::io::Result<T>> {
+    let started = Instant::now();
+    loop {
+        let is_last = started.elapsed() >= HANDSHAKE_TIMEOUT;
+        match call() {
+            Err(Errno::AGAIN | Errno::INTR) if is_last => return Ok(Err(Errno::AGAIN)),
+            Err(Errno::AGAIN | Errno::INTR) => interrupt.map_or(Ok(()), |check| check())?,
+            outcome => return Ok(outcome),
+        }
+    }
+}
+
+fn dial(to: &Destination, interrupt: Option<Interrupt>) -> Result<OwnedFd> {
+    let open = || {
+        let (family, kind) = (net::AddressFamily::UNIX, net::SocketType::STREAM);
+        let socket = net::socket_with(family, kind, net::SocketFlags::CLOEXEC, None)?;
+        set_socket_timeout(&socket, Timeout::Send, Some(SLICE))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(SLICE))?;
+        Ok(socket)
+    };
+    let address = address::socket_address(&to.socket)?;
+    let socket = open().map_err(|cause| no_daemon(to, cause))?;
+    let connected = in_slices(interrupt, || net::connect(&socket, &address))?;
+    connected.map(|()| socket).map_err(|cause| no_daemon(to, cause))
+}
+
+fn no_daemon(to: &Destination, cause: Errno) -> Error {
+    let (path, start) = (&to.socket, "start `brokerd`, or name its socket with BROKERD_SOCKET");
     match cause {
+        Errno::MFILE => out_of_descriptors(),
         Errno::NOENT => {
             error!(Unreachable, "no daemon at {path:?}: there is no such socket; {start}")
         }
         Errno::CONNREFUSED => {
-            error!(Unreachable, "no daemon at {path:?}: nothing listens there; {start}")
+            let or = if to.is_default { ", or remove this one if no daemon is wanted" } else { "" };
+            error!(Unreachable, "no daemon at {path:?}: nothing listens there; {start}{or}")
         }
         Errno::ACCESS | Errno::PERM => error!(
             Denied,
@@ -136,11 +212,22 @@ pub(super) fn exchange(
     socket: &OwnedFd,
     request: &Request<'_>,
 ) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    send(socket, request);
+    receive(socket)
+}
+
+fn send(socket: &OwnedFd, request: &Request<'_>) {
     let mut bytes = Vec::new();
     request.encode(1, &mut bytes);
     // A daemon that refuses us may have closed already, and its reason is still there to read.
     let _ = retry_on_intr(|| net::send(socket, &bytes, SendFlags::NOSIGNAL));
+}
 
+fn silence() -> io::Error {
+    io::Error::other(format!("{HANDSHAKE_TIMEOUT:?} passed"))
+}
+
+fn receive(socket: &OwnedFd) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     let (mut buffer, mut len, mut files) = ([0; MAX_HELLO_BYTES], 0, Vec::new());
     loop {
         if let Some(frame) =
@@ -151,14 +238,15 @@ pub(super) fn exchange(
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut rest = [IoSliceMut::new(&mut buffer[len..])];
-        match retry_on_intr(|| {
-            net::recvmsg(socket, &mut rest, &mut control, RecvFlags::CMSG_CLOEXEC)
-        }) {
+        let read = || net::recvmsg(socket, &mut rest, &mut control, RecvFlags::CMSG_CLOEXEC);
+        match in_slices(None, read).map_err(io::Error::other)? {
+            // The kernel drops the descriptors that this process has no room for.
+            Ok(received) if received.flags.contains(ReturnFlags::CTRUNC) => {
+                return Err(Errno::MFILE.into());
+            }
             Ok(received) if received.bytes > 0 => len += received.bytes,
             Ok(_) => return Err(io::Error::new(ConnectionReset, "it closed the connection")),
-            Err(Errno::AGAIN) => {
-                return Err(io::Error::other(format!("{HANDSHAKE_TIMEOUT:?} passed")));
-            }
+            Err(Errno::AGAIN) => return Err(silence()),
             Err(cause) => return Err(cause.into()),
         }
         for message in control.drain() {

@@ -1,11 +1,12 @@
-//! Whether to believe whoever listens at an address that nobody chose.
+//! Whether to believe whoever listens at an address that nobody chose, and how to be believed.
 //!
 //! A daemon sees every message, and can hand a Python client any pickle.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::RwLock;
 use std::{fs, io};
 
 use brokerd_protocol::{address, error};
@@ -36,6 +37,26 @@ pub(super) fn check(socket: &OwnedFd, to: &Destination) -> Result<()> {
         "is not trusted at a default address; if you do trust it, name it with BROKERD_SOCKET"
     };
     Err(error!(Denied, "the socket {path:?} belongs to user {owner}, and {advice}"))
+}
+
+/// The socket and the key of the last private daemon that admitted this process, or an ancestor
+/// of its forks, as root. Nobody waits for the lock, since a fork may have left it locked.
+static KEY: RwLock<Option<(PathBuf, String)>> = RwLock::new(None);
+
+/// Notes the arena's secret name, by which a private daemon knows this process after a `setuid`.
+pub(super) fn keep_key(to: &Destination, arena: &OwnedFd) {
+    if address::abstract_name(&to.socket).is_some()
+        && rustix::process::geteuid().is_root()
+        && let Ok(name) = fs::read_link(format!("/proc/self/fd/{}", arena.as_raw_fd()))
+        && let Ok(mut key) = KEY.try_write()
+    {
+        *key = Some((to.socket.clone(), name.to_string_lossy().into()));
+    }
+}
+
+pub(super) fn key_for(to: &Destination) -> Option<String> {
+    let (socket, key) = KEY.try_read().ok()?.clone()?;
+    (socket == to.socket).then_some(key)
 }
 
 /// Whether only root, or `owner` with root's leave, can have put a socket at `path`.
