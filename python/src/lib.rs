@@ -39,7 +39,7 @@ mod _native {
         memory::Memory,
         message::{Claim, Message},
         pending::{Bell, Pending},
-        private::{connect_private, digest, run_private},
+        private::{connect_private, default_socket, digest, run_private},
         process::{end_with, open_process, raise_in},
         refs::{Promise, Ref, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
         tasks::{Function, Task, Worker, describe_scheduler},

@@ -39,6 +39,7 @@ use brokerd_protocol::{Error, Event};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Access, Limits, Quota, check_declaration};
+pub use self::allocator::budget_within;
 use self::calls::Calls;
 pub use self::client::Peer;
 use self::client::{Caller, Client};

@@ -135,10 +135,12 @@ impl<H: Host> Broker<H> {
         self.state.memory.note_change();
     }
 
-    pub(super) fn trim(&mut self, mut len: u64) {
-        while let Some(extent) = self.state.memory.allocator.start_trim(len) {
+    /// Gives back `len` warm bytes.
+    pub(super) fn trim(&mut self, len: u64) {
+        let allocator = &mut self.state.memory.allocator;
+        let kept = allocator.warm().saturating_sub(len);
+        while let Some(extent) = allocator.start_trim(allocator.warm().saturating_sub(kept)) {
             self.host.trim(extent);
-            len = len.saturating_sub(extent.len);
         }
     }
 

@@ -65,7 +65,7 @@ struct Register {
 
 fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::INSECURE)?;
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(u64::from_le_bytes(bytes))
 }
 
@@ -73,7 +73,9 @@ impl Namespace {
     /// It admits only operators until it is [configured](Self::configure), and dies with the
     /// daemon until it is [kept](Self::keep).
     pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
-        let arena = Arena::create(Broker::<Outlets>::arena_len(budget), waker)?;
+        let len = Broker::<Outlets>::arena_len(budget);
+        let arena = Arena::create(len, waker)?;
+        let places = arena.places(len);
         let host = Outlets::new(arena, Journal::default(), Errands::default());
         let (members, ghosts, state_dir) = Default::default();
         let register = Register {
@@ -84,7 +86,9 @@ impl Namespace {
             ghosts,
             state_dir,
         };
-        Ok(Self::of(register, Broker::new(host, budget, random()?, now())))
+        let mut broker = Broker::new(host, budget, random()?, now());
+        broker.limit_chutes(places);
+        Ok(Self::of(register, broker))
     }
 
     fn of(register: Register, mut broker: Broker<Outlets>) -> Self {
@@ -95,6 +99,11 @@ impl Namespace {
 
     pub fn name(&self) -> &str {
         &self.register.name
+    }
+
+    /// See [`Arena::key`].
+    pub fn key(&self) -> Option<String> {
+        self.broker.host.arena.key()
     }
 
     pub fn members(&self) -> &Members {

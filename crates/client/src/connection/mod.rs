@@ -52,12 +52,7 @@ pub(crate) struct Connection {
 impl Connection {
     pub fn open(destination: Destination, name: &str, ring_version: u32) -> Result<Arc<Self>> {
         let admission = handshake::greet(&destination, name, ring_version)?;
-        let unmappable = |cause| {
-            error!(
-                Limit,
-                "cannot map the daemon's memory: {cause}; raise `ulimit -v`, or lower its arena size"
-            )
-        };
+        let unmappable = handshake::unmappable(&admission.arena);
         let region = admission.rings.as_ref().map(Region::map).transpose().map_err(unmappable)?;
         let clock_offset = admission.welcome.clock_offset;
         Ok(Arc::new(Self {

@@ -9,17 +9,27 @@ use crate::limits::MAX_CHUTES;
 /// How far apart the places are: whole pages, of every usual size.
 pub const PLACE_BYTES: usize = size_of::<Place>().next_multiple_of(64 << 10);
 
-/// How much the arena's file is longer than its blocks need.
+/// How much the arena's file is longer than its blocks need. An arena that has to fit a limit
+/// lacks the first places, which its daemon never names.
 pub const ANNEX_BYTES: usize = MAX_CHUTES * PLACE_BYTES;
+
+/// How far before the end of the arena's file a place starts.
+///
+/// # Panics
+/// If there is no such place.
+#[inline]
+pub fn distance_from_end(index: u32) -> usize {
+    assert!((index as usize) < MAX_CHUTES);
+    ANNEX_BYTES - index as usize * PLACE_BYTES
+}
 
 /// A place in a mapping that ends where the arena's file does.
 ///
 /// # Panics
-/// If there is no such place, or the mapping has no room for an annex.
+/// If there is no such place, or the mapping has no room for it.
 #[inline]
 pub fn place(map: &MmapRaw, index: u32) -> &Place {
-    assert!((index as usize) < MAX_CHUTES && map.len() >= ANNEX_BYTES);
-    let start = map.len() - ANNEX_BYTES + index as usize * PLACE_BYTES;
+    let start = map.len().checked_sub(distance_from_end(index)).expect("the place is mapped");
     let place = map.as_ptr().wrapping_add(start).cast::<Place>();
     assert!(place.is_aligned());
     // SAFETY: the place is aligned and within the mapping, as just checked, and the file is sealed

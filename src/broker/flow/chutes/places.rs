@@ -4,9 +4,9 @@ use brokerd_protocol::limits::MAX_CHUTES;
 use brokerd_protocol::shared::chute::Key;
 use serde::{Deserialize, Serialize};
 
-use crate::broker::Time;
 use crate::broker::message::MESSAGE_COST;
 use crate::broker::table::{ClientId, QueueId};
+use crate::broker::{Broker, Host, Time};
 
 /// What is set aside for each slot, so that its message always fits the budget when it comes back.
 pub fn slot_cost(width: u64) -> u64 {
@@ -30,6 +30,8 @@ pub enum Use {
     },
     /// It has given its pages back.
     Clear,
+    /// The arena has no room for it.
+    Absent,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +52,13 @@ impl Opening {
     pub fn cost(&self) -> u64 {
         // The messages of a front are still on the books.
         if self.is_front { 0 } else { u64::from(self.key.room) * slot_cost(self.key.width.into()) }
+    }
+}
+
+impl<H: Host> Broker<H> {
+    /// For a new broker: has it use only the last `count` places.
+    pub fn limit_chutes(&mut self, count: usize) {
+        self.state.chutes.places = (count..MAX_CHUTES).map(|_| Use::Absent).collect();
     }
 }
 
