@@ -244,6 +244,20 @@ impl Task {
     }
 }
 
+/// Whether a pool has a task that has neither ended nor been cancelled.
+#[pyfunction]
+pub fn has_tasks(py: Python<'_>, client: &Client, pool: &str) -> PyResult<bool> {
+    let tasks = ask(py, || client.inner.tasks())?;
+    Ok(tasks.iter().any(|task| task.pool.as_deref() == Some(pool) && task.state != "cancelled"))
+}
+
+/// How many tasks the present workers of a pool have run.
+#[pyfunction]
+pub fn count_finished(py: Python<'_>, client: &Client, pool: &str) -> PyResult<u64> {
+    let workers = ask(py, || client.inner.scheduler_info())?.workers;
+    Ok(workers.iter().filter(|it| it.pool.as_deref() == Some(pool)).map(|it| it.finished).sum())
+}
+
 /// The scheduler at a glance, its tasks, and the objects.
 #[pyfunction]
 pub fn describe_scheduler<'py>(py: Python<'py>, client: &Client) -> PyResult<Bound<'py, PyAny>> {

@@ -1,0 +1,234 @@
+//! Noticing that Python's variables have changed, quickly enough to look before every task.
+
+use std::ptr;
+
+use pyo3::buffer::PyUntypedBuffer;
+use pyo3::gc::{PyTraverseError, PyVisit};
+use pyo3::prelude::*;
+use pyo3::sync::critical_section::with_critical_section;
+use pyo3::types::{PyDict, PyInt, PyList, PyString};
+use pyo3::{ffi, intern};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+/// A longer buffer is known by this many evenly spaced pieces of this many bytes.
+const PIECES: usize = 64;
+const PIECE_BYTES: usize = 64;
+
+/// How something was when the watch was made. Objects are compared by identity, and are kept, so
+/// that no other can take their address.
+enum Fact {
+    Entry(Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>),
+    Attribute(Py<PyAny>, Py<PyString>, Option<Py<PyAny>>),
+    /// The keys and the values, in turn.
+    Entries(Py<PyDict>, Row),
+    List(Py<PyList>, Row),
+    Items(Py<PyAny>, Row),
+    Length(Py<PyAny>, usize),
+    Bytes(Py<PyAny>, Option<(usize, Vec<u8>)>),
+    Directory(Option<DirectoryId>),
+    Other(Py<Watch>),
+}
+
+type Address = usize;
+
+struct Row {
+    objects: Vec<Py<PyAny>>,
+    addresses: Vec<Address>,
+}
+
+impl Row {
+    fn of(objects: Vec<Py<PyAny>>) -> Self {
+        Self { addresses: objects.iter().map(|it| it.as_ptr() as Address).collect(), objects }
+    }
+
+    fn traverse(&self, owner: &Py<PyAny>, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.objects.iter().chain([owner]).try_for_each(|it| visit.call(it))
+    }
+}
+
+/// The device, the inode and its birth. A directory that is made again has the same path.
+type DirectoryId = (u32, u32, u64, i64, u32);
+
+/// Says whether all that it was given is still as it was.
+#[pyclass(frozen, module = "brokerd._native")]
+pub struct Watch(Vec<Fact>);
+
+#[pymethods]
+impl Watch {
+    /// `entries` and `attributes` may be absent. `contents` are containers, of which every item
+    /// counts. `directory` is for the working directory.
+    #[new]
+    #[pyo3(signature = (*, entries, attributes, contents, lengths, buffers, directory))]
+    fn new(
+        entries: Vec<(Bound<'_, PyDict>, Bound<'_, PyAny>)>,
+        attributes: Vec<(Bound<'_, PyAny>, Bound<'_, PyString>)>,
+        contents: Vec<Bound<'_, PyAny>>,
+        lengths: Vec<Bound<'_, PyAny>>,
+        buffers: Vec<Bound<'_, PyAny>>,
+        directory: bool,
+    ) -> PyResult<Self> {
+        let mut facts = Vec::new();
+        for (dict, key) in entries {
+            let value = dict.get_item(&key)?.map(Bound::unbind);
+            facts.push(Fact::Entry(dict.unbind(), key.unbind(), value));
+        }
+        for (owner, name) in attributes {
+            let value = owner.getattr(&name).ok().map(Bound::unbind);
+            facts.push(Fact::Attribute(owner.unbind(), name.unbind(), value));
+        }
+        for container in contents {
+            facts.push(contents_of(container)?);
+        }
+        for container in lengths {
+            let len = container.len()?;
+            facts.push(Fact::Length(container.unbind(), len));
+        }
+        for exporter in buffers {
+            let sample = sample_of(&exporter);
+            facts.push(Fact::Bytes(exporter.unbind(), sample));
+        }
+        facts.extend(directory.then(|| Fact::Directory(working_directory())));
+        Ok(Self(facts))
+    }
+
+    /// One watch of both.
+    fn joined(slf: Py<Self>, other: Py<Self>) -> Self {
+        Self(vec![Fact::Other(slf), Fact::Other(other)])
+    }
+
+    fn is_unchanged(&self, py: Python<'_>) -> bool {
+        self.0.iter().all(|fact| fact.is_true(py))
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.0.iter().try_for_each(|fact| match fact {
+            Fact::Entry(dict, key, value) => {
+                visit.call(dict)?;
+                visit.call(key)?;
+                visit.call(value)
+            }
+            Fact::Attribute(owner, _, value) => visit.call(owner).and_then(|()| visit.call(value)),
+            Fact::Entries(dict, row) => row.traverse(dict.as_any(), &visit),
+            Fact::List(list, row) => row.traverse(list.as_any(), &visit),
+            Fact::Items(owner, row) => row.traverse(owner, &visit),
+            Fact::Length(owner, _) | Fact::Bytes(owner, _) => visit.call(owner),
+            Fact::Directory(_) => Ok(()),
+            Fact::Other(watch) => visit.call(watch),
+        })
+    }
+}
+
+impl Fact {
+    fn is_true(&self, py: Python<'_>) -> bool {
+        match self {
+            Self::Entry(dict, key, then) => {
+                dict.bind(py).get_item(key).is_ok_and(|now| is_same(now, then.as_ref()))
+            }
+            Self::Attribute(owner, name, then) => {
+                is_same(owner.bind(py).getattr(name).ok(), then.as_ref())
+            }
+            Self::Entries(dict, then) => has_entries(dict.bind(py), &then.addresses),
+            Self::List(list, then) => has_items(list.bind(py), &then.addresses),
+            Self::Items(container, then) => container.bind(py).try_iter().is_ok_and(|mut now| {
+                then.objects
+                    .iter()
+                    .all(|then| now.next().is_some_and(|it| it.is_ok_and(|it| it.is(then))))
+                    && now.next().is_none()
+            }),
+            Self::Length(container, then) => container.bind(py).len().is_ok_and(|it| it == *then),
+            Self::Bytes(exporter, then) => sample_of(exporter.bind(py)) == *then,
+            Self::Directory(then) => then.is_some() && working_directory() == *then,
+            Self::Other(watch) => watch.get().is_unchanged(py),
+        }
+    }
+}
+
+/// A counter that is kept in C gives a new object each time, so integers are compared by value.
+fn is_same(now: Option<Bound<'_, PyAny>>, then: Option<&Py<PyAny>>) -> bool {
+    let (Some(now), Some(then)) = (&now, then) else { return now.is_none() && then.is_none() };
+    let is_integer = |it: &Bound<'_, PyAny>| it.is_exact_instance_of::<PyInt>();
+    now.is(then)
+        || (is_integer(now) && is_integer(then.bind(now.py())) && now.eq(then).unwrap_or(false))
+}
+
+fn contents_of(container: Bound<'_, PyAny>) -> PyResult<Fact> {
+    let py = container.py();
+    let items_of = |iterable: &Bound<'_, PyAny>| -> PyResult<Vec<Py<PyAny>>> {
+        iterable.try_iter()?.map(|item| item.map(Bound::unbind)).collect()
+    };
+    if let Ok(list) = container.cast_exact::<PyList>() {
+        return Ok(Fact::List(list.clone().unbind(), Row::of(items_of(list)?)));
+    }
+    let Ok(dict) = container.cast::<PyDict>() else {
+        return Ok(Fact::Items(container.clone().unbind(), Row::of(items_of(&container)?)));
+    };
+    // As `dict` has them, whatever a subclass makes of them.
+    let pairs = py.get_type::<PyDict>().call_method1(intern!(py, "items"), (dict,))?;
+    // Another thread may be changing it.
+    let pairs = py.get_type::<PyList>().call1((pairs,))?;
+    let mut entries = Vec::new();
+    for pair in pairs.try_iter()? {
+        entries.extend(items_of(&pair?)?);
+    }
+    Ok(Fact::Entries(dict.clone().unbind(), Row::of(entries)))
+}
+
+/// Every task pays for this and the next, for the environment and the module path. So they count
+/// no references.
+#[allow(unsafe_code)]
+fn has_entries(dict: &Bound<'_, PyDict>, mut then: &[Address]) -> bool {
+    with_critical_section(dict, || {
+        let (mut position, mut key, mut value) = (0, ptr::null_mut(), ptr::null_mut());
+        let dict = dict.as_ptr();
+        // SAFETY: the dictionary is locked, and what it lends is compared but not used.
+        while unsafe { ffi::PyDict_Next(dict, &raw mut position, &raw mut key, &raw mut value) } > 0
+        {
+            match then {
+                [k, v, rest @ ..] if *k == key as Address && *v == value as Address => then = rest,
+                _ => return false,
+            }
+        }
+        then.is_empty()
+    })
+}
+
+#[allow(unsafe_code)]
+fn has_items(list: &Bound<'_, PyList>, then: &[Address]) -> bool {
+    with_critical_section(list, || {
+        let (len, list) = (list.len(), list.as_ptr());
+        // SAFETY: the list is locked, and what it lends is compared but not used.
+        let item = |index| unsafe { ffi::PyList_GetItem(list, index as isize) } as Address;
+        len == then.len() && (0..len).all(|index| item(index) == then[index])
+    })
+}
+
+/// The length of a contiguous buffer and its bytes, or pieces of them if they are many.
+#[allow(unsafe_code)]
+fn sample_of(exporter: &Bound<'_, PyAny>) -> Option<(usize, Vec<u8>)> {
+    let buffer = PyUntypedBuffer::get(exporter).ok()?;
+    let len = buffer.len_bytes();
+    if len == 0 || !(buffer.is_c_contiguous() || buffer.is_fortran_contiguous()) {
+        return None;
+    }
+    // SAFETY: the export keeps these bytes in place. As with any buffer, Python code that shares
+    // them between threads must order its own accesses.
+    let bytes = unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast::<u8>(), len) };
+    if len <= PIECES * PIECE_BYTES {
+        return Some((len, bytes.to_vec()));
+    }
+    let start = |piece| piece * (len - PIECE_BYTES) / (PIECES - 1);
+    let pieces: [_; PIECES] = std::array::from_fn(|piece| &bytes[start(piece)..][..PIECE_BYTES]);
+    Some((len, pieces.concat()))
+}
+
+fn working_directory() -> Option<DirectoryId> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let it = statx(CWD, c"", flags, StatxFlags::INO | StatxFlags::BTIME).ok()?;
+    Some((
+        it.stx_dev_major,
+        it.stx_dev_minor,
+        it.stx_ino,
+        it.stx_btime.tv_sec,
+        it.stx_btime.tv_nsec,
+    ))
+}
