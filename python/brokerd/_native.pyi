@@ -28,8 +28,10 @@ __all__ = [
     "Service",
     "Stream",
     "Task",
+    "Watch",
     "Worker",
     "connect_private",
+    "count_finished",
     "ctl_main",
     "daemon_main",
     "default_socket",
@@ -40,6 +42,7 @@ __all__ = [
     "fetch",
     "find_ready",
     "get_any",
+    "has_tasks",
     "open_process",
     "raise_in",
     "ref_by_handle",
@@ -399,6 +402,23 @@ class Task:
     def finish(self, results: tuple[object, ...]) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
+@final
+class Watch:
+    def __new__(
+        cls,
+        *,
+        entries: Sequence[tuple[dict[str, Any], str]],
+        attributes: Sequence[tuple[object, str]],
+        contents: Sequence[object],
+        lengths: Sequence[object],
+        buffers: Sequence[object],
+        directory: bool,
+    ) -> Self: ...
+    def joined(self, other: Watch) -> Watch: ...
+    def is_unchanged(self) -> bool: ...
+
+def has_tasks(client: Client, pool: str) -> bool: ...
+def count_finished(client: Client, pool: str) -> int: ...
 def store(client: Client, value: _T, block: bool, timeout: float | None) -> Ref[_T]: ...
 def fetch(
     refs: list[Ref[_T]], block: bool, timeout: float | None, task: Task | None = None

@@ -1,7 +1,8 @@
 //! `brokerd._native`: the half of the Python package that must be fast or touch raw memory.
 //!
 //! Futures are polled with the GIL held, and it is released only to sleep and to copy much. The
-//! client never calls back under its lock, so the two locks cannot wait for each other.
+//! client never calls back under its lock, so the two locks cannot wait for each other. Nothing
+//! may rely on the GIL to keep threads apart, since free-threaded Python has none.
 
 mod calls;
 mod client;
@@ -24,8 +25,9 @@ mod refs;
 mod source;
 mod tasks;
 mod wait;
+mod watch;
 
-#[pyo3::pymodule(gil_used = true)]
+#[pyo3::pymodule(gil_used = false)]
 mod _native {
     #[pymodule_export]
     use crate::{
@@ -42,8 +44,9 @@ mod _native {
         private::{connect_private, default_socket, digest, run_private},
         process::{end_with, open_process, raise_in},
         refs::{Promise, Ref, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
-        tasks::{Function, Task, Worker, describe_scheduler},
+        tasks::{Function, Task, Worker, count_finished, describe_scheduler, has_tasks},
         wait::Later,
+        watch::Watch,
     };
 
     #[pymodule_export]
