@@ -108,6 +108,10 @@ _BY_CODE: dict[str, type[Exception]] = {
 
 
 def from_code(code: str, message: str) -> Exception:
+    if code == "producer_lost":
+        from ._failures import from_reason
+
+        return from_reason(ProducerLost, message)
     return _BY_CODE.get(code, BrokerError)(message)
 
 

@@ -279,7 +279,7 @@ impl Endpoint {
         let (queue, owned) = (claiming(handle.get(), deadline)?, handle.clone().unbind());
         let claimed = async move {
             let claim = queue.claim_async(timeout).await;
-            owned.get().catch_up(&queue);
+            owned.get().queue.catch_up(&queue);
             Ok((claim?, owned))
         };
         block.run(handle.get().client.bind(slf.py()), claimed, |py, (claim, handle)| {
@@ -307,7 +307,7 @@ impl Endpoint {
         let batch = batch(count, exact, allow_short, linger)?;
         let claimed = async move {
             let claims = queue.claim_many_async(batch, timeout).await;
-            owned.get().catch_up(&queue);
+            owned.get().queue.catch_up(&queue);
             Ok((claims?, owned))
         };
         block.run(handle.get().client.bind(slf.py()), claimed, |py, (claims, handle)| {
@@ -345,7 +345,7 @@ pub fn get_any(
     let taken = async move {
         let taken = select.get_async(timeout).await;
         for (index, queue) in select.queues().iter().enumerate() {
-            handles[position(index)].get().catch_up(queue);
+            handles[position(index)].get().queue.catch_up(queue);
         }
         Ok((taken?, handles))
     };

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::client::Client;
-use crate::interpreter::ask;
+use crate::interpreter::{ask, call, imported};
 use crate::lock::lock;
 use crate::msgpack;
 use crate::wait::{Block, nothing};
@@ -33,11 +33,6 @@ impl Handle {
     #[inline]
     pub fn gives_ownership(&self) -> bool {
         !self.queue.is_subscription()
-    }
-
-    /// Passes the marks that a clone of the queue has passed.
-    pub fn catch_up(&self, clone: &Queue) {
-        self.queue.set_marks_passed(self.queue.marks_passed().max(clone.marks_passed()));
     }
 }
 
@@ -196,7 +191,10 @@ impl Producer {
             _ if !is_open => Ok(()),
             None => self.finish(py),
             // The block's own exception matters more than a failure to report it.
-            Some(error) => self.fail(py, &format!("{error:?}")).or(Ok(())),
+            Some(error) => {
+                let reason = call(imported!(py, "brokerd._failures", "as_reason")?, (error,))?;
+                self.fail(py, reason.extract()?).or(Ok(()))
+            }
         }
     }
 }

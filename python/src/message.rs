@@ -1,6 +1,7 @@
 //! Items with their envelopes, and claims.
 
 use std::mem;
+use std::sync::Mutex;
 
 use brokerd_client::{Lease, Outcome};
 use pyo3::exceptions::PyValueError;
@@ -11,19 +12,24 @@ use pyo3::types::{IntoPyDict, PyDict};
 use crate::client::Client;
 use crate::decode::decode;
 use crate::handle::Handle;
-use crate::interpreter::{ask, exception};
-use crate::wait::{Block, nothing, seconds};
+use crate::interpreter::{ask, call, imported};
+use crate::lock::lock;
+use crate::wait::{Block, blocking, nothing, seconds};
+
+/// How long a thread sleeps between looks at an item that another is deserializing.
+const PAUSE_SECONDS: f64 = 0.001;
 
 enum Contents {
     Sealed(brokerd_client::Message),
+    Opening,
     Item(Py<PyAny>),
     Unreadable,
 }
 
 /// An item and what travelled with it.
-#[pyclass(subclass, generic, module = "brokerd")]
+#[pyclass(frozen, subclass, generic, module = "brokerd")]
 pub struct Message {
-    contents: Contents,
+    contents: Mutex<Contents>,
     client: Py<Client>,
     writable: bool,
     headers: Vec<(String, String)>,
@@ -48,7 +54,7 @@ impl Message {
             headers: message.headers().map(|(name, value)| (name.into(), value.into())).collect(),
             priority: message.priority(),
             attempt: message.attempt(),
-            contents: Contents::Sealed(message),
+            contents: Mutex::new(Contents::Sealed(message)),
         }
     }
 }
@@ -57,19 +63,29 @@ impl Message {
 impl Message {
     /// The item, which is deserialized when it is first asked for.
     #[getter]
-    fn item(slf: &Bound<'_, Self>) -> PyResult<Py<PyAny>> {
-        let (py, mut this) = (slf.py(), slf.try_borrow_mut()?);
-        let item = match mem::replace(&mut this.contents, Contents::Unreadable) {
-            Contents::Sealed(message) => {
-                decode(py, this.client.get(), message, this.writable)?.unbind()
+    fn item(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        // No lock is held while Python code runs, since that may switch to another greenlet.
+        let message = loop {
+            let mut contents = lock(&self.contents);
+            match &*contents {
+                Contents::Item(item) => return Ok(item.clone_ref(py)),
+                Contents::Unreadable => {
+                    return Err(PyValueError::new_err(
+                        "the item has already failed to deserialize",
+                    ));
+                }
+                Contents::Sealed(_) | Contents::Opening => {}
             }
-            Contents::Item(item) => item,
-            Contents::Unreadable => {
-                return Err(PyValueError::new_err("the item has already failed to deserialize"));
+            if let Contents::Sealed(message) = mem::replace(&mut *contents, Contents::Opening) {
+                break message;
             }
+            drop(contents);
+            call(imported!(py, "time", "sleep")?, (PAUSE_SECONDS,))?;
         };
-        this.contents = Contents::Item(item.clone_ref(py));
-        Ok(item)
+        let item = decode(py, self.client.get(), message, self.writable).map(Bound::unbind);
+        *lock(&self.contents) =
+            item.as_ref().map_or(Contents::Unreadable, |item| Contents::Item(item.clone_ref(py)));
+        item
     }
 
     /// The headers that it was put with.
@@ -79,20 +95,24 @@ impl Message {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        if let Contents::Item(item) = &self.contents { visit.call(item) } else { Ok(()) }
+        match &*lock(&self.contents) {
+            Contents::Item(item) => visit.call(item),
+            _ => Ok(()),
+        }
     }
 
-    fn __clear__(&mut self) {
-        self.contents = Contents::Unreadable;
+    fn __clear__(&self) {
+        let contents = mem::replace(&mut *lock(&self.contents), Contents::Unreadable);
+        drop(contents);
     }
 }
 
 /// A read-only message that is retried unless it is acknowledged, also if this process is killed.
 ///
 /// As a context manager it gives the item, acknowledges at the end, and retries if the block raises.
-#[pyclass(extends = Message, module = "brokerd")]
+#[pyclass(frozen, extends = Message, module = "brokerd")]
 pub struct Claim {
-    lease: Option<Lease>,
+    lease: Mutex<Option<Lease>>,
 }
 
 impl Claim {
@@ -103,12 +123,12 @@ impl Claim {
     ) -> PyResult<Py<Self>> {
         let (message, lease) = claim.into_parts();
         let base = PyClassInitializer::from(Message::new(py, from, message, false));
-        Py::new(py, base.add_subclass(Self { lease: Some(lease) }))
+        Py::new(py, base.add_subclass(Self { lease: Mutex::new(Some(lease)) }))
     }
 
     fn take_lease(slf: &Bound<'_, Self>) -> PyResult<Lease> {
-        let lease = slf.try_borrow_mut()?.lease.take();
-        lease.ok_or_else(|| PyValueError::new_err("the claim has already been settled"))
+        let lease = lock(&slf.get().lease).take();
+        lease.ok_or_else(already_settled)
     }
 
     fn settle(slf: &Bound<'_, Self>, outcome: Outcome<'_>) -> PyResult<()> {
@@ -122,13 +142,16 @@ impl Claim {
     }
 }
 
+fn already_settled() -> PyErr {
+    PyValueError::new_err("the claim has already been settled")
+}
+
 #[pymethods]
 impl Claim {
     /// Finish the item. After a deadline this raises `ClaimExpired`.
     fn ack(slf: &Bound<'_, Self>) -> PyResult<()> {
         // Usually nothing is awaited, so this keeps the GIL.
-        let (lease, client) =
-            (Self::take_lease(slf)?, slf.as_super().borrow().client.clone_ref(slf.py()));
+        let (lease, client) = (Self::take_lease(slf)?, &slf.as_super().get().client);
         Block::Yes.run(client.bind(slf.py()), lease.settle_async(Outcome::Ack), nothing).map(drop)
     }
 
@@ -152,15 +175,16 @@ impl Claim {
     /// Set the claim's deadline to this many seconds from now.
     fn extend(slf: &Bound<'_, Self>, deadline: f64) -> PyResult<()> {
         let deadline = seconds("deadline", deadline)?;
-        let mut lease = Self::take_lease(slf)?;
-        // This keeps the GIL, so that a thread which extends never gets in the way of one that acks.
-        let extended = lease.extend(deadline);
-        slf.borrow_mut().lease = Some(lease);
-        extended.map_err(|error| exception(slf.py(), &error))
+        // The lease stays here, so that a thread which extends never hinders one that acks.
+        let extended = lock(&slf.get().lease).as_mut().map(|lease| lease.extend_async(deadline));
+        blocking(slf.as_super().get().client.bind(slf.py()), extended.ok_or_else(already_settled)?)
     }
 
     fn __enter__(slf: &Bound<'_, Self>) -> PyResult<Py<PyAny>> {
-        Message::item(slf.as_super()).inspect_err(|error| Self::fail(slf, error.value(slf.py())))
+        slf.as_super()
+            .get()
+            .item(slf.py())
+            .inspect_err(|error| Self::fail(slf, error.value(slf.py())))
     }
 
     #[pyo3(signature = (_kind, error, _traceback, /))]
@@ -170,7 +194,7 @@ impl Claim {
         error: Option<&Bound<'_, PyAny>>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let is_open = slf.try_borrow()?.lease.is_some();
+        let is_open = lock(&slf.get().lease).is_some();
         match error {
             Some(error) if is_open => Self::fail(slf, error),
             None if is_open => Self::ack(slf)?,

@@ -271,7 +271,7 @@ pub fn delete_name(py: Python<'_>, client: &Client, name: &str) -> PyResult<()> 
 /// A reference whose value comes later.
 ///
 /// Those who wait for `ref` get an error if the promise is dropped, or its process dies.
-#[pyclass(frozen, generic, module = "brokerd")]
+#[pyclass(frozen, generic, weakref, module = "brokerd")]
 pub struct Promise {
     inner: Mutex<Option<brokerd_client::Promise>>,
     /// The reference that is promised.
@@ -289,14 +289,16 @@ impl Promise {
 #[pymethods]
 impl Promise {
     #[new]
-    fn new(py: Python<'_>) -> PyResult<Self> {
+    fn new(py: Python<'_>) -> PyResult<Py<Self>> {
         let client =
             call(imported!(py, "brokerd._connection", "client")?, ())?.cast_into::<Client>()?;
         let inner = client.get().inner.clone();
         let promised = async move { inner.promise_async(None).await };
         let promise = blocking(&client, promised)?;
         let reference = Py::new(py, Ref::new(promise.reference(), &client))?;
-        Ok(Self { inner: Mutex::new(Some(promise)), reference })
+        let promise = Py::new(py, Self { inner: Mutex::new(Some(promise)), reference })?;
+        call(&imported!(py, "brokerd._promises", "made")?.getattr("add")?, (&promise,))?;
+        Ok(promise)
     }
 
     /// Give the reference its value. Another `Ref`, ready or not, makes it an alias of that.

@@ -183,6 +183,13 @@ impl Lease {
         self.queue.connection().call(&Request::Extend { claim: self.claim, deadline })?.done()
     }
 
+    /// [`extend`](Self::extend) as a future, which leaves the lease free to be settled meanwhile.
+    pub fn extend_async(&mut self, deadline: Duration) -> impl Future<Output = Result<()>> + use<> {
+        self.has_deadline = true;
+        let (queue, claim) = (Arc::clone(&self.queue), self.claim);
+        async move { queue.connection().request(&Request::Extend { claim, deadline }).await?.done() }
+    }
+
     /// Ends the claim.
     #[inline]
     pub fn settle(mut self, outcome: Outcome<'_>) -> Result<()> {

@@ -1,30 +1,33 @@
 //! Many calls in flight, read in one place.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use brokerd_client::{Answer, Error, Progress};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
 
 use super::caller::{Service, failure, value};
 use super::outbox::Lent;
 use crate::client::Client;
 use crate::interpreter::exception;
-use crate::lock::lock;
 use crate::wait::Block;
 
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Channel {
     inner: brokerd_client::Channel,
     client: Py<Client>,
-    /// The request id of each open call, as the object that was given. Locked only with the GIL.
+    /// The request id of each open call, as the object that was given.
     labels: Mutex<BTreeMap<u64, Py<PyAny>>>,
 }
 
 impl Channel {
-    fn labels(&self) -> MutexGuard<'_, BTreeMap<u64, Py<PyAny>>> {
-        lock(&self.labels)
+    /// A sender may let go of the GIL under this lock, so a thread that waits for it does too.
+    fn labels(&self, py: Python<'_>) -> MutexGuard<'_, BTreeMap<u64, Py<PyAny>>> {
+        self.labels.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
     }
 
     fn describe(
@@ -35,7 +38,7 @@ impl Channel {
         let (call, outcome) = match answer {
             Ok(None) => return Ok(py.None()),
             Ok(Some(Answer { call, progress: Progress::Response(response), .. })) => {
-                let label = self.labels().get(&call).map(|label| label.clone_ref(py));
+                let label = self.labels(py).get(&call).map(|label| label.clone_ref(py));
                 match value(py, &self.client, response) {
                     Ok(response) => return (label, false, response).into_py_any(py),
                     Err(error) => {
@@ -50,11 +53,13 @@ impl Channel {
             Ok(Some(Answer { call, .. })) => (call, None),
             // The connection has ended, and with it every call.
             Err(error) => {
-                let Some(call) = self.labels().keys().next().copied() else { return Ok(py.None()) };
+                let Some(call) = self.labels(py).keys().next().copied() else {
+                    return Ok(py.None());
+                };
                 (call, Some(exception(py, &error)))
             }
         };
-        let label = self.labels().remove(&call);
+        let label = self.labels(py).remove(&call);
         match label {
             Some(label) => (label, true, outcome.map(|error| error.into_value(py))).into_py_any(py),
             // A response that could not be read has been its end already.
@@ -80,9 +85,15 @@ impl Channel {
     ) -> PyResult<Py<PyAny>> {
         let (request, this) = (service.get().encode(request)?, slf.clone().unbind());
         let sent = async move {
-            let sent = this.get().inner.send_async(&service.get().inner, Lent(&request)).await;
-            // Before the request is dropped, which may let go of the GIL: an answer needs its label.
-            Ok(sent.map(|call| drop(this.get().labels().insert(call, label))))
+            let sending = this.get().inner.send_async(&service.get().inner, Lent(&request));
+            let (mut sending, mut label) = (pin!(sending), Some(label));
+            // The lock covers the sending, so that no answer is read before its label is there.
+            let sent = poll_fn(|context| {
+                let mut labels = Python::attach(|py| this.get().labels(py));
+                let sent = sending.as_mut().poll(context);
+                sent.map_ok(|call| labels.extend(label.take().map(|label| (call, label))))
+            });
+            Ok(sent.await)
         };
         block.run(slf.get().client.bind(slf.py()), sent, |py, sent| {
             sent.map(|()| py.None()).map_err(|error| failure(py, &error, &[]))
@@ -105,7 +116,7 @@ impl Channel {
             return Ok(());
         };
         let open: Vec<_> =
-            self.labels().iter().map(|(&call, it)| (call, it.clone_ref(py))).collect();
+            self.labels(py).iter().map(|(&call, it)| (call, it.clone_ref(py))).collect();
         for (call, other) in open.into_iter().rev() {
             if label.eq(other)? {
                 self.inner.cancel(call);

@@ -100,6 +100,11 @@ impl Queue {
         self.cursor.store(marks, Ordering::Relaxed);
     }
 
+    /// Passes the marks that a clone of this handle has passed.
+    pub fn catch_up(&self, clone: &Self) {
+        self.cursor.fetch_max(clone.marks_passed(), Ordering::Relaxed);
+    }
+
     /// Exactly how many messages wait in it, delayed ones included and claimed ones not.
     pub fn len(&self) -> Result<u64> {
         self.connection().call(&Request::Size { queue: self.handle() })?.value()
