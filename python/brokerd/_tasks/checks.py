@@ -8,10 +8,11 @@ import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
-from types import NoneType, SimpleNamespace, UnionType
+from types import SimpleNamespace, UnionType
 from typing import Any
 
 from .._native import Ref
+from . import matching
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -51,7 +52,7 @@ class Checks:
                 "submit one that calls it with asyncio.run"
             )
         try:
-            signature = inspect.signature(function)
+            signature = _signature_of(function)
         except ValueError:
             signature = _ANYTHING
         parameters = list(signature.parameters.values())
@@ -79,6 +80,9 @@ class Checks:
         self._keywords = {it.name: hints[it.name] for it in parameters if it.kind in by_keyword}
         self._other_keywords = hints.get(stars or "", Any)
         every = [*self._positional.first, self._positional.rest, *hints.values()]
+        by_default = {it.name for it in parameters if it.default is None}
+        places = [position for position, it in enumerate(positional) if it.name in by_default]
+        self._none_is_default = {*by_default, *places}
         self._is_typed = any(hint is not Any for hint in every)
 
         # A class has the signature of its `__init__`, which returns nothing.
@@ -96,6 +100,8 @@ class Checks:
         most = len(positional) if star is None else 1 << 32
         needs_keywords = any(it.kind is Parameter.KEYWORD_ONLY for it in required)
         self._sure_counts = range(0) if needs_keywords else range(len(required), most + 1)
+        # With so many positional arguments and no others, `call` has nothing to do.
+        self.unchecked_counts = range(0) if self._is_typed else self._sure_counts
 
     def call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Checks a call, but for the references among its arguments."""
@@ -115,7 +121,9 @@ class Checks:
             hint = self._keywords.get(place, self._other_keywords)
         else:
             hint = self._positional.at(place)
-        if hint is Any or type(value) is hint or (flaw := _flaw(value, hint)) is None:
+        if hint is Any or type(value) is hint or (value is None and place in self._none_is_default):
+            return
+        if (flaw := matching.flaw(value, hint)) is None:
             return
         if Ref in (hint, typing.get_origin(hint)):
             flaw += "; a Ref arrives as its value, unless it is inside a list or another object"
@@ -135,7 +143,7 @@ class Checks:
         else:
             results = self._split(returned, count)
         if (types := self._result_types(count)) is None:
-            if Ref not in map(type, results) and (flaw := _flaw(returned, self._returned)):
+            if Ref not in map(type, results) and (flaw := matching.flaw(returned, self._returned)):
                 raise TypeError(f"{self._name}(): the return value {flaw}")
             return results
         for position, result in enumerate(results):
@@ -144,7 +152,7 @@ class Checks:
         return results
 
     def result(self, position: int, value: object, hint: object) -> None:
-        if flaw := _flaw(value, hint):
+        if flaw := matching.flaw(value, hint):
             raise TypeError(f"{self._name}(): return value {position + 1} {flaw}")
 
     def resolved_type(self, position: int, count: int) -> object:
@@ -189,6 +197,15 @@ def _behind_ref(hint: object) -> object:
     return hint
 
 
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        # Or a name that exists only under `TYPE_CHECKING` would be an error.
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def _shape_of(default: object) -> object:
     return default if default is Parameter.empty else None
 
@@ -205,36 +222,3 @@ def _resolve(function: Callable[..., Any], annotation: object) -> object:
         with contextlib.suppress(Exception):
             return typing.get_type_hints(holder, scope)["it"]
     return Any
-
-
-def _flaw(value: object, hint: object) -> str | None:
-    """What is wrong with `value`, as the end of a sentence."""
-    if hint is Any or type(value) is hint:
-        return None
-    import typeguard
-
-    every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
-    try:
-        typeguard.check_type(value, hint, collection_check_strategy=every_item)
-    except typeguard.TypeCheckError as error:
-        detail = f": {error}" if isinstance(value, list | tuple | dict | set | frozenset) else ""
-        return f"must be {_name_of(hint)}, not {_type_of(value)}{detail}"
-    return None
-
-
-def _name_of(hint: object) -> str:
-    if hint is None or hint is NoneType:
-        return "None"
-    return hint.__qualname__ if isinstance(hint, type) else repr(hint).replace("typing.", "")
-
-
-def _type_of(value: object) -> str:
-    def union(items: Any) -> str:
-        return " | ".join(sorted({_name_of(type(item)) for item in items})[:4])
-
-    name = _name_of(type(value))
-    if isinstance(value, dict) and value:
-        return f"{name}[{union(value)}, {union(value.values())}]"
-    if isinstance(value, list | set | frozenset) and value:
-        return f"{name}[{union(value)}]"
-    return name
