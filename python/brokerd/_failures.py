@@ -129,9 +129,9 @@ def _pickled(error: BaseException) -> bytes | None:
 
 def _dumps(value: object) -> bytes:
     """A class of `__main__` is the receiver's own if it has one, as after a fork, else a copy."""
-    import cloudpickle
+    from . import _by_value
 
-    by_value = bytes(cloudpickle.dumps(value, 5))
+    by_value = _by_value.dumps(value)
     with contextlib.suppress(Exception):
         if (by_name := pickle.dumps(value, 5)) != by_value:
             return pickle.dumps(_Made(_load_either, by_name, by_value))

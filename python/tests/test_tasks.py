@@ -358,7 +358,7 @@ def test_cancelling_reaches_a_task_in_an_extra_thread(busy_with):
             brokerd.Queue().get()
         get(box[0]) if busy_with == "get" else time.sleep(3600)
 
-    with brokerd.Workers(1):
+    with brokerd.Workers(1) as pool:
         news, never = brokerd.Queue(), brokerd.Promise()
         remote(lambda box: get(box[0])).remote([never.ref])
         task = busy.remote(news, [never.ref])
@@ -367,11 +367,13 @@ def test_cancelling_reaches_a_task_in_an_extra_thread(busy_with):
         if busy_with != "sleep":
             wait_until(lambda: len(brokerd.scheduler_info()["tasks"]) == 1)
             wait_until(lambda: brokerd.scheduler_info()["workers"][0]["slots"] == 2)
+        pool.terminate()
 
 
-def test_closing_a_pool_ends_its_workers_and_fails_its_tasks():
+def test_terminating_a_pool_ends_its_workers_and_fails_its_tasks():
     with brokerd.Workers(1) as pool:
         refs, pids = [remote(time.sleep).remote(3600) for _ in range(2)], pool.pids
+        pool.terminate()
     assert not any(map(is_running, pids))
     for ref in refs:
         with pytest.raises(brokerd.WorkerLost, match="pool"):

@@ -22,7 +22,7 @@ from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any, ParamSpec, TypeVar
 
-from .. import _native
+from .. import _native, _oom
 from .._errors import Disconnected, ShutDown
 from .._queue import Queue
 from .callbacks import Callbacks
@@ -317,6 +317,7 @@ def _work(
 ) -> None:
     with contextlib.suppress(Disconnected, ProcessLookupError):
         _native.end_with(owner)
+        _oom.prefer_this_process()
         try:
             if initializer is not None:
                 initializer(*initargs)

@@ -2,28 +2,25 @@
 
 import atexit
 import contextlib
-import json
+import functools
 import operator
 import os
 import select
-import subprocess
 import sys
 import threading
+import time
 from typing import Self
 
-from .. import _connection, _native
-from .._errors import WorkerLost
+from .. import _connection, _native, _promises
+from .._errors import Disconnected, WorkerLost
 from .._native import Client
+from . import launch
 
 # A pool gives up once this many workers in a row have died before they were ready.
 _MAX_FAILED_STARTS = 3
 
-# Ctrl-C is the owner's business. Unlike ignoring it, a handler is not passed on to other programs.
-_LAUNCH = (
-    "import signal; signal.signal(signal.SIGINT, lambda *_: None); "
-    "import json, sys; sys.path[:], *settings = json.loads(sys.argv.pop()); "
-    "from brokerd._tasks.worker import serve_pool; serve_pool(*settings)"
-)
+# The seconds between looks at whether a pool that is closing still has tasks.
+_SHORTEST_PAUSE, _BUSY_PAUSE, _LONGEST_PAUSE = 0.001, 0.01, 0.05
 
 _lock = threading.RLock()
 _open: list["Workers"] = []
@@ -36,8 +33,8 @@ version = 0
 class Workers:
     """A pool of `n` processes, by default one for each processor. Dead ones are replaced.
 
-    While it is open, this program's tasks go to it. Closing it, or leaving its `with` block, ends
-    the workers at once, and fails the tasks that have not finished with `WorkerLost`.
+    While it is open, this program's tasks go to it. Leaving its `with` block closes it, or
+    terminates it if the block raises. The same goes for the end of the program.
     """
 
     def __init__(self, n: int | None = None) -> None:
@@ -47,7 +44,7 @@ class Workers:
             if self._failure is not None:
                 raise WorkerLost(self._failure)
         except BaseException:
-            self.close()
+            self.terminate()
             raise
 
     def _start(self, n: int | None, client: Client, is_automatic: bool) -> None:
@@ -59,7 +56,7 @@ class Workers:
         self._name = f"pool-{self._owner}-{os.urandom(4).hex()}"
         # A member without slots, so that tasks wait while workers start or are replaced.
         self._anchor: object = _native.Worker(client, [], self._name, 0, None)
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._processes: dict[int, launch.Process] = {}
         self._failure: str | None = None
         self._started = threading.Event()
         self._stop, self._stopper = os.pipe()
@@ -68,6 +65,7 @@ class Workers:
             self._thread.start()
             _open.append(self)
             version += 1
+        _finish_before_child_exits(self._owner)
 
     @property
     def pids(self) -> list[int]:
@@ -75,7 +73,14 @@ class Workers:
         return [process.pid for process in list(self._processes.values())]
 
     def close(self) -> None:
-        """End the workers, and wait until they have gone."""
+        """Wait for the tasks that have not finished, and then end the workers."""
+        try:
+            self._wait_for_tasks(is_exiting=False)
+        finally:
+            self.terminate()
+
+    def terminate(self) -> None:
+        """End the workers at once. The tasks that have not finished fail with `WorkerLost`."""
         if self._owner == os.getpid():
             with _lock:
                 if self in _open:
@@ -85,8 +90,39 @@ class Workers:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.terminate()
+
+    def _wait_for_tasks(self, is_exiting: bool) -> None:
+        """Only the daemon knows them, since tasks submit tasks and references may be dropped."""
+        if self._owner != os.getpid():
+            return
+        pause, client, name = _SHORTEST_PAUSE, self._client, self._name
+        with contextlib.suppress(Disconnected):
+            finished = _native.count_finished(client, name)
+            while self._thread.is_alive():
+                started = time.monotonic()
+                is_idle = not _native.has_tasks(client, name)
+                # A long listing comes in parts, between which a task may submit another and end.
+                before, finished = finished, _native.count_finished(client, name)
+                if is_idle and finished == before:
+                    return
+                if is_exiting and _is_last_thread():
+                    _promises.break_all()
+                # A listing of many tasks must not take the daemon's time from them.
+                self._thread.join(max(pause, 2 * (time.monotonic() - started)))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                finished = self._wait_while_busy(finished)
+
+    def _wait_while_busy(self, finished: int) -> int:
+        """Returns how many tasks have finished, once that stands still."""
+        while (now := _native.count_finished(self._client, self._name)) > finished:
+            finished = now
+            self._thread.join(_BUSY_PAUSE)
+        return now
 
     def _run(self) -> None:
         global version
@@ -133,11 +169,8 @@ class Workers:
         """Returns a pipe that has a byte once the worker is ready."""
         ours, theirs = os.pipe()
         pipes.callback(os.close, ours)
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        settings = json.dumps([path, self._client.origin, self._name, self._owner, theirs])
         try:
-            command = [sys.executable, "-P", "-u", "-c", _LAUNCH, settings]
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs])
+            process = launch.start([self._client.origin, self._name, self._owner, theirs], theirs)
         finally:
             os.close(theirs)
         self._processes[_native.open_process(process.pid)] = process
@@ -173,7 +206,7 @@ def automatic(client: Client) -> str:
     """The pool for tasks that have nowhere else to go, which is started if need be."""
     for pool in list(_open):
         if pool._is_automatic and not pool._client.is_connected():
-            pool.close()
+            pool.terminate()
     with _lock:
         if (name := _newest(client, is_automatic=True)) is not None:
             return name
@@ -182,10 +215,45 @@ def automatic(client: Client) -> str:
         return pool._name
 
 
+def _is_last_thread() -> bool:
+    ours = threading.current_thread(), threading.main_thread()
+    return all(thread.daemon or thread in ours for thread in threading.enumerate())
+
+
+def _is_failing() -> bool:
+    """Whether an exception is ending the program."""
+    if isinstance(error := sys.exception(), SystemExit):
+        return bool(error.code)
+    # Prompts and test runners also note their last exception here, and then go on.
+    last = getattr(sys, "last_traceback", None)
+    is_uncaught = last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return error is not None or is_uncaught
+
+
+def _finish_tasks() -> None:
+    if not _is_failing():
+        for pool in list(_open):
+            pool._wait_for_tasks(is_exiting=True)
+
+
+@functools.cache
+def _finish_before_child_exits(_pid: int) -> None:
+    """A child of `multiprocessing` does not run `atexit`'s functions."""
+    if "multiprocessing" in sys.modules:
+        from multiprocessing import parent_process, util
+
+        if parent_process() is not None:
+            # Before the other finalizers, which close what the tasks may need.
+            util.Finalize(None, _finish_tasks, exitpriority=100)
+
+
 @atexit.register
 def _close_all() -> None:
-    for pool in list(_open):
-        pool.close()
+    try:
+        _finish_tasks()
+    finally:
+        for pool in list(_open):
+            pool.terminate()
 
 
 def _reset_lock() -> None:

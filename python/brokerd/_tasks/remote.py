@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
-import math
 import operator
 import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from .. import _connection, _native, _objects
+from .._by_value import is_importable
 from .._errors import BrokerError
-from .._native import Client, Function
-from . import pool
+from .._native import Client, Function, Watch
+from . import changes, pool, surroundings
 from .checks import Checks
 
 P = ParamSpec("P")
@@ -27,26 +28,51 @@ _BELIEF = 1.0
 _MAX_NAME_BYTES = 200
 _MAX_RETURNS = 65_536
 
-# A function that arrives by value again, inside itself or another, is not copied again.
+# A version of a function that arrives again, inside itself or another, is not copied again.
 _by_identity: weakref.WeakValueDictionary[bytes, "RemoteFunction[..., Any]"] = (
     weakref.WeakValueDictionary()
 )
+
+# While a worker loads code: the functions that are new to it, with their identities.
+_arrivals: ContextVar[list[tuple["RemoteFunction[..., Any]", bytes]]] = ContextVar("brokerd_new")
+
+# The attributes that stay in this process. The last is Python's, and only repeats the function's.
+_LOCAL = ("_route", "_code", "_version", "__annotate__")
 
 # In a worker: the handle of the newest task with one result, and what checks that result.
 newest: tuple[int, Checks] | None = None
 
 
-class _Route(NamedTuple):
+class _Version(NamedTuple):
+    """A function with one state of its globals, its closure and its helpers."""
+
+    identity: bytes
+    watch: Watch
+
+
+class _Code(NamedTuple):
+    """A version and its surroundings, stored for workers to load."""
+
+    client: Client
+    ref: _native.Ref[Any]
+    watch: Watch
+
+
+@dataclass(slots=True)
+class _Route:
     function: Function
     client: Client
     pools_version: int
-    expiry: float
+    expiry: float | None
+    watch: Watch | None
 
 
-class RemoteFunction(Generic[P, T]):
+class RemoteFunction(changes.Carrier, Generic[P, T]):
     """A function that `.remote(...)` runs in a worker. Calling it runs it here."""
 
     _route: _Route | None = None
+    _code: _Code | None = None
+    _version: _Version | None = None
 
     def __init__(
         self,
@@ -60,8 +86,8 @@ class RemoteFunction(Generic[P, T]):
             functools.update_wrapper(self, function, updated=())
         self._function, self.name, self._types = function, name, types
         self._num_returns, self._max_attempts = num_returns, max_attempts
-        self._identity = os.urandom(16)
-        _by_identity[self._identity] = self
+        # The same in all of its copies and versions.
+        self._lineage = os.urandom(16)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if self._function is None:
@@ -91,12 +117,21 @@ class RemoteFunction(Generic[P, T]):
     ) -> Any:
         global newest
         if self._function is not None:
-            self._checks.call(args, kwargs)
+            if kwargs or len(args) not in self._checks.unchecked_counts:
+                self._checks.call(args, kwargs)
         elif kwargs:
             raise TypeError(f"{self.name!r} is known only by its name, so it takes no keywords")
-        to = self._destination()
-        if attempts is not None:
-            to = to.with_attempts(attempts)
+        client, route = _connection.client(), self._route
+        if (
+            route is None
+            or route.client is not client
+            or route.pools_version != pool.version
+            or (route.expiry is not None and route.expiry < time.monotonic())
+            or (route.watch is not None and not route.watch.is_unchanged())
+        ):
+            del route
+            route = self._route = self._find_route(client)
+        to = route.function if attempts is None else route.function.with_attempts(attempts)
         if self._function is None:
             return to.submit_portable(args, count)
         try:
@@ -115,62 +150,67 @@ class RemoteFunction(Generic[P, T]):
         label = getattr(self._function, "__qualname__", self.name)
         return Checks(self._function, label, *self._types)
 
-    def _destination(self) -> Function:
-        client, route = _connection.client(), self._route
-        if (
-            route is None
-            or route.client is not client
-            or route.pools_version != pool.version
-            or route.expiry < time.monotonic()
-        ):
-            route = self._route = self._find_route(client)
-        return route.function
-
     def _find_route(self, client: Client) -> _Route:
         """To the open pool; else to the workers that have it by name; else to a pool of its own."""
-        function, expiry = Function(client, self.name, None, None), math.inf
-        name = pool.chosen(client)
+        function, expiry, code = Function(client, self.name, None, None), None, None
+        pools_version, name = pool.version, pool.chosen(client)
         if self._function is not None:
             # Anything else may be another function under the same name.
             if name is None and "<" not in self.name and not self.name.startswith("__main__."):
                 expiry = time.monotonic() + _BELIEF
-            if expiry == math.inf or function.workers() == 0:
+            if expiry is None or function.workers() == 0:
                 code = self._code_for(client)
-                function = Function(client, self.name, name or pool.automatic(client), code)
+                function = Function(client, self.name, name or pool.automatic(client), code.ref)
         if self._max_attempts is not None:
             function = function.with_attempts(self._max_attempts)
-        return _Route(function, client, pool.version, expiry)
+        return _Route(function, client, pools_version, expiry, code and code.watch)
 
-    def _code_for(self, client: Client) -> _native.Ref[Any]:
-        """It is pickled once, so workers see its globals as they were at its first submission."""
-        stored: tuple[Client, _native.Ref[Any]] | None = vars(self).get("_code")
-        if stored is None or stored[0] is not client:
-            stored = vars(self)["_code"] = client, _native.store(client, self, True, None)
-        return stored[1]
+    def _code_for(self, client: Client) -> _Code:
+        """It is pickled again only when it or its surroundings have changed."""
+        code = self._code
+        if code is None or code.client is not client or not code.watch.is_unchanged():
+            # The new copy may need the old one's memory.
+            code = self._code = self._route = None
+            watch = self._current_version().watch.joined(surroundings.watch())
+            ref = _native.store(client, (surroundings.current(), self), True, None)
+            code = self._code = _Code(client, ref, watch)
+        return code
+
+    def _current_version(self) -> _Version:
+        old = self._version
+        if old is not None and old.watch.is_unchanged():
+            return old
+        new = self._version = _Version(os.urandom(16), changes.watch(self._carried()))
+        _by_identity[new.identity] = self
+        if old is not None:
+            _by_identity.pop(old.identity, None)
+        return new
+
+    def _carried(self) -> object:
+        return None if is_importable(self) else self._function
 
     def _drop_unused_code(self) -> None:
         """Until a task has named it, it would count as live bytes."""
-        with contextlib.suppress(BrokerError, KeyError):
-            if not vars(self)["_code"][1].info()["is_code"]:
-                del vars(self)["_code"]
-                self._route = None
+        with contextlib.suppress(BrokerError):
+            if (code := self._code) is not None and not code.ref.info()["is_code"]:
+                self._code = self._route = None
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        qualname = getattr(self, "__qualname__", "")
-        found: object = sys.modules.get(self.__module__) if self.__module__ != "__main__" else None
-        for part in qualname.split("."):
-            found = getattr(found, part, None)
-        if found is self:
-            return qualname
-        state = {key: value for key, value in vars(self).items() if key not in ("_route", "_code")}
+        if is_importable(self):
+            return self.__qualname__  # type: ignore[attr-defined, no-any-return]
+        state = {key: value for key, value in vars(self).copy().items() if key not in _LOCAL}
         if self._function is not None:
             state["_checks"] = self._checks
+        identity = self._current_version().identity
         # The state comes second, so that the function may refer to this very object.
-        return _find_or_make, (self._identity,), state
+        return _find_or_make, (identity,), (identity, state)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, identified: tuple[bytes, dict[str, Any]]) -> None:
         if "_function" not in vars(self):
+            identity, state = identified
             vars(self).update(state)
+            if (arrivals := _arrivals.get(None)) is not None:
+                arrivals.append((self, identity))
 
     def __repr__(self) -> str:
         return f"<remote function {self.name}>"
@@ -178,6 +218,20 @@ class RemoteFunction(Generic[P, T]):
 
 def _find_or_make(identity: bytes) -> RemoteFunction[..., Any]:
     return _by_identity.setdefault(identity, RemoteFunction.__new__(RemoteFunction))
+
+
+def load(code: _native.Ref[Any]) -> tuple[surroundings.Surroundings, RemoteFunction[..., Any]]:
+    """In a worker: the function that came with a task, whose surroundings have been entered."""
+    arrivals: list[tuple[RemoteFunction[..., Any], bytes]] = []
+    token = _arrivals.set(arrivals)
+    try:
+        [(entered, function)] = _native.fetch([code], True, None)
+    finally:
+        _arrivals.reset(token)
+    # Only now are their globals complete. Until a task changes those, they are the same version.
+    for arrival, identity in arrivals:
+        arrival._version = _Version(identity, changes.watch(arrival._function))
+    return entered, function
 
 
 class Options:

@@ -6,7 +6,6 @@ under another on a stack.
 """
 
 import contextlib
-import functools
 import os
 import queue
 import signal
@@ -16,18 +15,15 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import _connection, _native, _objects
+from .. import _connection, _native, _objects, _oom
 from .._errors import Disconnected, NotFound, TaskError, TooLarge
 from .._native import Ref, Task
-from . import pool, remote
+from . import loaded, pool, remote
 from .checks import Checks
 from .remote import RemoteFunction
 
 # The daemon's limit on the tasks that a worker runs at once.
 _MAX_SLOTS = 1024
-
-# How many functions that came by value are kept loaded.
-_KEPT_FUNCTIONS = 256
 
 # How long a helper that is not needed waits before it ends, in seconds.
 _LINGER = 0.05
@@ -55,6 +51,7 @@ class _Cancellations(_native.Endpoint[bytes]):
 
 class Worker:
     def __init__(self, functions: Mapping[str, RemoteFunction[..., Any]], pool: str | None) -> None:
+        _oom.prefer_this_process()
         self._client, self._functions = _connection.client(), functions
         self._cancellations = _Cancellations(self._client.origin)
         self._pool = pool
@@ -63,7 +60,7 @@ class Worker:
         self._inner = _native.Worker(
             self._client, list(functions), pool, 1, self._cancellations.held
         )
-        self._load = functools.lru_cache(_KEPT_FUNCTIONS)(self._fetch_function)
+        self._prepare = loaded.Functions(self._client).prepare
         self._lock = threading.Lock()
         # Each lends a slot. With the handle of the task that waits, if it is a task's own thread.
         self._waits: dict[object, int | None] = {}
@@ -111,7 +108,7 @@ class Worker:
 
     def _call(self, task: Task) -> tuple[object, ...]:
         code = task.code
-        function = self._functions.get(task.function) if code is None else self._load(code)
+        function = self._functions.get(task.function) if code is None else self._prepare(code)
         if function is None or function._function is None:
             raise NotFound(
                 f"this worker has no function {task.function!r}, and no code came with it"
@@ -150,10 +147,6 @@ class Worker:
         code = None if task.code is None else _native.ref_by_handle(self._client, task.code)
         again = _native.Function(self._client, task.function, self._pool, code)
         return again.submit(([result], position, task.returns), {_RETURNED: result}, 1)
-
-    def _fetch_function(self, code: int) -> RemoteFunction[..., Any]:
-        ref: _native.Ref[RemoteFunction[..., Any]] = _native.ref_by_handle(self._client, code)
-        return _native.fetch([ref], True, None)[0]
 
     @contextlib.contextmanager
     def _while_waiting(self) -> Iterator[Task | None]:
@@ -234,8 +227,11 @@ def _without_our_frames(error: BaseException) -> Any:
 
 
 def serve_pool(origin: list[Any], name: str, owner: int, ready: int) -> None:
-    """The whole life of a pool's worker."""
-    with contextlib.suppress(Disconnected, ProcessLookupError):
+    """The whole life of a pool's worker. Its pool, its owner or the daemon may already be gone."""
+    # Ctrl-C is the owner's business. Unlike ignoring it, a handler does not reach other programs.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    with contextlib.suppress(BrokenPipeError, Disconnected, ProcessLookupError):
         _native.end_with(owner)
         sys.argv[:] = ["worker"]
         _connection.connect(*origin[:2])

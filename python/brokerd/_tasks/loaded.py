@@ -1,0 +1,64 @@
+"""The functions that a pool's worker keeps loaded."""
+
+import gc
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _native
+from . import remote, surroundings
+from .remote import RemoteFunction
+from .surroundings import Surroundings
+
+_MAX_FUNCTIONS = 256
+
+# Functions that call each other are freed only by a collection, which is worth this much garbage.
+_GARBAGE_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class _Loaded:
+    function: RemoteFunction[..., Any]
+    surroundings: Surroundings
+    weight: int
+
+
+class Functions:
+    """Only one version of each is kept, since the arrays among its globals stay in the arena."""
+
+    def __init__(self, client: _native.Client) -> None:
+        self._client = client
+        self._by_code: dict[int, _Loaded] = {}
+        self._garbage = 0
+        self._lock = threading.Lock()
+
+    def prepare(self, code: int) -> RemoteFunction[..., Any]:
+        """Enter the surroundings of the code with this handle, and return its function."""
+        loaded = self._by_code.get(code) or self._load(code)
+        if loaded.surroundings is not surroundings.entered:
+            # If they are equal, that is seen at a glance the next time.
+            loaded.surroundings = surroundings.enter(loaded.surroundings)
+        return loaded.function
+
+    def _load(self, code: int) -> _Loaded:
+        ref = _native.ref_by_handle(self._client, code)
+        (entered, function), info = remote.load(ref), ref.info()
+        # The references among its globals may stand for values of any size.
+        loaded = _Loaded(function, entered, info["bytes"] + info["contains"] * _GARBAGE_BYTES)
+        with self._lock:
+            for old in self._displaced_by(function):
+                self._garbage += self._by_code.pop(old).weight
+            self._by_code[code] = loaded
+            if is_due := self._garbage >= _GARBAGE_BYTES:
+                self._garbage = 0
+        if is_due:
+            gc.collect()
+        return loaded
+
+    def _displaced_by(self, new: RemoteFunction[..., Any]) -> list[int]:
+        versions = [
+            code
+            for code, it in self._by_code.items()
+            if it.function._lineage == new._lineage and it.function is not new
+        ]
+        return versions or list(self._by_code)[: 1 - _MAX_FUNCTIONS]

@@ -1,0 +1,79 @@
+"""The module path, the working directory and the environment, which workers take from a task."""
+
+import contextlib
+import importlib
+import os
+import sys
+import tempfile
+import threading
+from typing import Any, NamedTuple
+
+from .._native import Watch
+
+
+class Surroundings(NamedTuple):
+    path: list[str]
+    # With its inode, since it may have been made again. `None` if it has been removed.
+    directory: tuple[str, int] | None
+    environment: dict[bytes, bytes]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """They are entered as they arrive, since the function that follows them needs the path."""
+        return _arrive, tuple(self)
+
+
+def watch() -> Watch:
+    return Watch(
+        entries=[(vars(sys), "path")],
+        attributes=[],
+        contents=[sys.path, vars(os.environb)["_data"]],
+        lengths=[],
+        buffers=[],
+        directory=True,
+    )
+
+
+def current() -> Surroundings:
+    directory = None
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        directory = os.getcwd(), os.stat(".").st_ino
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    return Surroundings(path, directory, vars(os.environb)["_data"].copy())
+
+
+_lock = threading.Lock()
+# In a pool's worker: those of its latest task, or those that it was started in.
+entered: Surroundings | None = None
+
+
+def enter(new: Surroundings) -> Surroundings:
+    """Change only what differs from the last, so that what tasks have set up themselves stays."""
+    global entered
+    with _lock:
+        old = entered or current()
+        if new == old:
+            return (entered := old)
+        if new.directory != old.directory:
+            _change_directory(new.directory)
+        if new.path != old.path:
+            own = [it for it in sys.path if it not in old.path and it not in new.path]
+            sys.path[:] = new.path + own
+        if new[:2] != old[:2]:
+            importlib.invalidate_caches()
+        for name in old.environment.keys() - new.environment.keys():
+            os.environb.pop(name, None)
+        os.environb.update(new.environment.items() - old.environment.items())
+        return (entered := new)
+
+
+def _change_directory(directory: tuple[str, int] | None) -> None:
+    if directory is not None:
+        with contextlib.suppress(FileNotFoundError):
+            return os.chdir(directory[0])
+    # As in the program itself, the task runs, and its relative paths lead nowhere.
+    with tempfile.TemporaryDirectory() as doomed:
+        os.chdir(doomed)
+
+
+def _arrive(*fields: Any) -> Surroundings:
+    return enter(Surroundings(*fields))

@@ -1,0 +1,190 @@
+"""A task sees the program as it was at `.remote`: its globals, path, directory and environment."""
+
+import dataclasses
+import functools
+import os
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import brokerd
+import numpy as np
+import pytest
+from brokerd import get, remote
+from support import MIB, assert_drains
+
+pytestmark = pytest.mark.usefixtures("pool")
+
+
+@pytest.fixture
+def pool(daemon):
+    with brokerd.Workers(1) as pool:
+        yield pool
+
+
+def notebook(source):
+    """The globals of cells, whose functions and classes no worker can import."""
+    scope = {"__name__": "__main__", "brokerd": brokerd, "remote": remote, "np": np}
+    scope |= {"dataclasses": dataclasses, "functools": functools, "types": types}
+    exec(source, scope)
+    return scope
+
+
+# What is defined, what the function returns, and what changes that from 1 to 2.
+CHANGES = [
+    ("X = 1", "X", "X = 2"),
+    ("X = 1", "[X for _ in 'a'][0]", "X += 1"),
+    ("", "abs(1)", "abs = lambda _: 2"),
+    ("def g(): return 1", "g()", "def g(): return 2"),
+    ("X = 1\ndef h(): return X\ndef g(): return h()", "g()", "X = 2"),
+    ("X = 1\n@remote\ndef g(): return X", "g()", "X = 2"),
+    ("X = 1\n@remote\ndef g(): return X", "brokerd.get(g.remote())", "X = 2"),
+    ("X = 1\ng = functools.partial(lambda _: X, 0)", "g()", "X = 2"),
+    ("X = 1\nG = [0] * 9999 + [lambda: X]", "G[-1]()", "X = 2"),
+    ("def g(x=1): return x", "g()", "g.__defaults__ = (2,)"),
+    ("g = (lambda x: lambda: x)(1)", "g()", "g.__closure__[0].cell_contents = 2"),
+    ("X = 1\nclass A:\n @property\n def x(self): return X\nclass B(A): pass", "B().x", "X = 2"),
+    ("class A: x = 1", "A.x", "A.x = 2"),
+    ("D = {'a': {'b': [1]}}", "D['a']['b'][0]", "D['a']['b'][0] = 2"),
+    ("S = {0}", "len(S)", "S.add(1)"),
+    ("L = [1] * 9999", "L[-1]", "L.append(2)"),
+    ("c = types.SimpleNamespace(x=1)", "c.x", "c.x = 2"),
+    ("@dataclasses.dataclass\nclass C: x: int\nc = C(1)", "c.x", "c.x = 2"),
+    ("class C: __slots__ = ['x']\nc = C(); c.x = 1", "c.x", "c.x = 2"),
+    ("W = np.ones(9)", "W[4]", "W[4] = 2"),
+    ("W = np.ones(1 << 18)", "W[12345]", "W *= 2"),
+]
+
+
+def test_a_change_reaches_the_next_call_and_not_the_last():
+    for setup, result, change in CHANGES:
+        scope, gate = notebook(f"{setup}\n@remote\ndef f(_=0): return {result}"), brokerd.Promise()
+        f = scope["f"]
+        assert get([f.remote(), f.remote()]) == [1, 1], setup
+        earlier = f.remote(gate.ref)
+        exec(change, scope)
+        assert get(f.remote()) == f() == 2, (setup, change)
+        gate.fulfil(0)
+        # A process has one copy of a class, which is the newest.
+        assert get(earlier) == 1 or "class A" in setup, (setup, change)
+
+
+def test_a_step_of_training_reaches_the_next_call():
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20)))
+    total = remote(lambda: sum(it.sum().item() for it in model.parameters()))
+    for _ in range(3):
+        assert get(total.remote()) == total()
+        model(torch.ones(2)).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model.zero_grad()
+
+
+def test_an_unchanged_function_is_sent_once_and_keeps_what_its_tasks_cached(monkeypatch):
+    scope = notebook(
+        "import logging\nlog, CALLS, BIG = logging.getLogger('x'), 0, [(0, 1)] * 9999\n"
+        "@dataclasses.dataclass\nclass Point: x: int\n"
+        "@remote\ndef f():\n global CALLS; CALLS += 1; log, BIG; return Point(CALLS)"
+    )
+    f, stores, store = scope["f"], [], brokerd._native.store
+    monkeypatch.setattr(brokerd._native, "store", lambda *it: stores.append(1) or store(*it))
+    for count in range(1, 20):
+        scope["unrelated"] = count
+        scope["log"].debug("%d", count)
+        assert get(f.remote()).x == count
+    monkeypatch.setenv("SOMETHING", "new")
+    assert get(f.remote()).x == 20 and len(stores) == 2
+
+
+def test_functions_that_submit_each_other_are_not_sent_again_and_again():
+    scope = notebook(
+        "@remote\ndef even(n): return odd.remote(n - 1) if n else id(even)\n"
+        "@remote\ndef odd(n): return even.remote(n - 1)"
+    )
+    assert len(set(get([scope["even"].remote(n) for n in (0, 2, 40)]))) == 1
+
+
+def test_a_task_s_own_change_reaches_the_tasks_that_it_submits():
+    scope = notebook(
+        "X = 0\n@remote\ndef read(): return X\n"
+        "@remote\ndef write(x):\n global X; X = x; return read.remote()"
+    )
+    assert [get(scope["write"].remote(x)) for x in range(3)] == [0, 1, 2]
+
+
+def test_an_object_that_comes_back_brings_no_old_globals_with_its_class():
+    scope = notebook(
+        "X = 1\nclass A(Exception):\n def x(self): return X\n"
+        "make, ask = remote(lambda: A()), remote(lambda a: (A, a.x())[1])\n"
+        "@remote\ndef fail(): raise A"
+    )
+    old = scope["make"].remote()
+    with pytest.raises(scope["A"]):
+        get(scope["fail"].remote())
+    here = get(old)
+    scope["X"] = 2
+    assert here.x() == get(scope["ask"].remote(old)) == 2
+
+
+@pytest.mark.arena("32MiB")
+def test_old_versions_leave_the_arena():
+    scope = notebook("def g(): return int(W[0])\n@remote\ndef f(): return g()")
+    for step in range(20):
+        scope["W"] = np.full(4 * MIB, step, np.uint8)
+        assert get(scope["f"].remote()) == step
+    assert_drains()
+
+
+def test_the_path_the_directory_and_the_environment_follow_the_program(tmp_path, monkeypatch):
+    look = remote(lambda: (os.getcwd(), os.environ.get("COLOUR"), os.popen("echo $COLOUR").read()))
+    assert get(look.remote()) == (os.getcwd(), None, "\n")
+    gate = brokerd.Promise()
+    monkeypatch.chdir(tmp_path)
+    assert get(look.remote())[0] == str(tmp_path)
+    monkeypatch.setenv("COLOUR", "red")
+    earlier = remote(lambda _: os.environ["COLOUR"]).remote(gate.ref)
+    assert get(look.remote())[1:] == ("red", "red\n")
+    monkeypatch.delenv("COLOUR")
+    assert get(look.remote())[1:] == (None, "\n")
+    gate.fulfil(0)
+    assert get(earlier) == "red"
+
+    (tmp_path / "late_module.py").write_text("def seven(): return 7")
+    seven = remote(lambda: __import__("late_module").seven())
+    with pytest.raises(ModuleNotFoundError):
+        get(seven.remote())
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert get(seven.remote()) == get(remote(__import__("late_module").seven).remote()) == 7
+
+
+def test_a_directory_that_is_removed_or_made_again(tmp_path, monkeypatch):
+    listing, directory = remote(os.listdir), tmp_path / "work"
+    for name in ["first", "second"]:
+        directory.mkdir()
+        monkeypatch.chdir(directory)
+        Path(name).touch()
+        assert get(listing.remote()) == [name]
+        shutil.rmtree(directory)
+    with pytest.raises(FileNotFoundError):
+        get(remote(os.getcwd).remote())
+
+
+@pytest.mark.parametrize("kind", ["remote", "Executor"])
+def test_annotations_may_name_what_only_type_checkers_know(kind):
+    # Before Python 3.14 they have to be asked to be lazy.
+    lazy = "" if sys.version_info >= (3, 14) else "from __future__ import annotations\n"
+    scope = notebook(
+        f"{lazy}@dataclasses.dataclass\nclass Box:\n item: Unknown\n"
+        " def open(self) -> Unknown: return self.item\n"
+        "def helper(x: Unknown, *, y=1) -> np.nothing: return Box(x + y).open()\n"
+        "def f(x: Unknown, n: int) -> list[Unknown]: return [helper(x)] * n"
+    )
+    if kind == "Executor":
+        with brokerd.Executor(1) as executor:
+            assert executor.submit(scope["f"], 1, 2).result() == [2, 2]
+        return
+    f = remote(scope["f"])
+    assert get(f.remote(1, 2)) == [2, 2]
+    with pytest.raises(TypeError, match="must be int, not str"):
+        f.remote(1, "2")
