@@ -1,25 +1,78 @@
 //! The atomics of the rings, the tickets and the chute. The loom models compile those against their own.
-#![allow(unsafe_code)]
+//!
+//! Bytes in shared memory are copied as atomic words too, since a peer may write to them at any time.
 
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::Relaxed;
 pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-/// Copies `bytes` to the start of `words`, in no order.
+const WORD: usize = size_of::<AtomicU64>();
+
+/// Copies `bytes` into `words` from the byte `at` on, in no order. The other bytes stay as they are.
 #[inline]
-pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
-    assert!(bytes.len() <= size_of_val(words));
-    let start = words.as_ptr().cast::<u8>().cast_mut();
-    // SAFETY: they fit, as just checked, and atomics may be written through a shared reference.
-    unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+pub fn store_bytes(words: &[AtomicU64], at: usize, bytes: &[u8]) {
+    let (head, rest) = bytes.split_at(bytes.len().min(at.wrapping_neg() % WORD));
+    let (whole, tail) = rest.as_chunks::<WORD>();
+    let first_whole = at.div_ceil(WORD);
+    store_within_word(words, at, head);
+    for (word, bytes) in words[first_whole..][..whole.len()].iter().zip(whole) {
+        word.store(u64::from_le_bytes(*bytes), Relaxed);
+    }
+    store_within_word(words, (first_whole + whole.len()) * WORD, tail);
 }
 
-/// A copy of the first `len` bytes of `words`, which is garbled if they are written meanwhile.
 #[inline]
-pub fn load_bytes(words: &[AtomicU64], len: usize) -> Box<[u8]> {
-    assert!(len <= size_of_val(words));
-    let mut copy = Box::<[u8]>::new_uninit_slice(len);
-    // SAFETY: there are so many, as just checked, and they initialize the copy. Any bytes are valid.
-    unsafe {
-        copy.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(words.as_ptr().cast(), len);
-        copy.assume_init()
+fn store_within_word(words: &[AtomicU64], at: usize, bytes: &[u8]) {
+    if !bytes.is_empty() {
+        let (word, shift) = (&words[at / WORD], at % WORD * 8);
+        let value = bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+        let mask = (1 << (bytes.len() * 8)) - 1;
+        word.store(word.load(Relaxed) & !(mask << shift) | value << shift, Relaxed);
+    }
+}
+
+/// Appends `len` bytes from the byte `at` of `words` on. They are garbled if written meanwhile.
+#[inline]
+#[allow(unsafe_code)]
+pub fn load_bytes(words: &[AtomicU64], at: usize, len: usize, out: &mut Vec<u8>) {
+    out.reserve(len);
+    let room = &mut out.spare_capacity_mut()[..len];
+    let (head, rest) = room.split_at_mut(len.min(at.wrapping_neg() % WORD));
+    let (whole, tail) = rest.as_chunks_mut::<WORD>();
+    let (first_whole, count) = (at.div_ceil(WORD), whole.len());
+    load_within_word(words, at, head);
+    for (word, bytes) in words[first_whole..][..count].iter().zip(whole) {
+        *bytes = word.load(Relaxed).to_le_bytes().map(MaybeUninit::new);
+    }
+    load_within_word(words, (first_whole + count) * WORD, tail);
+    // SAFETY: the head, the whole words and the tail are `len` bytes, and have all been written.
+    unsafe { out.set_len(out.len() + len) }
+}
+
+#[inline]
+fn load_within_word(words: &[AtomicU64], at: usize, out: &mut [MaybeUninit<u8>]) {
+    if !out.is_empty() {
+        let value = words[at / WORD].load(Relaxed) >> (at % WORD * 8);
+        out.iter_mut().zip(value.to_le_bytes()).for_each(|(out, byte)| _ = out.write(byte));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_at_any_offset_come_back_and_spare_their_neighbours() {
+        for (at, len) in (0..=32).flat_map(|at| (0..=32 - at).map(move |len| (at, len))) {
+            let words = [u64::MAX; 4].map(AtomicU64::new);
+            let bytes: Vec<u8> = (0..len as u8).collect();
+            store_bytes(&words, at, &bytes);
+
+            let (mut all, mut part) = (Vec::new(), Vec::new());
+            load_bytes(&words, 0, 32, &mut all);
+            load_bytes(&words, at, len, &mut part);
+            assert_eq!(part, bytes);
+            assert_eq!(all, [vec![0xff; at], bytes, vec![0xff; 32 - at - len]].concat());
+        }
     }
 }

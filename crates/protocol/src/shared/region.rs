@@ -1,10 +1,8 @@
 //! The memory that holds one client's rings and words.
 #![allow(unsafe_code)]
 
-use std::cell::UnsafeCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{
@@ -12,6 +10,7 @@ use rustix::fs::{
 };
 use rustix::thread::sched_getcpu;
 
+use super::atomic::{AtomicU32, AtomicU64, Ordering, load_bytes, store_bytes};
 use super::cache::{LINE, claim_line};
 use super::ring::{Cursor, Ring};
 use super::ticket::{Ticket, Word};
@@ -37,15 +36,7 @@ const AHEAD: usize = 8 * LINE;
 pub struct SharedRing {
     tail: Cursor,
     head: Cursor,
-    bytes: UnsafeCell<[u8; RING_BYTES]>,
-}
-
-impl SharedRing {
-    #[inline]
-    fn span(&self, at: usize, len: usize) -> *mut u8 {
-        assert!(at <= RING_BYTES && len <= RING_BYTES - at);
-        self.bytes.get().cast::<u8>().wrapping_add(at)
-    }
+    words: [AtomicU64; RING_BYTES / 8],
 }
 
 impl Ring for SharedRing {
@@ -63,22 +54,16 @@ impl Ring for SharedRing {
 
     #[inline]
     fn store(&self, at: usize, bytes: &[u8]) {
-        // SAFETY: `span` checked the bounds, and no reference to the ring's bytes ever exists.
-        unsafe { self.span(at, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        store_bytes(&self.words, at, bytes);
         for line in (at..at + bytes.len().min(AHEAD)).step_by(LINE) {
-            claim_line(self.span((line + bytes.len().max(AHEAD)) % RING_BYTES, 0));
+            let ahead = (line + bytes.len().max(AHEAD)) % RING_BYTES;
+            claim_line(self.words[ahead / 8].as_ptr().cast());
         }
     }
 
     #[inline]
     fn load(&self, at: usize, len: usize, out: &mut Vec<u8>) {
-        out.reserve(len);
-        // SAFETY: `span` checked the source and `reserve` made room for the copy, which initializes
-        // it. A peer that writes meanwhile garbles the copy, but any bytes are valid `u8`s.
-        unsafe {
-            self.span(at, len).copy_to_nonoverlapping(out.as_mut_ptr().add(out.len()), len);
-            out.set_len(out.len() + len);
-        }
+        load_bytes(&self.words, at, len, out);
     }
 }
 
@@ -114,7 +99,7 @@ impl Region {
     #[inline]
     fn layout(&self) -> &Layout {
         // SAFETY: the mapping is page aligned, as large as `Layout` and lives as long as `self`.
-        // `Layout` holds only atomic integers and cells of bytes, which the peer may set to anything.
+        // `Layout` holds only atomic integers, which the peer may set to anything.
         unsafe { &*self.0.as_ptr().cast() }
     }
 

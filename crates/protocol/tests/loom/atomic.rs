@@ -77,10 +77,10 @@ impl AtomicU64 {
 }
 
 /// The models' payloads have one byte.
-pub fn store_bytes(words: &[AtomicU64], bytes: &[u8]) {
+pub fn store_bytes(words: &[AtomicU64], _at: usize, bytes: &[u8]) {
     words[0].store(bytes[0].into(), Ordering::Relaxed);
 }
 
-pub fn load_bytes(words: &[AtomicU64], len: usize) -> Box<[u8]> {
-    vec![words[0].load(Ordering::Relaxed) as u8; len].into()
+pub fn load_bytes(words: &[AtomicU64], _at: usize, len: usize, out: &mut Vec<u8>) {
+    out.extend(vec![words[0].load(Ordering::Relaxed) as u8; len]);
 }

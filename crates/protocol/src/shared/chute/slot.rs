@@ -103,13 +103,15 @@ impl Slot {
         let len = item.bytes.len();
         self.since.store(item.since, Ordering::Relaxed);
         self.shape.store((len as u64) << 8 | u64::from(item.encoding), Ordering::Relaxed);
-        store_bytes(self.room_for(len, overflow), item.bytes);
+        store_bytes(self.room_for(len, overflow), 0, item.bytes);
     }
 
     #[inline]
     pub fn read(&self, overflow: &Overflow, key: Key) -> Item {
         let (len, encoding) = (self.len(key), self.shape.load(Ordering::Relaxed) as u8);
-        Item { bytes: load_bytes(self.room_for(len, overflow), len), encoding, since: self.since() }
+        let mut bytes = Vec::with_capacity(len);
+        load_bytes(self.room_for(len, overflow), 0, len, &mut bytes);
+        Item { bytes: bytes.into(), encoding, since: self.since() }
     }
 
     /// Starts fetching as much of it as a payload of `len` bytes takes.
