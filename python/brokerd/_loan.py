@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _BETWEEN = ("brokerd.", "contextlib")
 # `inspect.CO_OPTIMIZED`, without the slow import.
 _FUNCTION = 1
+# Below this size, sending a copy costs less than keeping the producer's array as it was sent.
+_COPIED_BYTES = 32 << 10
 
 
 class PutOptions(TypedDict, total=False):
@@ -39,15 +41,22 @@ class LoanedArray:
         # NumPy makes the root the base of every view, so views count there and names here.
         self.array = self._root.view()
 
-    def freeze(self) -> bool:
-        """Make the array read-only, and say whether anything can still write to its memory."""
+    def freeze(self, loan: _native.Loan) -> bool:
+        """Make the array read-only, and say whether a copy of it must be sent."""
         self._memory.freeze()
         self._root.setflags(write=False)
         self.array.setflags(write=False)
         names = _count_names(self.array)
         # Both are held by this object and by the call, and the root is also the array's base.
         # A memoryview or a tensor holds the array just as a name does.
-        return sys.getrefcount(self._root) > 3 or sys.getrefcount(self.array) > 2 + names
+        if sys.getrefcount(self._root) > 3 or sys.getrefcount(self.array) > 2 + names:
+            return True
+        if not names:
+            return False
+        if self.array.nbytes < _COPIED_BYTES:
+            return True
+        # `torch.from_numpy` makes a writable tensor even of a read-only array.
+        return "torch" in sys.modules and not loan.divert_writes([self._root, self.array])
 
 
 def _count_names(value: object) -> int:
@@ -98,10 +107,14 @@ class Loan:
         return loaned.array
 
     def _close(self, send: bool) -> Any:
+        loaned: LoanedArray | None
         loan, loaned = self._lent
         del self._lent
         try:
-            return loan.send(loaned.freeze(), self._block, self._timeout) if send else None
+            copy = send and loaned.freeze(loan)
+            # If the program has dropped the array too, the consumer gets the block to itself.
+            loaned = None
+            return loan.send(copy, self._block, self._timeout) if send else None
         finally:
             # A traceback keeps this frame, which must not keep the memory.
             del loan, loaned

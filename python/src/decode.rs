@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brokerd_client::{Encoding, Error, ErrorKind, Message};
+use brokerd_client::{CopyOnWrite, Encoding, Error, ErrorKind, Message};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
@@ -71,7 +71,7 @@ fn array<'py>(
     let array = message.array().map_err(|error| exception(py, &error))?;
     let (shape, dtype) = (PyTuple::new(py, array.shape())?, array.dtype().into_pyobject(py)?);
     let data = message.len() - array.data().len()..message.len();
-    let memory = lend(client, message, &[data], access).1.pop();
+    let memory = lend(client, message, &[data], access)?.1.pop();
     call(imported!(py, "numpy", "ndarray")?, (shape, dtype, memory))
 }
 
@@ -90,37 +90,54 @@ fn unpickle<'py>(
     if buffers.is_empty() && pickle.len() < SMALL_BUFFER_BYTES {
         return call(imported!(py, "pickle", "loads")?, (PyBytes::new(py, &message[pickle]),));
     }
-    let (payload, buffers) = lend(client, message, &buffers, access);
+    let (payload, buffers) = lend(client, message, &buffers, access)?;
     let pickle = Memory::new(payload.slice(pickle), false);
     call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
 }
 
+/// What keeps a payload for Python's views. The fields are dropped in this order.
+struct Kept {
+    private: Option<CopyOnWrite>,
+    message: Message,
+    _pin: Option<Pin>,
+}
+
 /// The whole payload, and a view or a copy of each of its `buffers`.
+///
+/// Libraries such as torch write even to a read-only buffer, so none may be the bytes that others read.
 #[allow(unsafe_code)]
 fn lend(
     client: &Client,
     message: Message,
     buffers: &[Range<usize>],
     access: Access,
-) -> (Span, Vec<Memory>) {
+) -> PyResult<(Span, Vec<Memory>)> {
     let largest = buffers.iter().map(Range::len).max().unwrap_or(0);
     let (writable, is_stored) = (access == Access::Owned, access == Access::Stored);
     let small = SMALL_BUFFER_BYTES.max(if is_stored { 0 } else { largest / SMALL_BUFFER_RATIO });
     let pin = (largest >= small && !is_stored).then(|| Pin::new(client, &message)).flatten();
-    let in_place = is_stored || pin.is_some();
-    // SAFETY: a message keeps its bytes in place, once `make_mut` has copied those that are shared.
+    let may_keep = largest >= small && (is_stored || pin.is_some());
+    // SAFETY: `Kept` drops it before the message, which is then not written to.
+    let private = (may_keep && message.is_shared()).then(|| unsafe { message.copy_on_write() });
+    let private = private.flatten();
+    let in_place = may_keep && (private.is_some() || !message.is_shared());
+    // SAFETY: neither moves its bytes, since `make_mut` is called only where it copies nothing.
     let (payload, _) = unsafe {
-        Span::of((message, pin), |(message, _)| match in_place && writable {
-            true => message.make_mut(),
-            false => ptr::from_ref::<[u8]>(message).cast_mut(),
+        Span::of(Kept { private, message, _pin: pin }, |kept| match &mut kept.private {
+            Some(private) => &raw mut **private,
+            None if in_place => kept.message.make_mut(),
+            None => ptr::from_ref::<[u8]>(&kept.message).cast_mut(),
         })
     };
-    let memory = |range: &Range<usize>| match in_place && range.len() >= small {
-        true => Memory::new(payload.slice(range.clone()), writable),
-        false => Memory::new(Span::copy_of(&payload.bytes()[range.clone()]), writable),
+    let memory = |range: &Range<usize>| {
+        let span = match in_place && range.len() >= small {
+            true => payload.slice(range.clone()),
+            false => Span::copy_of(&payload.bytes()[range.clone()])?,
+        };
+        Ok(Memory::new(span, writable))
     };
-    let buffers = buffers.iter().map(memory).collect();
-    (payload, buffers)
+    let buffers = buffers.iter().map(memory).collect::<PyResult<_>>()?;
+    Ok((payload, buffers))
 }
 
 /// Counts a payload among those that Python objects keep in the arena.

@@ -1,17 +1,17 @@
 //! Items whose arrays are filled in the arena.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use brokerd_client::{Envelope, Outgoing};
-use pyo3::IntoPyObjectExt;
+use brokerd_client::{CopyOnWrite, Envelope, Outgoing};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::encode::Item;
 use crate::handle::Handle;
-use crate::interpreter::copying;
+use crate::interpreter::{copying, imported};
 use crate::memory::{Memory, Span};
 use crate::wait::{Block, nothing};
 
@@ -27,9 +27,10 @@ pub fn borrow(
     block.run(handle.get().client.bind(handle.py()), borrowed, |py, (mut loan, handle)| {
         item.write_to(&mut loan);
         loan.set_envelope(item.envelope().clone());
+        let lent = Lent { private: OnceLock::new(), loan };
         // SAFETY: a loan's block stays in place until the loan is dropped, sent in place or not.
-        let (payload, loan) = unsafe { Span::of(loan, |loan| &raw mut **loan) };
-        Loan { unsent: Some(Unsent { loan, payload, item }), handle }.into_py_any(py)
+        let (payload, lent) = unsafe { Span::of(lent, |lent| &raw mut *lent.loan) };
+        Loan { unsent: Some(Unsent { lent, payload, item }), handle }.into_py_any(py)
     })
 }
 
@@ -40,8 +41,21 @@ pub struct Loan {
     handle: Py<Handle>,
 }
 
+/// What keeps the memory of a loan's arrays. The fields are dropped in this order.
+struct Lent {
+    private: OnceLock<CopyOnWrite>,
+    loan: brokerd_client::Loan,
+}
+
+/// How NumPy's `PyArrayObject` begins, which is part of its ABI.
+#[repr(C)]
+struct ArrayHead {
+    object: ffi::PyObject,
+    data: *mut u8,
+}
+
 struct Unsent {
-    loan: Arc<brokerd_client::Loan>,
+    lent: Arc<Lent>,
     payload: Span,
     item: Item,
 }
@@ -73,6 +87,28 @@ impl Loan {
         Ok(item.blanks().map(|blank| Memory::new(payload.slice(blank), true)).collect())
     }
 
+    /// Points NumPy `arrays` over the blanks at a copy-on-write mapping of them, if one can be made.
+    fn divert_writes(&self, py: Python<'_>, arrays: Vec<Bound<'_, PyAny>>) -> PyResult<bool> {
+        let Unsent { lent, payload, .. } = self.unsent.as_ref().ok_or_else(already_sent)?;
+        // SAFETY: `Lent` drops it before the loan, whose arrays no longer write to the block.
+        let Some(mut private) = (unsafe { lent.loan.copy_on_write() }) else { return Ok(false) };
+        let (old, new) = (payload.bytes().as_ptr_range(), private.as_mut_ptr());
+        if lent.private.set(private).is_err() {
+            return Ok(false);
+        }
+        let ndarray = imported!(py, "numpy", "ndarray")?;
+        for array in arrays.iter().filter(|array| array.is_exact_instance(ndarray)) {
+            // SAFETY: it is an array, and its base keeps `lent`, which keeps the same bytes at `new`.
+            unsafe {
+                let data = &mut (*array.as_ptr().cast::<ArrayHead>()).data;
+                if old.contains(&data.cast_const()) {
+                    *data = new.add(data.addr() - old.start.addr());
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// Puts the item. Unless it is to `copy`, nothing may write to the blanks any more.
     fn send(
         &mut self,
@@ -87,8 +123,16 @@ impl Loan {
             if copy {
                 return handle.get().queue.put_async(unsent, timeout).await;
             }
-            // SAFETY: Rust does not touch the loan again, and the caller has stopped Python's writes.
-            unsafe { unsent.loan.send_in_place(timeout) }.await
+            let Unsent { lent, payload, .. } = unsent;
+            drop(payload);
+            match Arc::try_unwrap(lent) {
+                Ok(Lent { private, loan }) => {
+                    drop(private);
+                    loan.send_or_discard(timeout).await
+                }
+                // SAFETY: Rust does not write to the loan again, and the caller has stopped Python.
+                Err(lent) => unsafe { lent.loan.send_in_place(timeout) }.await,
+            }
         };
         block.run(self.handle.get().client.bind(py), sent, nothing)
     }

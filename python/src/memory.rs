@@ -8,6 +8,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use pyo3::exceptions::PyMemoryError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -42,14 +43,16 @@ impl Span {
     }
 
     /// A copy that is aligned for any element type.
-    pub fn copy_of(bytes: &[u8]) -> Self {
-        let len = bytes.len();
-        let mut copy = Vec::<u128>::with_capacity(len.div_ceil(size_of::<u128>()));
+    pub fn copy_of(bytes: &[u8]) -> PyResult<Self> {
+        let (mut copy, len) = (Vec::<u128>::new(), bytes.len());
+        copy.try_reserve_exact(len.div_ceil(size_of::<u128>())).map_err(|_| {
+            PyMemoryError::new_err(format!("there is no memory for a copy of {len} bytes"))
+        })?;
         copying(len, || {
             // SAFETY: the vector has room for `len` bytes, and is new.
             unsafe { copy.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), len) }
         });
-        Self { start: copy.as_mut_ptr().cast(), len, _owner: Arc::new(copy) }
+        Ok(Self { start: copy.as_mut_ptr().cast(), len, _owner: Arc::new(copy) })
     }
 
     /// # Panics
@@ -73,7 +76,6 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// `writable` only for bytes that nobody else reads.
     pub fn new(span: Span, writable: bool) -> Self {
         Self { span, writable: writable.into() }
     }
@@ -84,6 +86,11 @@ impl Memory {
     #[getter]
     fn writable(&self) -> bool {
         self.writable.load(Ordering::Relaxed)
+    }
+
+    /// The same bytes, for a type that cannot be read-only. A received buffer is always private.
+    fn as_writable(&self) -> Self {
+        Self::new(self.span.clone(), true)
     }
 
     /// Makes later exports read-only.

@@ -34,14 +34,19 @@ def assert_drains():
     wait_until(lambda: live_bytes() == 0)
 
 
-def in_arena(address):
-    """Whether an address, or an array's data, is in this process's mapping of an arena."""
+def place_in_arena(address):
+    """Where an address, or an array's data, is in an arena's file, whichever mapping shows it."""
     address = address if isinstance(address, int) else address.ctypes.data
     for line in Path("/proc/self/maps").read_text().splitlines():
-        start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
-        if start <= address < end:
-            return "memfd:brokerd" in line
-    return False
+        edges, _, offset = line.split()[:3]
+        start, end = (int(edge, 16) for edge in edges.split("-"))
+        if start <= address < end and "memfd:brokerd" in line:
+            return int(offset, 16) + address - start
+    return None
+
+
+def in_arena(address):
+    return place_in_arena(address) is not None
 
 
 def is_running(pid):

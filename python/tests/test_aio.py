@@ -9,7 +9,7 @@ import brokerd
 import numpy as np
 import pytest
 from brokerd import aio
-from support import DEADLINE, MIB, finish
+from support import DEADLINE, MIB, finish, in_arena, place_in_arena
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -92,7 +92,7 @@ async def test_claims_and_loans(daemon, start):
         array[:] = 3
     with pytest.raises(KeyError):
         async with q.claim() as item:
-            assert item.ctypes.data == array.ctypes.data
+            assert in_arena(item) and place_in_arena(item) == place_in_arena(array)
             raise KeyError
     claim = await q.claim()
     assert claim.attempt == 2 and claim.item.all()

@@ -7,7 +7,7 @@ import queue
 import brokerd
 import numpy as np
 import pytest
-from support import DEADLINE, MIB, assert_drains, die, finish, in_arena, live_bytes
+from support import DEADLINE, MIB, assert_drains, die, finish, in_arena, live_bytes, place_in_arena
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("daemon")
 def test_get_is_a_read_only_view_however_full_the_arena_is():
     ref = brokerd.put({"image": np.arange(12 * MIB, dtype=np.uint8)})
     first, second = (it["image"] for it in brokerd.get([ref, ref]))
-    assert in_arena(first) and first.ctypes.data == second.ctypes.data
+    assert in_arena(first) and place_in_arena(first) == place_in_arena(second)
     assert not first.flags.writeable
     with pytest.raises(queue.Full):
         brokerd.put(bytes(8 * MIB), timeout=0.01)

@@ -10,7 +10,16 @@ import brokerd
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import COMMANDS, DEADLINE, MIB, ROOT, assert_drains, in_arena, live_bytes
+from support import (
+    COMMANDS,
+    DEADLINE,
+    MIB,
+    ROOT,
+    assert_drains,
+    in_arena,
+    live_bytes,
+    place_in_arena,
+)
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -149,7 +158,7 @@ def test_a_loan_is_never_copied(dtype):
         array.flags.writeable = True
     message = q.get_message()
     got = message.item
-    assert got.ctypes.data == array.ctypes.data and got.flags.writeable
+    assert in_arena(got) and place_in_arena(got) == place_in_arena(array) and got.flags.writeable
     assert np.array_equal(got, np.ones((100, 200), dtype)) and message.headers == {"frame": "1"}
     del array, got, message
     assert_drains()
@@ -179,7 +188,7 @@ def test_further_names_for_a_loan_force_no_copy_and_are_not_kept():
     q = brokerd.Queue()
     with contextlib.ExitStack() as stack:
         array = alias = stack.enter_context(q.loan(MIB, np.uint8))
-    assert q.get().ctypes.data == array.ctypes.data
+    assert in_arena(array) and place_in_arena(q.get()) == place_in_arena(array)
     del array, alias
     assert_drains()
 

@@ -7,7 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import brokerd
 import numpy as np
 import pytest
-from support import DEADLINE, MIB, assert_drains, die, finish, in_arena, live_bytes, wait_until
+from support import (
+    DEADLINE,
+    MIB,
+    assert_drains,
+    die,
+    finish,
+    in_arena,
+    live_bytes,
+    place_in_arena,
+    wait_until,
+)
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -201,7 +211,7 @@ def test_subscribers_read_one_payload():
     with topic.loan(4 * MIB, np.uint8) as frame:
         frame[:] = 9
     frames = [subscription.get() for subscription in subscriptions]
-    assert {got.ctypes.data for got in frames} == {frame.ctypes.data}
+    assert in_arena(frame) and set(map(place_in_arena, frames)) == {place_in_arena(frame)}
     assert all(got[-1] == 9 and not got.flags.writeable for got in frames)
     assert live_bytes() < 5 * MIB
 

@@ -12,6 +12,7 @@ use crate::kit::*;
 on_both_transports!(
     a_fork_keeps_its_views_while_the_parent_moves_on,
     a_fork_does_not_hide_the_death_of_its_parent,
+    a_fork_does_not_see_what_its_parent_writes_later,
 );
 
 /// Runs `child` in a forked process, which then exits.
@@ -91,4 +92,42 @@ fn a_fork_does_not_hide_the_death_of_its_parent(daemon: &Daemon) {
     (0..200).for_each(|_| queue.put([0xff; LARGE]).unwrap());
     parent.line.say("look");
     parent.line.expect("4");
+}
+
+#[test]
+#[ignore = "a role for child processes"]
+fn parent_that_writes() {
+    play(|client, mut line| {
+        const LEN: usize = 1 << 20;
+        let queue = client.queue("q").unwrap();
+        // The daemon gives the rest of this block to the messages.
+        let mut draft = client.create_object(8 * LEN).unwrap();
+        draft[0] = 7;
+        draft.truncate(1);
+        let object = draft.seal().unwrap();
+        (0..2).for_each(|_| queue.put(vec![0; LEN]).unwrap());
+        let mut messages = [(); 2].map(|()| queue.get().unwrap());
+
+        for value in [1, 2] {
+            messages.iter_mut().for_each(|message| message.make_mut().fill(value));
+            let child = fork(|| {
+                line.expect("look");
+                assert!(messages.iter().all(|message| message.iter().all(|&byte| byte == value)));
+                assert_eq!(*object, [7]);
+            });
+            messages.iter_mut().for_each(|message| message.make_mut().fill(9));
+            line.say("written");
+            let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+            assert_eq!(status.exit_status(), Some(0));
+        }
+    });
+}
+
+fn a_fork_does_not_see_what_its_parent_writes_later(daemon: &Daemon) {
+    let mut parent = daemon.cast(parent_that_writes);
+    for _ in 0..2 {
+        parent.line.expect("written");
+        parent.line.say("look");
+    }
+    parent.finish();
 }

@@ -35,3 +35,4 @@ mod support;
 mod tasks;
 mod threads;
 mod topics;
+mod views;

@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::io;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
+use std::{io, ptr};
 
 use brokerd_protocol::shared::annex;
 use brokerd_protocol::shared::cache::fetch_line;
@@ -14,7 +14,9 @@ use brokerd_protocol::shared::place::Place;
 use brokerd_protocol::{Block, Pass};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// Loans of these sizes have their pages mapped in one go. A larger one may well stay partly unused.
 const PREPARED: RangeInclusive<u64> = CHUNK..=64 << 20;
@@ -99,20 +101,44 @@ impl Arena {
         is_new
     }
 
-    /// In a forked child: swaps the mapping for a copy-on-write one of `file`, or of the arena's own.
-    pub fn make_private(&self, file: Option<BorrowedFd<'_>>) {
-        let (start, len) = (self.map.as_mut_ptr().cast(), self.map.len());
-        let (file, fixed) = (file.unwrap_or(self.file.as_fd()), MapFlags::FIXED);
-        let writable = ProtFlags::READ | ProtFlags::WRITE;
-        let as_before = if self.is_writable { writable } else { ProtFlags::READ };
-        // SAFETY: this replaces our own mapping by one of the same bytes at the same address, so
-        // every view stays valid. A kernel that refuses the copy may have removed the mapping, which
-        // is then made again; that commits no memory.
+    /// The addresses of the whole mapping.
+    pub fn addresses(&self) -> Range<usize> {
+        let start = self.map.as_ptr().addr();
+        start..start + self.map.len()
+    }
+
+    /// Makes the writes to `pages` private, without changing what they show. False if it cannot.
+    ///
+    /// # Safety
+    /// The pages must lie within one view, which must call [`attach`](Self::attach) when it ends.
+    pub unsafe fn detach(&self, pages: Range<usize>) -> bool {
+        let (len, offset) = (pages.len(), (pages.start - self.addresses().start) as u64);
+        let (access, flags) = (READ_WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the new mapping has the same bytes. It is made elsewhere and then moved, because a
+        // refused `MAP_FIXED` can leave a hole.
         unsafe {
-            let private = MapFlags::PRIVATE | MapFlags::NORESERVE;
-            let _ = mm::mmap(start, len, writable, private | fixed, file, 0)
-                .or_else(|_| mm::mmap(start, len, as_before, MapFlags::SHARED | fixed, file, 0));
-            let _ = mm::madvise(start, len, mm::Advice::LinuxDontDump);
+            let Ok(new) = mm::mmap(ptr::null_mut(), len, access, flags, &self.file, offset) else {
+                return false;
+            };
+            let place = ptr::without_provenance_mut(pages.start);
+            let moved = mm::mremap_fixed(new, len, len, MremapFlags::MAYMOVE, place);
+            moved.inspect_err(|_| _ = mm::munmap(new, len)).is_ok()
+        }
+    }
+
+    /// Undoes [`detach`](Self::detach). False if it cannot.
+    ///
+    /// # Safety
+    /// Nothing may use the pages meanwhile.
+    pub unsafe fn attach(&self, pages: Range<usize>) -> bool {
+        let (len, offset) = (pages.len(), (pages.start - self.addresses().start) as u64);
+        let (place, flags) =
+            (ptr::without_provenance_mut(pages.start), MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the pages are ours and unused, and become what the rest of the mapping is.
+        unsafe {
+            mm::mmap(place, len, READ_WRITE, flags, &self.file, offset)
+                .inspect(|_| _ = mm::madvise(place, len, mm::Advice::LinuxDontDump))
+                .is_ok()
         }
     }
 

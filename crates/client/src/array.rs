@@ -78,7 +78,10 @@ impl<'a> Array<'a> {
     fn decode(payload: &'a [u8]) -> Option<Self> {
         let (words, _) = payload.as_chunks::<WORD>();
         let number = |word: &[u8; WORD]| usize::try_from(u64::from_le_bytes(*word)).ok();
-        let dtype = str::from_utf8(words.first()?).ok()?.trim_end_matches('\0');
+        // A `&str` must not point into the arena, where others can write.
+        let word = *words.first()?;
+        let named = str::from_utf8(&word).ok()?.trim_end_matches('\0');
+        let dtype = DTYPES.into_iter().flatten().find(|dtype| *dtype == named)?;
         let dimensions = number(words.get(1)?).filter(|&count| count <= MAX_DIMENSIONS)?;
         let shape: Vec<_> =
             words.get(2..2 + dimensions)?.iter().map(number).collect::<Option<_>>()?;
@@ -155,6 +158,14 @@ impl Message {
     }
 }
 
+macro_rules! in_each_byte_order {
+    ($($code:literal),*) => { [$([concat!("<", $code), concat!("|", $code), concat!(">", $code)]),*] };
+}
+
+const DTYPES: [[&str; 3]; 14] = in_each_byte_order![
+    "u1", "f4", "i8", "f8", "i4", "b1", "i1", "i2", "u2", "f2", "u4", "u8", "c8", "c16"
+];
+
 fn header_len(dimensions: usize) -> usize {
     ((2 + dimensions) * WORD).next_multiple_of(ALIGNMENT)
 }
@@ -170,13 +181,9 @@ fn write_header(dtype: &str, shape: &[usize], out: &mut [u8]) {
 
 /// Checks the type and the shape, and returns how many bytes the elements take.
 fn data_len(dtype: &str, shape: &[usize]) -> Result<usize> {
-    let element: usize = match dtype.strip_prefix(['<', '>', '|']).unwrap_or_default() {
-        "b1" | "i1" | "u1" => 1,
-        "i2" | "u2" | "f2" => 2,
-        "i4" | "u4" | "f4" => 4,
-        "i8" | "u8" | "f8" | "c8" => 8,
-        "c16" => 16,
-        _ => return Err(error!(Encoding, "{dtype:?} is not an element type, such as \"<f4\"")),
+    let known = DTYPES.as_flattened().contains(&dtype);
+    let Some(element) = known.then(|| dtype[2..].parse::<usize>().ok()).flatten() else {
+        return Err(error!(Encoding, "{dtype:?} is not an element type, such as \"<f4\""));
     };
     let len = shape.iter().try_fold(element, |len, &dimension| len.checked_mul(dimension));
     len.filter(|_| shape.len() <= MAX_DIMENSIONS)

@@ -12,7 +12,8 @@ use brokerd_protocol::{Handle, Request, Settings, error};
 use serde::de::DeserializeOwned;
 
 use crate::connection::{Connection, Reply};
-use crate::hold::{Hold, View};
+use crate::hold::Hold;
+use crate::view::View;
 use crate::{
     ClientInfo, ConnectOptions, Object, ObjectMut, Outgoing, Queue, QueueInfo, Result, Status,
     Topic,
@@ -123,7 +124,7 @@ impl Client {
                 drop(Hold::adopt(&self.connection, handle));
                 Err(error!(Invalid, "handle {handle} is a reference; hold it with `reference`"))
             }
-            reply => Ok(Object::new(View::adopt(&self.connection, reply.blocks()?[0]))),
+            reply => Ok(Object::new(View::shared(&self.connection, reply.blocks()?[0]))),
         }
     }
 

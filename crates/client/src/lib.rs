@@ -48,6 +48,7 @@ mod client;
 mod connect;
 mod connection;
 mod context;
+mod copy_on_write;
 mod envelope;
 mod fork;
 mod function;
@@ -58,10 +59,12 @@ mod object;
 mod producer;
 mod promise;
 mod queue;
+mod ranges;
 mod receipt;
 mod reference;
 mod select;
 mod topic;
+mod view;
 mod worker;
 
 pub use brokerd_protocol::reports::{
@@ -80,6 +83,7 @@ pub use claim::{Claim, Lease, MessageId, Outcome};
 pub use client::Client;
 pub use connect::ConnectOptions;
 pub use context::TaskContext;
+pub use copy_on_write::CopyOnWrite;
 pub use envelope::{Envelope, Outgoing, Wrapped};
 pub use function::Function;
 pub use hold::Hold;

@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brokerd_protocol::{Block, Error, Handle, Payload, Request};
+use brokerd_protocol::{Block, Error, ErrorKind, Handle, Payload, Request};
 
-use crate::connection::{Connection, Pending};
-use crate::hold::{Hold, View};
-use crate::{Envelope, Result, bytes_of};
+use crate::connection::{Connection, Deadline, Pending};
+use crate::hold::Hold;
+use crate::view::{Body, View};
+use crate::{CopyOnWrite, Envelope, Result, bytes_of};
 
 /// Borrows a block, which is meant for `queue` if there is one.
 #[inline]
@@ -38,7 +39,7 @@ pub(crate) fn take_spare(connection: &Arc<Connection>, len: usize) -> Option<Vie
 #[inline(always)]
 pub(crate) fn adopt(connection: &Arc<Connection>, loan: Block) -> View {
     connection.arena().prepare(&loan);
-    View::adopt(connection, loan)
+    View::loaned(connection, loan)
 }
 
 /// What a put sends.
@@ -118,22 +119,23 @@ pub(crate) fn send_or_refer<'q>(
 /// # brokerd_client::Result::<()>::Ok(())
 /// ```
 pub struct Loan {
-    view: View,
+    /// A copy only once it has been written to after a send that failed.
+    body: Body,
     queue: Arc<Hold>,
     envelope: Envelope,
 }
 
-bytes_of!(mut Loan.view);
+bytes_of!(mut Loan.body);
 
 impl Loan {
     #[inline]
     pub(crate) fn new(view: View, queue: Arc<Hold>) -> Self {
-        Self { view, queue, envelope: Envelope::new() }
+        Self { body: Body::View(view), queue, envelope: Envelope::new() }
     }
 
     /// Shortens the payload to `len` bytes, if it is longer.
     pub fn truncate(&mut self, len: usize) {
-        self.view.truncate(len);
+        self.body.truncate(len);
     }
 
     /// Sets what travels with the payload.
@@ -144,8 +146,10 @@ impl Loan {
     /// Puts the payload on the queue that lent it, and waits for room there.
     #[inline]
     pub fn send(self) -> Result<()> {
-        let Self { view, queue, envelope } = self;
-        send(&queue, &envelope, Load::Loan(view), None).wait()
+        match self.body {
+            Body::View(view) => send(&self.queue, &self.envelope, Load::Loan(view), None).wait(),
+            Body::Owned(_) => self.queue.connection().block_on(self.send_and_keep(None)),
+        }
     }
 
     /// [`send`](Self::send) without waiting. The error gives the loan back.
@@ -155,36 +159,71 @@ impl Loan {
 
     /// [`send`](Self::send) with a limit on the wait. The error gives the loan back.
     pub fn send_timeout(self, timeout: Duration) -> Result<(), SendError> {
-        let connection = Arc::clone(self.view.connection());
+        let connection = Arc::clone(self.queue.connection());
         connection.block_on(self.send_async(Some(timeout)))
     }
 
     /// [`send`](Self::send) as a future. If it is dropped, the payload may or may not be sent.
-    pub async fn send_async(self, timeout: Option<Duration>) -> Result<(), SendError> {
-        match self.send_and_keep(timeout).await {
-            Ok(()) => Ok(()),
-            Err(error) => Err(SendError { error, loan: Box::new(self) }),
+    pub async fn send_async(mut self, timeout: Option<Duration>) -> Result<(), SendError> {
+        let Err(error) = self.send_and_keep(timeout).await else { return Ok(()) };
+        // After any error but a full queue's, a consumer may be reading the block.
+        if let Body::View(view) = &mut self.body
+            && error.kind() != ErrorKind::Full
+        {
+            view.share();
+        }
+        Err(SendError { error, loan: Box::new(self) })
+    }
+
+    /// [`send_async`](Self::send_async) for a caller that does not want the loan back.
+    ///
+    /// The consumer can then always write to the payload without a copy.
+    pub async fn send_or_discard(self, timeout: Option<Duration>) -> Result<()> {
+        match self.body {
+            Body::View(view) => {
+                send(&self.queue, &self.envelope, Load::Loan(view), timeout).finish().await
+            }
+            Body::Owned(_) => self.send_and_keep(timeout).await,
         }
     }
 
-    /// Sends the payload, but keeps its block from being reused until the loan is dropped.
+    /// Sends the payload, and keeps its bytes as they are until the loan is dropped.
     ///
     /// This is for bindings to languages in which a pointer to the loan can outlive its sending.
     ///
     /// # Safety
-    /// Unless this returns an error, the consumer owns the bytes and may write to them. The caller
-    /// must not dereference the loan or send it again, nor write through a pointer to it.
+    /// A consumer may be reading the bytes from now on, so the caller must not write to them.
     #[allow(unsafe_code)]
     pub async unsafe fn send_in_place(&self, timeout: Option<Duration>) -> Result<()> {
         self.send_and_keep(timeout).await
     }
 
+    /// See [`Message::copy_on_write`](crate::Message::copy_on_write).
+    ///
+    /// # Safety
+    /// The result must be dropped before the loan is dropped, consumed or written to.
+    #[allow(unsafe_code)]
+    pub unsafe fn copy_on_write(&self) -> Option<CopyOnWrite> {
+        CopyOnWrite::of(self.body.view()?)
+    }
+
+    /// The daemon delivers a block that its producer still holds as shared, so nobody writes to it.
     async fn send_and_keep(&self, timeout: Option<Duration>) -> Result<()> {
-        send(&self.queue, &self.envelope, Load::Kept(&self.view), timeout).finish().await
+        let (queue, deadline) = (&self.queue, Deadline::after(timeout));
+        let load = match &self.body {
+            Body::View(view) => Load::Kept(view),
+            Body::Owned(bytes) => {
+                let lender = Some(queue.handle());
+                let mut view = borrow(queue.connection(), lender, bytes.len(), timeout).await?;
+                view.bytes_mut().copy_from_slice(bytes);
+                Load::Loan(view)
+            }
+        };
+        send(queue, &self.envelope, load, deadline.remaining()).finish().await
     }
 }
 
-/// A loan that was not sent, and why.
+/// A loan whose send failed, and why. After `Disconnected` it may have arrived all the same.
 #[derive(Debug)]
 pub struct SendError {
     error: Error,
@@ -197,7 +236,7 @@ impl SendError {
         &self.error
     }
 
-    /// The loan, as it was filled.
+    /// The loan, as it was filled. If it may have arrived, the first write to it makes a copy.
     pub fn into_loan(self) -> Loan {
         *self.loan
     }

@@ -1,31 +1,15 @@
 //! A message that has been received.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use brokerd_protocol::{Encoding, Handle, Headers, error};
 use serde::Deserialize;
 
 use crate::connection::{Connection, Contents, Extras, Parcel};
-use crate::hold::{Hold, View};
-use crate::{Result, bytes_of};
-
-enum Body {
-    /// A small payload that came in its frame, or a copy of a shared one.
-    Owned(Box<[u8]>),
-    Exclusive(View),
-    Shared(View),
-}
-
-impl Body {
-    #[inline]
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Owned(bytes) => bytes,
-            Self::Exclusive(view) | Self::Shared(view) => view.bytes(),
-        }
-    }
-}
+use crate::hold::Hold;
+use crate::view::{Body, View};
+use crate::{CopyOnWrite, Result, bytes_of};
 
 fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Extras<Hold>> {
     let Extras { headers, refs, priority, ttl } = extras;
@@ -43,6 +27,8 @@ pub struct Message {
     failures: u32,
     tight: bool,
     extras: Option<Box<Extras<Hold>>>,
+    /// What [`value`](Self::value) borrows from, if the payload is in the arena.
+    decoded: OnceLock<Box<[u8]>>,
 }
 
 bytes_of!(Message.body);
@@ -53,15 +39,13 @@ impl Message {
         let body = match parcel.contents {
             Contents::Bytes(ref mut bytes) => Body::Owned(std::mem::take(bytes)),
             Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
-                Body::Shared(View::adopt(connection, block).into_shared())
+                Body::View(View::shared(connection, block))
             }
-            Contents::Block(block) => {
-                Body::Exclusive(View::adopt(connection, block).into_private())
-            }
+            Contents::Block(block) => Body::View(View::exclusive(connection, block)),
         };
         let extras = parcel.extras.take().map(|extras| adopt_extras(connection, *extras));
         let Parcel { encoding, failures, tight, .. } = *parcel;
-        Self { body, encoding, failures, tight, extras }
+        Self { body, encoding, failures, tight, extras, decoded: OnceLock::new() }
     }
 
     #[inline]
@@ -72,13 +56,24 @@ impl Message {
     /// The payload for writing. It is copied first if others may read it, or if this client is only
     /// a reader.
     pub fn make_mut(&mut self) -> &mut [u8] {
-        if let Body::Shared(view) = &self.body {
-            self.body = Body::Owned(view.bytes().into());
-        }
-        match &mut self.body {
-            Body::Owned(bytes) => bytes,
-            Body::Exclusive(view) | Body::Shared(view) => view.bytes_mut(),
-        }
+        self.decoded.take();
+        self.body.bytes_mut()
+    }
+
+    /// Whether [`make_mut`](Self::make_mut) would copy the payload.
+    pub fn is_shared(&self) -> bool {
+        self.body.view().is_some_and(View::is_shared)
+    }
+
+    /// The payload again, for bindings to languages that cannot keep a view from being written to.
+    ///
+    /// `None` if it is not in the arena, or the kernel would make no further mapping.
+    ///
+    /// # Safety
+    /// The result must be dropped before the message is dropped or written to.
+    #[allow(unsafe_code)]
+    pub unsafe fn copy_on_write(&self) -> Option<CopyOnWrite> {
+        CopyOnWrite::of(self.body.view()?)
     }
 
     /// Whether the payload is read in the arena. Those of up to 4 KiB may arrive as copies.
@@ -99,8 +94,15 @@ impl Message {
     }
 
     /// Decodes a MessagePack payload, such as [`Queue::put_value`](crate::Queue::put_value) sends.
+    ///
+    /// It decodes a copy, which the message keeps. Every member of the namespace can write to the
+    /// arena, and a `&str` there could stop being UTF-8 after it had been checked.
     pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        rmp_serde::from_slice(self).map_err(|cause| {
+        let bytes = match &self.body {
+            Body::Owned(bytes) => bytes,
+            Body::View(view) => self.decoded.get_or_init(|| view.bytes().into()),
+        };
+        rmp_serde::from_slice(bytes).map_err(|cause| {
             let (len, wanted) = (self.len(), std::any::type_name::<T>());
             error!(
                 Encoding,

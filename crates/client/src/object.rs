@@ -2,7 +2,7 @@
 
 use brokerd_protocol::{Block, Handle, Request};
 
-use crate::hold::View;
+use crate::view::View;
 use crate::{Result, bytes_of};
 
 /// An object that is still being written. Dropping it returns the space.
@@ -38,8 +38,9 @@ pub struct Object {
 bytes_of!(Object.view);
 
 impl Object {
-    pub(crate) fn new(view: View) -> Self {
-        Self { view: view.into_shared() }
+    pub(crate) fn new(mut view: View) -> Self {
+        view.share();
+        Self { view }
     }
 
     pub(crate) fn view(&self) -> &View {

@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use crate::claim::shorten;
 use crate::connection::{Connection, Deadline, Reply};
-use crate::hold::View;
 use crate::queue::in_one_piece;
+use crate::view::View;
 use crate::{Client, Envelope, Hold, Outgoing, Ref, Result, blocking_forms, loan};
 
 /// A payload that is ready for a frame.

@@ -35,9 +35,9 @@ impl Object {
         self.writer.take_if(|writer| *writer == client);
     }
 
-    /// Whether anyone but the one message that carries it may look at it. Its writer does not count.
+    /// Whether anyone but the one message that carries it may look at it.
     pub fn is_shared(&self) -> bool {
-        self.public || self.holds > 1 + u64::from(self.writer.is_some())
+        self.public || self.holds > 1
     }
 }
 

@@ -14,8 +14,8 @@ use brokerd_protocol::{Payload, Request, error};
 use super::Step;
 use crate::connection::calls::Presented;
 use crate::connection::{Connection, Session};
-use crate::hold::View;
 use crate::queue::in_one_piece;
+use crate::view::View;
 use crate::{Outgoing, Result, loan};
 
 /// Sends the responses of a call, and then its one end. Nothing can be sent after that.

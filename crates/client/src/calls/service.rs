@@ -10,8 +10,8 @@ use brokerd_protocol::{ErrorKind, Payload, Request, error};
 
 use super::Stream;
 use crate::connection::{Connection, Deadline};
-use crate::hold::View;
 use crate::queue::in_one_piece;
+use crate::view::View;
 use crate::{Client, Message, Outgoing, Result, ServiceInfo};
 
 /// A request's place in a sequence.
@@ -216,14 +216,14 @@ impl Service {
     async fn borrow(&self, size: u64) -> Result<View> {
         let connection = &self.connection;
         if let Some(block) = connection.with(|session| Ok(session.take_spare(size)))? {
-            return Ok(View::adopt(connection, block));
+            return Ok(View::loaned(connection, block));
         }
         match connection.request(&Request::LoanForCall { size, timeout: self.deadline }).await {
             Err(error) if error.kind() == ErrorKind::Full => Err(error!(
                 TimedOut,
                 "the call to service {:?} has outlived its deadline: {error}", self.name
             )),
-            reply => Ok(View::adopt(connection, reply?.blocks()?[0])),
+            reply => Ok(View::loaned(connection, reply?.blocks()?[0])),
         }
     }
 }

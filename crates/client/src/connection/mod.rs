@@ -33,6 +33,7 @@ use self::session::State;
 pub(crate) use self::session::{Ahead, Session};
 use self::transport::Transport;
 use crate::arena::Arena;
+use crate::ranges::Ranges;
 use crate::{Result, fork};
 
 pub(crate) struct Connection {
@@ -40,6 +41,7 @@ pub(crate) struct Connection {
     pub welcome: Welcome,
     /// Before `transport`, so that the daemon finds the mapping gone when it sees the hang-up.
     arena: Arena,
+    ranges: Ranges,
     wakers: waiting::Wakers,
     transport: Transport,
     state: Mutex<State>,
@@ -59,6 +61,7 @@ impl Connection {
             destination,
             welcome: admission.welcome,
             arena: Arena::map(admission.arena).map_err(unmappable)?,
+            ranges: Ranges::new(admission.welcome.budget),
             wakers: waiting::Wakers::default(),
             transport: Transport { socket: admission.socket, region, clock_offset },
             state: Mutex::default(),
@@ -93,6 +96,11 @@ impl Connection {
     #[inline]
     pub fn arena(&self) -> &Arena {
         &self.arena
+    }
+
+    #[inline]
+    pub fn ranges(&self) -> &Ranges {
+        &self.ranges
     }
 
     pub fn socket(&self) -> BorrowedFd<'_> {

@@ -13,7 +13,8 @@ use brokerd_protocol::{Handle, Request, error};
 pub use self::get::Batch;
 pub(crate) use self::put::in_one_piece;
 use crate::connection::{Connection, Reply};
-use crate::hold::{Hold, View};
+use crate::hold::Hold;
+use crate::view::View;
 use crate::{Client, Producer, QueueInfo, Result, blocking_forms};
 
 /// A handle on a queue, which any number of producers and competing consumers share.
@@ -46,7 +47,7 @@ impl Queue {
     pub(crate) fn open(connection: &Arc<Connection>, request: &Request<'_>) -> Result<Self> {
         let opened = match connection.call(request)? {
             Reply::Blocks(blocks) if blocks.len() == 1 => {
-                let handle = View::adopt(connection, blocks[0]).block().handle;
+                let handle = View::shared(connection, blocks[0]).block().handle;
                 return Err(error!(Invalid, "handle {handle} is an object; get it with `object`"));
             }
             Reply::Refs(handles) if handles.len() == 1 => {

@@ -12,8 +12,8 @@ use serde::Serialize;
 
 use super::Queue;
 use crate::connection::{Deadline, Pending, Reply, Wait};
-use crate::hold::View;
 use crate::loan::{Load, Sent};
+use crate::view::View;
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
 
 /// The most that a message adds to a frame beside its weight.

@@ -107,8 +107,7 @@ pub fn take(world: &mut World, client: ClientId) -> Option<()> {
 /// Whoever gets a block that is not shared may write to it.
 fn assert_has_no_other_reader(world: &World, handle: Handle) {
     for (client, actor) in &world.actors {
-        let holds = || actor.holds.iter().filter(|hold| hold.block.handle == handle);
-        let is_reader = holds().next().is_some() && holds().all(|hold| hold.kind != Kind::Kept);
+        let is_reader = actor.holds.iter().any(|hold| hold.block.handle == handle);
         assert!(!is_reader, "{handle} is given away while {client:?} reads it");
     }
 }
