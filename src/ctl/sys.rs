@@ -14,12 +14,6 @@ pub fn has_unread_output(socket: impl AsFd) -> io::Result<bool> {
     }
 }
 
-/// Has the kernel discard this process's children when they end, so that none becomes a zombie.
-pub fn ignore_children() {
-    // SAFETY: ignoring a signal runs no code of ours.
-    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
-}
-
 /// This process's group, or 0 if that lies outside its PID namespace, which rustix cannot express.
 pub fn process_group() -> i32 {
     nix::unistd::getpgrp().as_raw()

@@ -5,21 +5,19 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 use rustix::process::{
-    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait, waitpid,
+    Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
 };
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::{SIGCHLD, SIGKILL};
-use signal_hook::low_level::pipe;
+use signal_hook::consts::SIGKILL;
 
+use super::children::{Children, Event};
 use crate::server::sys;
 
 /// What is the same for all of a worker's commands.
@@ -47,15 +45,23 @@ pub fn keep(
     worker: &UnixStream,
 ) -> io::Result<Ending> {
     set_child_subreaper(Some(getpid()))?;
-    let (exits, notifier) = UnixStream::pair()?;
-    pipe::register(SIGCHLD, notifier)?;
+    let children = Children::watch()?;
 
     let mut command = Command::new(&program.command[0]);
     command.args(&program.command[1..]).stdin(input).envs(environment);
     sys::tie_to_thread(command.process_group(program.group));
     let child = Pid::from_child(&command.spawn()?);
 
-    let ending = watch(child, program.deadline, worker, &exits);
+    let until = program.deadline.and_then(|deadline| Instant::now().checked_add(deadline));
+    let ending = loop {
+        match children.next_event(worker, until) {
+            Ok(Event::Exited(pid, status)) if pid == child => break Ok(Ending::Exited(status)),
+            Ok(Event::Exited(..)) => {}
+            Ok(Event::TimedOut) => break Ok(Ending::Overran(program.deadline.unwrap_or_default())),
+            Ok(Event::Readable) => break Err(io::Error::other("the worker has gone")),
+            Err(cause) => break Err(cause),
+        }
+    };
     // A command that ends by itself may mean to leave something running.
     if !matches!(ending, Ok(Ending::Exited(status)) if status != SIGKILL) {
         kill_descendants();
@@ -63,38 +69,12 @@ pub fn keep(
     ending
 }
 
-fn watch(
-    child: Pid,
-    deadline: Option<Duration>,
-    worker: &UnixStream,
-    mut exits: &UnixStream,
-) -> io::Result<Ending> {
-    let started = Instant::now();
-    loop {
-        let left = deadline.map(|deadline| deadline.saturating_sub(started.elapsed()));
-        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        let mut watched = [worker, exits].map(|it| PollFd::new(it, PollFlags::IN));
-        match poll(&mut watched, timeout.as_ref()) {
-            Ok(0) => return Ok(Ending::Overran(deadline.unwrap_or_default())),
-            Ok(_) if !watched[0].revents().is_empty() => return Err(Errno::PIPE.into()),
-            Ok(_) => drop(exits.read(&mut [0; 64])?),
-            Err(Errno::INTR) => {}
-            Err(cause) => return Err(cause.into()),
-        }
-        while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
-            if pid == child {
-                return Ok(Ending::Exited(status.as_raw()));
-            }
-        }
-    }
-}
-
 /// Goes a generation at a time, since the children of each one that dies become ours. A child's id
 /// cannot be reused before we have waited for it, so no stranger is hit.
 fn kill_descendants() {
     loop {
         let killed: Vec<_> =
-            children().filter(|&child| kill_process(child, Signal::KILL).is_ok()).collect();
+            list_children().filter(|&child| kill_process(child, Signal::KILL).is_ok()).collect();
         if killed.is_empty() {
             return;
         }
@@ -104,7 +84,7 @@ fn kill_descendants() {
     }
 }
 
-fn children() -> impl Iterator<Item = Pid> {
+fn list_children() -> impl Iterator<Item = Pid> {
     let parent = std::process::id().to_string();
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;

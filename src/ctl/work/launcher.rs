@@ -19,10 +19,10 @@ use rustix::process::setpgid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::children::{Children, Event};
 use super::keeper::{self, Ending, Environment, Program};
 use crate::ctl::fork::{Child, fork};
 use crate::ctl::interrupt::SIGNALS;
-use crate::ctl::sys::ignore_children;
 use crate::server::sys;
 
 pub struct Launcher {
@@ -56,21 +56,21 @@ fn serve(program: &Program<'_>, socket: UnixStream) -> io::Result<()> {
         // Unlike an ignored signal, one that is caught has its default action again after `exec`.
         signal_hook::flag::register(signal, Arc::default())?;
     }
-    ignore_children();
-
-    while let Some([input, worker]) = receive_files(&socket)? {
+    let keepers = Children::watch()?;
+    loop {
+        let Event::Readable = keepers.next_event(&socket, None)? else { continue };
+        let Some([input, worker]) = receive_files(&socket)? else { return Ok(()) };
         let worker = UnixStream::from(worker);
         match sys::fork() {
             Ok(Some(_)) => {}
             Ok(None) => {
-                drop(socket);
+                drop((socket, keepers));
                 let keep = |environment| keeper::keep(program, input.into(), environment, &worker);
                 return report(&worker, receive(&worker).and_then(keep));
             }
             Err(cause) => report(&worker, Err(cause))?,
         }
     }
-    Ok(())
 }
 
 fn report(worker: &UnixStream, ending: io::Result<Ending>) -> io::Result<()> {

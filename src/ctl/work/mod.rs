@@ -1,5 +1,6 @@
 //! `work`: claims a message whenever a job's place is free, and never before.
 
+mod children;
 mod job;
 mod keeper;
 mod launcher;
