@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import _arrays, _packing, _tensors
-from ._native import Memory
+from . import _arrays, _frames, _packing, _tensors
+from ._native import Handle, Memory
 
 Reducers = dict[type, Callable[[Any], Any]]
 
 
-def split(item: object, by_value: bool) -> tuple[object, object, object]:
+def split(item: object, by_value: bool, sharing: bool | Handle) -> tuple[object, object, object]:
     """Either `(dtype, shape, data)` of a typed array, or `(pickle, buffers, contained handles)`."""
     if type(item) is _arrays.Blank and item.typed:
         return item.typed
@@ -27,10 +27,13 @@ def split(item: object, by_value: bool) -> tuple[object, object, object]:
         reducers.update(_multiprocessing_reducers())
     if ndarray is not None:
         reducers[ndarray] = _arrays.reduce
+    if "polars.functions" in sys.modules:
+        reducers.update(_frames.reducers())
     if "torch.multiprocessing.reductions" in sys.modules:
+        reducers = _tensors.Reducers(reducers)
         reducers.update(_tensors.reducers())
 
-    packing = _packing.Packing()
+    packing = _packing.Packing(sharing)
     if by_value:
         from ._by_value import Pickler
 
@@ -43,6 +46,8 @@ def split(item: object, by_value: bool) -> tuple[object, object, object]:
         pickler.dump(item)
     finally:
         _packing.current.reset(token)
+    for finisher in packing.finishers.values():
+        finisher.finish()
     return packing.chunks, packing.buffers, packing.contained
 
 

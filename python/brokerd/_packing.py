@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 from pickle import PickleBuffer
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from ._native import Handle, Ref
 
@@ -10,16 +10,43 @@ from ._native import Handle, Ref
 _PLACEHOLDER = PickleBuffer(bytearray())
 
 
+class Finisher(Protocol):
+    """Has parts to fill in once the whole item has been pickled."""
+
+    def finish(self) -> None: ...
+
+
+F = TypeVar("F", bound=Finisher)
+
+
 class Packing:
     """The parts of one item. It serves the pickler as a file."""
 
-    __slots__ = ("buffers", "chunks", "contained", "write")
+    __slots__ = ("buffers", "chunks", "contained", "finishers", "sharing", "write")
 
-    def __init__(self) -> None:
+    def __init__(self, sharing: bool | Handle = False) -> None:
+        # Whether shared memory stays shared, or the queue on which that depends.
+        self.sharing = sharing
+        self.finishers: dict[type, Any] = {}
         self.chunks: list[object] = []
         self.buffers: list[object] = []
         self.contained: list[Handle | Ref[Any]] = []
         self.write = self.chunks.append
+
+    def finisher(self, kind: type[F]) -> F:
+        """The item's one instance of `kind`."""
+        found: F = self.finishers.get(kind) or self.finishers.setdefault(kind, kind())
+        return found
+
+    def may_share(self) -> bool:
+        """Whether the item goes to one reader, as it does in `multiprocessing`.
+
+        A topic has several, and a durable queue outlasts the memory.
+        """
+        if isinstance(self.sharing, Handle):
+            info = self.sharing.info()
+            self.sharing = info["kind"] == "queue" and not info["durable"]
+        return self.sharing
 
     def add_pickle_buffer(self, buffer: PickleBuffer) -> None:
         if buffer is not _PLACEHOLDER:
@@ -34,6 +61,7 @@ def out_of_band(part: object) -> PickleBuffer:
 
     A part is a buffer with any strides, the length of a blank, or the tuple `(owner, address,
     element size, shape, strides)`. It arrives as a `Memory` with the elements in row-major order.
+    A list of parts arrives as one, and can be filled in later by a finisher.
     """
     current.get().buffers.append(part)
     return _PLACEHOLDER

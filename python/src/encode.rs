@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use brokerd_client::{Array, Encoding, Envelope, Outgoing};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -32,6 +33,15 @@ pub enum Pickling {
     ByValue,
     /// As MessagePack, for readers in any language.
     Portable,
+}
+
+/// Whether a tensor that the program has put in shared memory stays shared, instead of being copied.
+#[derive(Clone, Copy)]
+enum Sharing<'a, 'py> {
+    Never,
+    Always,
+    /// That depends on the kind of queue, which the daemon is asked for only if it matters.
+    On(&'a Bound<'py, Handle>),
 }
 
 /// A serialized object.
@@ -70,14 +80,33 @@ impl Parts {
 }
 
 impl Item {
-    /// Serializes `obj` for a put through `client`.
+    /// Serializes `obj` for a put on `queue`, where a tensor in shared memory may stay shared.
+    #[inline]
+    pub fn for_queue(
+        obj: &Bound<'_, PyAny>,
+        envelope: Envelope,
+        queue: &Bound<'_, Handle>,
+    ) -> PyResult<Self> {
+        Self::new(obj, Pickling::Standard, Sharing::On(queue), envelope, &queue.get().client)
+    }
+
+    /// Serializes a call for an executor, whose worker shares what a standard one would.
+    pub fn for_executor(
+        obj: &Bound<'_, PyAny>,
+        pickling: Pickling,
+        client: &Py<Client>,
+    ) -> PyResult<Self> {
+        Self::new(obj, pickling, Sharing::Always, Envelope::new(), client)
+    }
+
+    /// Serializes a request or a response.
     #[inline]
     pub fn encode(
         obj: &Bound<'_, PyAny>,
         envelope: Envelope,
         client: &Py<Client>,
     ) -> PyResult<Self> {
-        Self::new(obj, Pickling::Standard, envelope, client)
+        Self::new(obj, Pickling::Standard, Sharing::Never, envelope, client)
     }
 
     /// Serializes a stored value, or a task's arguments.
@@ -86,13 +115,14 @@ impl Item {
         pickling: Pickling,
         client: &Py<Client>,
     ) -> PyResult<Self> {
-        Self::new(obj, pickling, Envelope::new(), client)
+        Self::new(obj, pickling, Sharing::Never, Envelope::new(), client)
     }
 
     #[inline]
     fn new(
         obj: &Bound<'_, PyAny>,
         pickling: Pickling,
+        sharing: Sharing<'_, '_>,
         envelope: Envelope,
         client: &Py<Client>,
     ) -> PyResult<Self> {
@@ -101,12 +131,23 @@ impl Item {
         }
         let (encoding, parts) = match obj.cast_exact::<Encoded>() {
             Ok(encoded) => encoded.get().take()?,
-            Err(_) => serialize(obj, pickling)?,
+            Err(_) => serialize(obj, pickling, sharing)?,
         };
         let contained =
             parts.contained.iter().filter_map(|it| handle_of(it.bind(obj.py()), client));
         let envelope = contained.fold(envelope, Envelope::containing);
         Ok(Self { envelope: envelope.encoding(encoding), body: Body::Parts(parts) })
+    }
+
+    /// Copies the bytes out of the object, which may then change or be freed.
+    pub fn detach(&mut self) {
+        if self.as_slice().is_none() {
+            let mut whole = vec![0; self.size()];
+            self.write_to(&mut whole);
+            if let Body::Parts(parts) = &mut self.body {
+                (parts.head, parts.rest) = (whole, Vec::new());
+            }
+        }
     }
 
     /// Where the blanks are, which a loan leaves for its caller to fill.
@@ -168,7 +209,11 @@ fn handle_of(contained: &Bound<'_, PyAny>, client: &Py<Client>) -> Option<broker
     handle.client.is(client).then(|| handle.queue.handle())
 }
 
-fn serialize(obj: &Bound<'_, PyAny>, pickling: Pickling) -> PyResult<(Encoding, Parts)> {
+fn serialize(
+    obj: &Bound<'_, PyAny>,
+    pickling: Pickling,
+    sharing: Sharing<'_, '_>,
+) -> PyResult<(Encoding, Parts)> {
     let py = obj.py();
     if pickling == Pickling::Portable && obj.get_type().name()? != "ndarray" {
         return Ok((Encoding::MSGPACK, Parts { head: msgpack::encode(obj)?, ..Parts::default() }));
@@ -181,8 +226,13 @@ fn serialize(obj: &Bound<'_, PyAny>, pickling: Pickling) -> PyResult<(Encoding, 
         return Ok((Encoding::PICKLE, Parts { head, ..Parts::default() }));
     }
 
-    let split =
-        call(imported!(py, "brokerd._codec", "split")?, (obj, pickling == Pickling::ByValue))?;
+    let sharing = match sharing {
+        Sharing::Never => false.into_py_any(py),
+        Sharing::Always => true.into_py_any(py),
+        Sharing::On(queue) => queue.into_py_any(py),
+    }?;
+    let by_value = pickling == Pickling::ByValue;
+    let split = call(imported!(py, "brokerd._codec", "split")?, (obj, by_value, sharing))?;
     let (first, second, third): (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
         split.extract()?;
     if let Ok(dtype) = first.cast::<PyString>() {
@@ -193,20 +243,31 @@ fn serialize(obj: &Bound<'_, PyAny>, pickling: Pickling) -> PyResult<(Encoding, 
         return Ok((Encoding::ARRAY, parts));
     }
 
-    let sources = |list: Bound<'_, PyAny>| -> PyResult<Vec<Source>> {
-        list.cast_into::<PyList>()?.iter().map(|part| Source::new(&part)).collect()
-    };
-    let (chunks, buffers) = (sources(first)?, sources(second)?);
-    let head =
-        pickled::header(chunks.iter().map(Source::len).sum(), buffers.iter().map(Source::len), 0);
+    let chunks = sources(first)?;
+    let buffers =
+        second.cast_into::<PyList>()?.iter().map(sources).collect::<PyResult<Vec<_>>>()?;
+    let len = |pieces: &Vec<Source>| pieces.iter().map(Source::len).sum();
+    let head = pickled::header(len(&chunks), buffers.iter().map(len), 0);
     let mut parts = Parts { head, rest: Vec::new(), contained: third.extract()? };
     for chunk in chunks {
         parts.push(parts.end(), chunk)?;
     }
-    for buffer in buffers {
-        parts.push(pickled::buffer_start(parts.end()), buffer)?;
+    for pieces in buffers {
+        let mut start = pickled::buffer_start(parts.end());
+        for piece in pieces {
+            parts.push(start, piece)?;
+            start = parts.end();
+        }
     }
     Ok((Encoding::PICKLE, parts))
+}
+
+/// The pieces of a pickle or a buffer, which is one part or a list of them.
+fn sources(parts: Bound<'_, PyAny>) -> PyResult<Vec<Source>> {
+    match parts.cast_exact::<PyList>() {
+        Ok(list) => list.iter().map(|part| Source::new(&part)).collect(),
+        Err(_) => Ok(vec![Source::new(&parts)?]),
+    }
 }
 
 /// Whether `obj` is a little built-in data, for which setting up a pickler would be most of the work.
@@ -249,8 +310,12 @@ pub struct Encoded {
 impl Encoded {
     fn take(&self) -> PyResult<(Encoding, Parts)> {
         let contents = lock(&self.contents).take();
-        contents.ok_or_else(|| PyValueError::new_err("the item has already been put"))
+        contents.ok_or_else(already_put)
     }
+}
+
+fn already_put() -> PyErr {
+    PyValueError::new_err("the item has already been put")
 }
 
 #[pymethods]
@@ -260,9 +325,16 @@ impl Encoded {
         let contents = if obj.is_exact_instance_of::<PyBytes>() {
             (Encoding::RAW, Parts { rest: vec![(0, Source::new(obj)?)], ..Parts::default() })
         } else {
-            serialize(obj, Pickling::Standard)?
+            serialize(obj, Pickling::Standard, Sharing::Always)?
         };
         Ok(Self { size: contents.1.end(), contents: Mutex::new(Some(contents)) })
+    }
+
+    /// Has the message hold a reference that is no part of the item.
+    fn contain(&self, reference: Py<Ref>) -> PyResult<()> {
+        let mut contents = lock(&self.contents);
+        contents.as_mut().ok_or_else(already_put)?.1.contained.push(reference.into_any());
+        Ok(())
     }
 }
 
