@@ -1,8 +1,8 @@
 //! Taking requests and answering them. `brokerd._calls.jobs` runs the user's code in between.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use brokerd_client::{Envelope, Error, ErrorKind, Message, Responder, ServeOptions, Step, Work};
@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use super::caller::{Service, value};
-use super::outbox::{Entry, Outbox};
+use super::outbox::{Backlog, Entry, Outbox};
 use crate::client::Client;
 use crate::encode::Item;
 use crate::interpreter::{ask, exception};
@@ -28,7 +28,8 @@ pub struct Handler {
     client: Py<Client>,
     count: usize,
     delay: Duration,
-    /// The state of each open sequence. Locked only while the GIL is held.
+    backlog: Arc<Backlog>,
+    /// The state of each open sequence.
     states: Mutex<HashMap<String, Py<PyDict>>>,
 }
 
@@ -51,7 +52,7 @@ impl Handler {
             request: Mutex::new(Some(request)),
             responder,
             handler: this.clone_ref(py),
-            outbox: Outbox::default(),
+            outbox: Outbox::new(&this.get().backlog),
             has_ended: AtomicBool::new(false),
             turn_began: Mutex::new(Instant::now()),
         }
@@ -75,7 +76,8 @@ impl Handler {
             .about(about);
         let inner = ask(py, || service.inner.handler_with(&options))?;
         let client = service.client.clone_ref(py);
-        Ok(Self { inner, client, count, delay, states: Mutex::default() })
+        let backlog = Arc::new(Backlog::new(client.get().inner.budget()));
+        Ok(Self { inner, client, count, delay, backlog, states: Mutex::default() })
     }
 
     /// New calls, which may be none; the number of a paused one that can go on; or `None` once
@@ -145,6 +147,13 @@ impl Call {
         }
     }
 
+    /// After a response has failed, whatever was to follow would leave a gap. The failure is the
+    /// end now.
+    fn abandon_responses(&self) {
+        self.outbox.clear();
+        self.has_ended.store(false, Ordering::Relaxed);
+    }
+
     /// Whether the job has had its turn, and another waits. An event loop may always have one.
     #[inline]
     fn should_yield(&self, block: Block) -> bool {
@@ -161,11 +170,7 @@ impl Call {
         let flushed = async move {
             let this = this.get();
             let flushed = this.outbox.flush(&this.responder).await;
-            let flushed = flushed.inspect_err(|_| {
-                // Whatever was to follow would leave a gap. The failure is the end now.
-                this.outbox.clear();
-                this.has_ended.store(false, Ordering::Relaxed);
-            });
+            let flushed = flushed.inspect_err(|_| this.abandon_responses());
             Ok(flushed? && !(may_yield && this.should_yield(block)))
         };
         block.run(slf.get().client().bind(slf.py()), flushed, |py, all| all.into_py_any(py))
@@ -251,13 +256,15 @@ impl Call {
         block: Block,
     ) -> PyResult<Py<PyAny>> {
         let this = slf.get();
-        if this._has_ended() {
+        let response = Item::encode(response, Envelope::new(), this.client())?;
+        if this.has_ended.fetch_or(is_last, Ordering::Relaxed) {
             let text = "the call has ended, and nothing can be sent after its end";
             return Err(exception(slf.py(), &Error::new(ErrorKind::ShutDown, text)));
         }
-        let response = Item::encode(response, Envelope::new(), this.client())?.into();
-        this.has_ended.store(is_last, Ordering::Relaxed);
-        this.outbox.push(Entry::Response { response, is_last });
+        if let Err(error) = this.outbox.push_response(response, is_last) {
+            this.abandon_responses();
+            return Err(exception(slf.py(), &error));
+        }
         Self::flush(slf, !is_last, block)
     }
 

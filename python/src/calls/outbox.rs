@@ -1,60 +1,32 @@
 //! What a handler has made for one call, and has had no room to send.
+//!
+//! A stream pauses at its first response without room. A generator of batches goes on for its other
+//! calls, so further responses can pile up behind that one. Those are the handler's [`Backlog`].
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use brokerd_client::{Envelope, Error, Outgoing, Responder};
+use brokerd_client::{Envelope, Error, ErrorKind, Outgoing, Responder};
 
 use crate::encode::Item;
 use crate::lock::lock;
 
+/// The bound on a handler's backlog where the arena's budget is larger.
+const MAX_BACKLOG_BYTES: u64 = 1 << 30;
+
 pub enum Entry {
-    Response { response: Response, is_last: bool },
+    /// `counted` is what it adds to the backlog.
+    Response {
+        item: Item,
+        is_last: bool,
+        counted: u64,
+    },
     End,
-    Failure { message: String, detail: Vec<u8> },
-}
-
-pub struct Response {
-    item: Item,
-    /// Made once it has to wait, since the handler goes on and may reuse the item's buffers.
-    copy: Option<Vec<u8>>,
-}
-
-impl From<Item> for Response {
-    fn from(item: Item) -> Self {
-        Self { item, copy: None }
-    }
-}
-
-impl Response {
-    fn detach(&mut self) {
-        if self.as_slice().is_none() {
-            let mut copy = vec![0; self.size()];
-            self.item.write_to(&mut copy);
-            self.copy = Some(copy);
-        }
-    }
-}
-
-impl Outgoing for Response {
-    fn size(&self) -> usize {
-        self.item.size()
-    }
-
-    fn write_to(&self, out: &mut [u8]) {
-        match &self.copy {
-            Some(copy) => out.copy_from_slice(copy),
-            None => self.item.write_to(out),
-        }
-    }
-
-    fn as_slice(&self) -> Option<&[u8]> {
-        self.copy.as_deref().or(self.item.as_slice())
-    }
-
-    fn envelope(&self) -> &Envelope {
-        self.item.envelope()
-    }
+    Failure {
+        message: String,
+        detail: Vec<u8>,
+    },
 }
 
 /// An item that outlives its sending.
@@ -78,13 +50,44 @@ impl Outgoing for Lent<'_> {
     }
 }
 
-/// One job at a time uses it. It is locked only while the GIL is held, and never around a drop.
-#[derive(Default)]
-pub struct Outbox(Mutex<VecDeque<Entry>>);
+/// The responses that wait behind another, in all the outboxes of one handler.
+pub struct Backlog {
+    limit: u64,
+    bytes: AtomicU64,
+    /// How many calls have a part in it.
+    calls: AtomicU64,
+}
+
+impl Backlog {
+    pub fn new(budget: u64) -> Self {
+        Self { limit: budget.min(MAX_BACKLOG_BYTES), bytes: 0.into(), calls: 0.into() }
+    }
+
+    /// Whether a call may keep `own` bytes, which have been counted.
+    ///
+    /// Any call may use the first half of the limit. The second is for calls within an equal share
+    /// of the first, so that one which is far behind does not take the others with it.
+    fn allows(&self, own: u64) -> bool {
+        let (all, half) = (self.bytes.load(Relaxed), self.limit / 2);
+        all <= half || (all <= self.limit && own <= half / self.calls.load(Relaxed).max(1))
+    }
+}
+
+/// One job at a time sends from it. It is never locked around a drop.
+pub struct Outbox {
+    entries: Mutex<VecDeque<Entry>>,
+    backlog: Arc<Backlog>,
+    /// Its part of the backlog.
+    counted: AtomicU64,
+}
 
 impl Outbox {
+    pub fn new(backlog: &Arc<Backlog>) -> Self {
+        Self { entries: Mutex::default(), backlog: Arc::clone(backlog), counted: 0.into() }
+    }
+
     fn entries(&self) -> MutexGuard<'_, VecDeque<Entry>> {
-        lock(&self.0)
+        lock(&self.entries)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -95,8 +98,48 @@ impl Outbox {
         self.entries().push_back(entry);
     }
 
+    /// Fails if the caller is too far behind. The outbox must then be cleared.
+    #[inline]
+    pub fn push_response(&self, mut item: Item, is_last: bool) -> Result<(), Error> {
+        let mut counted = 0;
+        if !self.is_empty() {
+            // The outbox may have twice the slots that it uses.
+            counted = (item.size() + 2 * size_of::<Entry>()) as u64;
+            let own = self.count(counted);
+            if !self.backlog.allows(own) {
+                let text = format!(
+                    "the caller has fallen {own} bytes behind the rest of its batch, which is more \
+                     than the handler keeps; read the stream sooner, or raise its max_items and \
+                     max_bytes or the daemon's arena size"
+                );
+                return Err(Error::new(ErrorKind::Limit, text));
+            }
+            item.detach();
+        }
+        self.push(Entry::Response { item, is_last, counted });
+        Ok(())
+    }
+
+    /// Adds to the backlog, and returns this outbox's part of it.
+    fn count(&self, bytes: u64) -> u64 {
+        self.backlog.bytes.fetch_add(bytes, Relaxed);
+        let before = self.counted.fetch_add(bytes, Relaxed);
+        self.backlog.calls.fetch_add(u64::from(before == 0), Relaxed);
+        before + bytes
+    }
+
+    #[inline]
+    fn discount(&self, bytes: u64) {
+        if bytes > 0 {
+            self.backlog.bytes.fetch_sub(bytes, Relaxed);
+            let before = self.counted.fetch_sub(bytes, Relaxed);
+            self.backlog.calls.fetch_sub(u64::from(before == bytes), Relaxed);
+        }
+    }
+
     pub fn clear(&self) {
         let entries = std::mem::take(&mut *self.entries());
+        self.discount(self.counted.load(Relaxed));
         drop(entries);
     }
 
@@ -106,15 +149,17 @@ impl Outbox {
         loop {
             let Some(entry) = self.entries().pop_front() else { return Ok(true) };
             match entry {
-                Entry::Response { response, is_last } => {
-                    if !responder.has_room_async(&response).await? {
-                        self.entries().push_front(Entry::Response { response, is_last });
-                        self.detach_newest();
+                Entry::Response { mut item, is_last, counted } => {
+                    self.discount(counted);
+                    if !responder.has_room_async(&item).await? {
+                        // The handler goes on, and may reuse the item's buffers.
+                        item.detach();
+                        self.entries().push_front(Entry::Response { item, is_last, counted: 0 });
                         return Ok(false);
                     }
                     match is_last {
-                        true => responder.reply_async(&response).await?,
-                        false => responder.send_async(&response).await?,
+                        true => responder.reply_async(&item).await?,
+                        false => responder.send_async(&item).await?,
                     }
                 }
                 Entry::End => responder.end()?,
@@ -122,13 +167,10 @@ impl Outbox {
             }
         }
     }
+}
 
-    /// Each response is followed by a flush, so the older ones have been detached.
-    fn detach_newest(&self) {
-        let Some(mut entry) = self.entries().pop_back() else { return };
-        if let Entry::Response { response, .. } = &mut entry {
-            response.detach();
-        }
-        self.push(entry);
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.clear();
     }
 }
