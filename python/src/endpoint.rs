@@ -64,7 +64,7 @@ impl Endpoint {
         envelope: Envelope,
     ) -> PyResult<(Bound<'py, Handle>, Item)> {
         let handle = Self::handle(slf)?;
-        let item = Item::encode(obj, envelope, &handle.get().client)?;
+        let item = Item::for_queue(obj, envelope, &handle)?;
         slf.get().has_put.store(true, Ordering::Relaxed);
         Ok((handle, item))
     }
@@ -179,7 +179,7 @@ impl Endpoint {
         let (py, handle, timeout) = (slf.py(), Self::handle(slf)?, block.limit(timeout)?);
         let (client, envelope) = (&handle.get().client, envelope(priority, delay, ttl, headers)?);
         let items = call(&py.get_type::<PyList>(), (items,))?.cast_into::<PyList>()?;
-        let items = items.iter().map(|obj| Item::encode(&obj, envelope.clone(), client));
+        let items = items.iter().map(|obj| Item::for_queue(&obj, envelope.clone(), &handle));
         let (items, owned) = (items.collect::<PyResult<Vec<_>>>()?, handle.clone().unbind());
         let total = items.len();
         let put = async move { owned.get().queue.put_many_async(&items, timeout).await };

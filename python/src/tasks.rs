@@ -120,7 +120,7 @@ impl Function {
     /// Submits one object, which waits for none of the references in it.
     fn submit_object(&self, object: &Bound<'_, PyAny>, by_value: bool) -> PyResult<Py<PyAny>> {
         let pickling = if by_value { Pickling::ByValue } else { Pickling::Standard };
-        self.send(object.py(), Item::encode_as(object, pickling, &self.client)?, &[], 1)
+        self.send(object.py(), Item::for_executor(object, pickling, &self.client)?, &[], 1)
     }
 }
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import _tensors
 from .._packing import out_of_band
 from . import _stacking
 from ._torch import torch
@@ -62,7 +61,9 @@ def _rebuild(memory: Any, dtype: Any, shape: tuple[int, ...], copy: bool, as_ten
         array = np.ndarray(shape, dtype, memory)
         array = array.copy() if copy else array
         return torch.from_numpy(array) if as_tensor else array
-    tensor = _tensors._rebuild(memory, dtype, shape, list(range(len(shape))), False, False)
+    if len(memory) == 0:
+        return torch.empty(shape, dtype=dtype)
+    tensor = torch.frombuffer(memory.as_writable(), dtype=dtype).view(shape).detach()
     return tensor.clone() if copy else tensor
 
 
