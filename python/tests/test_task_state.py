@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import shutil
+import signal
 import sys
 import types
 from pathlib import Path
@@ -156,6 +157,19 @@ def test_the_path_the_directory_and_the_environment_follow_the_program(tmp_path,
         get(seven.remote())
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     assert get(seven.remote()) == get(remote(__import__("late_module").seven).remote()) == 7
+
+
+def test_the_environment_that_a_pool_started_with_stays_out_of_the_arena(monkeypatch):
+    monkeypatch.setenv("SECRET", "x" * 50_000)
+    read = remote(lambda: os.environ.get("SECRET", "")[:3])
+    with brokerd.Workers(1) as pool:
+        assert get(read.remote()) == "xxx"
+        assert max(it["bytes"] for it in brokerd.scheduler_info()["objects"]) < 50_000
+        with monkeypatch.context() as changes:
+            changes.delenv("SECRET")
+            os.kill(pool.pids[0], signal.SIGKILL)
+            assert get(read.remote()) == ""
+        assert get(read.remote()) == "xxx"
 
 
 def test_a_directory_that_is_removed_or_made_again(tmp_path, monkeypatch):

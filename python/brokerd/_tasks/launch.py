@@ -9,6 +9,8 @@ import sys
 import traceback
 from typing import Any, Protocol
 
+from .surroundings import Environment
+
 _COMMAND = (
     "import json, sys; sys.path[:], settings = json.loads(sys.argv.pop()); "
     "from brokerd._tasks.worker import serve_pool; serve_pool(*settings)"
@@ -22,16 +24,18 @@ class Process(Protocol):
     def wait(self) -> object: ...
 
 
-def start(settings: list[Any], descriptor: int) -> Process:
+def start(settings: list[Any], descriptor: int, environment: Environment) -> Process:
     """Runs `serve_pool(*settings)`, with `descriptor` open and SIGINT blocked."""
     # The worker inherits this, so that Ctrl-C cannot interrupt it before it has a handler.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         if getattr(sys, "frozen", False):
-            return _Fork(settings)
+            return _Fork(settings, environment)
         path = [entry for entry in sys.path if isinstance(entry, str)]
         command = [sys.executable, "-P", "-u", "-c", _COMMAND, json.dumps([path, settings])]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor])
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], env=environment
+        )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -39,7 +43,7 @@ def start(settings: list[Any], descriptor: int) -> Process:
 class _Fork:
     """For a frozen program, whose `sys.executable` is no interpreter but the program itself."""
 
-    def __init__(self, settings: list[Any]) -> None:
+    def __init__(self, settings: list[Any], environment: Environment) -> None:
         from .. import _by_value
         from . import remote, worker
 
@@ -51,6 +55,8 @@ class _Fork:
                 _by_value._dates.clear()
                 # Or it would write again what the program has buffered, and never its own output.
                 sys.stdout, sys.stderr = (_line_buffered(descriptor) for descriptor in (1, 2))
+                os.environb.clear()
+                os.environb.update(environment)
                 worker.serve_pool(*settings)
             except BaseException:
                 traceback.print_exc()

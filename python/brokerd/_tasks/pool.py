@@ -9,12 +9,12 @@ import select
 import sys
 import threading
 import time
-from typing import Self
+from typing import NamedTuple, Self
 
 from .. import _connection, _native, _promises
 from .._errors import Disconnected, WorkerLost
 from .._native import Client
-from . import launch
+from . import launch, surroundings
 
 # A pool gives up once this many workers in a row have died before they were ready.
 _MAX_FAILED_STARTS = 3
@@ -22,10 +22,19 @@ _MAX_FAILED_STARTS = 3
 # The seconds between looks at whether a pool that is closing still has tasks.
 _SHORTEST_PAUSE, _BUSY_PAUSE, _LONGEST_PAUSE = 0.001, 0.01, 0.05
 
+
+class Address(NamedTuple):
+    """What a submitter must know of a pool."""
+
+    name: str
+    # Each of its workers starts with this.
+    environment: surroundings.Environment
+
+
 _lock = threading.RLock()
 _open: list["Workers"] = []
-# In a worker: the name of its own pool.
-membership: tuple[str, _connection.Origin] | None = None
+# In a worker: its own pool.
+membership: tuple[Address, _connection.Origin] | None = None
 # Changes whenever tasks may have to go elsewhere.
 version = 0
 
@@ -54,6 +63,7 @@ class Workers:
             raise ValueError(f"a pool needs at least 1 worker, not {n}")
         self._client, self._is_automatic, self._owner = client, is_automatic, os.getpid()
         self._name = f"pool-{self._owner}-{os.urandom(4).hex()}"
+        self._address = Address(self._name, surroundings.environment())
         # A member without slots, so that tasks wait while workers start or are replaced.
         self._anchor: object = _native.Worker(client, [], self._name, 0, None)
         self._processes: dict[int, launch.Process] = {}
@@ -170,7 +180,8 @@ class Workers:
         ours, theirs = os.pipe()
         pipes.callback(os.close, ours)
         try:
-            process = launch.start([self._client.origin, self._name, self._owner, theirs], theirs)
+            settings = [self._client.origin, self._name, self._owner, theirs]
+            process = launch.start(settings, theirs, self._address.environment)
         finally:
             os.close(theirs)
         self._processes[_native.open_process(process.pid)] = process
@@ -188,31 +199,31 @@ def _readable(descriptors: list[int]) -> list[int]:
     return [descriptor for descriptor, _ in poll.poll()]
 
 
-def _newest(client: Client, is_automatic: bool) -> str | None:
+def _newest(client: Client, is_automatic: bool) -> Address | None:
     with _lock:
         for pool in reversed(_open):
             if pool._is_automatic == is_automatic and pool._client.origin == client.origin:
-                return pool._name
+                return pool._address
     return None
 
 
-def chosen(client: Client) -> str | None:
+def chosen(client: Client) -> Address | None:
     """The pool that this program has opened, or that it is a worker of."""
     own = membership[0] if membership and membership[1] == client.origin else None
     return _newest(client, is_automatic=False) or own
 
 
-def automatic(client: Client) -> str:
+def automatic(client: Client) -> Address:
     """The pool for tasks that have nowhere else to go, which is started if need be."""
     for pool in list(_open):
         if pool._is_automatic and not pool._client.is_connected():
             pool.terminate()
     with _lock:
-        if (name := _newest(client, is_automatic=True)) is not None:
-            return name
+        if (address := _newest(client, is_automatic=True)) is not None:
+            return address
         pool = Workers.__new__(Workers)
         pool._start(None, client, is_automatic=True)
-        return pool._name
+        return pool._address
 
 
 def _is_last_thread() -> bool:

@@ -54,6 +54,7 @@ class _Code(NamedTuple):
     """A version and its surroundings, stored for workers to load."""
 
     client: Client
+    initial: surroundings.Environment
     ref: _native.Ref[Any]
     watch: Watch
 
@@ -153,27 +154,32 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
     def _find_route(self, client: Client) -> _Route:
         """To the open pool; else to the workers that have it by name; else to a pool of its own."""
         function, expiry, code = Function(client, self.name, None, None), None, None
-        pools_version, name = pool.version, pool.chosen(client)
+        pools_version, address = pool.version, pool.chosen(client)
         if self._function is not None:
             # Anything else may be another function under the same name.
-            if name is None and "<" not in self.name and not self.name.startswith("__main__."):
+            if address is None and "<" not in self.name and not self.name.startswith("__main__."):
                 expiry = time.monotonic() + _BELIEF
             if expiry is None or function.workers() == 0:
-                code = self._code_for(client)
-                function = Function(client, self.name, name or pool.automatic(client), code.ref)
+                address = address or pool.automatic(client)
+                code = self._code_for(client, address.environment)
+                function = Function(client, self.name, address.name, code.ref)
         if self._max_attempts is not None:
             function = function.with_attempts(self._max_attempts)
         return _Route(function, client, pools_version, expiry, code and code.watch)
 
-    def _code_for(self, client: Client) -> _Code:
+    def _code_for(self, client: Client, initial: surroundings.Environment) -> _Code:
         """It is pickled again only when it or its surroundings have changed."""
         code = self._code
-        if code is None or code.client is not client or not code.watch.is_unchanged():
+        if (
+            code is None
+            or (code.client, code.initial) != (client, initial)
+            or not code.watch.is_unchanged()
+        ):
             # The new copy may need the old one's memory.
             code = self._code = self._route = None
             watch = self._current_version().watch.joined(surroundings.watch())
-            ref = _native.store(client, (surroundings.current(), self), True, None)
-            code = self._code = _Code(client, ref, watch)
+            ref = _native.store(client, (surroundings.current(initial), self), True, None)
+            code = self._code = _Code(client, initial, ref, watch)
         return code
 
     def _current_version(self) -> _Version:

@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 
 from .._native import Watch
 
+Environment = dict[bytes, bytes]
+
 
 class Surroundings(NamedTuple):
     path: list[str]
     # With its inode, since it may have been made again. `None` if it has been removed.
     directory: tuple[str, int] | None
-    environment: dict[bytes, bytes]
+    # Only those that differ from what the pool's workers start with, and `None` for one that has
+    # been removed. The others may be secrets, which the whole namespace could read here.
+    variables: dict[bytes, bytes | None]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """They are entered as they arrive, since the function that follows them needs the path."""
@@ -33,26 +37,43 @@ def watch() -> Watch:
     )
 
 
-def current() -> Surroundings:
+def environment() -> Environment:
+    copy: Environment = vars(os.environb)["_data"].copy()
+    return copy
+
+
+def current(initial: Environment) -> Surroundings:
     directory = None
     with contextlib.suppress(FileNotFoundError, PermissionError):
         directory = os.getcwd(), os.stat(".").st_ino
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    return Surroundings(path, directory, vars(os.environb)["_data"].copy())
+    now = environment()
+    return Surroundings(
+        path, directory, {it: now.get(it) for it, _ in now.items() ^ initial.items()}
+    )
 
 
 _lock = threading.Lock()
 # In a pool's worker: those of its latest task, or those that it was started in.
-entered: Surroundings | None = None
+entered = Surroundings([], None, {})
+_initial: Environment = {}
+
+
+def begin() -> Environment:
+    """Called by a pool's worker as it starts. Returns its environment."""
+    global entered, _initial
+    _initial = environment()
+    entered = current(_initial)
+    return _initial
 
 
 def enter(new: Surroundings) -> Surroundings:
     """Change only what differs from the last, so that what tasks have set up themselves stays."""
     global entered
     with _lock:
-        old = entered or current()
+        old = entered
         if new == old:
-            return (entered := old)
+            return old
         if new.directory != old.directory:
             _change_directory(new.directory)
         if new.path != old.path:
@@ -60,9 +81,11 @@ def enter(new: Surroundings) -> Surroundings:
             sys.path[:] = new.path + own
         if new[:2] != old[:2]:
             importlib.invalidate_caches()
-        for name in old.environment.keys() - new.environment.keys():
-            os.environb.pop(name, None)
-        os.environb.update(new.environment.items() - old.environment.items())
+        for name, _ in old.variables.items() ^ new.variables.items():
+            if (value := new.variables.get(name, _initial.get(name))) is None:
+                os.environb.pop(name, None)
+            else:
+                os.environb[name] = value
         return (entered := new)
 
 

@@ -18,7 +18,7 @@ from typing import Any
 from .. import _connection, _native, _objects, _oom
 from .._errors import Disconnected, NotFound, TaskError, TooLarge
 from .._native import Ref, Task
-from . import loaded, pool, remote
+from . import loaded, pool, remote, surroundings
 from .checks import Checks
 from .remote import RemoteFunction
 
@@ -235,7 +235,7 @@ def serve_pool(origin: list[Any], name: str, owner: int, ready: int) -> None:
         _native.end_with(owner)
         sys.argv[:] = ["worker"]
         _connection.connect(*origin[:2])
-        pool.membership = name, _connection.client().origin
+        pool.membership = pool.Address(name, surroundings.begin()), _connection.client().origin
         worker = Worker({}, name)
         os.write(ready, b"!")
         os.close(ready)
