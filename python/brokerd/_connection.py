@@ -52,6 +52,9 @@ def status() -> dict[str, Any]:
 
 def client() -> Client:
     """The connection to this process's daemon, which is found or started on first use."""
+    # Every task comes this way, so the usual case takes no lock.
+    if (origin := _chosen) is not None and (known := _clients.get(origin[1:])) is not None:
+        return known
     with _lock:
         origin = chosen()
         return _choose(_find(None, None)) if origin is None else client_at(origin)
