@@ -32,6 +32,10 @@ if __name__ == "__main__":
         process.start(), process.join()
         os.kill(brokerd.status()["pid"], 9)
         assert q.get(timeout=60) == {"from": "child"}
+    with brokerd.Workers(1):
+        assert brokerd.get(brokerd.remote(lambda: 7).remote(), timeout=60) == 7
+    with brokerd.Executor(1) as executor:
+        assert executor.submit(abs, -3).result(60) == 3
     assert [name for name in sys.argv[1:] if not importlib.util.find_spec(name)] == []
     print(brokerd.status()["pid"])
 """

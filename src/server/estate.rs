@@ -50,8 +50,7 @@ impl Estate {
                 }
                 remains.load().map_err(|cause| {
                     make_way(&keeper, manager, build, &format!("this one cannot read it: {cause}"));
-                    let advice = "to start afresh, stop the service; under systemd 254 or later, \
-                                  also run `systemctl clean --what=fdstore brokerd`";
+                    let advice = "to start afresh, stop the service and empty its descriptor store";
                     Error::new(format!("cannot read the state that was kept: {cause}; {advice}"))
                 })
             };

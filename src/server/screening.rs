@@ -8,13 +8,22 @@ use rustix::process::geteuid;
 use super::handshake::Applicant;
 use super::namespace::Namespace;
 use crate::broker::{Access, Peer};
-use crate::config::Credentials;
+use crate::config::{Credentials, Members};
 
 /// How many namespaces a refusal names, which has to fit in a first frame.
 const NAMED_NAMESPACES: usize = 5;
 
 /// Refuses someone whom no namespace admits, in words that tell nothing about the daemon.
 pub(super) fn check_known(who: &Credentials, namespaces: &[Namespace]) -> Result<(), Error> {
+    // Older gVisor gives the asker's own ids for a peer's. Everyone would pass for an operator.
+    let has_lists = |namespace: &Namespace| *namespace.members() != Members::default();
+    if who.pid == std::process::id() && namespaces.iter().any(has_lists) {
+        return Err(error!(
+            Denied,
+            "this kernel does not tell the daemon who connects, so its access lists cannot be \
+             enforced; remove them, or upgrade the sandbox"
+        ));
+    }
     if namespaces.iter().all(|namespace| namespace.members().access_of(who).is_none()) {
         return Err(error!(
             Denied,
