@@ -47,6 +47,17 @@ def test_a_python_example_prints_what_its_comments_say(example, programs):
     assert programs.run(prelude + example).splitlines() == expected
 
 
+@pytest.mark.usefixtures("daemon")
+@pytest.mark.parametrize(
+    ("line", "error"), [("with frames.producer", "Empty"), ("frames.put", "ProducerLost")]
+)
+def test_the_first_example_ends_if_its_producer_is_killed(line, error, programs):
+    example = examples(PAGES[0], "python")[0]
+    killed = re.sub(rf"( +)(?={line})", r"\1__import__('signal').raise_signal(9)\n\1", example)
+    _, errors = programs.start(WITHOUT_TORCH + killed).communicate(timeout=DEADLINE)
+    assert error in errors.splitlines()[-1]
+
+
 @pytest.mark.parametrize("page", [it for it in PAGES if scripts(it)], ids=lambda page: page.stem)
 def test_the_shell_examples_print_what_their_comments_say(
     page, default_socket, tmp_path, monkeypatch
