@@ -46,7 +46,7 @@ pub struct Subscribe {
     /// Stop after this many messages [default: never]
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     count: Option<u64>,
-    /// Share the messages with all subscribers that name this group
+    /// Share the messages with all subscribers that name this group, which lasts until it is deleted
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
     #[command(flatten)]
