@@ -6,7 +6,7 @@ import warnings
 
 import brokerd
 import pytest
-from support import DEADLINE, MIB, assert_drains, die, finish, in_arena, live_bytes
+from support import DEADLINE, MIB, Daemon, assert_drains, die, finish, in_arena, live_bytes
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -158,6 +158,19 @@ def test_a_shared_tensor_is_copied_to_subscribers():
     topic.publish(shared)
     shared += 1
     assert [each.get().tolist() for each in subscriptions] == [[0] * 4] * 2
+
+
+def test_a_shared_tensor_is_copied_to_a_durable_queue(default_socket, tmp_path):
+    shared = torch.zeros(4).share_memory_()
+    daemon = Daemon(default_socket.with_name("durable.sock"), "16MiB", "--state-dir", tmp_path)
+    try:
+        brokerd.connect(daemon.socket)
+        q = brokerd.Queue(name="weights", durable=True)
+        q.put(shared)
+        shared += 1
+        assert q.get().tolist() == [0] * 4
+    finally:
+        daemon.kill()
 
 
 def test_a_shared_tensor_stays_shared_on_a_retry_and_after_its_senders_exit(start):
