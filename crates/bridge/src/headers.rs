@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::str::FromStr;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use async_nats::header::{HeaderMap, HeaderName, NATS_MESSAGE_ID};
@@ -10,6 +11,8 @@ use brokerd_client::{Encoding, Envelope, Message, MessageId};
 
 const ENCODING: &str = "Brokerd-Encoding";
 const PRIORITY: &str = "Brokerd-Priority";
+/// When its time to live ends, in microseconds since 1970.
+const EXPIRES: &str = "Brokerd-Expires";
 /// The headers that NATS would change, refuse or obey: pairs in JSON, in base64.
 const PACKED: &str = "Brokerd-Headers";
 /// The name of the object that has the payload.
@@ -31,7 +34,15 @@ fn is_plain(name: &str, value: &str) -> bool {
     is_token && is_text && !is_reserved && !name.is_empty() && !value.is_empty()
 }
 
-pub fn encode(id: MessageId, message: &Message) -> Result<HeaderMap> {
+/// What the headers of a message from the bridge, or from any other publisher, come to.
+pub struct Decoded {
+    pub envelope: Envelope,
+    pub encoding: Encoding,
+    pub expires: Option<SystemTime>,
+}
+
+/// The message's time to live counts from `claimed`.
+pub fn encode(id: MessageId, message: &Message, claimed: SystemTime) -> Result<HeaderMap> {
     let mut map = HeaderMap::new();
     // `to_string` would grow it three times.
     let mut text = String::with_capacity(ID_BYTES);
@@ -42,6 +53,10 @@ pub fn encode(id: MessageId, message: &Message) -> Result<HeaderMap> {
     }
     if message.priority() != 0 {
         map.insert(PRIORITY, message.priority().to_string());
+    }
+    if let Some(ttl) = message.ttl() {
+        let expires = claimed.duration_since(SystemTime::UNIX_EPOCH)?.saturating_add(ttl);
+        map.insert(EXPIRES, expires.as_micros().min(u64::MAX.into()).to_string());
     }
     let mut packed = Vec::new();
     for (name, value) in message.headers() {
@@ -57,14 +72,18 @@ pub fn encode(id: MessageId, message: &Message) -> Result<HeaderMap> {
     Ok(map)
 }
 
-/// The envelope of a message from the bridge, or from any other publisher.
-pub fn decode(map: Option<&HeaderMap>) -> Result<Envelope> {
+pub fn decode(map: Option<&HeaderMap>) -> Result<Decoded> {
+    let (mut encoding, mut expires) = (Encoding::RAW, None);
     let (mut envelope, mut pairs) = (Envelope::new(), Vec::<(String, String)>::new());
     for (name, values) in map.into_iter().flat_map(HeaderMap::iter) {
         let name: &str = name.as_ref();
         for value in values.iter().map(|value| value.as_str()) {
             match name {
-                ENCODING => envelope = envelope.encoding(Encoding(number(name, value)?)),
+                ENCODING => encoding = Encoding(number(name, value)?),
+                EXPIRES => {
+                    expires =
+                        Some(SystemTime::UNIX_EPOCH + Duration::from_micros(number(name, value)?))
+                }
                 PRIORITY => envelope = envelope.priority(number(name, value)?),
                 PACKED => pairs.extend(unpack(value).context("its packed headers are damaged")?),
                 _ if name.starts_with(OUR_PREFIX) || name.starts_with(SERVERS_PREFIX) => {}
@@ -73,7 +92,8 @@ pub fn decode(map: Option<&HeaderMap>) -> Result<Envelope> {
         }
     }
     pairs.sort_by(|a, b| a.0.cmp(&b.0));
-    Ok(envelope.headers(pairs.iter().map(|(name, value)| (name.as_str(), value.as_str()))))
+    let pairs = pairs.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    Ok(Decoded { envelope: envelope.encoding(encoding).headers(pairs), encoding, expires })
 }
 
 fn number<T: FromStr>(name: &str, value: &str) -> Result<T> {

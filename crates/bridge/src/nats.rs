@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use async_nats::connection::State;
 use async_nats::jetstream::{self, Context};
-use async_nats::{Client, ConnectOptions, Event};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event};
+use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -77,7 +78,27 @@ impl Link {
     }
 }
 
-fn options(config: &Nats) -> Result<ConnectOptions> {
+/// Whether the servers turn away a client that has no login and no certificate.
+///
+/// Only trying it tells: a server that asks for neither ignores both, and one with `no_auth_user`
+/// takes a login but does not need one.
+pub async fn requires_authentication(config: &Nats) -> Result<bool> {
+    if matches!(config.login, Login::None) && config.identity.is_none() {
+        return Ok(false);
+    }
+    let attempts = config.servers.iter().map(|server| anonymous(config).connect(server));
+    let mut is_refused = false;
+    for attempt in join_all(attempts).await {
+        let Err(error) = attempt else { return Ok(false) };
+        // A missing certificate shows only as an alert in the TLS handshake.
+        is_refused |= error.kind() == ConnectErrorKind::AuthorizationViolation
+            || error.to_string().contains("received fatal alert");
+    }
+    ensure!(is_refused, "no server has said whether it needs a login");
+    Ok(true)
+}
+
+fn anonymous(config: &Nats) -> ConnectOptions {
     let mut options = ConnectOptions::new()
         .name("brokerd-bridge")
         .connection_timeout(config.timeout)
@@ -88,6 +109,11 @@ fn options(config: &Nats) -> Result<ConnectOptions> {
     if let Some(authority) = &config.ca_file {
         options = options.add_root_certificates(authority.clone());
     }
+    options
+}
+
+fn options(config: &Nats) -> Result<ConnectOptions> {
+    let mut options = anonymous(config);
     if let Some((certificate, key)) = config.identity.clone() {
         options = options.add_client_certificate(certificate, key);
     }

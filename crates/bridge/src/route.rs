@@ -10,7 +10,7 @@ use tokio::sync::{oneshot, watch};
 use crate::config::{Config, Direction, Route};
 use crate::nats::Link;
 use crate::retry::{Retry, Stop};
-use crate::{export, import};
+use crate::{export, import, objects};
 
 pub fn runtime() -> Result<Runtime> {
     runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")
@@ -33,15 +33,22 @@ pub fn spawn(
     Ok(end)
 }
 
-/// Runs one session after another. Each leaves every message with one side or with both.
 async fn run(config: &Config, route: &Route, stop: &Stop) {
     let Some(link) = stop.unless(Link::connect(&config.nats)).await else { return };
+    tokio::select! {
+        () = run_sessions(config, route, &link, stop) => {}
+        _ = objects::keep_swept(config, route, &link) => {}
+    }
+}
+
+/// Runs one session after another. Each leaves every message with one side or with both.
+async fn run_sessions(config: &Config, route: &Route, link: &Link, stop: &Stop) {
     let retry = Retry::default();
     loop {
         let ended = match &route.direction {
-            Direction::Export => export::session(config, route, &link, &retry, stop).await,
+            Direction::Export => export::session(config, route, link, &retry, stop).await,
             Direction::Import(consumer) => {
-                import::session(config, route, consumer, &link, &retry, stop).await
+                import::session(config, route, consumer, link, &retry, stop).await
             }
         };
         let Err(error) = ended else { return };

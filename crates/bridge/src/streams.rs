@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use async_nats::jetstream::ErrorCode;
+use async_nats::jetstream::context::GetStreamErrorKind;
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
 use tokio::time::{Instant, sleep_until};
 
@@ -31,6 +33,19 @@ pub fn template(settings: &Streams, name: &str) -> stream::Config {
         storage: settings.storage,
         num_replicas: settings.replicas,
         ..Default::default()
+    }
+}
+
+/// Opens a stream if it exists.
+pub async fn find(link: &Link, name: &str) -> Result<Option<Stream>> {
+    match link.jetstream.get_stream(name).await {
+        Ok(stream) => Ok(Some(stream)),
+        Err(error) => match error.kind() {
+            GetStreamErrorKind::JetStream(it) if it.error_code() == ErrorCode::STREAM_NOT_FOUND => {
+                Ok(None)
+            }
+            _ => Err(anyhow!("cannot open the stream {name:?}: {error}")),
+        },
     }
 }
 

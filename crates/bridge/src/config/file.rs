@@ -28,6 +28,8 @@ pub struct File {
 pub struct Nats {
     pub servers: Option<Servers>,
     pub timeout: Option<Span>,
+    #[serde(default)]
+    pub syncs_always: bool,
     pub user: Option<String>,
     pub password_file: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
@@ -59,6 +61,7 @@ pub struct Route {
     pub window_bytes: Option<Size>,
     pub consumer: Option<Name>,
     pub ack_wait: Option<Span>,
+    pub pickle: Option<bool>,
 }
 
 #[derive(Deserialize)]

@@ -23,6 +23,8 @@ pub struct Config {
 pub struct Nats {
     pub servers: Vec<String>,
     pub timeout: Duration,
+    /// The operator's word that the servers sync before they confirm, which no client can see.
+    pub syncs_always: bool,
     pub login: Login,
     pub requires_tls: bool,
     pub ca_file: Option<PathBuf>,
@@ -65,6 +67,8 @@ pub enum Direction {
 pub struct Consumer {
     pub name: String,
     pub ack_wait: Duration,
+    /// Whether to import pickles. By default, only from servers that admit no strangers.
+    pub pickle: Option<bool>,
 }
 
 /// Marks an error as one in this config.
@@ -176,7 +180,8 @@ impl Nats {
         let is_tls = |server: &String| server.to_ascii_lowercase().starts_with("tls:");
         let requires_tls = ca_file.is_some() || identity.is_some() || servers.iter().any(is_tls);
         let timeout = file.timeout.map_or(Duration::from_secs(5), |it| it.0);
-        Ok(Self { servers, timeout, login, requires_tls, ca_file, identity })
+        let syncs_always = file.syncs_always;
+        Ok(Self { servers, timeout, syncs_always, login, requires_tls, ca_file, identity })
     }
 }
 
@@ -205,20 +210,23 @@ impl Streams {
 impl Route {
     fn export(file: file::Route) -> Result<Self> {
         ensure!(
-            file.consumer.is_none() && file.ack_wait.is_none(),
-            "the export of {:?} has a `consumer` or an `ack_wait`, which only an import takes",
+            file.consumer.is_none() && file.ack_wait.is_none() && file.pickle.is_none(),
+            "the export of {:?} has a `consumer`, an `ack_wait` or `pickle`, which only an import takes",
             file.queue.0
         );
         Self::new(file, 1024)
     }
 
     fn import(mut file: file::Route) -> Result<Self> {
-        let (name, ack_wait) = (file.consumer.take(), file.ack_wait.take());
+        let (name, ack_wait, pickle) = (file.consumer.take(), file.ack_wait.take(), file.pickle);
         let route = Self::new(file, 256)?;
         let name =
             name.map_or_else(|| Name::after(&route.subject), Ok).map_err(anyhow::Error::msg)?;
         let ack_wait = ack_wait.map_or(Duration::from_secs(30), |it| it.0);
-        Ok(Self { direction: Direction::Import(Consumer { name: name.0, ack_wait }), ..route })
+        Ok(Self {
+            direction: Direction::Import(Consumer { name: name.0, ack_wait, pickle }),
+            ..route
+        })
     }
 
     fn new(file: file::Route, default_window: u64) -> Result<Self> {

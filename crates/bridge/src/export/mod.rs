@@ -3,14 +3,16 @@
 //! Every failure has the same remedy: the claims return to their places, as no attempt, and a new
 //! session sends them again. JetStream knows by their ids which of them it has already.
 
+mod durability;
 mod window;
 
 use std::cell::RefCell;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, anyhow, bail};
 use async_nats::jetstream::publish::PublishAck;
 use async_nats::jetstream::response::Response;
-use async_nats::jetstream::stream::{RawMessageErrorKind, RetentionPolicy, Stream};
+use async_nats::jetstream::stream::{RetentionPolicy, Stream};
 use async_nats::{Subject, Subscriber};
 use brokerd_client::{Claim, ErrorKind, Message, MessageId, Outcome, Queue, QueueInfo};
 use bytes::Bytes;
@@ -55,6 +57,7 @@ pub async fn session(
 }
 
 struct Exporter<'a> {
+    config: &'a Config,
     route: &'a Route,
     link: &'a Link,
     retry: &'a Retry,
@@ -81,7 +84,18 @@ impl<'a> Exporter<'a> {
                 .then_some("it has been shut down")
         };
         let queue = local::open(config, &route.queue, has_ended).await?;
-        let stream = link.while_up(streams::open_for(link, &config.streams, route)).await?;
+        let is_durable = queue.info()?.durable;
+        let open_stream = async {
+            // Before it is created: a stream that will not do would stay in the way of a better one.
+            if is_durable {
+                let found = streams::find(link, &route.stream).await?;
+                let new = streams::template(&config.streams, &route.stream);
+                let stream = found.as_ref().map_or(&new, |found| &found.cached_info().config);
+                durability::check(stream, &config.nats, link)?;
+            }
+            streams::open_for(link, &config.streams, route).await
+        };
+        let stream = link.while_up(open_stream).await?;
         let inbox = format!("{}.", link.client.new_inbox());
         let answers = link.client.subscribe(format!("{inbox}*")).await?;
         let found = &stream.cached_info().config;
@@ -94,6 +108,7 @@ impl<'a> Exporter<'a> {
             subject: route.subject.as_str().into(),
             window: RefCell::default(),
             has_room: Notify::new(),
+            config,
             route,
             link,
             retry,
@@ -111,12 +126,18 @@ impl<'a> Exporter<'a> {
         loop {
             let claims = self.claim(largest).await?;
             largest = claims.iter().map(|claim| claim.len() as u64).max().unwrap_or(largest);
+            let (claimed, is_durable) = (SystemTime::now(), claims.iter().any(Claim::is_durable));
             let admit = |claim: Claim| {
                 let (id, (message, lease)) = (claim.id(), claim.into_parts());
                 (self.window.borrow_mut().add(lease, message.len() as u64), id, message)
             };
-            for (number, id, message) in claims.into_iter().map(admit).collect::<Vec<_>>() {
-                self.send(&mut room, number, id, message).await?;
+            let admitted: Vec<_> = claims.into_iter().map(admit).collect();
+            // A queue can become durable while it is exported.
+            if is_durable {
+                durability::check(&self.stream.cached_info().config, &self.config.nats, self.link)?;
+            }
+            for (number, id, message) in admitted {
+                self.send(&mut room, number, id, message, claimed, is_durable).await?;
             }
         }
     }
@@ -149,14 +170,16 @@ impl<'a> Exporter<'a> {
         number: u64,
         id: MessageId,
         message: Message,
+        claimed: SystemTime,
+        is_durable: bool,
     ) -> Result<()> {
         if !message.contained().is_empty() {
             return self.reject(number, LOCAL_REFERENCES).await;
         }
-        let mut headers = headers::encode(id, &message)?;
+        let mut headers = headers::encode(id, &message, claimed)?;
         let (mut payload, max) = (Bytes::from_owner(message), self.max_message_bytes());
         let mut bytes = headers::size(&headers) + payload.len() as u64;
-        let mut new_object = None;
+        let mut object_name = None;
         if bytes > max {
             let object = id.to_string();
             headers.insert(headers::OBJECT, object.as_str());
@@ -168,12 +191,19 @@ impl<'a> Exporter<'a> {
             if let Some(reason) = self.bucket.refusal(&object, payload.len()).await? {
                 return self.reject(number, &reason).await;
             }
-            new_object = self.bucket.put(&object, &payload).await?.then_some(object);
-            payload = Bytes::new();
+            if is_durable {
+                durability::check(self.bucket.config().await?, &self.config.nats, self.link)?;
+            }
+            object_name = Some(object);
         }
         bytes += self.overhead();
         room.take(bytes, || self.window.borrow().unconfirmed).await?;
-        self.window.borrow_mut().note_sent(number, bytes, new_object);
+        // After that wait, since an object that lies long without its message is collected.
+        let upload = match object_name {
+            Some(name) => Some(self.bucket.put(&name, &std::mem::take(&mut payload)).await?),
+            None => None,
+        };
+        self.window.borrow_mut().note_sent(number, bytes, upload);
         let subject = self.subject.clone();
         let reply = [&self.inbox, itoa::Buffer::new().format(number)].concat();
         let sent =
@@ -211,23 +241,15 @@ impl<'a> Exporter<'a> {
         let answer = answers.next().await.context("the connection to NATS has closed")?;
         let number = answer.subject.strip_prefix(&self.inbox).and_then(|rest| rest.parse().ok());
         let Some(number) = number else { return Ok(()) };
-        let stored = confirmation(&answer);
-        let stored = stored.inspect_err(|_| self.window.borrow_mut().note_answered(number))?;
+        let checked =
+            confirmation(&answer).and_then(|()| self.window.borrow_mut().finish_upload(number));
+        checked.inspect_err(|_| self.window.borrow_mut().note_answered(number))?;
         let Some(flight) = self.window.borrow_mut().remove(number) else { return Ok(()) };
         match flight.lease.settle_async(Outcome::Ack).await {
-            // The next claim finds that too. Ending now could leave an object without its message,
-            // which a new daemon gives another id.
-            Err(error) if error.kind() == ErrorKind::Disconnected => {}
-            acknowledged => acknowledged?,
+            // The next claim finds that too, and what is on its way meanwhile can still arrive.
+            Err(error) if error.kind() == ErrorKind::Disconnected => Ok(()),
+            acknowledged => Ok(acknowledged?),
         }
-        // If an importer has finished the earlier copy, nobody else will remove this object.
-        if let Some(object) = flight.new_object.filter(|_| stored.duplicate)
-            && let Err(error) = self.stream.get_raw_message(stored.sequence).await
-            && error.kind() == RawMessageErrorKind::NoMessageFound
-        {
-            self.bucket.remove(&object).await?;
-        }
-        Ok(())
     }
 
     /// Fails once a message has gone unanswered for too long, as it does when a leader is lost.
@@ -261,12 +283,10 @@ impl<'a> Exporter<'a> {
 struct Stored {
     #[serde(rename = "seq")]
     sequence: u64,
-    #[serde(default)]
-    duplicate: bool,
 }
 
 /// Fails unless the answer says that the stream has the message.
-fn confirmation(answer: &async_nats::Message) -> Result<Stored> {
+fn confirmation(answer: &async_nats::Message) -> Result<()> {
     if let Some(status) = answer.status {
         bail!("no stream answers on the subject (status {status})");
     }
@@ -275,7 +295,7 @@ fn confirmation(answer: &async_nats::Message) -> Result<Stored> {
         // A refusal has the sequence 0. So has, on some servers, a repeat of what was never stored.
         && stored.sequence > 0
     {
-        return Ok(stored);
+        return Ok(());
     }
     match serde_json::from_slice::<Response<PublishAck>>(&answer.payload) {
         Ok(Response::Err { error }) => bail!("JetStream refused a message: {error}"),

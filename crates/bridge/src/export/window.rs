@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
+use anyhow::Result;
 use brokerd_client::Lease;
 
+use crate::objects::Upload;
 use crate::streams::Load;
 
 pub struct Flight {
@@ -11,8 +13,8 @@ pub struct Flight {
     pub payload_bytes: u64,
     /// What it takes of the stream, once it has been sent.
     stored_bytes: Option<u64>,
-    /// The object that this attempt stored for it.
-    pub new_object: Option<String>,
+    /// That of its payload, if that is in an object.
+    upload: Option<Upload>,
 }
 
 /// Claims by their numbers, which count up.
@@ -28,7 +30,7 @@ impl Window {
     pub fn add(&mut self, lease: Lease, payload_bytes: u64) -> u64 {
         self.claimed.messages += 1;
         self.claimed.bytes += payload_bytes;
-        let flight = Flight { lease, payload_bytes, stored_bytes: None, new_object: None };
+        let flight = Flight { lease, payload_bytes, stored_bytes: None, upload: None };
         self.flights.push_back(Some(flight));
         self.first + self.flights.len() as u64 - 1
     }
@@ -37,12 +39,18 @@ impl Window {
         self.flights.get_mut(number.checked_sub(self.first)? as usize)
     }
 
-    pub fn note_sent(&mut self, number: u64, stored_bytes: u64, new_object: Option<String>) {
+    pub fn note_sent(&mut self, number: u64, stored_bytes: u64, upload: Option<Upload>) {
         if let Some(Some(flight)) = self.slot(number) {
-            (flight.stored_bytes, flight.new_object) = (Some(stored_bytes), new_object);
+            (flight.stored_bytes, flight.upload) = (Some(stored_bytes), upload);
             self.unconfirmed.messages += 1;
             self.unconfirmed.bytes += stored_bytes;
         }
+    }
+
+    /// Fails if the message came so late that its object may have been collected.
+    pub fn finish_upload(&mut self, number: u64) -> Result<()> {
+        let upload = self.slot(number).and_then(|slot| slot.as_mut()?.upload.as_mut());
+        upload.map_or(Ok(()), Upload::advance)
     }
 
     pub fn note_answered(&mut self, number: u64) {

@@ -17,11 +17,6 @@ pub async fn remove(stream: &Stream, consumer: &str, subject: &str) -> Result<bo
     if info.num_ack_pending > 0 {
         return Ok(false);
     }
-    // Newer servers let a consumer have a list of filters, which does not show here. So on a
-    // shared stream, no filter does not mean that all below its floor is finished.
-    if info.config.filter_subject.is_empty() && opened.config.subjects != [subject] {
-        return Ok(true);
-    }
     let finished = info.ack_floor.stream_sequence.min(opened.state.last_sequence);
     // A consumer that gives up on messages leaves them behind on purpose.
     if info.config.max_deliver <= 0 && finished >= stream.get_info().await?.state.first_sequence {

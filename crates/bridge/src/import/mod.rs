@@ -1,8 +1,10 @@
 //! From a durable consumer to a local queue.
 //!
-//! Each message is put with a receipt, and stays in progress in JetStream until that comes. A session
-//! lasts as long as its connection to the daemon, so trouble with NATS repeats no local work.
+//! Each message is put with a receipt, and stays in progress in JetStream until it is finished or
+//! is a dead letter on disk. A session lasts as long as its connection to the daemon, so trouble with
+//! NATS repeats no local work.
 
+mod consumer;
 mod feed;
 mod leftovers;
 mod pull;
@@ -21,12 +23,12 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::pull::{Pulls, Replaced};
-use self::window::{Delivery, Window};
+use self::window::{Delivery, Held, Window};
 use crate::config::{Config, Consumer, Route};
 use crate::local;
 use crate::nats::Link;
 use crate::objects::Bucket;
-use crate::retry::{Retry, Stop};
+use crate::retry::{Retry, Stop, printable};
 
 /// How long a message that was given back waits, so that it cannot go round in a tight circle.
 const RETURN_DELAY: Duration = Duration::from_secs(1);
@@ -48,6 +50,7 @@ pub async fn session(
     let Some(queue) = stop.unless(local::open(config, &route.queue, obstacle)).await else {
         return Ok(());
     };
+    let queue = queue?;
     let importer = Importer {
         config,
         route,
@@ -55,10 +58,12 @@ pub async fn session(
         link,
         retry,
         stop,
-        queue: queue?,
+        is_durable: queue.info()?.durable,
+        queue,
         window: Window::default(),
         ack_wait: watch::Sender::new(consumer.ack_wait),
         stream_created: Cell::new(None),
+        takes_pickles: Cell::new(None),
     };
     let mut pulls = Pulls::open(link).await?;
     let (arrived, mut arrivals) = mpsc::unbounded_channel();
@@ -98,11 +103,15 @@ struct Importer<'a> {
     retry: &'a Retry,
     stop: &'a Stop,
     queue: Queue,
+    /// Whether the queue is, and so its dead letters.
+    is_durable: bool,
     /// It bounds the channels between the parts too.
     window: Window,
     /// That of the consumer as it exists, which another importer may have created.
     ack_wait: watch::Sender<Duration>,
     stream_created: Cell<Option<i128>>,
+    /// `None` until a pickle has come over this connection to NATS.
+    takes_pickles: Cell<Option<bool>>,
 }
 
 impl<'a> Importer<'a> {
@@ -114,6 +123,7 @@ impl<'a> Importer<'a> {
     ) -> Result<()> {
         loop {
             let attached = async {
+                self.takes_pickles.set(self.consumer.pickle);
                 let stream = self.attach().await?;
                 let found = &stream.cached_info().config;
                 let bucket = Rc::new(Bucket::beside(self.link, &self.config.streams, found));
@@ -147,21 +157,34 @@ impl<'a> Importer<'a> {
         receipts: &mut UnboundedReceiver<Vec<Receipt>>,
     ) -> Result<()> {
         while let Some(batch) = receipts.recv().await {
-            let take = |receipt: Receipt| Some((self.window.remove(receipt.number)?, receipt.fate));
+            let take = |Receipt { number, fate, .. }| {
+                if fate == Fate::DeadLettered && !self.is_durable {
+                    // Another receipt comes when the dead letter has been dealt with.
+                    self.window.set_aside(number);
+                    return None;
+                }
+                Some((self.window.remove(number)?, fate))
+            };
             // All at once: one that stayed behind after a failure would be in progress for ever.
             for (held, fate) in batch.into_iter().filter_map(take).collect::<Vec<_>>() {
-                if !matches!(fate, Fate::Done | Fate::DeadLettered) {
+                // Whoever purges dead letters does not want them back.
+                if held.is_dead || matches!(fate, Fate::Done | Fate::DeadLettered) {
+                    self.finish(held, bucket).await?;
+                } else {
                     self.answer(held.reply, Answer::GiveBack(RETURN_DELAY)).await?;
-                    continue;
                 }
-                // The object goes first. After the acknowledgement, nobody would know of it.
-                if let Some(object) = &held.object {
-                    bucket.remove(object).await?;
-                }
-                self.answer(held.reply, Answer::Done).await?;
             }
         }
         Ok(())
+    }
+
+    async fn finish(&self, held: Held, bucket: &Bucket<'_>) -> Result<()> {
+        if let Some(object) = &held.object
+            && let Err(error) = self.link.while_up(bucket.remove(object)).await
+        {
+            tracing::warn!("a finished payload is left for later: {}", printable(error));
+        }
+        self.answer(held.reply, Answer::Done).await
     }
 
     /// Every message is mentioned at least twice within each `ack_wait`.

@@ -5,8 +5,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use async_nats::jetstream::consumer::{self, AckPolicy};
+use anyhow::{Context, Result, bail, ensure};
 use async_nats::jetstream::stream::Stream;
 use async_nats::{Message, Request, StatusCode, Subscriber};
 use futures_util::StreamExt;
@@ -18,7 +17,7 @@ use super::{Arrived, Importer, leftovers};
 use crate::config::Route;
 use crate::nats::Link;
 use crate::objects::Bucket;
-use crate::streams::{self, Load};
+use crate::streams::Load;
 
 /// The longest that the server keeps a pull that it cannot fill. One that it has lost shows only after that.
 const PULL_LIFE: Duration = Duration::from_secs(1);
@@ -43,46 +42,6 @@ impl fmt::Display for Replaced {
 }
 
 impl<'a> Importer<'a> {
-    /// Opens or creates the stream and the consumer.
-    pub(super) async fn attach(&self) -> Result<Stream> {
-        let stream = streams::open_for(self.link, &self.config.streams, self.route).await?;
-        let (info, name) = (stream.cached_info(), &self.consumer.name);
-        let created = info.created.unix_timestamp_nanos();
-        ensure!(
-            self.stream_created.replace(Some(created)).is_none_or(|was| was == created),
-            Replaced
-        );
-
-        let subject = &self.route.subject;
-        let is_shared = info.config.subjects != [subject.as_str()];
-        let wanted = consumer::Config {
-            durable_name: Some(name.clone()),
-            filter_subject: if is_shared { subject.clone() } else { String::new() },
-            ack_policy: AckPolicy::Explicit,
-            ack_wait: self.consumer.ack_wait,
-            // Each importer has its own window, and the local queue counts the attempts.
-            max_ack_pending: -1,
-            max_deliver: -1,
-            ..Default::default()
-        };
-        let consumer = stream.get_or_create_consumer(name, wanted).await;
-        let consumer = consumer
-            .map_err(|error| anyhow!("cannot open or create the consumer {name:?}: {error}"))?;
-        let found = &consumer.cached_info().config;
-        ensure!(
-            found.deliver_subject.is_none() && found.ack_policy == AckPolicy::Explicit,
-            "the consumer {name:?} is not a pull consumer with explicit acknowledgement; \
-             give the route another `consumer`"
-        );
-        ensure!(
-            found.filter_subject.is_empty() || streams::covers(&found.filter_subject, subject),
-            "the consumer {name:?} takes {:?}, not {subject:?}; give the route another `consumer`",
-            found.filter_subject
-        );
-        self.ack_wait.send_replace(found.ack_wait);
-        Ok(stream)
-    }
-
     /// Keeps one pull under way, until it is told to stop.
     pub(super) async fn pull_all(
         &self,
@@ -146,6 +105,13 @@ impl<'a> Importer<'a> {
     fn hold(&self, message: &mut Message) -> Result<Option<Delivery>> {
         let reply = message.reply.take().context("a delivery cannot be acknowledged")?;
         let delivery = Delivery::parse(&reply)?;
+        // The stream or the consumer may have changed since they were checked.
+        ensure!(
+            *message.subject == self.route.subject,
+            "the consumer {:?} has delivered a message of {:?}, which stays in the stream",
+            self.consumer.name,
+            message.subject.as_str()
+        );
         match self.window.add(delivery, reply, message.length as u64) {
             Arrival::New => Ok(Some(delivery)),
             Arrival::Known => Ok(None),

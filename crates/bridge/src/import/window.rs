@@ -17,8 +17,6 @@ pub struct Delivery {
     pub sequence: u64,
     /// When it was stored. It tells messages apart if the stream is made anew.
     timestamp: u64,
-    /// Which delivery of the message this is, from 1.
-    pub count: u64,
 }
 
 impl Delivery {
@@ -28,8 +26,8 @@ impl Delivery {
         // For tokens this short, a set of one is quicker than the search for a character.
         let mut numbers = reply.split(['.']).skip(skipped).map(|token| token.parse().ok());
         let mut next = || numbers.next().flatten().context("a delivery has a malformed subject");
-        let (count, sequence, _, timestamp) = (next()?, next()?, next()?, next()?);
-        Ok(Self { sequence, timestamp, count })
+        let (_, sequence, _, timestamp) = (next()?, next()?, next()?, next()?);
+        Ok(Self { sequence, timestamp })
     }
 }
 
@@ -41,6 +39,8 @@ pub struct Held {
     bytes: u64,
     object_bytes: u64,
     is_new: bool,
+    /// It has become a dead letter in memory, and no longer counts against the window.
+    pub is_dead: bool,
 }
 
 pub enum Arrival {
@@ -54,6 +54,7 @@ pub enum Arrival {
 #[derive(Default)]
 pub struct Contents {
     held: FxHashMap<u64, Held>,
+    dead: u64,
     bytes: u64,
     /// How much of `bytes` has been read from objects.
     pub object_bytes: u64,
@@ -61,7 +62,7 @@ pub struct Contents {
 
 impl Contents {
     pub fn load(&self) -> Load {
-        Load { messages: self.held.len() as u64, bytes: self.bytes }
+        Load { messages: self.held.len() as u64 - self.dead, bytes: self.bytes }
     }
 }
 
@@ -81,8 +82,15 @@ impl Window {
                 Arrival::Known
             }
             None => {
-                let held =
-                    Held { reply, object: None, timestamp, bytes, object_bytes: 0, is_new: true };
+                let held = Held {
+                    reply,
+                    object: None,
+                    timestamp,
+                    bytes,
+                    object_bytes: 0,
+                    is_new: true,
+                    is_dead: false,
+                };
                 contents.held.insert(delivery.sequence, held);
                 contents.bytes += bytes;
                 Arrival::New
@@ -99,10 +107,22 @@ impl Window {
         }
     }
 
+    /// Keeps a message in progress, but gives its room to others.
+    pub fn set_aside(&self, sequence: u64) {
+        if let Some(held) = self.remove(sequence) {
+            let contents = &mut *self.contents.borrow_mut();
+            contents
+                .held
+                .insert(sequence, Held { bytes: 0, object_bytes: 0, is_dead: true, ..held });
+            contents.dead += 1;
+        }
+    }
+
     /// From here on it is not kept in progress, so if its answer is lost, it comes again.
     pub fn remove(&self, sequence: u64) -> Option<Held> {
         let contents = &mut *self.contents.borrow_mut();
         let held = contents.held.remove(&sequence)?;
+        contents.dead -= u64::from(held.is_dead);
         contents.bytes -= held.bytes + held.object_bytes;
         contents.object_bytes -= held.object_bytes;
         self.has_shrunk.notify_waiters();
@@ -136,8 +156,8 @@ mod tests {
     #[test]
     fn both_forms_of_the_subject_are_read() {
         for reply in ["$JS.ACK.s.c.2.7.9.1234.0", "$JS.ACK._.hash.s.c.2.7.9.1234.0.extra"] {
-            let Delivery { count, sequence, timestamp } = Delivery::parse(reply).unwrap();
-            assert_eq!((count, sequence, timestamp), (2, 7, 1234));
+            let Delivery { sequence, timestamp } = Delivery::parse(reply).unwrap();
+            assert_eq!((sequence, timestamp), (7, 1234));
         }
         assert!(Delivery::parse("_INBOX.abc").is_err());
     }

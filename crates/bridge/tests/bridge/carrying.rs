@@ -1,14 +1,22 @@
 //! What crosses the bridge, and what does not.
 
-use async_nats::HeaderMap;
 use async_nats::jetstream::stream;
 use brokerd_client::Encoding;
 
 use crate::kit::*;
 
-#[test]
-fn messages_arrive_once_and_in_order() {
-    let Some(server) = Server::start("") else { return };
+tests! { WithNats:
+    messages_arrive_once_and_in_order,
+    headers_encodings_and_priorities_survive,
+    a_message_with_local_references_becomes_a_dead_letter,
+    other_nats_clients_share_a_stream_that_exists,
+    a_message_that_does_not_fit_one_machine_goes_to_another,
+    a_time_to_live_goes_on_in_the_stream_and_on_the_other_machine,
+    a_time_to_live_goes_on_while_the_importing_queue_is_full,
+}
+
+fn messages_arrive_once_and_in_order(nats: &Nats) {
+    let server = nats.start("");
     let [here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
     // The bridge has left the queues to their users, whose settings would otherwise conflict.
     here.bridge.await_log("no program has created it");
@@ -27,10 +35,10 @@ fn messages_arrive_once_and_in_order() {
     assert_eq!(sink.info().unwrap().totals.put, 2000);
 }
 
-#[test]
-fn headers_encodings_and_priorities_survive() {
-    let Some(server) = Server::start("") else { return };
-    let [here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
+fn headers_encodings_and_priorities_survive(nats: &Nats) {
+    let server = nats.start("");
+    let import = format!("{IMPORT}pickle = true");
+    let [here, there] = [EXPORT, &import].map(|route| Machine::start(&[&server], route));
     let (source, sink) = (here.jobs(), there.jobs());
     let mut headers = [
         ("trace-id", "4bf92f"),
@@ -60,9 +68,8 @@ fn headers_encodings_and_priorities_survive() {
     }
 }
 
-#[test]
-fn a_message_with_local_references_becomes_a_dead_letter() {
-    let Some(server) = Server::start("") else { return };
+fn a_message_with_local_references_becomes_a_dead_letter(nats: &Nats) {
+    let server = nats.start("");
     let [here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
     let source = here.jobs();
     let object = source.client().put_object(b"local").unwrap();
@@ -78,9 +85,8 @@ fn a_message_with_local_references_becomes_a_dead_letter() {
     here.bridge.await_log("it has been shut down");
 }
 
-#[test]
-fn other_nats_clients_share_a_stream_that_exists() {
-    let Some(server) = Server::start("") else { return };
+fn other_nats_clients_share_a_stream_that_exists(nats: &Nats) {
+    let server = nats.start("");
     let observer = server.observer();
     let subjects = vec!["site.>".into()];
     let config = stream::Config { name: "SITE".into(), subjects, ..Default::default() };
@@ -99,11 +105,8 @@ fn other_nats_clients_share_a_stream_that_exists() {
         (&b"plain"[..], "ada")
     );
 
-    for (name, value) in [("Brokerd-Encoding", "json"), ("user", "grace")] {
-        let mut headers = HeaderMap::new();
-        headers.insert(name, value);
-        let sent = observer.jetstream.publish_with_headers("site.in", headers, "foreign".into());
-        block_on(async { sent.await.unwrap().await.unwrap() });
+    for header in [("Brokerd-Encoding", "json"), ("user", "grace")] {
+        observer.publish("site.in", &[header], "foreign".into());
     }
     let job = claim(&machine.jobs());
     assert_eq!((&*job, job.header("user")), (&b"foreign"[..], Some("grace")));
@@ -115,9 +118,8 @@ fn other_nats_clients_share_a_stream_that_exists() {
     machine.bridge.await_log("takes [\"site.>\"], not \"brokerd.astray\"");
 }
 
-#[test]
-fn a_message_that_does_not_fit_one_machine_goes_to_another() {
-    let Some(server) = Server::start("") else { return };
+fn a_message_that_does_not_fit_one_machine_goes_to_another(nats: &Nats) {
+    let server = nats.start("");
     let import = format!("{IMPORT}ack_wait = '1s'");
     let [here, small, large] = [EXPORT, &import, &import].map(|it| Machine::start(&[&server], it));
     let source = here.jobs();
@@ -126,4 +128,47 @@ fn a_message_that_does_not_fit_one_machine_goes_to_another() {
     assert_eq!(finish(&small.jobs_with(Settings::new().max_bytes(1000)), 2), [0, 3]);
     mentions(&small.bridge.log(), &["message 2 stays in the stream", "max_bytes"]);
     assert_eq!(sorted(finish(&large.jobs(), 2)), [1, 2]);
+}
+
+fn a_time_to_live_goes_on_in_the_stream_and_on_the_other_machine(nats: &Nats) {
+    let server = nats.start("max_payload: 16KB");
+    let [here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
+    let (source, observer) = (here.jobs(), server.observer());
+    let (brief, long) = (Duration::from_secs(2), Duration::from_secs(3600));
+    let put = |number, len, ttl| source.put(Envelope::new().ttl(ttl).wrap(item(number, len)));
+    observer.stream(STREAM);
+    for (number, len, ttl) in [(0, 64, brief), (1, 50_000, brief), (2, 64, long), (3, 50_000, long)]
+    {
+        put(number, len, ttl).unwrap();
+    }
+    source.join_timeout(DEADLINE).unwrap();
+    thread::sleep(brief);
+    let sink = there.jobs();
+    for expected in [2, 3] {
+        let job = claim(&sink);
+        assert_eq!(number(&job), expected);
+        assert!((long / 2..long - brief).contains(&job.message().ttl().unwrap()));
+        job.ack().unwrap();
+    }
+    observer.await_messages(STREAM, 0);
+
+    put(4, 64, brief).unwrap();
+    source.join_timeout(DEADLINE).unwrap();
+    observer.await_messages(STREAM, 0);
+    assert!(sink.is_empty().unwrap());
+}
+
+fn a_time_to_live_goes_on_while_the_importing_queue_is_full(nats: &Nats) {
+    let server = nats.start("max_payload: 16KB");
+    let [here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
+    let (source, observer) = (here.jobs(), server.observer());
+    let sink = there.jobs_with(Settings::new().max_items(1));
+    fill(&source, 0..1, 64);
+    wait_until("the queue is full", || sink.len().unwrap() == 1);
+    for len in [64, 50_000] {
+        source.put(Envelope::new().ttl(Duration::from_secs(1)).wrap(item(1, len))).unwrap();
+        source.join_timeout(DEADLINE).unwrap();
+        observer.await_messages(STREAM, 1);
+    }
+    assert_eq!(sink.info().unwrap().totals.put, 1);
 }

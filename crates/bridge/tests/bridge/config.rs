@@ -2,6 +2,13 @@
 
 use crate::kit::*;
 
+tests! { Alone:
+    the_example_is_valid_however_it_is_saved,
+    the_configs_in_the_manual_are_valid,
+    a_mistake_is_named_and_a_secret_is_not,
+    the_unit_verifies_and_is_confined needs "systemd-analyze",
+}
+
 const EXAMPLE: &str = include_str!("../../../../config/bridge.toml");
 const UNIT: &str = include_str!("../../../../systemd/brokerd-bridge.service");
 
@@ -18,7 +25,6 @@ fn check(config: impl AsRef<[u8]>) -> (i32, String) {
     )
 }
 
-#[test]
 fn the_example_is_valid_however_it_is_saved() {
     let enable = |line: &'static str| line.strip_prefix('#').filter(|rest| !rest.starts_with(' '));
     let lines: Vec<_> = EXAMPLE.lines().map(|line| enable(line).unwrap_or(line)).collect();
@@ -31,7 +37,6 @@ fn the_example_is_valid_however_it_is_saved() {
     assert_eq!(check(windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), clean);
 }
 
-#[test]
 fn the_configs_in_the_manual_are_valid() {
     let blocks = include_str!("../../../../docs/scaling.md").split("```toml\n").skip(1);
     let configs: Vec<&str> = blocks.map(|rest| rest.split("```").next().unwrap()).collect();
@@ -42,7 +47,6 @@ fn the_configs_in_the_manual_are_valid() {
     }
 }
 
-#[test]
 fn a_mistake_is_named_and_a_secret_is_not() {
     let mistakes = [
         ("", "no route"),
@@ -51,6 +55,7 @@ fn a_mistake_is_named_and_a_secret_is_not() {
         ("[[export]]\nqueue = 'a'\nsubject = 'a.*'", "line 3: \"a.*\" is no subject"),
         ("[[export]]\nqueue = 'a'\nstream = 'a.b'", "\"a.b\" cannot name"),
         ("[[export]]\nqueue = 'a'\nack_wait = 5", "only an import"),
+        ("[[export]]\nqueue = 'a'\npickle = true", "only an import"),
         ("[[import]]\nqueue = 'a'\nwindow = 0", "0 is not from 1 to 32768"),
         ("[[import]]\nqueue = 'a'\nack_wait = 'soon'", "\"soon\" is not a time"),
         ("[streams]\nmax_bytes = 'lots'", "\"lots\" is not a size"),
@@ -76,11 +81,7 @@ fn a_mistake_is_named_and_a_secret_is_not() {
     }
 }
 
-#[test]
 fn the_unit_verifies_and_is_confined() {
-    if lacks("systemd-analyze") {
-        return;
-    }
     let directory = tempfile::tempdir().unwrap();
     let unit = directory.path().join("brokerd-bridge.service");
     fs::write(&unit, UNIT.replace("/usr/bin/brokerd-bridge", BRIDGE)).unwrap();

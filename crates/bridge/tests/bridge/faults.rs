@@ -6,14 +6,27 @@ use rustix::process::{Pid, kill_process};
 
 use crate::kit::*;
 
+tests! { WithNats:
+    every_message_arrives_though_the_bridges_the_server_and_a_daemon_die,
+    supervised_daemons_die_without_a_loss_or_a_repeat,
+    every_message_of_a_durable_queue_arrives_though_its_daemon_starts_cold,
+    every_message_arrives_though_a_cluster_loses_its_leader,
+    the_work_of_a_lost_machine_goes_to_another,
+    a_daemon_that_starts_afresh_has_no_message_taken_for_a_repeat,
+    a_stream_that_is_lost_is_made_anew,
+}
+
 /// Short waits, and bounds so small that messages are in every stage whenever something dies.
 fn configs(replicas: u32) -> [String; 2] {
-    let common = format!("timeout = '2s'\n[streams]\nreplicas = {replicas}\nmax_messages = 150\n");
+    let common = format!("timeout = '2s'\n{STREAMS}replicas = {replicas}\n");
     [
         format!("{common}{EXPORT}window = 32"),
         format!("{common}{IMPORT}window = 32\nack_wait = '2s'"),
     ]
 }
+
+/// The short window has the bucket swept often.
+const STREAMS: &str = "[streams]\nmax_messages = 150\nduplicate_window = '2s'\n";
 
 const SMALL_MESSAGES: &str = "max_payload: 16KB";
 
@@ -45,14 +58,14 @@ impl Traffic {
         source.join_timeout(DEADLINE).unwrap();
         wait_until("the repeats are finished too", || {
             while sink.try_get().is_ok() {}
-            observer.state(STREAM).messages + observer.state(BUCKET_STREAM).messages == 0
+            observer.state(STREAM).messages == 0
         });
+        observer.await_messages(BUCKET_STREAM, 0);
     }
 }
 
-#[test]
-fn every_message_arrives_though_the_bridges_the_server_and_a_daemon_die() {
-    let Some(mut server) = Server::start(SMALL_MESSAGES) else { return };
+fn every_message_arrives_though_the_bridges_the_server_and_a_daemon_die(nats: &Nats) {
+    let mut server = nats.start(SMALL_MESSAGES);
     let [mut here, mut there] = configs(1).map(|config| Machine::start(&[&server], &config));
     let (source, sink) = (here.jobs(), there.jobs());
     let mut traffic = Traffic::put(&source, 1500);
@@ -67,12 +80,11 @@ fn every_message_arrives_though_the_bridges_the_server_and_a_daemon_die() {
     traffic.complete(&source, &there.jobs(), &server.observer());
 }
 
-#[test]
-fn supervised_daemons_die_without_a_loss_or_a_repeat() {
-    let Some(server) = Server::start(SMALL_MESSAGES) else { return };
+fn supervised_daemons_die_without_a_loss_or_a_repeat(nats: &Nats) {
+    let server = nats.start(SMALL_MESSAGES);
     // No wait runs out here, so a repeat could only come from a crash.
     let [here, there] = [EXPORT, IMPORT].map(|route| {
-        let config = format!("[streams]\nmax_messages = 150\n{route}window = 32");
+        let config = format!("{STREAMS}{route}window = 32");
         Machine::with_daemon(&[&server], &config, &["--supervise"])
     });
     let (source, sink) = (here.jobs(), there.jobs());
@@ -86,25 +98,24 @@ fn supervised_daemons_die_without_a_loss_or_a_repeat() {
     assert_eq!(sink.info().unwrap().totals.put, 1000);
 }
 
-#[test]
-fn every_message_of_a_durable_queue_arrives_though_its_daemon_starts_cold() {
-    let Some(server) = Server::start(SMALL_MESSAGES) else { return };
+fn every_message_of_a_durable_queue_arrives_though_its_daemon_starts_cold(nats: &Nats) {
+    let servers = nats.cluster(SMALL_MESSAGES);
     let declaration = tempfile::NamedTempFile::new().unwrap();
     fs::write(&declaration, "[namespaces.default.queues.jobs]\ndurable = true").unwrap();
     let flags = ["--state-dir", "state", "--config", declaration.path().to_str().unwrap()];
-    let [mut here, there] = configs(1).map(|it| Machine::with_daemon(&[&server], &it, &flags));
+    let [mut here, there] =
+        configs(3).map(|it| Machine::with_daemon(&servers.each_ref(), &it, &flags));
     let sink = there.jobs();
     let mut traffic = Traffic::put(&here.jobs(), 600);
     for _ in 0..2 {
         traffic.advance(&sink, 150);
         here.restart_daemon();
     }
-    traffic.complete(&here.jobs(), &sink, &server.observer());
+    traffic.complete(&here.jobs(), &sink, &servers[0].observer());
 }
 
-#[test]
-fn every_message_arrives_though_a_cluster_loses_its_leader() {
-    let Some(mut servers) = Server::cluster(SMALL_MESSAGES) else { return };
+fn every_message_arrives_though_a_cluster_loses_its_leader(nats: &Nats) {
+    let mut servers = nats.cluster(SMALL_MESSAGES);
     let [mut here, mut there] =
         configs(3).map(|config| Machine::start(&servers.each_ref(), &config));
     let (source, sink) = (here.jobs(), there.jobs());
@@ -124,9 +135,8 @@ fn every_message_arrives_though_a_cluster_loses_its_leader() {
     traffic.complete(&source, &sink, &servers[(leader + 1) % 3].observer());
 }
 
-#[test]
-fn the_work_of_a_lost_machine_goes_to_another() {
-    let Some(server) = Server::start("") else { return };
+fn the_work_of_a_lost_machine_goes_to_another(nats: &Nats) {
+    let server = nats.start("");
     let import = format!("{IMPORT}ack_wait = '1s'");
     let [here, mut lost, other] =
         [EXPORT, &import, &import].map(|it| Machine::start(&[&server], it));
@@ -139,9 +149,8 @@ fn the_work_of_a_lost_machine_goes_to_another() {
     assert_eq!(sorted(finish(&other.jobs(), 3)), [0, 1, 2]);
 }
 
-#[test]
-fn a_daemon_that_starts_afresh_has_no_message_taken_for_a_repeat() {
-    let Some(server) = Server::start("") else { return };
+fn a_daemon_that_starts_afresh_has_no_message_taken_for_a_repeat(nats: &Nats) {
+    let server = nats.start("");
     let [mut here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
     for first in [0, 50] {
         fill(&here.jobs(), first..first + 50, 64);
@@ -151,9 +160,8 @@ fn a_daemon_that_starts_afresh_has_no_message_taken_for_a_repeat() {
     assert_eq!(finish(&there.jobs(), 100), range(0..100));
 }
 
-#[test]
-fn a_stream_that_is_lost_is_made_anew() {
-    let Some(mut server) = Server::start("") else { return };
+fn a_stream_that_is_lost_is_made_anew(nats: &Nats) {
+    let mut server = nats.start("");
     let [here, there] = [EXPORT, IMPORT].map(|route| {
         Machine::start(&[&server], &format!("[streams]\nstorage = 'memory'\n{route}"))
     });

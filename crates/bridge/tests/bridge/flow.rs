@@ -7,9 +7,20 @@ use futures_util::StreamExt;
 
 use crate::kit::*;
 
-#[test]
-fn a_local_message_is_kept_until_jetstream_confirms_it() {
-    let Some(server) = Server::start("") else { return };
+tests! { WithNats:
+    a_local_message_is_kept_until_jetstream_confirms_it,
+    a_remote_message_is_kept_in_progress_until_a_consumer_has_finished,
+    a_message_that_no_consumer_finished_comes_again,
+    a_slow_consumer_holds_back_the_producer_on_the_other_machine,
+    importers_share_the_work_within_their_windows,
+    exporters_share_a_small_stream,
+    a_bridge_that_is_stopped_gives_its_window_back,
+    a_consumer_that_would_take_the_wrong_messages_is_refused,
+    a_subject_that_joins_the_stream_later_is_not_imported,
+}
+
+fn a_local_message_is_kept_until_jetstream_confirms_it(nats: &Nats) {
+    let server = nats.start("");
     let mut here = Machine::start(&[&server], &format!("timeout = '500ms'\n{EXPORT}"));
     let source = here.jobs_with(Settings::new().max_attempts(2));
     fill(&source, 0..1, 64);
@@ -28,9 +39,8 @@ fn a_local_message_is_kept_until_jetstream_confirms_it() {
     assert_eq!(server.observer().state(STREAM).messages, 50, "repeats were stored");
 }
 
-#[test]
-fn a_remote_message_is_kept_in_progress_until_a_consumer_has_finished() {
-    let Some(server) = Server::start("") else { return };
+fn a_remote_message_is_kept_in_progress_until_a_consumer_has_finished(nats: &Nats) {
+    let server = nats.start("");
     let import = format!("{IMPORT}ack_wait = '2s'");
     let [here, there] = [EXPORT, &import].map(|route| Machine::start(&[&server], route));
     let (sink, observer) = (there.jobs(), server.observer());
@@ -40,6 +50,7 @@ fn a_remote_message_is_kept_in_progress_until_a_consumer_has_finished() {
     let [slow, quick, bad] = [(); 3].map(|()| claim(&sink));
     quick.ack().unwrap();
     bad.reject("bad").unwrap();
+    assert_eq!(number(&sink.dead_letters().unwrap().get_timeout(DEADLINE).unwrap()), 2);
     observer.await_messages(STREAM, 1);
     // These many signs of progress take longer than `ack_wait`.
     let progress = answers.by_ref().filter(|answer| std::future::ready(answer.payload == "+WPI"));
@@ -51,12 +62,10 @@ fn a_remote_message_is_kept_in_progress_until_a_consumer_has_finished() {
     assert_eq!((number(&again), observer.state(STREAM).messages), (0, 1));
     again.ack().unwrap();
     observer.await_messages(STREAM, 0);
-    assert_eq!(number(&sink.dead_letters().unwrap().try_get().unwrap()), 2);
 }
 
-#[test]
-fn a_message_that_no_consumer_finished_comes_again() {
-    let Some(server) = Server::start("") else { return };
+fn a_message_that_no_consumer_finished_comes_again(nats: &Nats) {
+    let server = nats.start("");
     let [here, there] = [EXPORT, IMPORT].map(|route| Machine::start(&[&server], route));
     let sink = there.jobs();
     fill(&here.jobs(), 0..3, 64);
@@ -65,9 +74,8 @@ fn a_message_that_no_consumer_finished_comes_again() {
     assert_eq!(sorted(finish(&there.jobs(), 3)), [0, 1, 2]);
 }
 
-#[test]
-fn a_slow_consumer_holds_back_the_producer_on_the_other_machine() {
-    let Some(server) = Server::start("") else { return };
+fn a_slow_consumer_holds_back_the_producer_on_the_other_machine(nats: &Nats) {
+    let server = nats.start("");
     let [here, there] = [(EXPORT, 4), (IMPORT, 5)].map(|(route, window)| {
         Machine::start(
             &[&server],
@@ -92,9 +100,8 @@ fn a_slow_consumer_holds_back_the_producer_on_the_other_machine() {
     });
 }
 
-#[test]
-fn importers_share_the_work_within_their_windows() {
-    let Some(server) = Server::start("max_payload: 64KB") else { return };
+fn importers_share_the_work_within_their_windows(nats: &Nats) {
+    let server = nats.start("max_payload: 64KB");
     let [here, by_count, by_bytes] =
         [EXPORT, &format!("{IMPORT}window = 10"), &format!("{IMPORT}window_bytes = '200kB'")]
             .map(|route| Machine::start(&[&server], route));
@@ -111,9 +118,8 @@ fn importers_share_the_work_within_their_windows() {
     assert_eq!(sorted(numbers), range(0..30));
 }
 
-#[test]
-fn exporters_share_a_small_stream() {
-    let Some(server) = Server::start("") else { return };
+fn exporters_share_a_small_stream(nats: &Nats) {
+    let server = nats.start("");
     let [one, two, three, there] = [EXPORT, EXPORT, EXPORT, IMPORT]
         .map(|route| Machine::start(&[&server], &format!("[streams]\nmax_messages = 16\n{route}")));
     for (machine, first) in [(&one, 0), (&two, 200), (&three, 400)] {
@@ -122,9 +128,8 @@ fn exporters_share_a_small_stream() {
     assert_eq!(sorted(finish(&there.jobs(), 600)), range(0..600));
 }
 
-#[test]
-fn a_bridge_that_is_stopped_gives_its_window_back() {
-    let Some(server) = Server::start("") else { return };
+fn a_bridge_that_is_stopped_gives_its_window_back(nats: &Nats) {
+    let server = nats.start("");
     let import = format!("timeout = '1s'\n{IMPORT}ack_wait = '1h'");
     let [mut here, mut first, second] =
         [EXPORT, &import, &import].map(|it| Machine::start(&[&server], it));
@@ -135,19 +140,52 @@ fn a_bridge_that_is_stopped_gives_its_window_back() {
     assert_eq!(sorted(finish(&second.jobs(), 3)), [0, 1, 2]);
 }
 
-#[test]
-fn a_consumer_of_another_subject_is_not_imported() {
-    let Some(server) = Server::start("") else { return };
+fn a_consumer_that_would_take_the_wrong_messages_is_refused(nats: &Nats) {
+    let server = nats.start("");
     let observer = server.observer();
-    block_on(async {
-        let (name, subjects) = (STREAM.into(), vec!["brokerd.*".into()]);
-        let stream = stream::Config { name, subjects, ..Default::default() };
-        let (durable_name, filter_subject) = (Some(STREAM.into()), "brokerd.other".into());
-        let consumer = pull::Config { durable_name, filter_subject, ..Default::default() };
-        let stream = observer.jetstream.create_stream(stream).await.unwrap();
-        stream.create_consumer(consumer).await.unwrap();
+    let config = stream::Config {
+        name: STREAM.into(),
+        subjects: vec!["brokerd.*".into()],
+        ..Default::default()
+    };
+    let stream = block_on(observer.jetstream.create_stream(config)).unwrap();
+    observer.publish("brokerd.other", &[], item(0, 64));
+    let consumers = [
+        ("other", "brokerd.other", false, r#"takes "brokerd.other", and not just "brokerd.jobs""#),
+        ("wider", "brokerd.*", false, r#"takes "brokerd.*", and not just "brokerd.jobs""#),
+        ("all", "", false, r#"takes "brokerd.*", and not just "brokerd.jobs""#),
+        ("bare", SUBJECT, true, "delivers no payloads"),
+    ];
+    let mut routes = String::new();
+    for (name, filter, headers_only, _) in consumers {
+        let (durable_name, filter_subject) = (Some(name.into()), filter.into());
+        let consumer =
+            pull::Config { durable_name, filter_subject, headers_only, ..Default::default() };
+        block_on(stream.create_consumer(consumer)).unwrap();
+        routes += &format!("{IMPORT}consumer = '{name}'\n");
+    }
+    let there = Machine::start(&[&server], &routes);
+    let sink = there.jobs();
+    for (name, .., complaint) in consumers {
+        wait_until("it is refused", || {
+            assert!(sink.is_empty().unwrap(), "a foreign message came in");
+            there.bridge.log().contains(&format!("{name:?} {complaint}"))
+        });
+    }
+}
+
+fn a_subject_that_joins_the_stream_later_is_not_imported(nats: &Nats) {
+    let server = nats.start("");
+    let (there, observer) = (Machine::start(&[&server], IMPORT), server.observer());
+    let sink = there.jobs();
+    observer.consumer();
+    let mut config = observer.stream(STREAM).cached_info().config.clone();
+    config.subjects.push("other".into());
+    block_on(observer.jetstream.update_stream(config)).unwrap();
+    observer.publish("other", &[], item(0, 64));
+    wait_until("the consumer is refused", || {
+        assert!(sink.is_empty().unwrap(), "a foreign message came in");
+        there.bridge.log().contains("and not just")
     });
-    let there = Machine::start(&[&server], IMPORT);
-    let _sink = there.jobs();
-    there.bridge.await_log(r#"takes "brokerd.other", not "brokerd.jobs""#);
+    assert_eq!(observer.state(STREAM).messages, 1);
 }

@@ -1,9 +1,29 @@
 //! The bridge between real daemons and real NATS servers, all on loopback.
+//!
+//! `../fetch-servers` provides the servers.
 
 mod carrying;
 mod config;
 mod faults;
 mod flow;
+mod keeping;
 mod kit;
 mod large;
 mod security;
+
+use libtest_mimic::Arguments;
+
+fn main() {
+    let servers = kit::Nats::all();
+    let tests = [
+        carrying::ALL,
+        config::ALL,
+        faults::ALL,
+        flow::ALL,
+        keeping::ALL,
+        large::ALL,
+        security::ALL,
+    ];
+    let trials = tests.into_iter().flatten().flat_map(|test| test.trials(&servers)).collect();
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}

@@ -3,16 +3,41 @@
 use std::path::Path;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use brokerd_client::{Encoding, Wrapped};
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
 use crate::kit::*;
 
-/// Sends a message through the server and back, and gives the bridge's log.
+tests! { WithNats:
+    a_password_logs_in,
+    a_token_logs_in,
+    an_nkey_logs_in,
+    a_credentials_file_logs_in,
+    tls_checks_both_ends_and_never_falls_back needs "openssl",
+    a_pickle_from_an_open_server_is_imported_only_where_the_route_says_so,
+    a_login_that_others_can_do_without_lets_no_pickle_in,
+}
+
+fn pickle(number: u32) -> Wrapped<Vec<u8>> {
+    Envelope::new().encoding(Encoding::PICKLE).wrap(item(number, 64))
+}
+
+/// Checks that other messages pass a pickle, which stays in the stream.
+fn check_pickle_is_left(server: &Server, nats: &str, import: &str) {
+    let routes = format!("{EXPORT}[[import]]\nqueue = 'back'\nsubject = '{SUBJECT}'\n{import}");
+    let machine = Machine::start(&[server], &format!("{nats}\n{routes}"));
+    machine.jobs().put(pickle(0)).unwrap();
+    fill(&machine.jobs(), 1..2, 64);
+    assert_eq!(finish(&machine.client().queue("back").unwrap(), 1), [1]);
+    mentions(&machine.bridge.log(), &["message 1 stays in the stream", "pickle"]);
+}
+
+/// Sends a pickle through the server and back, and gives the bridge's log.
 fn round_trip(server: &Server, nats: &str) -> String {
     let routes = format!("{EXPORT}[[import]]\nqueue = 'back'\nsubject = '{SUBJECT}'");
     let machine = Machine::start(&[server], &format!("{nats}\n{routes}"));
-    fill(&machine.jobs(), 0..1, 64);
+    machine.jobs().put(pickle(0)).unwrap();
     assert_eq!(finish(&machine.client().queue("back").unwrap(), 1), [0]);
     machine.bridge.log()
 }
@@ -28,36 +53,33 @@ fn refusal(server: &Server, nats: &str) -> String {
 }
 
 /// Logs in with the right and with the wrong contents of the file that `key` names.
-fn check_login(server_config: &str, key: &str, [right, wrong]: [&str; 2]) {
-    let Some(server) = Server::start(server_config) else { return };
+fn check_login(nats: &Nats, server_config: &str, key: &str, [right, wrong]: [&str; 2]) {
+    let server = nats.start(server_config);
     let file = tempfile::NamedTempFile::new().unwrap();
-    let nats = format!("{key} = {:?}", file.path());
+    let login = format!("{key} = {:?}", file.path());
     fs::write(&file, format!("\u{feff}{}\r\n", right.replace('\n', "\r\n"))).unwrap();
-    let admitted = round_trip(&server, &nats);
+    let admitted = round_trip(&server, &login);
     fs::write(&file, wrong).unwrap();
-    let refused = refusal(&server, &nats);
+    let refused = refusal(&server, &login);
     mentions(&refused, &["authorization violation"]);
     for secret in right.lines().chain(wrong.lines()).filter(|line| !line.is_empty()) {
         assert!(!admitted.contains(secret) && !refused.contains(secret), "{admitted}{refused}");
     }
 }
 
-#[test]
-fn a_password_logs_in() {
+fn a_password_logs_in(nats: &Nats) {
     let server = "authorization { user: ada, password: \"open sesame\" }";
-    check_login(server, "user = 'ada'\npassword_file", ["open sesame", "open barley"]);
+    check_login(nats, server, "user = 'ada'\npassword_file", ["open sesame", "open barley"]);
 }
 
-#[test]
-fn a_token_logs_in() {
-    check_login("authorization { token: s3same }", "token_file", ["s3same", "barl3y"]);
+fn a_token_logs_in(nats: &Nats) {
+    check_login(nats, "authorization { token: s3same }", "token_file", ["s3same", "barl3y"]);
 }
 
-#[test]
-fn an_nkey_logs_in() {
+fn an_nkey_logs_in(nats: &Nats) {
     let [user, stranger] = [(); 2].map(|()| KeyPair::new_user());
     let server = format!("authorization {{ users: [{{ nkey: {} }}] }}", user.public_key());
-    check_login(&server, "nkey_file", [&user.seed().unwrap(), &stranger.seed().unwrap()]);
+    check_login(nats, &server, "nkey_file", [&user.seed().unwrap(), &stranger.seed().unwrap()]);
 }
 
 fn jwt(issuer: &KeyPair, subject: &KeyPair, nats: &Value) -> String {
@@ -69,8 +91,7 @@ fn jwt(issuer: &KeyPair, subject: &KeyPair, nats: &Value) -> String {
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap()))
 }
 
-#[test]
-fn a_credentials_file_logs_in() {
+fn a_credentials_file_logs_in(nats: &Nats) {
     let operator = KeyPair::new_operator();
     let [system, account, unknown] = [(); 3].map(|()| KeyPair::new_account());
     let limits = json!({
@@ -95,7 +116,7 @@ fn a_credentials_file_logs_in() {
         let jwt = block("NATS USER JWT", jwt(account, &user, &claims));
         format!("{jwt}\n\n{}", block("USER NKEY SEED", user.seed().unwrap()))
     });
-    check_login(&server, "credentials_file", [&right, &wrong]);
+    check_login(nats, &server, "credentials_file", [&right, &wrong]);
 }
 
 /// Writes `NAME.pem` and `NAME.key`. Without `options`, that is an authority.
@@ -110,11 +131,7 @@ fn certify(directory: &Path, name: &str, options: &str) {
     assert!(output.status.success(), "{output:?}");
 }
 
-#[test]
-fn tls_checks_both_ends_and_never_falls_back() {
-    if lacks("nats-server") || lacks("openssl") {
-        return;
-    }
+fn tls_checks_both_ends_and_never_falls_back(nats: &Nats) {
     let (directory, address) = (tempfile::tempdir().unwrap(), own_address());
     let signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE";
     certify(directory.path(), "ca", "");
@@ -127,10 +144,33 @@ fn tls_checks_both_ends_and_never_falls_back() {
     };
     let (trust, distrust) = (file("ca_file", "ca.pem"), file("ca_file", "other.pem"));
     let server =
-        Server::at(address, &format!("tls {{\n{trust}{}verify = true\n}}", identity("server")));
+        nats.start_at(address, &format!("tls {{\n{trust}{}verify = true\n}}", identity("server")));
 
     round_trip(&server, &(identity("bridge") + &trust));
     mentions(&refusal(&server, &(identity("bridge") + &distrust)), &["UnknownIssuer"]);
     refusal(&server, &trust);
-    refusal(&Server::start("").unwrap(), &trust);
+    refusal(&nats.start(""), &trust);
+
+    // This one never asks for the bridge's certificate.
+    drop(server);
+    let open = nats.start_at(address, &format!("tls {{\n{}}}", identity("server")));
+    check_pickle_is_left(&open, &(identity("bridge") + &trust), "");
+}
+
+fn a_pickle_from_an_open_server_is_imported_only_where_the_route_says_so(nats: &Nats) {
+    let server = nats.start("");
+    check_pickle_is_left(&server, "", "ack_wait = '1s'");
+    let trusting = Machine::start(&[&server], &format!("{IMPORT}pickle = true"));
+    let sink = trusting.jobs();
+    wait_until("the pickle arrives", || number(&sink.get_timeout(DEADLINE).unwrap()) == 0);
+}
+
+fn a_login_that_others_can_do_without_lets_no_pickle_in(nats: &Nats) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "sesame").unwrap();
+    let login = format!("user = 'ada'\npassword_file = {:?}", file.path());
+    let users = "authorization { users: [{ user: ada, password: sesame }] }";
+    check_pickle_is_left(&nats.start(""), &login, "");
+    check_pickle_is_left(&nats.start(&format!("{users}\nno_auth_user: ada")), &login, "");
+    check_pickle_is_left(&nats.start(users), &login, "pickle = false");
 }

@@ -1,10 +1,10 @@
 //! What the tests share.
 
+mod harness;
 mod machine;
 mod server;
 
 use std::fs::File;
-use std::io::{self, Write};
 use std::ops::Range;
 use std::path::PathBuf;
 pub use std::process::Command;
@@ -17,6 +17,7 @@ pub use brokerd_client::{Claim, Envelope, Queue, Settings};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 
+pub use self::harness::*;
 pub use self::machine::*;
 pub use self::server::*;
 
@@ -25,22 +26,10 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 
 pub const BRIDGE: &str = env!("CARGO_BIN_EXE_brokerd-bridge");
 
-/// Says that a test cannot run here, unless `program` does. Where skips are forbidden, that fails it.
-pub fn lacks(program: &str) -> bool {
-    let is_missing = command(program).arg("--help").output().is_err();
-    if is_missing {
-        assert!(env::var_os("BROKERD_TEST_FORBID_SKIPS").is_none(), "this test needs {program}");
-        let test = thread::current();
-        // Not `eprintln!`, which the harness hides for a test that does not fail.
-        let _ = writeln!(io::stderr(), "SKIPPED {}: it needs {program}", test.name().unwrap());
-    }
-    is_missing
-}
-
-/// A command that knows of no daemon. Debian has nats-server in /usr/sbin.
+/// A command that knows of no daemon.
 pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().env("PATH", env::var("PATH").unwrap_or_default() + ":/usr/sbin");
+    command.env_clear().env("PATH", env::var("PATH").unwrap_or_default());
     command
 }
 

@@ -1,6 +1,7 @@
 //! NATS servers, and a client to look at them.
 
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::process;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -34,50 +35,89 @@ pub fn own_address() -> Ipv4Addr {
     Ipv4Addr::from(127 << 24 | network << 8 | TAKEN.fetch_add(1, Ordering::Relaxed))
 }
 
+/// One version of nats-server.
+#[derive(Clone)]
+pub struct Nats {
+    program: PathBuf,
+    pub version: String,
+}
+
 pub struct Server {
     pub process: Process,
     pub address: Ipv4Addr,
+    program: PathBuf,
     directory: TempDir,
 }
 
-impl Server {
-    /// A server with these further lines of config, unless nats-server is not installed.
-    pub fn start(config: &str) -> Option<Self> {
-        (!lacks("nats-server")).then(|| Self::at(own_address(), config))
+impl Nats {
+    /// Each version that `fetch-servers` has unpacked or that is installed.
+    pub fn all() -> Vec<Self> {
+        let fetched = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/nats"));
+        let fetched = fetched.into_iter().flatten().flatten().map(|entry| entry.path());
+        // Debian has it in /usr/sbin.
+        let installed = ["nats-server", "/usr/sbin/nats-server"].map(PathBuf::from);
+        let probe = |program: PathBuf| {
+            let said = String::from_utf8(command(&program).arg("--version").output().ok()?.stdout);
+            Some(Self { version: said.ok()?.split_whitespace().last()?.into(), program })
+        };
+        let mut all: Vec<_> = fetched.chain(installed).filter_map(probe).collect();
+        all.sort_by(|a, b| a.version.cmp(&b.version));
+        all.dedup_by(|a, b| a.version == b.version);
+        all
+    }
+
+    /// Whether it is 2.9, the oldest that the bridge supports.
+    pub fn is_oldest(&self) -> bool {
+        self.version.starts_with("v2.9.")
+    }
+
+    /// A server with these further lines of config.
+    pub fn start(&self, config: &str) -> Server {
+        self.start_at(own_address(), config)
     }
 
     /// Three servers that have chosen their leader.
-    pub fn cluster(config: &str) -> Option<[Self; 3]> {
-        if lacks("nats-server") {
-            return None;
-        }
+    pub fn cluster(&self, config: &str) -> [Server; 3] {
         let addresses = [(); 3].map(|()| own_address());
         let routes = addresses.map(|address| format!("nats://{address}:{CLUSTER_PORT}"));
         let servers = addresses.map(|address| {
             let listen = format!("listen: \"{address}:{CLUSTER_PORT}\"");
-            Self::at(
+            self.start_at(
                 address,
                 &format!("{config}\ncluster {{ name: test, {listen}, routes: {routes:?} }}"),
             )
         });
-        let leads =
-            |server: &Self| server.process.log().contains("new JetStream cluster metadata leader");
+        let leads = |server: &Server| {
+            server.process.log().contains("new JetStream cluster metadata leader")
+        };
         wait_until("the cluster has a leader", || servers.iter().any(leads));
-        Some(servers)
+        servers
     }
 
-    pub fn at(address: Ipv4Addr, config: &str) -> Self {
+    pub fn start_at(&self, address: Ipv4Addr, config: &str) -> Server {
+        self.launch(address, config, "")
+    }
+
+    /// A server with these further settings of JetStream.
+    pub fn start_with_jetstream(&self, settings: &str) -> Server {
+        self.launch(own_address(), "", settings)
+    }
+
+    fn launch(&self, address: Ipv4Addr, config: &str, jetstream: &str) -> Server {
         let directory = tempfile::tempdir().unwrap();
         let config = format!(
             "server_name: \"{}\"\nlisten: \"{address}:{CLIENT_PORT}\"\n{config}\n\
-             jetstream {{ store_dir: {:?}, max_file_store: 8GB, max_memory_store: 8GB }}\n",
+             jetstream {{ store_dir: {:?}, max_file_store: 8GB, max_memory_store: 8GB\n{jetstream}}}\n",
             name(address),
             directory.path(),
         );
         fs::write(directory.path().join("nats.conf"), config).unwrap();
-        Self { process: launch(&directory), address, directory }
+        let program = self.program.clone();
+        Server { process: spawn(&program, &directory), address, program, directory }
     }
+}
 
+impl Server {
     pub fn name(&self) -> String {
         name(self.address)
     }
@@ -89,7 +129,7 @@ impl Server {
     /// `kill -9`, and a start from what is on disk.
     pub fn restart(&mut self) {
         self.process.kill();
-        self.process = launch(&self.directory);
+        self.process = spawn(&self.program, &self.directory);
     }
 
     pub fn observer(&self) -> Observer {
@@ -106,8 +146,8 @@ fn name(address: Ipv4Addr) -> String {
     format!("server{}", address.octets()[3])
 }
 
-fn launch(directory: &TempDir) -> Process {
-    let mut server = command("nats-server");
+fn spawn(program: &Path, directory: &TempDir) -> Process {
+    let mut server = command(program);
     server.arg("--config").arg(directory.path().join("nats.conf"));
     let process = Process::spawn(&mut server, directory.path().join("nats.log"));
     process.await_log("Server is ready");
@@ -139,6 +179,14 @@ impl Observer {
     #[track_caller]
     pub fn await_messages(&self, name: &str, count: u64) {
         wait_until(&format!("{name} has {count} messages"), || self.state(name).messages == count);
+    }
+
+    /// Publishes as any other NATS client might.
+    pub fn publish(&self, subject: &'static str, headers: &[(&str, &str)], payload: Vec<u8>) {
+        let mut map = async_nats::HeaderMap::new();
+        headers.iter().for_each(|&(name, value)| map.insert(name, value));
+        let sent = self.jetstream.publish_with_headers(subject, map, payload.into());
+        block_on(async { sent.await.unwrap().await.unwrap() });
     }
 
     /// Waits until an importer has created it.

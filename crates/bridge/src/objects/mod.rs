@@ -5,9 +5,11 @@
 //! `delete` leaves a marker for ever. Here both subjects of an object follow from its message's id,
 //! so another attempt finds what the last one left, and one purge removes all of it.
 
+mod sweep;
+
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use async_nats::HeaderMap;
@@ -19,6 +21,7 @@ use ring::digest;
 use serde::Deserialize;
 use tokio::sync::OnceCell;
 
+pub use self::sweep::{Upload, keep_swept};
 use crate::config::Streams;
 use crate::nats::Link;
 use crate::streams::{self, Load, RECORD_OVERHEAD, Room};
@@ -44,14 +47,7 @@ pub struct Bucket<'a> {
     room: Cell<Option<Room>>,
     max_bytes: u64,
     is_read_once: bool,
-}
-
-/// What an earlier attempt has stored of an object.
-#[derive(PartialEq)]
-enum Stored {
-    Nothing,
-    Part,
-    All,
+    grace: Duration,
 }
 
 /// The part of an object's description that a reader needs.
@@ -85,6 +81,7 @@ impl<'a> Bucket<'a> {
             room: Cell::new(None),
             max_bytes: settings.max_bytes,
             is_read_once,
+            grace: sweep::grace(stream),
         }
     }
 
@@ -92,15 +89,23 @@ impl<'a> Bucket<'a> {
         self.stream.get_or_try_init(|| streams::open(self.link, self.wanted.clone())).await
     }
 
+    pub async fn config(&self) -> Result<&stream::Config> {
+        Ok(&self.stream().await?.cached_info().config)
+    }
+
     async fn bounds(&self) -> Result<Load> {
         let settings = Load { messages: u64::MAX, bytes: self.max_bytes };
-        let stream = &self.stream().await?.cached_info().config;
-        Ok(streams::bounds(stream, self.is_read_once.then_some(settings)))
+        Ok(streams::bounds(self.config().await?, self.is_read_once.then_some(settings)))
     }
 
     /// `kind` is `C` for an object's chunks, `M` for its description, or `*` for both.
     fn subject(&self, kind: char, object: &str) -> String {
         format!("$O.{}.{kind}.{}", self.name, BASE64_URL_SAFE.encode(object))
+    }
+
+    /// The subject of the note that an object's message is finished. It outlasts the object.
+    fn finished_subject(&self, object: &str) -> String {
+        self.subject('C', object) + ".finished"
     }
 
     fn chunk_bytes(&self) -> usize {
@@ -125,38 +130,43 @@ impl<'a> Bucket<'a> {
         }))
     }
 
-    /// Stores a payload once there is room. False if it was there already.
-    pub async fn put(&self, object: &str, payload: &Bytes) -> Result<bool> {
-        match self.stored(object).await? {
-            Stored::All => return Ok(false),
-            Stored::Part => self.purge(self.subject('C', object)).await?,
-            Stored::Nothing => {}
+    /// Stores a payload once there is room.
+    pub async fn put(&self, object: &str, payload: &Bytes) -> Result<Upload> {
+        // A whole copy from an earlier attempt may be about to be collected, so it is replaced.
+        // It stays until then, since an importer may have its message.
+        let earlier = self.last(&self.subject('M', object)).await?;
+        if earlier.is_none() {
+            self.remove_part(object).await?;
+            let mut room = match self.room.take() {
+                Some(room) => room,
+                None => Room::new(self.stream().await?.clone(), self.bounds().await?),
+            };
+            room.take(self.footprint(object, payload.len()), Load::default).await?;
+            self.room.set(Some(room));
         }
-        let mut room = match self.room.take() {
-            Some(room) => room,
-            None => Room::new(self.stream().await?.clone(), self.bounds().await?),
-        };
-        room.take(self.footprint(object, payload.len()), Load::default).await?;
-        self.room.set(Some(room));
-        if let Err(error) = self.write(object, payload).await {
-            // Exporters that each kept a part could fill the bucket, and none would ever finish.
-            if self.stored(object).await.is_ok_and(|stored| stored == Stored::Part) {
-                let _ = self.purge(self.subject('C', object)).await;
+        match (self.write(object, payload).await, earlier) {
+            (Ok(upload), None) => Ok(upload),
+            (Ok(upload), Some(earlier)) => {
+                self.purge(self.subject('*', object), Some(earlier.sequence)).await.map(|()| upload)
             }
-            return Err(anyhow!("cannot store a payload in the bucket {:?}: {error}", self.name));
+            (Err(error), _) => {
+                // Exporters that each kept a part could fill the bucket, and none would ever finish.
+                if let Ok(None) = self.last(&self.subject('M', object)).await {
+                    let _ = self.remove_part(object).await;
+                }
+                Err(anyhow!("cannot store a payload in the bucket {:?}: {error}", self.name))
+            }
         }
-        Ok(true)
     }
 
-    async fn stored(&self, object: &str) -> Result<Stored> {
-        Ok(match self.last(&self.subject('*', object)).await? {
-            None => Stored::Nothing,
-            Some(last) if *last.subject == self.subject('M', object) => Stored::All,
-            Some(_) => Stored::Part,
-        })
+    /// Removes the chunks of an object that has no description.
+    async fn remove_part(&self, object: &str) -> Result<()> {
+        let subject = self.subject('C', object);
+        if self.last(&subject).await?.is_some() { self.purge(subject, None).await } else { Ok(()) }
     }
 
-    async fn write(&self, object: &str, payload: &Bytes) -> Result<()> {
+    async fn write(&self, object: &str, payload: &Bytes) -> Result<Upload> {
+        let mut upload = Upload::begin(self.grace);
         let (jetstream, chunk_bytes) = (&self.link.jetstream, self.chunk_bytes());
         let mut digest = digest::Context::new(&digest::SHA256);
         let mut unconfirmed = VecDeque::new();
@@ -172,10 +182,12 @@ impl<'a> Bucket<'a> {
                 && let Some(oldest) = unconfirmed.pop_front()
             {
                 oldest.await?;
+                upload.advance()?;
             }
         }
         for confirmation in unconfirmed {
             confirmation.await?;
+            upload.advance()?;
         }
         let description = serde_json::json!({
             "name": object,
@@ -188,7 +200,7 @@ impl<'a> Bucket<'a> {
             "options": { "max_chunk_size": chunk_bytes },
         });
         jetstream.publish(self.subject('M', object), description.to_string().into()).await?.await?;
-        Ok(())
+        upload.advance().map(|()| upload)
     }
 
     pub async fn find(&self, object: &str) -> Result<Option<Object>> {
@@ -217,12 +229,27 @@ impl<'a> Bucket<'a> {
     }
 
     /// Removes an object whose message is finished, unless other consumers may still come to it.
+    ///
+    /// The message may come again all the same, so a note tells this from the loss of an object.
     pub async fn remove(&self, object: &str) -> Result<()> {
-        if self.is_read_once { self.purge(self.subject('*', object)).await } else { Ok(()) }
+        if !self.is_read_once {
+            return Ok(());
+        }
+        self.link.jetstream.publish(self.finished_subject(object), Bytes::new()).await?.await?;
+        self.purge(self.subject('*', object), None).await
     }
 
-    async fn purge(&self, subject: String) -> Result<()> {
-        let purged = self.stream().await?.purge().filter(subject).await;
+    /// Whether the object was [removed](Self::remove) because its message was finished.
+    pub async fn is_finished(&self, object: &str) -> Result<bool> {
+        Ok(self.last(&self.finished_subject(object)).await?.is_some())
+    }
+
+    async fn purge(&self, subject: String, through: Option<u64>) -> Result<()> {
+        let request = self.stream().await?.purge().filter(subject);
+        let purged = match through {
+            Some(sequence) => request.sequence(sequence + 1).await,
+            None => request.await,
+        };
         purged.map(drop).map_err(|error| anyhow!("cannot remove a stored payload: {error}"))
     }
 
