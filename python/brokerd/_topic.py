@@ -74,7 +74,8 @@ class Topic(Generic[T]):
     ) -> Queue[T]:
         """A queue of what is published from now on, whose items are read-only.
 
-        All who name the same `group` share one queue. It ends when nobody holds it any more.
+        It ends when nobody holds it any more. But all who name the same `group` share one queue,
+        which goes on collecting items without them, until its `delete`.
         """
         settings = read_settings(
             maxsize,
@@ -86,3 +87,11 @@ class Topic(Generic[T]):
         )
         recipe = ("subscription", self.name, group, settings)
         return Queue._around(follow(self._inlet._handle().client, recipe), recipe)
+
+    def purge(self) -> int:
+        """Drop the items that wait in its subscriptions, and return how many."""
+        return self._inlet.purge()
+
+    def delete(self) -> None:
+        """Delete every subscription and group, and free the name. Publishers get `ShutDown`."""
+        self._inlet.delete()

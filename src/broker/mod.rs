@@ -81,6 +81,9 @@ pub struct State {
     queues: Table<QueueId, Queue>,
     queue_names: BTreeMap<String, QueueId>,
     topic_names: BTreeMap<String, QueueId>,
+    /// By topic and name. As a queue's name does, a group's name holds it.
+    #[serde(default)]
+    groups: BTreeMap<(QueueId, String), QueueId>,
     declared: BTreeMap<String, Rules>,
     calls: Calls,
     refs: Refs,
@@ -121,6 +124,7 @@ impl<H: Host> Broker<H> {
             queues: Table::default(),
             queue_names: BTreeMap::new(),
             topic_names: BTreeMap::new(),
+            groups: BTreeMap::new(),
             declared: BTreeMap::new(),
             calls: Calls::default(),
             refs: Refs::default(),
@@ -141,7 +145,9 @@ impl<H: Host> Broker<H> {
 
     /// Goes on from another broker's [`state`](Self::state).
     pub fn resume(host: H, state: State) -> Self {
-        Self { host, state, spent: Spent::default() }
+        let mut broker = Self { host, state, spent: Spent::default() };
+        broker.adopt_groups();
+        broker
     }
 
     pub fn state(&self) -> &State {

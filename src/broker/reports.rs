@@ -183,12 +183,21 @@ impl<H: Host> Broker<H> {
         })
     }
 
+    /// How the log refers to a queue. A subscription alone does not know its topic's name.
+    pub(super) fn label_of(&self, id: QueueId) -> String {
+        let queue = &self.state.queues[id];
+        match queue.topic() {
+            Some(topic) => format!("{queue} of {}", self.state.queues[topic]),
+            None => queue.to_string(),
+        }
+    }
+
     /// The clients, backlogs and stored values that take the most memory, in words.
     pub(super) fn largest_holders(&self) -> String {
         let held = |client| self.objects_of(client).map(|(len, _)| len).sum::<u64>();
         let clients = self.state.clients.iter().map(|(_, client)| (held(client), client.label()));
         let backlogs = (self.state.queues.iter().filter(|(_, queue)| queue.load.items > 0))
-            .map(|(id, queue)| (self.backlog_cost(id), queue.to_string()));
+            .map(|(id, queue)| (queue.backlog_cost(), self.label_of(id)));
         let stored = (self.state.refs.stored_bytes(), "stored objects".into());
         let mut holders: Vec<_> = clients.chain(backlogs).chain([stored]).collect();
         holders.retain(|(bytes, _)| *bytes > 0);

@@ -129,9 +129,11 @@ impl<H: Host> Broker<H> {
             Request::Shutdown { queue, immediate } => {
                 done(self.find_unless_inbox(queue).map(|id| self.shut_down(id, immediate)))
             }
-            Request::Purge { queue } => self.find_unless_inbox(queue).map(|id| self.purge(id)),
+            Request::Purge { queue } => {
+                self.find_queue_or_topic(queue).map(|id| self.purge_all(id))
+            }
             Request::Delete { queue } => {
-                done(self.find_unless_inbox(queue).map(|id| self.delete(id)))
+                done(self.find_queue_or_topic(queue).map(|id| self.delete(id)))
             }
             Request::MakeDurable { queue } => {
                 done(self.find_unless_inbox(queue).and_then(|id| self.try_make_durable(id)))

@@ -44,6 +44,12 @@ impl ClientId {
     }
 }
 
+#[cfg(test)]
+thread_local! {
+    /// How often this thread has read an entry of any table. Tests measure work by it.
+    pub static LOOKUPS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
+
 /// A slot that has been used this often is retired, which leaves two bits of a key to its handle.
 const GENERATIONS: u32 = 1 << 30;
 
@@ -95,6 +101,8 @@ impl<K: Key, T> Table<K, T> {
 
     #[inline(always)]
     pub fn get(&self, key: K) -> Option<&T> {
+        #[cfg(test)]
+        LOOKUPS.set(LOOKUPS.get() + 1);
         let slot = self.slots.get(key.index())?;
         slot.value.as_ref().filter(|_| u64::from(slot.generation) == key.bits() >> 32)
     }

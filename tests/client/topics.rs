@@ -10,6 +10,8 @@ on_both_transports!(
     each_subscriber_has_its_own_bound_and_policy,
     a_subscriber_that_leaves_unblocks_the_publisher,
     a_group_shares_the_work,
+    a_group_keeps_its_claims_and_backlog_until_it_is_deleted,
+    deleting_a_topic_ends_its_subscriptions_and_frees_its_name,
     a_retry_reaches_only_its_own_subscription,
 );
 
@@ -88,6 +90,44 @@ fn a_group_shares_the_work(daemon: &Daemon) {
     }
     drop(first);
     assert_eq!((drain(&second), drain(&other)), (range(10..20), range(0..20)));
+    [second, other].into_iter().for_each(|group| group.delete().unwrap());
+}
+
+fn a_group_keeps_its_claims_and_backlog_until_it_is_deleted(daemon: &Daemon) {
+    let join = || topic(daemon).subscribe_group("g", &Settings::new()).unwrap();
+    let (observer, member) = (daemon.client(), join());
+    publish(&topic(daemon), 0..5);
+    let claim = member.claim().unwrap();
+    member.client().close();
+    drop((claim, member));
+    wait_until("nobody holds the group", || observer.status().unwrap().clients == 1);
+    publish(&topic(daemon), 5..10);
+    assert_eq!(join().peek(1).unwrap()[0].attempt(), 2);
+    assert_eq!(drain(&join()), range(0..10));
+
+    publish(&topic(daemon), 10..20);
+    join().delete().unwrap();
+    wait_until("the group and its topic are gone", || observer.queues().unwrap().is_empty());
+    daemon.assert_drains();
+}
+
+fn deleting_a_topic_ends_its_subscriptions_and_frees_its_name(daemon: &Daemon) {
+    let (old, subscription) = (topic(daemon), subscribe(daemon, Settings::new()));
+    drop(old.subscribe_group("g", &Settings::new()).unwrap());
+    publish(&old, 0..3);
+    assert_eq!(old.purge().unwrap(), 6);
+    publish(&old, 3..6);
+    topic(daemon).delete().unwrap();
+    fails(ShutDown, subscription.try_get());
+    fails(ShutDown, old.publish(item(6)));
+    fails(ShutDown, old.subscribe(&Settings::new()));
+
+    let group = topic(daemon).subscribe_group("g", &Settings::new()).unwrap();
+    drop((old, subscription));
+    wait_until("the old ones are gone", || group.client().queues().unwrap().len() == 2);
+    publish(&topic(daemon), 7..8);
+    assert_eq!(drain(&group), [7]);
+    topic(daemon).delete().unwrap();
 }
 
 fn a_retry_reaches_only_its_own_subscription(daemon: &Daemon) {

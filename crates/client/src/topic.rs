@@ -79,8 +79,21 @@ impl Topic {
     }
 
     /// Like [`subscribe`](Self::subscribe), but all who name the same group share one queue.
+    ///
+    /// The group goes on collecting messages while it has no member, until its queue is
+    /// [deleted](Queue::delete).
     pub fn subscribe_group(&self, group: &str, settings: &Settings) -> Result<Queue> {
         self.open(Some(group), settings)
+    }
+
+    /// Drops the messages that wait in its subscriptions, and returns how many.
+    pub fn purge(&self) -> Result<u64> {
+        self.inlet.purge()
+    }
+
+    /// Deletes every subscription and group, and frees the name. Its publishers find it shut down.
+    pub fn delete(self) -> Result<()> {
+        self.inlet.delete()
     }
 
     fn open(&self, group: Option<&str>, settings: &Settings) -> Result<Queue> {

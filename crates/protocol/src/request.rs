@@ -62,9 +62,9 @@ frames! {
         20 => TaskDone { queue: Handle },
         /// Refuses further puts. With `immediate` it also frees the backlog.
         21 => Shutdown { queue: Handle, immediate: bool },
-        /// Drops the messages that wait, and answers how many.
+        /// Drops the messages that wait, in a queue or a topic's subscriptions, and answers how many.
         22 => Purge { queue: Handle },
-        /// Shuts a queue down at once and frees its name.
+        /// Shuts a queue, or a topic and its subscriptions, down at once and frees the name.
         23 => Delete { queue: Handle },
         /// Shows the next `count` messages, which stay queued.
         24 => Peek { queue: Handle, count: u32 },
@@ -80,7 +80,7 @@ frames! {
         29 => EndEpoch { queue: Handle, producer: Option<u64>, timeout: Option<Duration> },
         /// Opens a topic.
         30 => Topic { name: &'a str },
-        /// Opens a queue that receives what is put on `topic`. A `group` shares one.
+        /// Opens a queue that receives what is put on `topic`. A `group` shares one until its deletion.
         31 => Subscribe { topic: Handle, group: Option<&'a str>, settings: Box<Settings> },
         /// Asks for a [`Status`](crate::reports::Status).
         32 => Status {},

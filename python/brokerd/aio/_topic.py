@@ -46,3 +46,9 @@ class Topic(Generic[T]):
 
     def subscribe(self, maxsize: int = 0, **settings: Any) -> Queue[T]:
         return Queue.wrap(self.sync.subscribe(maxsize, **settings))
+
+    def purge(self) -> int:
+        return self.sync.purge()
+
+    def delete(self) -> None:
+        self.sync.delete()

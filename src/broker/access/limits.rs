@@ -91,8 +91,7 @@ impl<H: Host> Broker<H> {
             return Ok(());
         };
         self.check_storable(id, &letter.message)?;
-        let copies = queue.subscribers().map_or(1, <[_]>::len) as u64;
-        self.check_bytes(client, letter.message.cost() * copies)
+        self.check_bytes(client, letter.message.cost() * queue.copies())
     }
 
     pub(in crate::broker) fn check_bytes(&mut self, client: ClientId, cost: u64) -> Result<()> {

@@ -5,7 +5,7 @@
 //! put whose ticket was not taken is answered like any other.
 
 use brokerd_protocol::limits::{MAX_CREDITS, MAX_INLINE_BYTES, MAX_LIGHT_BYTES, MAX_WINDOW};
-use brokerd_protocol::{Event, Post, Ticket, WhenFull};
+use brokerd_protocol::{Event, Post, Ticket};
 
 use crate::broker::client::Caller;
 use crate::broker::holds::Held;
@@ -23,15 +23,6 @@ impl Credit {
 }
 
 impl<H: Host> Broker<H> {
-    /// The outlets whose bounds can hold a put back or fail it.
-    pub(super) fn bounding_outlets(&self, id: QueueId) -> impl Iterator<Item = &Queue> {
-        self.outlets(id).filter(|queue| match queue.rules.when_full {
-            WhenFull::Block => true,
-            WhenFull::Refuse => queue.topic().is_none(),
-            _ => false,
-        })
-    }
-
     /// A client's put of `size` bytes had to be answered: gives it credit for more of the kind.
     pub(super) fn extend_credit(&mut self, id: QueueId, client: ClientId, size: u64) {
         if self.state.queues[id].credits.get(&client).is_some_and(|credit| !credit.covers(size)) {
@@ -104,12 +95,6 @@ impl<H: Host> Broker<H> {
     }
 
     pub(super) fn top_up_credits(&mut self, id: QueueId) {
-        if self.state.queues[id].low_on_credit.is_empty() {
-            return;
-        }
-        for subscriber in self.state.queues[id].subscribers().unwrap_or_default().to_vec() {
-            self.settle_lanes(subscriber, false);
-        }
         while let Some(&client) = self.state.queues[id].low_on_credit.first()
             && self.top_up_credit(id, client)
         {
@@ -126,17 +111,13 @@ impl<H: Host> Broker<H> {
         if queue.phase != Phase::Open || !queue.putters.is_empty() {
             return false;
         }
-        let size = credit.size.unwrap_or(0);
-        let room = self
-            .bounding_outlets(id)
-            .map(|outlet| outlet.room(queue.reserved, size))
-            .min()
-            .unwrap_or(u64::MAX);
-        let payer = self.payer(client);
+        let (size, payer) = (credit.size.unwrap_or(0), self.payer(client));
+        let affordable = self.state.memory.room_ahead_for(payer) / credit.cost;
+        let room = if affordable == 0 { 0 } else { self.room_for_credit(id, size) };
+        let credits = &self.state.queues[id].credits;
+        let credit = &credits[&client];
         let window = (2 * credit.window).min(MAX_WINDOW);
-        let fair_share = room
-            .min(self.state.memory.room_ahead_for(payer) / credit.cost)
-            .div_ceil(queue.credits.len() as u64);
+        let fair_share = room.min(affordable).div_ceil(credits.len() as u64);
         let len = (window - credit.left).min(fair_share);
         if len == 0 {
             return credit.left > credit.window / 2;
@@ -153,6 +134,24 @@ impl<H: Host> Broker<H> {
         let (end, size) = (credit.tickets.end(), credit.size.unwrap_or(u64::MAX));
         self.host.send(client, 0, &Event::Credit { queue: Held::Queue(id).handle(), end, size });
         credit.left > window / 2
+    }
+
+    /// How many more puts of `size` bytes fit in every outlet, once subscribers' takes are counted.
+    fn room_for_credit(&mut self, id: QueueId, size: u64) -> u64 {
+        let reserved = self.state.queues[id].reserved;
+        let room =
+            |queue: &Queue| if queue.bounds_puts() { queue.room(reserved, size) } else { u64::MAX };
+        // While one subscription is full, the others need no visit.
+        while let Some(full) = self.find_laggard(id, |queue| room(queue) == 0) {
+            if full != id {
+                self.settle_lanes(full, false);
+            }
+            if room(&self.state.queues[full]) == 0 {
+                return 0;
+            }
+        }
+        self.subscribers_of(id).into_iter().for_each(|it| self.settle_lanes(it, false));
+        self.outlets(id).map(room).min().unwrap_or(u64::MAX)
     }
 
     #[inline(always)]

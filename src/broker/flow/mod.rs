@@ -11,6 +11,7 @@ mod lanes;
 mod open;
 mod put;
 mod receipts;
+mod topics;
 
 use brokerd_protocol::Fate;
 
@@ -18,8 +19,7 @@ pub(super) use self::chutes::Chutes;
 pub(super) use self::claims::{Claim, Outcome, shorten};
 pub(super) use self::get::FRAME_OVERHEAD;
 pub use self::open::max_queues;
-use super::message::{MESSAGE_COST, Message};
-use super::queue::{Phase, Queue};
+use super::message::Message;
 use super::table::{ClientId, QueueId};
 use super::time::Timer;
 use super::{Broker, Host, Time};
@@ -120,29 +120,6 @@ impl<H: Host> Broker<H> {
         self.state.memory.refund_message(&message);
         message.for_each_hold(|held| self.let_go(held));
         self.spent.keep(message);
-    }
-
-    /// The queues in which a put on `id` lands.
-    fn outlets(&self, id: QueueId) -> impl Iterator<Item = &Queue> {
-        let queue = &self.state.queues[id];
-        let subscribers =
-            queue.subscribers().unwrap_or_default().iter().map(|&id| &self.state.queues[id]);
-        let open_subscribers = subscribers.filter(|subscriber| subscriber.phase == Phase::Open);
-        queue.subscribers().is_none().then_some(queue).into_iter().chain(open_subscribers)
-    }
-
-    /// Whether its consumers have nothing to go on with.
-    pub(super) fn is_hungry(&self, id: QueueId) -> bool {
-        self.outlets(id).all(|queue| queue.expected_load().items < queue.wanted().max(1))
-    }
-
-    /// About how much memory its backlog takes.
-    pub(super) fn backlog_cost(&self, id: QueueId) -> u64 {
-        self.outlets(id)
-            .map(Queue::expected_load)
-            .map(|load| load.bytes + load.items * MESSAGE_COST)
-            .max()
-            .unwrap_or(0)
     }
 
     /// Whether no other process can ever take from it.

@@ -1,4 +1,4 @@
-//! Finding, creating and destroying queues, topics and subscriptions.
+//! Finding, creating and destroying queues, of which topics and subscriptions are kinds.
 
 use brokerd_protocol::limits::MAX_QUEUES;
 use brokerd_protocol::{Error, Event, Handle, Settings, error};
@@ -59,6 +59,14 @@ impl<H: Host> Broker<H> {
         }
     }
 
+    /// The same, or a topic, which stands for all of its subscriptions.
+    pub(in crate::broker) fn find_queue_or_topic(&mut self, handle: Handle) -> Result<QueueId> {
+        match self.find_any(handle)? {
+            id if self.state.queues[id].subscribers().is_some() => Ok(id),
+            _ => self.find_unless_inbox(handle),
+        }
+    }
+
     /// Something that takes puts.
     #[inline]
     pub(in crate::broker) fn find_inlet(&self, handle: Handle) -> Result<QueueId> {
@@ -105,49 +113,6 @@ impl<H: Host> Broker<H> {
                 })?;
                 self.answer_for(id, caller, Answer::Created(id));
                 return Ok(());
-            }
-        };
-        self.reply_opened(caller, id);
-        Ok(())
-    }
-
-    pub(in crate::broker) fn open_topic(&mut self, caller: Caller, name: &str) -> Result<()> {
-        check_name("topic name", name)?;
-        let id = match self.state.topic_names.get(name) {
-            Some(&id) => id,
-            None => {
-                let (role, rules) = (Role::Topic(Vec::new()), Rules::new(&Settings::new(), false));
-                self.create_for(caller.client, |this| this.create(Some(name.into()), role, rules))?
-            }
-        };
-        self.reply_opened(caller, id);
-        Ok(())
-    }
-
-    pub(in crate::broker) fn subscribe(
-        &mut self,
-        caller: Caller,
-        topic: Handle,
-        group: Option<&str>,
-        settings: &Settings,
-    ) -> Result<()> {
-        let topic = self.find_any(topic)?;
-        let Some(subscribers) = self.state.queues[topic].subscribers() else {
-            return Err(error!(Invalid, "{} is not a topic", self.state.queues[topic]));
-        };
-        if let Some(group) = group {
-            check_name("group name", group)?;
-        }
-        let is_the_group = |id: &&QueueId| matches!(&self.state.queues[**id].role, Role::Subscription { group: Some(other), .. } if Some(other.as_str()) == group);
-        let id = match subscribers.iter().find(is_the_group) {
-            Some(&id) => self.check_same(id, settings)?,
-            None => {
-                let rules = Rules::new(settings, false).check()?;
-                self.check_durable(None, &rules)?;
-                // The credit was given without regard to this subscriber's bounds.
-                self.take_back_credits(topic);
-                let role = Role::Subscription { topic, group: group.map(Into::into) };
-                self.create_for(caller.client, |this| this.create(None, role, rules))?
             }
         };
         self.reply_opened(caller, id);
@@ -214,7 +179,7 @@ impl<H: Host> Broker<H> {
         );
     }
 
-    fn check_same(&self, id: QueueId, settings: &Settings) -> Result<QueueId> {
+    pub(super) fn check_same(&self, id: QueueId, settings: &Settings) -> Result<QueueId> {
         let queue = &self.state.queues[id];
         queue.rules.check_same(queue, settings).map(|()| id)
     }
@@ -251,10 +216,7 @@ impl<H: Host> Broker<H> {
             None => {}
         }
         if let Some(topic) = topic {
-            self.retain(Held::Queue(topic));
-            if let Role::Topic(subscribers) = &mut self.state.queues[topic].role {
-                subscribers.push(id);
-            }
+            self.attach(topic, id);
         }
         if self.state.queues[id].rules.durable {
             self.make_durable(id);
@@ -265,10 +227,12 @@ impl<H: Host> Broker<H> {
     /// Those who still hold the queue find it shut down. Its name is free for a new one.
     pub(in crate::broker) fn delete(&mut self, id: QueueId) {
         self.shut_down(id, true);
-        let queue = &mut self.state.queues[id];
-        if let Role::Subscription { group, .. } = &mut queue.role {
-            *group = None;
+        match self.state.queues[id].role {
+            Role::Topic(_) => return self.delete_topic(id),
+            Role::Subscription { .. } => return self.free_group_name(id),
+            Role::Queue | Role::Inbox => {}
         }
+        let queue = &self.state.queues[id];
         if let Some(name) =
             queue.name.as_ref().filter(|&name| self.state.queue_names.get(name) == Some(&id))
         {
@@ -283,17 +247,15 @@ impl<H: Host> Broker<H> {
         self.shut_down(id, true);
         self.fail_everyone(id);
         self.drop_credits_on(id);
+        self.free_topic_name(id);
         let Some(queue) = self.state.queues.remove(id) else { return };
         self.cancel_timer(queue.wake_at, Timer::Queue(id));
         self.state.memory.refund(QUEUE_COST);
         self.state.memory.accounts.refund_queue(id);
-        if let (Role::Topic(_), Some(name)) = (&queue.role, &queue.name) {
-            self.state.topic_names.remove(name);
-        }
         if let Some(topic) = queue.topic()
             && let Role::Topic(subscribers) = &mut self.state.queues[topic].role
         {
-            subscribers.retain(|&subscriber| subscriber != id);
+            subscribers.remove(&id);
         }
         queue
             .topic()

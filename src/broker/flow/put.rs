@@ -209,7 +209,7 @@ impl<H: Host> Broker<H> {
                 self.finish_putter(id, None);
                 continue;
             };
-            if self.batch_awaits_credit(id) {
+            if self.batch_awaits_credit(id) || self.publisher_lacks_memory(id) {
                 return;
             }
             if !self.make_room(id, size) {
@@ -251,34 +251,52 @@ impl<H: Host> Broker<H> {
 
     /// Whether a message may go in, once unused credit is back and all takes are counted.
     fn make_room(&mut self, id: QueueId, size: u64) -> bool {
-        if self.has_room(id, size) {
-            return true;
+        let is_full = |queue: &Queue, reserved| {
+            queue.bounds_puts() && queue.can_ever_hold(size) && !queue.has_room(reserved, size)
+        };
+        while let reserved = self.state.queues[id].reserved
+            && let Some(outlet) = self.find_laggard(id, |queue| is_full(queue, reserved))
+        {
+            self.settle_front(id);
+            self.take_back_credits(id);
+            if outlet != id {
+                self.settle_lanes(outlet, true);
+            }
+            if is_full(&self.state.queues[outlet], self.state.queues[id].reserved) {
+                return false;
+            }
         }
-        self.settle_front(id);
-        self.take_back_credits(id);
-        for subscriber in self.state.queues[id].subscribers().unwrap_or_default().to_vec() {
-            self.settle_lanes(subscriber, true);
-        }
-        self.has_room(id, size)
+        true
     }
 
-    fn has_room(&self, id: QueueId, size: u64) -> bool {
-        let reserved = self.state.queues[id].reserved;
-        self.bounding_outlets(id)
-            .all(|queue| !queue.can_ever_hold(size) || queue.has_room(reserved, size))
+    /// Whether a topic's first putter waits for memory, and must go on waiting. That is quicker to
+    /// find out than whether each subscription has room.
+    fn publisher_lacks_memory(&mut self, id: QueueId) -> bool {
+        let queue = &self.state.queues[id];
+        if self.state.memory.line.is_empty() || queue.subscribers().is_none() {
+            return false;
+        }
+        let Putter { caller, letters, .. } = &queue.putters[0];
+        self.keeps_waiting(*caller, self.cost_of_put(id, &letters[0].message).0)
+    }
+
+    /// The memory that a message needs to go in, and the size of the block for a payload that came
+    /// in a frame and is large.
+    fn cost_of_put(&self, id: QueueId, message: &Message) -> (u64, Option<u64>) {
+        let spilled =
+            Some(message.inline_len() as u64).filter(|&len| len > MAX_INLINE_BYTES as u64);
+        let books = (message.cost() - spilled.unwrap_or(0)) * self.state.queues[id].copies();
+        let blocks = self.cost_of_blocks(spilled.as_slice()).unwrap_or(self.state.memory.budget);
+        (books + blocks, spilled)
     }
 
     /// The first putter's next letter, with a block if its payload came in a frame and is large.
     fn pop_affordable_letter(&mut self, id: QueueId, caller: Caller) -> Option<Letter> {
         let Letter { message, was_loan, .. } =
             self.state.queues[id].putters.front()?.letters.front()?;
-        let spilled =
-            Some(message.inline_len() as u64).filter(|&len| len > MAX_INLINE_BYTES as u64);
         let mut blocks = Vec::new();
         if !was_loan {
-            let books = (message.cost() - spilled.unwrap_or(0)) * self.outlets(id).count() as u64;
-            let cost =
-                books + self.cost_of_blocks(spilled.as_slice()).unwrap_or(self.state.memory.budget);
+            let (cost, spilled) = self.cost_of_put(id, message);
             let Some(obtained) = self.obtain(caller, Some(id), cost, spilled.as_slice()) else {
                 self.join_line(caller, Some(id), cost, Vec::new());
                 return None;
@@ -352,18 +370,12 @@ impl<H: Host> Broker<H> {
     fn accept(&mut self, id: QueueId, Letter { message, delay, .. }: Letter) {
         match self.state.queues[id].subscribers() {
             None => self.enqueue(id, message, delay),
-            Some(subscribers) => self.fan_out(id, subscribers.to_vec(), message, delay),
+            Some(_) => self.fan_out(id, message, delay),
         }
     }
 
-    fn fan_out(
-        &mut self,
-        id: QueueId,
-        subscribers: Vec<QueueId>,
-        message: Message,
-        delay: Duration,
-    ) {
-        for subscriber in subscribers {
+    fn fan_out(&mut self, id: QueueId, message: Message, delay: Duration) {
+        for subscriber in self.subscribers_of(id) {
             if self.subscriber_takes(subscriber, message.size()) {
                 message.for_each_hold(|held| self.retain(held));
                 self.enqueue(subscriber, message.clone(), delay);

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{OBJECT_COST, QUEUE_COST};
 use crate::broker::client::Caller;
 use crate::broker::message::MESSAGE_COST;
+use crate::broker::queue::Queue;
 use crate::broker::table::{ObjectId, QueueId};
 use crate::broker::time::Timer;
 use crate::broker::waiting::Awaits;
@@ -142,28 +143,50 @@ impl<H: Host> Broker<H> {
     }
 
     /// How far `caller` may fill the budget, if `cost` more is within that and it is its turn.
-    fn limit_for(&self, caller: Caller, queue: Option<QueueId>, cost: u64) -> Option<u64> {
+    fn limit_for(&mut self, caller: Caller, queue: Option<QueueId>, cost: u64) -> Option<u64> {
         let memory = &self.state.memory;
-        let is_hungry = |caller: Caller, queue: Option<QueueId>| match queue {
-            Some(queue) => self.is_hungry(queue),
+        let (needed, budget, backlog_limit) =
+            (memory.used() + cost, memory.budget, memory.backlog_limit());
+        let oldest = memory.line.front().map(|need| (need.caller, need.queue, need.since));
+        if needed > budget {
+            return None;
+        }
+        let is_hungry = self.is_hungry(caller, queue);
+        let limit = if is_hungry { budget } else { backlog_limit };
+        if needed > limit {
+            return None;
+        }
+        let Some((first, its_queue, since)) = oldest.filter(|&(first, ..)| first != caller) else {
+            return Some(limit);
+        };
+
+        let is_deep = |outlet: &Queue| outlet.backlog_cost() + cost > budget / 32;
+        let may_pass =
+            is_hungry || queue.is_some_and(|id| self.find_laggard(id, is_deep).is_none());
+        let yields = |this: &mut Self| {
+            this.must_yield(caller, this.state.now - since) && this.is_hungry(first, its_queue)
+        };
+        (may_pass && !yields(self)).then_some(limit)
+    }
+
+    /// Whether those for whom `caller` wants memory have nothing to go on with.
+    fn is_hungry(&mut self, caller: Caller, queue: Option<QueueId>) -> bool {
+        match queue {
+            Some(id) => self.find_laggard(id, |outlet| !outlet.is_hungry()).is_none(),
             None => {
                 !self.state.scheduler.is_backlogged_for(caller.client)
                     && !self.adds_to_call_backlog(caller)
             }
-        };
-        let limit = if is_hungry(caller, queue) { memory.budget } else { memory.backlog_limit() };
-        if memory.used() + cost > limit {
-            return None;
         }
-        let Some(oldest) = memory.line.front().filter(|oldest| oldest.caller != caller) else {
-            return Some(limit);
-        };
+    }
 
-        let is_shallow =
-            queue.is_some_and(|queue| self.backlog_cost(queue) + cost <= memory.budget / 32);
-        let yields = is_hungry(oldest.caller, oldest.queue)
-            && self.must_yield(caller, self.state.now - oldest.since);
-        ((is_hungry(caller, queue) || is_shallow) && !yields).then_some(limit)
+    /// Whether a put is in the line, and may not have the `cost` that it comes to by now.
+    pub(in crate::broker) fn keeps_waiting(&mut self, caller: Caller, cost: u64) -> bool {
+        let mut line = self.state.memory.line.iter_mut();
+        let Some(need) = line.find(|need| need.caller == caller) else { return false };
+        need.cost = cost;
+        let queue = need.queue;
+        self.limit_for(caller, queue, cost).is_none()
     }
 
     /// Whether `caller` must stand back for a request that has waited this long.
@@ -320,7 +343,7 @@ impl<H: Host> Broker<H> {
         let memory = &self.state.memory;
         let [cost, used, budget] = [need.cost, memory.used(), memory.budget].map(format_size);
         let mut text = format!("the arena has no room for {cost}: {used} of {budget} are in use");
-        if need.queue.is_some_and(|queue| !self.is_hungry(queue)) {
+        if need.queue.is_some_and(|queue| !self.outlets(queue).all(Queue::is_hungry)) {
             text += ", and a backlog may fill only three quarters";
         }
         // Finding the holders takes a while, and a `try_` call may come in a tight loop.

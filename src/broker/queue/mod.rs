@@ -22,7 +22,7 @@ use self::parties::{Getters, Producers};
 pub use self::rules::check_name;
 pub(super) use self::rules::{DEAD_SUFFIX, Rules};
 use self::segments::Segments;
-use super::message::Message;
+use super::message::{MESSAGE_COST, Message};
 use super::random::Random;
 use super::table::{ClientId, QueueId};
 use super::{Result, Time};
@@ -34,7 +34,7 @@ const DRAW_SCALE: f64 = (1 << 20) as f64;
 pub(super) enum Role {
     Queue,
     /// It keeps nothing, and passes each message to these.
-    Topic(Vec<QueueId>),
+    Topic(BTreeSet<QueueId>),
     Subscription {
         topic: QueueId,
         group: Option<String>,
@@ -91,6 +91,9 @@ pub(super) struct Queue {
     pub clients: u64,
     /// The dead letters of an anonymous queue, which it holds.
     pub dead_letters: Option<QueueId>,
+    /// For a topic: the subscription that last held a publisher up, where the next search begins.
+    #[serde(default)]
+    pub laggard: Option<QueueId>,
 
     pub backlog: Backlog,
     pub delayed: BTreeMap<(Time, u64), Message>,
@@ -144,6 +147,7 @@ impl Queue {
             holds: 0,
             clients: 0,
             dead_letters: None,
+            laggard: None,
             backlog: Backlog::new(
                 rules.order != Order::Fifo,
                 rules.when_full == WhenFull::DropOldest,
@@ -305,6 +309,15 @@ impl Queue {
         self.room(reserved, size) > 0 || self.load.items + reserved.items < self.wanted()
     }
 
+    /// Whether its bounds can hold a put back or fail it.
+    pub fn bounds_puts(&self) -> bool {
+        match self.rules.when_full {
+            WhenFull::Block => true,
+            WhenFull::Refuse => self.topic().is_none(),
+            _ => false,
+        }
+    }
+
     pub fn can_ever_hold(&self, size: u64) -> bool {
         self.rules.max_bytes.is_none_or(|max| size <= max)
     }
@@ -335,6 +348,17 @@ impl Queue {
         Load { items: self.load.items + items, bytes: self.load.bytes + bytes }
     }
 
+    /// Whether its consumers have nothing to go on with.
+    pub fn is_hungry(&self) -> bool {
+        self.expected_load().items < self.wanted().max(1)
+    }
+
+    /// About how much memory its backlog takes.
+    pub fn backlog_cost(&self) -> u64 {
+        let Load { items, bytes } = self.expected_load();
+        bytes + items * MESSAGE_COST
+    }
+
     pub fn unfinished(&self) -> u64 {
         self.load.items + self.claimed
     }
@@ -357,11 +381,16 @@ impl Queue {
         self.phase != Phase::Closed || self.is_dead_letters()
     }
 
-    pub fn subscribers(&self) -> Option<&[QueueId]> {
+    pub fn subscribers(&self) -> Option<&BTreeSet<QueueId>> {
         match &self.role {
             Role::Topic(subscribers) => Some(subscribers),
             _ => None,
         }
+    }
+
+    /// The most queues in which one put on it lands.
+    pub fn copies(&self) -> u64 {
+        self.subscribers().map_or(1, BTreeSet::len) as u64
     }
 
     pub fn topic(&self) -> Option<QueueId> {

@@ -11,13 +11,13 @@ use crate::broker::State;
 use crate::broker::holds::Held;
 use crate::broker::memory::{OBJECT_COST, QUEUE_COST};
 use crate::broker::message::Message;
-use crate::broker::queue::Load;
+use crate::broker::queue::{Load, Phase, Role};
 use crate::broker::table::ObjectId;
 use crate::broker::time::Timer;
 
 /// What holds after every call into the broker.
 pub const CHECKS: &[fn(&World)] =
-    &[holds, loads, books, arena, views, credits, lanes, chutes, waits, answers, scheduler];
+    &[holds, topics, loads, books, arena, views, credits, lanes, chutes, waits, answers, scheduler];
 
 /// Every message that counts against the budget.
 fn accepted(state: &State) -> impl Iterator<Item = &Message> {
@@ -39,7 +39,8 @@ fn all_holds(state: &State) -> Vec<Held> {
     let mut holds = Vec::new();
     accepted(state).for_each(|message| message.for_each_hold(|held| holds.push(held)));
     holds.extend(state.refs.holds().chain(state.scheduler.holds()).chain(state.disk.holds()));
-    holds.extend(state.queue_names.values().map(|&id| Held::Queue(id)));
+    holds
+        .extend(state.queue_names.values().chain(state.groups.values()).map(|&id| Held::Queue(id)));
     holds.extend(state.clients.iter().flat_map(|(_, client)| client.holds.keys()));
     for (_, queue) in state.queues.iter() {
         let letters = queue.putters.iter().flat_map(|putter| &putter.letters);
@@ -68,6 +69,30 @@ fn holds(world: &World) {
     }
     state.refs.audit(state, &mut counts);
     assert!(counts.is_empty(), "{counts:?} are held, but gone");
+}
+
+/// Topics and their subscriptions know each other, and each name leads to what bears it.
+fn topics(world: &World) {
+    let state = &world.broker.state;
+    let (mut groups, mut names) = (BTreeMap::new(), BTreeMap::new());
+    for (id, queue) in state.queues.iter() {
+        match &queue.role {
+            Role::Subscription { topic, group } => {
+                assert!(state.queues[*topic].subscribers().is_some_and(|it| it.contains(&id)));
+                if let Some(group) = group {
+                    assert_eq!(groups.insert((*topic, group.clone()), id), None, "{id:?}");
+                }
+            }
+            Role::Topic(subscribers) => {
+                assert!(subscribers.iter().all(|&it| state.queues[it].topic() == Some(id)));
+                if queue.phase == Phase::Open {
+                    assert_eq!(names.insert(queue.name.clone().unwrap(), id), None, "{id:?}");
+                }
+            }
+            Role::Queue | Role::Inbox => {}
+        }
+    }
+    assert_eq!((&groups, &names), (&state.groups, &state.topic_names));
 }
 
 fn loads(world: &World) {

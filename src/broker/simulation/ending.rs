@@ -81,7 +81,9 @@ impl World {
     fn drain_named_queues(&mut self) {
         let client = self.connect(Peer::default());
         self.pass(LONG);
-        while let Some((_, &id)) = self.broker.state.queue_names.first_key_value() {
+        while let state = &self.broker.state
+            && let Some(&id) = state.queue_names.values().chain(state.groups.values()).next()
+        {
             let queue = Held::Queue(id).handle();
             self.ask(client, Purpose::Nothing, Request::Shutdown { queue, immediate: false });
             self.turn();

@@ -17,6 +17,7 @@ mod ending;
 mod host;
 mod ledger;
 mod model;
+mod scaling;
 mod state;
 mod tape;
 mod world;

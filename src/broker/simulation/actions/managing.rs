@@ -20,6 +20,7 @@ pub const ALL: Family = &[
     (2, requeue),
     (1, make_durable),
     (1, end),
+    (1, end_topic),
     (4, cancel),
 ];
 
@@ -70,7 +71,7 @@ fn subscribe(world: &mut World, client: ClientId) -> Option<()> {
         world.ask(client, Purpose::Hold(Kind::Topic), Request::Topic { name: "t" });
         return Some(());
     };
-    let group = world.dice.rarely(2, &["g"]);
+    let group = world.dice.rarely(2, &["g", "g", "h"]);
     let settings = if world.dice.one_in(3) { Box::default() } else { settings(&mut world.dice) };
     world.ask(client, OPENED, Request::Subscribe { topic, group, settings });
     Some(())
@@ -162,6 +163,19 @@ fn end(world: &mut World, client: ClientId) -> Option<()> {
         1 | 2 => Request::Purge { queue },
         _ => Request::Shutdown { queue, immediate: dice.one_in(3) },
     })
+}
+
+fn end_topic(world: &mut World, client: ClientId) -> Option<()> {
+    let queue = world.held(client, &[Kind::Topic])?;
+    if !world.dice.one_in(4) {
+        world.ask(client, Purpose::Nothing, Request::Purge { queue });
+        return Some(());
+    }
+    let holds = &mut world.actor(client).holds;
+    holds.remove(holds.iter().position(|hold| hold.block.handle == queue)?);
+    world.ask(client, Purpose::Nothing, Request::Delete { queue });
+    world.tell(client, Request::Release { handle: queue });
+    Some(())
 }
 
 /// Gives up a request that waits, or a lane.

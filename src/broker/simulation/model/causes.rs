@@ -93,12 +93,23 @@ impl Model {
                 queue.tasks -= 1;
             }
             Request::Purge { queue } => {
-                expect(self.find_queue(queue).map(|id| self.queue(id).purge()))
+                let ids = self.find(queue).map(|id| self.with_subscriptions(id));
+                expect(ids.map(|ids| ids.into_iter().map(|id| self.queue(id).purge()).sum()));
             }
             Request::Shutdown { queue, immediate } => {
                 self.queue(self.find_queue(queue)?).shut_down(immediate);
             }
-            Request::Delete { queue } => self.queue(self.find_queue(queue)?).shut_down(true),
+            Request::Delete { queue } => {
+                for id in self.with_subscriptions(self.find(queue)?) {
+                    self.queue(id).shut_down(true);
+                    self.groups.retain(|_, group| *group != id);
+                }
+            }
+            Request::Subscribe { topic, group: Some(group), .. } => {
+                let Event::Opened { handle, .. } = answer? else { return None };
+                let (name, id) = ((self.find(topic)?, group.into()), self.find(handle)?);
+                assert_eq!(*self.groups.entry(name).or_insert(id), id, "{group} is another queue");
+            }
             Request::Requeue { queue, count } => {
                 expect(self.find_open(queue).map(|id| self.requeue(id, count)));
             }
@@ -202,6 +213,11 @@ impl Model {
             Some(Held::Queue(id)) if self.queues.contains_key(&id) => Some(id),
             _ => None,
         }
+    }
+
+    fn with_subscriptions(&self, id: QueueId) -> Vec<QueueId> {
+        let subscriptions = self.queues.iter().filter(|(_, queue)| queue.topic == Some(id));
+        subscriptions.map(|(&id, _)| id).chain([id]).collect()
     }
 
     fn find_queue(&self, handle: Handle) -> Option<QueueId> {

@@ -82,7 +82,8 @@ impl Census {
                 sight(id, &message, Place::Ready);
             }
             // Queues that only hold each other are closed.
-            if queue.phase != Phase::Closed || queue.clients > 0 || queue.name.is_some() {
+            let is_named = queue.name.is_some() || state.groups.values().any(|&it| it == id);
+            if queue.phase != Phase::Closed || queue.clients > 0 || is_named {
                 self.passed.insert(id, queue.segments.passed());
             }
         }
@@ -169,6 +170,9 @@ impl Model {
 
     pub(super) fn end_step(&mut self, broker: &Broker<FakeHost>) {
         self.census.delivered.clear();
+        for (name, &id) in &self.groups {
+            assert!(!self.census.has_abandoned(id), "group {name:?} has gone without a deletion");
+        }
         let ids: Vec<QueueId> = self.queues.keys().copied().collect();
         for (id, real) in broker.state.queues.iter().filter(|(id, _)| ids.contains(id)) {
             if let Some(putter) = real.putters.front() {

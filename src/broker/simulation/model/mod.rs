@@ -72,6 +72,8 @@ pub struct Model {
     pub ever_seen: Vec<QueueId>,
     now: Time,
     queues: BTreeMap<QueueId, Queue>,
+    /// The groups that have not been deleted, by topic and name.
+    groups: BTreeMap<(QueueId, String), QueueId>,
     /// The queues that the scheduler fills, which are left to its audit.
     pub unmodelled: BTreeSet<QueueId>,
     pending: BTreeMap<Caller, Pending>,
