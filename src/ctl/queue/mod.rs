@@ -1,11 +1,14 @@
 //! `queue`: everything about a queue but its messages' way in and out.
 
+mod target;
+
 use std::time::Duration;
 
-use brokerd_client::{Message, Queue, QueueInfo};
-use clap::{Args, Subcommand, value_parser};
+use brokerd_client::{Client, Message, Queue, QueueInfo};
+use clap::{Subcommand, value_parser};
 use serde_json::json;
 
+use self::target::Target;
 use super::failure::{Failure, Result};
 use super::global::Global;
 use super::report::{self, MessageReport, Table, or_dash, queue_label, queue_state};
@@ -19,8 +22,8 @@ const PREVIEW_CHARS: usize = 48;
 pub enum Command {
     /// Create a queue, or check that it has these settings
     Create {
-        #[command(flatten)]
-        queue: Named,
+        /// The queue
+        name: String,
         #[command(flatten)]
         settings: SettingFlags,
         /// How many producers must have registered before the last one's finish ends the queue
@@ -30,14 +33,22 @@ pub enum Command {
         #[arg(long)]
         durable: bool,
     },
+    /// Change a queue that is in use
+    Update {
+        /// The queue
+        name: String,
+        /// Keep it on disk from now on, with the messages that it has
+        #[arg(long, required = true)]
+        durable: bool,
+    },
     /// List queues, topics and subscriptions
     List,
-    /// Show a queue's backlog, settings and totals
-    Show(Named),
+    /// Show a queue's backlog, settings and totals, or a topic's subscriptions
+    Show(Target),
     /// Show the next messages, which stay queued
     Peek {
         #[command(flatten)]
-        queue: Named,
+        queue: Target,
         /// Show at most this many
         #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
         #[arg(value_parser = value_parser!(u32).range(1..))]
@@ -46,64 +57,63 @@ pub enum Command {
     /// Wait until every message has been finished
     Join {
         #[command(flatten)]
-        queue: Named,
+        queue: Target,
         /// Give up after this long [default: wait]
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         timeout: Option<Duration>,
     },
     /// Mark the end of an epoch behind the messages put so far
-    EndEpoch(Named),
+    EndEpoch(Target),
     /// Move dead letters from NAME.dead back to NAME, with fresh attempts
     Requeue {
         #[command(flatten)]
-        queue: Named,
+        queue: Target,
         /// Move only the oldest N [default: all]
         #[arg(short = 'n', long, value_name = "N")]
         count: Option<u64>,
     },
-    /// Drop the messages that wait
-    Purge(Named),
+    /// Drop the messages that wait in a queue, or in all subscriptions of a topic
+    Purge(Target),
     /// Refuse further puts; consumers drain the queue and then stop
     Shutdown {
         #[command(flatten)]
-        queue: Named,
+        queue: Target,
         /// Drop the backlog too, so that consumers stop at once
         #[arg(long)]
         immediate: bool,
     },
-    /// Drop a queue with its backlog, and free its name; its dead letters stay
-    Delete(Named),
-}
-
-#[derive(Args)]
-pub struct Named {
-    /// The queue
-    name: String,
+    /// Drop a queue, a group or a whole topic with its backlog, and free the name; NAME.dead stays
+    Delete(Target),
 }
 
 impl Command {
     pub fn run(self, global: &Global) -> Result<()> {
         let client = global.connect("queue")?;
-        let open = |queue: &Named| client.existing_queue(&queue.name);
+        let open = |queue: &Target| queue.open(&client);
         match self {
-            Self::Create { queue, settings, producers, durable } => {
+            Self::Create { name, settings, producers, durable } => {
                 let mut settings = settings.settings();
                 settings.producers = producers;
                 settings.durable = durable.then_some(true);
-                global.report(&client.queue_with(&queue.name, &settings)?.info()?, String::new)
+                global.report(&client.queue_with(&name, &settings)?.info()?, String::new)
             }
-            Self::List => list(client.queues()?, global),
-            Self::Show(queue) => {
-                let info = open(&queue)?.info()?;
-                global.report(&info, || describe(&info))
+            Self::Update { name, .. } => Ok(client.existing_queue(&name)?.make_durable()?),
+            Self::List => {
+                let queues = sorted(client.queues()?);
+                global.report(&queues, || list(&queues))
             }
+            Self::Show(queue) => show(&open(&queue)?, global),
             Self::Peek { queue, count } => peek(&open(&queue)?, count, global),
             Self::Join { queue, timeout: None } => Ok(open(&queue)?.join()?),
             Self::Join { queue, timeout: Some(time) } => Ok(open(&queue)?.join_timeout(time)?),
             Self::EndEpoch(queue) => Ok(open(&queue)?.end_epoch()?),
-            Self::Requeue { queue, count } => {
-                let name = queue.name.strip_suffix(".dead").unwrap_or(&queue.name);
-                moved("requeued", client.existing_queue(name)?.requeue(count)?, global)
+            Self::Requeue { mut queue, count } => {
+                if let Some(stem) =
+                    queue.name.strip_suffix(".dead").filter(|_| queue.may_be_queue())
+                {
+                    queue.name = stem.into();
+                }
+                moved("requeued", open(&queue)?.requeue(count)?, global)
             }
             Self::Purge(queue) => moved("purged", open(&queue)?.purge()?, global),
             Self::Shutdown { queue, immediate: false } => Ok(open(&queue)?.shutdown()?),
@@ -118,8 +128,16 @@ fn moved(verb: &str, count: u64, global: &Global) -> Result<()> {
         .report(&json!({ verb: count }), || format!("{verb} {}\n", report::count(count, "message")))
 }
 
-fn list(mut queues: Vec<QueueInfo>, global: &Global) -> Result<()> {
+fn sorted(mut queues: Vec<QueueInfo>) -> Vec<QueueInfo> {
     queues.sort_by_cached_key(queue_label);
+    queues
+}
+
+fn subscriptions_of(topic: &QueueInfo, client: &Client) -> Result<Vec<QueueInfo>> {
+    Ok(sorted(client.queues()?.into_iter().filter(|info| info.topic == topic.name).collect()))
+}
+
+fn list(queues: &[QueueInfo]) -> String {
     let table = Table::new([
         "NAME",
         "KIND",
@@ -130,20 +148,33 @@ fn list(mut queues: Vec<QueueInfo>, global: &Global) -> Result<()> {
         ">OLDEST",
         "STATE",
     ]);
-    global.report(&queues, || {
-        table.render(queues.iter().map(|info| {
-            [
-                queue_label(info),
-                if info.durable { "durable".into() } else { info.kind.clone() },
-                info.ready.to_string(),
-                info.delayed.to_string(),
-                info.in_flight.to_string(),
-                format_size(info.bytes),
-                or_dash(info.oldest_age_us.map(report::age)),
-                queue_state(info),
-            ]
-        }))
-    })
+    table.render(queues.iter().map(|info| {
+        [
+            queue_label(info),
+            if info.durable { "durable".into() } else { info.kind.clone() },
+            info.ready.to_string(),
+            info.delayed.to_string(),
+            info.in_flight.to_string(),
+            format_size(info.bytes),
+            or_dash(info.oldest_age_us.map(report::age)),
+            queue_state(info),
+        ]
+    }))
+}
+
+fn show(queue: &Queue, global: &Global) -> Result<()> {
+    let info = queue.info()?;
+    if info.kind != "topic" {
+        return global.report(&info, || describe(&info));
+    }
+    let subscriptions = subscriptions_of(&info, &queue.client())?;
+    let facts = [
+        ("name", queue_label(&info)),
+        ("state", queue_state(&info)),
+        ("waiting producers", info.waiting_producers.to_string()),
+        ("put", info.totals.put.to_string()),
+    ];
+    global.report(&info, || format!("{}\n{}", report::fields(facts), list(&subscriptions)))
 }
 
 fn describe(info: &QueueInfo) -> String {
@@ -184,7 +215,11 @@ fn describe(info: &QueueInfo) -> String {
 }
 
 fn peek(queue: &Queue, count: u32, global: &Global) -> Result<()> {
-    let messages = queue.peek(count as usize)?;
+    let info = queue.info()?;
+    let messages = match info.kind.as_str() {
+        "topic" => peek_at_topic(&info, &queue.client(), count)?,
+        _ => queue.peek(count as usize)?,
+    };
     if global.json {
         global
             .report(&messages.iter().map(MessageReport::from).collect::<Vec<_>>(), String::new)?;
@@ -193,10 +228,18 @@ fn peek(queue: &Queue, count: u32, global: &Global) -> Result<()> {
         global.report(&(), || table.render(messages.iter().map(summarize)))?;
     }
     if messages.is_empty() {
-        let name = queue.name().unwrap_or_default();
-        return Err(Failure::nothing(format!("queue {name:?} has no message ready")));
+        let (kind, label) = (&info.kind, queue_label(&info));
+        return Err(Failure::nothing(format!("{kind} {label:?} has no message ready")));
     }
     Ok(())
+}
+
+/// A topic keeps no messages itself, so this looks at the subscription that is furthest behind.
+fn peek_at_topic(topic: &QueueInfo, client: &Client, count: u32) -> Result<Vec<Message>> {
+    match subscriptions_of(topic, client)?.iter().max_by_key(|info| info.ready) {
+        Some(info) => Ok(client.queue_by_handle(info.handle)?.peek(count as usize)?),
+        None => Ok(Vec::new()),
+    }
 }
 
 fn summarize(message: &Message) -> [String; 5] {
