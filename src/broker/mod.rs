@@ -17,6 +17,7 @@ mod flow;
 mod holds;
 mod host;
 mod lookup;
+mod losses;
 mod memory;
 mod message;
 mod queue;

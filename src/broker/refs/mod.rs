@@ -123,6 +123,10 @@ impl Cell {
 }
 
 impl Refs {
+    pub fn count_names(&self) -> usize {
+        self.names.len()
+    }
+
     /// The size of all values.
     pub fn stored_bytes(&self) -> u64 {
         self.cells.iter().filter_map(|(_, cell)| cell.value()).map(Message::size).sum()

@@ -113,6 +113,13 @@ impl Worker {
             };
         }
         self.catch_up(&report);
+        if self.log.as_ref().is_some_and(Log::is_behind) || !self.batch.changes.is_empty() {
+            tracing::error!(
+                "ending with changes that {:?} could not take; unless another daemon takes over, \
+                 its durable queues go back to how they were at the last sync that worked",
+                self.path
+            );
+        }
         if let Some(Err(cause)) = self.log.as_mut().map(Log::tidy) {
             self.complain(&cause);
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Namespace, Step};
-use crate::broker::Stored;
+use crate::broker::{Host, Stored};
 use crate::server::Error;
 use crate::server::disk::{Disk, Wiring};
 use crate::server::error::Context;
@@ -33,6 +33,14 @@ impl Namespace {
         self.broker.host.disk = Some(Disk::resume(Wiring { state_dir, namespace, arena, waker })?);
         self.broker.resend_unsynced();
         Ok(())
+    }
+
+    /// Logs all that is in memory only, with `fate` before each item.
+    pub fn warn_of_losses(&mut self, fate: &str) {
+        self.note(&Step::WarnOfLosses);
+        for loss in self.broker.losses() {
+            self.broker.host.warn(&format!("in namespace {:?}, {fate} {loss}", self.register.name));
+        }
     }
 
     pub fn collect_stored(&mut self) {

@@ -164,6 +164,7 @@ impl Namespace {
 
     /// Tells every member why the daemon ends for good.
     pub fn part(&mut self, farewell: &Error) {
+        self.warn_of_losses("the stop drops");
         for client in self.clients() {
             self.broker.host.send(client, 0, &Event::failure(farewell));
             self.broker.host.shut(client);

@@ -166,6 +166,7 @@ impl Namespace {
             Step::Dismiss { client, fault } => self.dismiss(client, fault.map(Into::into).as_ref()),
             Step::Unmapped { clients } => self.unmapped(&clients),
             Step::Trimmed => self.trimmed(),
+            Step::WarnOfLosses => self.warn_of_losses(""),
             Step::Stored { report } => self.stored(report),
             Step::AnswerRestarts { client, failure } => {
                 self.answer_restarts(client, failure.map(Error::from).as_ref().map_or(Ok(()), Err));

@@ -39,6 +39,7 @@ pub(super) enum Step {
         clients: Vec<ClientId>,
     },
     Trimmed,
+    WarnOfLosses,
     Stored {
         report: Stored,
     },
