@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use brokerd_client::{Client, Queue, Settings};
-use rustix::process::Signal;
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
@@ -29,6 +29,20 @@ pub fn texts(queue: &Queue) -> Vec<String> {
 pub fn stop(mut daemon: Daemon) {
     daemon.process.signal(Signal::TERM);
     assert!(daemon.process.wait().success());
+}
+
+/// Makes every write beyond so many bytes of a file fail.
+pub fn limit_files(daemon: &Daemon, bytes: Option<u64>) {
+    let limit = Rlimit { current: bytes, maximum: None };
+    prlimit(Some(Pid::from_child(&daemon.process.0)), Resource::Fsize, limit).unwrap();
+}
+
+/// The output of a `brokerctl` that must succeed.
+pub fn ctl(daemon: &Daemon, arguments: &[&str]) -> String {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_brokerctl"));
+    let output = command.arg("--socket").arg(&daemon.socket).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 pub struct State(TempDir);

@@ -5,7 +5,9 @@ mod support;
 
 mod faults;
 mod fixture;
+mod in_place;
 mod kit;
+mod promises;
 mod restarts;
 mod rules;
 mod supervised;

@@ -1,11 +1,10 @@
 //! What can be durable, and how it is asked for.
 
-use std::process::Command;
 use std::thread;
 
 use brokerd_client::{Client, Envelope, ErrorKind};
 
-use crate::kit::{State, durable, jobs, stop, texts};
+use crate::kit::{State, ctl, durable, jobs, stop, texts};
 use crate::support::{DEADLINE, Daemon, fails, mentions};
 
 #[test]
@@ -72,12 +71,6 @@ fn declared_queues_are_kept_by_namespace_and_take_new_bounds() {
 #[test]
 fn brokerctl_creates_and_shows_a_durable_queue() {
     let state = State::new();
-    let ctl = |daemon: &Daemon, arguments: &[&str]| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_brokerctl"));
-        let output = command.arg("--socket").arg(&daemon.socket).args(arguments).output().unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
-    };
     ctl(&state.start().0, &["queue", "create", "jobs", "--durable"]);
     let (daemon, _client) = state.start();
     mentions(ctl(&daemon, &["queue", "list"]), &["jobs", "durable"]);

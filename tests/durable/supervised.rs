@@ -7,19 +7,13 @@ use std::thread;
 use brokerd_client::{Client, ErrorKind};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::kit::{State, durable, jobs, stop, texts};
+use crate::kit::{State, ctl, durable, jobs, stop, texts};
 use crate::support::{DEADLINE, Daemon, fails, mentions, wait_until};
 
 fn kill_the_loop(client: &Client) {
     let pid = client.status().unwrap().pid;
     kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
     wait_until("another has taken over", || client.status().unwrap().pid != pid);
-}
-
-fn restart(daemon: &Daemon) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_brokerctl"));
-    let output = command.arg("--socket").arg(&daemon.socket).arg("restart").output().unwrap();
-    assert!(output.status.success(), "{output:?}");
 }
 
 fn message(number: u64) -> Vec<u8> {
@@ -43,9 +37,9 @@ fn kills_and_restarts_lose_and_repeat_nothing() {
         });
         for round in 0..15 {
             if round % 5 == 4 {
-                restart(&daemon)
+                ctl(&daemon, &["restart"]);
             } else {
-                kill_the_loop(&client)
+                kill_the_loop(&client);
             }
             for _ in 0..10 {
                 let claim = consumer.claim_timeout(DEADLINE).unwrap();
@@ -79,7 +73,7 @@ fn a_restart_takes_up_a_state_directory_that_the_config_has_gained() {
     let client = daemon.client();
     fails(ErrorKind::Invalid, client.queue_with("jobs", &durable()));
     state.config("state_dir = 'state dir'");
-    restart(&daemon);
+    ctl(&daemon, &["restart"]);
     jobs(&client).put("first").unwrap();
 
     // The directory stays, whatever becomes of the config.

@@ -37,7 +37,7 @@ pub(super) struct Disk {
 
 impl Disk {
     /// Whether none of the changes up to this number is still to be synced.
-    fn is_synced_through(&self, change: u64) -> bool {
+    pub fn is_synced_through(&self, change: u64) -> bool {
         self.unsynced.front().is_none_or(|first| first.number > change)
     }
 }

@@ -18,7 +18,7 @@ use super::tape::{Move, Tape};
 use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::broker::client::Caller;
-use crate::broker::{Broker, Change, Stored};
+use crate::broker::{Broker, Change, Limits, Quota, Stored};
 use crate::store::log::simulated::Simulated;
 use crate::store::log::{Log, Pace, Shelf};
 
@@ -33,6 +33,11 @@ pub struct Drive {
     /// The payloads of the puts that await an answer, and whether they are a batch.
     puts: BTreeMap<Caller, (Vec<Vec<u8>>, bool)>,
     ever_synced: BTreeSet<Vec<u8>>,
+    /// For each other request whose success promises a sync: a change that this must cover.
+    promises: BTreeMap<Caller, u64>,
+    /// Before this step: the last change, and the claims on durable messages.
+    last_change: u64,
+    claims: BTreeSet<Caller>,
 }
 
 fn open(folder: &Simulated) -> Log<Simulated> {
@@ -61,13 +66,14 @@ fn load(folder: &Simulated, broker: &mut Broker<FakeHost>) {
 
 /// All that a cold start must bring back, in words.
 fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
-    let mut lines = Vec::new();
+    let (mut lines, accounts) = (Vec::new(), &broker.state.memory.accounts);
     for (name, &id) in &broker.state.queue_names {
         let queue = &broker.state.queues[id];
         if !queue.rules.durable {
             continue;
         }
-        lines.push(format!("{name} {:?} {:?}", queue.phase, queue.rules.settings()));
+        let facts = (queue.phase, queue.rules.settings(), accounts.owner_of(id));
+        lines.push(format!("{name} {facts:?}"));
         let claims = broker.state.clients.iter().flat_map(|(_, client)| client.claims.iter());
         let claims = claims.filter(|(_, claim)| claim.queue == id && queue.may_have_backlog());
         let offers = queue.lanes.iter().flat_map(|lane| &lane.offers).map(|(_, offer)| offer);
@@ -85,7 +91,8 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
             let priority = (queue.rules.order != Order::Shuffle).then_some(rank);
             let ttl = message.ttl().map(|ttl| ttl.min(Duration::from_secs(100)));
             let checksum = crc32fast::hash(payload_of(broker, message));
-            let facts = (is_delayed, failures, suspect, priority, ttl, message.headers());
+            let owner = message.payer.map(|payer| accounts.user_of(payer));
+            let facts = (is_delayed, failures, suspect, priority, ttl, message.headers(), owner);
             lines.push(format!("  {key} {checksum} {facts:?}"));
         }
     }
@@ -93,8 +100,51 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
 }
 
 impl Drive {
-    /// A put that succeeds must have been synced.
     pub fn follow(&mut self, broker: &Broker<FakeHost>, cause: Cause<'_>, outputs: &[Output]) {
+        self.follow_promises(broker, &cause, outputs);
+        self.follow_puts(broker, cause, outputs);
+    }
+
+    /// What has changed a durable queue, or has waited for it, succeeds only once that is synced.
+    fn follow_promises(
+        &mut self,
+        broker: &Broker<FakeHost>,
+        cause: &Cause<'_>,
+        outputs: &[Output],
+    ) {
+        use Request::*;
+        let state = &broker.state;
+        if let &Cause::Request(caller, request, _) = cause {
+            let change = match *request {
+                Retry { claim, .. } | Reject { claim, .. } => self
+                    .claims
+                    .contains(&Caller { id: claim, ..caller })
+                    .then_some(self.last_change + 1),
+                Join { queue, .. }
+                | Purge { queue }
+                | Requeue { queue, .. }
+                | Shutdown { queue, .. } => broker.is_durable(queue).then_some(self.last_change),
+                MakeDurable { queue } => {
+                    broker.find_any(queue).ok().map(|id| state.queues[id].durable_from)
+                }
+                _ => None,
+            };
+            self.promises.extend(change.map(|change| (caller, change)));
+        }
+        for output in outputs {
+            if let (Some(change), Event::Done { .. }) =
+                (self.promises.remove(&output.to), output.event())
+            {
+                assert!(state.disk.is_synced_through(change), "{:?} succeeds unsynced", output.to);
+            }
+        }
+        let claims = state.claims().filter(|(.., claim)| claim.message.key().is_some());
+        self.claims = claims.map(|(client, id, _)| Caller { client, id }).collect();
+        self.last_change = state.disk.last;
+    }
+
+    /// A put that succeeds must have been synced.
+    fn follow_puts(&mut self, broker: &Broker<FakeHost>, cause: Cause<'_>, outputs: &[Output]) {
         if let Cause::Request(caller, request, letters) = cause
             && let Request::Put { queue, ticket: None, .. } | Request::PutMany { queue, .. } =
                 *request
@@ -117,15 +167,29 @@ impl Drive {
 
 impl World {
     fn boot(seed: u64, folder: Simulated) -> Self {
-        Self::mount(Self::new(seed), folder)
+        let mut world = Self::mount(Self::new(seed), folder);
+        // A limit that is never reached, so that everything has an owner.
+        let per_user = Quota { bytes: (seed % 3 == 0).then_some(1 << 40), ..Quota::default() };
+        world.broker.set_limits(Limits { per_user, ..Limits::default() });
+        world
     }
 
     fn mount(mut world: Self, folder: Simulated) -> Self {
         world.broker.host.record(|| Move::Mount);
         load(&folder, &mut world.broker);
-        let (reports, puts, ever_synced) = Default::default();
+        let (reports, puts, ever_synced, promises, last_change, claims) = Default::default();
         let log = open(&folder);
-        world.drive = Some(Drive { folder, log, through: 0, reports, puts, ever_synced });
+        world.drive = Some(Drive {
+            folder,
+            log,
+            through: 0,
+            reports,
+            puts,
+            ever_synced,
+            promises,
+            last_change,
+            claims,
+        });
         world.pass(Duration::ZERO);
         world
     }
