@@ -85,6 +85,9 @@ impl EventLoop {
 
     /// Creates those that are new.
     fn add_namespaces(&mut self, plans: &[Plan<'_>]) -> Result<(), String> {
+        // A namespace that a reload adds may load a long log, while the watchdog goes unfed.
+        let is_reload = self.reloads.is_some() && self.state_dir.is_some();
+        let _progress = is_reload.then(|| self.manager.extend_start());
         let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name() != plan.name);
         let cannot = |name: &str, cause| format!("cannot create namespace {name:?}: {cause}");
         let create = |plan: &Plan<'_>| {
