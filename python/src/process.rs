@@ -1,14 +1,18 @@
-//! What pools need to do to threads and processes, and Python cannot.
+//! What pools need to do to threads and processes, and Python cannot, or not quickly.
 
-use std::ffi::c_ulong;
+use std::ffi::{CStr, CString, c_ulong};
+use std::mem::MaybeUninit;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
-use std::time::Duration;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
+
+use crate::lock::lock;
 
 /// Raises an exception of this type in a thread, once that runs Python code. `None` takes it back.
 #[pyfunction]
@@ -41,4 +45,55 @@ pub fn end_with(pid: i32) -> io::Result<()> {
         kill_process(getpid(), Signal::KILL)
     })?;
     Ok(())
+}
+
+/// A directory that is removed and made again keeps its path, and only its inode tells. That takes
+/// three times as long to ask for, so a burst of tasks does it only this often.
+const INODE_INTERVAL: Duration = Duration::from_micros(50);
+
+/// The working directory at some moment.
+pub struct WorkingDirectory {
+    path: Option<CString>,
+    inode: Option<u64>,
+    inode_seen: Mutex<Instant>,
+}
+
+impl WorkingDirectory {
+    pub fn now() -> Self {
+        Self {
+            path: with_path(|path| path.map(CStr::to_owned)),
+            inode: inode(),
+            inode_seen: Instant::now().into(),
+        }
+    }
+
+    pub fn is_current(&self) -> bool {
+        if with_path(|path| path != self.path.as_deref()) {
+            return false;
+        }
+        let (now, mut seen) = (Instant::now(), lock(&self.inode_seen));
+        if now - *seen >= INODE_INTERVAL {
+            if inode() != self.inode {
+                return false;
+            }
+            *seen = now;
+        }
+        true
+    }
+}
+
+/// Unlike the safe ways to ask, this allocates nothing.
+#[allow(unsafe_code)]
+fn with_path<T>(look: impl FnOnce(Option<&CStr>) -> T) -> T {
+    const LEN: usize = libc::PATH_MAX as usize;
+    let mut buffer = MaybeUninit::<[u8; LEN]>::uninit();
+    // SAFETY: the buffer has that length. Unless the result is null, it is a C string in the buffer.
+    look(unsafe {
+        let path = libc::getcwd(buffer.as_mut_ptr().cast(), LEN);
+        (!path.is_null()).then(|| CStr::from_ptr(path))
+    })
+}
+
+fn inode() -> Option<u64> {
+    rustix::fs::stat(c".").ok().map(|status| status.st_ino)
 }

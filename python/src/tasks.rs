@@ -83,6 +83,12 @@ impl Function {
         count: usize,
     ) -> PyResult<Py<PyAny>> {
         let py = args.py();
+        let is_ref = |value: Bound<'_, PyAny>| value.is_exact_instance_of::<Ref>();
+        if kwargs.is_empty() && !args.iter().any(is_ref) {
+            let arguments = (args, kwargs, ()).into_bound_py_any(py)?;
+            let item = Item::encode_as(&arguments, Pickling::ByValue, &self.client)?;
+            return self.send(py, item, &[], count);
+        }
         let (args, kwargs, places) = (args.to_list(), kwargs.copy()?, PyList::empty(py));
         let mut inputs = Vec::new();
         for (position, value) in args.iter().enumerate() {

@@ -8,7 +8,8 @@ use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyDict, PyInt, PyList, PyString};
 use pyo3::{ffi, intern};
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+use crate::process::WorkingDirectory;
 
 /// A longer buffer is known by this many evenly spaced pieces of this many bytes.
 const PIECES: usize = 64;
@@ -25,7 +26,7 @@ enum Fact {
     Items(Py<PyAny>, Row),
     Length(Py<PyAny>, usize),
     Bytes(Py<PyAny>, Option<(usize, Vec<u8>)>),
-    Directory(Option<DirectoryId>),
+    Directory(WorkingDirectory),
     Other(Py<Watch>),
 }
 
@@ -45,9 +46,6 @@ impl Row {
         self.objects.iter().chain([owner]).try_for_each(|it| visit.call(it))
     }
 }
-
-/// The device, the inode and its birth. A directory that is made again has the same path.
-type DirectoryId = (u32, u32, u64, i64, u32);
 
 /// Says whether all that it was given is still as it was.
 #[pyclass(frozen, module = "brokerd._native")]
@@ -87,7 +85,7 @@ impl Watch {
             let sample = sample_of(&exporter);
             facts.push(Fact::Bytes(exporter.unbind(), sample));
         }
-        facts.extend(directory.then(|| Fact::Directory(working_directory())));
+        facts.extend(directory.then(|| Fact::Directory(WorkingDirectory::now())));
         Ok(Self(facts))
     }
 
@@ -137,7 +135,7 @@ impl Fact {
             }),
             Self::Length(container, then) => container.bind(py).len().is_ok_and(|it| it == *then),
             Self::Bytes(exporter, then) => sample_of(exporter.bind(py)) == *then,
-            Self::Directory(then) => then.is_some() && working_directory() == *then,
+            Self::Directory(then) => then.is_current(),
             Self::Other(watch) => watch.get().is_unchanged(py),
         }
     }
@@ -219,16 +217,4 @@ fn sample_of(exporter: &Bound<'_, PyAny>) -> Option<(usize, Vec<u8>)> {
     let start = |piece| piece * (len - PIECE_BYTES) / (PIECES - 1);
     let pieces: [_; PIECES] = std::array::from_fn(|piece| &bytes[start(piece)..][..PIECE_BYTES]);
     Some((len, pieces.concat()))
-}
-
-fn working_directory() -> Option<DirectoryId> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let it = statx(CWD, c"", flags, StatxFlags::INO | StatxFlags::BTIME).ok()?;
-    Some((
-        it.stx_dev_major,
-        it.stx_dev_minor,
-        it.stx_ino,
-        it.stx_btime.tv_sec,
-        it.stx_btime.tv_nsec,
-    ))
 }

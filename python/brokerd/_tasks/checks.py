@@ -101,7 +101,7 @@ class Checks:
         needs_keywords = any(it.kind is Parameter.KEYWORD_ONLY for it in required)
         self._sure_counts = range(0) if needs_keywords else range(len(required), most + 1)
         # With so many positional arguments and no others, `call` has nothing to do.
-        self.unchecked_counts = range(0) if self._is_typed else self._sure_counts
+        self.unchecked_counts = set(self._sure_counts[: 0 if self._is_typed else 16])
 
     def call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Checks a call, but for the references among its arguments."""
