@@ -60,10 +60,51 @@ def test_without_a_size_it_follows_marks_and_shutdown():
         len(first)
     assert first.num_examples is None and lists(first) == [[0, 1]]
     assert lists(Batches(q, 4, epochs=2, allow_smaller_final_batch=True)) == [
-        [10, 11, 12, 20],
-        [21, 22],
+        [2, 10, 11, 12],
+        [20, 21, 22],
     ]
     assert lists(Batches(q, 3, epochs=None)) == [[30, 31, 32]]
+
+
+def epochs_of(*sizes):
+    q, numbers = Queue(), itertools.count()
+    for size in sizes:
+        q.put_many(itertools.islice(numbers, size))
+        q.end_epoch()
+    return q
+
+
+def test_a_short_rest_stays_queued_and_runs_on_into_the_next_epoch():
+    q = epochs_of(5, 5, 5)
+    assert lists(Batches(q, 4)) == [[0, 1, 2, 3]] and q.qsize() == 11
+    assert lists(Batches(q, 4)) == [[4, 5, 6, 7]] and q.qsize() == 7
+    assert list(q.epoch()) == [8, 9]
+    assert lists(Batches(q, 4)) == [[10, 11, 12, 13]] and q.get() == 14
+
+
+@pytest.mark.parametrize("options", [{"epochs": None}, {"epochs": 5}, {"epoch_size": 100}])
+@pytest.mark.parametrize("sizes", [[], [3], [7], [5, 1], [5, 5, 1]], ids=str)
+def test_a_short_rest_stays_queued_at_a_shutdown(sizes, options):
+    q, total = epochs_of(*sizes), sum(sizes) + 2
+    q.put_many(range(total - 2, total))
+    q.shutdown()
+    whole = total - total % 4
+    assert lists(Batches(q, 4, **options)) == np.arange(whole).reshape(-1, 4).tolist()
+    assert list(q) == [*range(whole, total)]
+
+
+def test_a_rest_is_not_taken_before_more_has_come():
+    q = epochs_of(6)
+    batches = Batches(q, 4, epochs=None)
+    next(batches)
+    threading.Timer(0.05, q.shutdown).start()
+    assert list(batches) == [] and list(q) == [4, 5]
+
+
+def test_a_rest_that_had_to_be_taken_starts_the_next_batches():
+    q = epochs_of(1, 1, 6)
+    assert lists(Batches(q, 4, epochs=2)) == []
+    assert lists(Batches(q, 4)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_ragged_dimensions_are_padded_or_named():
@@ -145,6 +186,15 @@ def test_a_failure_is_never_the_end_of_the_data(source, processes, kind, text):
                 next(batches)
         with pytest.raises(kind, match=text):
             producers.join(DEADLINE)
+
+
+def test_a_short_rest_does_not_hide_a_producer_that_was_lost_before_the_others():
+    q = Queue()
+    lost, _alive = q.producer(), q.producer()
+    q.put_many(range(3))
+    lost.fail("no such file")
+    with pytest.raises(brokerd.ProducerLost):
+        next(Batches(q, 4))
 
 
 def test_a_loss_that_leaves_the_block_has_the_sources_exception_as_its_cause():
