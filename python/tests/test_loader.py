@@ -4,13 +4,15 @@ import collections
 import io
 import itertools
 import json
+import multiprocessing
+import os
 import random
 import warnings
 
 import numpy as np
 import pytest
 from brokerd import data
-from support import assert_drains, in_arena
+from support import assert_drains, finish, in_arena
 
 torch = pytest.importorskip("torch")
 theirs = torch.utils.data
@@ -130,21 +132,123 @@ def test_it_gives_what_torchs_gives(case, workers):
     assert_drains()
 
 
-def test_a_worker_has_torchs_random_streams_and_information():
+@pytest.mark.parametrize("persistent", [False, True])
+def test_each_batch_has_torchs_worker_with_its_random_streams_and_information(persistent):
     class Informed(Random):
         def __getitem__(self, n):
             info = theirs.get_worker_info()
             assert isinstance(info, theirs._utils.worker.WorkerInfo) and info.dataset is self
+            assert repr(info).endswith(f"seed={info.seed}, dataset={self})")
             facts = (info.id, info.num_workers, info.seed, self.mark, torch.get_num_threads())
             return facts, super().__getitem__(n)
 
     def mark(number):
         theirs.get_worker_info().dataset.mark = number + 7
 
-    arguments = {"batch_size": 8, "num_workers": 1, "worker_init_fn": mark}
+    arguments = {"batch_size": 2, "shuffle": True, "num_workers": 3, "worker_init_fn": mark}
+    arguments["persistent_workers"] = persistent
     assert_same(
         *(two_epochs(k, Informed(), arguments) for k in (data.DataLoader, theirs.DataLoader))
     )
+
+
+@pytest.mark.parametrize("make", [Random, Noise])
+def test_an_epoch_that_is_left_moves_persistent_workers_on_as_in_torch(make):
+    def run(kind):
+        torch.manual_seed(0)
+        loader = kind(make(), num_workers=2, persistent_workers=True)
+        return [list(itertools.islice(loader, count)) for count in (1, 0, 3, 99)]
+
+    assert_same(run(data.DataLoader), run(theirs.DataLoader))
+    assert_drains()
+
+
+def test_a_stream_is_opened_when_torch_opens_it():
+    class Shuffled(theirs.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(20))
+
+    def run(kind):
+        torch.manual_seed(0)
+        epoch = iter(kind(Shuffled(), 20))
+        return torch.rand(1), list(epoch)
+
+    assert_same(run(data.DataLoader), run(theirs.DataLoader))
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("shuffle", [None, False, True])
+def test_datapipes_are_sharded_and_seeded_as_in_torch(workers, shuffle):
+    def run(kind):
+        pipe = theirs.datapipes.iter.IterableWrapper(range(20)).shuffle().sharding_filter()
+        return two_epochs(kind, pipe, {"batch_size": 3, "shuffle": shuffle} | WORKERS[workers])
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the iterable dataset")
+        ours = run(data.DataLoader)
+    assert_same(ours, run(theirs.DataLoader))
+    assert sorted(torch.cat(ours[1]).tolist()) == [*range(20)]
+
+
+class Dated:
+    def __init__(self, name):
+        self.name = name
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        setattr(self, self.name, epoch)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, n):
+        return getattr(self, self.name), os.getpid(), random.random(), theirs.get_worker_info().seed
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("name", ["epoch", "round"])
+@pytest.mark.parametrize("wrap", [lambda it: it, lambda it: theirs.Subset(it, [1, 0])])
+def test_persistent_workers_see_set_epoch(name, wrap, seed):
+    dataset = Dated(name)
+    loader = data.DataLoader(wrap(dataset), None, num_workers=2, persistent_workers=True, seed=seed)
+    samples = [sample for epoch in (0, 1, 5) for sample in dataset.set_epoch(epoch) or loader]
+    epochs, processes, draws, seeds = zip(*samples, strict=True)
+    assert epochs == (0, 0, 1, 1, 5, 5) and len(set(draws)) == 6
+    assert name != "epoch" or len(set(processes)) <= 2
+    assert len(set(seeds)) == len(set(processes))
+
+
+def test_with_a_seed_the_samplers_rank_and_epoch_count():
+    def draws(rank, epoch, iterations=1):
+        sampler = theirs.DistributedSampler(Random(), 2, rank, shuffle=False)
+        sampler.set_epoch(epoch)
+        loader = data.DataLoader(Random(), 4, sampler=sampler, seed=0)
+        return [float(n) for _ in range(iterations) for batch in loader for n in batch[1]]
+
+    assert draws(1, 1) == draws(1, 1)
+    everything = draws(0, 0, iterations=2) + draws(0, 1) + draws(1, 0) + draws(1, 1)
+    assert len(set(everything)) == len(everything) == 60
+
+
+def test_more_workers_than_processors_draw_a_warning():
+    processors = len(os.sched_getaffinity(0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for workers in (processors, processors + 1):
+            data.DataLoader(range(4), num_workers=workers)
+    (warning,) = caught
+    assert f"create {processors + 1} worker" in str(warning.message)
+    assert warning.filename == __file__
+
+
+def test_a_daemonic_process_can_have_workers(start):
+    def job():
+        assert len(list(data.DataLoader(range(8), 2, num_workers=2))) == 4
+        with data.spawn_process("abc") as letters:
+            assert letters[1] == "b"
+        assert multiprocessing.current_process().daemon
+
+    finish(start(job))
 
 
 def test_a_distributed_sampler_follows_set_epoch():
@@ -200,10 +304,10 @@ def test_pin_memory_pins_if_it_can(monkeypatch):
             return "pinned"
 
     loader = data.DataLoader(range(1), collate_fn=lambda _: Pinnable(), pin_memory=True)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="no GPU"):
         assert isinstance(next(iter(loader)), Pinnable)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     assert list(loader) == ["pinned"]
 
 
@@ -280,8 +384,6 @@ def test_a_state_resumes_without_loading_what_came_before(before, after, save):
         data.DataLoader(Random(), 5).load_state_dict(state)
     with pytest.raises(ValueError, match="sampler is 'RandomSampler' and this loader's is 'Seq"):
         data.DataLoader(Random(), 4).load_state_dict(state)
-    with pytest.raises(TypeError, match="iterable"):
-        data.DataLoader(Noise()).state_dict()
 
 
 @pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0)])

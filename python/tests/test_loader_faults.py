@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
+from pathlib import Path
 
 import brokerd
 import numpy as np
@@ -12,7 +14,10 @@ import pytest
 from brokerd import data
 from support import DEADLINE, MIB, assert_drains, die, is_running, wait_until
 
-pytestmark = pytest.mark.usefixtures("daemon")
+pytestmark = [
+    pytest.mark.usefixtures("daemon"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will create"),
+]
 
 
 class Samples:
@@ -71,10 +76,10 @@ def flat(batches):
     return [int(n) for batch in batches for n in batch]
 
 
-def test_work_goes_to_whichever_worker_is_free(tmp_path):
+def test_with_a_seed_work_goes_to_whichever_worker_is_free(tmp_path):
     last = tmp_path / "last"
     samples = Samples(8, {0: lambda: wait_until(last.exists), 7: last.touch})
-    assert flat(data.DataLoader(samples, num_workers=2, prefetch_factor=4)) == [*range(8)]
+    assert flat(data.DataLoader(samples, num_workers=2, prefetch_factor=4, seed=0)) == [*range(8)]
 
 
 def test_out_of_order_a_slow_batch_holds_up_nothing_and_is_resumed(tmp_path):
@@ -97,7 +102,7 @@ def test_later_and_kept_batches_leave_room_for_a_late_one(late_size, tmp_path):
 
     last = tmp_path / "last"
     samples = Samples(10, {0: lambda: wait_until(last.exists), 9: last.touch}, make)
-    batches = list(data.DataLoader(samples, num_workers=2, prefetch_factor=5))
+    batches = list(data.DataLoader(samples, num_workers=2, prefetch_factor=5, seed=0))
     assert [(int(b.min()), int(b.max())) for b in batches] == [(n, n) for n in range(10)]
     del batches
     assert_drains()
@@ -136,10 +141,17 @@ def test_an_unsharded_stream_draws_a_warning():
 
 
 @pytest.mark.parametrize("kind", [Samples, Together, lambda *args: Stream(Samples(*args))])
-def test_a_killed_workers_batch_is_redone_alike(kind, tmp_path):
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_killed_workers_batch_is_redone_alike(kind, seed, tmp_path):
+    make_loader = data.DataLoader
+
     def run(hooks):
         dataset = kind(24, hooks, lambda n: n + np.random.random())
-        return [batch.tolist() for batch in data.DataLoader(dataset, 2, num_workers=2, seed=0)]
+        np.random.seed(0)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(0)
+        loader = make_loader(dataset, 2, num_workers=2, seed=seed, replay=True)
+        return [batch.tolist() for batch in loader]
 
     assert run({n: once(tmp_path / str(n), die) for n in (0, 9, 23)}) == run({})
     assert len(list(tmp_path.iterdir())) == 3
@@ -210,6 +222,14 @@ def test_skipping_goes_on_and_lists_the_samples(kind, caplog):
 
     loader = data.DataLoader(kind(4, {2: fail}), 2, on_error="skip")
     assert (flat(loader), loader.skipped) == ([0, 1, 3], [2])
+
+
+def test_a_worker_goes_before_its_trainer_when_memory_runs_out():
+    def adjustment(_):
+        return int(Path("/proc/self/oom_score_adj").read_text())
+
+    (of_worker,) = data.DataLoader(Samples(1, {}, adjustment), None, num_workers=1)
+    assert of_worker > adjustment(0) or of_worker == 1000
 
 
 def test_a_worker_that_cannot_start_is_an_error():

@@ -5,8 +5,11 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from ._children import SharedWords
+from ._fetch import Watcher
 
-_WANTED_RUN, _PHASE, _RUN, _POSITION, _STEP, _SINCE = range(6)
+_WANTED_RUN, _PHASE, _RUN, _POSITION, _STEP, _IS_UNSAVED, _SINCE = range(7)
+
+NO_RUN = -1
 
 
 class Phase(enum.IntEnum):
@@ -26,6 +29,7 @@ class Reading(NamedTuple):
     run: int
     position: int
     step: int
+    is_unsaved: int
     since: int
 
     def position_in(self, run: int) -> int | None:
@@ -38,10 +42,12 @@ class Reading(NamedTuple):
         return is_in_call and monotonic_ns() - self.since > seconds * 1e9
 
 
-class Board:
+class Board(Watcher):
     """The trainer calls `want` and `read`, and the worker the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, finishes_tasks: bool) -> None:
+        """With `finishes_tasks`, a task of an epoch that has been left is loaded, but not sent."""
+        self._finishes_tasks = finishes_tasks
         self._shared = SharedWords(_SINCE + 1)
 
     def want(self, run: int) -> None:
@@ -61,8 +67,16 @@ class Board:
         words = self._shared.words
         words[_SINCE] = monotonic_ns()
         words[_STEP] = step
-        if words[_RUN] != words[_WANTED_RUN]:
+        if words[_RUN] != words[_WANTED_RUN] and self._must_stop():
             raise Abandoned
+
+    def _must_stop(self) -> bool:
+        words = self._shared.words
+        is_sending = words[_PHASE] == Phase.SENDING
+        return not self._finishes_tasks or is_sending or words[_WANTED_RUN] == NO_RUN
+
+    def show_unsaved(self, is_unsaved: bool) -> None:
+        self._shared.words[_IS_UNSAVED] = is_unsaved
 
     def enter(self, phase: Phase) -> None:
         words = self._shared.words

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import mmap
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.context import BaseContext
 from multiprocessing.reduction import DupFd
 from typing import Any
 
+from .._oom import prefer_this_process
 from . import _memfd
 
 Context = BaseContext | str | None
@@ -25,6 +28,8 @@ GRACE_SECONDS = 1.0
 
 # The ends that only this process may hold, or a sibling would hide its death.
 _lifelines: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+_starting = threading.RLock()
 
 
 def resolve(context: Context) -> BaseContext:
@@ -52,7 +57,8 @@ class Child:
             self.process = context.Process(
                 target=_run, args=(theirs, target, args), name=name, daemon=True
             )
-            self.process.start()
+            with _children_allowed():
+                self.process.start()
             # A spawned child may spend seconds on imports before it can do this itself.
             _kill_on_hang_up(theirs, self.process.pid)
 
@@ -66,6 +72,18 @@ class Child:
         if code is None or code >= 0:
             return f"exited with status {code}"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+@contextlib.contextmanager
+def _children_allowed() -> Iterator[None]:
+    """multiprocessing refuses a daemonic process children, lest they outlive it. Ours cannot."""
+    settings = vars(multiprocessing.current_process())["_config"]
+    with _starting:
+        was_daemonic, settings["daemon"] = settings.get("daemon", False), False
+        try:
+            yield
+        finally:
+            settings["daemon"] = was_daemonic
 
 
 def reap(children: Iterable[Child]) -> None:
@@ -104,18 +122,21 @@ def _run(lifeline: Connection, target: Callable[..., None], args: tuple[object, 
     _kill_on_hang_up(lifeline, os.getpid())
     if lifeline.poll():
         return
+    prefer_this_process()
     # Ctrl-C is for the parent, which may want to go on. Unlike SIG_IGN, this ends with an exec.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     target(*args)
 
 
-def _drop_lifelines() -> None:
+def _after_fork() -> None:
+    global _starting
+    _starting = threading.RLock()
     for lifeline in list(_lifelines):
         lifeline.close()
 
 
-os.register_at_fork(after_in_child=_drop_lifelines)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class SharedWords:

@@ -1,4 +1,4 @@
-"""The iterators over one epoch of a loader."""
+"""The iterator over one epoch of a loader, and the two sources of its batches."""
 
 import abc
 import contextlib
@@ -7,23 +7,71 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._errors import BrokerError
 from .._failures import Failure
 from . import _fetch, _random
-from ._fetch import Missing, Recipe, Skips, Task
+from ._fetch import Brief, IndexedFetcher, Missing, Recipe, Skips, Task, Watcher
 from ._pool import Pool
-from ._progress import Progress
+from ._progress import Bookmark, Changes, Progress
 from ._schedule import Schedule, Verdict
+from ._streams import StreamFetcher
+from ._torch import torch
 
 _log = logging.getLogger("brokerd.data")
 
+Drawn = Iterator[tuple[int, Any]]
 
-class Epoch(abc.ABC):
-    def __init__(self, loader: Any, progress: Progress, finish: Callable[[Any], Any] | None):
-        self._loader, self._progress, self._finish = loader, progress, finish
-        self._is_closed = False
+if TYPE_CHECKING or torch is None:
+    _Base = object
+else:
+    # Lightning leaves these out when it pickles a trainer.
+    _Base = torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+class Source(abc.ABC):
+    rolls_over = False
+    """Whether it was resumed, and all that it has found so far is the end of the epoch."""
+
+    def __init__(self, recipe: Recipe, progress: Progress) -> None:
+        self._recipe, self.progress = recipe, progress
+
+    @abc.abstractmethod
+    def advance(self) -> Any:
+        """The next task's batch, or a `Missing`. At the end, the progress is finished."""
+
+    def close(self) -> None:  # noqa: B027
+        """Call off the work that has been started."""
+
+    def _end(self) -> Missing:
+        self.progress.finished = True
+        return Missing.EXHAUSTED
+
+    def _record(self, position: int, value: object, skips: Skips, changes: Changes) -> None:
+        progress = self.progress
+        self.rolls_over &= value is Missing.EXHAUSTED
+        if not self._recipe.is_iterable:
+            progress.deliver(position)
+        elif value is not Missing.EXHAUSTED:
+            progress.position += 1
+        if changes:
+            progress.move_bookmark(position, changes)
+        for index, reason in skips:
+            progress.skipped.append(index)
+            _log.warning("skipped sample %r: %r", index, reason)
+
+
+class Epoch(_Base):
+    def __init__(
+        self,
+        loader: Any,
+        source: Source | None,
+        finish: Callable[[Any], Any] | None,
+        before_batch: Callable[["Epoch"], None] | None,
+    ) -> None:
+        self._loader, self._source = loader, source
+        self._finish, self._before_batch = finish, before_batch
 
     def __iter__(self) -> Self:
         return self
@@ -32,72 +80,100 @@ class Epoch(abc.ABC):
         return len(self._loader)
 
     def __next__(self) -> Any:
-        while not self._is_closed:
-            batch = self._advance()
+        if self._before_batch and self._source:
+            self._before_batch(self)
+        while source := self._source:
+            batch = source.advance()
             if not isinstance(batch, Missing):
                 return self._finish(batch) if self._finish else batch
+            if source.progress.finished:
+                self.close()
+                if source.rolls_over:
+                    # The state was saved on the epoch's last batch.
+                    self._source = self._loader._begin(is_rollover=True)
         raise StopIteration
 
     def close(self) -> None:
         """Leave the epoch. Dropping the iterator does the same."""
-        self._is_closed = True
+        source, self._source = self._source, None
+        if source:
+            source.close()
 
-    @abc.abstractmethod
-    def _advance(self) -> Any:
-        """The next task's batch, or a `Missing`."""
-
-    def _end(self) -> Missing:
-        self._progress.finished = True
+    def restart(self) -> None:
         self.close()
-        return Missing.EXHAUSTED
+        self._source = self._loader._begin()
 
-    def _record(self, position: int, skips: Skips) -> None:
-        if self._loader._is_indexed:
-            self._progress.deliver(position)
-        for index, reason in skips:
-            self._progress.skipped.append(index)
-            _log.warning("skipped sample %r: %r", index, reason)
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
 
 
-class LocalEpoch(Epoch):
+class LocalSource(Source):
     """Loads each batch when it is asked for, in the trainer."""
 
-    def start(self, recipe: Recipe, order: Iterator[tuple[int, Any]] | None) -> Self:
-        self._recipe = recipe
-        self._order = order or zip(itertools.count(), itertools.repeat(None))
-        self._fetcher = _fetch.fetcher(recipe, lambda step: None)
-        return self
+    def __init__(
+        self, recipe: Recipe, progress: Progress, brief: Brief, order: Drawn | None, start: Bookmark
+    ) -> None:
+        super().__init__(recipe, progress)
+        self._brief, self._early = brief, start.randomness
+        self._order = order or zip(itertools.count(start.batches), itertools.repeat(None))
+        self._fetcher: IndexedFetcher | StreamFetcher
+        if recipe.is_iterable:
+            self._fetcher = StreamFetcher(recipe, Watcher(), start, run=0)
+            with _random.preserved() if recipe.is_seeded else contextlib.nullcontext():
+                self._fetcher.open(Task(0, brief, 0, None))
+        else:
+            self._fetcher = IndexedFetcher(recipe, Watcher())
 
-    def _advance(self) -> Any:
-        recipe, drawn = self._recipe, next(self._order, None)
-        if drawn is None:
+    def advance(self) -> Any:
+        recipe, progress = self._recipe, self.progress
+        if (drawn := next(self._order, None)) is None:
             return self._end()
-        task = Task(0, self._progress.epoch, *drawn)
+        task = Task(0, self._brief, *drawn)
+        if not recipe.is_seeded and not (progress.early and self._early):
+            return self._load(task)
+        with _random.preserved():
+            if recipe.is_seeded or not self._early:
+                return self._load(task)
+            # The global generators were saved after this batch had drawn from them.
+            progress.early -= 1
+            _random.restore(self._early)
+            batch = self._load(task)
+            self._early = _random.capture()
+            return batch
+
+    def _load(self, task: Task) -> Any:
+        recipe, fetcher, batch = self._recipe, self._fetcher, None
         skips: Skips = []
         try:
-            with contextlib.nullcontext() if recipe.seed is None else _random.preserved():
-                batch = self._fetcher.load(task, skips)
-                if not isinstance(batch, Missing):
-                    batch = _fetch.collate(recipe, task, recipe.collate_fn, batch)
+            batch = fetcher.load(task, skips)
+            if not isinstance(batch, Missing):
+                batch = _fetch.collate(recipe, task, recipe.collate_fn, batch)
         except Exception:
-            self._record(task.position, skips)
+            self._delivered(task, None, skips)
             raise
-        self._record(task.position, skips)
+        self._delivered(task, batch, skips)
         return self._end() if batch is Missing.EXHAUSTED else batch
 
+    def _delivered(self, task: Task, value: object, skips: Skips) -> None:
+        self._record(task.position, value, skips, {})
+        if isinstance(self._fetcher, StreamFetcher):
+            self.progress.bookmarks = (self._fetcher.bookmark(),)
 
-class PooledEpoch(Epoch):
+
+class PooledSource(Source):
     """Takes batches from workers."""
 
-    _schedule: Schedule | None = None
-
-    def start(self, pool: Pool, order: Iterator[tuple[int, Any]] | None) -> Self:
-        loader = self._loader
+    def __init__(
+        self, pool: Pool, progress: Progress, brief: Brief, order: Drawn | None, loader: Any
+    ) -> None:
+        super().__init__(pool.recipe, progress)
         self._pool, self._owner = pool, os.getpid()
         try:
-            self._schedule = Schedule(
+            self._schedule: Schedule | None = Schedule(
                 pool,
-                self._progress.epoch,
+                progress,
+                brief,
                 order,
                 prefetch_factor=loader.prefetch_factor or 2,
                 in_order=loader.in_order,
@@ -106,9 +182,8 @@ class PooledEpoch(Epoch):
         except BaseException:
             pool.close()
             raise
-        return self
 
-    def _advance(self) -> Any:
+    def advance(self) -> Any:
         if self._schedule is None:
             raise RuntimeError("this epoch was cut short by an error; iterate the loader again")
         try:
@@ -120,7 +195,7 @@ class PooledEpoch(Epoch):
             raise
         if answer is None:
             return self._end()
-        self._record(answer.position, answer.skips)
+        self._record(answer.position, answer.value, answer.skips, answer.changes)
         if isinstance(answer.value, Failure):
             raise answer.value.exception()
         if isinstance(answer.value, Verdict):
@@ -128,18 +203,13 @@ class PooledEpoch(Epoch):
         return answer.value
 
     def close(self) -> None:
-        super().close()
         schedule, self._schedule = self._schedule, None
         if schedule is None or os.getpid() != self._owner:
             return
-        if not self._loader.persistent_workers:
+        if not self._recipe.is_persistent:
             self._pool.close()
         elif self._pool.close.alive:
             try:
                 self._pool.abandon_run()
             except BrokerError:
                 self._pool.close()
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
-            self.close()

@@ -1,8 +1,6 @@
-"""Loads the samples of one batch, in a worker or in the trainer."""
+"""A batch's task, and how an indexed dataset's samples are loaded for it."""
 
-import contextlib
 import enum
-import inspect
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,15 +33,29 @@ class Recipe:
     batch_size: int
     drop_last: bool
     collate_fn: Callable[[Any], Any]
-    seed: int | None
+    is_seeded: bool
+    replays: bool
     skips_errors: bool
     num_workers: int
     worker_init_fn: Callable[[int], object] | None
+    in_order: bool
+    is_persistent: bool
+    place: tuple[int, int]
+    """The trainer's rank, and the number of ranks."""
 
     @property
     def lanes(self) -> int:
-        """How many separate streams there are. A position's is its remainder by this."""
-        return max(self.num_workers, 1) if self.is_iterable else 1
+        """How many queues of tasks there are. A position's is its remainder by this.
+
+        Each worker has its own, unless nothing that was promised depends on who makes a batch.
+        """
+        is_anyones = not self.in_order or (self.is_seeded and self.worker_init_fn is None)
+        return 1 if is_anyones and not self.is_iterable else max(self.num_workers, 1)
+
+    @property
+    def keeps_randomness(self) -> bool:
+        """Whether a worker's draws go on from one of its batches to the next, as in torch."""
+        return not self.is_seeded and self.lanes >= self.num_workers
 
     def index_at(self, task: "Task", offset: int) -> Any:
         return list(task.indices)[offset] if self.is_batched else task.indices
@@ -60,10 +72,28 @@ class Recipe:
         return f"the batch of samples {brief.repr(list(task.indices))}"
 
 
+class Brief(NamedTuple):
+    """What all tasks of an epoch have in common."""
+
+    key: _random.Key | None
+    dataset_epochs: list[int | None]
+    pipe_seed: int | None
+
+
+class Watcher:
+    """Is told what a fetcher does. In a worker it is a `Board`."""
+
+    def begin_step(self, step: int) -> None:
+        """A call of the dataset is about to be made."""
+
+    def show_unsaved(self, is_unsaved: bool) -> None:
+        """Say whether the stream that is being opened could not be taken up by another worker."""
+
+
 class Task(NamedTuple):
     run: int
     """Tells the epochs of one pool apart, even if one is repeated."""
-    epoch: int
+    brief: Brief
     position: int
     indices: Any
     avoid: tuple[int, ...] = ()
@@ -73,8 +103,8 @@ class Task(NamedTuple):
 
 
 class IndexedFetcher:
-    def __init__(self, recipe: Recipe, begin_step: Callable[[int], None]) -> None:
-        self._recipe, self._begin_step = recipe, begin_step
+    def __init__(self, recipe: Recipe, watcher: Watcher) -> None:
+        self._recipe, self._begin_step = recipe, watcher.begin_step
 
     def load(self, task: Task, skips: Skips) -> Any:
         """What to collate, or a `Missing`."""
@@ -88,8 +118,8 @@ class IndexedFetcher:
         return samples if recipe.is_batched else samples[0]
 
     def _seed(self, task: Task) -> None:
-        if self._recipe.seed is not None:
-            _random.seed_all(self._recipe.seed, task.epoch, task.position)
+        if key := task.brief.key:
+            _random.seed_all(*key, task.position)
 
     def _load_each(self, task: Task, skips: Skips, load: Callable[[Any], Any]) -> list[Any]:
         recipe, samples = self._recipe, []
@@ -117,7 +147,9 @@ class IndexedFetcher:
                 raise locate(error, f"in {self._recipe.describe(task, TOGETHER)}")  # noqa: B904
 
         def probe(index: Any) -> Any:
-            load([index])
+            # The draws of the batches that follow must not depend on the search.
+            with _random.preserved():
+                load([index])
             return index
 
         if task.probe:
@@ -130,68 +162,6 @@ class IndexedFetcher:
                 if not skips:
                     raise
         return attempt(sound) if sound else Missing.SKIPPED
-
-
-class StreamFetcher:
-    def __init__(self, recipe: Recipe, begin_step: Callable[[int], None]) -> None:
-        self._recipe, self._begin_step = recipe, begin_step
-        self._run = -1
-        self._batches = self._samples = 0
-
-    def load(self, task: Task, skips: Skips) -> Any:
-        """What to collate, or a `Missing`."""
-        number = task.position // self._recipe.lanes
-        if task.run != self._run or number < self._batches:
-            self._restart(task)
-        # The worker that this one replaces has delivered these, and their errors.
-        while self._batches < number:
-            with contextlib.suppress(Exception):
-                self._next_batch(task, [])
-        return self._next_batch(task, skips)
-
-    def _restart(self, task: Task) -> None:
-        self._run, self._batches, self._samples = task.run, 0, 0
-        self._stream: Any = None
-        self._is_exhausted = False
-
-    def _next_batch(self, task: Task, skips: Skips) -> Any:
-        recipe = self._recipe
-        self._batches += 1
-        if self._stream is None and not self._is_exhausted:
-            self._open(task)
-        samples: list[Any] = []
-        while len(samples) < recipe.batch_size and not self._is_exhausted:
-            number = self._samples
-            self._samples += 1
-            self._begin_step(number)
-            if recipe.seed is not None:
-                position = number * recipe.lanes + task.position % recipe.lanes
-                _random.seed_all(recipe.seed, task.epoch, position)
-            try:
-                samples.append(next(self._stream))
-            except StopIteration:
-                self._is_exhausted = True
-            except Exception as error:
-                # A generator ends when it raises, so to skip would be to lose the rest unnoticed.
-                if not recipe.skips_errors or inspect.isgenerator(self._stream):
-                    raise locate(error, f"in {recipe.describe(task, number)}")  # noqa: B904
-                skips.append((number, summary(error)))
-        if not samples or (recipe.drop_last and len(samples) < recipe.batch_size):
-            return Missing.EXHAUSTED
-        return samples if recipe.is_batched else samples[0]
-
-    def _open(self, task: Task) -> None:
-        self._begin_step(0)
-        if self._recipe.seed is not None:
-            _random.seed_all(self._recipe.seed, task.epoch, "iter")
-        try:
-            self._stream = iter(self._recipe.dataset)
-        finally:
-            self._is_exhausted = self._stream is None
-
-
-def fetcher(recipe: Recipe, begin_step: Callable[[int], None]) -> IndexedFetcher | StreamFetcher:
-    return (StreamFetcher if recipe.is_iterable else IndexedFetcher)(recipe, begin_step)
 
 
 def collate(recipe: Recipe, task: Task, function: Callable[[Any], Any], samples: Any) -> Any:

@@ -25,7 +25,8 @@ class WorkerInfo:
         return super().__getattribute__(name)
 
     def __repr__(self) -> str:
-        return "WorkerInfo(id={id}, num_workers={num_workers}, seed={seed})".format_map(vars(self))
+        fields = "id={id}, num_workers={num_workers}, seed={seed}, dataset={dataset}"
+        return f"WorkerInfo({fields.format_map(vars(self))})"
 
 
 def get_worker_info() -> WorkerInfo | None:

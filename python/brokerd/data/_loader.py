@@ -1,16 +1,28 @@
-"""`DataLoader`: its arguments, and what lasts from one epoch to the next."""
+"""`DataLoader`: its arguments and its methods."""
 
+import copy
 import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from . import _children, _collate, _random, _samplers
-from ._epochs import Epoch, LocalEpoch, PooledEpoch
-from ._fetch import Recipe
+from . import (
+    _accelerate,
+    _arguments,
+    _children,
+    _collate,
+    _datapipes,
+    _datasets,
+    _lightning,
+    _samplers,
+    _state,
+)
+from ._epochs import Epoch, Source
+from ._history import History
 from ._pool import Pool
-from ._progress import Order, Progress
+from ._samplers import Sampling
+from ._start import start_epoch
 from ._torch import torch
 
 T_co = TypeVar("T_co", covariant=True)
@@ -24,7 +36,6 @@ else:
     _Base = torch.utils.data.DataLoader
 
 _FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers")
-_STATE_VERSION = 1
 
 
 class DataLoader(_Base[T_co]):
@@ -32,7 +43,8 @@ class DataLoader(_Base[T_co]):
 
     With a `seed`, randomness depends on it, the epoch and the position, and never on the worker.
     With `on_error="skip"`, a sample that raises, keeps crashing or outlasts `timeout` is left out
-    of its batch and listed in `skipped`. Without torch, batches are NumPy arrays.
+    of its batch and listed in `skipped`. With `replay=True`, an iterable dataset is taken up again
+    by running it from its start. Without torch, batches are NumPy arrays.
     """
 
     def __init__(
@@ -57,10 +69,18 @@ class DataLoader(_Base[T_co]):
         in_order: bool = True,
         seed: int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        replay: bool | None = None,
     ) -> None:
-        self._is_indexed = _is_indexed(dataset)
-        _check_workers(num_workers, prefetch_factor, persistent_workers, multiprocessing_context)
-        _check_sampling(self._is_indexed, batch_size, shuffle, sampler, batch_sampler, drop_last)
+        self._is_indexed = _datasets.is_indexed(dataset)
+        if _datapipes.is_pipe(dataset):
+            dataset = _datapipes.wrap(dataset, shuffle)
+            shuffle = shuffle and self._is_indexed
+        _arguments.check_workers(
+            num_workers, prefetch_factor, persistent_workers, multiprocessing_context
+        )
+        _arguments.check_sampling(
+            self._is_indexed, batch_size, shuffle, sampler, batch_sampler, drop_last
+        )
         if not timeout >= 0:
             raise ValueError(f"timeout must be 0, for none, or more seconds, not {timeout}")
         if on_error not in ("raise", "skip"):
@@ -99,207 +119,89 @@ class DataLoader(_Base[T_co]):
         self.in_order = in_order
         self.seed = None if seed is None else operator.index(seed)
         self.on_error = on_error
+        self.replay = replay
         # They also read these of torch's.
         self._dataset_kind = 0 if self._is_indexed else 1
-        self._IterableDataset_len_called = self._iterator = None
+        self._IterableDataset_len_called = None
+        self._iterator: Pool | None = None
+        """The persistent workers. Lightning ends torch's by clearing this attribute."""
 
-        self._pool: Pool | None = None
+        self._given_generators = Sampling(self).generators()
         self._latest: weakref.ref[Epoch] | None = None
-        self._is_started = False
-        self._progress = Progress(epoch=0)
+        self._history = History()
+        _arguments.warn_of_crowding(num_workers)
+
+    @property
+    def timeout(self) -> float:
+        timeout: float = _accelerate.timeout_of(self)
+        return timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        vars(self)["timeout"] = seconds
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED and "_progress" in vars(self):
+        if name in _FIXED and "_history" in vars(self):
             raise ValueError(f"{name} should not be set after a DataLoader is made; make another")
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_latest": None}
+        history = copy.copy(self._history)
+        return vars(self) | {"_iterator": None, "_latest": None, "_history": history}
 
     def __len__(self) -> int:
         if self._is_indexed:
-            return len(self._batch_indices)
+            return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
         return _samplers.count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         if self.timeout and not self.num_workers:
             raise ValueError(f"timeout={self.timeout} needs workers; set num_workers to 1 or more")
-        if self.persistent_workers and self._latest and (previous := self._latest()):
+        previous = self._latest() if self._latest else None
+        if self.persistent_workers and previous is not None:
             previous.close()
-        if self._is_started:
-            self._progress = Progress(self._progress.epoch + 1)
-        self._is_started = True
-
-        pool = self._pool if self._pool and self._pool.close.alive else None
-        order, base_seed = self._draw(needs_seed=pool is None)
-        epoch: Epoch
-        if self.num_workers:
-            context = _children.resolve(self.multiprocessing_context)
-            pool = pool or Pool(self._recipe(), context, base_seed)
-            self._pool = pool if self.persistent_workers else None
-            epoch = PooledEpoch(self, self._progress, self._pinning()).start(pool, order)
-        else:
-            epoch = LocalEpoch(self, self._progress, self._pinning()).start(self._recipe(), order)
+        pin, before_batch = self._pinning(), _lightning.before_batch(self)
+        epoch = Epoch(self, self._begin(), pin, before_batch)
         self._latest = weakref.ref(epoch)
         return epoch
 
     @property
     def skipped(self) -> list[Any]:
         """The indices of the samples that the latest epoch has left out so far."""
-        return list(self._progress.skipped)
+        return list(self._history.progress.skipped)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest epoch stands, in types that JSON and `torch.save` accept."""
-        self._check_resumable()
-        progress = self._progress
-        epochs = [sampler.epoch for sampler in self._samplers_with_epochs()]
-        if progress.finished:
-            states = [_random.state_of(generator) for generator in self._generators()]
-            progress, epochs = Progress(progress.epoch + 1, generators=[states]), []
-        return {**self._identity(), **progress.to_plain(), "seed": self.seed, "samplers": epochs}
+        fit = _lightning.find(self)
+        return fit.save() if fit else self._history.save(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next iteration go on from `state`, with its seed. Workers may differ."""
-        self._check_resumable()
-        for key, ours in self._identity().items():
-            if state.get(key) != ours:
-                raise ValueError(
-                    f"the state's {key} is {state.get(key)!r} and this loader's is {ours!r}; "
-                    "resume with the dataset and the arguments that it was saved with"
-                )
-        self._progress, self._is_started = Progress.from_plain(state), False
-        if len(self._progress.generators) == 1 and not self.persistent_workers:
-            # The epoch had drawn nothing yet, not even the seed of its new workers.
-            states = self._progress.generators.pop()
-            for generator, saved in zip(self._generators(), states, strict=True):
-                _random.set_state_of(generator, saved)
-        for sampler, epoch in zip(self._samplers_with_epochs(), state["samplers"], strict=False):
-            sampler.set_epoch(epoch)
-        if self._pool and self.seed != state["seed"]:
-            self._pool = None
-        self.seed = state["seed"]
+        """Make the next iteration go on from `state`, with its seed."""
+        # Lightning gives every loader its state, and resumes with torch's whatever has changed.
+        self._load(_lightning.own_state(state), is_strict=_lightning.find(self) is None)
 
-    @property
-    def _batch_indices(self) -> Any:
-        return self.sampler if self.batch_sampler is None else self.batch_sampler
+    def _load(self, state: _state.Plain, is_strict: bool) -> None:
+        self._history.load(self, state, is_strict)
+        self._iterator = None
 
-    def _draw(self, needs_seed: bool) -> tuple[Iterator[tuple[int, Any]] | None, int]:
-        """The epoch's order and the workers' seed.
+    def _rebuild(self, dataset: Any, **arguments: Any) -> "DataLoader[Any]":
+        """A loader with these of torch's arguments, and with our own as they are here."""
+        ours: dict[str, Any] = {"seed": self.seed, "on_error": self.on_error, "replay": self.replay}
+        other: DataLoader[Any] = DataLoader(dataset, **arguments, **ours)
+        other._given_generators = self._given_generators
+        return other
 
-        Without a `seed` this makes the calls that torch makes, so that it shuffles alike.
-        """
-
-        def order() -> Iterator[tuple[int, Any]] | None:
-            if not self._is_indexed:
-                return None
-            return iter(Order(self._batch_indices, self._generators(), self.seed, self._progress))
-
-        if self.seed is not None:
-            return order(), _random.derive(self.seed, self._progress.epoch, "workers")[0]
-        if not needs_seed:
-            return order(), 0
-        if not self.num_workers:
-            return order(), _random.draw_base_seed(self.generator)
-        iter(self._batch_indices)
-        base_seed = _random.draw_base_seed(self.generator)
-        return order(), base_seed
-
-    def _recipe(self) -> Recipe:
-        return Recipe(
-            dataset=self.dataset,
-            is_iterable=not self._is_indexed,
-            is_batched=self.batch_sampler is not None,
-            batch_size=self.batch_size or 1,
-            drop_last=self.drop_last,
-            collate_fn=self.collate_fn,
-            seed=self.seed,
-            skips_errors=self.on_error == "skip",
-            num_workers=self.num_workers,
-            worker_init_fn=self.worker_init_fn,
-        )
+    def _begin(self, is_rollover: bool = False) -> Source | None:
+        if (fit := _lightning.find(self)) and not fit.steer():
+            return None
+        return start_epoch(self, is_rollover)
 
     def _pinning(self) -> Callable[[Any], Any] | None:
         if not self.pin_memory:
             return None
-        if torch and torch.cuda.is_available():
+        # Before 2.6, torch has no `accelerator`.
+        if torch and getattr(torch, "accelerator", torch.cuda).is_available():
             pin: Callable[[Any], Any] = torch.utils.data._utils.pin_memory.pin_memory
             return pin
-        warnings.warn("pin_memory is set, but there is no GPU to pin memory for", stacklevel=3)
+        warnings.warn("pin_memory is set, but there is no GPU or other accelerator", stacklevel=3)
         return None
-
-    def _all_samplers(self) -> list[Any]:
-        return [self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)]
-
-    def _generators(self) -> list[Any]:
-        found = [getattr(owner, "generator", None) for owner in (self, *self._all_samplers())]
-        return list({id(each): each for each in found if _random.is_generator(each)}.values())
-
-    def _samplers_with_epochs(self) -> list[Any]:
-        return [s for s in self._all_samplers() if hasattr(s, "set_epoch") and hasattr(s, "epoch")]
-
-    def _identity(self) -> dict[str, Any]:
-        """What must not change between saving and resuming."""
-        return {
-            "version": _STATE_VERSION,
-            "batch_size": self.batch_size,
-            "sampler": type(self.sampler).__name__,
-            "dataset_size": len(self.dataset) if hasattr(self.dataset, "__len__") else None,
-            "generator_count": len(self._generators()),
-        }
-
-    def _check_resumable(self) -> None:
-        if not self._is_indexed:
-            raise TypeError(
-                f"{type(self.dataset).__name__} is an iterable dataset, so its loader has no "
-                "position to save or restore; only a dataset with __getitem__ can be resumed"
-            )
-
-
-def _is_indexed(dataset: object) -> bool:
-    if torch and isinstance(dataset, torch.utils.data.IterableDataset):
-        return False
-    if hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__"):
-        return True
-    if isinstance(dataset, Iterable):
-        return False
-    raise TypeError(f"a dataset needs __getitem__ or __iter__, unlike {type(dataset).__name__}")
-
-
-def _check_workers(count: int, prefetch: int | None, persistent: bool, context: object) -> None:
-    if operator.index(count) < 0:
-        raise ValueError(f"num_workers must be 0 or more, not {count}")
-    if prefetch is not None and operator.index(prefetch) < 1:
-        raise ValueError(f"prefetch_factor must be 1 or more, not {prefetch}")
-    needs_workers = {
-        "prefetch_factor": prefetch,
-        "persistent_workers": persistent,
-        "multiprocessing_context": context,
-    }
-    for name, value in needs_workers.items():
-        if value and not count:
-            raise ValueError(f"{name} needs workers; leave it out, or set num_workers to 1 or more")
-
-
-def _check_sampling(
-    is_indexed: bool,
-    batch_size: int | None,
-    shuffle: bool | None,
-    sampler: object,
-    batch_sampler: object,
-    drop_last: bool,
-) -> None:
-    if not is_indexed and (shuffle or sampler is not None or batch_sampler is not None):
-        raise ValueError("an iterable dataset takes no shuffle, sampler or batch_sampler")
-    if sampler is not None and shuffle:
-        raise ValueError("sampler is mutually exclusive with shuffle")
-    if batch_sampler is not None:
-        if batch_size != 1 or shuffle or sampler is not None or drop_last:
-            raise ValueError(
-                "batch_sampler is mutually exclusive with batch_size, shuffle, sampler "
-                "and drop_last"
-            )
-    elif batch_size is None:
-        if drop_last:
-            raise ValueError("batch_size=None makes no batches, so it cannot go with drop_last")
-    elif not isinstance(batch_size, int) or isinstance(batch_size, bool) or batch_size < 1:
-        raise ValueError(f"batch_size must be a positive integer or None, not {batch_size!r}")

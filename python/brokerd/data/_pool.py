@@ -6,18 +6,18 @@ import pickle
 import queue
 import time
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any
 
 from .._errors import BrokerError
 from .._queue import Queue
-from ._board import Board, Phase
+from ._board import NO_RUN, Board, Phase
 from ._children import GRACE_SECONDS, Child, reap
 from ._fetch import Recipe, Task
+from ._progress import Bookmark
 from ._worker import Answer, Piece, work
-
-_NO_RUN = -1
 
 
 @dataclass
@@ -30,10 +30,14 @@ class Worker:
 
 
 class Pool:
-    """Indexed tasks wait on one queue for whichever worker is free. Streams have one each."""
+    """Tasks wait on a queue for each worker, or on one for whichever worker is free."""
 
-    def __init__(self, recipe: Recipe, context: BaseContext, base_seed: int) -> None:
-        self.recipe, self._context, self._base_seed = recipe, context, base_seed
+    def __init__(
+        self, recipe: Recipe, context: BaseContext, base_seed: int, starts: Sequence[Bookmark]
+    ) -> None:
+        self.recipe, self._context, self.base_seed = recipe, context, base_seed
+        # torch's workers finish what they were given, which moves their random generators on.
+        self._finishes_tasks = recipe.is_persistent and recipe.keeps_randomness and recipe.in_order
         self.run = 0
         self.workers: list[Worker] = []
         self._lanes: list[Queue[Any]] = [Queue() for _ in range(recipe.lanes)]
@@ -42,24 +46,33 @@ class Pool:
         queues = [*self._lanes, self._answers]
         self.close = weakref.finalize(self, _stop, os.getpid(), self.workers, queues)
         try:
-            for number in range(recipe.num_workers):
-                self.workers.append(self._start(number, 0))
+            for number, start in enumerate(starts):
+                self.workers.append(self._start(number, start, 0))
         except BaseException:
             self.close()
             raise
 
-    def _start(self, number: int, failed_starts: int) -> Worker:
-        board, tasks = Board(), self._lanes[number % len(self._lanes)]
+    def _start(self, number: int, start: Bookmark, failed_starts: int) -> Worker:
+        board, tasks = Board(self._finishes_tasks), self._lanes[number % len(self._lanes)]
         board.want(self.run)
-        arguments = (self.recipe, number, self._base_seed, board, tasks, self._answers)
+        arguments = (
+            self.recipe,
+            number,
+            self.base_seed,
+            start,
+            self.run,
+            board,
+            tasks,
+            self._answers,
+        )
         child = Child(self._context, f"DataLoader-{number}", work, *arguments)
         return Worker(number, child, board, failed_starts)
 
-    def replace(self, worker: Worker, failed_starts: int) -> None:
-        # A stream must be replayed as it was. Elsewhere, the same seed would repeat augmentations.
-        if not self.recipe.is_iterable:
-            self._base_seed = (self._base_seed + len(self.workers)) % (1 << 63)
-        self.workers[worker.number] = self._start(worker.number, failed_starts)
+    def replace(self, worker: Worker, start: Bookmark, failed_starts: int) -> None:
+        if not (self.recipe.is_seeded or self.recipe.keeps_randomness):
+            # The same seed would repeat the draws that the dead worker has made.
+            self.base_seed = (self.base_seed + len(self.workers)) % (1 << 63)
+        self.workers[worker.number] = self._start(worker.number, start, failed_starts)
 
     def offer(self, task: Task) -> bool:
         """Never waits, because room in the arena may depend on the trainer's taking answers."""
@@ -99,7 +112,7 @@ class Pool:
         self._pieces.clear()
         for worker in self.workers:
             worker.board.want(self.run)
-        for lane in self._lanes:
+        for lane in () if self._finishes_tasks else self._lanes:
             lane.purge()
         deadline = time.monotonic() + GRACE_SECONDS
         while any(map(_is_sending, self.workers)) and time.monotonic() < deadline:
@@ -116,7 +129,7 @@ def _stop(owner: int, workers: list[Worker], queues: list[Queue[Any]]) -> None:
     if os.getpid() != owner:
         return
     for worker in workers:
-        worker.board.want(_NO_RUN)
+        worker.board.want(NO_RUN)
         if worker.board.read().phase == Phase.STARTING:
             worker.child.kill()
     for each in queues:

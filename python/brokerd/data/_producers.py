@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
 from .._errors import BrokerError, ProducerLost, ShutDown, WorkerLost
-from .._failures import Failure
+from .._failures import Failure, as_reason
 from .._native import Producer
 from .._queue import Queue
 from . import _children
@@ -170,7 +170,7 @@ class Producers:
         except BaseException as error:
             self._errors.append(error)
             with contextlib.suppress(BrokerError, ValueError):
-                producer.fail(f"{type(error).__name__}: {error}")
+                producer.fail(as_reason(error))
 
 
 def _check_sources(sources: list[Source]) -> None:

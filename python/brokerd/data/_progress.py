@@ -1,93 +1,108 @@
-"""An epoch's order, and how far it has come: all that is needed to resume it."""
+"""How far an epoch has come: all that is needed to resume it, or to replace one of its workers."""
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from . import _random
 
-_END = object()
+Changes = dict[str, Any]
+"""The fields of a `Bookmark` that a batch has changed."""
 
-# A sampler makes its random choices in `iter` or in its first `next`.
-_RECORDED_STEPS = 2
+
+class Bookmark(NamedTuple):
+    """Where one worker stands after a batch. A loader without workers has one too."""
+
+    batches: int = 0
+    samples: int = 0
+    is_exhausted: bool = False
+    saved: bytes | None = None
+    """The pickled states of an iterable dataset and of its iterator."""
+    opening: tuple[_random.State, ...] = ()
+    """For a replay, the global generators before `iter` and before the first sample."""
+    # The global generators, where there is no seed. Apart, only those that were used need be sent.
+    python: Any = None
+    numpy: Any = None
+    torch: Any = None
+
+    @property
+    def randomness(self) -> _random.State | None:
+        return None if self.python is None else (self.python, self.numpy, self.torch)
+
+    def with_randomness(self, state: _random.State | None) -> "Bookmark":
+        python, numpy, torch = state or (None, None, None)
+        return self._replace(python=python, numpy=numpy, torch=torch)
+
+    def for_next_epoch(self) -> "Bookmark":
+        """What a worker that lives on takes along."""
+        return Bookmark(saved=self.saved).with_randomness(self.randomness)
+
+    def changes_since(self, earlier: "Bookmark | None") -> Changes:
+        if earlier is None:
+            return self._asdict()
+        fields = zip(self._fields, self, earlier, strict=True)
+        return {name: new for name, new, old in fields if new is not old and new != old}
+
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether it is inside a stream that has no state to go on from."""
+        return self.batches > 0 and not self.is_exhausted and self.saved is None
+
+
+class SamplerMark(NamedTuple):
+    """The states of a sampler and of its iterator after a batch's indices were drawn."""
+
+    sampler: Any
+    iterator: Any
+    is_exhausted: bool
 
 
 @dataclass
 class Progress:
     epoch: int
+    lap: int = 0
+    """Counts iterations for which the program, or its framework, named the same epoch."""
     position: int = 0
-    """Every batch before this one has been delivered."""
+    """Every batch before this one has been delivered. For a stream, how many have."""
     ahead: set[int] = field(default_factory=set)
     """The later ones that have been too."""
+    finished: bool = False
+    skipped: list[Any] = field(default_factory=list)
+
+    base_seed: int | None = None
+    pipe_seed: int | None = None
+    sampler_epochs: list[int | None] = field(default_factory=list)
+    dataset_epochs: list[int | None] = field(default_factory=list)
+
     generators: list[list[Any]] = field(default_factory=list)
-    """For each recorded step, the states of the samplers' own generators."""
+    """For each recorded step of the sampler, the states of the samplers' own generators."""
     randomness: list[_random.State] = field(default_factory=list)
     """The same for the global generators, where there is no seed."""
-    skipped: list[Any] = field(default_factory=list)
-    finished: bool = False
+    samplers: list[Any] | None = None
+    """The states that the samplers began with."""
+    sampler_mark: SamplerMark | None = None
+    """A stateful sampler's, at `position`."""
+    drawn: dict[int, SamplerMark] = field(default_factory=dict)
+    """The same for the batches that have been drawn and are not yet behind `position`."""
+
+    bookmarks: tuple[Bookmark, ...] = ()
+    early: int = 0
+    """How many of the next batches a framework had loaded before the state was saved."""
 
     def deliver(self, position: int) -> None:
         self.ahead.add(position)
         while self.position in self.ahead:
             self.ahead.remove(self.position)
+            self.sampler_mark = self.drawn.pop(self.position, None)
             self.position += 1
 
-    def to_plain(self) -> dict[str, Any]:
-        return {
-            "epoch": self.epoch,
-            "position": self.position,
-            "ahead": sorted(self.ahead),
-            "generators": list(self.generators),
-            "randomness": [_random.to_plain(state) for state in self.randomness],
-        }
+    def move_bookmark(self, position: int, changes: Changes) -> None:
+        bookmarks, lane = list(self.bookmarks), position % len(self.bookmarks)
+        bookmarks[lane] = bookmarks[lane]._replace(**changes)
+        self.bookmarks = tuple(bookmarks)
 
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Self:
-        randomness = [_random.from_plain(state) for state in plain["randomness"]]
-        ahead, generators = set(plain["ahead"]), list(plain["generators"])
-        return cls(plain["epoch"], plain["position"], ahead, generators, randomness)
-
-
-class Order:
-    """Yields the position and the indices of each batch that `progress` has yet to deliver."""
-
-    def __init__(
-        self, sampler: Iterable[Any], generators: list[Any], seed: int | None, progress: Progress
-    ) -> None:
-        self._generators, self._seed, self._progress = generators, seed, progress
-        self._steps = 0
-        self._indices = self._step(lambda: iter(sampler))
-
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        progress, position = self._progress, 0
-        while (indices := self._step(self._draw)) is not _END:
-            if position >= progress.position and position not in progress.ahead:
-                yield position, indices
-            position += 1
-
-    def _draw(self) -> Any:
-        indices = next(self._indices, _END)
-        # They are kept for a retry, and a sampler may reuse its list.
-        return list(indices) if isinstance(indices, list | Iterator) else indices
-
-    def _step(self, action: Callable[[], Any]) -> Any:
-        """Run a step of the sampler with the randomness that it had, or record what it has."""
-        progress, step = self._progress, self._steps
-        self._steps += 1
-        if step < len(progress.generators):
-            for generator, state in zip(self._generators, progress.generators[step], strict=True):
-                _random.set_state_of(generator, state)
-        elif step < _RECORDED_STEPS:
-            progress.generators.append([_random.state_of(each) for each in self._generators])
-
-        if self._seed is not None:
-            with _random.preserved():
-                _random.seed_all(self._seed, progress.epoch, "order", step)
-                return action()
-        if step < len(progress.randomness):
-            with _random.preserved():
-                _random.restore(progress.randomness[step])
-                return action()
-        if step < _RECORDED_STEPS:
-            progress.randomness.append(_random.capture())
-        return action()
+    def snapshot(self) -> Self:
+        """A copy that later batches leave as it is. It is cheap enough to take for each."""
+        other = copy.copy(self)
+        other.ahead = set(self.ahead)
+        return other

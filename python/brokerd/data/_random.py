@@ -12,7 +12,13 @@ import numpy as np
 
 from ._torch import torch
 
-State = list[Any]
+State = tuple[Any, Any, bytes | None]
+"""Those of Python, NumPy and torch, in types that can be compared."""
+
+Key = tuple[int | str, ...]
+"""A loader's seed, and what tells one of its iterations from the others."""
+
+_deferred: State | None = None
 
 
 def derive(*key: int | str) -> tuple[int, ...]:
@@ -47,14 +53,33 @@ def draw_base_seed(generator: Any) -> int:
 
 
 def capture() -> State:
-    return [random.getstate(), np.random.get_state(), torch and torch.get_rng_state()]
+    legacy: Any = np.random.get_state()
+    name, key, *rest = legacy
+    for_torch = torch and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), (name, key.tobytes(), *rest), for_torch
 
 
 def restore(state: State) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    if torch and state[2] is not None:
-        torch.set_rng_state(state[2])
+    for_python, (name, key, *rest), for_torch = state
+    random.setstate(for_python)
+    # NumPy reads a list several times as fast as an array.
+    legacy: Any = (name, memoryview(key).cast("I").tolist(), *rest)
+    np.random.set_state(legacy)
+    if torch and for_torch is not None:
+        torch.set_rng_state(_as_tensor(for_torch))
+
+
+def defer_restoring(state: State) -> None:
+    global _deferred
+    _deferred = state
+
+
+def restore_deferred() -> None:
+    """Only once, or the second of two resumed loaders would draw what the first has drawn."""
+    global _deferred
+    state, _deferred = _deferred, None
+    if state:
+        restore(state)
 
 
 @contextlib.contextmanager
@@ -66,17 +91,17 @@ def preserved() -> Iterator[None]:
         restore(state)
 
 
-def to_plain(state: State) -> State:
+def to_plain(state: State) -> list[Any]:
     """The state in types that JSON and `torch.load` accept."""
-    (version, words, gauss), (name, key, *rest), tensor = state
-    hexadecimal = None if tensor is None else tensor.numpy().tobytes().hex()
-    return [[version, list(words), gauss], [name, key.tolist(), *rest], hexadecimal]
+    (version, words, gauss), (name, key, *rest), for_torch = state
+    key = np.frombuffer(key, np.uint32).tolist()
+    return [[version, list(words), gauss], [name, key, *rest], for_torch and for_torch.hex()]
 
 
-def from_plain(plain: State) -> State:
-    (version, words, gauss), (name, key, *rest), hexadecimal = plain
-    tensor = _from_hex(hexadecimal) if torch and hexadecimal else None
-    return [(version, tuple(words), gauss), (name, np.array(key, np.uint32), *rest), tensor]
+def from_plain(plain: list[Any]) -> State:
+    (version, words, gauss), (name, key, *rest), for_torch = plain
+    for_numpy = (name, np.array(key, np.uint32).tobytes(), *rest)
+    return (version, tuple(words), gauss), for_numpy, for_torch and bytes.fromhex(for_torch)
 
 
 def is_generator(candidate: object) -> bool:
@@ -93,12 +118,13 @@ def state_of(generator: Any) -> Any:
     return generator.get_state().numpy().tobytes().hex()
 
 
-def set_state_of(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(_from_hex(state))
+def set_states(generators: list[Any], states: list[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            generator.set_state(_as_tensor(bytes.fromhex(state)))
 
 
-def _from_hex(text: str) -> Any:
-    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+def _as_tensor(data: bytes) -> Any:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

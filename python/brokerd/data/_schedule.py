@@ -8,8 +8,9 @@ from typing import Any
 
 from .._errors import WorkerLost
 from ._board import Phase, Reading
-from ._fetch import COLLATING, TOGETHER, Missing, Skips, Task
+from ._fetch import COLLATING, TOGETHER, Brief, Missing, Skips, Task
 from ._pool import Pool, Worker
+from ._progress import Bookmark, Progress
 from ._worker import Answer
 
 # A worker may be killed for reasons of its own, but hardly this often at the same place.
@@ -37,14 +38,16 @@ class Schedule:
     def __init__(
         self,
         pool: Pool,
-        epoch: int,
+        progress: Progress,
+        brief: Brief,
         order: Iterator[tuple[int, Any]] | None,
         *,
         prefetch_factor: int,
         in_order: bool,
         timeout: float,
     ) -> None:
-        self._pool, self._recipe, self._epoch, self._order = pool, pool.recipe, epoch, order
+        self._pool, self._recipe, self._order = pool, pool.recipe, order
+        self._progress, self._brief = progress, brief
         self._in_order, self._timeout = in_order, timeout
         self._window = prefetch_factor * pool.recipe.num_workers
         # By position: the tasks that have not been delivered, and the answers that wait to be.
@@ -53,9 +56,13 @@ class Schedule:
         self._unsent: deque[Task] = deque()
         self._skips: dict[int, Skips] = {}
         self._crashes: Counter[tuple[int, int]] = Counter()
+        self._lost: dict[int, Verdict | Missing] = {}
+        """By lane, the answer to the next task of a stream that cannot go on."""
         self._has_warned = False
         self._waiting_since = self._next_check = monotonic()
-        for position in range(self._window):
+        lanes = list(enumerate(progress.bookmarks))
+        turns = [(lane, start.batches + n) for lane, start in lanes for n in range(prefetch_factor)]
+        for position in sorted(lane + turn * len(lanes) for lane, turn in turns):
             self._add_task(position)
         self._send_tasks()
 
@@ -79,7 +86,14 @@ class Schedule:
         """Add a stream's task for `position`, or the sampler's next."""
         drawn = (position, None) if self._order is None else next(self._order, None)
         if drawn is not None:
-            task = self._tasks[drawn[0]] = Task(self._pool.run, self._epoch, *drawn)
+            task = self._tasks[drawn[0]] = Task(self._pool.run, self._brief, *drawn)
+            self._enqueue(task)
+
+    def _enqueue(self, task: Task) -> None:
+        if self._lost and (lane := task.position % self._recipe.lanes) in self._lost:
+            self._answers[task.position] = Answer(task.run, task.position, self._lost[lane], [], {})
+            self._lost[lane] = Missing.EXHAUSTED
+        else:
             self._unsent.append(task)
 
     def _send_tasks(self) -> None:
@@ -105,8 +119,7 @@ class Schedule:
         answer = self._answers.pop(position)
         del self._tasks[position]
         answer.skips.extend(self._skips.pop(position, ()))
-        is_lost = self._recipe.is_iterable and isinstance(answer.value, Verdict)
-        if answer.value is not Missing.EXHAUSTED and not is_lost:
+        if answer.value is not Missing.EXHAUSTED:
             self._add_task(position + self._window)
             self._send_tasks()
         return answer
@@ -159,19 +172,43 @@ class Schedule:
         in_hand = {reading.position_in(pool.run) for reading in others}
         while self._receive(0):
             pass
-        position = last.position_in(pool.run)
-        if position in self._tasks and position not in self._answers:
-            self._blame(self._tasks[position], last.step, None if hung else worker.child.fate())
+        position, start = last.position_in(pool.run), self._latest_bookmark(worker.number)
+        fate = None if hung else worker.child.fate()
+        task = None if position is None or position in self._answers else self._tasks.get(position)
+        has_begun = last.run == pool.run and last.is_unsaved and not start.is_exhausted
+        if (has_begun or start.is_unsaved) and not self._recipe.replays:
+            self._lost.setdefault(lane, Verdict(self._stream_lost(worker, task, last.step, fate)))
+        elif task:
+            self._blame(task, last.step, fate)
 
         self._unsent = deque(task for task in self._unsent if task.position % lanes != lane)
-        self._unsent.extend(
-            task
-            for at, task in self._tasks.items()
-            if at % lanes == lane and at not in self._answers and at not in in_hand
-        )
-        pool.replace(worker, failed_starts)
+        for at, task in self._tasks.items():
+            if at % lanes == lane and at not in self._answers and at not in in_hand:
+                self._enqueue(task)
+        pool.replace(worker, start, failed_starts)
         self._send_tasks()
         self._waiting_since = monotonic()
+
+    def _latest_bookmark(self, number: int) -> Bookmark:
+        """Where a worker stood after the last of its batches that has arrived."""
+        bookmarks = self._progress.bookmarks
+        bookmark = bookmarks[number]
+        for position in sorted(self._answers):
+            if position % len(bookmarks) == number:
+                bookmark = bookmark._replace(**self._answers[position].changes)
+        return bookmark
+
+    def _stream_lost(
+        self, worker: Worker, task: Task | None, step: int, fate: str | None
+    ) -> Exception:
+        where = f"in {self._recipe.describe(task, step)}" if task else "between two batches"
+        if fate is None:
+            return self._timed_out(where)
+        return WorkerCrashed(
+            f"DataLoader worker {worker.number} {fate} {where}, and no other can take over, as "
+            f"{type(self._recipe.dataset).__name__} has no state; give it state_dict and "
+            "load_state_dict, or pass replay=True if it yields the same samples each time"
+        )
 
     def _blame(self, task: Task, step: int, fate: str | None) -> None:
         """Decide what becomes of a task whose worker met this fate, or hung."""
@@ -187,13 +224,11 @@ class Schedule:
         error: Exception = self._timed_out(where)
         if fate:
             error = WorkerCrashed(f"a DataLoader worker {fate} {where}, {_MAX_CRASHES} times over")
-        if recipe.skips_errors and step >= 0 and not recipe.is_iterable:
-            self._tasks[position] = task._replace(avoid=(*task.avoid, step))
-            self._skips.setdefault(position, []).append((recipe.index_at(task, step), str(error)))
-            return
-        self._answers[position] = Answer(task.run, position, Verdict(error), [])
         if recipe.is_iterable:
             # A stream has no way around a sample.
-            for later in self._tasks:
-                if later > position and (later - position) % recipe.lanes == 0:
-                    self._answers[later] = Answer(task.run, later, Missing.EXHAUSTED, [])
+            self._lost[position % recipe.lanes] = Verdict(error)
+        elif recipe.skips_errors and step >= 0:
+            self._tasks[position] = task._replace(avoid=(*task.avoid, step))
+            self._skips.setdefault(position, []).append((recipe.index_at(task, step), str(error)))
+        else:
+            self._answers[position] = Answer(task.run, position, Verdict(error), [], {})

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 from .._errors import Disconnected, ShutDown
 from .._failures import Failure
 from .._queue import Queue
-from . import _collate, _fetch, _info, _random
+from . import _collate, _datapipes, _datasets, _fetch, _info, _random
 from ._blame import locate
 from ._board import Abandoned, Board, Phase
 from ._children import limit_torch_to_one_thread
-from ._fetch import COLLATING, Missing, Recipe, Skips, Task
+from ._fetch import COLLATING, Brief, IndexedFetcher, Missing, Recipe, Skips, Task
+from ._progress import Bookmark, Changes
+from ._streams import StreamFetcher
 from ._torch import torch
 
 # How long a batch waits for memory before its worker asks whether waiting can help.
@@ -30,6 +32,7 @@ class Answer(NamedTuple):
     value: Any
     """A batch, a `Missing` or a `Failure`."""
     skips: Skips
+    changes: Changes
     is_unsharded: bool = False
 
 
@@ -43,9 +46,25 @@ class Piece(NamedTuple):
 
 
 def work(
-    recipe: Recipe, number: int, base_seed: int, board: Board, tasks: Queue[Any], out: Queue[Any]
+    recipe: Recipe,
+    number: int,
+    base_seed: int,
+    start: Bookmark,
+    run: int,
+    board: Board,
+    tasks: Queue[Any],
+    out: Queue[Any],
 ) -> None:
-    worker = _Worker(recipe, number, base_seed, board, out)
+    """Take over where an earlier worker stood in `run`, and work until the tasks end."""
+    fetcher = (
+        StreamFetcher(recipe, board, start, run)
+        if recipe.is_iterable
+        else IndexedFetcher(recipe, board)
+    )
+    worker = _Worker(recipe, number, fetcher, board, out)
+    worker.initialize(base_seed)
+    if start.randomness:
+        _random.restore(start.randomness)
     with contextlib.suppress(ShutDown, Disconnected):
         while True:
             board.enter(Phase.IDLE)
@@ -60,12 +79,31 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def _fill(stacks: Sequence[_collate.Stack], loan: Any) -> None:
+    """No view of the loan outlasts this call, so the trainer gets the block without a copy."""
+    for stack, memory in zip(stacks, loan.blanks(), strict=True):
+        stack.fill(memory)
+
+
 class _Worker:
     def __init__(
-        self, recipe: Recipe, number: int, base_seed: int, board: Board, out: Queue[Any]
+        self,
+        recipe: Recipe,
+        number: int,
+        fetcher: IndexedFetcher | StreamFetcher,
+        board: Board,
+        out: Queue[Any],
     ) -> None:
         self._recipe, self._number, self._board, self._out = recipe, number, board, out
-        self._fetcher = _fetch.fetcher(recipe, board.begin_step)
+        self._fetcher, self._keeps_randomness = fetcher, recipe.keeps_randomness
+        self._init_failure: Failure | None = None
+        self._is_sharded = not recipe.is_iterable or recipe.lanes == 1
+        self._run: int | None = None
+        self._bookmark: Bookmark | None = None
+        """The one that the trainer has been told of in this run."""
+
+    def initialize(self, base_seed: int) -> None:
+        recipe, number = self._recipe, self._number
         _keep_freed_memory()
         limit_torch_to_one_thread()
         if torch:
@@ -77,9 +115,11 @@ class _Worker:
             seed=base_seed + number,
             dataset=recipe.dataset,
         )
-        self._init_failure: Failure | None = None
-        board.enter(Phase.INITIALIZING)
+        self._board.enter(Phase.INITIALIZING)
         try:
+            if _datapipes.is_pipe(recipe.dataset):
+                share = (recipe.place, number, recipe.num_workers)
+                self._is_sharded |= _datapipes.shard(recipe.dataset, *share)
             if recipe.worker_init_fn is not None:
                 recipe.worker_init_fn(number)
         except Exception as error:
@@ -87,17 +127,39 @@ class _Worker:
 
     def answer(self, task: Task) -> None:
         self._board.begin_task(task.run, task.position, COLLATING)
-        answer = Answer(task.run, task.position, self._init_failure, [])
+        answer = Answer(task.run, task.position, self._init_failure, [], {})
         if self._init_failure is None:
             try:
                 return self._make_batch(task, answer)
             except Exception as error:
                 answer = answer._replace(value=Failure(error))
+                self._note_changes(answer)
         self._begin_sending()
         self._out.put(answer)
 
+    def _begin_run(self, run: int, brief: Brief) -> None:
+        """Bring a persistent worker's copy of the dataset up to date."""
+        self._run, self._bookmark, dataset = run, None, self._recipe.dataset
+        _datasets.set_epochs(_datasets.parts(dataset), brief.dataset_epochs)
+        if brief.pipe_seed is not None:
+            _datapipes.seed(dataset, brief.pipe_seed)
+
+    def _note_changes(self, answer: Answer) -> None:
+        if isinstance(self._fetcher, StreamFetcher):
+            bookmark = self._fetcher.bookmark()
+        elif self._keeps_randomness:
+            bookmark = Bookmark()
+        else:
+            return
+        if self._keeps_randomness:
+            bookmark = bookmark.with_randomness(_random.capture())
+        answer.changes.update(bookmark.changes_since(self._bookmark))
+        self._bookmark = bookmark
+
     def _make_batch(self, task: Task, answer: Answer) -> None:
         recipe = self._recipe
+        if task.run != self._run:
+            self._begin_run(task.run, task.brief)
         samples = self._fetcher.load(task, answer.skips)
         self._board.begin_step(COLLATING)
         stacks: list[_collate.Stack] = []
@@ -108,7 +170,8 @@ class _Worker:
         else:
             batch = _fetch.collate(recipe, task, recipe.collate_fn, samples)
 
-        is_unsharded = recipe.lanes > 1 and not self._info._consulted
+        self._note_changes(answer)
+        is_unsharded = not (self._is_sharded or self._info._consulted or batch is Missing.EXHAUSTED)
         answer = answer._replace(value=batch, is_unsharded=is_unsharded)
         try:
             if not self._send(answer, stacks):
@@ -135,8 +198,7 @@ class _Worker:
                 if self._out.empty():
                     return False
             else:
-                for stack, memory in zip(stacks, loan.blanks(), strict=True):
-                    stack.fill(memory)
+                _fill(stacks, loan)
                 loan.send(False, True, None)
                 return True
 
