@@ -1,6 +1,11 @@
 """A trainer that only takes batches, and checks the first and the last sample of each."""
 
 import io
+import logging
+import signal
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +14,11 @@ from . import timing
 
 SHAPE = (3, 224, 224)
 BATCH_SIZE = 64
+
+# Batches come in bursts, so a window holds many times as many as are prefetched.
+WARM_UP, STRIDE = 16, 32
+
+Check = Callable[[int, Any], None]
 
 
 class Ready:
@@ -54,6 +64,48 @@ class Jpeg(Ready):
         return torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() / 255
 
 
+def run_alone(loader: Iterable[Any], check: Check) -> None:
+    batches = iter(loader)
+    timing.rate(lambda sequence: check(sequence, next(batches)), warm_up=WARM_UP, stride=STRIDE)
+
+
+def run_prepared(loader: Iterable[Any], check: Check) -> None:
+    from accelerate import Accelerator
+
+    run_alone(Accelerator(cpu=True).prepare(loader), check)
+
+
+def run_under_lightning(loader: Iterable[Any], check: Check) -> None:
+    """Lightning owns the loop, so the step keeps the window that `timing.rate` would."""
+    import lightning
+
+    seconds = timing.job().seconds
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.automatic_optimization = False
+
+        def configure_optimizers(self) -> None:
+            pass
+
+        def training_step(self, batch: Any, sequence: int) -> None:
+            check(sequence, batch)
+            # The first stride warms up.
+            if sequence == STRIDE:
+                timing.report()
+                self.started = perf_counter()
+            elif sequence > STRIDE and sequence % STRIDE == 0:
+                elapsed = perf_counter() - self.started
+                if elapsed >= seconds:
+                    timing.report(rate=(sequence - STRIDE) / elapsed)
+                    while True:
+                        signal.pause()
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(Module(), loader)
+
+
 def main() -> None:
     job = timing.job()
     torch.set_num_threads(1)
@@ -62,16 +114,15 @@ def main() -> None:
         from brokerd.data import DataLoader
     else:
         from torch.utils.data import DataLoader
-    batches = iter(DataLoader(dataset, BATCH_SIZE, num_workers=2))
 
-    def step(sequence: int) -> None:
-        images, labels = next(batches)
+    def check(sequence: int, batch: Any) -> None:
+        images, labels = batch
         for row in (0, BATCH_SIZE - 1):
             index = sequence * BATCH_SIZE + row
             assert labels[row] == index and images[row, -1, -1, -1] == dataset.last_value(index)
 
-    # Batches come in bursts, so a window holds many times as many as are prefetched.
-    timing.rate(step, warm_up=16, stride=32)
+    run = {None: run_alone, "accelerate": run_prepared, "lightning": run_under_lightning}
+    run[job.framework](DataLoader(dataset, BATCH_SIZE, num_workers=2), check)
 
 
 if __name__ == "__main__":
