@@ -7,7 +7,7 @@ import threading
 import warnings
 from typing import Any
 
-from . import _native, _private
+from . import _native, _opening, _private
 from ._errors import Disconnected, NotFound
 from ._native import Client
 
@@ -55,7 +55,7 @@ def client() -> Client:
     # Every task comes this way, so the usual case takes no lock.
     if (origin := _chosen) is not None and (known := _clients.get(origin[1:])) is not None:
         return known
-    with _lock:
+    with _opening.holding(_lock):
         origin = chosen()
         return _choose(_find(None, None)) if origin is None else client_at(origin)
 
@@ -70,9 +70,10 @@ def chosen() -> Origin | None:
 def client_at(origin: Origin) -> Client:
     """The connection to the daemon that a handle came from."""
     socket, namespace, identity = origin
-    with _lock:
-        known = _clients.get((namespace, identity))
-        if known is not None:
+    if (known := _clients.get((namespace, identity))) is not None:
+        return known
+    with _opening.holding(_lock):
+        if (known := _clients.get((namespace, identity))) is not None:
             return known
         new = Client(socket, namespace, _program_name())
         if new.origin != origin:

@@ -18,32 +18,31 @@ class _Driver:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.bell = Bell()
-        self._sleepers: set[asyncio.Future[None]] = set()
+        self._sleepers: dict[int, asyncio.Future[None]] = {}
         self._is_listening = False
 
-    async def news(self) -> None:
+    async def news(self, key: int) -> None:
         loop = asyncio.get_running_loop()
         if not self._is_listening:
             loop.add_reader(self.client.fileno(), self._wake)
             loop.add_reader(self.bell.fileno(), self._wake)
             self._is_listening = True
-        sleeper = loop.create_future()
-        self._sleepers.add(sleeper)
+        sleeper = self._sleepers[key] = loop.create_future()
         try:
             await sleeper
         finally:
-            self._sleepers.discard(sleeper)
+            del self._sleepers[key]
 
     def _wake(self) -> None:
-        self.bell.answer(self.client)
+        woken = self.bell.answer(self.client)
         if not self._sleepers:
             # The socket of a daemon that has gone stays readable.
             loop = asyncio.get_running_loop()
             loop.remove_reader(self.client.fileno())
             loop.remove_reader(self.bell.fileno())
             self._is_listening = False
-        for sleeper in self._sleepers:
-            if not sleeper.done():
+        for key in woken:
+            if (sleeper := self._sleepers.get(key)) is not None and not sleeper.done():
                 sleeper.set_result(None)
 
 
@@ -68,7 +67,7 @@ async def finish(operation: T) -> T:
     try:
         driver = driver_for(pending.client)
         while (result := pending.poll(driver.bell)) is None:
-            await driver.news()
+            await driver.news(pending.key)
         return cast(T, result[0])
     finally:
         pending.cancel()

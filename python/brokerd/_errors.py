@@ -1,7 +1,10 @@
 """The exceptions, and which of them each of the daemon's error codes raises."""
 
+import os
 import queue
 import sys
+import warnings
+from types import FrameType
 
 
 class BrokerError(Exception):
@@ -62,6 +65,10 @@ class NotFound(BrokerError, LookupError):
     """What a name or a handle stood for is gone."""
 
 
+class OutcomeUnknown(BrokerError, TimeoutError):
+    """The daemon did not answer in time, and the operation may or may not take effect."""
+
+
 class Unreachable(Disconnected):
     """No daemon answers at the address."""
 
@@ -82,6 +89,7 @@ _BY_CODE: dict[str, type[Exception]] = {
     "empty": queue.Empty,
     "full": queue.Full,
     "timed_out": TimeoutError,
+    "outcome_unknown": OutcomeUnknown,
     "too_large": TooLarge,
     "arena_full": ArenaFull,
     "shut_down": ShutDown,
@@ -115,10 +123,16 @@ def from_code(code: str, message: str) -> Exception:
     return _BY_CODE.get(code, BrokerError)(message)
 
 
-def partly_put(count: int, total: int) -> queue.Full:
-    error = queue.Full(f"the queue is full, and took only the first {count} of {total} items")
-    vars(error)["count"] = count
-    return error
+def warn_of_priority(target: object) -> None:
+    # Point at the program's own line, however many of ours lie between.
+    frame: FrameType | None = sys._getframe()
+    level, package = 1, os.path.dirname(__file__) + os.sep
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    name = getattr(target, "name", None)
+    label = "this queue" if name is None else f"queue {name!r}"
+    message = f'{label} ignores priorities; create it with order="priority"'
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def keep_rest(error: BaseException, items: list[object]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Generic, Self, TypeVar, final
 from typing_extensions import disjoint_base
 
 __all__ = [
+    "GRACE",
     "VERSION",
     "Bell",
     "Call",
@@ -30,6 +31,7 @@ __all__ = [
     "Task",
     "Watch",
     "Worker",
+    "arrived",
     "connect_private",
     "count_finished",
     "ctl_main",
@@ -54,6 +56,7 @@ __all__ = [
 
 _T = TypeVar("_T")
 
+GRACE: float
 VERSION: str
 
 @final
@@ -324,6 +327,8 @@ class Later:
 class Pending:
     @property
     def client(self) -> Client: ...
+    @property
+    def key(self) -> int: ...
     def poll(self, bell: Bell) -> tuple[Any] | None: ...
     def cancel(self) -> None: ...
 
@@ -331,7 +336,7 @@ class Pending:
 class Bell:
     def __new__(cls) -> Self: ...
     def fileno(self) -> int: ...
-    def answer(self, client: Client) -> None: ...
+    def answer(self, client: Client) -> list[int]: ...
 
 def get_any(handles: Sequence[Handle], block: bool, timeout: float | None) -> Any: ...
 def unbind_all() -> None: ...
@@ -429,6 +434,7 @@ def fetch(
 def find_ready(
     refs: list[Ref[_T]], count: int, block: bool, timeout: float | None, task: Task | None = None
 ) -> list[int]: ...
+def arrived(client: Client, handle: int) -> Ref[Any] | None: ...
 def ref_by_handle(client: Client, handle: int) -> Ref[Any]: ...
 def ref_by_name(client: Client, name: str) -> Ref[Any]: ...
 def delete_name(client: Client, name: str) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, overload
 
-from . import _connection, _native, _packing, _private
+from . import _connection, _native, _opening, _packing, _private
 from ._connection import Origin
 from ._native import Client, Ref, Task
 
@@ -26,14 +26,16 @@ def put(
     With a `name` it stays until `delete(name)`, and other programs find it with `lookup(name)`.
     If the arena has no room for `timeout` seconds, this raises `queue.Full`.
     """
-    client = _connection.client()
-    return named(_native.store(client, value, True, timeout), client, name, replace)
+    client, timeout = _opening.within(timeout, "full", _connection.client)
+    return named(_native.store(client, value, True, timeout), client, name, replace, timeout)
 
 
-def named(ref: Ref[T], client: Client, name: str | None, replace: bool) -> Ref[T]:
+def named(
+    ref: Ref[T], client: Client, name: str | None, replace: bool, timeout: float | None
+) -> Ref[T]:
     if name is not None:
         _private.warn_of_name(client, "object", name)
-        ref.set_name(name, replace=replace)
+        _opening.within(timeout, "outcome_unknown", lambda: ref.set_name(name, replace=replace))
     return ref
 
 
@@ -63,7 +65,10 @@ def get(ref_or_refs: Ref[T] | Iterable[Ref[T]], timeout: float | None = None) ->
 
 
 def _fetch(refs: list[Ref[T]], timeout: float | None) -> list[T]:
-    if while_waiting is None or len(_native.find_ready(refs, 0, False, None)) == len(refs):
+    # A look ahead would add to a timeout the time that the daemon takes to answer.
+    if while_waiting is None or (
+        timeout is None and len(_native.find_ready(refs, 0, False, None)) == len(refs)
+    ):
         return _native.fetch(refs, True, timeout)
     with while_waiting() as task:
         return _native.fetch(refs, True, timeout, task)
@@ -80,9 +85,9 @@ def wait(
     count = check_count(num_returns, listed)
     if count == 0:
         return [], listed
-    if while_waiting is None:
+    if while_waiting is None or timeout == 0:
         ready = _native.find_ready(listed, count, True, timeout)
-    elif len(ready := _native.find_ready(listed, count, False, None)) < count:
+    elif timeout or len(ready := _native.find_ready(listed, count, False, None)) < count:
         with while_waiting() as task:
             ready = _native.find_ready(listed, count, True, timeout, task)
     return divide(listed, ready[:count])

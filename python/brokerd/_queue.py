@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack
 
-from . import _connection, _native, _packing, _private
+from . import _connection, _native, _opening, _packing, _private
 from ._arrays import Shape, blank
 from ._errors import BrokerError, Disconnected, EpochEnd, Invalid, NotFound, ShutDown
 from ._loan import Loan, PutOptions
@@ -55,6 +55,8 @@ class Queue(_native.Endpoint[T], Generic[T]):
 
     _closed = False
     _held: Handle | None = None
+    # What keeps it alive between its arrival in an item and its first use.
+    _arrival: object = None
     _origin: _connection.Origin
     _number: int
     _marks: int
@@ -107,7 +109,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
         return self
 
     def _adopt(self, handle: Handle) -> Handle:
-        self._held = handle
+        self._held, self._arrival = handle, None
         self._origin, self._number = handle.client.origin, handle.number
         self._bind(handle)
         return handle
@@ -154,6 +156,11 @@ class Queue(_native.Endpoint[T], Generic[T]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        # The item has been taken, so it would be lost if a wait for the daemon were given up here.
+        with contextlib.suppress(Disconnected):
+            self._arrival = _native.arrived(_connection.client_at(self._origin), self._number)
+        if self._arrival is not None:
+            return
         handle = self._reopen()
         if (escort := vars(self).pop("_escort", None)) is not None:
             with contextlib.suppress(NotFound):
@@ -258,7 +265,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
         self._join(True, timeout)
 
     def _join(self, block: bool, timeout: float | None) -> Any:
-        handle = self._handle_even_if_closed()
+        handle, timeout = _opening.within(timeout, "timed_out", self._handle_even_if_closed)
         return handle and handle.join(isinstance(self, JoinableQueue), block, timeout)
 
     def shutdown(self, immediate: bool = False) -> None:
@@ -288,7 +295,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
 
     def close(self) -> None:
         """Let go of the queue. Other handles on it, in this process too, are not affected."""
-        self._closed, self._marks, self._held = True, 0, None
+        self._closed, self._marks, self._held, self._arrival = True, 0, None, None
         self._bind(None)
 
     def __enter__(self) -> Self:
@@ -345,5 +352,12 @@ def get_any(
     The queues take turns. One that has been shut down is passed over until all have.
     """
     queues = list(queues)
-    position, item = _native.get_any([queue._handle() for queue in queues], block, timeout)
+    position, item = get_from_any(queues, block, timeout)
     return queues[position], item
+
+
+def get_from_any(queues: list[Queue[T]], block: bool, timeout: float | None) -> Any:
+    handles, timeout = _opening.within(
+        timeout if block else 0, "empty", lambda: [queue._handle() for queue in queues]
+    )
+    return _native.get_any(handles, block, timeout)

@@ -16,6 +16,7 @@ use crate::handle::Handle;
 use crate::interpreter::{ask, exception};
 use crate::msgpack;
 use crate::wait::{Block, seconds};
+use crate::wait::{blocker, connect};
 
 /// A connection to a daemon.
 #[pyclass(frozen, module = "brokerd._native")]
@@ -27,6 +28,7 @@ pub struct Client {
 
 impl From<brokerd_client::Client> for Client {
     fn from(inner: brokerd_client::Client) -> Self {
+        inner.set_blocker(blocker);
         Self { inner, pinned: Arc::default() }
     }
 }
@@ -47,7 +49,7 @@ impl Client {
         if let Some(namespace) = namespace {
             options = options.namespace(namespace);
         }
-        ask(py, || options.connect()).map(Self::from)
+        connect(py, options).map(Self::from)
     }
 
     /// The socket, the namespace and the daemon's identity: where this client's handles are good.

@@ -3,8 +3,9 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
-use brokerd_client::{Batch, Envelope, Select};
+use brokerd_client::{Batch, Error, ErrorKind, Select};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
@@ -17,7 +18,7 @@ use crate::interpreter::{ask, call, exception, imported};
 use crate::loan;
 use crate::lock::lock;
 use crate::message::{Claim, Message};
-use crate::wait::{Block, blocking, nothing, seconds};
+use crate::wait::{Block, blocking, nothing, seconds, within};
 
 /// So few are copied without letting go of the GIL.
 const FEW_BYTES: usize = 4096;
@@ -30,6 +31,9 @@ static GENERATION: AtomicU64 = AtomicU64::new(0);
 pub fn unbind_all() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
 }
+
+/// A handle, and the timeout of the operation that it is for.
+type Timed<'py> = (Bound<'py, Handle>, Option<Duration>);
 
 /// One end of a queue. The subclass supplies `_reopen`, which binds a handle and returns it.
 #[pyclass(subclass, frozen, generic, module = "brokerd._native")]
@@ -48,25 +52,47 @@ impl Endpoint {
 
     #[inline]
     fn handle<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Handle>> {
+        Ok(Self::handle_within(slf, None, ErrorKind::TimedOut)?.0)
+    }
+
+    /// The handle, and what opening it has left of the timeout. If none, this fails with `kind`.
+    #[inline]
+    fn handle_within<'py>(
+        slf: &Bound<'py, Self>,
+        timeout: Option<Duration>,
+        kind: ErrorKind,
+    ) -> PyResult<Timed<'py>> {
         if let Some((handle, generation)) = &*slf.get().bound()
             && *generation == GENERATION.load(Ordering::Relaxed)
         {
-            return Ok(handle.bind(slf.py()).clone());
+            return Ok((handle.bind(slf.py()).clone(), timeout));
         }
-        Ok(call(&slf.getattr(intern!(slf.py(), "_reopen"))?, ())?.cast_into()?)
+        let (handle, left) = within(timeout, kind, &slf.getattr(intern!(slf.py(), "_reopen"))?)?;
+        Ok((handle.cast_into()?, left))
     }
 
-    /// The handle, and `obj` as a payload for it.
     #[inline]
-    fn prepare<'py>(
+    fn for_get<'py>(
         slf: &Bound<'py, Self>,
-        obj: &Bound<'py, PyAny>,
-        envelope: Envelope,
-    ) -> PyResult<(Bound<'py, Handle>, Item)> {
-        let handle = Self::handle(slf)?;
-        let item = Item::for_queue(obj, envelope, &handle)?;
+        block: Block,
+        timeout: Option<f64>,
+    ) -> PyResult<Timed<'py>> {
+        Self::handle_within(slf, block.limit(timeout)?, ErrorKind::Empty)
+    }
+
+    #[inline]
+    fn for_put<'py>(
+        slf: &Bound<'py, Self>,
+        block: Block,
+        timeout: Option<f64>,
+        priority: i64,
+    ) -> PyResult<Timed<'py>> {
+        let (handle, timeout) = Self::handle_within(slf, block.limit(timeout)?, ErrorKind::Full)?;
+        if priority != 0 && handle.get().queue.ignores_priority() {
+            call(imported!(slf.py(), "brokerd._errors", "warn_of_priority")?, (slf,))?;
+        }
         slf.get().has_put.store(true, Ordering::Relaxed);
-        Ok((handle, item))
+        Ok((handle, timeout))
     }
 
     /// Takes one message, and has `finish` make the result.
@@ -79,7 +105,7 @@ impl Endpoint {
         + Send
         + 'static,
     ) -> PyResult<Py<PyAny>> {
-        let (handle, timeout) = (Self::handle(slf)?, block.limit(timeout)?);
+        let (handle, timeout) = Self::for_get(slf, block, timeout)?;
         if block != Block::Later {
             let (py, from) = (slf.py(), handle.get());
             return finish(
@@ -140,7 +166,7 @@ impl Endpoint {
         ttl: Option<f64>,
         headers: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<PyAny>> {
-        let timeout = block.limit(timeout)?;
+        let (py, (handle, timeout)) = (slf.py(), Self::for_put(slf, block, timeout, priority)?);
         let is_plain = priority == 0 && delay.is_none() && ttl.is_none() && headers.is_none();
         // For a few bytes, making an item would cost as much as the put.
         if let Ok(bytes) = obj.cast_exact::<PyBytes>().map(|bytes| bytes.as_bytes())
@@ -148,12 +174,10 @@ impl Endpoint {
             && is_plain
             && block != Block::Later
         {
-            let (py, handle) = (slf.py(), Self::handle(slf)?);
-            slf.get().has_put.store(true, Ordering::Relaxed);
             let to = handle.get();
             return nothing(py, blocking(to.client.bind(py), to.queue.put_async(bytes, timeout))?);
         }
-        let (handle, item) = Self::prepare(slf, obj, envelope(priority, delay, ttl, headers)?)?;
+        let item = Item::for_queue(obj, envelope(priority, delay, ttl, headers)?, &handle)?;
         let owned = handle.clone().unbind();
         let put = async move { owned.get().queue.put_async(item, timeout).await };
         block.run(handle.get().client.bind(slf.py()), put, nothing)
@@ -161,7 +185,7 @@ impl Endpoint {
 
     /// Put `items` in order, with no other producer's between them.
     ///
-    /// If time runs out, the `count` of the `queue.Full` says how many of the first went in.
+    /// If time runs out or it fails, the exception's `count` says how many of the first went in.
     #[pyo3(signature = (items, block=Block::Yes, timeout=None, *, priority=0, delay=None, ttl=None, headers=None))]
     #[pyo3(
         text_signature = "($self, items, block=True, timeout=None, *, priority=0, delay=None, ttl=None, headers=None)"
@@ -176,19 +200,22 @@ impl Endpoint {
         ttl: Option<f64>,
         headers: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<PyAny>> {
-        let (py, handle, timeout) = (slf.py(), Self::handle(slf)?, block.limit(timeout)?);
+        let py = slf.py();
+        let (handle, timeout) = Self::for_put(slf, block, timeout, priority)
+            .map_err(|error| with_count(py, error, 0))?;
         let (client, envelope) = (&handle.get().client, envelope(priority, delay, ttl, headers)?);
         let items = call(&py.get_type::<PyList>(), (items,))?.cast_into::<PyList>()?;
         let items = items.iter().map(|obj| Item::for_queue(&obj, envelope.clone(), &handle));
         let (items, owned) = (items.collect::<PyResult<Vec<_>>>()?, handle.clone().unbind());
         let total = items.len();
-        let put = async move { owned.get().queue.put_many_async(&items, timeout).await };
-        block.run(client.bind(py), put, move |py, count| {
-            if count == total {
-                return Ok(py.None());
+        let put = async move { Ok(owned.get().queue.put_many_async(&items, timeout).await) };
+        block.run(client.bind(py), put, move |py, outcome| match outcome {
+            Ok(count) if count == total => Ok(py.None()),
+            Ok(count) => {
+                let text = format!("only the first {count} of {total} items found room in time");
+                Err(with_count(py, exception(py, &Error::new(ErrorKind::Full, text)), count))
             }
-            let partial = imported!(py, "brokerd._errors", "partly_put")?;
-            Err(PyErr::from_value(call(partial, (count, total))?))
+            Err(error) => Err(with_count(py, exception(py, &error), error.count())),
         })
     }
 
@@ -204,8 +231,9 @@ impl Endpoint {
         ttl: Option<f64>,
         headers: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Py<PyAny>> {
-        let (handle, item) = Self::prepare(slf, obj, envelope(priority, delay, ttl, headers)?)?;
-        loan::borrow(&handle, item, block, block.limit(timeout)?)
+        let (handle, timeout) = Self::for_put(slf, block, timeout, priority)?;
+        let item = Item::for_queue(obj, envelope(priority, delay, ttl, headers)?, &handle)?;
+        loan::borrow(&handle, item, block, timeout)
     }
 
     /// Remove and return the next item, or raise `queue.Empty` if none comes in time.
@@ -246,7 +274,7 @@ impl Endpoint {
         allow_short: bool,
         linger: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
-        let (handle, timeout) = (Self::handle(slf)?, block.limit(timeout)?);
+        let (handle, timeout) = Self::for_get(slf, block, timeout)?;
         let (batch, owned) = (batch(count, exact, allow_short, linger)?, handle.clone().unbind());
         let taken =
             async move { Ok((owned.get().queue.get_many_async(batch, timeout).await?, owned)) };
@@ -275,7 +303,7 @@ impl Endpoint {
         block: Block,
         deadline: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
-        let (handle, timeout) = (Self::handle(slf)?, block.limit(timeout)?);
+        let (handle, timeout) = Self::for_get(slf, block, timeout)?;
         let (queue, owned) = (claiming(handle.get(), deadline)?, handle.clone().unbind());
         let claimed = async move {
             let claim = queue.claim_async(timeout).await;
@@ -302,7 +330,7 @@ impl Endpoint {
         allow_short: bool,
         linger: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
-        let (handle, timeout) = (Self::handle(slf)?, block.limit(timeout)?);
+        let (handle, timeout) = Self::for_get(slf, block, timeout)?;
         let (queue, owned) = (claiming(handle.get(), deadline)?, handle.clone().unbind());
         let batch = batch(count, exact, allow_short, linger)?;
         let claimed = async move {
@@ -352,6 +380,11 @@ pub fn get_any(
     block.run(client.bind(py), taken, move |py, ((index, message), handles)| {
         (position(index), item_of(py, handles[position(index)].get(), message)?).into_py_any(py)
     })
+}
+
+/// Notes on the exception of a batch how many of its items went in.
+fn with_count(py: Python<'_>, error: PyErr, count: usize) -> PyErr {
+    error.value(py).setattr(intern!(py, "count"), count).map_or_else(|failure| failure, |()| error)
 }
 
 fn claiming(handle: &Handle, deadline: Option<f64>) -> PyResult<brokerd_client::Queue> {

@@ -64,19 +64,20 @@ where
     unsafe { Bound::from_owned_ptr_or_err(py, result) }
 }
 
-/// The exception that stands for `error`.
+/// The exception that stands for `error`, or that has interrupted the call which gave it.
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    if let Some(raised) = PyErr::take(py) {
+        return raised;
+    }
     imported!(py, "brokerd._errors", "from_code")
         .and_then(|from_code| call(from_code, (error.kind().code(), error.message())))
         .map_or_else(|failure| failure, PyErr::from_value)
 }
 
-/// Makes a call that waits only for the daemon's answer.
-pub fn ask<T: Send>(
-    py: Python<'_>,
-    request: impl FnOnce() -> Result<T, Error> + Send,
-) -> PyResult<T> {
-    py.detach(request).map_err(|error| exception(py, &error))
+/// Makes a call that waits only for the daemon's answer. The client's [blocker](crate::wait::blocker)
+/// lets other threads run meanwhile.
+pub fn ask<T>(py: Python<'_>, request: impl FnOnce() -> Result<T, Error>) -> PyResult<T> {
+    request().map_err(|error| exception(py, &error))
 }
 
 /// Runs a copy of `len` bytes.

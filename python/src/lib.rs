@@ -43,7 +43,10 @@ mod _native {
         pending::{Bell, Pending},
         private::{connect_private, default_socket, digest, run_private},
         process::{end_with, open_process, raise_in},
-        refs::{Promise, Ref, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
+        refs::{
+            Promise, Ref, arrived, delete_name, fetch, find_ready, ref_by_handle, ref_by_name,
+            store,
+        },
         tasks::{Function, Task, Worker, count_finished, describe_scheduler, has_tasks},
         wait::Later,
         watch::Watch,
@@ -51,4 +54,7 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const GRACE: f64 = brokerd_client::GRACE.as_secs_f64();
 }

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 
@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::client::Client;
+use crate::lock::lock;
 
 type Operation = Pin<Box<dyn Future<Output = PyResult<Py<PyAny>>> + Send>>;
 
@@ -21,6 +22,9 @@ pub struct Pending {
     client: Py<Client>,
     /// The lock is never taken: it only makes the future `Sync`.
     operation: Mutex<Option<Operation>>,
+    /// What the bell calls it, until its next poll.
+    #[pyo3(get)]
+    key: u64,
 }
 
 impl Pending {
@@ -28,7 +32,7 @@ impl Pending {
         client: Py<Client>,
         operation: impl Future<Output = PyResult<Py<PyAny>>> + Send + 'static,
     ) -> Self {
-        Self { client, operation: Mutex::new(Some(Box::pin(operation))) }
+        Self { client, operation: Mutex::new(Some(Box::pin(operation))), key: 0 }
     }
 
     fn operation(&mut self) -> &mut Option<Operation> {
@@ -38,12 +42,14 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// The result in a tuple, or `None` if it has to be polled again once `bell` has rung.
+    /// The result in a tuple, or `None` if it has to be polled again once `bell` has named its key.
     fn poll(&mut self, bell: &Bell) -> PyResult<Option<(Py<PyAny>,)>> {
+        let waker;
+        (self.key, waker) = bell.new_waker();
         let Some(operation) = self.operation() else {
             return Err(PyRuntimeError::new_err("the operation has ended"));
         };
-        match operation.as_mut().poll(&mut Context::from_waker(&bell.waker)) {
+        match operation.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Pending => Ok(None),
             Poll::Ready(result) => {
                 self.cancel();
@@ -61,20 +67,36 @@ impl Pending {
 /// A descriptor that becomes readable when any thread finds news for a loop's operations.
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Bell {
-    clapper: Arc<Clapper>,
-    waker: Waker,
+    shared: Arc<Shared>,
+    last_key: AtomicU64,
 }
 
-struct Clapper {
+struct Shared {
     event: OwnedFd,
     rung: AtomicBool,
+    /// The keys of the operations that have news.
+    woken: Mutex<Vec<u64>>,
 }
 
-impl Wake for Clapper {
+struct Ringer {
+    bell: Arc<Shared>,
+    key: u64,
+}
+
+impl Wake for Ringer {
     fn wake(self: Arc<Self>) {
-        if !self.rung.swap(true, Ordering::SeqCst) {
-            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        lock(&self.bell.woken).push(self.key);
+        if !self.bell.rung.swap(true, Ordering::SeqCst) {
+            let _ = rustix::io::write(&self.bell.event, &1u64.to_ne_bytes());
         }
+    }
+}
+
+impl Bell {
+    /// A waker for one operation, and the key by which [`answer`](Self::answer) will name it.
+    pub fn new_waker(&self) -> (u64, Waker) {
+        let key = self.last_key.fetch_add(1, Ordering::Relaxed) + 1;
+        (key, Arc::new(Ringer { bell: Arc::clone(&self.shared), key }).into())
     }
 }
 
@@ -83,21 +105,22 @@ impl Bell {
     #[new]
     fn new() -> std::io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let clapper = Arc::new(Clapper { event, rung: AtomicBool::new(false) });
-        Ok(Self { waker: Arc::clone(&clapper).into(), clapper })
+        let shared = Shared { event, rung: AtomicBool::new(false), woken: Mutex::default() };
+        Ok(Self { shared: Arc::new(shared), last_key: AtomicU64::new(0) })
     }
 
     fn fileno(&self) -> RawFd {
-        self.clapper.event.as_raw_fd()
+        self.shared.event.as_raw_fd()
     }
 
-    /// Empties this descriptor and the client's. Every waiting operation must be polled afterwards.
-    fn answer(&self, client: &Client) {
-        let Clapper { event, rung } = &*self.clapper;
-        // The caller is about to poll, so what `dispatch` finds need not ring.
+    /// Empties this descriptor and the client's, and names the operations to poll again.
+    fn answer(&self, client: &Client) -> Vec<u64> {
+        let Shared { event, rung, woken } = &*self.shared;
+        // What `dispatch` finds is returned, and need not ring.
         rung.store(true, Ordering::SeqCst);
         client.inner.dispatch();
         let _ = rustix::io::read(event, &mut [0; 8]);
         rung.store(false, Ordering::SeqCst);
+        std::mem::take(&mut lock(woken))
     }
 }

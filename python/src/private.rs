@@ -50,6 +50,7 @@ pub fn connect_private(
     args: Vec<OsString>,
 ) -> PyResult<Client> {
     let options = brokerd_client::Client::options().socket(socket).namespace("default").name(name);
+    let options = options.interrupt(crate::wait::check);
     let failure = |cause: String| {
         let advice = "or run `brokerd` yourself and name its socket with BROKERD_SOCKET";
         let with = launcher.iter().flatten().next().map(|program| format!(" with {program:?}"));

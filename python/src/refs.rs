@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
+use std::time::Duration;
 
-use brokerd_client::{Handle, Hold, Message};
+use brokerd_client::{ErrorKind, Handle, Hold, Message};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyTimeoutError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
@@ -17,7 +18,7 @@ use crate::interpreter::{ask, call, imported};
 use crate::lock::lock;
 use crate::msgpack;
 use crate::tasks::Task;
-use crate::wait::{Block, blocking};
+use crate::wait::{Block, blocking, within};
 
 /// A reference to a stored value, a promise or a task's result. The value lives while one does.
 ///
@@ -56,14 +57,23 @@ impl Ref {
         })
     }
 
-    /// The connection to its daemon, which after a fork is not the one that holds it.
-    fn home<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Client>> {
+    /// The connection to its daemon, which after a fork is not the one that holds it. Connecting
+    /// counts against `timeout`.
+    fn home<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: &mut Option<Duration>,
+    ) -> PyResult<Bound<'py, Client>> {
         let client = self.client.bind(py);
         if client.get().inner.is_connected() {
             return Ok(client.clone());
         }
         let client_at = imported!(py, "brokerd._connection", "client_at")?;
-        Ok(call(client_at, (client.getattr("origin")?,))?.cast_into()?)
+        let connect =
+            call(imported!(py, "functools", "partial")?, (client_at, client.getattr("origin")?))?;
+        let connected;
+        (connected, *timeout) = within(*timeout, ErrorKind::TimedOut, &connect)?;
+        Ok(connected.cast_into()?)
     }
 
     fn ask<T: Send>(
@@ -71,7 +81,7 @@ impl Ref {
         py: Python<'_>,
         request: impl FnOnce(&brokerd_client::Ref) -> brokerd_client::Result<T> + Send,
     ) -> PyResult<T> {
-        let home = self.home(py)?;
+        let home = self.home(py, &mut None)?;
         let (is_held, client) = (home.is(&self.client), &home.get().inner);
         ask(py, || match is_held {
             true => request(&self.inner),
@@ -132,7 +142,7 @@ thread_local! {
 }
 
 /// While a payload is unpickled, the references in it share the holds that came with it.
-pub struct Arrival(Option<Holds>);
+pub struct Arrival(Holds);
 
 fn address(client: &Client) -> usize {
     std::ptr::from_ref(client).addr()
@@ -141,25 +151,37 @@ fn address(client: &Client) -> usize {
 impl Arrival {
     #[inline]
     pub fn new(client: &Client, contained: Vec<Hold>) -> Self {
-        Self((!contained.is_empty()).then(|| {
-            let entry = |hold: Hold| ((address(client), hold.handle()), hold.into());
-            ARRIVING.replace(contained.into_iter().map(entry).collect())
-        }))
+        if contained.is_empty() {
+            return Self(Holds::new());
+        }
+        let entry = |hold: Hold| ((address(client), hold.handle()), hold.into());
+        let holds: Holds = contained.into_iter().map(entry).collect();
+        ARRIVING.with_borrow_mut(|all| all.extend(holds.clone()));
+        Self(holds)
     }
 }
 
 impl Drop for Arrival {
+    /// Greenlets share a thread, so arrivals need not end in the reverse order of their beginnings.
     #[inline]
     fn drop(&mut self) {
-        if let Some(outer) = self.0.take() {
-            ARRIVING.replace(outer);
+        for key in self.0.keys() {
+            ARRIVING.with_borrow_mut(|all| all.remove(key));
         }
     }
+}
+
+/// A hold on `handle`, if it has come with the payload that is being unpickled.
+#[pyfunction]
+pub fn arrived(client: &Bound<'_, Client>, handle: u64) -> Option<Ref> {
+    let key = (address(client.get()), Handle(handle));
+    ARRIVING.with_borrow(|holds| holds.get(&key).cloned()).map(|hold| Ref::new(hold, client))
 }
 
 /// The references of a list, and the connection to their daemon.
 fn gather<'py>(
     refs: &Bound<'py, PyList>,
+    timeout: &mut Option<Duration>,
 ) -> PyResult<(Bound<'py, Client>, Vec<brokerd_client::Ref>)> {
     let (mut home, mut inners) = (None, Vec::with_capacity(refs.len()));
     for (position, item) in refs.iter().enumerate() {
@@ -169,7 +191,7 @@ fn gather<'py>(
         };
         let client = match &home {
             Some(client) => client,
-            None => home.insert(reference.get().home(refs.py())?),
+            None => home.insert(reference.get().home(refs.py(), timeout)?),
         };
         inners.push(reference.get().for_use_by(client.get())?);
     }
@@ -198,7 +220,8 @@ pub fn fetch(
     timeout: Option<f64>,
     task: Option<&Bound<'_, Task>>,
 ) -> PyResult<Py<PyAny>> {
-    let ((client, refs), timeout) = (gather(refs)?, block.limit(timeout)?);
+    let mut timeout = block.limit(timeout)?;
+    let (client, refs) = gather(refs, &mut timeout)?;
     let owned = client.clone().unbind();
     let context = task.and_then(|task| Task::context_on(task, &client));
     let fetched = async move {
@@ -223,7 +246,17 @@ pub fn find_ready(
     timeout: Option<f64>,
     task: Option<&Bound<'_, Task>>,
 ) -> PyResult<Py<PyAny>> {
-    let ((client, refs), timeout) = (gather(refs)?, block.limit(timeout)?);
+    let mut timeout = block.limit(timeout)?;
+    let (client, refs) = match gather(refs, &mut timeout) {
+        // As when the daemon stops later on, none is known to be ready.
+        Err(error) if error.is_instance_of::<PyTimeoutError>(refs.py()) => {
+            let any = refs.get_item(0)?.cast_into::<Ref>()?;
+            let none = async { Ok(Vec::<usize>::new()) };
+            return block
+                .run(any.get().client.bind(refs.py()), none, |py, none| none.into_py_any(py));
+        }
+        gathered => gathered?,
+    };
     let inner = client.get().inner.clone();
     let context = task.and_then(|task| Task::context_on(task, &client));
     let ready = async move {
@@ -250,11 +283,8 @@ pub fn store(
 
 #[pyfunction]
 pub fn ref_by_handle(client: &Bound<'_, Client>, handle: u64) -> PyResult<Ref> {
-    let (handle, inner) = (Handle(handle), &client.get().inner);
-    match ARRIVING.with_borrow(|holds| holds.get(&(address(client.get()), handle)).cloned()) {
-        Some(arrived) => Ok(Ref::new(arrived, client)),
-        None => Ok(Ref::new(ask(client.py(), || inner.reference(handle))?, client)),
-    }
+    let hold = || ask(client.py(), || client.get().inner.reference(Handle(handle)));
+    arrived(client, handle).map_or_else(|| Ok(Ref::new(hold()?, client)), Ok)
 }
 
 #[pyfunction]

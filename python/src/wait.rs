@@ -1,18 +1,21 @@
-//! How an operation waits: by blocking its thread, not at all, or in an event loop.
+//! How an operation waits: by blocking its thread, not at all, in an event loop, or as a greenlet.
 
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use brokerd_client::Error;
+use brokerd_client::{ConnectOptions, Error, ErrorKind};
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
+use pyo3::types::{PyBool, PyDict};
 
 use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
-use crate::pending::Pending;
+use crate::pending::{Bell, Pending};
 
 /// The longest sleep, and so the delay of a signal that did not interrupt this very thread.
-pub const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The same for other threads, which run no signal handlers, and may be a thousand.
 const LONG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -95,18 +98,125 @@ pub fn blocking<T>(
     future: impl Future<Output = Result<T, Error>>,
 ) -> PyResult<T> {
     let py = client.py();
+    let outcome = wait(py, &client.get().inner, pin!(future), || Ok(None))?;
+    outcome.map_err(|error| exception(py, &error))
+}
+
+/// Waits for the client's calls that have no async form, within the timeout of any operation that
+/// they prepare.
+pub fn blocker(
+    client: &brokerd_client::Client,
+    future: Pin<&mut dyn Future<Output = ()>>,
+) -> Result<(), Error> {
+    Python::attach(|py| wait(py, client, future, || time_left(py)).map_err(|it| raise(py, it)))
+}
+
+/// Connects, while other threads or greenlets run.
+pub fn connect(py: Python<'_>, options: ConnectOptions) -> PyResult<brokerd_client::Client> {
+    fn switch() -> Result<(), Error> {
+        Python::attach(|py| {
+            let let_others_run = imported!(py, "brokerd._greenlets", "let_others_run");
+            let_others_run.and_then(|it| call(it, ())).map_err(|error| raise(py, error))?;
+            check()
+        })
+    }
+    let connected = match is_greenlet(py)? {
+        true => options.interrupt(switch).connect(),
+        false => py.detach(|| options.interrupt(check).connect()),
+    };
+    connected.map_err(|error| exception(py, &error))
+}
+
+/// Runs now and then while a connection waits for the daemon's welcome.
+pub fn check() -> Result<(), Error> {
+    Python::attach(|py| {
+        let checked = py.check_signals().and_then(|()| time_left(py));
+        checked.map(drop).map_err(|error| raise(py, error))
+    })
+}
+
+/// Leaves an exception set, for [`exception`] to find once the client has returned.
+fn raise(py: Python<'_>, error: PyErr) -> Error {
+    error.restore(py);
+    Error::new(ErrorKind::Cancelled, "the wait was interrupted")
+}
+
+fn time_left(py: Python<'_>) -> PyResult<Option<f64>> {
+    call(imported!(py, "brokerd._opening", "time_left")?, ())?.extract()
+}
+
+/// Runs `prepare`, which may have to connect or open a queue, as a part of an operation that fails
+/// with `kind` when its time is up. Returns what is left of the timeout too.
+#[cold]
+pub fn within<'py>(
+    timeout: Option<Duration>,
+    kind: ErrorKind,
+    prepare: &Bound<'py, PyAny>,
+) -> PyResult<(Bound<'py, PyAny>, Option<Duration>)> {
+    let within = imported!(prepare.py(), "brokerd._opening", "within")?;
+    let args = (timeout.map(|timeout| timeout.as_secs_f64()), kind.code(), prepare);
+    let (prepared, left) = call(within, args)?.extract()?;
+    Ok((prepared, Block::Yes.limit(left)?))
+}
+
+/// `time_left` limits each sleep, and ends the wait by raising.
+#[inline]
+fn wait<F: Future + ?Sized>(
+    py: Python<'_>,
+    client: &brokerd_client::Client,
+    mut future: Pin<&mut F>,
+    time_left: impl Fn() -> PyResult<Option<f64>>,
+) -> PyResult<F::Output> {
     let (mut interval, mut sleeps) = (SIGNAL_CHECK_INTERVAL, 0u32);
-    let outcome = client.get().inner.block_on_with(future, |sleep| {
-        py.detach(|| sleep(interval));
+    // No error means that a greenlet is to wait instead.
+    let blocked = client.block_on_with(future.as_mut(), |sleep| -> Result<(), Option<PyErr>> {
+        if sleeps == 0 && is_greenlet(py)? {
+            return Err(None);
+        }
+        let nap = Block::Yes.limit(time_left()?)?.map_or(interval, |left| left.min(interval));
+        py.detach(|| sleep(nap));
         sleeps = sleeps.saturating_add(1);
         // Running Python code also raises an exception that another thread has sent to this one.
         if (sleeps == SHORT_WAIT_SLEEPS || interval == LONG_CHECK_INTERVAL) && !is_main_thread(py)?
         {
             interval = LONG_CHECK_INTERVAL;
         }
-        py.check_signals()
-    })?;
-    outcome.map_err(|error| exception(py, &error))
+        Ok(py.check_signals()?)
+    });
+    match blocked {
+        Ok(output) => Ok(output),
+        Err(Some(error)) => Err(error),
+        Err(None) => wait_as_greenlet(py, client, future, &time_left),
+    }
+}
+
+/// Whether this is a greenlet of gevent's, which must let others run while it waits.
+#[inline]
+fn is_greenlet(py: Python<'_>) -> PyResult<bool> {
+    let modules = imported!(py, "sys", "modules")?.cast::<PyDict>()?;
+    Ok(modules.contains(intern!(py, "gevent.monkey"))?
+        && call(imported!(py, "brokerd._greenlets", "can_switch")?, ())?.is_truthy()?)
+}
+
+/// A switch moves this stack away, so nothing that another greenlet uses may point into it, and the
+/// thread must be attached.
+#[cold]
+fn wait_as_greenlet<F: Future + ?Sized>(
+    py: Python<'_>,
+    client: &brokerd_client::Client,
+    mut future: Pin<&mut F>,
+    time_left: &dyn Fn() -> PyResult<Option<f64>>,
+) -> PyResult<F::Output> {
+    let driver_for = imported!(py, "brokerd._greenlets", "driver_for")?;
+    let driver = call(driver_for, (Client::from(client.clone()),))?;
+    let (key, waker) = driver.getattr(intern!(py, "bell"))?.cast::<Bell>()?.get().new_waker();
+    let sleep = driver.getattr(intern!(py, "sleep"))?;
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Ok(output);
+        }
+        call(&sleep, (key, time_left()?))?;
+    }
 }
 
 #[cold]

@@ -38,6 +38,11 @@ pub trait Host {
     /// Sets one of a client's words, and returns what it was.
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64;
 
+    /// [Advances](brokerd_protocol::shared::permit::advance) a permit, unless it has been withdrawn.
+    fn advance_permit(&mut self, _client: ClientId, _word: usize, _from: u64, _to: u64) -> bool {
+        true
+    }
+
     /// Sets up a chute, with these messages in it.
     fn open_chute(&mut self, key: Key, items: &[Item]);
 

@@ -1,10 +1,12 @@
 //! Turns each request into a call.
 
+use brokerd_protocol::shared::permit::is_permit;
 use brokerd_protocol::{Handle, Request, error};
 
 use super::client::Caller;
 use super::durable::Answer;
 use super::flow::Outcome;
+use super::queue::Part;
 use super::waiting::Awaits;
 use super::{Broker, ClientId, Host, Result, Time};
 
@@ -18,7 +20,9 @@ impl<H: Host> Broker<H> {
         self.state.now = self.state.now.max(now);
         // What a stream consists of needs no answer, so its effects can pile up until the flush.
         let outcome = match *request {
-            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket), or_chute } => {
+            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket), or_chute }
+                if !is_permit(ticket) =>
+            {
                 self.put_on_credit(caller, queue, post, timeout, ticket, or_chute)
             }
             Request::Ack { claim, as_get } if id == 0 => {
@@ -67,11 +71,13 @@ impl<H: Host> Broker<H> {
             }
             Request::DeadLetters { queue } => return self.open_dead_letters(caller, queue),
 
-            Request::Put { queue, post, timeout, or_chute, .. } => {
-                return self.put(caller, queue, &post, timeout, or_chute);
+            Request::Put { queue, post, timeout, ticket, or_chute } => {
+                return self.put(caller, queue, &post, timeout, ticket, or_chute);
             }
-            Request::PutMany { queue, posts, timeout } => {
-                return self.put_many(caller, queue, &posts, timeout);
+            Request::PutMany { queue, posts, timeout, batch, more, ticket } => {
+                let (part, permit) =
+                    (batch.map(|batch| Part { batch, more }), ticket.filter(|&it| is_permit(it)));
+                return self.put_many(caller, queue, &posts, timeout, part, permit);
             }
             Request::Get(get) => return self.get(caller, get),
             Request::Peek { queue, count } => self.peek(caller, queue, count),

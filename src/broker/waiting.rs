@@ -78,6 +78,14 @@ impl<H: Host> Broker<H> {
         }
     }
 
+    /// Lets a parked request, whose time is up, wait this much longer.
+    pub(super) fn postpone(&mut self, caller: Caller, by: Duration) {
+        let deadline = self.set_timer(by, Timer::Request(caller));
+        if let Some(waiting) = self.state.clients[caller.client].waiting.get_mut(&caller.id) {
+            waiting.deadline = Some(deadline);
+        }
+    }
+
     pub(super) fn awaits(&self, caller: Caller) -> Option<Awaits> {
         self.state.clients[caller.client].waiting.get(&caller.id).map(|waiting| waiting.awaits)
     }
@@ -106,6 +114,9 @@ impl<H: Host> Broker<H> {
             Some(Awaits::Room(queue)) => {
                 // A batch that has only waited for puts on credit still goes in as far as it can.
                 self.admit(queue);
+                if self.grant_overtime(queue, caller) {
+                    return;
+                }
                 self.no_memory(caller).unwrap_or_else(|| self.state.queues[queue].full())
             }
             Some(Awaits::Requests(service)) => return self.time_out_accept(service, caller),

@@ -6,6 +6,7 @@ use brokerd_protocol::Event;
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
+use brokerd_protocol::shared::permit;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::wire::micros;
@@ -139,6 +140,11 @@ impl Host for Outlets {
             crash_point();
         }
         reached
+    }
+
+    fn advance_permit(&mut self, client: ClientId, index: usize, from: u64, to: u64) -> bool {
+        let word = word(&self.outboxes, client, index);
+        self.journal.reading(|| word.is_none_or(|word| permit::advance(word, from, to)).into()) != 0
     }
 
     fn open_chute(&mut self, key: Key, items: &[Item]) {

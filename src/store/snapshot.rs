@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use brokerd_protocol::shared::RING_VERSION;
+use brokerd_protocol::shared::{OLDEST_RING_VERSION, RING_VERSION};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -55,7 +55,7 @@ impl Header {
             Err("its journal is another build's".into())
         } else if version > VERSION {
             Err(format!("it has version {version}, and this brokerd reads up to {VERSION}"))
-        } else if ring_version != u64::from(RING_VERSION) {
+        } else if !(OLDEST_RING_VERSION.into()..=RING_VERSION.into()).contains(&ring_version) {
             Err(format!("its clients' rings have version {ring_version}, not {RING_VERSION}"))
         } else {
             Ok(())

@@ -164,7 +164,7 @@ fn dropped_puts_and_loans_leak_nothing(daemon: &Daemon) {
 }
 
 /// The least that an event loop does: it polls a future only when that was woken.
-fn run_by_hand<F: Future>(client: &Client, future: F) -> F::Output {
+pub fn run_by_hand<F: Future>(client: &Client, future: F) -> F::Output {
     struct Flag(AtomicBool);
 
     impl Wake for Flag {

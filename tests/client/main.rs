@@ -20,7 +20,9 @@ mod claims;
 mod endings;
 mod forks;
 mod futures;
+mod idle_tasks;
 mod kit;
+mod long_batches;
 mod messages;
 mod objects;
 mod orders;
@@ -30,6 +32,7 @@ mod references;
 mod select;
 mod sequences;
 mod settings;
+mod stopped;
 #[path = "../support/mod.rs"]
 mod support;
 mod tasks;

@@ -187,7 +187,14 @@ fn a_request_cannot_reach_past_its_own_block() {
     let loan = raw.loan(5000);
     fails(Invalid, raw.call(&put(queue, block(loan, 1 << 20))));
     let twice = vec![block(raw.loan(5000), 5000); 2];
-    let sent_twice = raw.call(&Request::PutMany { queue, posts: twice, timeout: None });
+    let sent_twice = raw.call(&Request::PutMany {
+        queue,
+        posts: twice,
+        timeout: None,
+        batch: None,
+        more: false,
+        ticket: None,
+    });
     assert!(sent_twice.is_err(), "two consumers would each own the same bytes");
 }
 

@@ -107,8 +107,10 @@ impl Claim {
     #[inline]
     pub fn ack(mut self) -> Result<()> {
         // Without a view to release first, nothing has to be moved.
-        if self.lease.is_certain() && self.message.holds_nothing() {
-            return self.lease.ack_unanswered();
+        if self.message.holds_nothing()
+            && let Some(acked) = self.lease.ack_unanswered()
+        {
+            return acked;
         }
         self.settle(Outcome::Ack)
     }
@@ -193,8 +195,10 @@ impl Lease {
     /// Ends the claim.
     #[inline]
     pub fn settle(mut self, outcome: Outcome<'_>) -> Result<()> {
-        if matches!(outcome, Outcome::Ack) && self.is_certain() {
-            return self.ack_unanswered();
+        if matches!(outcome, Outcome::Ack)
+            && let Some(acked) = self.ack_unanswered()
+        {
+            return acked;
         }
         let request = self.close(outcome);
         self.queue.connection().call(&request)?.done()
@@ -202,23 +206,27 @@ impl Lease {
 
     /// [`settle`](Self::settle) as a future. It takes effect when it is first polled.
     pub async fn settle_async(mut self, outcome: Outcome<'_>) -> Result<()> {
-        if matches!(outcome, Outcome::Ack) && self.is_certain() {
-            return self.ack_unanswered();
+        if matches!(outcome, Outcome::Ack)
+            && let Some(acked) = self.ack_unanswered()
+        {
+            return acked;
         }
         let request = self.close(outcome);
         self.queue.connection().request(&request).await?.done()
     }
 
-    /// Whether an acknowledgement cannot fail, and so needs no answer.
+    /// Sends an acknowledgement that needs no answer: one that cannot fail, and has room in the ring.
     #[inline]
-    fn is_certain(&self) -> bool {
-        !self.has_deadline && self.queue.connection().has_rings()
-    }
-
-    #[inline]
-    fn ack_unanswered(&mut self) -> Result<()> {
-        self.open = false;
-        self.queue.connection().tell_timeless(&Request::Ack { claim: self.claim, as_get: false })
+    fn ack_unanswered(&mut self) -> Option<Result<()>> {
+        let connection = self.queue.connection();
+        if self.has_deadline || !connection.has_rings() {
+            return None;
+        }
+        let request = Request::Ack { claim: self.claim, as_get: false };
+        let acked = connection
+            .if_own(|session| session.make_room().then(|| session.tell_timeless(&request)));
+        self.open = acked.is_none();
+        acked
     }
 
     /// The request for `outcome`.

@@ -20,6 +20,9 @@ use crate::{
 };
 use crate::{blocking_forms, loan};
 
+/// Runs a future to its end, as [`Client::block_on_with`] can, or gives it up with an error.
+pub type Blocker = fn(&Client, Pin<&mut dyn Future<Output = ()>>) -> Result<()>;
+
 /// A connection to the daemon. Clones share it, and so does everything opened through it.
 #[derive(Clone)]
 pub struct Client {
@@ -201,7 +204,7 @@ impl Client {
     /// Lets an event loop drive this client's futures.
     ///
     /// Poll the client's [descriptor](AsFd) for reading and call this when it is ready. It wakes the
-    /// futures that wait. Other threads that use the client may wake them too.
+    /// futures that have news, or whose time is up. Other threads that use the client may wake them too.
     pub fn dispatch(&self) {
         self.connection.dispatch();
     }
@@ -230,11 +233,17 @@ impl Client {
     ) -> Result<F::Output, E> {
         self.connection.block_on_with(future, pause)
     }
+
+    /// Has `blocker` do the waiting of the calls that have no async form, such as opening a queue.
+    /// Only the first one that is set counts.
+    pub fn set_blocker(&self, blocker: Blocker) {
+        let _ = self.connection.blocker.set(blocker);
+    }
 }
 
 impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.connection.socket()
+        self.connection.descriptor()
     }
 }
 

@@ -39,6 +39,7 @@ impl TaskContext {
         let count = usize::from(timeout.is_none());
         match wait_for_batch(&self.connection, vec![self.task], count, timeout, None).await {
             Err(error) if error.kind() == ErrorKind::Stale => Ok(true),
+            Err(error) if error.is_unanswered() => Ok(false),
             settled => Ok(!settled?.is_empty()),
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
 use brokerd_protocol::tasks::Job;
-use brokerd_protocol::{Request, error};
+use brokerd_protocol::{ErrorKind, Request, error};
 use serde::Serialize;
 
 use crate::connection::{Connection, Deadline};
@@ -110,7 +110,11 @@ impl Function {
             ));
         }
         let (connection, deadline) = (self.client.connection(), Deadline::after(timeout));
-        let results = promised(connection, count, timeout).await?;
+        if timeout.is_some() {
+            // A task cannot be withdrawn once it waits for room in the ring.
+            connection.await_room(timeout, ErrorKind::Full).await?;
+        }
+        let results = promised(connection, count, deadline.remaining()).await?;
         let staged = Staged::new(connection, &arguments, deadline.remaining()).await?;
         let job = Job {
             function: &self.name,
@@ -121,7 +125,7 @@ impl Function {
             code: self.code.as_ref().map(Ref::handle),
             max_attempts: self.max_attempts,
         };
-        let posted = post(connection, &Request::Submit { job })?;
+        let posted = post(connection, &Request::Submit { job }, deadline.remaining())?;
         staged.hand_over();
         posted.await.map(|()| results)
     }

@@ -32,13 +32,15 @@
 //! | `get_timeout(duration)` | at most that long |
 //! | `get_async(Option<Duration>)` | as a future; dropping it loses no message |
 //!
+//! If the daemon is stopped, they fail a [`GRACE`] later, and lose nothing.
+//!
 //! With the `tokio` feature, futures work in any tokio runtime that has I/O enabled. Any other event
 //! loop can drive them through [`Client::dispatch`].
 //!
 //! # Threads and forks
 //!
-//! A [`Client`] starts no thread and serves any number: one that waits never blocks another. A
-//! forked child keeps a private view of its parent's messages, and must connect anew.
+//! A [`Client`] serves any number of threads: one that waits never blocks another. It has one of its
+//! own only while its daemon is stalled. A forked child keeps a private view of its parent's messages, and must connect anew.
 
 mod arena;
 mod array;
@@ -80,7 +82,7 @@ pub use calls::{
     Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Step, Stream, Work,
 };
 pub use claim::{Claim, Lease, MessageId, Outcome};
-pub use client::Client;
+pub use client::{Blocker, Client};
 pub use connect::ConnectOptions;
 pub use context::TaskContext;
 pub use copy_on_write::CopyOnWrite;
@@ -98,6 +100,9 @@ pub use reference::Ref;
 pub use select::Select;
 pub use topic::Topic;
 pub use worker::{Duty, Returned, Task, Worker, WorkerOptions};
+
+/// How long past its timeout a call waits for a daemon that does not answer.
+pub const GRACE: std::time::Duration = std::time::Duration::from_millis(1500);
 
 /// The result of a call to the daemon.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

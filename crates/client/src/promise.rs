@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_BATCH, MAX_INLINE_BYTES};
 use brokerd_protocol::tasks::{Fulfilment, Value};
-use brokerd_protocol::{Payload, Post, Request, error};
+use brokerd_protocol::{ErrorKind, Payload, Post, Request, error};
 use serde::Serialize;
 
 use crate::claim::shorten;
-use crate::connection::{Connection, Deadline, Reply};
+use crate::connection::{Connection, Deadline, Reply, unanswered};
 use crate::queue::in_one_piece;
 use crate::view::View;
 use crate::{Client, Envelope, Hold, Outgoing, Ref, Result, blocking_forms, loan};
@@ -66,20 +66,26 @@ impl<'a> Staged<'a> {
 
 /// Sends a request whose errors the daemon also reports through the references that it names.
 ///
-/// The returned future waits only without rings, where nothing else orders it before what other
-/// processes do next.
+/// The returned future waits only while the ring is full, and without rings, where nothing else
+/// orders the request before what other processes do next.
 pub(crate) fn post<'c>(
     connection: &'c Connection,
     request: &Request<'_>,
+    timeout: Option<Duration>,
 ) -> Result<impl Future<Output = Result<()>> + use<'c>> {
-    let pending = match connection.has_rings() {
-        true => connection.tell(request).map(|()| None)?,
-        false => Some(connection.ask(request)?),
-    };
-    Ok(async {
+    let (asked, is_flushed) = connection.with(|session| match connection.has_rings() {
+        true => session.tell(request).map(|()| (None, session.is_flushed())),
+        false => Ok((Some(session.ask_within(request, timeout)?), false)),
+    })?;
+    let pending = asked.map(|id| connection.pending(id));
+    Ok(async move {
         match pending {
-            Some(pending) => pending.reply().await.map(drop),
-            None => Ok(()),
+            Some(pending) => match pending.reply().await? {
+                Reply::Failed { error, .. } if error.is_unanswered() => Err(error),
+                _ => Ok(()),
+            },
+            None if is_flushed => Ok(()),
+            None => connection.await_room(timeout, ErrorKind::OutcomeUnknown).await,
         }
     })
 }
@@ -133,7 +139,7 @@ impl Promise {
 
     /// Makes the reference stand for `target`, which need not be ready. A cycle is refused.
     pub fn alias(mut self, target: &Ref) -> Result<()> {
-        self.reference().connection().block_on(self.settle([], Some(target), None, None))
+        self.reference().connection().complete(self.settle([], Some(target), None, None))
     }
 
     /// Makes every `get` of the reference fail with [`TaskFailed`](crate::ErrorKind::TaskFailed).
@@ -143,7 +149,7 @@ impl Promise {
 
     /// Like [`fail`](Self::fail), with `details` for [`Client::fetch_async`].
     pub fn fail_with(mut self, reason: &str, details: impl Outgoing) -> Result<()> {
-        self.reference().connection().block_on(self.settle(details, None, Some(reason), None))
+        self.reference().connection().complete(self.settle(details, None, Some(reason), None))
     }
 
     async fn settle(
@@ -154,10 +160,13 @@ impl Promise {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let (connection, promise) = (self.reference.connection(), self.reference.handle());
+        let deadline = Deadline::after(timeout);
         let staged = Staged::new(connection, &item, timeout).await?;
         let (alias, failure) = (alias.map(Ref::handle), failure.map(shorten));
         let fulfilment = Fulfilment { value: staged.value()?, alias, failure };
-        let pending = connection.ask(&Request::Fulfil { promise, fulfilment })?;
+        let request = Request::Fulfil { promise, fulfilment };
+        let id = connection.with(|session| session.ask_within(&request, deadline.remaining()))?;
+        let pending = connection.pending(id);
         staged.hand_over();
         self.open = false;
         pending.finish().await?.done()
@@ -187,10 +196,14 @@ impl Client {
         let reference = promised(connection, 1, timeout).await?.remove(0);
         let staged = Staged::new(connection, &item, deadline.remaining()).await?;
         let fulfilment = Fulfilment { value: staged.value()?, ..Fulfilment::default() };
-        let posted =
-            post(connection, &Request::Fulfil { promise: reference.handle(), fulfilment })?;
+        let request = Request::Fulfil { promise: reference.handle(), fulfilment };
+        let posted = post(connection, &request, deadline.remaining())?;
         staged.hand_over();
-        posted.await.map(|()| reference)
+        match posted.await {
+            // Nobody else has the reference, so the value goes with it.
+            Err(error) if error.is_unanswered() => Err(unanswered(ErrorKind::Full)),
+            posted => posted.map(|()| reference),
+        }
     }
 
     /// Stores a value as MessagePack, for [`Message::value`](crate::Message::value).

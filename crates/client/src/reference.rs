@@ -241,7 +241,10 @@ pub(crate) async fn wait(
         ));
     }
     if len <= MAX_BATCH {
-        return wait_for_batch(connection, handles_of(refs), count, timeout, task).await;
+        return match wait_for_batch(connection, handles_of(refs), count, timeout, task).await {
+            Err(error) if error.is_unanswered() => Ok(Vec::new()),
+            ready => ready,
+        };
     }
     let deadline = Deadline::after(timeout);
     let mut pending: Vec<usize> = (0..refs.len()).collect();
@@ -250,7 +253,17 @@ pub(crate) async fn wait(
         for positions in std::mem::take(&mut pending).chunks(MAX_BATCH) {
             let batch: Vec<_> = positions.iter().map(|&at| refs[at].handle()).collect();
             let wanted = count.saturating_sub(ready.len()).min(batch.len());
-            let found = wait_for_batch(connection, batch, wanted, Some(patience), task).await?;
+            let found = loop {
+                let timeout = deadline.remaining().map_or(patience, |left| left.min(patience));
+                match wait_for_batch(connection, batch.clone(), wanted, Some(timeout), task).await {
+                    Err(error) if error.is_unanswered() && deadline.has_passed() => {
+                        ready.sort_unstable();
+                        return Ok(ready);
+                    }
+                    Err(error) if error.is_unanswered() => {}
+                    found => break found?,
+                }
+            };
             let mut found = found.into_iter().peekable();
             for (in_batch, &at) in positions.iter().enumerate() {
                 if found.next_if_eq(&in_batch).is_some() { &mut ready } else { &mut pending }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use brokerd_protocol::{Error, ErrorKind, error};
 
-use crate::connection::Connection;
+use crate::connection::{Connection, Deadline};
 use crate::{Claim, Message, Queue, Result, blocking_forms};
 
 /// Takes from whichever of several queues has a message, and tells its position among them.
@@ -72,6 +72,7 @@ impl Select {
         take: impl Fn(&'q Queue, Option<Duration>) -> F,
     ) -> Result<(usize, T)> {
         let (len, first) = (self.queues.len(), self.first.load(Ordering::Relaxed));
+        let deadline = Deadline::after(timeout);
         let enter = |position: usize, timeout| {
             (position % len, Box::pin(take(&self.queues[position % len], timeout)))
         };
@@ -79,12 +80,13 @@ impl Select {
         if len > 1 {
             self.first.store((first + 1) % len, Ordering::Relaxed);
             match take(&self.queues[first], Some(Duration::ZERO)).await {
+                Err(error) if error.is_unanswered() && deadline.has_passed() => return Err(error),
                 Err(error) if is_passed_over(&error) => {}
                 outcome => return outcome.map(|taken| (first, taken)),
             }
         }
         let mut racers: Vec<_> =
-            (first..first + len).map(|position| enter(position, timeout)).collect();
+            (first..first + len).map(|position| enter(position, deadline.remaining())).collect();
         let mut failure: Option<Error> = None;
         poll_fn(|context| {
             let mut index = 0;

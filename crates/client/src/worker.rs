@@ -144,7 +144,7 @@ impl Worker {
         let (connection, worker) = (self.connection(), self.inbox.0.handle());
         let request = Request::Slots { worker, slots };
         match slots as usize {
-            ..=MAX_SLOTS => connection.block_on(post(connection, &request)?),
+            ..=MAX_SLOTS => connection.complete(post(connection, &request, None)?),
             // The daemon says what is wrong.
             _ => connection.call(&request)?.done(),
         }
@@ -288,8 +288,11 @@ impl Duty {
         }
         let (worker, task) = (self.inbox.0.handle(), self.task);
         let run_time = Some(self.begun.elapsed());
-        let posted =
-            post(connection, &Request::Complete { worker, task, results: fulfilments, run_time })?;
+        let posted = post(
+            connection,
+            &Request::Complete { worker, task, results: fulfilments, run_time },
+            None,
+        )?;
         staged.into_iter().for_each(Staged::hand_over);
         self.open = false;
         posted.await

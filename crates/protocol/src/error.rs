@@ -83,6 +83,8 @@ error_kinds! {
     TaskFailed = "task_failed",
     /// The disk of a durable queue is full or has failed.
     Storage = "storage",
+    /// The daemon did not answer in time, and the request may or may not take effect.
+    OutcomeUnknown = "outcome_unknown",
     /// A kind that a newer daemon knows.
     Other = "other",
 }
@@ -90,23 +92,55 @@ error_kinds! {
 /// A failure: its [kind](ErrorKind), and a message with the cause and the next step.
 #[derive(Clone, PartialEq, Eq)]
 // Boxed, so that the results on the hot path fit in registers.
-pub struct Error(Box<(ErrorKind, Box<str>)>);
+pub struct Error(Box<Details>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Details {
+    kind: ErrorKind,
+    message: Box<str>,
+    count: usize,
+    is_unanswered: bool,
+}
 
 impl Error {
     /// An error of this kind, which displays as `message`.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
-        Self(Box::new((kind, message.into())))
+        Self(Box::new(Details { kind, message: message.into(), count: 0, is_unanswered: false }))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
     }
 
     /// The text that the error displays.
     pub fn message(&self) -> &str {
-        &self.0.1
+        &self.0.message
+    }
+
+    /// For a batch that failed: how many of its first messages went in.
+    pub fn count(&self) -> usize {
+        self.0.count
+    }
+
+    /// Sets the [`count`](Self::count).
+    #[must_use]
+    pub fn with_count(mut self, count: usize) -> Self {
+        self.0.count = count;
+        self
+    }
+
+    /// Whether time ran out because the daemon was silent. The queue may then be neither empty nor full.
+    pub fn is_unanswered(&self) -> bool {
+        self.0.is_unanswered
+    }
+
+    /// Marks it as [unanswered](Self::is_unanswered).
+    #[must_use]
+    pub fn unanswered(mut self) -> Self {
+        self.0.is_unanswered = true;
+        self
     }
 }
 

@@ -17,9 +17,10 @@ frames! {
         /// Success, with a count or a number where the request has one.
         2 => Done { value: u64 },
         /// Failure. After a mark, `cursor` is what the consumer's next `Get` carries.
-        3 => Failed { code: &'a str, message: &'a str, cursor: Option<u32> },
+        /// For a `PutMany`, `count` is how many went in.
+        3 => Failed { code: &'a str, message: &'a str, cursor: Option<u32>, count: u64 },
         /// A queue or topic that the client now holds.
-        4 => Opened { handle: Handle, name: Option<&'a str>, cursor: u32, subscription: bool },
+        4 => Opened { handle: Handle, name: Option<&'a str>, cursor: u32, subscription: bool, ignores_priority: bool },
         /// One message.
         5 => Message(delivery: Delivery<'a>),
         /// Loans, or the one object of a `Hold`, that the client now holds.
@@ -81,7 +82,8 @@ impl<'a> Event<'a> {
 
     /// The frame that reports `error`.
     pub fn failure(error: &'a Error) -> Self {
-        Self::Failed { code: error.kind().code(), message: error.message(), cursor: None }
+        let (code, message) = (error.kind().code(), error.message());
+        Self::Failed { code, message, cursor: None, count: error.count() as u64 }
     }
 
     /// The frame that carries a report, which [`write_map`](crate::wire::write_map) encoded.

@@ -71,6 +71,12 @@ pub const RING_BYTES: usize = 256 * KIB;
 /// The shared words of one client: one for each waiting `get`, look-ahead, credit and stock.
 pub const WORDS: usize = 4096;
 
+/// One client's waiting puts that it can withdraw from a daemon which does not answer.
+pub const PERMITS: usize = 512;
+
+/// How long a batch of several frames may stand still while other producers wait behind it.
+pub const TURN_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// The most messages sent ahead to a consumer, and the most puts on one credit.
 pub const MAX_WINDOW: u64 = 1024;
 
@@ -118,7 +124,7 @@ const _: () = {
     assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES && MAX_CLIENTS <= crate::shared::chute::SEATS);
     assert!(MAX_CHUNK_BYTES + MAX_HEADERS_BYTES + 9 * MAX_BATCH < MAX_FRAME_BYTES);
     let for_queues = MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS;
-    assert!(for_queues + crate::calls::MAX_ACCEPTS < WORDS);
+    assert!(for_queues + crate::calls::MAX_ACCEPTS + PERMITS < WORDS);
     // A stopped client is never dropped for what it was sent unasked, plus one reply.
     let ahead = MAX_LOOK_AHEADS * MAX_WINDOW as usize * (MAX_LIGHT_BYTES + 64);
     assert!(ahead + CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);

@@ -18,6 +18,7 @@ frames! {
         /// Opens a queue, and creates it unless `existing`. Without a name it is anonymous.
         2 => Open { name: Option<&'a str>, settings: Box<Settings>, existing: bool },
         /// Puts a message on a queue or topic. With a `ticket` of credit, success is not answered.
+        /// The ticket may be a [permit](crate::shared::permit) instead.
         /// With `or_chute`, the answer may be a pass for the queue's chute.
         3 => Put {
             queue: Handle,
@@ -27,7 +28,15 @@ frames! {
             or_chute: bool,
         },
         /// Puts messages with no others between them, and answers how many went in.
-        4 => PutMany { queue: Handle, posts: Vec<Post<'a>>, timeout: Option<Duration> },
+        /// Frames with the same `batch` are parts of one, and all but the last say `more`.
+        4 => PutMany {
+            queue: Handle,
+            posts: Vec<Post<'a>>,
+            timeout: Option<Duration>,
+            batch: Option<u64>,
+            more: bool,
+            ticket: Option<Ticket>,
+        },
         /// Gets or claims messages.
         5 => Get(get: Get),
         /// Finishes a claim. With `as_get` it counts as a `get`, which awaits a `TaskDone`.

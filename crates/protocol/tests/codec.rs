@@ -155,7 +155,14 @@ impl Parts {
                 timeout,
                 ticket: self.maybe(3, self.ticket()),
             },
-            Request::PutMany { queue, posts: vec![self.post(); b as usize % 3], timeout },
+            Request::PutMany {
+                queue,
+                posts: vec![self.post(); b as usize % 3],
+                timeout,
+                batch: self.maybe(1, a),
+                more: flag,
+                ticket: self.maybe(2, Ticket::new(1, 2)),
+            },
             Request::Get(Get {
                 queue,
                 timeout,
@@ -260,8 +267,14 @@ impl Parts {
         vec![
             Event::Welcome { version: a as u32, identity: b, client: c, budget: d, clock: e },
             Event::Done { value: a },
-            Event::Failed { code: text, message: other, cursor: self.maybe(0, a as u32) },
-            Event::Opened { handle: Handle(a), name, cursor: b as u32, subscription: flag },
+            Event::Failed { code: text, message: other, cursor: self.maybe(0, a as u32), count: b },
+            Event::Opened {
+                handle: Handle(a),
+                name,
+                cursor: b as u32,
+                subscription: flag,
+                ignores_priority: self.flags[2],
+            },
             Event::Message(Delivery {
                 payload,
                 ticket: self.maybe(1, self.ticket()),

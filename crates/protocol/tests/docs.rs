@@ -41,9 +41,11 @@ fn every_limit_is_documented_with_its_value() {
         MAX_MARKS, MAX_NAME_BYTES, MAX_NAMESPACES, MAX_PAGE_ROWS, MAX_PRODUCERS, MAX_QUEUES,
         MAX_REASON_BYTES, MAX_REPLY_BYTES, MAX_STOCKS, MAX_UNREAD_BYTES, MAX_WAITING_BYTES,
         MAX_WAITING_REQUESTS, MAX_WINDOW, MIN_BUDGET_BYTES, RING_BYTES, TURN_BYTES, WORDS,
-        MAX_FUNCTIONS, MAX_SLOTS, CONGESTION_BYTES, MAX_CHUTES, MAX_CHUTE_BYTES, CHUTE_SLOTS
+        MAX_FUNCTIONS, MAX_SLOTS, CONGESTION_BYTES, MAX_CHUTES, MAX_CHUTE_BYTES, CHUTE_SLOTS,
+        PERMITS
     };
     values.insert("HANDSHAKE_TIMEOUT", limits::HANDSHAKE_TIMEOUT.as_secs());
+    values.insert("TURN_TIMEOUT", limits::TURN_TIMEOUT.as_secs());
     values.insert("NO_WORKER_TIMEOUT", limits::NO_WORKER_TIMEOUT.as_secs());
     assert_eq!(values.len(), include_str!("../src/limits.rs").matches("pub const").count());
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
-from .. import _connection, _native, _private
+from .. import _connection, _native, _opening, _private
+from .failures import DeadlineExceeded
 
 
 class Service:
@@ -44,12 +46,22 @@ class CallOptions(TypedDict, total=False):
 
 
 def find(service: str | Service, **options: Unpack[CallOptions]) -> _native.Service:
+    client, options["timeout"] = _connect(service, options.get("timeout"))
     if isinstance(service, Service):
-        return _native.Service(_connection.client_at(service._origin), service.name, **options)
-    client = _connection.client()
+        return _native.Service(client, service.name, **options)
     found = _native.Service(client, service, **options)
     _private.warn_of_name(client, "service", service)
     return found
+
+
+def _connect(service: str | Service, timeout: float | None) -> tuple[_native.Client, float | None]:
+    connect = _connection.client
+    if isinstance(service, Service):
+        connect = functools.partial(_connection.client_at, service._origin)
+    try:
+        return _opening.within(timeout, "timed_out", connect)
+    except TimeoutError as error:
+        raise DeadlineExceeded(str(error)) from None
 
 
 def call(name: str | Service, request: object, **options: Unpack[CallOptions]) -> Any:

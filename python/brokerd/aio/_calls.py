@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import AsyncIterator, Callable, Coroutine
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
@@ -31,17 +32,34 @@ def stream(name: str | Service, request: object, **options: Unpack[CallOptions])
 
 
 class Stream(Generic[T]):
-    """The responses of a call. Dropping it, or leaving its `async with` block, cancels."""
+    """The responses of a call.
+
+    Dropping it, leaving its `async with` block, or cancelling the task that reads it cancels.
+    """
+
+    _reader: Callable[[], object] = staticmethod(lambda: None)
 
     def __init__(self, sending: _native.Pending) -> None:
         sent = sending.poll(driver_for(sending.client).bell)
         self._stream: _native.Stream[T] | None = sent and sent[0]
         self._sending = None if sent else asyncio.ensure_future(finish(sending))
 
-    def __aiter__(self) -> Self:
-        return self
+    def __aiter__(self) -> AsyncIterator[T]:
+        return _Iteration(self)
 
-    async def __anext__(self) -> T:
+    def __anext__(self) -> Coroutine[Any, Any, T]:
+        # This runs in the task that reads, even if `wait_for` then makes another for the one read.
+        loop = asyncio._get_running_loop()
+        task = asyncio.current_task(loop) if loop else None
+        if task is not None and task is not self._reader():
+            self._reader = weakref.ref(task)
+            if task not in _read_by:
+                _read_by[task] = weakref.WeakSet()
+                task.add_done_callback(_cancel_streams)
+            _read_by[task].add(self)
+        return self._next()
+
+    async def _next(self) -> T:
         if self._sending is not None:
             await asyncio.wait([self._sending])
             sending, self._sending = self._sending, None
@@ -69,6 +87,35 @@ class Stream(Generic[T]):
     def __del__(self) -> None:
         if (sending := getattr(self, "_sending", None)) and not sending.get_loop().is_closed():
             sending.get_loop().call_soon_threadsafe(sending.cancel)
+
+
+class _Iteration(Generic[T]):
+    """An `async for` over a stream. Like an async generator, it ends when a read is cancelled."""
+
+    def __init__(self, stream: Stream[T]) -> None:
+        self._stream = stream
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await anext(self._stream)
+        except asyncio.CancelledError:
+            self._stream.cancel()
+            raise
+
+
+_read_by: weakref.WeakKeyDictionary[asyncio.Task[Any], weakref.WeakSet[Stream[Any]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _cancel_streams(task: asyncio.Task[Any]) -> None:
+    """The traceback of a cancelled task keeps its streams from being dropped."""
+    for stream in _read_by.pop(task):
+        if task.cancelled() and stream._reader() is task:
+            stream.cancel()
 
 
 class Channel(BaseChannel):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import TypeVar, overload
 
-from .. import _connection, _native, _objects
+from .. import _connection, _native, _objects, _opening
 from .._driver import LATER, finish
 from .._native import Ref, Task
 
@@ -15,9 +15,9 @@ async def put(
     value: T, *, name: str | None = None, replace: bool = False, timeout: float | None = None
 ) -> Ref[T]:
     """Like `brokerd.put`."""
-    client = _connection.client()
+    client, timeout = _opening.within(timeout, "full", _connection.client)
     ref = await finish(_native.store(client, value, LATER, timeout))
-    return _objects.named(ref, client, name, replace)
+    return _objects.named(ref, client, name, replace, timeout)
 
 
 @overload

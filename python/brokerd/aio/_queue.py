@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Itera
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, cast
 
-from .. import _loan, _native, _queue
+from .. import _loan, _queue
 from .._arrays import Shape, blank
 from .._driver import LATER, finish
 from .._errors import EpochEnd, ShutDown
@@ -193,6 +193,5 @@ async def get_any(
 ) -> tuple[Queue[T], T]:
     """`brokerd.get_any` for asyncio."""
     queues = list(queues)
-    handles = [queue.sync._handle() for queue in queues]
-    position, item = await finish(_native.get_any(handles, LATER, timeout))
+    position, item = await finish(_queue.get_from_any([it.sync for it in queues], LATER, timeout))
     return queues[position], item

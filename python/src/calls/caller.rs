@@ -1,8 +1,6 @@
 //! Sending a request, and reading its responses.
 #![allow(clippy::too_many_arguments, reason = "these are Python's keyword arguments")]
 
-use std::time::{Duration, Instant};
-
 use brokerd_client::{Error, Message};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyStopAsyncIteration, PyStopIteration, PyValueError};
@@ -14,7 +12,7 @@ use crate::decode::decode;
 use crate::encode::{Item, envelope};
 use crate::interpreter::{ask, call, exception, imported};
 use crate::msgpack;
-use crate::wait::{Block, SIGNAL_CHECK_INTERVAL, seconds};
+use crate::wait::{Block, blocking, seconds};
 
 /// The exception for the failure of a call, which may be one that its handler raised.
 pub fn failure(py: Python<'_>, error: &Error, detail: &[u8]) -> PyErr {
@@ -182,15 +180,8 @@ impl Stream {
     /// Wait up to `timeout` seconds until `next()` would not block, and say whether that is so.
     #[pyo3(signature = (timeout=Some(0.0)), text_signature = "($self, timeout=0.0)")]
     fn poll(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
-        let (started, limit) = (Instant::now(), Block::Yes.limit(timeout)?);
-        loop {
-            let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(started.elapsed()));
-            let is_ready = py.detach(|| self.inner.poll(left.min(SIGNAL_CHECK_INTERVAL)));
-            if is_ready || left <= SIGNAL_CHECK_INTERVAL {
-                return Ok(is_ready);
-            }
-            py.check_signals()?;
-        }
+        let timeout = Block::Yes.limit(timeout)?;
+        blocking(self.client.bind(py), async { Ok(self.inner.poll_async(timeout).await) })
     }
 
     /// Stop the work and free the unread responses. The next `next()` raises `Cancelled`.

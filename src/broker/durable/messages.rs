@@ -90,11 +90,8 @@ impl<H: Host> Broker<H> {
             return;
         };
         let queue = &self.state.queues[id];
-        let mut text = format!("{queue} could not store the message: {cause}");
-        if position > 0 {
-            text += &format!("; the first {position} messages of the batch went in");
-        }
-        let error = error!(Storage, "{text}");
+        let error = error!(Storage, "{queue} could not store the message: {cause}")
+            .with_count(position as usize);
         if let Some(Awaits::Room(_)) = self.awaits(caller) {
             // It gives up its other messages, and comes to wait for the disk.
             self.fail(caller, &error);

@@ -108,7 +108,7 @@ impl<H: Host> Broker<H> {
         let Some(credit) = queue.credits.get(&client).filter(|credit| credit.open) else {
             return true;
         };
-        if queue.phase != Phase::Open || !queue.putters.is_empty() {
+        if queue.phase != Phase::Open || !queue.putters.is_empty() || queue.turn.is_some() {
             return false;
         }
         let (size, payer) = (credit.size.unwrap_or(0), self.payer(client));

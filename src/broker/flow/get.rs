@@ -195,7 +195,12 @@ impl<H: Host> Broker<H> {
             Ok(messages) => self.deliver(id, getter, messages),
             Err(error) => self.reply(
                 caller,
-                &Event::Failed { code: error.kind().code(), message: error.message(), cursor },
+                &Event::Failed {
+                    code: error.kind().code(),
+                    message: error.message(),
+                    cursor,
+                    count: 0,
+                },
             ),
         }
         true

@@ -12,6 +12,7 @@ mod open;
 mod put;
 mod receipts;
 mod topics;
+mod turns;
 
 use brokerd_protocol::Fate;
 

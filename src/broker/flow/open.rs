@@ -1,7 +1,7 @@
 //! Finding, creating and destroying queues, of which topics and subscriptions are kinds.
 
 use brokerd_protocol::limits::MAX_QUEUES;
-use brokerd_protocol::{Error, Event, Handle, Settings, error};
+use brokerd_protocol::{Error, Event, Handle, Order, Settings, error};
 
 use crate::broker::client::Caller;
 use crate::broker::durable::Answer;
@@ -168,6 +168,9 @@ impl<H: Host> Broker<H> {
         let queue = &self.state.queues[id];
         let (name, cursor, subscription) =
             (queue.name.clone(), queue.segments.passed(), queue.topic().is_some());
+        // A topic passes priorities on, to subscriptions that may come later.
+        let ignores_priority =
+            queue.subscribers().is_none() && queue.rules.order != Order::Priority;
         self.reply(
             caller,
             &Event::Opened {
@@ -175,6 +178,7 @@ impl<H: Host> Broker<H> {
                 name: name.as_deref(),
                 cursor,
                 subscription,
+                ignores_priority,
             },
         );
     }

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_CHUNK_BYTES, MAX_HEADERS_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::permit;
 use brokerd_protocol::{Error, ErrorKind, Handle, Payload, Post, Ticket, WhenFull, error};
 
 use crate::broker::client::Caller;
 use crate::broker::durable::Answer;
 use crate::broker::holds::Held;
 use crate::broker::message::{Body, Message};
-use crate::broker::queue::{Letter, Load, Phase, Putter, Queue};
+use crate::broker::queue::{Letter, Load, Part, Phase, Putter, Queue};
 use crate::broker::table::{ClientId, ObjectId, QueueId};
 use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Host, Result};
@@ -22,6 +23,7 @@ impl<H: Host> Broker<H> {
         queue: Handle,
         post: &Post<'_>,
         timeout: Option<Duration>,
+        permit: Option<Ticket>,
         or_chute: bool,
     ) -> Result<()> {
         let target = self.find_inlet(queue);
@@ -29,7 +31,7 @@ impl<H: Host> Broker<H> {
         if or_chute && target.as_ref().is_ok_and(|&id| self.send_put_to_chute(id, caller, post)) {
             return Ok(());
         }
-        let putter = Putter { caller, letters: VecDeque::new(), accepted: None, or_chute };
+        let putter = Putter { or_chute, ..Putter::new(caller, permit) };
         self.queue_up(putter, target, std::slice::from_ref(post), timeout)
     }
 
@@ -48,7 +50,7 @@ impl<H: Host> Broker<H> {
             _ => {
                 // Only members are given credit, but anyone can make up a ticket.
                 self.check_member(caller.client)?;
-                return self.put(caller, queue, post, *timeout, or_chute);
+                return self.put(caller, queue, post, *timeout, None, or_chute);
             }
         };
         let mut letter = self.check_post(caller.client, post)?;
@@ -70,10 +72,21 @@ impl<H: Host> Broker<H> {
         queue: Handle,
         posts: &[Post<'_>],
         timeout: Option<Duration>,
+        part: Option<Part>,
+        permit: Option<Ticket>,
     ) -> Result<()> {
-        let putter =
-            Putter { caller, letters: VecDeque::new(), accepted: Some(0), or_chute: false };
-        self.queue_up(putter, self.find_inlet(queue), posts, timeout)
+        let (mut target, client) = (self.find_inlet(queue), caller.client);
+        if let (Ok(&id), Some(part)) = (target.as_ref(), part) {
+            if !posts.is_empty() {
+                target = self.check_turn(id, client, part).map(|()| id);
+            } else if !part.more {
+                self.end_turn(id, client, Some(part));
+                self.reply_done(caller, 0);
+                return Ok(());
+            }
+        }
+        let putter = Putter { accepted: Some(0), part, ..Putter::new(caller, permit) };
+        self.queue_up(putter, target, posts, timeout)
     }
 
     /// Parks a put behind the others, from where [`admit`](Self::admit) takes it.
@@ -105,7 +118,14 @@ impl<H: Host> Broker<H> {
         match parked {
             Ok(id) => {
                 self.close_chute_for_put(id);
-                self.state.queues[id].putters.push_back(Putter { letters, ..putter });
+                let putters = &mut self.state.queues[id].putters;
+                // A second part that is sent too soon must not pass the first.
+                let is_ahead = |other: &&Putter| other.part.is_some() && !other.letters.is_empty();
+                let position = match putter.part {
+                    Some(_) if !letters.is_empty() => putters.iter().take_while(is_ahead).count(),
+                    _ => putters.len(),
+                };
+                putters.insert(position, Putter { letters, ..putter });
                 self.stir(id);
                 Ok(())
             }
@@ -203,7 +223,9 @@ impl<H: Host> Broker<H> {
 
     /// Lets waiting puts in, in order, for as long as there is room and memory.
     pub(in crate::broker) fn admit(&mut self, id: QueueId) {
-        while let Some(putter) = self.state.queues[id].putters.front() {
+        while !self.awaits_turn(id)
+            && let Some(putter) = self.state.queues[id].putters.front()
+        {
             let (caller, position) = (putter.caller, putter.accepted.unwrap_or(0));
             let Some(size) = putter.letters.front().map(|letter| letter.message.size()) else {
                 self.finish_putter(id, None);
@@ -250,7 +272,7 @@ impl<H: Host> Broker<H> {
     }
 
     /// Whether a message may go in, once unused credit is back and all takes are counted.
-    fn make_room(&mut self, id: QueueId, size: u64) -> bool {
+    pub(super) fn make_room(&mut self, id: QueueId, size: u64) -> bool {
         let is_full = |queue: &Queue, reserved| {
             queue.bounds_puts() && queue.can_ever_hold(size) && !queue.has_room(reserved, size)
         };
@@ -304,6 +326,11 @@ impl<H: Host> Broker<H> {
             self.leave_line(caller);
             blocks = obtained;
         }
+        if !self.use_permit(id) {
+            blocks.into_iter().for_each(|block| self.free_object(block));
+            self.fail(caller, &error!(Cancelled, "the put was withdrawn"));
+            return None;
+        }
         let putter = self.state.queues[id].putters.front_mut()?;
         putter.accepted = putter.accepted.map(|accepted| accepted + 1);
         let mut letter = putter.letters.pop_front()?;
@@ -318,14 +345,27 @@ impl<H: Host> Broker<H> {
         Some(letter)
     }
 
+    /// Commits the first putter to one more message, unless it has been withdrawn.
+    fn use_permit(&mut self, id: QueueId) -> bool {
+        let Queue { putters, rules, .. } = &mut self.state.queues[id];
+        let Some(Putter { caller, permit: Some((word, count)), .. }) = putters.front_mut() else {
+            return true;
+        };
+        let next = permit::after_one(*count, rules.durable);
+        self.host.advance_permit(caller.client, *word, std::mem::replace(count, next), next)
+    }
+
     /// Answers the first putter, all of whose letters are in. `size` is that of its last.
     fn finish_putter(&mut self, id: QueueId, size: Option<u64>) {
-        let Some(Putter { caller, accepted, or_chute, .. }) =
+        let Some(Putter { caller, accepted, or_chute, part, .. }) =
             self.state.queues[id].putters.pop_front()
         else {
             return;
         };
         self.unpark(caller);
+        if let Some(part) = part {
+            self.pass_turn(id, caller.client, part);
+        }
         if !or_chute {
             self.state.queues[id].habit.interrupt();
         }
@@ -349,17 +389,20 @@ impl<H: Host> Broker<H> {
         let putters = &mut self.state.queues[id].putters;
         let position = putters.iter().position(|putter| putter.caller == caller);
         let Some(putter) = position.and_then(|position| putters.remove(position)) else { return };
+        let is_opening = putter.part.is_some() && putter.letters.is_empty();
         self.drop_letters(putter.letters);
+        self.end_turn(id, caller.client, putter.part);
         self.stir(id);
         match putter.accepted {
+            // The opening of a turn has no messages, so a count would look like success.
+            Some(0) if is_opening => self.reply_failure(caller, error),
             Some(0) if error.kind() == ErrorKind::Full => self.reply_done(caller, 0),
             Some(accepted) if error.kind() == ErrorKind::Full => {
                 self.answer_for(id, caller, Answer::Done(accepted));
             }
             Some(accepted @ 1..) => {
-                let message =
-                    format!("{error}; the first {accepted} messages of the batch went in");
-                self.answer_for(id, caller, Answer::from(&Error::new(error.kind(), message)));
+                let error = error.clone().with_count(accepted as usize);
+                self.answer_for(id, caller, Answer::from(&error));
             }
             _ => self.reply_failure(caller, error),
         }

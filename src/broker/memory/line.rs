@@ -12,7 +12,7 @@ use super::{OBJECT_COST, QUEUE_COST};
 use crate::broker::client::Caller;
 use crate::broker::message::MESSAGE_COST;
 use crate::broker::queue::Queue;
-use crate::broker::table::{ObjectId, QueueId};
+use crate::broker::table::{ClientId, ObjectId, QueueId};
 use crate::broker::time::Timer;
 use crate::broker::waiting::Awaits;
 use crate::broker::{Broker, Host, Result, Time};
@@ -46,6 +46,11 @@ impl Need {
     /// The queue for which this is a loan, if it is one.
     pub fn loan_for(&self) -> Option<QueueId> {
         self.queue.filter(|_| !self.sizes.is_empty())
+    }
+
+    /// What it costs, if it is this client's loan for this queue.
+    pub fn cost_of_loan(&self, client: ClientId, queue: QueueId) -> Option<u64> {
+        (self.caller.client == client && self.loan_for() == Some(queue)).then_some(self.cost)
     }
 }
 
@@ -172,6 +177,8 @@ impl<H: Host> Broker<H> {
     /// Whether those for whom `caller` wants memory have nothing to go on with.
     fn is_hungry(&mut self, caller: Caller, queue: Option<QueueId>) -> bool {
         match queue {
+            // Those who wait for a batch to end must leave it the memory to do so.
+            Some(id) if self.state.queues[id].holds_back(caller.client) => false,
             Some(id) => self.find_laggard(id, |outlet| !outlet.is_hungry()).is_none(),
             None => {
                 !self.state.scheduler.is_backlogged_for(caller.client)

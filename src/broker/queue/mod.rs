@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use self::backlog::Backlog;
 use self::habit::Habit;
-pub(super) use self::parties::{Credit, Getter, Joiner, Lane, Letter, Putter, Terms};
+pub(super) use self::parties::{Credit, Getter, Joiner, Lane, Letter, Part, Putter, Terms, Turn};
 use self::parties::{Getters, Producers};
 pub use self::rules::check_name;
 pub(super) use self::rules::{DEAD_SUFFIX, Rules};
@@ -110,6 +110,8 @@ pub(super) struct Queue {
     last_draw: i64,
 
     pub putters: VecDeque<Putter>,
+    #[serde(default)]
+    pub turn: Option<Turn>,
     pub getters: Getters,
     pub joiners: Vec<Joiner>,
     pub producers: Producers,
@@ -162,6 +164,7 @@ impl Queue {
             random: Random::new(rules.seed.unwrap_or(seed)),
             last_draw: 0,
             putters: VecDeque::new(),
+            turn: None,
             getters: Getters::default(),
             joiners: Vec::new(),
             producers: Producers::default(),

@@ -4,7 +4,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use brokerd_protocol::Until;
+use brokerd_protocol::{Ticket, Until};
 use serde::{Deserialize, Serialize};
 
 use crate::broker::Time;
@@ -30,6 +30,38 @@ pub struct Putter {
     pub accepted: Option<u64>,
     /// Whether it can be sent to a chute instead.
     pub or_chute: bool,
+    /// The word and the count of its [permit](brokerd_protocol::shared::permit).
+    #[serde(default)]
+    pub permit: Option<(usize, u64)>,
+    #[serde(default)]
+    pub part: Option<Part>,
+    /// Whether its timeout has been put off, because another batch had the turn.
+    #[serde(default)]
+    pub has_overtime: bool,
+}
+
+impl Putter {
+    pub fn new(caller: Caller, ticket: Option<Ticket>) -> Self {
+        let permit = ticket.map(|ticket| (ticket.index(), ticket.count()));
+        let (letters, accepted, part) = Default::default();
+        Self { caller, letters, accepted, or_chute: false, permit, part, has_overtime: false }
+    }
+}
+
+/// Which batch a `put_many` is a part of.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Part {
+    pub batch: u64,
+    pub more: bool,
+}
+
+/// The right of a batch of several frames to put before anyone else.
+#[derive(Serialize, Deserialize)]
+pub struct Turn {
+    pub client: ClientId,
+    pub batch: u64,
+    /// When its holder was last seen at work.
+    pub since: Time,
 }
 
 /// What a consumer wants done with the messages that it takes.

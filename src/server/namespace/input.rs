@@ -1,5 +1,6 @@
 //! A member's requests, from its ring or its socket into the broker.
 
+use brokerd_protocol::shared::permit::is_permit;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::{Error, Event, Request, error};
 
@@ -114,7 +115,8 @@ impl Namespace {
             let (mut id, mut request) = (0, Request::Status {});
             let decoded = request.decode_in_place(&mut id, frame.body);
             // The requests of a stream bring next to no output, which spares the journal a reading.
-            let is_answered = id != 0 && !matches!(request, Request::Put { ticket: Some(_), .. });
+            let is_answered = id != 0
+                && !matches!(request, Request::Put { ticket: Some(it), .. } if !is_permit(it));
             match decoded {
                 Ok(()) => broker.handle(client, id, &mut request, frame.stamp),
                 Err(fault) if id == 0 => return Err(fault),

@@ -160,7 +160,10 @@ impl Handler {
         let _accept = Accept { connection, id };
         let mut notice = None;
         let requests = connection.until(|session| {
-            notice = heeds_notices.then(|| session.take_notice(self.number)).flatten();
+            if heeds_notices {
+                session.watch_notices();
+                notice = session.take_notice(self.number);
+            }
             if notice.is_some() { Some(Ok(Vec::new())) } else { session.take_requests(id) }
         });
         let requests: Vec<_> = (requests.await??.into_iter())

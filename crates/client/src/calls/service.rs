@@ -9,7 +9,7 @@ use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{ErrorKind, Payload, Request, error};
 
 use super::Stream;
-use crate::connection::{Connection, Deadline};
+use crate::connection::{Connection, Deadline, due_after, unanswered};
 use crate::queue::in_one_piece;
 use crate::view::View;
 use crate::{Client, Message, Outgoing, Result, ServiceInfo};
@@ -170,6 +170,7 @@ impl Service {
     /// Sends a request in the poll that returns its id.
     pub(super) async fn send(&self, request: impl Outgoing, reader: Reader) -> Result<u64> {
         let small;
+        let due = due_after(self.deadline);
         let (deadline, mut loan) = (Deadline::after(self.deadline), None);
         let payload = if request.size() <= MAX_INLINE_BYTES {
             small = in_one_piece(&request);
@@ -184,7 +185,7 @@ impl Service {
             _ => None,
         };
         let terms = Terms {
-            deadline: deadline.remaining(),
+            deadline: None,
             request_id: self.request_id.as_deref().unwrap_or_default(),
             eager: channel.is_some(),
             handler_wait: self.handler_wait,
@@ -197,14 +198,20 @@ impl Service {
             }),
         };
         let post = request.envelope().post(payload)?;
-        let frame = Request::Call { service: &self.name, post, terms: terms.into() };
-        // Only the daemon keeps time, so a call with a deadline cannot wait here.
+        let mut frame = Request::Call { service: &self.name, post, terms: terms.into() };
+        // At the limit, the daemon refuses a stream and a call with a deadline.
         let limit = match reader == Reader::Stream || self.deadline.is_some() {
             true => usize::MAX,
             false => max_calls(self.connection.welcome.budget),
         };
         let sent = (self.connection).until(|session| {
-            session.may_call(limit).then(|| session.call(&frame, channel.clone()))
+            if !session.make_room() {
+                return session.has_passed(due).then(|| Err(unanswered(ErrorKind::TimedOut)));
+            }
+            if let Request::Call { terms, .. } = &mut frame {
+                terms.deadline = deadline.remaining();
+            }
+            session.may_call(limit).then(|| session.call(&frame, channel.clone(), due))
         });
         let id = sent.await??;
         if let Some(loan) = loan {
@@ -219,6 +226,7 @@ impl Service {
             return Ok(View::loaned(connection, block));
         }
         match connection.request(&Request::LoanForCall { size, timeout: self.deadline }).await {
+            Err(error) if error.is_unanswered() => Err(unanswered(ErrorKind::TimedOut)),
             Err(error) if error.kind() == ErrorKind::Full => Err(error!(
                 TimedOut,
                 "the call to service {:?} has outlived its deadline: {error}", self.name

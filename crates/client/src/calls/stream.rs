@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::error;
 
 use super::Service;
+use crate::connection::Connection;
 use crate::connection::calls::{Failure, Next};
-use crate::connection::{Connection, Deadline};
 use crate::{Message, Result};
 
 /// The responses of a call, in order, and then at most one error. Dropping it cancels the call.
@@ -65,24 +65,24 @@ impl Stream {
 
     /// Waits up to `timeout` until [`get`](Self::get) would return at once, and says whether so.
     pub fn poll(&self, timeout: Duration) -> bool {
-        let (deadline, mut ready) =
-            (Deadline::after(Some(timeout)), std::pin::pin!(self.ready_async()));
-        loop {
-            let remaining = deadline.remaining();
-            if self.connection.block_on_timeout(ready.as_mut(), remaining).is_some() {
-                return true;
-            }
-            if remaining == Some(Duration::ZERO) {
-                return false;
-            }
-        }
+        self.connection.block_on(self.poll_async(Some(timeout)))
+    }
+
+    /// [`poll`](Self::poll) as a future.
+    pub async fn poll_async(&self, timeout: Option<Duration>) -> bool {
+        let end = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let ready = self.connection.until(|session| {
+            let is_up = session.has_passed(end);
+            let is_ready = session.poll_call(self.id);
+            (is_ready || is_up).then_some(is_ready)
+        });
+        // A connection that has ended is for `get` to report.
+        ready.await.unwrap_or(true)
     }
 
     /// Waits until [`get`](Self::get) would return at once.
     pub async fn ready_async(&self) {
-        let ready = self.connection.until(|session| session.poll_call(self.id).then_some(()));
-        // A connection that has ended is for `get` to report.
-        let _ = ready.await;
+        self.poll_async(None).await;
     }
 
     /// The one response of the call, once it has ended. None or several are an error.

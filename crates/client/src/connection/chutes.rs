@@ -121,7 +121,7 @@ impl Connection {
         let Some(&pass) = state.mailbox.passes.get(&queue) else { return true };
         // Tasks may be a part of the same future, and nobody would bring them their news.
         let can_wait =
-            !state.has_wakers && !pass.is_front && (side == Side::Consumer || pass.holds_all);
+            state.tasks.is_empty() && !pass.is_front && (side == Side::Consumer || pass.holds_all);
         let mut patience = state.chute_patience;
         drop(state);
 

@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar};
+use std::time::Instant;
 
 use brokerd_protocol::Handle;
 
@@ -23,6 +24,12 @@ pub(super) enum Interest {
 
 thread_local! {
     static NOTED: Cell<Option<Interest>> = const { Cell::new(None) };
+    static DUE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Has the future that this thread is polling polled again by `due`.
+pub(super) fn note_due(due: Option<Instant>) {
+    DUE.set(DUE.get().into_iter().chain(due).min());
 }
 
 impl Interest {
@@ -44,10 +51,10 @@ impl Interest {
 
     /// Runs a poll, and gathers what is noted in it.
     #[inline(always)]
-    pub fn of<T>(poll: impl FnOnce() -> T) -> (T, Self) {
-        let outer = NOTED.take();
+    pub fn of<T>(poll: impl FnOnce() -> T) -> (T, Self, Option<Instant>) {
+        let outer = (NOTED.take(), DUE.take());
         let polled = poll();
-        (polled, NOTED.replace(outer).unwrap_or(Self::AnyNews))
+        (polled, NOTED.replace(outer.0).unwrap_or(Self::AnyNews), DUE.replace(outer.1))
     }
 }
 

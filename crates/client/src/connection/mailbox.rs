@@ -39,6 +39,7 @@ pub(crate) struct Opened {
     pub name: Option<String>,
     pub cursor: u32,
     pub subscription: bool,
+    pub ignores_priority: bool,
 }
 
 /// A [`Delivery`] that has outlived its frame.
@@ -136,10 +137,28 @@ pub(super) struct Credit {
     pub size: u64,
 }
 
+/// Makes the request that ends a producer, a handler or a worker, given its number.
+type Undo = fn(u64) -> Request<'static>;
+
+/// What must follow a request whose caller is no longer there to take charge of what it has made.
+#[inline]
+pub(super) fn undo_for(request: &Request<'_>) -> Option<Undo> {
+    const INTERRUPTED: Option<&str> = Some("it was interrupted as it registered");
+    match request {
+        Request::Register { .. } => {
+            Some(|producer| Request::Finish { producer, failure: INTERRUPTED })
+        }
+        Request::Serve { .. } => Some(|handler| Request::Unserve { handler }),
+        Request::Enlist { .. } => Some(|worker| Request::Retire { worker: Handle(worker) }),
+        _ => None,
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Mailbox {
     /// Requests that someone waits on, and their replies once they have come.
     pub replies: BTreeMap<u64, Option<Reply>>,
+    pub undos: BTreeMap<u64, Undo>,
     /// Messages, by the request that they answer.
     pub lanes: BTreeMap<u64, VecDeque<Parcel>>,
     /// The lane on which each queue sends messages ahead. It has closed if it is not in `lanes`.
@@ -196,10 +215,13 @@ impl Mailbox {
             Event::Response(delivery) => return self.calling.receive(id, delivery),
             Event::Raised { message, detail } => return self.calling.raise(id, message, detail),
             Event::Failed { .. } if id == 0 => return self.farewell = Some(refusal(&event)),
-            Event::Failed { cursor, .. } => Reply::Failed { error: refusal(&event), cursor },
+            Event::Failed { cursor, count, .. } => {
+                Reply::Failed { error: refusal(&event).with_count(count as usize), cursor }
+            }
             Event::Done { value } => Reply::Done(value),
-            Event::Opened { handle, name, cursor, subscription } => {
-                Reply::Opened(Opened { handle, name: name.map(Into::into), cursor, subscription })
+            Event::Opened { handle, name, cursor, subscription, ignores_priority } => {
+                let name = name.map(Into::into);
+                Reply::Opened(Opened { handle, name, cursor, subscription, ignores_priority })
             }
             Event::Blocks { blocks } => Reply::Blocks(blocks),
             Event::Refs { handles } => Reply::Refs(handles),
@@ -219,7 +241,7 @@ impl Mailbox {
         match self.replies.get_mut(&id) {
             Some(slot) => *slot = Some(reply),
             None if self.calling.has(id) => self.calling.end(id, reply),
-            None => self.return_reply(reply),
+            None => self.return_reply(id, reply),
         }
     }
 
@@ -229,7 +251,7 @@ impl Mailbox {
         let mut in_daemon = lane.as_ref().is_some_and(|lane| !lane.is_empty());
         match self.replies.remove(&id) {
             Some(None | Some(Reply::Offered { .. })) => in_daemon = true,
-            Some(Some(reply)) => self.return_reply(reply),
+            Some(Some(reply)) => self.return_reply(id, reply),
             None => {}
         }
         if in_daemon {
@@ -247,7 +269,13 @@ impl Mailbox {
         }
     }
 
-    fn return_reply(&mut self, reply: Reply) {
+    fn return_reply(&mut self, id: u64, reply: Reply) {
+        if let Some(undo) = self.undos.remove(&id)
+            && let Reply::Done(number) | Reply::Opened(Opened { handle: Handle(number), .. }) =
+                reply
+        {
+            self.returns.push(undo(number));
+        }
         match reply {
             Reply::Opened(opened) => self.release([opened.handle]),
             Reply::Refs(handles) => self.release(handles),

@@ -1,40 +1,48 @@
 //! One connection to the daemon, shared by any number of threads and tasks.
 //!
-//! Every operation is written once, as a future. [`waiting`] has the ways to drive one.
+//! Every operation is written once, as a future. A thread drives one by [`waiting`], and a task
+//! through its [`event_loop`].
 
 pub(crate) mod calls;
 mod chutes;
+mod event_loop;
 mod followers;
 mod handshake;
 mod mailbox;
 mod promises;
 mod session;
+mod stall;
+mod tasks;
+mod timeouts;
 mod transport;
 mod trust;
 mod waiting;
 
 use std::future::poll_fn;
+use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::Poll;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::wire::read_map;
-use brokerd_protocol::{Block, Error, Event, PIN_NAME, Request, error};
+use brokerd_protocol::{Block, Error, ErrorKind, Event, PIN_NAME, Request, error};
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::chutes::Wait;
-use self::followers::Interest;
+use self::followers::{Interest, note_due};
 pub(crate) use self::handshake::{Destination, Welcome};
 pub(crate) use self::mailbox::{Contents, Extras, Mode, Opened, Parcel, Reply};
 use self::session::State;
 pub(crate) use self::session::{Ahead, Session};
+use self::tasks::{NOTICES, Watch};
+pub(crate) use self::timeouts::{due_after, unanswered};
 use self::transport::Transport;
 use crate::arena::Arena;
 use crate::ranges::Ranges;
-use crate::{Result, fork};
+use crate::{Blocker, Result, fork};
 
 pub(crate) struct Connection {
     pub destination: Destination,
@@ -42,7 +50,11 @@ pub(crate) struct Connection {
     /// Before `transport`, so that the daemon finds the mapping gone when it sees the hang-up.
     arena: Arena,
     ranges: Ranges,
-    wakers: waiting::Wakers,
+    this: Weak<Self>,
+    pub blocker: OnceLock<Blocker>,
+    poller: OnceLock<Arc<event_loop::Poller>>,
+    #[cfg(feature = "tokio")]
+    drivers: Mutex<Vec<event_loop::Driver>>,
     transport: Transport,
     state: Mutex<State>,
     /// Counts the times that waiters had reason to look again.
@@ -57,12 +69,17 @@ impl Connection {
         let unmappable = handshake::unmappable(&admission.arena);
         let region = admission.rings.as_ref().map(Region::map).transpose().map_err(unmappable)?;
         let clock_offset = admission.welcome.clock_offset;
-        Ok(Arc::new(Self {
+        let arena = Arena::map(admission.arena).map_err(unmappable)?;
+        Ok(Arc::new_cyclic(|this| Self {
             destination,
             welcome: admission.welcome,
-            arena: Arena::map(admission.arena).map_err(unmappable)?,
+            arena,
             ranges: Ranges::new(admission.welcome.budget),
-            wakers: waiting::Wakers::default(),
+            this: this.clone(),
+            blocker: OnceLock::new(),
+            poller: OnceLock::new(),
+            #[cfg(feature = "tokio")]
+            drivers: Mutex::default(),
             transport: Transport { socket: admission.socket, region, clock_offset },
             state: Mutex::default(),
             news: AtomicU64::new(0),
@@ -145,25 +162,35 @@ impl Connection {
         let mut session = self.session(&mut state);
         session.check_liveness();
         let result = action(&mut session);
-        if state.has_news {
+        if state.has_news | state.has_input | state.buffers.is_blocked | state.was_blocked {
             self.announce(state);
         }
         result
     }
 
+    /// Lets go of the lock, and wakes those who have reason to look again.
     fn announce(&self, mut state: MutexGuard<'_, State>) {
-        state.has_news = false;
-        self.news.fetch_add(1, Ordering::Release);
-        let (has_followers, has_wakers) =
-            (state.followers.of_any_news > 0, std::mem::take(&mut state.has_wakers));
-        let due = std::mem::take(&mut state.followers.due);
+        let is_blocked = state.buffers.is_blocked;
+        let is_unblocked = mem::replace(&mut state.was_blocked, is_blocked) && !is_blocked;
+        if mem::take(&mut state.has_news) || is_unblocked {
+            state.tasks.wake(NOTICES);
+            state.has_input = true;
+        }
+        let has_input = mem::take(&mut state.has_input);
+        if has_input {
+            self.news.fetch_add(1, Ordering::Release);
+        }
+        let has_followers = has_input && state.followers.of_any_news > 0;
+        let needs_helper = state.is_stalled() && !mem::replace(&mut state.has_helper, true);
+        let (due, woken) = (mem::take(&mut state.followers.due), mem::take(&mut state.tasks.woken));
         drop(state);
         due.iter().for_each(|follower| follower.notify_one());
         if has_followers {
             self.followers.notify_all();
         }
-        if has_wakers {
-            self.wakers.wake_all();
+        woken.into_iter().for_each(Waker::wake);
+        if needs_helper {
+            self.start_helper();
         }
     }
 
@@ -182,27 +209,47 @@ impl Connection {
         interest: Interest,
         mut look: impl FnMut(&mut Session<'_>) -> Option<T>,
     ) -> impl Future<Output = Result<T>> {
+        let mut enlisted = Enlisted { connection: self, key: None };
         poll_fn(move |context| {
+            let (enlisted, mut old_waker) = (&mut enlisted, None);
             let found = self.with(|session| {
+                old_waker = enlisted.key.take().and_then(|key| session.state.tasks.remove(key));
                 let found = look(session).or_else(|| {
                     session.pump();
+                    session.state.watch = Watch::default();
                     look(session)
                 });
                 if found.is_none() {
                     session.ensure_open()?;
-                    self.wakers.enlist(session, context);
+                    note_due(session.state.watch.due);
+                    if !waiting::is_blocking(context) {
+                        enlisted.key = Some(self.enlist(session, context.waker()));
+                    }
                 }
                 Ok(found)
             });
+            drop(old_waker);
             found.transpose().map_or_else(
                 || {
                     interest.note();
-                    self.drive(context);
+                    if enlisted.key.is_some() {
+                        self.drive();
+                    }
                     Poll::Pending
                 },
                 Poll::Ready,
             )
         })
+    }
+
+    /// Waits until all frames so far have been sent, and a small one would be. It fails with `kind`.
+    pub async fn await_room(&self, timeout: Option<Duration>, kind: ErrorKind) -> Result<()> {
+        let due = due_after(timeout);
+        self.until(|session| match session.make_room() {
+            true => Some(Ok(())),
+            false => session.has_passed(due).then(|| Err(unanswered(kind))),
+        })
+        .await?
     }
 
     /// Sends a request that is not answered.
@@ -233,12 +280,16 @@ impl Connection {
 
     /// Sends a request and blocks until its reply.
     pub fn call(&self, request: &Request<'_>) -> Result<Reply> {
-        self.block_on(self.request(request))
+        self.complete(self.request(request))
     }
 
     pub fn close(&self) {
+        self.close_with(error!(Disconnected, "this client has been closed; connect again"));
+    }
+
+    fn close_with(&self, error: Error) {
         let _ = self.with(|session| {
-            session.close(error!(Disconnected, "this client has been closed; connect again"));
+            session.close(error);
             Ok(())
         });
     }
@@ -251,6 +302,21 @@ impl Connection {
 #[cold]
 fn inherited() -> Error {
     error!(Disconnected, "this client belongs to the parent process; connect anew after a fork")
+}
+
+/// A future's place among the tasks that wait, which it gives up when it is dropped.
+struct Enlisted<'c> {
+    connection: &'c Connection,
+    key: Option<u64>,
+}
+
+impl Drop for Enlisted<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            drop(self.connection.if_own(|session| session.state.tasks.remove(key)));
+        }
+    }
 }
 
 /// A request under way. Dropping it cancels the request and gives back what it brought.
@@ -350,6 +416,10 @@ impl Deadline {
     #[inline]
     pub fn after(timeout: Option<Duration>) -> Self {
         Self(timeout.and_then(|timeout| Instant::now().checked_add(timeout)))
+    }
+
+    pub fn has_passed(self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
 use brokerd_protocol::shared::patience::Patience;
@@ -12,7 +12,9 @@ use brokerd_protocol::{Block, Error, ErrorKind, Event, Get, Handle, Post, Reques
 use rustix::time::{ClockId, clock_gettime};
 
 use super::followers::Followers;
-use super::mailbox::{Contents, Mailbox, Mode, Parcel, Reply};
+use super::mailbox::{Contents, Mailbox, Mode, Parcel, Reply, undo_for};
+use super::tasks::{NOTICES, Tasks, Watch};
+use super::timeouts::{Expiry, Timeouts};
 use super::transport::{Buffers, Transport, hung_up};
 use crate::arena::Arena;
 use crate::{Receipt, Result};
@@ -31,9 +33,20 @@ pub(super) struct State {
     /// Whether an event loop has found the socket readable, and left the reading to the leader.
     pub is_readable: bool,
     pub followers: Followers,
-    pub has_wakers: bool,
-    /// Whether something has happened that other waiters must hear of.
+    pub tasks: Tasks,
+    /// What the last look has found missing.
+    pub watch: Watch,
+    /// When the event loop's timer runs out.
+    pub timer: Option<Instant>,
+    pub timeouts: Timeouts,
+    /// Whether sends were blocked when the lock was last let go.
+    pub was_blocked: bool,
+    /// Whether a thread is waiting for the end of a [stall](super::stall).
+    pub has_helper: bool,
+    /// Whether something has happened that the waiters for notices, and all threads, must hear of.
     pub has_news: bool,
+    /// The same, where the tasks that it concerns have been picked already.
+    pub has_input: bool,
     pub patience: Patience,
     pub chute_patience: Patience,
     /// The monotonic clock at the kernel's last tick before the lock was taken, in nanoseconds.
@@ -74,20 +87,84 @@ impl Session<'_> {
     pub fn ask(&mut self, request: &Request<'_>) -> Result<u64> {
         let id = self.next_id();
         self.send(id, request)?;
-        self.state.mailbox.replies.insert(id, None);
+        self.expect_reply(id, request);
         if matches!(request, Request::Get(_) | Request::Peek { .. } | Request::Fetch { .. }) {
             self.state.mailbox.lanes.insert(id, VecDeque::new());
         }
         Ok(id)
     }
 
+    /// [`ask`](Self::ask) for a request that has no timeout of its own, and cannot be withdrawn.
+    pub fn ask_within(&mut self, request: &Request<'_>, timeout: Option<Duration>) -> Result<u64> {
+        let id = self.ask(request)?;
+        self.state.timeouts.limit(id, timeout, Expiry::Fail(ErrorKind::OutcomeUnknown));
+        Ok(id)
+    }
+
+    fn expect_reply(&mut self, id: u64, request: &Request<'_>) {
+        self.state.mailbox.replies.insert(id, None);
+        self.state.mailbox.undos.extend(undo_for(request).map(|undo| (id, undo)));
+        self.state.timeouts.start(id, request);
+    }
+
     pub(super) fn reply(&mut self, id: u64) -> Option<Reply> {
+        self.watch(id);
+        if self.state.mailbox.replies.get(&id)?.is_none()
+            && let Some(stand_in) = self.expire(id)
+        {
+            return Some(stand_in);
+        }
         let reply = self.state.mailbox.replies.get_mut(&id)?.take()?;
         self.state.mailbox.replies.remove(&id);
+        self.state.mailbox.undos.remove(&id);
+        self.state.timeouts.stop(id);
         Some(reply)
     }
 
+    /// Says what a look depends on. One that names nothing is repeated after each notice.
+    #[inline]
+    pub(super) fn watch(&mut self, subject: u64) {
+        self.state.watch.subject = subject;
+    }
+
+    /// Has a look that names its subject repeated after each notice too.
+    pub fn watch_notices(&mut self) {
+        self.state.watch.heeds_notices = true;
+    }
+
+    /// Has those who wait for `subject` look again.
+    pub(super) fn notify(&mut self, subject: u64) {
+        self.state.tasks.wake(subject);
+        self.state.has_input = true;
+    }
+
+    pub(super) fn wake_due(&mut self, now: Instant) {
+        self.state.tasks.wake_due(now);
+        self.state.has_input |= !self.state.tasks.woken.is_empty();
+    }
+
+    /// Whether a small frame would be sent at once. If not, there is a notice when it would.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
+        self.transport.make_room(&mut self.state.buffers)
+    }
+
+    /// Whether every frame so far has reached the daemon's side.
+    #[inline]
+    pub fn is_flushed(&self) -> bool {
+        !self.state.buffers.is_blocked
+    }
+
+    pub(super) fn flush(&mut self) {
+        if self.state.closed.is_none()
+            && let Err(error) = self.transport.flush(&mut self.state.buffers)
+        {
+            self.end(error);
+        }
+    }
+
     pub(super) fn abandon(&mut self, id: u64) {
+        self.state.timeouts.stop(id);
         self.state.mailbox.abandon(id);
         self.send_returns();
     }
@@ -95,21 +172,29 @@ impl Session<'_> {
     /// Sends a put, on credit if there is any. Otherwise returns the id of the answer to wait for.
     #[inline(always)]
     pub fn put(&mut self, request: &mut Request<'_>) -> Result<Option<u64>> {
-        let mut on_credit = None;
-        if let Request::Put { queue, post, ticket, .. } = request {
-            on_credit = self.credit_for(*queue, post).or_else(|| {
-                self.pump();
-                self.credit_for(*queue, post)
-            });
-            *ticket = on_credit;
+        let (id, mut on_credit) = (self.next_id(), None);
+        match request {
+            Request::Put { queue, post, ticket, timeout, .. } => {
+                // A put on credit returns at once, so all of it must be in the ring by then.
+                if self.make_room() {
+                    on_credit = self.credit_for(*queue, post).or_else(|| {
+                        self.pump();
+                        self.credit_for(*queue, post)
+                    });
+                }
+                *ticket = on_credit.or_else(|| timeout.and_then(|_| self.issue_permit(id, 1)));
+            }
+            Request::PutMany { posts, ticket, timeout: Some(_), .. } => {
+                *ticket = self.issue_permit(id, posts.len() as u64);
+            }
+            _ => {}
         }
-        let id = self.next_id();
         // Publish first: then a put whose ticket is taken arrives even if this process stops.
-        self.send(id, request)?;
+        self.send(id, request).inspect_err(|_| self.state.timeouts.settle(id))?;
         if on_credit.is_some_and(|ticket| self.take_ticket(ticket)) {
             return Ok(None);
         }
-        self.state.mailbox.replies.insert(id, None);
+        self.expect_reply(id, request);
         Ok(Some(id))
     }
 
@@ -188,7 +273,15 @@ impl Session<'_> {
         match known(self) {
             Some(len) if len >= wanted && self.take(lane, wanted, sink) => Some(Ahead::Taken),
             // Only the daemon can say "empty", or that a short batch is all there is.
-            Some(0) if wanted == 1 && get.timeout.is_none() => None,
+            // A second task asks too, or each message would wake them all.
+            Some(0)
+                if wanted == 1
+                    && get.timeout.is_none()
+                    && self.state.tasks.first_on(lane).is_none() =>
+            {
+                self.watch(lane);
+                None
+            }
             _ => Some(Ahead::Ask),
         }
     }
@@ -322,26 +415,36 @@ impl Session<'_> {
             Ok(()) => {
                 self.sort_input();
                 self.pump();
+                self.listen_for_tasks();
             }
             Err(error) => self.end(error),
         }
     }
 
     fn sort_input(&mut self) {
-        self.state.has_news = true;
-        let State { buffers, mailbox, followers, .. } = &mut *self.state;
+        self.state.has_input = true;
+        let State { buffers, mailbox, followers, tasks, timeouts, .. } = &mut *self.state;
+        timeouts.note_input(buffers.input.len());
         let mut sorted = 0;
         let mut sort = || {
             while let Some(frame) = split_frame(&buffers.input[sorted..], MAX_FRAME_BYTES)? {
                 sorted += PREFIX_BYTES + frame.len();
                 let mut event = Event::Closed {};
                 match (event.decode_in_place(frame)?, &mut event) {
-                    (id, Event::Message(delivery)) => mailbox.receive_message(id, delivery),
+                    (id, Event::Message(delivery)) => {
+                        mailbox.receive_message(id, delivery);
+                        tasks.wake(id);
+                    }
                     (_, &mut Event::Spare { block, ticket }) => {
                         mailbox.receive_spare(block, ticket)
                     }
+                    (_, Event::Credit { .. }) => mailbox.receive(NOTICES, event),
                     (id, _) => {
+                        if !tasks.is_empty() {
+                            tasks.wake(mailbox.calling.reader_of(id));
+                        }
                         mailbox.receive(id, event);
+                        timeouts.settle(id);
                         followers.tell_of_reply(id);
                     }
                 }
@@ -374,7 +477,8 @@ impl Session<'_> {
     #[cold]
     pub(super) fn close(&mut self, error: Error) {
         self.transport.shut_down();
-        let State { closed, mailbox, has_news, followers, .. } = &mut *self.state;
+        let State { closed, mailbox, has_news, followers, tasks, .. } = &mut *self.state;
+        tasks.wake_all();
         followers.tell_all();
         closed.get_or_insert(error);
         *mailbox = Mailbox { replies: mem::take(&mut mailbox.replies), ..Mailbox::default() };

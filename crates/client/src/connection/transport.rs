@@ -1,9 +1,10 @@
 //! Moves frames to and from the daemon, over the rings if there are any, else over the socket.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use brokerd_protocol::limits::MAX_FRAME_BYTES;
+use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ring::{Reader, Writer};
 use brokerd_protocol::shared::{STAMP_BYTES, now};
@@ -22,6 +23,12 @@ const KEPT_BUFFER_BYTES: usize = 1 << 20;
 /// A full ring is the daemon's to empty: yield to it this often, then look once a millisecond.
 const YIELDS_ON_A_FULL_RING: u32 = 64;
 
+/// A send holds the lock, so it waits no longer than this for a daemon that reads nothing.
+const STALL: Duration = Duration::from_millis(100);
+
+/// Room for any acknowledgement, and any put on credit.
+const SMALL_FRAME_BYTES: usize = MAX_LIGHT_BYTES + 256;
+
 /// The parts that threads share without a lock.
 pub(super) struct Transport {
     pub socket: OwnedFd,
@@ -36,6 +43,9 @@ pub(super) struct Buffers {
     pub input: Vec<u8>,
     writer: Writer,
     output: Vec<u8>,
+    /// Whether the daemon has stopped making room. Sends then go to `unsent` without a wait.
+    pub is_blocked: bool,
+    unsent: VecDeque<u8>,
 }
 
 impl Buffers {
@@ -43,6 +53,13 @@ impl Buffers {
         self.input.drain(..len);
         self.input.shrink_to(KEPT_BUFFER_BYTES.max(2 * self.input.len()));
     }
+}
+
+/// How long a writer has waited for room.
+#[derive(Default)]
+struct Stall {
+    pauses: u32,
+    since: Option<Instant>,
 }
 
 pub(super) fn hung_up() -> Error {
@@ -80,7 +97,7 @@ impl Transport {
         id: u64,
         request: &Request<'_>,
     ) -> Result<()> {
-        let Buffers { writer, output, .. } = buffers;
+        let Buffers { writer, output, is_blocked, unsent, .. } = buffers;
         output.clear();
         output.shrink_to(KEPT_BUFFER_BYTES);
         output.extend_from_slice(&stamp.to_le_bytes());
@@ -92,42 +109,100 @@ impl Transport {
                 "a request of {len} bytes is over the limit of {MAX_FRAME_BYTES}"
             ));
         }
+        let frame = &output[if self.region.is_some() { 0 } else { STAMP_BYTES }..];
+        if *is_blocked {
+            unsent.extend(frame);
+            return self.flush(buffers);
+        }
+        let sent = self.write(writer, frame)?;
+        if sent < frame.len() {
+            unsent.extend(&frame[sent..]);
+            *is_blocked = true;
+        }
+        Ok(())
+    }
+
+    /// Sends what has found no room, if the daemon has gone on.
+    #[cold]
+    pub fn flush(&self, buffers: &mut Buffers) -> Result<()> {
+        while buffers.is_blocked && self.has_room(&buffers.writer) {
+            let (bytes, _) = buffers.unsent.as_slices();
+            let (len, sent) = (bytes.len(), self.write(&mut buffers.writer, bytes)?);
+            buffers.unsent.drain(..sent);
+            if sent < len {
+                break;
+            }
+            if buffers.unsent.is_empty() {
+                (buffers.unsent, buffers.is_blocked) = (VecDeque::new(), false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a small frame can now be sent whole. It waits as long as a send would.
+    #[inline]
+    pub fn make_room(&self, buffers: &mut Buffers) -> bool {
+        let mut stall = Stall::default();
+        while !buffers.is_blocked && self.region.is_some() && !self.has_room(&buffers.writer) {
+            buffers.is_blocked = !self.pause(&mut stall).unwrap_or(false);
+        }
+        !buffers.is_blocked
+    }
+
+    #[inline]
+    fn has_room(&self, writer: &Writer) -> bool {
         match &self.region {
-            Some(region) => self.write_ring(region, writer, output),
-            None => self.write_socket(&output[STAMP_BYTES..]),
+            Some(region) => writer.has_room(region.requests(), SMALL_FRAME_BYTES),
+            None => self.poll(PollFlags::OUT, Some(Duration::ZERO)),
+        }
+    }
+
+    /// Writes for as long as the daemon makes room, and says how much that was.
+    #[inline]
+    fn write(&self, writer: &mut Writer, bytes: &[u8]) -> Result<usize> {
+        let (mut sent, mut stall) = (0, Stall::default());
+        loop {
+            let len = self.write_some(writer, &bytes[sent..])?;
+            sent += len;
+            if len > 0 {
+                stall = Stall::default();
+            }
+            if sent == bytes.len() || !self.pause(&mut stall)? {
+                return Ok(sent);
+            }
         }
     }
 
     #[inline]
-    fn write_ring(&self, region: &Region, writer: &mut Writer, mut bytes: &[u8]) -> Result<()> {
-        let mut stalls = 0;
-        loop {
-            let moved = writer.write(region.requests(), bytes).map_err(|_| hung_up())?;
-            if moved.wake_peer {
-                self.wake_daemon()?;
-            }
-            bytes = &bytes[moved.len..];
-            if bytes.is_empty() {
-                return Ok(());
-            }
-            stalls = if moved.len > 0 { 0 } else { stalls + 1 };
-            if stalls < YIELDS_ON_A_FULL_RING {
-                std::thread::yield_now();
-            } else if self.has_hung_up(Duration::from_millis(1)) {
-                return Err(hung_up());
-            }
+    fn write_some(&self, writer: &mut Writer, bytes: &[u8]) -> Result<usize> {
+        let Some(region) = &self.region else {
+            return match net::send(&self.socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+                Err(Errno::INTR | Errno::AGAIN) => Ok(0),
+                sent => sent.map_err(|_| hung_up()),
+            };
+        };
+        let moved = writer.write(region.requests(), bytes).map_err(|_| hung_up())?;
+        if moved.wake_peer {
+            self.wake_daemon()?;
         }
+        Ok(moved.len)
     }
 
-    fn write_socket(&self, mut bytes: &[u8]) -> Result<()> {
-        while !bytes.is_empty() {
-            match net::send(&self.socket, bytes, SendFlags::NOSIGNAL) {
-                Ok(sent) => bytes = &bytes[sent..],
-                Err(Errno::INTR | Errno::AGAIN) => {}
-                Err(_) => return Err(hung_up()),
-            }
+    /// Gives the daemon a moment to make room. False once it has had long enough.
+    #[cold]
+    fn pause(&self, stall: &mut Stall) -> Result<bool> {
+        stall.pauses += 1;
+        if self.region.is_some() && stall.pauses < YIELDS_ON_A_FULL_RING {
+            std::thread::yield_now();
+            return Ok(true);
         }
-        Ok(())
+        let since = *stall.since.get_or_insert_with(Instant::now);
+        if self.region.is_none() {
+            self.poll(PollFlags::OUT, Some(Duration::from_millis(1)));
+        } else if self.has_hung_up(Duration::from_millis(1)) {
+            return Err(hung_up());
+        }
+        Ok(since.elapsed() < STALL)
     }
 
     fn wake_daemon(&self) -> Result<()> {

@@ -1,74 +1,35 @@
-//! Driving futures: by blocking a thread, or from an event loop.
+//! Driving futures by blocking a thread.
 //!
 //! Of the blocked threads, one leads: it watches the ring and sleeps on the socket, outside the
-//! lock. The others [follow](super::followers). Whoever brings news wakes those that it concerns,
-//! and every task.
+//! lock. The others [follow](super::followers). Whoever brings news wakes those that it concerns.
 
-use std::collections::BTreeMap;
 use std::pin::{Pin, pin};
-use std::ptr;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use brokerd_protocol::error;
 use brokerd_protocol::shared::patience::Temper;
 use rustix::event::PollFlags;
 
 use super::followers::Interest;
-use super::session::{Session, State};
+use super::session::State;
 use super::{Connection, Deadline};
+use crate::{Client, Result};
+
+struct Blocking;
+
+impl Wake for Blocking {
+    fn wake(self: Arc<Self>) {}
+}
 
 /// Marks a poll as coming from a thread that will do its own waiting.
-static BLOCKING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Tasks::default()).into());
+static BLOCKING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Blocking).into());
 
 #[inline]
 pub(super) fn is_blocking(context: &Context<'_>) -> bool {
     context.waker().data() == BLOCKING.data()
-}
-
-/// The tasks that wait, by what tells their wakers apart. Waking this wakes them all.
-#[derive(Default)]
-struct Tasks(Mutex<BTreeMap<[usize; 2], Waker>>);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Wake for Tasks {
-    fn wake(self: Arc<Self>) {
-        let tasks = std::mem::take(&mut *lock(&self.0));
-        tasks.into_values().for_each(Waker::wake);
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Wakers {
-    tasks: Arc<Tasks>,
-    /// The socket's registration with each runtime that has waited on it.
-    #[cfg(feature = "tokio")]
-    reactors: Mutex<Vec<(tokio::runtime::Id, tokio::io::unix::AsyncFd<std::os::fd::RawFd>)>>,
-}
-
-impl Wakers {
-    /// Arranges for a task to be woken by the next news.
-    #[inline]
-    pub fn enlist(&self, session: &mut Session<'_>, context: &Context<'_>) {
-        if is_blocking(context) {
-            return;
-        }
-        let waker = context.waker().clone();
-        let task = [waker.data().addr(), ptr::from_ref(waker.vtable()).addr()];
-        lock(&self.tasks.0).insert(task, waker);
-        session.state.has_wakers = true;
-        if let Some(region) = &session.transport.region {
-            session.state.has_news |= !session.state.buffers.reader.await_bytes(region.events());
-        }
-    }
-
-    pub fn wake_all(&self) {
-        self.tasks.wake_by_ref();
-    }
 }
 
 fn is_unanswered(state: &State, id: u64) -> bool {
@@ -76,6 +37,19 @@ fn is_unanswered(state: &State, id: u64) -> bool {
 }
 
 impl Connection {
+    /// [`block_on`](Self::block_on), through the program's own [blocker](Client::set_blocker) if it
+    /// has one.
+    pub fn complete<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some((blocker, this)) =
+            self.blocker.get().and_then(|it| Some((it, self.this.upgrade()?)))
+        else {
+            return self.block_on(future);
+        };
+        let mut output = None;
+        blocker(&Client::new(this), pin!(async { output = Some(future.await) }))?;
+        output.unwrap_or_else(|| Err(error!(Cancelled, "the blocker returned too early")))
+    }
+
     #[inline]
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
         let mut future = pin!(future);
@@ -100,12 +74,12 @@ impl Connection {
         let mut context = Context::from_waker(&BLOCKING);
         loop {
             let seen = self.news.load(Ordering::Acquire);
-            let (polled, interest) = Interest::of(|| future.as_mut().poll(&mut context));
+            let (polled, interest, due) = Interest::of(|| future.as_mut().poll(&mut context));
             if let Poll::Ready(output) = polled {
                 return Some(output);
             }
             let remaining = deadline.remaining();
-            if remaining == Some(Duration::ZERO) || !self.wait_for_news(seen, interest, remaining) {
+            if remaining == Some(Duration::ZERO) || !self.sleep(seen, interest, due, remaining) {
                 return None;
             }
         }
@@ -121,18 +95,24 @@ impl Connection {
         let mut context = Context::from_waker(&BLOCKING);
         loop {
             let seen = self.news.load(Ordering::Acquire);
-            let (polled, interest) = Interest::of(|| future.as_mut().poll(&mut context));
+            let (polled, interest, due) = Interest::of(|| future.as_mut().poll(&mut context));
             if let Poll::Ready(output) = polled {
                 return Ok(output);
             }
             pause(&|timeout| {
-                self.wait_for_news(seen, interest, Some(timeout));
+                self.sleep(seen, interest, due, Some(timeout));
             })?;
         }
     }
 
     /// False if the sleep ended for want of time or by a signal.
-    fn wait_for_news(&self, seen: u64, interest: Interest, mut timeout: Option<Duration>) -> bool {
+    fn sleep(
+        &self,
+        seen: u64,
+        interest: Interest,
+        due: Option<Instant>,
+        timeout: Option<Duration>,
+    ) -> bool {
         match interest {
             Interest::Chute(wait) => return self.sleep_at_chute(wait, timeout),
             Interest::ChuteAndMore(queue) => {
@@ -141,13 +121,30 @@ impl Connection {
             }
             Interest::Reply(_) | Interest::AnyNews => {}
         }
-        let mut state = self.lock();
+        let state = self.lock();
         if self.news.load(Ordering::Acquire) != seen {
             return true;
         }
+        // Tasks may be a part of this future, with no event loop to keep their time.
+        let due = due.into_iter().chain(state.tasks.next_due()).min();
+        let limit = Deadline(due).remaining().into_iter().chain(timeout).min();
+        let has_news = self.wait_for_news(state, interest, limit);
+        let is_due = due.is_some_and(|due| due <= Instant::now());
+        if is_due {
+            self.locked(|session| session.wake_due(Instant::now()));
+        }
+        has_news || is_due
+    }
+
+    fn wait_for_news<'c>(
+        &'c self,
+        mut state: MutexGuard<'c, State>,
+        interest: Interest,
+        mut timeout: Option<Duration>,
+    ) -> bool {
         // A future that hands out wakers of its own may wait for more than this poll has shown.
         let reply = match interest {
-            Interest::Reply(id) if !state.has_wakers => Some(id),
+            Interest::Reply(id) if state.tasks.is_empty() => Some(id),
             _ => None,
         };
         let deadline = Deadline::after(timeout.filter(|_| reply.is_some()));
@@ -170,6 +167,7 @@ impl Connection {
                 if goes_on || state.has_leader { None } else { state.followers.pick_leader() };
             if leads {
                 // Even without news: someone else may have to lead now.
+                state.has_input = true;
                 self.announce(state);
             } else {
                 drop(state);
@@ -232,60 +230,5 @@ impl Connection {
             session.pump()
         }
         (state, in_ring || in_socket)
-    }
-
-    /// Reads what has made the socket readable, and wakes the tasks.
-    pub fn dispatch(&self) {
-        let _ = self.with(|session| {
-            if session.state.has_leader {
-                session.state.is_readable = true;
-            } else {
-                session.pump_socket();
-            }
-            Ok(())
-        });
-    }
-
-    /// Without tokio, the program's own loop calls [`dispatch`](Self::dispatch).
-    #[cfg(not(feature = "tokio"))]
-    pub(super) fn drive(&self, _: &Context<'_>) {}
-
-    /// Has the current tokio runtime, if there is one, wake the tasks when the socket is readable.
-    #[cfg(feature = "tokio")]
-    pub(super) fn drive(&self, context: &Context<'_>) {
-        use std::os::fd::AsRawFd;
-
-        use tokio::io::Interest;
-        use tokio::io::unix::AsyncFd;
-
-        if is_blocking(context) {
-            return;
-        }
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let everyone = Waker::from(Arc::clone(&self.wakers.tasks));
-        let mut context = Context::from_waker(&everyone);
-        let mut reactors = lock(&self.wakers.reactors);
-        if !reactors.iter().any(|(id, _)| *id == runtime.id()) {
-            reactors.retain(|(_, socket)| {
-                !matches!(socket.poll_read_ready(&mut context), Poll::Ready(Err(_)))
-            });
-            // SAFETY: the connection keeps the socket open, and drops its wakers before it.
-            #[allow(unsafe_code)]
-            let registered = unsafe {
-                AsyncFd::register_with_interest(self.socket().as_raw_fd(), Interest::READABLE)
-            };
-            match registered {
-                Ok(socket) => reactors.push((runtime.id(), socket)),
-                Err(_) => return self.close(),
-            }
-        }
-        let ours = reactors.iter().find(|(id, _)| *id == runtime.id());
-        let ready = ours.map(|(_, socket)| {
-            socket.poll_read_ready(&mut context).map_ok(|mut ready| ready.clear_ready())
-        });
-        drop(reactors);
-        if let Some(Poll::Ready(Ok(()))) = ready {
-            self.dispatch();
-        }
     }
 }

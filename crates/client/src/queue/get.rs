@@ -167,7 +167,7 @@ impl Queue {
         let connection = self.connection();
         let pending = connection
             .ask(&Request::Peek { queue: self.handle(), count: count.min(MAX_BATCH) as u32 })?;
-        connection.block_on(pending.reply())?.done()?;
+        connection.complete(pending.reply())?.done()?;
         let mut parcels = Vec::new();
         connection.with(|session| {
             Ok(session.take(pending.id(), count, &mut |parcel| parcels.push(parcel)))

@@ -2,6 +2,7 @@
 
 mod get;
 mod put;
+mod put_many;
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use brokerd_protocol::{Handle, Request, error};
 
 pub use self::get::Batch;
 pub(crate) use self::put::in_one_piece;
-use crate::connection::{Connection, Reply};
+use crate::connection::{Connection, Opened, Reply};
 use crate::hold::Hold;
 use crate::view::View;
 use crate::{Client, Producer, QueueInfo, Result, blocking_forms};
@@ -32,6 +33,7 @@ struct Shared {
     hold: Arc<Hold>,
     name: Option<String>,
     subscription: bool,
+    ignores_priority: bool,
 }
 
 impl Drop for Shared {
@@ -60,8 +62,8 @@ impl Queue {
             reply => reply.opened()?,
         };
         let hold = Arc::new(Hold::adopt(connection, opened.handle));
-        let shared =
-            Arc::new(Shared { hold, name: opened.name, subscription: opened.subscription });
+        let Opened { name, subscription, ignores_priority, .. } = opened;
+        let shared = Arc::new(Shared { hold, name, subscription, ignores_priority });
         Ok(Self { shared, cursor: opened.cursor.into(), claim_deadline: None })
     }
 
@@ -89,6 +91,11 @@ impl Queue {
     /// Whether a [topic](crate::Topic) fills it.
     pub fn is_subscription(&self) -> bool {
         self.shared.subscription
+    }
+
+    /// Whether its [order](crate::Order) takes no notice of a message's priority.
+    pub fn ignores_priority(&self) -> bool {
+        self.shared.ignores_priority
     }
 
     /// How many marks this handle has passed: the ends of epochs, and lost producers.

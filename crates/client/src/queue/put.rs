@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_BATCH, MAX_CHUTE_BYTES, MAX_FRAME_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::limits::{MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
 use brokerd_protocol::shared::chute::Hitch;
 use brokerd_protocol::shared::place::Side;
-use brokerd_protocol::{ErrorKind, Payload, Request, error};
+use brokerd_protocol::{Payload, error};
 use serde::Serialize;
 
 use super::Queue;
@@ -15,15 +15,6 @@ use crate::connection::{Deadline, Pending, Reply, Wait};
 use crate::loan::{Load, Sent};
 use crate::view::View;
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
-
-/// The most that a message adds to a frame beside its weight.
-const MESSAGE_OVERHEAD: usize = 64;
-
-/// The most that a block takes of the budget. In a small arena, all but the least get whole pages.
-fn footprint(size: usize) -> usize {
-    let paged = if size > 1024 { size.next_multiple_of(4096) } else { 0 };
-    paged.max(size + size / 4) + 4 * MESSAGE_OVERHEAD
-}
 
 #[inline]
 pub(crate) fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
@@ -179,115 +170,5 @@ impl Queue {
     pub async fn loan_async(&self, len: usize, timeout: Option<Duration>) -> Result<Loan> {
         let view = loan::borrow(self.connection(), Some(self.handle()), len, timeout).await?;
         Ok(Loan::new(view, Arc::clone(&self.shared.hold)))
-    }
-
-    /// Puts `items` in order, with no other producer's messages between them.
-    ///
-    /// The batch may exceed the queue's bounds, and then goes in as room appears. Beyond 65,536
-    /// messages, 16 MiB of small payloads or about half of the arena, it goes as several batches.
-    pub fn put_many<T: Outgoing>(&self, items: impl IntoIterator<Item = T>) -> Result<()> {
-        let items: Vec<T> = items.into_iter().collect();
-        match self.connection().block_on(self.put_many_async(&items, None))? {
-            sent if sent == items.len() => Ok(()),
-            sent => Err(error!(
-                Full,
-                "the queue is full, and took only the first {sent} of {} messages",
-                items.len()
-            )),
-        }
-    }
-
-    /// [`put_many`](Self::put_many) without waiting. Returns how many of the first went in.
-    pub fn try_put_many<T: Outgoing>(&self, items: impl IntoIterator<Item = T>) -> Result<usize> {
-        self.put_many_timeout(items, Duration::ZERO)
-    }
-
-    /// [`put_many`](Self::put_many) with a limit on the wait. Returns how many of the first went in.
-    pub fn put_many_timeout<T: Outgoing>(
-        &self,
-        items: impl IntoIterator<Item = T>,
-        timeout: Duration,
-    ) -> Result<usize> {
-        let items: Vec<T> = items.into_iter().collect();
-        self.connection().block_on(self.put_many_async(&items, Some(timeout)))
-    }
-
-    /// [`put_many`](Self::put_many) as a future. Returns how many of the first went in.
-    pub async fn put_many_async(
-        &self,
-        items: &[impl Outgoing],
-        timeout: Option<Duration>,
-    ) -> Result<usize> {
-        let deadline = Deadline::after(timeout);
-        let mut sent = 0;
-        while sent < items.len() {
-            let len = self.batch_len(&items[sent..])?;
-            let accepted = match self.put_batch(&items[sent..sent + len], deadline).await {
-                Err(error) if error.kind() == ErrorKind::Full => 0,
-                accepted => accepted?,
-            };
-            sent += accepted;
-            if accepted < len {
-                break;
-            }
-        }
-        Ok(sent)
-    }
-
-    /// How many of `items` fit in one frame and in half of the arena: at least one.
-    fn batch_len(&self, items: &[impl Outgoing]) -> Result<usize> {
-        let (mut frame, mut arena) = (0, 0);
-        for (len, item) in items.iter().take(MAX_BATCH).enumerate() {
-            frame += item.envelope().post(Payload::default())?.weight() + MESSAGE_OVERHEAD;
-            match item.size() {
-                size @ ..=MAX_INLINE_BYTES => frame += size,
-                size => arena += footprint(size) as u64,
-            }
-            if frame > MAX_FRAME_BYTES - MESSAGE_OVERHEAD
-                || arena > self.connection().welcome.budget / 8 * 5
-            {
-                return Ok(len.max(1));
-            }
-        }
-        Ok(items.len().min(MAX_BATCH))
-    }
-
-    async fn put_batch(&self, items: &[impl Outgoing], deadline: Deadline) -> Result<usize> {
-        let (connection, queue) = (self.connection(), self.handle());
-        let is_large = |size: &usize| *size > MAX_INLINE_BYTES;
-        let sizes: Vec<u64> =
-            items.iter().map(Outgoing::size).filter(is_large).map(|size| size as u64).collect();
-        let mut loans = Vec::new();
-        if !sizes.is_empty() {
-            let request =
-                Request::Loan { sizes, queue: Some(queue), timeout: deadline.remaining() };
-            let blocks = connection.request(&request).await?.blocks()?;
-            loans.extend(blocks.into_iter().map(|block| loan::adopt(connection, block)));
-        }
-
-        let small: Vec<_> = items
-            .iter()
-            .map(|item| (!is_large(&item.size())).then(|| in_one_piece(item)))
-            .collect();
-        let mut unfilled = loans.iter_mut();
-        let mut posts = Vec::with_capacity(items.len());
-        for (item, small) in items.iter().zip(&small) {
-            let payload = match small {
-                Some(bytes) => Payload::Bytes(bytes),
-                None => {
-                    let view = unfilled
-                        .next()
-                        .ok_or_else(|| error!(Protocol, "the daemon lent too few blocks"))?;
-                    item.write_to(view.bytes_mut());
-                    Payload::Block(view.block())
-                }
-            };
-            posts.push(item.envelope().post(payload)?);
-        }
-
-        let pending =
-            connection.ask(&Request::PutMany { queue, posts, timeout: deadline.remaining() })?;
-        loans.into_iter().for_each(View::hand_over);
-        Ok(pending.finish().await?.value()? as usize)
     }
 }

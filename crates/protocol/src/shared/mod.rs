@@ -11,6 +11,7 @@ pub mod bell;
 pub mod cache;
 pub mod chute;
 pub mod patience;
+pub mod permit;
 pub mod place;
 pub mod region;
 pub mod ring;
@@ -21,7 +22,10 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::limits::{CHUTE_SLOTS, MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
 
 /// The layout of the region and the annex, and the meaning of the frames that only rings carry.
-pub const RING_VERSION: u32 = 2;
+pub const RING_VERSION: u32 = 3;
+
+/// The oldest version with this layout, whose clients a new daemon can take over from an old one.
+pub const OLDEST_RING_VERSION: u32 = 2;
 
 /// The size of the little-endian [`now`] before each frame on the ring to the daemon.
 pub const STAMP_BYTES: usize = 8;

@@ -109,6 +109,13 @@ impl Writer {
         Ok(Moved { len, wake_peer: ring.tail().publish(self.tail) })
     }
 
+    /// Whether `len` bytes would fit now.
+    #[inline]
+    pub fn has_room<R: Ring>(&self, ring: &R, len: usize) -> bool {
+        self.room::<R>() >= len
+            || self.tail.wrapping_sub(ring.head().position()) <= (R::CAPACITY - len) as u64
+    }
+
     /// After a short write: asks to be woken when there is room. False if there may be already.
     pub fn await_room(&self, ring: &impl Ring) -> bool {
         ring.head().await_move(self.head)

@@ -33,6 +33,7 @@ impl Queue {
             && self.claimed == 0
             && self.delayed.is_empty()
             && self.joiners.is_empty()
+            && self.turn.is_none()
             && self.lanes.iter().all(|lane| !lane.terms.claim)
     }
 

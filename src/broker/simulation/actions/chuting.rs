@@ -78,7 +78,14 @@ fn compete(world: &mut World, client: ClientId) -> Option<()> {
     let payloads: Vec<_> = (1..=44).map(|number| payload(world.last_tag + number, 16)).collect();
     world.last_tag += payloads.len() as u64;
     let posts = payloads.iter().map(|it| Post { payload: Payload::Bytes(it), ..Post::default() });
-    let request = Request::PutMany { queue, posts: posts.collect(), timeout: None };
+    let request = Request::PutMany {
+        queue,
+        posts: posts.collect(),
+        timeout: None,
+        batch: None,
+        more: false,
+        ticket: None,
+    };
     world.ask(client, Purpose::Nothing, request);
     for &rival in rivals.iter().cycle().take(20) {
         let get = Get { queue, timeout: Some(Duration::ZERO), ..Get::default() };

@@ -128,7 +128,11 @@ fn put_many(world: &mut World, client: ClientId) -> Option<()> {
     let queue = inlet(world, client).filter(|_| !is_swamped(world, client))?;
     let drafts: Vec<_> = (0..world.dice.below(8)).map(|_| Draft::random(world, client)).collect();
     let (posts, timeout) = (drafts.iter().map(Draft::post).collect(), world.dice.timeout());
-    world.ask(client, Purpose::Nothing, Request::PutMany { queue, posts, timeout });
+    world.ask(
+        client,
+        Purpose::Nothing,
+        Request::PutMany { queue, posts, timeout, batch: None, more: false, ticket: None },
+    );
     Some(())
 }
 

@@ -112,7 +112,7 @@ impl Model {
             let total = letters.len() + accepted.unwrap_or(0) as usize;
             let went_in = match *answer {
                 Event::Done { value } if accepted.is_some() => value as usize,
-                Event::Failed { message, .. } => count_in(message),
+                Event::Failed { count, .. } => count as usize,
                 _ => total,
             };
             assert!(total - went_in <= letters.len(), "{caller:?} is told less than went in");
@@ -191,10 +191,4 @@ impl Model {
         let may_differ = !self.knows_all_of(id) && !is_owed_messages && expected != Verdict::End;
         assert!(verdict == expected || may_differ, "{get:?} is owed {verdict:?}, not {answer:?}");
     }
-}
-
-/// How many messages of a batch went in before it failed with this message.
-fn count_in(message: &str) -> usize {
-    let count = message.split_once("; the first ").and_then(|(_, rest)| rest.split(' ').next());
-    count.map_or(0, |count| count.parse().unwrap())
 }

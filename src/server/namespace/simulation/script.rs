@@ -129,7 +129,10 @@ pub fn congestion() -> Tape {
     let heavy = || Post { headers: Headers::from_encoded(&headers), ..post(b"heavy") };
     let count = 64;
     let posts = (0..count).map(|_| heavy()).collect();
-    script.done(slow, Request::PutMany { queue, posts, timeout: None });
+    script.done(
+        slow,
+        Request::PutMany { queue, posts, timeout: None, batch: None, more: false, ticket: None },
+    );
 
     script.play(Move::Stall(slow, true));
     for _ in 0..=(CONGESTION_BYTES + RING_BYTES) / (count * padding.len()) {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::sync::Arc;
+use std::time::Instant;
 
 use brokerd_protocol::{Delivery, Error, ErrorKind, Request, error};
 
 use crate::Result;
-use crate::connection::{Parcel, Reply, Session};
+use crate::connection::{Parcel, Reply, Session, unanswered};
 
 pub(crate) struct Failure {
     pub error: Error,
@@ -33,6 +34,8 @@ struct Inbound {
     /// What the last `Pull` said.
     reported: (u64, bool),
     is_polled: bool,
+    /// When to stop waiting for the daemon to end it at its deadline.
+    due: Option<Instant>,
     /// Its channel, and its request id.
     channel: Option<(u64, Arc<str>)>,
 }
@@ -45,6 +48,8 @@ struct Tray {
     arrivals: VecDeque<u64>,
     /// The calls that have been read from since the channel last had nothing.
     read_from: BTreeSet<u64>,
+    /// The calls that have deadlines.
+    by_due: BTreeSet<(Instant, u64)>,
     is_closed: bool,
 }
 
@@ -59,6 +64,12 @@ pub(in crate::connection) struct Calling {
 impl Calling {
     pub fn has(&self, id: u64) -> bool {
         self.inbound.contains_key(&id)
+    }
+
+    /// What the reader of a call waits on: its channel, if it has one.
+    pub fn reader_of(&self, id: u64) -> u64 {
+        let channel = self.inbound.get(&id).and_then(|inbound| inbound.channel.as_ref());
+        channel.map_or(id, |&(channel, _)| channel)
     }
 
     /// The daemon itself releases what comes for a call that has been cancelled.
@@ -109,7 +120,12 @@ impl Session<'_> {
     }
 
     /// Sends a `Call`, and returns its id. `channel` has the request id beside it.
-    pub fn call(&mut self, request: &Request<'_>, channel: Option<(u64, Arc<str>)>) -> Result<u64> {
+    pub fn call(
+        &mut self,
+        request: &Request<'_>,
+        channel: Option<(u64, Arc<str>)>,
+        due: Option<Instant>,
+    ) -> Result<u64> {
         let id = self.next_id();
         self.ensure_open()?;
         let tray = channel.as_ref().map(|(channel, _)| *channel);
@@ -118,11 +134,32 @@ impl Session<'_> {
         }
         self.send(id, request)?;
         let calling = self.calling();
-        calling.inbound.insert(id, Inbound { channel, ..Inbound::default() });
+        calling.inbound.insert(id, Inbound { channel, due, ..Inbound::default() });
         if let Some(tray) = tray.and_then(|id| calling.trays.get_mut(&id)) {
             tray.open.insert(id);
+            tray.by_due.extend(due.map(|due| (due, id)));
+            // The reader may be asleep for longer.
+            if tray.by_due.first().is_some_and(|&(_, first)| first == id) {
+                self.notify_reader(id);
+            }
         }
         Ok(id)
+    }
+
+    fn notify_reader(&mut self, id: u64) {
+        let reader = self.calling().reader_of(id);
+        self.notify(reader);
+    }
+
+    /// Ends a call whose deadline the daemon has not kept, and says whether it was due.
+    fn expire_call(&mut self, id: u64) -> bool {
+        let due = self.calling().inbound.get(&id).and_then(|inbound| inbound.due);
+        let is_due = self.is_overdue(due);
+        if is_due {
+            self.calling().finish(id, Err(unanswered(ErrorKind::TimedOut).into()));
+            self.notify_reader(id);
+        }
+        is_due
     }
 
     #[inline]
@@ -136,7 +173,8 @@ impl Session<'_> {
     /// Whether a call has something to read. If not, the daemon is told that it is looked out for.
     pub fn poll_call(&mut self, id: u64) -> bool {
         self.catch_up();
-        let has_next = self.has_next(id);
+        self.watch(id);
+        let has_next = self.has_next(id) || self.expire_call(id);
         if let Some(inbound) = self.calling().inbound.get_mut(&id).filter(|_| !has_next) {
             let (read, (known, waiting)) = (inbound.read, inbound.reported);
             if !mem::replace(&mut inbound.is_polled, true) || read > known {
@@ -153,7 +191,8 @@ impl Session<'_> {
     pub fn next(&mut self, id: u64) -> Option<Next> {
         if !self.has_next(id) {
             self.pump();
-            if !self.has_next(id) {
+            if !self.has_next(id) && !self.expire_call(id) {
+                self.watch(id);
                 self.report(id, true);
                 return None;
             }
@@ -166,7 +205,7 @@ impl Session<'_> {
     pub fn stop_waiting(&mut self, id: u64) {
         self.report(id, false);
         // Any other reader of the stream has to say that it still waits.
-        self.state.has_news = true;
+        self.notify(id);
     }
 
     #[inline]
@@ -200,14 +239,21 @@ impl Session<'_> {
 
     fn remove_call(&mut self, id: u64) {
         let calling = self.calling();
-        let channel = calling.inbound.remove(&id).and_then(|inbound| inbound.channel);
-        let mut has_news = mem::take(&mut calling.is_crowded);
-        if let Some(tray) = channel.and_then(|(channel, _)| calling.trays.get_mut(&channel)) {
+        let Inbound { channel, due, .. } = calling.inbound.remove(&id).unwrap_or_default();
+        let is_crowded = mem::take(&mut calling.is_crowded);
+        if let Some((channel, _)) = channel
+            && let Some(tray) = calling.trays.get_mut(&channel)
+        {
             tray.open.remove(&id);
             tray.read_from.remove(&id);
-            has_news |= tray.is_closed && tray.open.is_empty();
+            if let Some(due) = due {
+                tray.by_due.remove(&(due, id));
+            }
+            if tray.is_closed && tray.open.is_empty() {
+                self.notify(channel);
+            }
         }
-        self.state.has_news |= has_news;
+        self.state.has_news |= is_crowded;
     }
 
     /// Makes `Cancelled` the next and last thing that a call gives, and frees its responses.
@@ -221,7 +267,7 @@ impl Session<'_> {
         inbound.parcels.clear();
         let read = inbound.read;
         let _ = self.tell(&Request::Forget { call: id, read });
-        self.state.has_news = true;
+        self.notify_reader(id);
     }
 
     /// Cancels a call that nobody will read.
@@ -245,7 +291,12 @@ impl Session<'_> {
                 if tray.is_closed && tray.open.is_empty() {
                     return Some(None);
                 }
+                let first_due = tray.by_due.first().copied();
                 mem::take(&mut tray.read_from).into_iter().for_each(|id| self.report(id, false));
+                if first_due.is_some_and(|(_, id)| self.expire_call(id)) {
+                    continue;
+                }
+                self.watch(channel);
                 return None;
             };
             // A cancelled call leaves arrivals that stand for nothing.
@@ -278,7 +329,7 @@ impl Session<'_> {
     pub fn close_channel(&mut self, channel: u64) {
         if let Some(tray) = self.calling().trays.get_mut(&channel) {
             tray.is_closed = true;
-            self.state.has_news = true;
+            self.notify(channel);
         }
     }
 
