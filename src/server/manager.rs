@@ -58,6 +58,8 @@ pub(super) struct Manager {
     /// How many descriptors it keeps for us.
     store_size: usize,
     pub choice: Choice,
+    /// Whether it may give up on a start that takes long.
+    pub times_start: bool,
     /// Set by SIGINT, which the units send for a stop. For a restart they send SIGTERM.
     pub is_dismissed: Arc<AtomicBool>,
 }
@@ -95,7 +97,8 @@ impl Manager {
         for (file, name) in passed.cannot("take the passed descriptors")?.into_iter().zip(names) {
             files.entry(name.into()).or_default().push(file);
         }
-        Self::with(files, Choice::from_environment())
+        let manager = Self::with(files, Choice::from_environment())?;
+        Ok(Self { times_start: manager.line.is_some(), ..manager })
     }
 
     pub fn with(files: Files, choice: Choice) -> Result<Self, Error> {
@@ -124,7 +127,7 @@ impl Manager {
         let kept =
             Mutex::new(files.keys().filter(|name| name.starts_with(KEPT)).cloned().collect());
         let line = Some(Arc::new(Line { socket, address, kept }));
-        Ok(Self { files, line, watchdog, store_size, choice, is_dismissed: Arc::default() })
+        Ok(Self { files, line, watchdog, store_size, choice, ..Self::default() })
     }
 
     /// Whether it is our own supervisor.
@@ -178,7 +181,7 @@ impl Manager {
 
     /// Keeps the start from timing out for as long as the result lives and this thread gets on.
     pub fn extend_start(&self) -> Option<Progress> {
-        let line = Arc::clone(self.line.as_ref()?);
+        let line = Arc::clone(self.line.as_ref().filter(|_| self.times_start)?);
         let news = format!("{EXTENSION}{}\nSTATUS=loading", STALL_TIMEOUT.as_micros());
         Progress::watch(move || _ = line.send(&news, &[], SendFlags::DONTWAIT))
     }

@@ -80,14 +80,17 @@ pub(super) fn supervise(
                     sys::exit_at_once(1);
                 }
                 listener.leave_to_parent();
+                let times_start = supervisor.manager.times_start;
                 let files = supervisor.into_files();
                 if is_handover {
                     program::exec(None, &files);
                 }
                 // If the program that left the state has failed too, this one has a try.
                 let choice = if failures < 2 { Choice::Deputy } else { Choice::LastResort };
+                let mut manager = Manager::with(files, choice);
+                manager.iter_mut().for_each(|manager| manager.times_start = times_start);
                 // A panic must not unwind into the supervisor's destructors.
-                let run = AssertUnwindSafe(|| run(Manager::with(files, choice)));
+                let run = AssertUnwindSafe(|| run(manager));
                 sys::exit_at_once(catch_unwind(run).unwrap_or(101));
             }
             Err(cause) => Err(cause),

@@ -189,6 +189,10 @@ impl EventLoop {
             self.turn().cannot("poll")?;
         }
         if is_handover || self.manager.may_restart() {
+            if !is_handover {
+                let fate = "unless the daemon is started again now, the stop drops";
+                self.namespaces.iter_mut().for_each(|namespace| namespace.warn_of_losses(fate));
+            }
             self.hand_over()?;
         } else {
             let farewell = error!(Disconnected, "it was stopped");
