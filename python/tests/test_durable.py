@@ -36,6 +36,19 @@ def test_items_outlast_the_daemon(keeper):
     assert jobs.get_many(2) == ["a", b"b"]
 
 
+def test_a_queue_in_use_becomes_durable_with_its_items(keeper):
+    jobs = brokerd.Queue(name="jobs")
+    jobs.put_many(["first", np.arange(10_000)])
+    jobs.make_durable()
+    keeper.kill()
+    keeper.start()
+    brokerd.connect(keeper.socket)
+
+    jobs = brokerd.Queue(name="jobs", durable=True)
+    assert jobs.get_nowait() == "first"
+    assert np.array_equal(jobs.get_nowait(), np.arange(10_000))
+
+
 def test_what_cannot_be_kept_raises(keeper):
     with pytest.raises(ValueError, match="only a named queue"):
         brokerd.Queue(durable=True)
