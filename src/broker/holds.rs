@@ -81,7 +81,7 @@ impl<H: Host> Broker<H> {
                 let queue = &mut self.state.queues[id];
                 queue.holds -= 1;
                 self.state.may_have_cycles |=
-                    queue.name.is_none() && queue.clients == 0 && queue.holds > 0;
+                    queue.is_anonymous() && queue.clients == 0 && queue.holds > 0;
                 // Destroying it here could recurse through the queues that its messages contain.
                 self.stir(id);
             }

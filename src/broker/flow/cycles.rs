@@ -13,7 +13,7 @@ impl<H: Host> Broker<H> {
             .state
             .queues
             .iter()
-            .filter(|(_, queue)| queue.name.is_none() && queue.clients == 0);
+            .filter(|(_, queue)| queue.is_anonymous() && queue.clients == 0);
         // For each suspect: its holds that do not come from another.
         let mut outside_holds: BTreeMap<QueueId, u64> =
             suspects.map(|(id, queue)| (id, queue.holds)).collect();

@@ -375,6 +375,11 @@ impl Queue {
         }
     }
 
+    /// Whether it has neither a name of its own nor a group's.
+    pub fn is_anonymous(&self) -> bool {
+        self.name.is_none() && !matches!(self.role, Role::Subscription { group: Some(_), .. })
+    }
+
     pub fn is_dead_letters(&self) -> bool {
         self.name.as_ref().is_some_and(|name| name.ends_with(DEAD_SUFFIX))
     }

@@ -82,8 +82,7 @@ impl Census {
                 sight(id, &message, Place::Ready);
             }
             // Queues that only hold each other are closed.
-            let is_named = queue.name.is_some() || state.groups.values().any(|&it| it == id);
-            if queue.phase != Phase::Closed || queue.clients > 0 || is_named {
+            if queue.phase != Phase::Closed || queue.clients > 0 || !queue.is_anonymous() {
                 self.passed.insert(id, queue.segments.passed());
             }
         }
