@@ -24,6 +24,9 @@ fn main() {
         large::ALL,
         security::ALL,
     ];
+    let mut arguments = Arguments::from_args();
+    // They mostly wait for timers.
+    arguments.test_threads.get_or_insert(6);
     let trials = tests.into_iter().flatten().flat_map(|test| test.trials(&servers)).collect();
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+    libtest_mimic::run(&arguments, trials).exit();
 }
