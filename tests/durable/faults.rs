@@ -3,10 +3,9 @@
 use std::fs;
 
 use brokerd_client::ErrorKind;
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::kit::{State, durable, jobs, stop, texts};
-use crate::support::{Daemon, fails, mentions, wait_until};
+use crate::kit::{State, durable, jobs, limit_files, stop, texts};
+use crate::support::{fails, mentions, wait_until};
 
 /// Puts three messages, kills the daemon, and lets `edit` loose on the log.
 fn spoil(edit: impl FnOnce(&mut Vec<u8>, &dyn Fn(&str) -> usize)) -> State {
@@ -147,11 +146,6 @@ fn a_backlog_that_filled_the_arena_fits_again() {
         let daemon = state.launch(&["--arena-size", "256KiB"]);
         assert_eq!(jobs(&daemon.client()).len().unwrap(), claims.len() as u64);
     }
-}
-
-fn limit_files(daemon: &Daemon, bytes: Option<u64>) {
-    let limit = Rlimit { current: bytes, maximum: None };
-    prlimit(Some(Pid::from_child(&daemon.process.0)), Resource::Fsize, limit).unwrap();
 }
 
 #[test]
