@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use brokerd_client::{Claim, Client, ErrorKind, Queue};
+use brokerd_client::{Claim, Client, Error, ErrorKind, Queue};
 
 use super::failure::Result;
 use super::interrupt::{CHECK_INTERVAL, Interrupt};
@@ -13,6 +13,8 @@ use super::{report, stdio};
 pub enum Next {
     Claims(Vec<Claim>),
     TimedOut,
+    /// The time is up, but the daemon has not said that the queue is empty.
+    Unanswered(Error),
     EpochEnd,
     /// The queue is shut down and drained.
     End,
@@ -41,6 +43,7 @@ pub fn next(
                 Some(Err(error)) => error,
             };
         match error.kind() {
+            _ if error.is_unanswered() => return Ok(Next::Unanswered(error)),
             ErrorKind::Empty => return Ok(Next::TimedOut),
             ErrorKind::EpochEnd => return Ok(Next::EpochEnd),
             ErrorKind::ShutDown => return Ok(Next::End),

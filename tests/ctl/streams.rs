@@ -197,3 +197,24 @@ fn a_slow_reader_does_not_count_against_the_deadline() {
     work.finish().ok();
     assert_eq!(daemon.drain("q"), numbers(0..1));
 }
+
+#[test]
+fn a_silent_daemon_is_not_a_drained_queue() {
+    let daemon = with_numbers(4);
+    let start = |flags: &str| {
+        let (reader, writer) = io::pipe().unwrap();
+        let get = Running::writing_to(&mut daemon.ctl(&format!("get q --all {flags}")), writer);
+        wait_until("it has written", || ioctl_fionread(&reader) == Ok(4));
+        (get, reader)
+    };
+    let ((patient, mut output), (hasty, mut other)) = (start(""), start("--timeout 1s"));
+    daemon.process.signal(Signal::STOP);
+    let stat = format!("/proc/{}/stat", daemon.process.0.id());
+    wait_until("it has stopped", || std::fs::read_to_string(&stat).unwrap().contains(") T "));
+    output.read_exact(&mut [0; 4]).unwrap();
+    other.read_exact(&mut [0; 4]).unwrap();
+    hasty.finish().exits(2, &["daemon"]);
+    daemon.process.signal(Signal::CONT);
+    assert_eq!(io::read_to_string(output).unwrap(), "00020003");
+    patient.finish().ok();
+}

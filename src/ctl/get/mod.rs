@@ -153,6 +153,10 @@ impl Delivery {
                 }
                 (Next::Interrupted, _) | (Next::EpochEnd, Until::EpochEnd) => return Ok(()),
                 (Next::EpochEnd, _) => continue,
+                (Next::Unanswered(_), _) if self.timeout.is_none() => continue,
+                // Status 0 or 1 would say that the queue has been drained.
+                (Next::Unanswered(error), Until::Empty) => return Err(Failure::error(error)),
+                (Next::Unanswered(error), _) => return Err(error.into()),
                 (Next::End, Until::End) => return Ok(()),
                 (Next::End, Until::EpochEnd) | (_, Until::Empty) if taken > 0 => return Ok(()),
                 (Next::End, _) => format!("{name} is shut down, and has no more messages"),

@@ -48,11 +48,15 @@ impl Destination {
         }?)
     }
 
-    fn put_many(&self, items: &[Item<'_>], timeout: Option<Duration>) -> Result<usize> {
-        Ok(match self {
+    fn put_many(
+        &self,
+        items: &[Item<'_>],
+        timeout: Option<Duration>,
+    ) -> brokerd_client::Result<usize> {
+        match self {
             Self::Queue(queue) => self.block_on(queue.put_many_async(items, timeout)),
             Self::Topic(_, topic) => self.block_on(topic.publish_many_async(items, timeout)),
-        }?)
+        }
     }
 }
 
@@ -168,7 +172,8 @@ impl Sender {
         let items: Vec<_> = lines.iter().map(|line| Item(line, &self.envelope)).collect();
         let mut rest = items.as_slice();
         while let Some(&first) = rest.first() {
-            let sent = match self.destination.put_many(rest, self.timeout)? {
+            let batch = self.destination.put_many(rest, self.timeout);
+            let sent = match batch.inspect_err(|error| self.progress.advance(error.count(), 0))? {
                 // A batch only says how many went in. A single put says why not.
                 0 => self.destination.put(first, Some(Duration::ZERO)).map(|()| 1)?,
                 sent => sent,

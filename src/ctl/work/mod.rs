@@ -95,6 +95,7 @@ impl Work {
 
             let idle_left = self.timeout.map(|time| time.saturating_sub(last_busy.elapsed()));
             let wait = if running > 0 || self.all { Some(JOB_CHECK_INTERVAL) } else { idle_left };
+            let is_last_wait = running == 0 && idle_left <= wait && idle_left.is_some();
             match consume::next(queue, 1, wait, interrupt)? {
                 Next::Claims(claims) => {
                     for claim in claims {
@@ -104,14 +105,15 @@ impl Work {
                         running += 1;
                     }
                 }
-                Next::TimedOut if running == 0 && idle_left <= wait && idle_left.is_some() => {
+                Next::Unanswered(error) if is_last_wait => return Err(error.into()),
+                Next::TimedOut if is_last_wait => {
                     let (name, time) = (&self.queue, self.timeout.unwrap_or_default());
                     let time = report::duration(time);
                     return Err(Failure::nothing(format!(
                         "no message came on queue {name:?} for {time}"
                     )));
                 }
-                Next::TimedOut | Next::EpochEnd => {}
+                Next::TimedOut | Next::Unanswered(_) | Next::EpochEnd => {}
                 Next::End | Next::Interrupted => return Ok(()),
             }
         }
