@@ -129,15 +129,16 @@ def test_the_daemon_s_death_breaks_the_pool(daemon):
 def test_the_interpreter_finishes_the_work_and_then_takes_no_more(programs):
     source = """
         import atexit, brokerd, time
-        executor = brokerd.Executor(1)
-        executor.submit(time.sleep, 0.1)
-        executor.submit(print, "done", flush=True)
+        if __name__ == "__main__":
+            executor = brokerd.Executor(1)
+            executor.submit(time.sleep, 0.1)
+            executor.submit(print, "done", flush=True)
 
-        @atexit.register
-        def late():
-            try:
-                executor.submit(print)
-            except RuntimeError as error:
-                print(error)
+            @atexit.register
+            def late():
+                try:
+                    executor.submit(print)
+                except RuntimeError as error:
+                    print(error)
     """
     assert programs.run(source) == "done\ncannot schedule new futures after interpreter shutdown"
