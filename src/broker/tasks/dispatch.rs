@@ -71,6 +71,8 @@ impl<H: Host> Broker<H> {
         copy.for_each_hold(|held| self.retain(held));
         given_away.into_iter().for_each(|object| self.let_go(Held::Object(object)));
         self.enqueue(id.inbox, copy, Duration::ZERO);
+        // A wait that an earlier attempt left with the same client counts as this task's again.
+        self.suspect_task(next);
         if in_advance {
             self.plan_task_review(STALLED);
         }
