@@ -56,7 +56,7 @@ class Queue(_native.Endpoint[T], Generic[T]):
     _closed = False
     _held: Handle | None = None
     # What keeps it alive between its arrival in an item and its first use.
-    _arrival: object = None
+    _arrival: _native.Ref[Any] | None = None
     _origin: _connection.Origin
     _number: int
     _marks: int
@@ -148,6 +148,10 @@ class Queue(_native.Endpoint[T], Generic[T]):
             return None
 
     def __getstate__(self) -> dict[str, Any]:
+        # Passing it on in another item needs no daemon either.
+        if self._arrival is not None and _packing.current.get(None) is not None:
+            _packing.contain(self._arrival)
+            return {**vars(self), "_arrival": None}
         handle = self._handle()
         state = {**vars(self), "_held": None, "_marks": handle.marks_passed}
         if _packing.contain(handle) and self._recipe is None:

@@ -7,7 +7,6 @@ import os
 import queue
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -76,7 +75,7 @@ def test_timed_operations_end_and_lose_nothing(daemon):
         assert_all_end(q, ref)
     assert (q.qsize(), q.get_many(9), brokerd.get(ref)) == (2, ["a", "b"], 7)
     del ref
-    wait_until(lambda: brokerd.status()["objects"] <= 8)
+    assert_drains()
 
 
 @pytest.mark.parametrize("is_connected", [False, True])
@@ -141,19 +140,21 @@ def test_ctrl_c_ends_any_wait(daemon, wait):
     with stopped(daemon), pytest.raises(KeyboardInterrupt):
         threading.Timer(0.15, signal.raise_signal, [signal.SIGINT]).start()
         wait(q)
-        time.sleep(0)
     assert (q.get(), q.get()) == ("a", "b")
     wait_until(lambda: q.info()["producers"] == 0)
 
 
-def test_an_item_with_a_queue_in_it_needs_no_daemon_to_unpickle(daemon):
-    outer, inner = brokerd.Queue(), brokerd.Queue()
+def test_an_item_with_a_queue_in_it_is_unpickled_and_passed_on_in_time(daemon):
+    outer, inner, unused = brokerd.Queue(), brokerd.Queue(), brokerd.Queue()
     inner.put("inside")
     outer.put(inner)
     del inner
     message = outer.get_message()
     with stopped(daemon):
         arrived = message.item
-    del message
-    assert arrived.get() == "inside"
+        with pytest.raises(queue.Full):
+            unused.put(arrived, timeout=BRIEF)
+    outer.put(arrived)
+    del message, arrived
+    assert outer.get().get() == "inside"
     assert_drains()

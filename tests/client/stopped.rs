@@ -175,6 +175,33 @@ fn a_batch_that_is_cut_off_says_how_much_went_in() {
     assert_eq!(count, 3);
 }
 
+/// Credit and a chute let puts succeed without the daemon, until they run out or the ring is full.
+#[test]
+fn a_busy_queue_takes_puts_for_a_while_and_keeps_exactly_those() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    let [on_credit, in_chute] = ["credit", "chute"].map(|name| client.queue(name).unwrap());
+    (0..3000).for_each(|_| on_credit.put([0; 500]).unwrap());
+    on_credit.purge().unwrap();
+    warm_up_chute(&in_chute);
+    daemon.process.pause();
+    let until_full = |queue: &Queue| (0..).take_while(|_| queue.try_put([7; 500]).is_ok()).count();
+    let sent = thread::scope(|scope| {
+        [&on_credit, &in_chute]
+            .map(|it| scope.spawn(|| until_full(it)))
+            .map(|it| it.join().unwrap())
+    });
+    resume(&daemon);
+    assert_eq!([&on_credit, &in_chute].map(|queue| queue.len().unwrap() as usize), sent);
+}
+
+fn warm_up_chute(queue: &Queue) {
+    for _ in 0..100 {
+        queue.put([0; 500]).unwrap();
+        queue.get().unwrap();
+    }
+}
+
 /// Busy producers leave the daemon anywhere between reading a put and answering it.
 #[test]
 fn puts_arrive_exactly_if_they_say_so_wherever_the_daemon_stops() {
