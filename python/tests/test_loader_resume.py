@@ -214,6 +214,14 @@ def test_a_datapipe_is_replayed_with_its_shuffle(workers):
     assert_resumes(make, stops=(3,))
 
 
+def test_a_normal_deviate_that_numpy_has_kept_is_not_drawn_twice():
+    class Normal(Noisy):
+        def __getitem__(self, n):
+            return np.random.normal() if n % 3 else n
+
+    assert_resumes(lambda: data.DataLoader(Normal(), None, num_workers=1), stops=(2, 3, 4))
+
+
 def test_a_seeded_stream_resumes():
     assert_resumes(lambda: data.DataLoader(Stateful(), 5, collate_fn=list, seed=0), stops=(1, 3))
 

@@ -1,6 +1,7 @@
 """The global random generators of Python, NumPy and torch, handled as one."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import random
@@ -17,6 +18,10 @@ State = tuple[Any, Any, bytes | None]
 
 Key = tuple[int | str, ...]
 """A loader's seed, and what tells one of its iterations from the others."""
+
+# NumPy's C struct of a Mersenne Twister has 624 words and a position.
+_TWISTER_BYTES = 4 * 625
+_HAS_GAUSS = 3
 
 _deferred: State | None = None
 
@@ -53,10 +58,36 @@ def draw_base_seed(generator: Any) -> int:
 
 
 def capture() -> State:
+    return random.getstate(), _of_numpy(), _of_torch()
+
+
+def _of_numpy() -> tuple[Any, ...]:
     legacy: Any = np.random.get_state()
     name, key, *rest = legacy
-    for_torch = torch and torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), (name, key.tobytes(), *rest), for_torch
+    return (name, key.tobytes(), *rest)
+
+
+def _of_torch() -> bytes | None:
+    state: bytes | None = torch and torch.default_generator.get_state().numpy().tobytes()
+    return state
+
+
+class Tracker:
+    """`capture` for after each batch. It skips NumPy's slow part if that has not been used."""
+
+    def __init__(self) -> None:
+        self._words = b""
+        self._of_numpy: tuple[Any, ...] = ()
+
+    def capture(self) -> State:
+        twister: Any = np.random.get_bit_generator()
+        words = b""
+        if type(twister) is np.random.MT19937:
+            words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)
+        # A normal deviate that was kept from the last pair is drawn without a change of the words.
+        if not words or words != self._words or self._of_numpy[_HAS_GAUSS]:
+            self._words, self._of_numpy = words, _of_numpy()
+        return random.getstate(), self._of_numpy, _of_torch()
 
 
 def restore(state: State) -> None:

@@ -95,7 +95,8 @@ class _Worker:
         out: Queue[Any],
     ) -> None:
         self._recipe, self._number, self._board, self._out = recipe, number, board, out
-        self._fetcher, self._keeps_randomness = fetcher, recipe.keeps_randomness
+        self._fetcher = fetcher
+        self._tracker = _random.Tracker() if recipe.keeps_randomness else None
         self._init_failure: Failure | None = None
         self._is_sharded = not recipe.is_iterable or recipe.lanes == 1
         self._run: int | None = None
@@ -145,14 +146,13 @@ class _Worker:
             _datapipes.seed(dataset, brief.pipe_seed)
 
     def _note_changes(self, answer: Answer) -> None:
+        randomness = self._tracker.capture() if self._tracker else None
         if isinstance(self._fetcher, StreamFetcher):
-            bookmark = self._fetcher.bookmark()
-        elif self._keeps_randomness:
-            bookmark = Bookmark()
+            bookmark = self._fetcher.bookmark().with_randomness(randomness)
+        elif randomness != (self._bookmark and self._bookmark.randomness):
+            bookmark = Bookmark().with_randomness(randomness)
         else:
             return
-        if self._keeps_randomness:
-            bookmark = bookmark.with_randomness(_random.capture())
         answer.changes.update(bookmark.changes_since(self._bookmark))
         self._bookmark = bookmark
 
