@@ -1,6 +1,7 @@
 """The executor: CPython's own tests of its process pool, and what those leave out."""
 
 import queue
+import signal
 import time
 from concurrent import futures
 from pathlib import Path
@@ -104,6 +105,21 @@ def test_a_future_can_be_cancelled_until_it_has_begun():
         gate.put("open")
         assert futures.wait([first, second]).done == {first, second}
     assert ran.empty() and isinstance(first, futures.Future)
+
+
+def test_a_map_times_out_while_the_daemon_is_stopped_and_is_cancelled_afterwards(daemon):
+    gate = brokerd.Queue()
+    with brokerd.Executor(1) as executor:
+        wait_until(executor.submit(gate.get).running)
+        results = executor.map(time.sleep, [3600] * 200, timeout=0.1)
+        daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(TimeoutError):
+                next(results)
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: len(executor._pool.pending) == 1)
+        gate.put("open")
 
 
 def test_several_threads_can_wait_for_one_future():

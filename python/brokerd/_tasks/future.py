@@ -1,13 +1,18 @@
 """The executor's futures, which are made and finished once for each call, and so kept light."""
 
 import _thread
+import collections
 import contextlib
+import contextvars
 import functools
+import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures._base import FINISHED, PENDING
 from typing import Any, TypeVar
 
+from .. import _opening
 from .._errors import Disconnected
 from .._native import Ref
 from .callbacks import Callbacks
@@ -65,16 +70,59 @@ class CallFuture(Future[T]):
         super().add_done_callback(functools.partial(self._callbacks.run, fn))
 
     def cancel(self) -> bool:
-        with contextlib.suppress(Disconnected):
-            if (task := self.task) is not None and task[2].cancel(running=False):
-                self.task = None
-                if super().cancel():
-                    self.set_running_or_notify_cancel()
-                task[0](task[1])
+        """If the daemon does not answer, this gives False, and takes effect when it does."""
+        if (task := self.task) is not None:
+            if _unanswered:
+                _cancel_later(self)
+                return False
+            try:
+                with contextlib.suppress(Disconnected):
+                    if _opening.within(0, "timed_out", lambda: task[2].cancel(running=False))[0]:
+                        self._mark_cancelled(task)
+            except TimeoutError:
+                _cancel_later(self)
         return self.cancelled()
+
+    def _mark_cancelled(self, task: tuple[Callable[[int], None], int, Ref[Any]]) -> None:
+        with self._condition:
+            is_first, self.task = self.task is not None, None
+        if is_first:
+            if super().cancel():
+                self.set_running_or_notify_cancel()
+            task[0](task[1])
 
     def running(self) -> bool:
         with contextlib.suppress(Disconnected):
             if (task := self.task) is not None and task[2].info()["state"] != "queued":
                 return not self.done()
         return False
+
+
+# The futures to cancel once the daemon answers again. While there are any, a thread waits for that.
+_unanswered: collections.deque[CallFuture[Any]] = collections.deque()
+_lock = threading.Lock()
+os.register_at_fork(after_in_child=_unanswered.clear)
+
+
+def _cancel_later(future: CallFuture[Any]) -> None:
+    with _lock:
+        _unanswered.append(future)
+        if len(_unanswered) == 1:
+            # In a context of its own, which has no time limit.
+            run = contextvars.Context().run
+            threading.Thread(target=run, args=[_cancel_unanswered], daemon=True).start()
+
+
+def _cancel_unanswered() -> None:
+    while True:
+        future = _unanswered[0]
+        with contextlib.suppress(Disconnected):
+            # The request that went unanswered may have cancelled it already.
+            if (task := future.task) and (
+                task[2].cancel(running=False) or task[2].info()["state"] == "failed"
+            ):
+                future._mark_cancelled(task)
+        with _lock:
+            _unanswered.popleft()
+            if not _unanswered:
+                return
