@@ -71,6 +71,23 @@ def test_a_change_reaches_the_next_call_and_not_the_last():
         assert get(earlier) == 1 or "class A" in setup, (setup, change)
 
 
+def test_a_rebound_global_of_an_imported_module_reaches_the_next_call(tmp_path, monkeypatch):
+    (tmp_path / "settings.py").write_text(
+        "import brokerd, os\nRATE, PID = 1, None\n"
+        "def rate(): return RATE\n"
+        "@brokerd.remote\ndef read(): return rate()\n"
+        "@brokerd.remote\ndef pid():\n global PID; PID = PID or os.getpid(); return PID"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = __import__("settings")
+    nested = remote(lambda: settings.read.remote())
+    readers = [settings.read, remote(settings.rate), remote(lambda: settings.RATE), nested]
+    for reader in readers:
+        for settings.RATE in [2, 3, 1]:
+            assert get(reader.remote()) == settings.RATE
+    assert settings.pid() != get(settings.pid.remote())
+
+
 def test_a_step_of_training_reaches_the_next_call():
     torch = pytest.importorskip("torch")
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20)))

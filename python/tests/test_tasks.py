@@ -410,9 +410,10 @@ def test_workers_end_with_their_killed_owner_even_without_the_gil(programs, kind
         def spin():
             print(os.getpid(), flush=True)
             re.match("(a*)*b", "a" * 99)
-        pool = getattr(brokerd, sys.argv[1])(1)
-        pool.submit(spin) if sys.argv[1] == "Executor" else brokerd.remote(spin).remote()
-        input()
+        if __name__ == "__main__":
+            pool = getattr(brokerd, sys.argv[1])(1)
+            pool.submit(spin) if sys.argv[1] == "Executor" else brokerd.remote(spin).remote()
+            input()
     """
     owner = programs.start(source, kind)
     worker = int(owner.stdout.readline())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
-from . import remote, surroundings
+from . import imported, remote, surroundings
 from .remote import RemoteFunction
 from .surroundings import Surroundings
 
@@ -20,6 +20,7 @@ _GARBAGE_BYTES = 1 << 20
 class _Loaded:
     function: RemoteFunction[..., Any]
     surroundings: Surroundings
+    rebound: dict[imported.Variable, object]
     weight: int
 
 
@@ -38,13 +39,17 @@ class Functions:
         if loaded.surroundings is not surroundings.entered:
             # If they are equal, that is seen at a glance the next time.
             loaded.surroundings = surroundings.enter(loaded.surroundings)
+        if loaded.rebound:
+            imported.assign(loaded.rebound)
         return loaded.function
 
     def _load(self, code: int) -> _Loaded:
         ref = _native.ref_by_handle(self._client, code)
-        (entered, function), info = remote.load(ref), ref.info()
+        (entered, function, rebound), info = remote.load(ref), ref.info()
         # The references among its globals may stand for values of any size.
-        loaded = _Loaded(function, entered, info["bytes"] + info["contains"] * _GARBAGE_BYTES)
+        loaded = _Loaded(
+            function, entered, rebound, info["bytes"] + info["contains"] * _GARBAGE_BYTES
+        )
         with self._lock:
             for old in self._displaced_by(function):
                 self._garbage += self._by_code.pop(old).weight
@@ -59,6 +64,6 @@ class Functions:
         versions = [
             code
             for code, it in self._by_code.items()
-            if it.function._lineage == new._lineage and it.function is not new
+            if it.function._lineage == new._lineage and (it.function is not new or it.rebound)
         ]
         return versions or list(self._by_code)[: 1 - _MAX_FUNCTIONS]

@@ -16,7 +16,7 @@ from .. import _connection, _native, _objects
 from .._by_value import is_importable
 from .._errors import BrokerError
 from .._native import Client, Function, Watch
-from . import changes, pool, surroundings
+from . import changes, imported, pool, surroundings
 from .checks import Checks
 
 P = ParamSpec("P")
@@ -85,6 +85,7 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
     ) -> None:
         if function is not None:
             functools.update_wrapper(self, function, updated=())
+            imported.note_values(function)
         self._function, self.name, self._types = function, name, types
         self._num_returns, self._max_attempts = num_returns, max_attempts
         # The same in all of its copies and versions.
@@ -177,8 +178,9 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
         ):
             # The new copy may need the old one's memory.
             code = self._code = self._route = None
-            watch = self._current_version().watch.joined(surroundings.watch())
-            ref = _native.store(client, (surroundings.current(initial), self), True, None)
+            rebound, watch = imported.rebound(self._function)
+            watch = watch.joined(self._current_version().watch).joined(surroundings.watch())
+            ref = _native.store(client, (surroundings.current(initial), self, rebound), True, None)
             code = self._code = _Code(client, initial, ref, watch)
         return code
 
@@ -226,18 +228,20 @@ def _find_or_make(identity: bytes) -> RemoteFunction[..., Any]:
     return _by_identity.setdefault(identity, RemoteFunction.__new__(RemoteFunction))
 
 
-def load(code: _native.Ref[Any]) -> tuple[surroundings.Surroundings, RemoteFunction[..., Any]]:
+def load(
+    code: _native.Ref[Any],
+) -> tuple[surroundings.Surroundings, RemoteFunction[..., Any], dict[imported.Variable, object]]:
     """In a worker: the function that came with a task, whose surroundings have been entered."""
     arrivals: list[tuple[RemoteFunction[..., Any], bytes]] = []
     token = _arrivals.set(arrivals)
     try:
-        [(entered, function)] = _native.fetch([code], True, None)
+        [(entered, function, rebound)] = _native.fetch([code], True, None)
     finally:
         _arrivals.reset(token)
     # Only now are their globals complete. Until a task changes those, they are the same version.
     for arrival, identity in arrivals:
         arrival._version = _Version(identity, changes.watch(arrival._function))
-    return entered, function
+    return entered, function, rebound
 
 
 class Options:
