@@ -24,12 +24,16 @@ class Process(Protocol):
     def wait(self) -> object: ...
 
 
+def forks() -> bool:
+    return bool(getattr(sys, "frozen", False))
+
+
 def start(settings: list[Any], descriptor: int, environment: Environment) -> Process:
     """Runs `serve_pool(*settings)`, with `descriptor` open and SIGINT blocked."""
     # The worker inherits this, so that Ctrl-C cannot interrupt it before it has a handler.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        if getattr(sys, "frozen", False):
+        if forks():
             return _Fork(settings, environment)
         path = [entry for entry in sys.path if isinstance(entry, str)]
         command = [sys.executable, "-P", "-u", "-c", _COMMAND, json.dumps([path, settings])]

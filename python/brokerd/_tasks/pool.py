@@ -223,7 +223,10 @@ def automatic(client: Client) -> Address:
             return address
         pool = Workers.__new__(Workers)
         pool._start(None, client, is_automatic=True)
-        return pool._address
+    if launch.forks():
+        # A fork would keep for ever any lock that this thread held as it went on.
+        pool._started.wait()
+    return pool._address
 
 
 def _is_last_thread() -> bool:
