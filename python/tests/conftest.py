@@ -17,6 +17,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tests hand closures to their children, and Python 3.14 no longer forks by default. The
+    # `context` fixture covers the other methods, and the tests' programs keep the default.
+    multiprocessing.set_start_method("fork", force=True)
     # A shell starts background jobs with SIGINT ignored, which the tests' programs would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "arena(size): the budget of the test's daemon")

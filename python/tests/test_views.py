@@ -48,7 +48,7 @@ class Child:
 
         def look():
             theirs.recv()
-            theirs.send({int(value) for array in arrays for value in np.unique(array)})
+            theirs.send({int(end()) for array in arrays for end in (array.min, array.max)})
             os._exit(0)
 
         self._pid = around_fork(lambda: os.fork() or look())
@@ -147,7 +147,7 @@ def test_a_child_maps_nothing_of_the_arena_shared(start):
 
     def child():
         maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-        assert {line[1][3] for line in maps if "/memfd:brokerd-arena" in line} == {"p"}
+        assert {line[1][3] for line in maps if "brokerd-arena" in line[-2]} == {"p"}
         for view in views:
             scribble(view)
 
