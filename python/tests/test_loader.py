@@ -196,7 +196,7 @@ class Dated:
         self.set_epoch(0)
 
     def set_epoch(self, epoch):
-        setattr(self, self.name, epoch)
+        self.__dict__[self.name] = epoch
 
     def __len__(self):
         return 2
@@ -436,7 +436,8 @@ def test_a_sampler_with_a_generator_of_numpys_resumes(kind):
 
 def test_it_works_without_torch(programs):
     source = """
-        import sys
+        import multiprocessing, sys
+        multiprocessing.set_start_method("fork")
         sys.modules["torch"] = None
         import brokerd
         assert "numpy" not in sys.modules

@@ -76,10 +76,12 @@ def flat(batches):
     return [int(n) for batch in batches for n in batch]
 
 
-def test_with_a_seed_work_goes_to_whichever_worker_is_free(tmp_path):
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_batch_waits_for_its_own_worker_while_another_is_free(seed, tmp_path):
     last = tmp_path / "last"
-    samples = Samples(8, {0: lambda: wait_until(last.exists), 7: last.touch})
-    assert flat(data.DataLoader(samples, num_workers=2, prefetch_factor=4, seed=0)) == [*range(8)]
+    hooks = {0: lambda: wait_until(last.exists), 7: last.touch}
+    samples = Samples(8, hooks, lambda _: data.get_worker_info().id)
+    assert flat(data.DataLoader(samples, num_workers=2, prefetch_factor=4, seed=seed)) == [0, 1] * 4
 
 
 def test_out_of_order_a_slow_batch_holds_up_nothing_and_is_resumed(tmp_path):
@@ -137,7 +139,7 @@ def test_an_unsharded_stream_draws_a_warning():
 
     with pytest.warns(UserWarning, match="Unsharded is not sharded") as caught:
         assert flat(data.DataLoader(Unsharded(), num_workers=2)) == [0, 0, 1, 1]
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [it.filename for it in caught if it.category is UserWarning] == [__file__]
 
 
 @pytest.mark.parametrize("kind", [Samples, Together, lambda *args: Stream(Samples(*args))])

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from . import _datasets
 from ._history import Cue, can_resume
 from ._samplers import Sampling
-from ._state import Plain
+from ._state import Plain, portable
 from ._torch import torch
 
 _MAJOR_VERSION = "1"
@@ -125,7 +125,7 @@ def _followed_by(
 
 
 def _save(loader: "_Prepared", stem: Path, rank: int) -> None:
-    torch.save(loader.state_dict(), f"{stem}_{rank}.bin")
+    torch.save(portable(loader.state_dict()), f"{stem}_{rank}.bin")
 
 
 def _load(loader: "_Prepared", stem: Path, rank: int) -> None:

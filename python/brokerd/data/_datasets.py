@@ -1,6 +1,7 @@
 """What the loader can learn of a dataset or a sampler: its parts, its epoch and its state."""
 
 import copy
+import dis
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -62,6 +63,21 @@ def set_epochs(owners: Iterable[Any], epochs: Iterable[int | None]) -> None:
     for owner, epoch in zip(with_epochs(owners), epochs, strict=False):
         if epoch is not None and epoch_of(owner) != epoch:
             owner.set_epoch(epoch)
+
+
+def copies_are_stale(dataset: Any, before: list[int | None], now: list[int | None]) -> bool:
+    """Whether workers' copies cannot be brought up to date by repeating its `set_epoch` calls."""
+    if None in now:
+        return True
+    return now != before and not all(map(_only_assigns, with_epochs(parts(dataset))))
+
+
+def _only_assigns(owner: Any) -> bool:
+    """A `set_epoch` that calls anything may shuffle, and would do so differently in each worker."""
+    code = getattr(owner.set_epoch, "__code__", None)
+    if code is None or code.co_argcount + code.co_kwonlyargcount != 2:
+        return False
+    return not any(step.opname.startswith("CALL") for step in dis.get_instructions(code))
 
 
 def is_stateful(owner: object) -> bool:

@@ -47,10 +47,10 @@ class Recipe:
     def lanes(self) -> int:
         """How many queues of tasks there are. A position's is its remainder by this.
 
-        Each worker has its own, unless nothing that was promised depends on who makes a batch.
+        Each worker has its own, since its copy of the dataset may have generators or other state.
+        Out of order, the results differ from run to run anyway, so any free worker will do.
         """
-        is_anyones = not self.in_order or (self.is_seeded and self.worker_init_fn is None)
-        return 1 if is_anyones and not self.is_iterable else max(self.num_workers, 1)
+        return max(self.num_workers, 1) if self.in_order or self.is_iterable else 1
 
     @property
     def keeps_randomness(self) -> bool:

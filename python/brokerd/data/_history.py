@@ -76,7 +76,8 @@ class History:
         progress, sampling = self.progress, Sampling(loader)
         if is_marked and self.mark:
             progress = dataclasses.replace(self.mark, early=progress.position - self.mark.position)
-        if progress.sampler_mark and progress.position == _length(loader):
+        is_on_last_batch = loader._is_indexed and progress.position == _length(loader)
+        if progress.sampler_mark and is_on_last_batch:
             last = progress.sampler_mark._replace(is_exhausted=True)
             progress = dataclasses.replace(progress, sampler_mark=last)
         checkpoint = Checkpoint(
@@ -88,6 +89,7 @@ class History:
             _random.capture() if loader.seed is None else None,
             list(map(_random.state_of, sampling.generators())),
             sampling.states(),
+            is_on_last_batch,
         )
         return _state.to_plain(checkpoint)
 
@@ -99,6 +101,13 @@ class History:
         # A sampler's state after its last index may look like that before its first.
         progress.finished |= bool(mark and mark.is_exhausted)
         is_other_rank = checkpoint.rank not in (None, sampling.rank())
+
+        if checkpoint.is_on_last_batch:
+            # The epoch is taken up only for the draws that its end makes, if it still can be.
+            progress.checksum = None
+            pairs = zip(progress.sampler_epochs, _epochs_of(sampling.samplers), strict=False)
+            has_moved_on = any((present or 0) > (saved or 0) for saved, present in pairs)
+            progress.finished |= has_moved_on or bool(_misfit(loader, checkpoint, is_other_rank))
 
         if not progress.finished:
             misfit = _misfit(loader, checkpoint, is_other_rank)
@@ -123,6 +132,7 @@ class History:
         if is_other_rank:
             # Ranks would draw the same noise.
             checkpoint.randomness, progress.base_seed, progress.bookmarks = None, None, ()
+            progress.checksum = None
         elif checkpoint.workers != loader.num_workers:
             # With the same seed, other workers would repeat the draws of the delivered batches.
             if progress.base_seed is not None:
@@ -138,7 +148,10 @@ class History:
         if checkpoint.randomness:
             _random.defer_restoring(checkpoint.randomness)
         self.loaded, self.progress, self.mark = checkpoint, progress, None
-        self._loaded_state, loader.seed = as_given, checkpoint.seed
+        self._loaded_state = as_given
+        # A seed that the program has added since counts from the next epoch on.
+        if checkpoint.seed is not None or not progress.finished:
+            loader.seed = checkpoint.seed
 
 
 def can_resume(loader: Any, plain: Plain) -> bool:

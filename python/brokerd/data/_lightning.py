@@ -14,7 +14,7 @@ from typing import Any
 
 from . import _datasets, _distributed
 from ._history import Cue
-from ._state import VERSION, Plain
+from ._state import VERSION, Plain, portable
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Fit:
 
     def save(self) -> Plain:
         is_last = bool(self._batches.is_last_batch)
-        state: Plain = self._loader._history.save(self._loader, is_marked=not is_last)
+        state = portable(self._loader._history.save(self._loader, is_marked=not is_last))
         # With `limit_train_batches`, the epoch ends before the loader does.
         state["finished"] |= is_last
         is_on_all_ranks = ("fit_loop", "on_save_checkpoint") in self._callers

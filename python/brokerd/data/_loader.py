@@ -129,6 +129,8 @@ class DataLoader(_Base[T_co]):
         self._given_generators = Sampling(self).generators()
         self._latest: weakref.ref[Epoch] | None = None
         self._history = History()
+        # As in torch's class of the same name. Subclasses clear it to exchange their sampler.
+        self.__initialized = True
         _arguments.warn_of_crowding(num_workers)
 
     @property
@@ -141,7 +143,7 @@ class DataLoader(_Base[T_co]):
         vars(self)["timeout"] = seconds
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _FIXED and "_history" in vars(self):
+        if name in _FIXED and vars(self).get("_DataLoader__initialized"):
             raise ValueError(f"{name} should not be set after a DataLoader is made; make another")
         super().__setattr__(name, value)
 

@@ -1,6 +1,10 @@
 """An epoch's order: runs the sampler, and brings it back to where a state was saved."""
 
+import array
+import contextlib
 import copy
+import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,6 +57,7 @@ class Order:
     ) -> None:
         self._generators, self._key, self._progress = sampling.generators(), key, progress
         self._is_restored, self._steps = is_restored, 0
+        self._checksum = 0
         self._start = start = progress.sampler_mark
         self._position = progress.position if start else 0
         if progress.samplers is None:
@@ -72,6 +77,18 @@ class Order:
         """Draw and drop what was delivered before the state was saved."""
         while self._position < self._progress.position and self._draw() is not _END:
             pass
+        progress = self._progress
+        if not self._start and progress.checksum not in (None, self._checksum):
+            # Going on would repeat some samples, and never deliver others.
+            warnings.warn(
+                "the epoch starts again from its first batch: the sampler has given another order "
+                "than before the state was saved; give it state_dict and load_state_dict",
+                stacklevel=2,
+            )
+            progress.position, progress.ahead, progress.checksum = 0, set(), None
+            progress.generators, progress.randomness = [], []
+            self._position = self._steps = self._checksum = 0
+            self._indices = self._step(lambda: iter(self._sampler))
 
     def __iter__(self) -> "Order":
         return self
@@ -81,6 +98,7 @@ class Order:
         while (indices := self._draw()) is not _END:
             position = self._position - 1
             if position >= progress.position:
+                progress.checksums[position] = self._checksum
                 if mark := self._tap.mark():
                     progress.drawn[position] = mark
                 if position not in progress.ahead:
@@ -92,6 +110,10 @@ class Order:
     def _draw(self) -> Any:
         indices = self._step(self._next_indices)
         self._position += indices is not _END
+        # Other kinds of index go unchecked.
+        with contextlib.suppress(TypeError, OverflowError):
+            numbers = array.array("q", indices if isinstance(indices, list) else [indices])
+            self._checksum = zlib.crc32(numbers, self._checksum)
         if self._start:
             self._steps = max(self._steps, self._position + 1)
         return indices

@@ -84,6 +84,10 @@ class Progress:
     """A stateful sampler's, at `position`."""
     drawn: dict[int, SamplerMark] = field(default_factory=dict)
     """The same for the batches that have been drawn and are not yet behind `position`."""
+    checksum: int | None = None
+    """Of the indices before `position`, by which a resume knows that it has the same order."""
+    checksums: dict[int, int] = field(default_factory=dict)
+    """The same up to each batch that has been drawn and is not yet behind `position`."""
 
     bookmarks: tuple[Bookmark, ...] = ()
     early: int = 0
@@ -94,6 +98,7 @@ class Progress:
         while self.position in self.ahead:
             self.ahead.remove(self.position)
             self.sampler_mark = self.drawn.pop(self.position, None)
+            self.checksum = self.checksums.pop(self.position, None)
             self.position += 1
 
     def move_bookmark(self, position: int, changes: Changes) -> None:

@@ -136,13 +136,17 @@ def from_plain(plain: list[Any]) -> State:
 
 
 def is_generator(candidate: object) -> bool:
-    return isinstance(candidate, np.random.Generator) or bool(
-        torch and isinstance(candidate, torch.Generator)
-    )
+    kinds = (random.Random, np.random.Generator, np.random.RandomState)
+    return type(candidate) in kinds or bool(torch and isinstance(candidate, torch.Generator))
 
 
 def state_of(generator: Any) -> Any:
-    """The plain state of a generator of NumPy's or torch's."""
+    """The plain state of a generator of Python's, NumPy's or torch's."""
+    if isinstance(generator, random.Random):
+        version, words, gauss = generator.getstate()
+        return [version, list(words), gauss]
+    if isinstance(generator, np.random.RandomState):
+        return json.loads(json.dumps(generator.get_state(legacy=False), default=np.ndarray.tolist))
     if isinstance(generator, np.random.Generator):
         # That of any but the default kind holds arrays.
         return json.loads(json.dumps(generator.bit_generator.state, default=np.ndarray.tolist))
@@ -151,7 +155,11 @@ def state_of(generator: Any) -> Any:
 
 def set_states(generators: list[Any], states: list[Any]) -> None:
     for generator, state in zip(generators, states, strict=False):
-        if isinstance(generator, np.random.Generator):
+        if isinstance(generator, random.Random):
+            generator.setstate((state[0], tuple(state[1]), state[2]))
+        elif isinstance(generator, np.random.RandomState):
+            generator.set_state(state)
+        elif isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
         else:
             generator.set_state(_as_tensor(bytes.fromhex(state)))

@@ -90,6 +90,7 @@ class Sampling:
         # accelerate's sampler with an `initial_seed` makes its generator anew in each epoch.
         owners = [each for each in self.samplers if not hasattr(each, "initial_seed")]
         found = [getattr(owner, "generator", None) for owner in (self._loader, *owners)]
+        found += [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
         return list({id(each): each for each in found if _random.is_generator(each)}.values())
 
     def states(self) -> list[Any]:

@@ -27,7 +27,10 @@ def start_epoch(loader: Any, is_rollover: bool) -> Source:
             progress.bookmarks = tuple(each.for_next_epoch() for each in last.bookmarks)
         if lives_on:
             progress.base_seed = last.base_seed
-        if None in progress.dataset_epochs and progress.base_seed is not None:
+        is_stale = _datasets.copies_are_stale(
+            loader.dataset, last.dataset_epochs, progress.dataset_epochs
+        )
+        if is_stale and progress.base_seed is not None:
             # What this dataset's `set_epoch` has done reaches workers only in a new copy of it.
             # They get a new seed, or generators that are seeded from it would repeat themselves.
             pool = loader._iterator = None

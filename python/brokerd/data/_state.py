@@ -1,6 +1,7 @@
 """The format of `DataLoader.state_dict`. Every released version of it must go on loading."""
 
 import pickle
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,7 @@ class Checkpoint:
     randomness: _random.State | None = None
     generators: list[Any] = field(default_factory=list)
     samplers: list[Any] = field(default_factory=list)
+    is_on_last_batch: bool = False
 
 
 def to_plain(checkpoint: Checkpoint) -> Plain:
@@ -36,6 +38,7 @@ def to_plain(checkpoint: Checkpoint) -> Plain:
         "seed": checkpoint.seed,
         "rank": checkpoint.rank,
         "workers": checkpoint.workers,
+        "is_on_last_batch": checkpoint.is_on_last_batch,
         "now": {
             "randomness": checkpoint.randomness and _random.to_plain(checkpoint.randomness),
             "generators": checkpoint.generators,
@@ -52,7 +55,7 @@ def to_plain(checkpoint: Checkpoint) -> Plain:
 
 
 _PLAIN_FIELDS = (
-    *("epoch", "lap", "position", "finished", "early"),
+    *("epoch", "lap", "position", "finished", "early", "checksum"),
     *("base_seed", "pipe_seed", "sampler_epochs", "dataset_epochs"),
 )
 
@@ -83,7 +86,22 @@ def from_plain(plain: Plain, is_persistent: bool) -> Checkpoint:
         now["randomness"] and _random.from_plain(now["randomness"]),
         now["generators"],
         _plain.decode(now["samplers"]),
+        plain["is_on_last_batch"],
     )
+
+
+def portable(plain: Plain) -> Plain:
+    """Without the states that `torch.load` would refuse, and a whole checkpoint with them."""
+    if (kind := _plain.foreign_type(plain)) is None:
+        return plain
+    warnings.warn(
+        f"the state of the dataset or sampler holds a {kind.__name__}, which torch.load would "
+        "refuse, so a resume will start this epoch again; use numbers, text, arrays and containers",
+        stacklevel=2,
+    )
+    bookmarks = [each | {"saved": None} for each in plain["bookmarks"]]
+    without = {"samplers": None, "sampler_mark": None, "bookmarks": bookmarks}
+    return plain | without | {"now": plain["now"] | {"samplers": []}}
 
 
 def _from_version_1(plain: Plain, is_persistent: bool) -> Checkpoint:

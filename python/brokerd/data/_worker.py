@@ -100,6 +100,7 @@ class _Worker:
         self._init_failure: Failure | None = None
         self._is_sharded = not recipe.is_iterable or recipe.lanes == 1
         self._run: int | None = None
+        self._epochs: list[int | None] | None = None
         self._bookmark: Bookmark | None = None
         """The one that the trainer has been told of in this run."""
 
@@ -141,7 +142,10 @@ class _Worker:
     def _begin_run(self, run: int, brief: Brief) -> None:
         """Bring a persistent worker's copy of the dataset up to date."""
         self._run, self._bookmark, dataset = run, None, self._recipe.dataset
-        _datasets.set_epochs(_datasets.parts(dataset), brief.dataset_epochs)
+        # A stream may count its own epochs, if the program names none.
+        if brief.dataset_epochs != self._epochs:
+            self._epochs = brief.dataset_epochs
+            _datasets.set_epochs(_datasets.parts(dataset), self._epochs)
         if brief.pipe_seed is not None:
             _datapipes.seed(dataset, brief.pipe_seed)
 
