@@ -13,17 +13,27 @@ use crate::config::{Credentials, Members};
 /// How many namespaces a refusal names, which has to fit in a first frame.
 const NAMED_NAMESPACES: usize = 5;
 
-/// Refuses someone whom no namespace admits, in words that tell nothing about the daemon.
-pub(super) fn check_known(who: &Credentials, namespaces: &[Namespace]) -> Result<(), Error> {
-    // Older gVisor gives the asker's own ids for a peer's. Everyone would pass for an operator.
+/// Older gVisor gives the asker's own ids for a peer's, so everyone would pass for an operator.
+///
+/// That is safe only where the mode of the socket's file admits nobody else.
+pub(super) fn check_identified(
+    who: &Credentials,
+    namespaces: &[Namespace],
+    is_private: bool,
+) -> Result<(), Error> {
     let has_lists = |namespace: &Namespace| *namespace.members() != Members::default();
-    if who.pid == std::process::id() && namespaces.iter().any(has_lists) {
+    if who.pid == std::process::id() && (is_private || namespaces.iter().any(has_lists)) {
         return Err(error!(
             Denied,
-            "this kernel does not tell the daemon who connects, so its access lists cannot be \
-             enforced; remove them, or upgrade the sandbox"
+            "this kernel does not tell the daemon who connects; upgrade the sandbox, or run \
+             `brokerd` yourself with a socket file and no access lists"
         ));
     }
+    Ok(())
+}
+
+/// Refuses someone whom no namespace admits, in words that tell nothing about the daemon.
+pub(super) fn check_known(who: &Credentials, namespaces: &[Namespace]) -> Result<(), Error> {
     if namespaces.iter().all(|namespace| namespace.members().access_of(who).is_none()) {
         return Err(error!(
             Denied,
@@ -100,4 +110,18 @@ fn find_namespace(
     let more = if namespaces.len() > NAMED_NAMESPACES { " and more" } else { "" };
     let names = names.join(", ");
     Err(error!(NotFound, "there is no namespace {name:?}; this daemon has {names}{more}; {advice}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_private_daemon_refuses_a_peer_that_the_kernel_does_not_identify() {
+        let of = |pid| Credentials { pid, uid: geteuid().as_raw(), groups: Vec::new() };
+        let (unknown, known) = (of(std::process::id()), of(std::process::id() + 1));
+        assert!(check_identified(&unknown, &[], true).is_err());
+        assert!(check_identified(&unknown, &[], false).is_ok());
+        assert!(check_identified(&known, &[], true).is_ok());
+    }
 }

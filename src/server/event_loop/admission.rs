@@ -65,7 +65,9 @@ impl EventLoop {
         let key = self.connections.vacant_key();
         let known = screening::check_known(&credentials, &self.namespaces)
             .or_else(|refusal| if self.may_await_key() { Ok(()) } else { Err(refusal) });
-        let watched = known.and_then(|()| {
+        let identified =
+            screening::check_identified(&credentials, &self.namespaces, self.config.private);
+        let watched = identified.and(known).and_then(|()| {
             let most = self.max_clients();
             if self.connections.len() >= most {
                 let or = if most < MAX_CLIENTS { ", or let it keep more files open" } else { "" };
