@@ -36,6 +36,22 @@ fn a_torn_tail_is_dropped_with_a_log_line() {
 }
 
 #[test]
+fn a_log_that_is_cut_short_after_a_clean_stop_is_refused() {
+    let state = State::new();
+    let (daemon, client) = state.start();
+    jobs(&client).put_many(["first", "second", "third"]).unwrap();
+    stop(daemon);
+    let bytes = fs::read(state.first_segment()).unwrap();
+    let third = bytes.windows(5).position(|it| it == b"third").unwrap();
+    fs::write(state.first_segment(), &bytes[..third]).unwrap();
+    mentions(state.refusal(&[]), &["0000000000000001.log", "--salvage"]);
+
+    assert_eq!(state.salvage().0, Some(0));
+    let (_daemon, client) = state.start();
+    assert_eq!(texts(&jobs(&client)), ["first", "second"]);
+}
+
+#[test]
 fn damage_stops_the_start_until_the_rest_is_salvaged() {
     let state = spoil(|bytes, find| bytes[find("second")] ^= 1);
     let damaged = fs::read(state.first_segment()).unwrap();

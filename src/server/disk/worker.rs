@@ -120,7 +120,7 @@ impl Worker {
                 self.path
             );
         }
-        if let Some(Err(cause)) = self.log.as_mut().map(Log::tidy) {
+        if let Some(Err(cause)) = self.log.as_mut().map(Log::close) {
             self.complain(&cause);
         }
     }

@@ -147,6 +147,17 @@ impl<F: Folder> Log<F> {
         if self.shelf.segments.back().is_none_or(is_tidy) { Ok(()) } else { self.cut() }
     }
 
+    /// Tidies, and records the log's length, so that a copy which is cut short is refused.
+    pub fn close(&mut self) -> io::Result<()> {
+        self.tidy()?;
+        match (self.shelf.segments.front(), self.shelf.segments.back()) {
+            (Some(first), Some(last)) if last.header.version == VERSION => {
+                self.require_from(first.header.number)
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn append_changes(&mut self, changes: &[Change], arena: ReadArena<'_>) -> io::Result<()> {
         if changes.is_empty() {
             return Ok(());
