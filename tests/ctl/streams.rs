@@ -170,16 +170,25 @@ fn a_closed_output_stops_work_and_costs_no_attempt() {
 #[test]
 fn a_job_is_done_once_its_output_has_been_read() {
     let daemon = with_numbers(100);
-    let work = shell(&daemon, "work q --all -- awk 1 | head -1");
-    assert_eq!(work.exits(2, &["stays queued"]).stdout, b"0000\n");
-    assert_eq!(daemon.info("q").ready, 99);
-
     let (mut reader, writer) = io::pipe().unwrap();
     let work = Running::writing_to(&mut daemon.ctl("work q --all -- cat"), writer);
     reader.read_exact(&mut [0; 4 * 2 + 1]).unwrap();
     drop(reader);
     work.finish().exits(2, &["stays queued"]);
-    assert_eq!(daemon.drain("q"), numbers(3..100));
+    assert_eq!(daemon.drain("q"), numbers(2..100));
+}
+
+#[test]
+fn a_job_whose_output_was_not_shown_stays_queued() {
+    // The second succeeds whether or not it could write.
+    for command in ["awk 1", "sh -c 'awk 1; true'"] {
+        let daemon = with_numbers(100);
+        let work = shell(&daemon, &format!("work q --all -- {command} | head -1"));
+        assert_eq!(work.exits(2, &["stays queued"]).stdout, b"0000\n");
+        // If `head` ends before the first job does, nothing tells whether all of that was shown.
+        let left = daemon.drain("q");
+        assert!(left == numbers(1..100) || left == numbers(0..100), "{} are left", left.len());
+    }
 }
 
 #[test]
@@ -217,4 +226,13 @@ fn a_silent_daemon_is_not_a_drained_queue() {
     daemon.process.signal(Signal::CONT);
     assert_eq!(io::read_to_string(output).unwrap(), "00020003");
     patient.finish().ok();
+}
+
+#[test]
+fn a_command_goes_before_the_daemon_when_memory_runs_out() {
+    let daemon = with_numbers(1);
+    let own: i32 =
+        std::fs::read_to_string("/proc/self/oom_score_adj").unwrap().trim().parse().unwrap();
+    let its = shell(&daemon, "work q --all -- cat /proc/self/oom_score_adj").ok();
+    assert_eq!(its.trim(), (own.max(0) + 500).min(1000).to_string());
 }

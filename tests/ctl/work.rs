@@ -115,6 +115,19 @@ fn ctrl_c_costs_no_attempt() {
 }
 
 #[test]
+fn an_interrupted_drain_fails_and_a_command_that_catches_the_signal_uses_no_attempt() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 1").ok();
+    daemon.fill("q", ["a"]);
+    let script = "trap 'exit 1' TERM; : > started; while :; do sleep 0.1; done";
+    let work = Running::start(worker(&daemon, "--all", script).process_group(0));
+    await_file(&daemon, "started");
+    kill_process_group(Pid::from_child(&work.process.0), Signal::TERM).unwrap();
+    work.finish().exits(1, &["stopped before"]);
+    assert_eq!(daemon.drain("q"), [b"a"]);
+}
+
+#[test]
 fn a_killed_workers_message_goes_to_another() {
     let daemon = Daemon::start();
     daemon.fill("q", ["a"]);

@@ -35,7 +35,7 @@ pub enum Command {
     },
     /// Change a queue that is in use
     Update {
-        /// The queue
+        /// The queue. A topic or a subscription cannot be durable
         name: String,
         /// Keep it on disk from now on, with the messages that it has
         #[arg(long, required = true)]

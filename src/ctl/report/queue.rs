@@ -17,7 +17,7 @@ pub fn queue_label(info: &QueueInfo) -> String {
 pub fn queue_state(info: &QueueInfo) -> String {
     match info {
         QueueInfo { shut_down: true, .. } => "shut down".into(),
-        _ if info.kind == "topic" => count(info.subscribers, "subscriber"),
+        _ if info.kind == "topic" => count(info.subscribers, "subscription"),
         QueueInfo { waiting_producers: 1.., .. } => "full".into(),
         _ => "open".into(),
     }

@@ -72,7 +72,9 @@ impl Runner<'_> {
             Ending::Exited(status) => {
                 let status = ExitStatus::from_raw(status);
                 // Ctrl-C reaches the command too, which is not the message's fault.
-                if was_interrupted(status) && self.interrupt.comes_soon() {
+                if self.interrupt.has_come()
+                    || was_interrupted(status) && self.interrupt.comes_soon()
+                {
                     return self.settle(claim, Outcome::Release);
                 }
                 let is_final = status.code().is_some_and(|code| self.job.reject_on.contains(&code));
@@ -97,6 +99,10 @@ impl Runner<'_> {
 
     /// The output may be the job's result, which is lost if the reader goes without taking it.
     fn ack_once_read(&self, mut claim: Claim) -> Result<()> {
+        // A write after the reader had gone has left nothing in the pipe to wait for.
+        if let Err(failure) = stdio::check_stdout() {
+            return self.give_back(claim, failure);
+        }
         match self.await_reader(&mut claim).cannot("write to standard output") {
             Ok(true) => self.settle(claim, Outcome::Ack),
             Ok(false) => self.settle(claim, Outcome::Release),

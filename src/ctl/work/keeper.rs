@@ -46,6 +46,7 @@ pub fn keep(
 ) -> io::Result<Ending> {
     set_child_subreaper(Some(getpid()))?;
     let children = Children::watch()?;
+    prefer_for_oom_kill();
 
     let mut command = Command::new(&program.command[0]);
     command.args(&program.command[1..]).stdin(input).envs(environment);
@@ -67,6 +68,14 @@ pub fn keep(
         kill_descendants();
     }
     ending
+}
+
+/// The command inherits this, and so is killed before the daemon when memory runs out.
+fn prefer_for_oom_kill() {
+    const SETTING: &str = "/proc/self/oom_score_adj";
+    let inherited = fs::read_to_string(SETTING).ok().and_then(|it| it.trim().parse::<i32>().ok());
+    // Some sandboxes do not let it be written.
+    let _ = fs::write(SETTING, (inherited.unwrap_or(0).max(0) + 500).min(1000).to_string());
 }
 
 /// Goes a generation at a time, since the children of each one that dies become ours. A child's id

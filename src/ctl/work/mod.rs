@@ -55,7 +55,8 @@ impl Work {
             Runner { job: &self.job, launcher, queue, stdout, interrupt, dead_letters: 0.into() };
         let (finished, results) = mpsc::channel();
         let outcome = thread::scope(|scope| self.dispatch(scope, &runner, finished, &results))
-            .and_then(|()| results.try_iter().collect());
+            .and_then(|()| results.try_iter().collect::<Result<()>>())
+            .and_then(|()| self.check_drained(&runner));
 
         let dead_letters @ 1.. = runner.dead_letters.into_inner() else { return outcome };
         let note = format!(
@@ -66,12 +67,21 @@ impl Work {
         match outcome {
             Err(failure) if failure.is_error() => Err(failure.noting(note)),
             // A service that is told to stop has not failed, whatever it met in its time.
-            Ok(()) if runner.interrupt.has_come() => {
+            Ok(()) if runner.interrupt.has_come() && !self.all => {
                 report::note(note);
                 Ok(())
             }
             _ => Err(Failure::dead_letters(note)),
         }
+    }
+
+    /// With `--all`, success tells a script that the work is done.
+    fn check_drained(&self, runner: &Runner<'_>) -> Result<()> {
+        if self.all && runner.interrupt.has_come() && !runner.queue.is_empty()? {
+            let name = &self.queue;
+            return Err(Failure::nothing(format!("stopped before queue {name:?} was empty")));
+        }
+        Ok(())
     }
 
     fn dispatch<'scope>(
