@@ -74,6 +74,9 @@ pub(super) struct Extras {
     /// Whether it still owes its receipt once it has become a dead letter.
     #[serde(default)]
     pub is_followed: bool,
+    /// Whether such a message is among the dead letters now.
+    #[serde(default)]
+    pub is_followed_dead: bool,
     /// What the disk knows it by, if it is durable.
     pub key: Option<NonZeroU64>,
 }

@@ -21,6 +21,7 @@ impl<H: Host> Broker<H> {
     pub(super) fn tidy(&mut self) {
         self.state.tidy_is_due = false;
         self.spent = Spent::default();
+        self.retry_declared_durability();
         self.settle_all_lanes();
         self.tidy_chutes();
         for queue in self.state.with_credits.clone() {

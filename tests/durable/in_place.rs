@@ -141,3 +141,19 @@ fn durable_dead_letters_are_not_requeued_into_memory() {
     let (_daemon, client) = state.start();
     assert_eq!(texts(&jobs(&client)), ["new", "precious"]);
 }
+
+#[test]
+fn by_the_config_once_the_arena_has_room() {
+    let state = State::new();
+    let daemon = state.launch(&["--arena-size", "1MiB", "--config", &state.config("")]);
+    let queue = daemon.client().queue("jobs").unwrap();
+    queue.put_many(["x"; 5000]).unwrap();
+    state.config("[namespaces.default.queues.jobs]\ndurable = true");
+    daemon.process.signal(Signal::HUP);
+    wait_until("the log says why not", || daemon.log().contains("stays in memory only"));
+    (0..4990).for_each(|_| drop(queue.get().unwrap()));
+    wait_until("the queue is durable", || queue.info().unwrap().durable);
+    stop(daemon);
+    let (_daemon, client) = state.start();
+    assert_eq!(client.existing_queue("jobs").unwrap().len().unwrap(), 10);
+}

@@ -144,4 +144,14 @@ fn a_lasting_receipt_follows_its_message_through_the_dead_letters() {
     queue.requeue(None).unwrap();
     queue.claim().unwrap().ack().unwrap();
     assert_eq!(next(), [Fate::Done]);
+
+    // Purging a dead letter deals with it. Purging it after a requeue does not.
+    for (count, fate) in [(0, Fate::Done), (1, Fate::Dropped)] {
+        queue.put(Envelope::new().lasting_receipt(7).wrap("job")).unwrap();
+        queue.claim().unwrap().reject("no").unwrap();
+        assert_eq!(next(), [Fate::DeadLettered]);
+        queue.requeue(Some(count)).unwrap();
+        assert_eq!(queue.purge().unwrap() + queue.dead_letters().unwrap().purge().unwrap(), 1);
+        assert_eq!(next(), [fate]);
+    }
 }

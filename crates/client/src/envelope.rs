@@ -135,7 +135,8 @@ impl Envelope {
     }
 
     /// Like [`receipt`](Self::receipt), but a message that becomes a dead letter gives a further
-    /// receipt when it is finished or dropped, there or after a requeue.
+    /// receipt when it is finished or dropped, there or after a requeue. A dead letter that is purged
+    /// counts as finished.
     #[must_use]
     pub fn lasting_receipt(self, number: u64) -> Self {
         Self { receipt: number, follow: true, ..self }

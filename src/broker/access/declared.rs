@@ -28,6 +28,19 @@ impl<H: Host> Broker<H> {
             .collect()
     }
 
+    /// Tries again for the queues that have lacked the memory to become durable.
+    pub(in crate::broker) fn retry_declared_durability(&mut self) {
+        let state = &self.state;
+        let waiting = state.declared.iter().filter_map(|(name, rules)| {
+            let id = *state.queue_names.get(name)?;
+            (rules.durable && !state.queues[id].rules.durable).then(|| (id, rules.clone()))
+        });
+        for (id, rules) in waiting.collect::<Vec<_>>() {
+            // The log has had the reason when the config was applied.
+            let _ = self.adjust(id, rules);
+        }
+    }
+
     fn declare_one(&mut self, name: &str, settings: &Settings) -> Result<()> {
         let rules = rules_of(name, settings)?;
         self.check_durable(Some(name), &rules)?;
@@ -47,7 +60,7 @@ impl<H: Host> Broker<H> {
     fn adjust(&mut self, id: QueueId, mut wanted: Rules) -> Result<()> {
         // First, so that another setting that cannot change does not leave messages unprotected.
         if wanted.durable {
-            self.try_make_durable(id)?;
+            self.try_make_durable(id).inspect_err(|_| self.plan_tidy())?;
         }
         let queue = &self.state.queues[id];
         let has = &queue.rules;

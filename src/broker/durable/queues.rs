@@ -46,7 +46,7 @@ impl<H: Host> Broker<H> {
             return Err(error!(
                 Conflict,
                 "{from} is durable and {to} is not, so a stop would lose what is moved there; \
-                 nothing was moved. Run `brokerctl queue update NAME --durable` on it first"
+                 nothing was moved. Make {to} durable first, with `brokerctl queue update NAME --durable`"
             ));
         }
         Ok(())

@@ -232,6 +232,7 @@ impl<H: Host> Broker<H> {
             self.state.queues[dead_letters].totals.done += 1;
             self.state.memory.refund_message(&message);
             message.relabel(&[]);
+            message.extras.iter_mut().for_each(|extras| extras.is_followed_dead = false);
             self.enqueue(id, message, Duration::ZERO);
             moved += 1;
         }

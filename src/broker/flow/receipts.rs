@@ -28,7 +28,11 @@ impl<H: Host> Broker<H> {
         if let Some(extras) = &mut message.extras
             && let Some((producer, receipt)) = extras.receipt
         {
-            if !(extras.is_followed && fate == Fate::DeadLettered) {
+            // Whoever drops dead letters has dealt with them.
+            let fate =
+                if extras.is_followed_dead && fate == Fate::Dropped { Fate::Done } else { fate };
+            extras.is_followed_dead = extras.is_followed && fate == Fate::DeadLettered;
+            if !extras.is_followed_dead {
                 extras.receipt = None;
             }
             if self.state.clients.get(producer).is_some_and(|client| client.connected) {

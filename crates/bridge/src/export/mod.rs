@@ -7,7 +7,7 @@ mod durability;
 mod window;
 
 use std::cell::RefCell;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail};
 use async_nats::jetstream::publish::PublishAck;
@@ -30,6 +30,17 @@ use crate::streams::{self, Load, RECORD_OVERHEAD, Room, limit};
 use crate::{headers, local};
 
 const LOCAL_REFERENCES: &str = "it holds local references (objects or queues), which the bridge cannot carry to another machine";
+
+/// How long what is known of a queue's durability is believed.
+const DURABILITY_INTERVAL: Duration = Duration::from_millis(10);
+
+/// What the messages of one claim share.
+struct Batch {
+    claimed: SystemTime,
+    is_durable: bool,
+    /// When the daemon last said whether they are durable.
+    looked: Instant,
+}
 
 /// Exports until something fails, or until it is told to stop.
 pub async fn session(
@@ -126,18 +137,16 @@ impl<'a> Exporter<'a> {
         loop {
             let claims = self.claim(largest).await?;
             largest = claims.iter().map(|claim| claim.len() as u64).max().unwrap_or(largest);
-            let (claimed, is_durable) = (SystemTime::now(), claims.iter().any(Claim::is_durable));
+            let is_durable = claims.iter().any(Claim::is_durable);
+            let mut batch =
+                Batch { claimed: SystemTime::now(), is_durable, looked: Instant::now() };
             let admit = |claim: Claim| {
                 let (id, (message, lease)) = (claim.id(), claim.into_parts());
                 (self.window.borrow_mut().add(lease, message.len() as u64), id, message)
             };
             let admitted: Vec<_> = claims.into_iter().map(admit).collect();
-            // A queue can become durable while it is exported.
-            if is_durable {
-                durability::check(&self.stream.cached_info().config, &self.config.nats, self.link)?;
-            }
             for (number, id, message) in admitted {
-                self.send(&mut room, number, id, message, claimed, is_durable).await?;
+                self.send(&mut room, number, id, message, &mut batch).await?;
             }
         }
     }
@@ -170,13 +179,12 @@ impl<'a> Exporter<'a> {
         number: u64,
         id: MessageId,
         message: Message,
-        claimed: SystemTime,
-        is_durable: bool,
+        batch: &mut Batch,
     ) -> Result<()> {
         if !message.contained().is_empty() {
             return self.reject(number, LOCAL_REFERENCES).await;
         }
-        let mut headers = headers::encode(id, &message, claimed)?;
+        let mut headers = headers::encode(id, &message, batch.claimed)?;
         let (mut payload, max) = (Bytes::from_owner(message), self.max_message_bytes());
         let mut bytes = headers::size(&headers) + payload.len() as u64;
         let mut object_name = None;
@@ -191,24 +199,39 @@ impl<'a> Exporter<'a> {
             if let Some(reason) = self.bucket.refusal(&object, payload.len()).await? {
                 return self.reject(number, &reason).await;
             }
-            if is_durable {
-                durability::check(self.bucket.config().await?, &self.config.nats, self.link)?;
-            }
             object_name = Some(object);
         }
         bytes += self.overhead();
         room.take(bytes, || self.window.borrow().unconfirmed).await?;
+        self.check_durability(batch, object_name.is_some()).await?;
         // After that wait, since an object that lies long without its message is collected.
         let upload = match object_name {
             Some(name) => Some(self.bucket.put(&name, &std::mem::take(&mut payload)).await?),
             None => None,
         };
+        if upload.is_some() {
+            self.check_durability(batch, true).await?;
+        }
         self.window.borrow_mut().note_sent(number, bytes, upload);
         let subject = self.subject.clone();
         let reply = [&self.inbox, itoa::Buffer::new().format(number)].concat();
         let sent =
             self.link.client.publish_with_reply_and_headers(subject, reply, headers, payload);
         sent.await.map_err(|error| anyhow!("cannot publish: {error}"))
+    }
+
+    /// A queue can become durable while it is exported, and even while a batch waits for room.
+    async fn check_durability(&self, batch: &mut Batch, has_object: bool) -> Result<()> {
+        if !batch.is_durable && batch.looked.elapsed() > DURABILITY_INTERVAL {
+            (batch.is_durable, batch.looked) = (self.queue.info()?.durable, Instant::now());
+        }
+        if batch.is_durable {
+            durability::check(&self.stream.cached_info().config, &self.config.nats, self.link)?;
+            if has_object {
+                durability::check(self.bucket.config().await?, &self.config.nats, self.link)?;
+            }
+        }
+        Ok(())
     }
 
     fn overhead(&self) -> u64 {

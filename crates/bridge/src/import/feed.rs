@@ -21,6 +21,9 @@ const FULL_PAUSE: Duration = Duration::from_millis(10);
 /// for room is made anew this often, with what is left.
 const TTL_REFRESH: Duration = Duration::from_millis(100);
 
+/// How many messages that stay in the stream are logged within one `ack_wait`.
+const MAX_COMPLAINTS: u32 = 10;
+
 const UNTRUSTED_PICKLE: &str = "it is a pickle, which can run code in Python workers, and the \
     route takes none; make the servers require a login and give the bridge one, or trust every \
     publisher with `pickle = true` in the route";
@@ -211,7 +214,16 @@ impl Importer<'_> {
     /// Leaves a message that cannot go in here to another machine, or to an operator.
     async fn turn_down(&self, sequence: u64, why: &anyhow::Error) -> Result<()> {
         let delay = *self.ack_wait.borrow();
-        tracing::warn!("message {sequence} stays in the stream: {}", printable(why));
+        // Each of them comes again after that delay, for as long as it stays.
+        let (since, count) = match self.complaints.get() {
+            (since, count) if since.elapsed() < delay => (since, count.saturating_add(1)),
+            _ => (std::time::Instant::now(), 1),
+        };
+        self.complaints.set((since, count));
+        if count <= MAX_COMPLAINTS {
+            let more = if count == MAX_COMPLAINTS { " (further ones are not logged)" } else { "" };
+            tracing::warn!("message {sequence} stays in the stream{more}: {}", printable(why));
+        }
         self.end(sequence, Answer::GiveBack(delay)).await
     }
 

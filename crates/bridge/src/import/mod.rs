@@ -64,6 +64,7 @@ pub async fn session(
         ack_wait: watch::Sender::new(consumer.ack_wait),
         stream_created: Cell::new(None),
         takes_pickles: Cell::new(None),
+        complaints: Cell::new((std::time::Instant::now(), 0)),
     };
     let mut pulls = Pulls::open(link).await?;
     let (arrived, mut arrivals) = mpsc::unbounded_channel();
@@ -112,6 +113,8 @@ struct Importer<'a> {
     stream_created: Cell<Option<i128>>,
     /// `None` until a pickle has come over this connection to NATS.
     takes_pickles: Cell<Option<bool>>,
+    /// Since when messages that were turned down have been counted, and how many there were.
+    complaints: Cell<(std::time::Instant, u32)>,
 }
 
 impl<'a> Importer<'a> {
@@ -167,8 +170,7 @@ impl<'a> Importer<'a> {
             };
             // All at once: one that stayed behind after a failure would be in progress for ever.
             for (held, fate) in batch.into_iter().filter_map(take).collect::<Vec<_>>() {
-                // Whoever purges dead letters does not want them back.
-                if held.is_dead || matches!(fate, Fate::Done | Fate::DeadLettered) {
+                if matches!(fate, Fate::Done | Fate::DeadLettered) {
                     self.finish(held, bucket).await?;
                 } else {
                     self.answer(held.reply, Answer::GiveBack(RETURN_DELAY)).await?;

@@ -7,6 +7,7 @@ use crate::kit::*;
 tests! { WithNats:
     a_durable_queue_is_not_exported_to_one_replica,
     an_export_stops_when_its_queue_becomes_durable,
+    claims_that_wait_for_room_are_not_exported_once_they_are_durable,
     a_server_that_syncs_always_takes_a_durable_queue_where_that_can_be_true,
     a_dead_letter_in_memory_stays_in_the_stream_until_it_is_dealt_with,
     a_dead_letter_on_disk_leaves_the_stream,
@@ -58,6 +59,23 @@ fn an_export_stops_when_its_queue_becomes_durable(nats: &Nats) {
         here.bridge.log().contains("has one replica")
     });
     assert_eq!(claim(&dead).attempt(), 1);
+}
+
+fn claims_that_wait_for_room_are_not_exported_once_they_are_durable(nats: &Nats) {
+    let server = nats.start("");
+    let here = with_disk(&server, &format!("[streams]\nmax_messages = 5\n{EXPORT}"));
+    let (source, observer) = (here.jobs(), server.observer());
+    source.put_many((0..50u8).map(|number| [number])).unwrap();
+    wait_until("the rest is claimed", || {
+        let info = source.info().unwrap();
+        info.totals.done == 5 && info.in_flight > 0
+    });
+    source.make_durable().unwrap();
+    block_on(observer.stream(STREAM).purge().into_future()).unwrap();
+    wait_until("the route is refused", || {
+        assert_eq!(source.info().unwrap().totals.done, 5, "a durable message was exported");
+        here.bridge.log().contains("has one replica")
+    });
 }
 
 fn a_server_that_syncs_always_takes_a_durable_queue_where_that_can_be_true(nats: &Nats) {
