@@ -55,8 +55,8 @@ class LoanedArray:
             return False
         if self.array.nbytes < _COPIED_BYTES:
             return True
-        # `torch.from_numpy` makes a writable tensor even of a read-only array.
-        return "torch" in sys.modules and not loan.divert_writes([self._root, self.array])
+        # `torch.from_numpy` and `ufunc.at` write even to a read-only array.
+        return not loan.divert_writes([self._root, self.array])
 
 
 def _count_names(value: object) -> int:

@@ -46,7 +46,10 @@ impl Span {
     pub fn copy_of(bytes: &[u8]) -> PyResult<Self> {
         let (mut copy, len) = (Vec::<u128>::new(), bytes.len());
         copy.try_reserve_exact(len.div_ceil(size_of::<u128>())).map_err(|_| {
-            PyMemoryError::new_err(format!("there is no memory for a copy of {len} bytes"))
+            PyMemoryError::new_err(format!(
+                "there is no memory for a view of {len} bytes; drop other views, or raise `ulimit -d`, \
+                 `ulimit -v` or the limit of vm.overcommit_memory"
+            ))
         })?;
         copying(len, || {
             // SAFETY: the vector has room for `len` bytes, and is new.

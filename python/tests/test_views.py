@@ -10,7 +10,7 @@ from pathlib import Path
 import brokerd
 import numpy as np
 import pytest
-from support import DEADLINE, MIB, Daemon, assert_drains, finish, in_arena
+from support import DEADLINE, MIB, Daemon, assert_drains, finish, in_arena, live_bytes, wait_until
 
 pytestmark = pytest.mark.usefixtures("daemon")
 
@@ -245,14 +245,31 @@ def test_a_sent_array_keeps_what_was_sent(size):
     assert (sent == 7).all()
 
 
-@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("size", SIZES)
-def test_a_tensor_over_a_sent_array_does_not_reach_the_consumer(size):
-    torch = pytest.importorskip("torch")
+def test_a_write_to_a_sent_array_does_not_reach_the_consumer(size):
     q = brokerd.Queue()
-    with q.loan(size, np.uint8) as sent:
-        sent[:] = 7
-    torch.from_numpy(sent).add_(1)
-    assert (sent == 8).all() and (q.get() == 7).all()
+    for _ in range(3):
+        with q.loan(size, np.uint8) as sent:
+            sent[:] = 7
+        assert (sent == 7).all()
+        scribble(sent)
+        assert (sent == 9).all() and (q.get() == 7).all()
     del sent
     assert_drains()
+
+
+def test_a_child_keeps_only_what_its_parent_held_at_the_fork(programs):
+    parent = programs.start("""
+        import os, sys, brokerd, numpy as np
+        q = brokerd.Queue()
+        q.put_many([np.zeros(1 << 17, np.uint8)] * 2)
+        inherited = q.get(), q.peek()[0].item
+        if os.fork() == 0:
+            sys.stdin.read()
+            os._exit(0)
+        q.purge(), q.put(np.zeros(32 << 20, np.uint8))
+        later = q.get()
+        os._exit(0)
+    """)
+    assert parent.wait(DEADLINE) == 0
+    wait_until(lambda: 0 < live_bytes() < MIB)

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::ops::{Range, RangeInclusive};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
@@ -36,6 +37,7 @@ pub(crate) struct Arena {
     map: MmapRaw,
     /// The daemon keeps this client's blocks until this description and its mappings are gone.
     file: OwnedFd,
+    unlocked: OnceLock<Option<File>>,
     /// A reader's is not.
     pub is_writable: bool,
     mapped: Mutex<Mapped>,
@@ -48,7 +50,7 @@ impl Arena {
         let map =
             if is_writable { options.map_raw(&file) } else { options.map_raw_read_only(&file) }?;
         map.advise(Advice::DontDump)?;
-        Ok(Self { map, file, is_writable, mapped: Mutex::default() })
+        Ok(Self { map, file, unlocked: OnceLock::new(), is_writable, mapped: Mutex::default() })
     }
 
     /// Where a block starts.
@@ -117,7 +119,8 @@ impl Arena {
         // SAFETY: the new mapping has the same bytes. It is made elsewhere and then moved, because a
         // refused `MAP_FIXED` can leave a hole.
         unsafe {
-            let Ok(new) = mm::mmap(ptr::null_mut(), len, access, flags, &self.file, offset) else {
+            let Ok(new) = mm::mmap(ptr::null_mut(), len, access, flags, self.source(), offset)
+            else {
                 return false;
             };
             let place = ptr::without_provenance_mut(pages.start);
@@ -142,7 +145,18 @@ impl Arena {
         }
     }
 
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+    /// What copy-on-write mappings are made from.
+    ///
+    /// A forked child keeps those, and through the client's own description they would keep every
+    /// block that its parent held at the end. Only the daemon's user and root can open another.
+    pub fn source(&self) -> BorrowedFd<'_> {
+        let reopen = || File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).ok();
+        self.unlocked.get_or_init(reopen).as_ref().map_or(self.file.as_fd(), AsFd::as_fd)
+    }
+
+    /// All descriptors that it has open.
+    pub fn files(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let unlocked = self.unlocked.get().and_then(Option::as_ref);
+        [self.file.as_fd()].into_iter().chain(unlocked.map(AsFd::as_fd))
     }
 }

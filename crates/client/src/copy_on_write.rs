@@ -1,14 +1,11 @@
 //! A second mapping of a block, whose writes stay private.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::slice;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::param::page_size;
 
 use crate::bytes_of;
 use crate::connection::Connection;
@@ -49,7 +46,7 @@ impl CopyOnWrite {
         let map = match table.take_idle(offset, pages.len()) {
             Some(idle) => idle,
             None => {
-                let (mut options, file) = (MmapOptions::new(), connection.arena().file());
+                let (mut options, file) = (MmapOptions::new(), connection.arena().source());
                 options.offset(offset).len(pages.len()).no_reserve_swap();
                 // SAFETY: the file cannot shrink, and the mapping is used only through pointers.
                 unsafe { options.map_copy(&file) }.inspect_err(|_| table.unmap_idle()).ok()?.into()
@@ -83,29 +80,11 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         let ranges = self.connection.ranges();
         let page_map = if self.connection.is_inherited() { None } else { ranges.page_map() };
-        let is_reusable =
-            page_map.is_some_and(|file| was_only_read(file, outer_pages(&self.bytes)));
+        let is_reusable = page_map.is_some_and(|map| map.has_no_copies(self.bytes.clone()));
         let mut table = ranges.lock();
         table.remove(self.entry);
         if let Some(map) = self.map.take_if(|_| is_reusable) {
             table.keep_idle(self.offset, map);
         }
     }
-}
-
-/// Whether some of the pages have been read, and none has become a copy. False if in doubt.
-fn was_only_read(page_map: &File, pages: Range<usize>) -> bool {
-    // The bits of an entry, as proc_pid_pagemap(5) has them.
-    const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-    const OF_A_FILE: u64 = 1 << 61;
-    const ENTRY_BYTES: usize = 8;
-
-    let mut entries = vec![0; pages.len() / page_size() * ENTRY_BYTES];
-    let first = (pages.start / page_size() * ENTRY_BYTES) as u64;
-    if page_map.read_exact_at(&mut entries, first).is_err() {
-        return false;
-    }
-    let entries = entries.as_chunks::<ENTRY_BYTES>().0.iter().copied().map(u64::from_ne_bytes);
-    let mut touched = entries.filter(|entry| entry & PRESENT_OR_SWAPPED != 0).peekable();
-    touched.peek().is_some() && touched.all(|entry| entry & OF_A_FILE != 0)
 }

@@ -58,6 +58,7 @@ mod hold;
 mod loan;
 mod message;
 mod object;
+mod page_map;
 mod producer;
 mod promise;
 mod queue;

@@ -1,7 +1,6 @@
 //! The address ranges through which this process sees one arena. A fork has to know them all.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -9,6 +8,8 @@ use memmap2::MmapRaw;
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
+
+use crate::page_map::PageMap;
 
 /// How many ranges may have a mapping of their own before small ones are copied instead. Each takes
 /// up to two of the 65,530 that Linux allows a process by default.
@@ -41,7 +42,7 @@ pub(crate) struct Entry {
 
 pub(crate) struct Ranges {
     table: Mutex<Table>,
-    page_map: OnceLock<Option<File>>,
+    page_map: OnceLock<Option<PageMap>>,
 }
 
 #[derive(Default)]
@@ -72,9 +73,8 @@ impl Ranges {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The kernel's account of this process's pages, where it gives one.
-    pub fn page_map(&self) -> Option<&File> {
-        self.page_map.get_or_init(|| File::open("/proc/self/pagemap").ok()).as_ref()
+    pub fn page_map(&self) -> Option<&PageMap> {
+        self.page_map.get_or_init(PageMap::open).as_ref()
     }
 }
 

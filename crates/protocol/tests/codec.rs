@@ -435,7 +435,9 @@ fn the_properties_cover_every_opcode() {
     let known = |decodes: fn(&[u8]) -> bool| (0..128).filter(move |&it| decodes(&[0x92, it, 1]));
     let requests = known(|body| Request::decode(body).1.is_ok());
     let events = known(|body| Event::decode(body).is_ok());
-    let covered: Vec<u8> = parts.bodies().iter().map(|body| body[1]).collect();
+    // An array of 16 or more has a header of three bytes.
+    let opcode = |body: &Vec<u8>| body[if body[0] == 0xdc { 3 } else { 1 }];
+    let covered: Vec<u8> = parts.bodies().iter().map(opcode).collect();
     assert_eq!(covered, requests.chain(events).collect::<Vec<_>>());
 }
 

@@ -193,6 +193,11 @@ impl Responder {
         let call = self.number();
         let mut attempt = |session: &mut Session<'_>| {
             session.catch_up();
+            session.check_call(call)?;
+            // A response that waited in the backlog would not survive its handler.
+            if !session.make_room() {
+                return Ok(None);
+            }
             if session.has_room(call, bytes)? {
                 return action(session).map(Some);
             }

@@ -101,11 +101,11 @@ extern "C" fn in_child() {
 }
 
 fn close_descriptors(connection: &Connection) {
-    let (arena, socket) = (connection.arena().file().as_raw_fd(), connection.socket().as_raw_fd());
+    let socket = connection.socket().as_raw_fd();
     // SAFETY: the connection is unusable now, and is never dropped. An event loop may still watch
     // the socket's number, so that stays open. Closing the arena first frees a number for the swap.
     unsafe {
-        libc::close(arena);
+        connection.arena().files().for_each(|file| _ = libc::close(file.as_raw_fd()));
         match eventfd(0, EventfdFlags::CLOEXEC) {
             Ok(inert) => libc::dup3(inert.as_raw_fd(), socket, libc::O_CLOEXEC),
             Err(_) => libc::close(socket),

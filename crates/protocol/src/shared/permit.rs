@@ -42,7 +42,7 @@ pub struct Withdrawn {
 /// For the client: lets no more of a put's messages in.
 pub fn withdraw(word: &Word, permit: Ticket) -> Withdrawn {
     let moved = word.freeze().saturating_sub(permit.count());
-    Withdrawn { admitted: moved / STEP, await_sync: moved % STEP != 0 }
+    Withdrawn { admitted: moved / STEP, await_sync: !moved.is_multiple_of(STEP) }
 }
 
 /// For the client: readies a word for another put. The last one, of `len` messages, must have been
