@@ -73,7 +73,8 @@ class Budget:
             if self._in_use() > self.units:
                 return None
             # There may be room for the next waiter too.
-            self._wake_ups.put(b"")
+            with contextlib.suppress(queue.Full):
+                self._wake_ups.put_nowait(b"")
             return charge
         finally:
             # A traceback keeps this frame, which must not keep the charge.
@@ -86,8 +87,8 @@ class Budget:
 
     def wake(self) -> None:
         """Tell a waiter that a charge has ended."""
-        with contextlib.suppress(ShutDown):
-            self._wake_ups.put(b"")
+        with contextlib.suppress(queue.Full, ShutDown):
+            self._wake_ups.put_nowait(b"")
 
     def close(self) -> None:
         self._wake_ups.shutdown(immediate=True)

@@ -44,8 +44,12 @@ class Packing:
         A topic has several, and a durable queue outlasts the memory.
         """
         if isinstance(self.sharing, Handle):
-            info = self.sharing.info()
+            queue, info = self.sharing, self.sharing.info()
             self.sharing = info["kind"] == "queue" and not info["durable"]
+            if self.sharing and info["name"]:
+                # An item that holds a handle is known to be local, so neither a later
+                # `make_durable` nor a bridge takes it for one that can outlast the memory.
+                self.contained.append(queue)
         return self.sharing
 
     def add_pickle_buffer(self, buffer: PickleBuffer) -> None:

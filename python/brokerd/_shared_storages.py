@@ -13,9 +13,6 @@ from ._errors import NotFound
 # torch names a file of shared memory after the process that made it.
 _MAKER = re.compile(r"/torch_(\d+)_")
 
-# What the workers of torch's loader call themselves.
-_LOADER_WORKER = "pt_data_worker\n"
-
 # Set on a storage that has stayed shared once, which then does not depend on its maker any more.
 _MARK = "_brokerd_stays_shared"
 
@@ -24,7 +21,7 @@ def stays_shared(storage: Any) -> bool:
     """Whether the item that is being pickled refers to `storage`, instead of copying it.
 
     `is_shared()` alone does not say that the program wants it shared: it is also true of a mapped
-    file, and of every batch from torch's loader, whose worker lives or has ended.
+    file, and of every tensor that a worker has returned, such as a batch from torch's loader.
     """
     if not storage.is_shared() or not (packing := _packing.current.get()).sharing:
         return False
@@ -32,11 +29,14 @@ def stays_shared(storage: Any) -> bool:
 
 
 def _is_deliberate(storage: Any) -> bool:
-    maker = _MAKER.search(_file_of(storage))
-    try:
-        return maker is not None and Path(f"/proc/{maker[1]}/comm").read_text() != _LOADER_WORKER
-    except OSError:
-        return False
+    """Whether this process put it in shared memory, or one that it descends from."""
+    maker, pid = _MAKER.search(_file_of(storage)), os.getpid()
+    with contextlib.suppress(OSError):
+        while maker and pid:
+            if pid == int(maker[1]):
+                return True
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return False
 
 
 def _file_of(storage: Any) -> str:

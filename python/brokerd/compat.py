@@ -2,12 +2,11 @@
 
 import contextlib
 import queue
-import time
 import weakref
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
-from . import _objects
+from . import _objects, _opening
 from ._budget import Budget
 from ._errors import ClaimExpired, NotFound, ShutDown, TooLarge
 from ._native import Encoded, Ref
@@ -100,8 +99,9 @@ class SharedMemoryMgr:
         """A buffer for at least `size` bytes. It lives until it is freed or the manager ends."""
         if size < 0:
             raise SharedMemoryError(f"size must be 0 or more, not {size}")
+        limit = timeout if wait else 0
         try:
-            slot = self._make_slot(size, timeout if wait else 0)
+            slot, _ = _opening.within(limit, "full", lambda: self._make_slot(size, limit))
         except queue.Full:
             raise MemoryFullError(f"{size} bytes are not free; free a buffer first") from None
         except ShutDown:
@@ -277,16 +277,16 @@ class SharedQueue:
             raise SharedQueueError(str(error)) from None
 
     def _put_with_charge(self, manager: SharedMemoryMgr, obj: Any, timeout: float | None) -> None:
-        started = time.monotonic()
         # In a list it is pickled. A bare array would keep its charge for as long as it is kept.
         item = Encoded(obj if type(obj) is bytes else [obj])
-        item.contain(manager._charge(item.size, timeout))
+        size = item.size
+        charge, left = _opening.within(timeout, "full", lambda: manager._charge(size, timeout))
         try:
-            left = None if timeout is None else max(0.0, started + timeout - time.monotonic())
+            item.contain(charge)
             self._queue.put(item, timeout=left)
         finally:
             # A traceback keeps this frame, which must not keep the charge.
-            del item
+            del item, charge
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         self._ensure_usable()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import brokerd
 import pytest
-from brokerd import aio
+from brokerd import aio, compat
 from support import DEADLINE, assert_drains, finish, wait_until
 
 BRIEF = 0.02
@@ -76,6 +76,22 @@ def test_timed_operations_end_and_lose_nothing(daemon):
     assert (q.qsize(), q.get_many(9), brokerd.get(ref)) == (2, ["a", "b"], 7)
     del ref
     assert_drains()
+
+
+def test_a_managers_timed_operations_end(daemon):
+    manager = compat.SharedMemoryMgr(1 << 20)
+    q = compat.SharedQueue(mem_mgr=manager)
+    operations = [
+        (queue.Full, lambda: q.put_nowait(b"late")),
+        (queue.Full, lambda: q.put(b"late", timeout=BRIEF)),
+        (compat.MemoryFullError, lambda: manager.malloc(1, wait=False)),
+        (compat.MemoryFullError, lambda: manager.malloc(1, timeout=BRIEF)),
+    ]
+    with ThreadPoolExecutor(len(operations)) as threads, stopped(daemon):
+        for kind, outcome in [(kind, threads.submit(run)) for kind, run in operations]:
+            assert isinstance(outcome.exception(DEADLINE), kind)
+    assert q.empty()
+    manager.malloc(1 << 20, timeout=DEADLINE)
 
 
 @pytest.mark.parametrize("is_connected", [False, True])

@@ -160,6 +160,17 @@ def test_a_shared_tensor_is_copied_to_subscribers():
     assert [each.get().tolist() for each in subscriptions] == [[0] * 4] * 2
 
 
+def test_a_tensor_from_a_live_child_of_any_name_is_copied(start):
+    ours, childs = multiprocessing.Pipe()
+    child = start(lambda: childs.send(torch.ones(4)) or childs.recv())
+    returned, q = ours.recv(), brokerd.Queue()
+    q.put(returned)
+    q.get().zero_()
+    assert returned.is_shared() and returned.tolist() == [1] * 4
+    ours.send(None)
+    finish(child)
+
+
 def test_a_shared_tensor_is_copied_to_a_durable_queue(default_socket, tmp_path):
     shared = torch.zeros(4).share_memory_()
     daemon = Daemon(default_socket.with_name("durable.sock"), "16MiB", "--state-dir", tmp_path)

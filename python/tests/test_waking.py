@@ -1,6 +1,7 @@
 """Who is woken, and what a cancellation reaches, under asyncio and gevent."""
 
 import asyncio
+import contextlib
 
 import brokerd
 import pytest
@@ -68,6 +69,35 @@ def test_cancelling_a_task_cancels_the_stream_that_it_reads(read):
         reader.cancel()
         await has_stopped.wait()
         server.cancel()
+
+    asyncio.run(asyncio.wait_for(main(), DEADLINE))
+
+
+@pytest.mark.parametrize("ending", ["cancelled before a read", "returned after an error"])
+def test_a_stream_ends_with_the_task_that_made_it(ending):
+    async def main():
+        has_begun, has_stopped, kept = asyncio.Event(), asyncio.Event(), []
+
+        async def endless(_):
+            try:
+                has_begun.set()
+                yield 1
+                await asyncio.sleep(3600)
+            finally:
+                has_stopped.set()
+
+        async def handle():
+            kept.append(stream := aio.stream("endless", None))
+            if ending == "cancelled before a read":
+                await has_begun.wait()
+                raise asyncio.CancelledError
+            with contextlib.suppress(ConnectionError):
+                async for _ in stream:
+                    raise ConnectionError
+
+        tasks = [asyncio.create_task(it) for it in (aio.serve("endless", endless), handle())]
+        await has_stopped.wait()
+        tasks[0].cancel()
 
     asyncio.run(asyncio.wait_for(main(), DEADLINE))
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .. import _oom
 from .._cli import join_running_daemon, load_module
 from .server import Server
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     join_running_daemon(args)
+    _oom.prefer_this_process()
     handler = _load(args.handler, parser)
     name = args.name or args.handler.replace(":", ".").rpartition(".")[2]
     try:

@@ -13,7 +13,7 @@ from .. import _native
 from .._calls.models import DATATYPES
 from .._errors import BrokerError
 from . import messages
-from .admission import Admission, Anyone
+from .admission import Admission
 from .daemon import VERSION, Daemon
 from .failures import Failure, failure_of, invalid
 from .inference import Inference
@@ -69,7 +69,7 @@ class Gateway:
         not_ready = messages.Verdict(holds=False)
         inference = {
             # It tells no more than the open port does, and must not depend on the daemon.
-            "ServerLive": _unary(self._is_live, Anyone()),
+            "ServerLive": grpc.stream_unary_rpc_method_handler(self._is_live),
             "ServerReady": _unary(self._is_ready, admission, not_ready),
             "ServerMetadata": _unary(self._metadata, admission),
             "ModelReady": _unary(self._is_model_ready, admission, not_ready),
@@ -86,8 +86,9 @@ class Gateway:
             grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
         ]
 
-    async def _is_live(self, _data: bytes, _context: Any) -> Any:
-        return messages.Verdict(holds=True)
+    async def _is_live(self, _requests: object, _context: Any) -> Any:
+        # Anyone may ask, so the request is left unread, however large it is.
+        return messages.Verdict(holds=True).SerializeToString()
 
     async def _is_ready(self, _data: bytes, _context: Any) -> Any:
         await self._daemon.ping()

@@ -34,7 +34,8 @@ def stream(name: str | Service, request: object, **options: Unpack[CallOptions])
 class Stream(Generic[T]):
     """The responses of a call.
 
-    Dropping it, leaving its `async with` block, or cancelling the task that reads it cancels.
+    Dropping it, leaving its `async with` block, or cancelling the task that reads it cancels. So
+    does the end of a task that both made it and looped over it.
     """
 
     _reader: Callable[[], object] = staticmethod(lambda: None)
@@ -43,12 +44,19 @@ class Stream(Generic[T]):
         sent = sending.poll(driver_for(sending.client).bell)
         self._stream: _native.Stream[T] | None = sent and sent[0]
         self._sending = None if sent else asyncio.ensure_future(finish(sending))
+        self._note_reader()
+        self._maker, self._is_looped = self._reader, False
 
     def __aiter__(self) -> AsyncIterator[T]:
+        self._is_looped = True
         return _Iteration(self)
 
     def __anext__(self) -> Coroutine[Any, Any, T]:
         # This runs in the task that reads, even if `wait_for` then makes another for the one read.
+        self._note_reader()
+        return self._next()
+
+    def _note_reader(self) -> None:
         loop = asyncio._get_running_loop()
         task = asyncio.current_task(loop) if loop else None
         if task is not None and task is not self._reader():
@@ -57,7 +65,6 @@ class Stream(Generic[T]):
                 _read_by[task] = weakref.WeakSet()
                 task.add_done_callback(_cancel_streams)
             _read_by[task].add(self)
-        return self._next()
 
     async def _next(self) -> T:
         if self._sending is not None:
@@ -112,9 +119,10 @@ _read_by: weakref.WeakKeyDictionary[asyncio.Task[Any], weakref.WeakSet[Stream[An
 
 
 def _cancel_streams(task: asyncio.Task[Any]) -> None:
-    """The traceback of a cancelled task keeps its streams from being dropped."""
+    """A traceback, even that of a handled exception, can keep a stream from being dropped."""
     for stream in _read_by.pop(task):
-        if task.cancelled() and stream._reader() is task:
+        is_its_own = stream._is_looped and stream._maker() is task
+        if stream._reader() is task and (task.cancelled() or is_its_own):
             stream.cancel()
 
 
