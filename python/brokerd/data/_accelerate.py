@@ -235,7 +235,7 @@ class _Prepared(_Theirs):  # type: ignore[misc]
         if self._active is not None:
             return self._active.state_dict()
         base = self.base_dataloader
-        state: Plain = base._history.save(base, is_marked=True)
+        state: Plain = base._history.save(base, marks_back=1)
         state["finished"] |= self.end_of_dataloader and not base._history.loaded
         return state | {"yielded": self._yielded}
 

@@ -36,18 +36,19 @@ class History:
         self.cue: Cue | None = None
         self.loaded: Checkpoint | None = None
         self._loaded_state: Plain = {}
-        self.mark: Progress | None = None
-        """The progress before the batches that a framework has loaded ahead of its trainer."""
+        self._marks: tuple[Progress, ...] = ()
+        """The progress before the last two loads, whose batches a framework may not have used."""
 
     def set_mark(self, loader: Any) -> None:
-        self.mark = mark = self.progress.snapshot()
+        mark = self.progress.snapshot()
+        self._marks = (*self._marks[-1:], mark)
         if loader.seed is None and not loader.num_workers and mark.bookmarks:
             mark.bookmarks = (mark.bookmarks[0].with_randomness(_random.capture()),)
 
     def begin(self, loader: Any) -> Beginning:
         """Start the next epoch, or take up the one that was loaded."""
         loaded, cue, last = self.loaded, self.cue, self.progress
-        self.loaded = self.cue = self.mark = None
+        self.loaded, self.cue, self._marks = None, None, ()
         sampling, lanes = Sampling(loader), max(loader.num_workers, 1)
         if loaded:
             if loaded.randomness:
@@ -70,12 +71,13 @@ class History:
             progress.lap = last.lap + 1 if cue.epoch == last.epoch and not cue.is_exact else 0
         return Beginning(progress, loaded is not None, False)
 
-    def save(self, loader: Any, is_marked: bool = False) -> Plain:
+    def save(self, loader: Any, marks_back: int = 0) -> Plain:
         if self.loaded:
             return dict(self._loaded_state)
         progress, sampling = self.progress, Sampling(loader)
-        if is_marked and self.mark:
-            progress = dataclasses.replace(self.mark, early=progress.position - self.mark.position)
+        if marks_back and self._marks:
+            mark = self._marks[-marks_back:][0]
+            progress = dataclasses.replace(mark, early=progress.position - mark.position)
         is_on_last_batch = loader._is_indexed and progress.position == _length(loader)
         if progress.sampler_mark and is_on_last_batch:
             last = progress.sampler_mark._replace(is_exhausted=True)
@@ -147,7 +149,7 @@ class History:
         _restore_epochs(_datasets.parts(loader.dataset), progress.dataset_epochs, progress.finished)
         if checkpoint.randomness:
             _random.defer_restoring(checkpoint.randomness)
-        self.loaded, self.progress, self.mark = checkpoint, progress, None
+        self.loaded, self.progress, self._marks = checkpoint, progress, ()
         self._loaded_state = as_given
         # A seed that the program has added since counts from the next epoch on.
         if checkpoint.seed is not None or not progress.finished:
@@ -210,5 +212,6 @@ def _misfit(loader: Any, checkpoint: Checkpoint, is_other_rank: bool) -> str | N
         if saved != ours[name]:
             return f"the state's {name} is {saved!r} and this loader's is {ours[name]!r}"
     if is_other_rank and not loader._is_indexed and checkpoint.progress.position:
-        return f"the state is that of rank {checkpoint.rank}, and each rank has its own stream"
+        whose = "one rank alone" if checkpoint.rank == _state.NO_RANK else f"rank {checkpoint.rank}"
+        return f"the state is that of {whose}, and each rank has its own stream"
     return None

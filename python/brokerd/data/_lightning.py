@@ -14,7 +14,7 @@ from typing import Any
 
 from . import _datasets, _distributed
 from ._history import Cue
-from ._state import VERSION, Plain, portable
+from ._state import NO_RANK, VERSION, Plain, portable
 
 
 @dataclass
@@ -58,8 +58,7 @@ def before_batch(loader: Any) -> Callable[[Any], None] | None:
         if is_first and (present := find(loader)) and present.is_out_of_step():
             epoch.restart()
         is_first = False
-        if fit.looks_ahead():
-            loader._history.set_mark(loader)
+        loader._history.set_mark(loader)
 
     return prepare
 
@@ -122,7 +121,7 @@ class Fit:
             goes_on = self._loop.restarting and self._batches.current.ready > 0
             goes_on = goes_on and not self._is_on_last_batch()
             self._notes.offset = history.progress.epoch + (not goes_on) - index
-            if goes_on and self._batches.is_last_batch:
+            if goes_on and self._batches.is_last_batch and history.progress.finished:
                 return False
 
         epoch = index + self._notes.offset
@@ -134,13 +133,19 @@ class Fit:
         return True
 
     def save(self) -> Plain:
-        is_last = bool(self._batches.is_last_batch)
-        state = portable(self._loader._history.save(self._loader, is_marked=not is_last))
+        # An exception has ended the step, so its batch is to be delivered again.
+        is_cut = self._batches.current.ready > self._batches.current.processed
+        is_last = bool(self._batches.is_last_batch) and not is_cut
+        unused = 0 if is_last else self.looks_ahead() + is_cut
+        state = portable(self._loader._history.save(self._loader, marks_back=unused))
         # With `limit_train_batches`, the epoch ends before the loader does.
         state["finished"] |= is_last
         is_on_all_ranks = ("fit_loop", "on_save_checkpoint") in self._callers
         if _distributed.place()[1] > 1 and is_on_all_ranks and not _is_reporting_an_exception():
             return {"version": VERSION, "ranks": _distributed.from_all_ranks(state)}
+        if _distributed.place()[1] > 1 and not self._loader._is_indexed:
+            # If only this rank went on inside its stream, the others would wait for it at the end.
+            state["rank"] = NO_RANK
         return state
 
     def _is_resuming(self) -> bool:

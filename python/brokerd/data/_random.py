@@ -80,7 +80,7 @@ class Tracker:
         self._of_numpy: tuple[Any, ...] = ()
 
     def capture(self) -> State:
-        twister: Any = np.random.get_bit_generator()
+        twister: Any = vars(np.random)["get_bit_generator"]()
         words = b""
         if type(twister) is np.random.MT19937:
             words = ctypes.string_at(twister.ctypes.state_address, _TWISTER_BYTES)

@@ -10,6 +10,9 @@ from ._progress import Bookmark, Progress, SamplerMark
 
 VERSION = 2
 
+NO_RANK = -1
+"""Marks a state that every rank is to take for another's."""
+
 Plain = dict[str, Any]
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import warnings
 
@@ -17,7 +18,7 @@ from checks import (
     seed_everything,
     world,
 )
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
@@ -175,6 +176,29 @@ def check_it_resumes_from_a_validation(directory):
     unbroken = run(save=saving(directory))
     for step in (6, 8):
         assert run(resume=directory / f"step={step}.ckpt").seen == unbroken.seen[step:], step
+
+
+def check_a_step_that_raised_is_run_again(directory):
+    makers = [lambda: Ours(Noisy(), 2, shuffle=True, seed=0), lambda: Ours(Stateful(), 2, seed=0)]
+    for number, make in enumerate(makers):
+        unbroken = fit(make)
+        for step in (4, 5, 7) if world() == 1 else (5,):
+
+            class Failing(Model):
+                at = step
+
+                def training_step(self, batch):
+                    if self.global_step == self.at:
+                        raise MemoryError
+                    return super().training_step(batch)
+
+            save = OnExceptionCheckpoint(directory, f"{number}-{step}")
+            with contextlib.suppress(MemoryError):
+                fit(make, [save], kind=Failing)
+            resumed = fit(make, resume=save.ckpt_path)
+            # Only one rank's state is saved, so on several a stream's epoch starts again.
+            start = 4 if world() > 1 and number == 1 else step
+            assert resumed.seen == unbroken.seen[start:], (number, step, numbers(resumed.seen))
 
 
 def check_it_resumes_after_max_steps(directory):
