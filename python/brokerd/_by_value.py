@@ -1,5 +1,6 @@
 """A pickler that sends by value the functions and classes that a worker could not import."""
 
+import functools
 import io
 import marshal
 import math
@@ -7,6 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,6 +21,17 @@ _IMMUTABLE_TYPE = 1 << 8
 # For each class that has arrived by value: when its members left the process that defined it.
 # For one that was defined here that is infinite, so that no copy of it ever overwrites it.
 _dates: weakref.WeakKeyDictionary[type, float] = weakref.WeakKeyDictionary()
+
+# While a worker loads a task's code: the classes that this has set back to an older state.
+rewound: ContextVar[list[type]] = ContextVar("brokerd_rewound")
+
+CACHED: type = type(functools.cache(int))
+
+
+def include_main_script() -> None:
+    """In a spawned child the main script has a name that a worker cannot import either."""
+    if getattr(main := sys.modules.get("__mp_main__"), "__name__", None) == "__mp_main__":
+        cloudpickle.register_pickle_by_value(main)
 
 
 def is_importable(value: Any) -> bool:
@@ -46,7 +59,27 @@ def _reduce_code(code: CodeType) -> Any:
         return cloudpickle.Pickler.dispatch_table[CodeType](code)
 
 
-_REDUCERS = {**cloudpickle.Pickler.dispatch_table, CodeType: _reduce_code}
+def _reduce_cached(function: Any) -> Any:
+    if is_importable(function):
+        return function.__qualname__
+    return _cache, (function.__wrapped__, function.cache_parameters())
+
+
+def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_cached_property(member: Any) -> Any:
+    """Before Python 3.12 it holds a lock."""
+    return functools.cached_property, (member.func,), {"attrname": member.attrname}
+
+
+_REDUCERS = {
+    **cloudpickle.Pickler.dispatch_table,
+    CodeType: _reduce_code,
+    CACHED: _reduce_cached,
+    functools.cached_property: _reduce_cached_property,
+}
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -87,11 +120,15 @@ def dumps(value: object) -> bytes:
 
 
 def _fill_class(kind: type, dated: tuple[float, Callable[[type, Any], object], Any]) -> None:
-    """A process has one copy of a class. Older methods would bring back their older globals."""
-    date, fill, state = dated
-    if date > _dates.get(kind, -math.inf):
-        fill(kind, state)
-        _dates[kind] = date
+    """A process has one copy of a class. Older methods bring back their older globals, which
+    only the task that they were sent with may see."""
+    (date, fill, state), present = dated, _dates.get(kind, -math.inf)
+    if date < present < math.inf and (classes := rewound.get(None)) is not None:
+        classes.append(kind)
+    elif date <= present:
+        return
+    fill(kind, state)
+    _dates[kind] = date
 
 
 def _with_annotations_as_text(function: FunctionType) -> FunctionType:

@@ -419,7 +419,7 @@ class Watch:
         attributes: Sequence[tuple[object, str]],
         contents: Sequence[object],
         lengths: Sequence[object],
-        buffers: Sequence[object],
+        buffers: Sequence[tuple[object, bool]],
         directory: bool,
     ) -> Self: ...
     def joined(self, other: Watch) -> Watch: ...

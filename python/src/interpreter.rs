@@ -18,10 +18,11 @@ macro_rules! imported {
         // No lock is held across the import, which a fork in another thread would leave locked.
         match VALUE.get($py) {
             Some(value) => Ok(value.bind($py)),
-            None => $py
-                .import($module)
-                .and_then(|module| module.getattr($name))
-                .map(|value| VALUE.get_or_init($py, || value.unbind()).bind($py)),
+            None => $py.import($module).and_then(|module| module.getattr($name)).map(|value| {
+                // Unlike `get_or_init`, this does not let go of the GIL under its lock.
+                let _ = VALUE.set($py, value.unbind());
+                VALUE.get($py).expect("it has just been set").bind($py)
+            }),
         }
     }};
 }

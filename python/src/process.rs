@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -23,20 +24,22 @@ pub fn raise_in(thread: c_ulong, kind: Option<&Bound<'_, PyType>>) {
     unsafe { pyo3::ffi::PyThreadState_SetAsyncExc(thread as _, kind) };
 }
 
-fn open(pid: i32) -> io::Result<OwnedFd> {
-    let pid = Pid::from_raw(pid.max(0)).ok_or(io::ErrorKind::InvalidInput)?;
-    Ok(pidfd_open(pid, PidfdFlags::empty())?)
+fn open(pid: i32) -> PyResult<OwnedFd> {
+    let pid = Pid::from_raw(pid.max(0)).ok_or(io::Error::from(io::ErrorKind::InvalidInput))?;
+    // Given a number, `OSError` becomes its subclass, such as `ProcessLookupError`.
+    pidfd_open(pid, PidfdFlags::empty())
+        .map_err(|cause| PyOSError::new_err((cause.raw_os_error(), cause.to_string())))
 }
 
 /// Some builds of Python lack `os.pidfd_open`.
 #[pyfunction]
-pub fn open_process(pid: i32) -> io::Result<RawFd> {
+pub fn open_process(pid: i32) -> PyResult<RawFd> {
     open(pid).map(IntoRawFd::into_raw_fd)
 }
 
 /// Kills this process when another ends, whatever the interpreter is doing then.
 #[pyfunction]
-pub fn end_with(pid: i32) -> io::Result<()> {
+pub fn end_with(pid: i32) -> PyResult<()> {
     let process = open(pid)?;
     thread::Builder::new().name("brokerd-owner".into()).spawn(move || {
         while poll(&mut [PollFd::new(&process, PollFlags::IN)], None) != Ok(1) {

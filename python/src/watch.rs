@@ -11,7 +11,7 @@ use pyo3::{ffi, intern};
 
 use crate::process::WorkingDirectory;
 
-/// A longer buffer is known by this many evenly spaced pieces of this many bytes.
+/// A buffer that is not compared whole is known by this many evenly spaced pieces of this many bytes.
 const PIECES: usize = 64;
 const PIECE_BYTES: usize = 64;
 
@@ -25,7 +25,8 @@ enum Fact {
     List(Py<PyList>, Row),
     Items(Py<PyAny>, Row),
     Length(Py<PyAny>, usize),
-    Bytes(Py<PyAny>, Option<(usize, Vec<u8>)>),
+    /// Whether all of a buffer counts, and its length and those bytes.
+    Bytes(Py<PyAny>, bool, Option<(usize, Vec<u8>)>),
     Directory(WorkingDirectory),
     Other(Py<Watch>),
 }
@@ -54,7 +55,7 @@ pub struct Watch(Vec<Fact>);
 #[pymethods]
 impl Watch {
     /// `entries` and `attributes` may be absent. `contents` are containers, of which every item
-    /// counts. `directory` is for the working directory.
+    /// counts. Each of `buffers` says whether all of its bytes do. `directory` is for the working directory.
     #[new]
     #[pyo3(signature = (*, entries, attributes, contents, lengths, buffers, directory))]
     fn new(
@@ -62,7 +63,7 @@ impl Watch {
         attributes: Vec<(Bound<'_, PyAny>, Bound<'_, PyString>)>,
         contents: Vec<Bound<'_, PyAny>>,
         lengths: Vec<Bound<'_, PyAny>>,
-        buffers: Vec<Bound<'_, PyAny>>,
+        buffers: Vec<(Bound<'_, PyAny>, bool)>,
         directory: bool,
     ) -> PyResult<Self> {
         let mut facts = Vec::new();
@@ -81,9 +82,9 @@ impl Watch {
             let len = container.len()?;
             facts.push(Fact::Length(container.unbind(), len));
         }
-        for exporter in buffers {
-            let sample = sample_of(&exporter);
-            facts.push(Fact::Bytes(exporter.unbind(), sample));
+        for (exporter, is_whole) in buffers {
+            let sample = with_sample(&exporter, is_whole, |len, bytes| (len, bytes.to_vec()));
+            facts.push(Fact::Bytes(exporter.unbind(), is_whole, sample));
         }
         facts.extend(directory.then(|| Fact::Directory(WorkingDirectory::now())));
         Ok(Self(facts))
@@ -109,7 +110,7 @@ impl Watch {
             Fact::Entries(dict, row) => row.traverse(dict.as_any(), &visit),
             Fact::List(list, row) => row.traverse(list.as_any(), &visit),
             Fact::Items(owner, row) => row.traverse(owner, &visit),
-            Fact::Length(owner, _) | Fact::Bytes(owner, _) => visit.call(owner),
+            Fact::Length(owner, _) | Fact::Bytes(owner, ..) => visit.call(owner),
             Fact::Directory(_) => Ok(()),
             Fact::Other(watch) => visit.call(watch),
         })
@@ -134,7 +135,12 @@ impl Fact {
                     && now.next().is_none()
             }),
             Self::Length(container, then) => container.bind(py).len().is_ok_and(|it| it == *then),
-            Self::Bytes(exporter, then) => sample_of(exporter.bind(py)) == *then,
+            Self::Bytes(exporter, is_whole, then) => {
+                let is_same = |len, bytes: &[u8]| {
+                    then.as_ref().is_some_and(|it| it.0 == len && it.1 == bytes)
+                };
+                with_sample(exporter.bind(py), *is_whole, is_same).unwrap_or(then.is_none())
+            }
             Self::Directory(then) => then.is_current(),
             Self::Other(watch) => watch.get().is_unchanged(py),
         }
@@ -200,9 +206,13 @@ fn has_items(list: &Bound<'_, PyList>, then: &[Address]) -> bool {
     })
 }
 
-/// The length of a contiguous buffer and its bytes, or pieces of them if they are many.
+/// Shows `look` the length of a contiguous buffer, and all of its bytes or pieces of them.
 #[allow(unsafe_code)]
-fn sample_of(exporter: &Bound<'_, PyAny>) -> Option<(usize, Vec<u8>)> {
+fn with_sample<T>(
+    exporter: &Bound<'_, PyAny>,
+    is_whole: bool,
+    look: impl FnOnce(usize, &[u8]) -> T,
+) -> Option<T> {
     let buffer = PyUntypedBuffer::get(exporter).ok()?;
     let len = buffer.len_bytes();
     if len == 0 || !(buffer.is_c_contiguous() || buffer.is_fortran_contiguous()) {
@@ -211,10 +221,10 @@ fn sample_of(exporter: &Bound<'_, PyAny>) -> Option<(usize, Vec<u8>)> {
     // SAFETY: the export keeps these bytes in place. As with any buffer, Python code that shares
     // them between threads must order its own accesses.
     let bytes = unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast::<u8>(), len) };
-    if len <= PIECES * PIECE_BYTES {
-        return Some((len, bytes.to_vec()));
+    if is_whole || len <= PIECES * PIECE_BYTES {
+        return Some(look(len, bytes));
     }
     let start = |piece| piece * (len - PIECE_BYTES) / (PIECES - 1);
     let pieces: [_; PIECES] = std::array::from_fn(|piece| &bytes[start(piece)..][..PIECE_BYTES]);
-    Some((len, pieces.concat()))
+    Some(look(len, &pieces.concat()))
 }

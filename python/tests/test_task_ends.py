@@ -155,3 +155,10 @@ def test_a_lost_producer_s_traceback_reaches_the_consumer(how):
         q.get(timeout=DEADLINE)
     last = str(caught.value.__cause__).splitlines()[-2:]
     assert last[0].endswith("in explode") and '{}["price"]' in last[1]
+
+
+def test_a_worker_can_tell_that_its_owner_has_gone():
+    with subprocess.Popen(["true"]) as owner:
+        pass
+    with pytest.raises(ProcessLookupError):
+        brokerd._native.end_with(owner.pid)

@@ -54,7 +54,18 @@ CHANGES = [
     ("@dataclasses.dataclass\nclass C: x: int\nc = C(1)", "c.x", "c.x = 2"),
     ("class C: __slots__ = ['x']\nc = C(); c.x = 1", "c.x", "c.x = 2"),
     ("W = np.ones(9)", "W[4]", "W[4] = 2"),
-    ("W = np.ones(1 << 18)", "W[12345]", "W *= 2"),
+    ("W = np.ones(1 << 20)", "W[12345]", "W *= 2"),
+    ("W = np.ones(100_000)", "W[777]", "W[777] = 2"),
+    ("L, D = [0] * 1000, {'a': {'b': 1}}", "D['a']['b'] + L[3]", "L[3] = 1"),
+    ("D = dict.fromkeys(range(300), 1)", "D[5]", "D[5] = 2"),
+    ("import polars\nF = polars.DataFrame({'a': [1]})", "F[0, 'a']", "F[0, 'a'] = 2"),
+    (
+        "import random\nR = random.Random(0)",
+        "1 + (R.getstate() != random.Random(0).getstate())",
+        "R.random()",
+    ),
+    ("X = 1\n@functools.lru_cache(0)\ndef g(n): return g(n - 1) if n else X", "g(2)", "X = 2"),
+    ("X = 1\nclass A:\n @functools.cached_property\n def x(self): return X", "A().x", "X = 2"),
 ]
 
 
@@ -67,8 +78,7 @@ def test_a_change_reaches_the_next_call_and_not_the_last():
         exec(change, scope)
         assert get(f.remote()) == f() == 2, (setup, change)
         gate.fulfil(0)
-        # A process has one copy of a class, which is the newest.
-        assert get(earlier) == 1 or "class A" in setup, (setup, change)
+        assert get(earlier) == 1, (setup, change)
 
 
 def test_a_rebound_global_of_an_imported_module_reaches_the_next_call(tmp_path, monkeypatch):
@@ -97,6 +107,42 @@ def test_a_step_of_training_reaches_the_next_call():
         model(torch.ones(2)).sum().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
         model.zero_grad()
+    assert get(total.remote()) == total()
+    model[-1].weight.data.add_(1)
+    assert get(total.remote()) == total()
+
+
+def test_a_task_that_has_waited_has_its_own_environment_again(monkeypatch):
+    gate = brokerd.Promise()
+    read = remote(lambda gates: (get(gates), os.environ["COLOUR"])[1])
+    monkeypatch.setenv("COLOUR", "red")
+    waiting = read.remote([gate.ref])
+    monkeypatch.setenv("COLOUR", "blue")
+    assert get(read.remote([])) == "blue"
+    gate.fulfil(0)
+    assert get(waiting) == "red"
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_spawned_child_submits_the_main_scripts_functions(method, programs):
+    source = f"""
+        import multiprocessing, brokerd
+
+        class Box:
+            item = 7
+
+        @brokerd.remote
+        def same(box):
+            return box
+
+        def child():
+            box = brokerd.get(same.remote(Box()))
+            print(type(box) is Box, box.item)
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("{method}").Process(target=child).start()
+    """
+    assert programs.run(source) == "True 7"
 
 
 def test_an_unchanged_function_is_sent_once_and_keeps_what_its_tasks_cached(monkeypatch):

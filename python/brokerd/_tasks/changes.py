@@ -1,6 +1,6 @@
 """Finds what travels with a function that is sent by value, so that a change to it is noticed.
 
-The watch is consulted before every task, so its cost must not grow with the program's data. It
+The watch is consulted before every task, so its cost must be bounded. It
 covers every variable that the code reads, and as much of the data behind those as a budget allows.
 """
 
@@ -10,21 +10,35 @@ import dis
 import functools
 import gc
 import itertools
+import math
+import pickle
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from types import SimpleNamespace as Namespace
 from typing import Any
 
-from .._by_value import is_importable
+from .._by_value import CACHED, is_importable
 from .._native import Watch
 
 # How many items of containers and attributes of objects are watched, the nearest first.
-_MAX_ITEMS = 256
-_MAX_ARRAYS = 16
+_MAX_ITEMS = 16_384
+_MAX_ARRAYS = 1024
 
-# How many items are searched for code and arrays.
+# How many bytes of arrays, frames and generators are compared whole.
+_MAX_BYTES = 2 << 20
+
+# How many items are searched for code and arrays: in all, and in one container.
 _MAX_VISITS = 4096
+_MAX_VISITS_EACH = 256
+
+# The packages with objects that change in place, and show it only in their pickles.
+_OPAQUE = {
+    "numpy": ["Generator", "RandomState"],
+    "pandas": ["DataFrame", "Series"],
+    "polars": ["DataFrame", "Series"],
+    "random": ["Random"],
+}
 
 _ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
 
@@ -39,6 +53,18 @@ class Carrier:
 _CODE = (FunctionType, type, MethodType, functools.partial, Carrier)
 
 
+class _Fingerprint:
+    """Its `value` stays the same object until `take` gives something else."""
+
+    def __init__(self, take: Callable[[], object]) -> None:
+        self._take, self._value = take, take()
+
+    @property
+    def value(self) -> object:
+        now = self._take()
+        return self._value if now == self._value else now
+
+
 def watch(function: object) -> Watch:
     return _Search(function).watch()
 
@@ -49,9 +75,9 @@ class _Search:
         self._attributes: list[tuple[object, str]] = []
         self._contents: list[Collection[Any]] = []
         self._lengths: list[Collection[Any]] = []
-        self._buffers: list[object] = []
+        self._buffers: list[tuple[object, bool]] = []
         self._items_left, self._arrays_left = _MAX_ITEMS, _MAX_ARRAYS
-        self._visits_left = _MAX_VISITS
+        self._visits_left, self._bytes_left = _MAX_VISITS, _MAX_BYTES
         self._due = collections.deque([root])
         self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", bytearray)
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", bytearray)
@@ -78,7 +104,7 @@ class _Search:
         """Of many, only the first are searched. But their classes are, and the functions."""
         listed = list(items)
         kinds = set(map(type, listed)) - _ATOMS
-        count = min(len(listed), _MAX_ITEMS, self._visits_left) if kinds else 0
+        count = min(len(listed), _MAX_VISITS_EACH, self._visits_left) if kinds else 0
         self._visits_left -= count
         self._follow([*kinds, *listed[:count]])
         if code := {kind for kind in kinds if issubclass(kind, _CODE)}:
@@ -100,6 +126,12 @@ class _Search:
             self._follow([value.fget, value.fset, value.fdel])
         elif issubclass(kind, functools.partial):
             self._follow([value.func, value.args, value.keywords])
+        elif kind is functools.cached_property:
+            self._follow([value.func])
+        elif kind is CACHED:
+            self._follow([value.__wrapped__])
+        elif kind.__name__ in _OPAQUE.get(str(kind.__module__).partition(".")[0], ()):
+            self._visit_opaque(value)
         elif issubclass(kind, (self._ndarray, self._tensor, bytearray)):
             self._visit_array(value)
         else:
@@ -124,14 +156,32 @@ class _Search:
         if isinstance(value, type):
             self._follow([type(value), *value.__bases__])
 
-    def _visit_array(self, array: object) -> None:
-        if self._arrays_left > 0:
-            self._arrays_left -= 1
-            if isinstance(array, (self._ndarray, bytearray)):
-                self._buffers.append(array)
-            else:
-                # torch counts the operations that write to a tensor.
-                self._attributes.append((array, "_version"))
+    def _visit_array(self, array: Any) -> None:
+        if self._arrays_left == 0:
+            return
+        self._arrays_left -= 1
+        if not isinstance(array, (self._ndarray, bytearray)):
+            # torch counts the writes to a tensor, but for those through `data` or NumPy.
+            self._attributes.append((array, "_version"))
+            try:
+                array = array.detach().numpy()
+            except Exception:
+                return
+        self._buffers.append((array, self._affords(getattr(array, "nbytes", None) or len(array))))
+
+    def _visit_opaque(self, value: Any) -> None:
+        # A frame's cells take about a word each.
+        if self._affords(8 * math.prod(getattr(value, "shape", ()))):
+            with contextlib.suppress(Exception):
+                self._attributes.append((_Fingerprint(lambda: pickle.dumps(value)), "value"))
+        else:
+            self._attributes.append((_Fingerprint(lambda: value.shape), "value"))
+
+    def _affords(self, size: int) -> bool:
+        if size > self._bytes_left:
+            return False
+        self._bytes_left -= size
+        return True
 
     def _visit_data(self, value: Any) -> None:
         kind = type(value)

@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _native
+from .. import _by_value, _native
 from . import imported, remote, surroundings
 from .remote import RemoteFunction
 from .surroundings import Surroundings
@@ -45,13 +45,19 @@ class Functions:
 
     def _load(self, code: int) -> _Loaded:
         ref = _native.ref_by_handle(self._client, code)
-        (entered, function, rebound), info = remote.load(ref), ref.info()
+        rewound: list[type] = []
+        token = _by_value.rewound.set(rewound)
+        try:
+            (entered, function, rebound), info = remote.load(ref), ref.info()
+        finally:
+            _by_value.rewound.reset(token)
         # The references among its globals may stand for values of any size.
         loaded = _Loaded(
             function, entered, rebound, info["bytes"] + info["contains"] * _GARBAGE_BYTES
         )
         with self._lock:
-            for old in self._displaced_by(function):
+            # Any other function may need the newer state of those classes, so it is loaded anew.
+            for old in list(self._by_code) if rewound else self._displaced_by(function):
                 self._garbage += self._by_code.pop(old).weight
             self._by_code[code] = loaded
             if is_due := self._garbage >= _GARBAGE_BYTES:

@@ -13,7 +13,7 @@ from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from .. import _connection, _native, _objects
-from .._by_value import is_importable
+from .._by_value import include_main_script, is_importable
 from .._errors import BrokerError
 from .._native import Client, Function, Watch
 from . import changes, imported, pool, surroundings
@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 # For this many seconds it is believed that some worker has a function by name, or that none has.
 _BELIEF = 1.0
+
+_SCRIPTS = ("__main__.", "__mp_main__.")
 
 _MAX_NAME_BYTES = 200
 _MAX_RETURNS = 65_536
@@ -138,7 +140,7 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
             return to.submit_portable(args, count)
         try:
             result = to.submit(args, kwargs, count)
-        except BaseException:
+        except Exception:
             self._drop_unused_code()
             raise
         if _objects.while_waiting is not None and count == 1:
@@ -157,8 +159,9 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
         function, expiry, code = Function(client, self.name, None, None), None, None
         pools_version, address = pool.version, pool.chosen(client)
         if self._function is not None:
+            include_main_script()
             # Anything else may be another function under the same name.
-            if address is None and "<" not in self.name and not self.name.startswith("__main__."):
+            if address is None and "<" not in self.name and not self.name.startswith(_SCRIPTS):
                 expiry = time.monotonic() + _BELIEF
             if expiry is None or function.workers() == 0:
                 address = address or pool.automatic(client)

@@ -150,7 +150,7 @@ class Worker:
 
     @contextlib.contextmanager
     def _while_waiting(self) -> Iterator[Task | None]:
-        wait = object()
+        wait, own = object(), surroundings.entered
         task: Task | None = getattr(self._thread, "task", None)
         try:
             self._waits[wait] = None if task is None else task.handle
@@ -159,6 +159,9 @@ class Worker:
         finally:
             self._waits.pop(wait, None)
             self._adjust_slots()
+            if task is not None:
+                # Other tasks have run meanwhile.
+                surroundings.enter(own)
 
     def _end_waits_of(self, handle: int) -> None:
         """An interruption may have struck anywhere in their bookkeeping."""
