@@ -224,7 +224,8 @@ fn a_silent_daemon_is_not_a_drained_queue() {
     other.read_exact(&mut [0; 4]).unwrap();
     hasty.finish().exits(2, &["daemon"]);
     daemon.process.signal(Signal::CONT);
-    assert_eq!(io::read_to_string(output).unwrap(), "00020003");
+    // The last request of the other may be served, and its message then returns.
+    assert!(["00020003", "00030002"].contains(&&*io::read_to_string(output).unwrap()));
     patient.finish().ok();
 }
 

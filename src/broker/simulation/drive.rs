@@ -169,7 +169,8 @@ impl World {
     fn boot(seed: u64, folder: Simulated) -> Self {
         let mut world = Self::mount(Self::new(seed), folder);
         // A limit that is never reached, so that everything has an owner.
-        let per_user = Quota { bytes: (seed % 3 == 0).then_some(1 << 40), ..Quota::default() };
+        let per_user =
+            Quota { bytes: seed.is_multiple_of(3).then_some(1 << 40), ..Quota::default() };
         world.broker.set_limits(Limits { per_user, ..Limits::default() });
         world
     }

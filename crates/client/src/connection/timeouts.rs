@@ -119,7 +119,7 @@ impl Session<'_> {
         let permit = match timeouts.spent.pop() {
             Some((last, len)) => permit::renew(region.word(last.index()), last, len),
             None => {
-                let index = permit::WORDS.into_iter().nth(timeouts.used)?;
+                let index = permit::WORDS.clone().nth(timeouts.used)?;
                 timeouts.used += 1;
                 Ticket::new(index, 0)
             }
