@@ -15,8 +15,8 @@ use std::time::Instant;
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use brokerd::{Config, Daemon};
 use brokerd_client::{Client, ErrorKind, Queue, Settings};
+use brokerd_daemon::{Config, Daemon};
 use walkdir::WalkDir;
 
 const QUEUE: &str = "files";

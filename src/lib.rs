@@ -1,4 +1,4 @@
-//! The brokerd daemon and the `brokerctl` tool, as a library.
+//! The brokerd daemon, as a library.
 //!
 //! Programs talk to a daemon through `brokerd-client`. This crate is for running one inside a
 //! program, as tests and examples do:
@@ -14,18 +14,7 @@
 //! # Ok(()) }
 //! ```
 
-mod broker;
-mod config;
-mod ctl;
-mod server;
-mod store;
-mod units;
-
-pub use config::Config;
-pub use ctl::main as ctl_main;
-#[doc(hidden)]
-pub use ctl::reserve_closed_streams;
-pub use server::{Daemon, Error, main as daemon_main};
+pub use brokerd_daemon::{Config, Daemon, Error};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -3,14 +3,8 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../src/server/inbox.rs"]
+#[path = "../../crates/daemon/src/server/inbox.rs"]
 mod inbox;
-
-/// All that the inbox needs of the broker.
-mod broker {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-    pub struct Time(pub u64);
-}
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -20,8 +14,8 @@ use brokerd_protocol::shared::region::{Region, SharedRing};
 use brokerd_protocol::shared::ring::{Cursor, Reader, Writer};
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 
-use self::broker::Time;
 use self::inbox::Inbox;
+use brokerd_core::Time;
 
 const CAPACITY: u64 = RING_BYTES as u64;
 

@@ -7,11 +7,11 @@ use pyo3::prelude::*;
 /// Runs `brokerd`, and returns its exit status.
 #[pyfunction]
 pub fn daemon_main(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| brokerd::daemon_main(args))
+    py.detach(|| brokerd_daemon::main(args))
 }
 
 /// Runs `brokerctl`, and returns its exit status.
 #[pyfunction]
 pub fn ctl_main(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| brokerd::ctl_main(args))
+    py.detach(|| brokerd_ctl::main(args))
 }

@@ -178,7 +178,7 @@ pub fn run_private(args: Vec<OsString>) -> io::Result<()> {
         0 => {
             let _ = rustix::process::setsid();
             let _ = fs::write("/proc/self/comm", "brokerd");
-            brokerd::daemon_main(args)
+            brokerd_daemon::main(args)
         }
         _ => 0,
     };

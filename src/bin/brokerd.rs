@@ -1,5 +1,5 @@
 //! The daemon.
 
 fn main() -> std::process::ExitCode {
-    brokerd::daemon_main(std::env::args_os()).into()
+    brokerd_daemon::main(std::env::args_os()).into()
 }

@@ -6,7 +6,7 @@ use crate::harness::{BROKERCTL, Finished, Running, pattern};
 
 fn transfer(path: &Path) -> Finished {
     let example = Path::new(BROKERCTL).with_file_name("examples/transfer");
-    assert!(example.exists(), "`--test` leaves examples out; run `cargo build --examples` first");
+    assert!(example.exists(), "run `cargo build --examples` first");
     Running::start(Command::new(example).arg(path)).finish()
 }
 

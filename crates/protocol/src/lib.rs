@@ -7,6 +7,7 @@ pub mod address;
 pub mod calls;
 mod error;
 mod event;
+mod extent;
 mod fate;
 mod headers;
 pub mod limits;
@@ -20,6 +21,7 @@ pub mod wire;
 
 pub use error::{Error, ErrorKind};
 pub use event::{Delivery, Event, Pass};
+pub use extent::Extent;
 pub use fate::Fate;
 pub use headers::Headers;
 pub use payload::{Block, Encoding, Handle, Payload};

@@ -5,9 +5,9 @@ use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Event, Get, Handle, Request};
 
-use crate::broker::{Broker, Change, ClientId, Extent, Host, Peer, Time};
-use crate::log::Shelf;
-use crate::simulated::Simulated;
+use brokerd_core::{Broker, Change, ClientId, Extent, Host, Peer, Time};
+use brokerd_log::Shelf;
+use brokerd_log::simulated::Simulated;
 
 /// Checks every frame, and notes what the client needs of the answers.
 #[derive(Default)]

@@ -2,28 +2,16 @@
 //! load, take more changes and read back the same, and a salvage must leave a sound log.
 #![no_main]
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../../src/broker/mod.rs"]
-mod broker;
 mod loading;
-#[allow(dead_code, unused_imports)]
-#[path = "../../../src/store/log/mod.rs"]
-mod log;
 mod segments;
-#[allow(dead_code)]
-#[path = "../../../src/store/log/simulated.rs"]
-mod simulated;
-#[allow(dead_code)]
-#[path = "../../../src/units.rs"]
-mod units;
 
 use std::collections::BTreeMap;
 
 use libfuzzer_sys::arbitrary::Unstructured;
 
-use self::broker::{Arrival, Change, Contents, Standing};
-use self::log::{Fault, Folder, Log, Pace, Shelf, salvage};
-use self::simulated::{Simulated, standing};
+use brokerd_log::simulated::{Simulated, standing};
+use brokerd_log::{Arrival, Change, Contents, Standing};
+use brokerd_log::{Fault, Folder, Log, Pace, Shelf, salvage};
 
 const SEGMENT_BYTES: u64 = 512;
 

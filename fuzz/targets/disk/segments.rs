@@ -2,8 +2,8 @@
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 
-use crate::log::Folder;
-use crate::simulated::Simulated;
+use brokerd_log::Folder;
+use brokerd_log::simulated::Simulated;
 
 pub fn make(input: &mut Unstructured<'_>) -> Result<Simulated> {
     let (mut folder, mut previous_len) = (Simulated::default(), 0);

@@ -1,0 +1,76 @@
+//! Everything that can happen in a run, by family.
+
+mod chuting;
+mod consuming;
+mod lives;
+mod managing;
+mod nonsense;
+mod producing;
+mod storing;
+mod working;
+
+pub use self::producing::take_put_ticket;
+use super::actor::Life;
+use super::dice::Dice;
+use super::world::World;
+use crate::ClientId;
+
+/// Something that a running client does, or that happens beside it. `None` if it cannot now.
+type Action = fn(&mut World, ClientId) -> Option<()>;
+
+/// Actions with their weights.
+type Family = &'static [(u64, Action)];
+
+pub const FAMILIES: &[Family] = &[
+    lives::ALL,
+    managing::ALL,
+    producing::ALL,
+    consuming::ALL,
+    nonsense::ALL,
+    storing::ALL,
+    working::ALL,
+    chuting::ALL,
+];
+
+/// One run's mix. Leaving some actions out and favouring others reaches states that an even mix
+/// never builds up to.
+pub struct Menu {
+    actions: Vec<Action>,
+    clients: usize,
+}
+
+impl Menu {
+    pub fn new(dice: &mut Dice) -> Self {
+        let mut actions = Vec::new();
+        for &(weight, action) in FAMILIES.iter().copied().flatten() {
+            actions.extend((0..weight * dice.of(&[0, 1, 1, 1, 4])).map(|_| action));
+        }
+        Self { actions, clients: dice.of(&[1, 2, 2, 3, 5]) }
+    }
+
+    /// A mix in which queues keep earning chutes, for all else to come upon.
+    pub fn with_chutes(dice: &mut Dice) -> Self {
+        let mut menu = Self::new(dice);
+        for &(weight, action) in chuting::ALL {
+            menu.actions.extend((0..weight * 12).map(|_| action));
+        }
+        menu
+    }
+
+    pub fn act(&self, world: &mut World) {
+        let connected = world.actors.values().filter(|actor| actor.life != Life::Ghost).count();
+        if connected < self.clients {
+            lives::connect(world);
+        }
+        if world.dice.one_in(3) {
+            lives::carry_on(world);
+        }
+        if let Some(client) = world.someone(|actor| actor.life == Life::Running) {
+            managing::have_a_queue(world, client);
+            (0..8).find_map(|_| world.dice.of(&self.actions)(world, client));
+        }
+        if world.dice.one_in(world.lag) {
+            world.turn();
+        }
+    }
+}

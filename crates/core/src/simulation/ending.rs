@@ -1,0 +1,101 @@
+//! The end of a run: all work drains, and everything returns to zero.
+
+use std::mem;
+use std::time::Duration;
+
+use brokerd_protocol::{Get, Request};
+
+use super::actions::take_put_ticket;
+use super::actor::{Life, Purpose};
+use super::model::CANCELLATIONS;
+use super::world::World;
+use crate::holds::Held;
+use crate::{ClientId, Peer};
+
+/// Longer than any delay that is meant to pass.
+const LONG: Duration = Duration::from_secs(10);
+
+impl World {
+    pub fn wind_down(&mut self) {
+        for client in self.actors.keys().copied().collect::<Vec<_>>() {
+            take_put_ticket(self, client);
+            let life = self.actors[&client].life;
+            if life == Life::Running {
+                self.give_everything_back(client);
+            }
+            if life != Life::Ghost {
+                self.hang_up(client);
+            }
+            if self.actors.contains_key(&client) {
+                self.unmap(client);
+            }
+        }
+        self.free_named_objects();
+        self.drain_named_queues();
+        for _ in 0..8 {
+            self.pass(LONG);
+            while !self.broker.host.trimming.is_empty() {
+                self.finish_trim(0);
+            }
+        }
+
+        let (state, memory) = (&self.broker.state, &self.broker.state.memory);
+        assert_eq!([state.clients.len(), state.queues.len(), state.objects.len()], [0; 3]);
+        assert_eq!(state.refs.cells.len(), 0, "references have leaked");
+        assert_eq!([memory.used(), memory.live, memory.ahead, memory.allocator.warm()], [0; 4]);
+        assert_eq!(self.broker.next_deadline(), None, "an idle broker sets no timer");
+    }
+
+    /// Shows that the client and the broker agree on what it has.
+    fn give_everything_back(&mut self, client: ClientId) {
+        self.turn();
+        for request in self.actors[&client].unanswered.keys().copied().collect::<Vec<_>>() {
+            self.tell(client, Request::Cancel { request });
+        }
+        self.turn();
+        let actor = self.actor(client);
+        assert!(actor.unanswered.is_empty(), "{:?} have no answer", actor.unanswered.keys());
+        for hold in mem::take(&mut actor.holds) {
+            self.tell(client, Request::Release { handle: hold.block.handle });
+        }
+        self.ask(client, Purpose::Nothing, Request::Status {});
+        self.turn();
+        let left = self.broker.state.clients[client].holds.keys().next();
+        assert_eq!(left, None, "{client:?} has a hold that it does not know of");
+    }
+
+    /// With every client gone, no task or promise may be left open.
+    fn free_named_objects(&mut self) {
+        (0..3).for_each(|_| self.pass(LONG));
+        assert!(self.broker.state.scheduler.tasks.len() == 0 && self.ledger.is_all_settled());
+        let client = self.connect(Peer::default());
+        for name in &self.broker.state.refs.names() {
+            self.tell(client, Request::Unname { name });
+        }
+        if let Some(&id) = self.broker.state.queue_names.get(CANCELLATIONS) {
+            self.tell(client, Request::Delete { queue: Held::Queue(id).handle() });
+        }
+        self.hang_up(client);
+    }
+
+    fn drain_named_queues(&mut self) {
+        let client = self.connect(Peer::default());
+        self.pass(LONG);
+        while let state = &self.broker.state
+            && let Some(&id) = state.queue_names.values().chain(state.groups.values()).next()
+        {
+            let queue = Held::Queue(id).handle();
+            self.ask(client, Purpose::Nothing, Request::Shutdown { queue, immediate: false });
+            self.turn();
+            while self.model.has_messages_for_consumers(id) {
+                let get = Get { queue, count: Some(1000), ..Get::default() };
+                self.ask(client, Purpose::Nothing, Request::Get(get));
+                self.turn();
+                assert!(self.actors[&client].unanswered.is_empty(), "{id:?} does not drain");
+            }
+            self.ask(client, Purpose::Nothing, Request::Delete { queue });
+            self.turn();
+        }
+        self.hang_up(client);
+    }
+}

@@ -1,0 +1,271 @@
+//! What each reference stands for, and whether it was right to come to that.
+//!
+//! After each step the ledger looks through every reference to the end of its chain. A value must
+//! stay as it is, and a promise may change only as the step's cause allows. The [answers] must then
+//! agree with that.
+
+mod answers;
+
+use std::collections::BTreeMap;
+
+use brokerd_protocol::tasks::{Fulfilment, Job, Value, header};
+use brokerd_protocol::{ErrorKind, Handle, Headers, Payload, Request};
+
+use self::answers::Query;
+use super::host::{FakeHost, Output};
+use super::model::Cause;
+use super::state::payload_of;
+use crate::client::Caller;
+use crate::holds::Held;
+use crate::refs::{CellState, Owner};
+use crate::{Broker, ClientId};
+
+/// A value, whose bytes follow from its tag and its length.
+#[derive(Clone, Debug, PartialEq)]
+struct Contents {
+    tag: u64,
+    len: u64,
+    refs: Vec<Handle>,
+    error: Option<ErrorKind>,
+}
+
+impl Contents {
+    fn new(bytes: &[u8], headers: Headers<'_>, refs: Vec<Handle>) -> Self {
+        let tag = bytes.first_chunk().map_or(0, |&tag| u64::from_le_bytes(tag));
+        let code = headers.iter().find(|&(name, _)| name == header::ERROR);
+        let error = code.map(|(_, code)| ErrorKind::from_code(code));
+        Self { tag, len: bytes.len() as u64, refs, error }
+    }
+
+    fn given(value: &Value<'_>, error: Option<ErrorKind>) -> Self {
+        let plain = |bytes| Self::new(bytes, Headers::default(), value.refs.clone());
+        match value.payload {
+            Payload::Bytes(bytes) => Self { error, ..plain(bytes) },
+            Payload::Block(block) => {
+                Self { tag: block.handle.0, len: block.len, error, ..plain(&[]) }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Fate {
+    /// It leads to this promise, which a client owes or else a task.
+    Open(Handle, Option<ClientId>),
+    Settled(Contents),
+}
+
+impl Fate {
+    fn error(&self) -> Option<ErrorKind> {
+        match self {
+            Self::Settled(contents) => contents.error,
+            Self::Open(..) => None,
+        }
+    }
+}
+
+/// A task as it was submitted.
+struct Order {
+    results: Vec<Handle>,
+    inputs: Vec<Handle>,
+    arguments: Contents,
+    has_pool: bool,
+    max_attempts: u32,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub ever_seen: Vec<Handle>,
+    /// The references that something holds, at the end of this step and of the one before.
+    fates: BTreeMap<Handle, Fate>,
+    before: BTreeMap<Handle, Fate>,
+    orders: Vec<Order>,
+    /// For each result: its task's place among the orders.
+    makers: BTreeMap<Handle, usize>,
+    queries: BTreeMap<Caller, Query>,
+}
+
+fn survey(broker: &Broker<FakeHost>) -> BTreeMap<Handle, Fate> {
+    let refs = &broker.state.refs;
+    let fate = |root| match &refs.cells[root].state {
+        CellState::Promised { owner: Owner::Client(maker), .. } => {
+            Fate::Open(Held::Ref(root).handle(), Some(*maker))
+        }
+        CellState::Settled { value, .. } => {
+            let contained = value.refs().iter().map(|held| held.handle()).collect();
+            Fate::Settled(Contents::new(payload_of(broker, value), value.headers(), contained))
+        }
+        _ => Fate::Open(Held::Ref(root).handle(), None),
+    };
+    let held = refs.cells.iter().filter(|(_, cell)| cell.holds > 0);
+    held.map(|(id, _)| (Held::Ref(id).handle(), fate(refs.root(id)))).collect()
+}
+
+impl Ledger {
+    pub fn follow(
+        &mut self,
+        broker: &Broker<FakeHost>,
+        cause: &Cause<'_>,
+        outputs: &[Output],
+        is_flushed: bool,
+    ) {
+        self.before = std::mem::replace(&mut self.fates, survey(broker));
+        if let &Cause::Request(caller, request, _) = cause {
+            self.note_query(caller, request, broker.state.now);
+            if let Request::Submit { job } = request
+                && broker.state.scheduler.submitted() > self.orders.len() as u64
+            {
+                self.note_order(caller.client, job);
+            }
+        }
+        for (handle, fate) in &self.fates {
+            match self.before.get(handle) {
+                None => {
+                    assert!(
+                        matches!(fate, Fate::Open(root, Some(_)) if root == handle),
+                        "{handle}"
+                    );
+                    assert!(!self.ever_seen.contains(handle), "{handle} has come back");
+                    self.ever_seen.push(*handle);
+                }
+                Some(&Fate::Open(root, maker)) => {
+                    let step = Step { ledger: self, broker, cause };
+                    assert!(step.allows(root, maker, fate), "{handle}: {root} became {fate:?}");
+                }
+                Some(settled) => assert_eq!(fate, settled, "{handle} has changed"),
+            }
+        }
+        outputs.iter().for_each(|output| self.observe(output, broker.state.now));
+        if is_flushed {
+            self.assert_nobody_waits_in_vain(broker.state.now);
+        }
+    }
+
+    pub fn is_all_settled(&self) -> bool {
+        self.fates.values().all(|fate| matches!(fate, Fate::Settled(_)))
+    }
+
+    fn note_order(&mut self, client: ClientId, job: &Job<'_>) {
+        for &result in &job.results {
+            assert_eq!(self.before[&result], Fate::Open(result, Some(client)));
+            assert!(self.makers.insert(result, self.orders.len()).is_none(), "{result}");
+        }
+        let mut arguments = Contents::given(&job.arguments, None);
+        arguments.refs.splice(..0, job.inputs.iter().copied());
+        self.orders.push(Order {
+            results: job.results.clone(),
+            inputs: job.inputs.clone(),
+            arguments,
+            has_pool: job.pool.is_some(),
+            max_attempts: job.max_attempts.unwrap_or(3),
+        });
+    }
+
+    /// Nothing if it is long gone, or was freed in this step with its fate unseen.
+    fn fate(&self, handle: Handle) -> Option<&Fate> {
+        let earlier = || self.before.get(&handle).filter(|fate| matches!(fate, Fate::Settled(_)));
+        self.fates.get(&handle).or_else(earlier)
+    }
+}
+
+/// Judges what one step has done to promises.
+struct Step<'a> {
+    ledger: &'a Ledger,
+    broker: &'a Broker<FakeHost>,
+    cause: &'a Cause<'a>,
+}
+
+impl Step<'_> {
+    fn allows(&self, promise: Handle, maker: Option<ClientId>, fate: &Fate) -> bool {
+        if let Some(&order) = self.ledger.makers.get(&promise) {
+            return self.allows_result(&self.ledger.orders[order], promise, fate);
+        }
+        let maker = maker.expect("what no task owes, a client does");
+        match self.cause {
+            Cause::Request(by, Request::Fulfil { promise: kept, fulfilment }, _)
+                if by.client == maker && *kept == promise =>
+            {
+                self.follows_from(fulfilment, fate)
+            }
+            Cause::Request(by, Request::Submit { job }, _)
+                if by.client == maker && job.results.contains(&promise) =>
+            {
+                fate.error().is_some()
+            }
+            _ if self.is_held_by(maker, promise) => *fate == Fate::Open(promise, Some(maker)),
+            _ => fate.error() == Some(ErrorKind::ProducerLost),
+        }
+    }
+
+    fn is_held_by(&self, client: ClientId, handle: Handle) -> bool {
+        let both = self.broker.state.clients.get(client).zip(Held::from_handle(handle));
+        both.is_some_and(|(client, held)| client.holds.contains_key(&held))
+    }
+
+    fn allows_result(&self, order: &Order, result: Handle, fate: &Fate) -> bool {
+        let is_open = *fate == Fate::Open(result, None);
+        let is_its = |handle: &Handle| match self.ledger.before.get(handle) {
+            Some(Fate::Open(root, _)) => order.results.contains(root),
+            _ => false,
+        };
+        match self.cause {
+            Cause::Request(_, Request::Complete { worker, task, results, .. }, _)
+                if *task == order.results[0] =>
+            {
+                let position = order.results.iter().position(|&it| it == result);
+                match position.filter(|_| results.len() == order.results.len()) {
+                    _ if is_open => self.has_retired(*worker),
+                    Some(position) => self.follows_from(&results[position], fate),
+                    None => fate.error() == Some(ErrorKind::Invalid),
+                }
+            }
+            Cause::Request(_, Request::CancelTask { result, running }, _) if is_its(result) => {
+                fate.error() == Some(ErrorKind::Cancelled) || (is_open && !running)
+            }
+            _ => is_open || fate.error().is_some_and(|kind| self.may_fail(order, kind, fate)),
+        }
+    }
+
+    fn has_retired(&self, worker: Handle) -> bool {
+        self.broker.state.scheduler.inboxes().all(|id| Held::Queue(id).handle() != worker)
+    }
+
+    fn may_fail(&self, order: &Order, kind: ErrorKind, fate: &Fate) -> bool {
+        let ends_attempts = matches!(
+            self.cause,
+            Cause::HangUp(_)
+                | Cause::Request(_, Request::Abandon { .. } | Request::Retire { .. }, _)
+        );
+        let may_be_own = match kind {
+            ErrorKind::WorkerLost => ends_attempts || order.has_pool,
+            ErrorKind::NotFound => !order.has_pool,
+            ErrorKind::Invalid => !order.inputs.is_empty(),
+            _ => false,
+        };
+        may_be_own
+            || order.inputs.iter().any(|&it| self.ledger.fate(it).is_none_or(|it| it == fate))
+    }
+
+    fn follows_from(&self, given: &Fulfilment<'_>, fate: &Fate) -> bool {
+        // Queues and blocks too may have gone while the request was on its way.
+        let is_gone = |handle: &Handle| match Held::from_handle(*handle) {
+            Some(Held::Ref(_)) => !self.ledger.fates.contains_key(handle),
+            _ => self.broker.find_public(*handle).is_err(),
+        };
+        match (given.alias, fate.error()) {
+            (Some(target), error) if !self.ledger.before.contains_key(&target) => {
+                error == Some(ErrorKind::Stale)
+            }
+            // That holds for a refused cycle too: the target leads to the promise, which has failed.
+            (Some(target), _) => self.ledger.fate(target).is_none_or(|target| target == fate),
+            (None, Some(ErrorKind::Stale)) => given.value.refs.iter().any(is_gone),
+            (None, Some(ErrorKind::ArenaFull)) => {
+                matches!(given.value.payload, Payload::Bytes(bytes) if bytes.len() >= 640)
+            }
+            (None, _) => {
+                let error = given.failure.map(|_| ErrorKind::TaskFailed);
+                *fate == Fate::Settled(Contents::given(&given.value, error))
+            }
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Where the broker has each message, and whether the model agrees.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use brokerd_protocol::{Event, WhenFull};
+
+use super::chutes::serial_at;
+use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
+use super::{CANCELLATIONS, Model};
+use crate::client::Caller;
+use crate::message::Message;
+use crate::queue::{DEAD_SUFFIX, Phase};
+use crate::simulation::host::{FakeHost, Output, tag_of};
+use crate::simulation::state::payload_of;
+use crate::table::QueueId;
+use crate::{Broker, Time};
+
+/// A [`Stage`], as far as the broker's state shows it.
+#[derive(Debug, PartialEq)]
+enum Place {
+    Delayed(Time),
+    Ready,
+    Offered(Caller),
+    Claimed(Caller),
+}
+
+struct Sighting {
+    place: Place,
+    serial: u64,
+    segment: u32,
+    failures: u32,
+}
+
+#[derive(Default)]
+pub struct Census {
+    /// By queue and tag.
+    messages: BTreeMap<(QueueId, u64), Sighting>,
+    delivered: BTreeSet<(QueueId, u64)>,
+    /// The marks passed by each queue that has not been abandoned.
+    passed: BTreeMap<QueueId, u32>,
+    /// Claims whose tickets are taken, which the broker has not noticed yet.
+    pub unsettled: BTreeSet<Caller>,
+    /// Claims whose queues have gone.
+    pub orphans: BTreeSet<Caller>,
+}
+
+impl Census {
+    fn take(&mut self, broker: &Broker<FakeHost>, unmodelled: &BTreeSet<QueueId>) {
+        let (state, host) = (&broker.state, &broker.host);
+        *self = Self { orphans: mem::take(&mut self.orphans), ..Self::default() };
+        let mut sight = |id, message: &Message, place| {
+            let tag = tag_of(message.headers(), payload_of(broker, message));
+            let (serial, segment, failures) = (message.serial, message.segment, message.failures);
+            let sighting = Sighting { place, serial, segment, failures };
+            assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
+        };
+        for (id, queue) in state.queues.iter().filter(|(id, _)| !unmodelled.contains(id)) {
+            queue.backlog.iter().for_each(|message| sight(id, message, Place::Ready));
+            for (&(due, _), message) in &queue.delayed {
+                sight(id, message, Place::Delayed(due));
+            }
+            for lane in &queue.lanes {
+                let (first, client) = (lane.tickets.next(), lane.caller.client);
+                for (count, &(claim, ref message)) in (first.count()..).zip(&lane.offers) {
+                    if count >= host.count(client, first) {
+                        sight(id, message, Place::Offered(lane.caller));
+                    } else if lane.terms.claim {
+                        sight(id, message, Place::Claimed(Caller { client, id: claim }));
+                        self.unsettled.insert(Caller { client, id: claim });
+                    }
+                }
+            }
+            let mut items = queue.chute.map(|key| host.peek(key).items).unwrap_or_default();
+            if broker.front_key(id).is_some() {
+                let left = queue.front.iter().rev().take(mem::take(&mut items).len());
+                left.for_each(|message| sight(id, message, Place::Ready));
+            }
+            for (position, item) in items.into_iter().enumerate() {
+                let mut message = Message::from_item(item);
+                (message.serial, message.segment) = (serial_at(position), queue.segments.last());
+                sight(id, &message, Place::Ready);
+            }
+            // Queues that only hold each other are closed.
+            if queue.phase != Phase::Closed || queue.clients > 0 || !queue.is_anonymous() {
+                self.passed.insert(id, queue.segments.passed());
+            }
+        }
+        for (client, owner) in state.clients.iter() {
+            for (&id, claim) in owner.claims.iter() {
+                match state.queues.get(claim.queue) {
+                    Some(_) => {
+                        sight(claim.queue, &claim.message, Place::Claimed(Caller { client, id }))
+                    }
+                    None => drop(self.orphans.insert(Caller { client, id })),
+                }
+            }
+        }
+    }
+
+    /// Whether the broker has found that nobody can reach a queue.
+    pub fn has_abandoned(&self, id: QueueId) -> bool {
+        !self.passed.contains_key(&id)
+    }
+}
+
+impl Model {
+    /// Learns of new queues, and of what the broker has come to.
+    pub(super) fn begin_step(&mut self, broker: &Broker<FakeHost>) {
+        let cancellations = broker.state.queue_names.get(CANCELLATIONS).copied();
+        self.unmodelled.extend(broker.state.scheduler.inboxes().chain(cancellations));
+        self.census.take(broker, &self.unmodelled);
+        for (id, real) in broker.state.queues.iter().filter(|(id, _)| !self.unmodelled.contains(id))
+        {
+            let queue = self.queues.entry(id).or_insert_with(|| {
+                self.ever_seen.push(id);
+                Queue::new(real.rules.clone(), real.subscribers().is_some(), real.topic())
+            });
+            let named =
+                |name| broker.state.queue_names.get(&format!("{name}{DEAD_SUFFIX}")).copied();
+            queue.dead_letters = real.name.as_ref().map_or(real.dead_letters, named);
+            queue.awaits_puts = real.reserved.items > 0;
+            queue.crowd = queue.load(|_| true);
+        }
+    }
+
+    pub(super) fn note_deliveries(&mut self, outputs: &[Output]) {
+        for output in outputs {
+            if let (Event::Message(delivery), Some(&(id, _))) =
+                (output.event(), self.gets.get(&output.to))
+            {
+                self.census.delivered.insert((id, tag_of(delivery.headers, &output.payload)));
+            }
+        }
+    }
+
+    /// Makes the moves that the broker must have made before it looked at a queue.
+    pub(super) fn catch_up(&mut self, id: QueueId) {
+        let (census, queue) = (&self.census, self.queues.get_mut(&id).expect("it is known"));
+        if self.is_flushed {
+            queue.pass_time(self.now);
+        }
+        if queue.is_lossy() && !census.has_abandoned(id) {
+            let is_dropped = |entry: &mut Entry| {
+                let key = (id, entry.letter.tag);
+                matches!(entry.stage, Stage::Ready | Stage::Delayed(..))
+                    && !census.messages.contains_key(&key)
+                    && !census.delivered.contains(&key)
+            };
+            queue.dropped.extend(queue.entries.extract_if(.., is_dropped));
+        }
+        while census.passed.get(&id) > Some(&queue.passed) && queue.can_pass_mark() {
+            queue.passed += 1;
+        }
+    }
+
+    /// The broker has shown that `passed` marks are behind a queue.
+    pub(super) fn pass_marks(&mut self, id: QueueId, passed: u32) {
+        while self.queues[&id].passed < passed {
+            if !self.queues[&id].can_pass_mark() {
+                self.lapse_claims(|from, queue, entry| from == id && entry.segment <= queue.passed);
+                let now = self.now;
+                self.queue(id).pass_time(now);
+            }
+            assert!(self.queues[&id].can_pass_mark(), "{id:?} passes a mark too early");
+            self.queue(id).passed += 1;
+        }
+    }
+
+    pub(super) fn end_step(&mut self, broker: &Broker<FakeHost>) {
+        self.census.delivered.clear();
+        for (name, &id) in &self.groups {
+            assert!(!self.census.has_abandoned(id), "group {name:?} has gone without a deletion");
+        }
+        let ids: Vec<QueueId> = self.queues.keys().copied().collect();
+        for (id, real) in broker.state.queues.iter().filter(|(id, _)| ids.contains(id)) {
+            if let Some(putter) = real.putters.front() {
+                self.admit(id, putter.caller, putter.letters.len());
+            }
+            self.catch_up(id);
+        }
+        self.lapse_claims(|_, _, _| true);
+        for id in ids {
+            let Some(real) = broker.state.queues.get(id) else {
+                self.queues.remove(&id);
+                continue;
+            };
+            if self.census.has_abandoned(id) && self.queues[&id].phase != Phase::Closed {
+                self.queue(id).shut_down(true);
+            }
+            self.catch_up(id);
+            self.pass_marks(id, real.segments.passed());
+            let queue = &self.queues[&id];
+            assert_eq!(queue.phase, real.phase, "{id:?}");
+            assert_eq!(queue.marks.len(), real.segments.last() as usize, "marks of {id:?}");
+            self.check_drops(id);
+            self.compare(id);
+        }
+        if let Some((id, tag)) = self.census.messages.keys().next() {
+            panic!("{id:?} should not have message {tag}");
+        }
+    }
+
+    fn check_drops(&mut self, id: QueueId) {
+        let queue = self.queue(id);
+        for dropped in mem::take(&mut queue.dropped) {
+            let tag = dropped.letter.tag;
+            assert!(!queue.can_hold(queue.crowd), "{id:?} drops {tag}, though it has room");
+            if queue.rules.when_full == WhenFull::Refuse {
+                assert!(matches!(dropped.arrival, Arrival::Put(_)), "{id:?} drops the old {tag}");
+            } else if dropped.stage == Stage::Ready {
+                let is_older = |entry: &Entry| {
+                    entry.segment <= dropped.segment && entry.arrival.is_before(dropped.arrival)
+                };
+                let mut kept = queue.ready().filter(|entry| !entry.is_just_back);
+                assert!(!kept.any(is_older), "{id:?} drops {tag}, which is not the oldest");
+            }
+        }
+    }
+
+    /// Crosses a queue's messages off the census, and learns their exact order.
+    fn compare(&mut self, id: QueueId) {
+        let (census, queue) = (&mut self.census, self.queues.get_mut(&id).expect("it is known"));
+        let mut arrivals = Vec::new();
+        for entry in &mut queue.entries {
+            let tag = entry.letter.tag;
+            let seen = census.messages.remove(&(id, tag));
+            let seen = seen.unwrap_or_else(|| panic!("{id:?} has lost {tag}: {:?}", entry.stage));
+            let place = match &mut entry.stage {
+                Stage::Delayed(due, _) => Place::Delayed(*due),
+                Stage::Ready => Place::Ready,
+                Stage::Offered { lane, .. } => Place::Offered(*lane),
+                Stage::Claimed { by, lapse } => {
+                    if let Lapse::After(term) = *lapse
+                        && !census.unsettled.contains(by)
+                    {
+                        *lapse = Lapse::At(self.now + term);
+                    }
+                    Place::Claimed(*by)
+                }
+            };
+            let expected = (&place, entry.segment, entry.failures);
+            assert_eq!((&seen.place, seen.segment, seen.failures), expected, "{tag} of {id:?}");
+            entry.is_just_back = false;
+            if !matches!(place, Place::Delayed(_)) {
+                let arrival = mem::replace(&mut entry.arrival, Arrival::Earlier(seen.serial));
+                arrivals.push((seen.serial, arrival));
+            } else {
+                entry.arrival = Arrival::Earlier(0);
+            }
+        }
+        arrivals.sort_by_key(|&(serial, _)| serial);
+        let is_in_order = arrivals.windows(2).all(|pair| !pair[1].1.is_before(pair[0].1));
+        assert!(is_in_order, "{id:?} has its messages in the order {arrivals:?}");
+    }
+}

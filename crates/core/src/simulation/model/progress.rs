@@ -1,0 +1,96 @@
+//! No request waits that could be served.
+
+use brokerd_protocol::{Get, WhenFull};
+
+use super::queue::{Lapse, Stage, Verdict, wanted_by};
+use super::{Model, Pending, Wish};
+use crate::Broker;
+use crate::client::Caller;
+use crate::queue::{Load, Phase};
+use crate::simulation::host::FakeHost;
+use crate::table::QueueId;
+
+/// The most that the slab of a small block can add to its cost.
+const SLAB_SLACK: u64 = 16 << 10;
+
+impl Model {
+    /// Call it only when the broker has seen every frame, and has flushed.
+    pub fn assert_nobody_waits_in_vain(&self, broker: &Broker<FakeHost>) {
+        for (&caller, pending) in &self.pending {
+            assert!(!self.is_owed_an_answer(broker, caller, pending), "{caller:?} waits in vain");
+        }
+        for lane in &self.lanes_ahead {
+            let (id, get) = self.gets[lane];
+            let has_offers = (self.queues[&id].entries.iter())
+                .any(|entry| matches!(entry.stage, Stage::Offered { .. }));
+            assert!(has_offers || !self.has_news(id, &get), "{lane:?} looks ahead in vain");
+        }
+        let mut entries = self.queues.values().flat_map(|queue| &queue.entries);
+        let is_unnoticed = |stage| matches!(stage, Stage::Claimed { lapse: Lapse::After(_), .. });
+        assert!(!entries.any(|entry| is_unnoticed(entry.stage)), "a deadline has not begun");
+    }
+
+    fn has_news(&self, id: QueueId, get: &Get) -> bool {
+        let queue = &self.queues[&id];
+        queue.can_pass_mark() || queue.judge(get, false, self.now) != Verdict::Wait
+    }
+
+    fn is_owed_an_answer(&self, broker: &Broker<FakeHost>, by: Caller, pending: &Pending) -> bool {
+        let is_overdue = pending.deadline.is_some_and(|deadline| deadline <= self.now);
+        let queue = pending.queue.map(|id| (id, &self.queues[&id]));
+        let is_shut = queue.is_some_and(|(_, queue)| queue.phase != Phase::Open);
+        match (&pending.wish, queue) {
+            (Wish::Get { get, .. }, Some((id, queue))) => {
+                // Offers that others leave lying must come back in the end.
+                let is_offered = |stage| matches!(stage, Stage::Offered { .. });
+                let has_offers = queue.entries.iter().any(|entry| is_offered(entry.stage));
+                let has_timer = broker.state.queues[id].wake_at.is_some();
+                self.has_news(id, get) || if has_offers { !has_timer } else { is_overdue }
+            }
+            _ if is_overdue => true,
+            (Wish::Put { letters, .. }, Some((id, queue))) => {
+                let is_first = queue.putters.front() == Some(&by);
+                let size = letters.front().map_or(0, |letter| letter.payload.len() as u64);
+                let can_go = queue.rules.when_full == WhenFull::Refuse || self.has_room(id, size);
+                let lacks_memory =
+                    broker.no_memory(by).is_some() && !self.has_memory(broker, Some(id), &[size]);
+                // Takes from a front are looked for now and then.
+                let will_look = broker.front_key(id).and(broker.state.queues[id].wake_at).is_some();
+                is_shut || (is_first && can_go && !lacks_memory && !will_look)
+            }
+            (Wish::Loan { sizes }, _) => is_shut || self.has_memory(broker, pending.queue, sizes),
+            (Wish::Join { tasks }, Some((_, queue))) => queue.is_joined(*tasks),
+            (Wish::Barrier { producer }, Some((_, queue))) => !queue.at_barrier.contains(producer),
+            (_, None) => true,
+        }
+    }
+
+    fn has_room(&self, id: QueueId, size: u64) -> bool {
+        self.outlets(id).into_iter().all(|id| {
+            let queue = &self.queues[&id];
+            let load = queue.load(|_| true);
+            let batches = self.pending.values().filter_map(|pending| match pending.wish {
+                Wish::Get { get, .. } if pending.queue == Some(id) => Some(get),
+                _ => None,
+            });
+            let wanted = batches.map(|get| wanted_by(&get, &queue.rules)).max();
+            queue.is_lossy()
+                || !queue.can_hold(Load { items: 1, bytes: size })
+                || queue.can_hold(Load { items: load.items + 1, bytes: load.bytes + size })
+                || Some(load.items) < wanted
+        })
+    }
+
+    /// Whether blocks clearly fit, with nobody else in line for them.
+    fn has_memory(&self, broker: &Broker<FakeHost>, id: Option<QueueId>, sizes: &[u64]) -> bool {
+        let memory = &broker.state.memory;
+        let outlets = id.map(|id| self.outlets(id)).unwrap_or_default();
+        let may_add_to_tasks = id.is_none() && broker.state.scheduler.tasks.len() > 0;
+        let is_hungry =
+            !may_add_to_tasks && outlets.iter().all(|id| self.queues[id].load(|_| true).items == 0);
+        let limit = if is_hungry { memory.budget } else { memory.backlog_limit() };
+        let cost =
+            sizes.iter().map(|size| size + SLAB_SLACK).sum::<u64>() + 1024 * outlets.len() as u64;
+        memory.line.len() <= 1 && memory.used() - memory.ahead + cost <= limit
+    }
+}

@@ -1,0 +1,88 @@
+//! All that went into a run's broker, so that it can be played into a real namespace.
+
+use brokerd_protocol::limits::CONGESTION_BYTES;
+use brokerd_protocol::shared::chute::Item;
+use brokerd_protocol::{Pass, Ticket};
+
+use super::host::FakeHost;
+use crate::{Broker, ClientId, Peer, Stored, Time};
+
+/// One thing that a client or the daemon's loop does.
+#[derive(Clone)]
+pub enum Move {
+    Connect(ClientId, Peer, Time),
+    /// Frames that are applied in one go.
+    Send(ClientId, Vec<Vec<u8>>, Time),
+    /// The client tries to take so many tickets.
+    Take(ClientId, Ticket, u64),
+    /// The client tries for a slot of a chute.
+    Reserve(ClientId, Pass),
+    /// It fills that slot.
+    FillSlot(ClientId, Pass, Item),
+    TakeFromChute(Pass),
+    /// The client sets one of its words.
+    Scribble(ClientId, usize, u64),
+    /// A client writes into a loan, from this offset of the arena.
+    Fill(u64, Vec<u8>),
+    /// The client stops reading, or goes on.
+    Stall(ClientId, bool),
+    Flush(Time),
+    /// The oldest trim is done.
+    Trimmed,
+    /// The broker is given an empty disk.
+    Mount,
+    Stored(Stored),
+    HangUp(ClientId),
+    Unmap(ClientId),
+    /// The config declares a queue of this name.
+    Declare(&'static str),
+    /// The client is dropped for a fault.
+    Expel(ClientId),
+    AnswerRestarts(ClientId),
+}
+
+#[derive(Clone, Default)]
+pub struct Tape {
+    pub budget: u64,
+    pub seed: u64,
+    pub start: Time,
+    pub moves: Vec<Move>,
+    /// The broker's state after the last move.
+    pub end: Vec<u8>,
+    /// Whether a real host might have found a client congested, which the fake one never does.
+    pub may_congest: bool,
+    unflushed_bytes: usize,
+}
+
+impl Tape {
+    pub fn new(budget: u64, seed: u64, start: Time) -> Self {
+        Self { budget, seed, start, ..Self::default() }
+    }
+
+    pub fn push(&mut self, next: Move) {
+        match (self.moves.last_mut(), next) {
+            (Some(Move::Send(client, frames, time)), Move::Send(same, more, then))
+                if (*client, *time) == (same, then) =>
+            {
+                frames.extend(more);
+            }
+            (_, next) => {
+                if matches!(next, Move::Flush(_)) {
+                    self.unflushed_bytes = 0;
+                }
+                self.moves.push(next);
+            }
+        }
+    }
+
+    pub(super) fn count_output(&mut self, len: usize) {
+        self.unflushed_bytes += len;
+        self.may_congest |= self.unflushed_bytes > CONGESTION_BYTES;
+    }
+
+    /// What a broker's host has recorded.
+    pub(super) fn of(broker: Broker<FakeHost>) -> Self {
+        let end = postcard::to_stdvec(&broker.state).expect("the state serializes");
+        Self { end, ..broker.host.tape.expect("the run was recorded").into_inner() }
+    }
+}

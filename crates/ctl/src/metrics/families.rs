@@ -1,0 +1,149 @@
+//! Which metrics there are. `docs/monitoring.md` lists them, and their names are public.
+
+use std::collections::{BTreeMap, HashSet};
+
+use brokerd_client::{ClientInfo, ObjectInfo, QueueInfo, SchedulerInfo, ServiceInfo, Status};
+
+use super::exposition::{Exposition, Family, Labels};
+use crate::reading::Reading;
+
+const UP: &[Family<bool>] = &[("up", "Whether the daemon answered.", |&up| Some(up.into()))];
+
+const INFO: &[Family<()>] = &[("info", "The daemon's version, and the namespace.", |()| Some(1))];
+
+#[rustfmt::skip]
+const DAEMON: &[Family<Status>] = &[
+    ("uptime_seconds", "How long the daemon has run.", |s| Some(s.uptime_us)),
+    ("clients", "Connected clients.", |s| Some(s.clients)),
+    ("queues", "Queues, topics and subscriptions.", |s| Some(s.queues)),
+    ("objects", "Blocks that are loaned, stored or in a message.", |s| Some(s.objects)),
+    ("arena_budget_bytes", "The bound on what is used.", |s| Some(s.arena.budget_bytes)),
+    ("arena_used_bytes", "All that counts against the budget.", |s| Some(s.arena.used_bytes)),
+    ("arena_live_bytes", "Payloads that someone holds.", |s| Some(s.arena.live_bytes)),
+    ("arena_resident_bytes", "The arena's pages in memory.", |s| Some(s.arena.resident_bytes)),
+    ("arena_waiting_requests", "Requests that wait for memory.", |s| Some(s.arena.waiting)),
+];
+
+#[rustfmt::skip]
+const QUEUES: &[Family<QueueInfo>] = &[
+    ("queue_ready_messages", "Messages that wait for a consumer.", |q| Some(q.ready)),
+    ("queue_delayed_messages", "Messages that wait for their time.", |q| Some(q.delayed)),
+    ("queue_in_flight_messages", "Messages that are claimed.", |q| Some(q.in_flight)),
+    ("queue_bytes", "The payloads of ready and delayed messages.", |q| Some(q.bytes)),
+    ("queue_oldest_age_seconds", "How long the next message has waited.", |q| q.oldest_age_us.or(Some(0))),
+    ("queue_waiting_consumers", "Consumers that are blocked.", |q| Some(q.waiting_consumers)),
+    ("queue_waiting_producers", "Producers that are blocked.", |q| Some(q.waiting_producers)),
+    ("queue_shut_down", "Whether it refuses puts.", |q| Some(q.shut_down.into())),
+    ("queue_max_messages", "The bound on messages, if it has one.", |q| q.max_items),
+    ("queue_max_bytes", "The bound on payload bytes, if it has one.", |q| q.max_bytes),
+    ("queue_put_total", "Messages accepted.", |q| Some(q.totals.put)),
+    ("queue_done_total", "Messages taken or acknowledged.", |q| Some(q.totals.done)),
+    ("queue_retried_total", "Messages queued again after a failure.", |q| Some(q.totals.retried)),
+    ("queue_dead_lettered_total", "Messages made dead letters.", |q| Some(q.totals.dead_lettered)),
+    ("queue_expired_total", "Messages that outlived their time to live.", |q| Some(q.totals.expired)),
+    ("queue_dropped_total", "Messages dropped for want of room, or purged.", |q| Some(q.totals.dropped)),
+];
+
+const TOPICS: &[Family<QueueInfo>] = &[
+    ("topic_subscriptions", "Subscriptions; a group counts once.", |t| Some(t.subscribers)),
+    ("topic_published_total", "Messages published.", |t| Some(t.totals.put)),
+];
+
+#[rustfmt::skip]
+const SERVICES: &[Family<ServiceInfo>] = &[
+    ("service_handlers", "Registered handlers.", |s| Some(s.handlers)),
+    ("service_waiting_calls", "Calls that no handler has begun.", |s| Some(s.backlog)),
+    ("service_running_calls", "Calls that a handler has begun.", |s| Some(s.running)),
+    ("service_paused_calls", "Running calls that wait for their caller.", |s| Some(s.paused)),
+    ("service_sequences", "Open sequences.", |s| Some(s.sequences)),
+    ("service_done_total", "Calls that ended well.", |s| Some(s.done)),
+    ("service_failed_total", "Calls that ended with an error.", |s| Some(s.failed)),
+    ("service_cancelled_total", "Calls that were cancelled or ran out of time.", |s| Some(s.cancelled)),
+];
+
+#[rustfmt::skip]
+const NAMED_OBJECTS: &[Family<Vec<ObjectInfo>>] = &[
+    ("named_objects", "Objects that have names.", |all| Some(all.len() as u64)),
+    ("named_objects_bytes", "Their values.", |all| Some(all.iter().map(|o| o.bytes).sum())),
+];
+
+#[rustfmt::skip]
+const TASKS: &[Family<SchedulerInfo>] = &[
+    ("workers", "Workers that run tasks.", |s| Some(s.workers.len() as u64)),
+    ("worker_slots", "How many tasks they can run at once.", |s| Some(s.workers.iter().map(|w| w.slots).sum())),
+    ("tasks_waiting", "Tasks that wait for their inputs.", |s| Some(s.waiting)),
+    ("tasks_queued", "Tasks that wait for a worker.", |s| Some(s.queued)),
+    ("tasks_running", "Tasks that have begun.", |s| Some(s.running)),
+    ("tasks_submitted_total", "Tasks accepted.", |s| Some(s.totals.submitted)),
+    ("tasks_finished_total", "Tasks that ended with their results.", |s| Some(s.totals.finished)),
+    ("tasks_failed_total", "Tasks that failed, or whose input did.", |s| Some(s.totals.failed)),
+    ("tasks_cancelled_total", "Tasks cancelled.", |s| Some(s.totals.cancelled)),
+    ("tasks_retried_total", "Tasks queued again after a worker was lost.", |s| Some(s.totals.retried)),
+];
+
+/// Clients that have the same name and user. A series for each connection would never stop growing.
+type Namesakes<'a> = Vec<&'a ClientInfo>;
+
+#[rustfmt::skip]
+fn client_families<'a>() -> [Family<Namesakes<'a>>; 5] {
+    [
+        ("client_connections", "Clients of this name and user.", |all| sum(all, |c| (c.transport != "gone").into())),
+        ("client_claims", "Messages that they have claimed.", |all| sum(all, |c| c.claims)),
+        ("client_waiting_requests", "Their requests that wait.", |all| sum(all, |c| c.waiting)),
+        ("client_held_bytes", "The objects and loans that they hold.", |all| sum(all, |c| c.held_bytes)),
+        ("client_oldest_hold_seconds", "The age of their oldest hold.", |all| all.iter().map(|c| c.oldest_hold_us.unwrap_or(0)).max()),
+    ]
+}
+
+fn sum(clients: &Namesakes<'_>, count: fn(&ClientInfo) -> u64) -> Option<u64> {
+    Some(clients.iter().copied().map(count).sum())
+}
+
+fn labels_of(queue: &QueueInfo) -> Labels {
+    match (&queue.topic, &queue.group, &queue.name) {
+        (Some(topic), Some(group), _) => Labels::of("topic", topic).and("group", group),
+        (Some(topic), None, _) => Labels::of("topic", topic).and("handle", queue.handle),
+        (None, _, Some(name)) => Labels::of(&queue.kind, name),
+        (None, _, None) => Labels::of("handle", queue.handle),
+    }
+}
+
+/// Gives no two the same labels, although a deleted queue that someone still holds keeps its name.
+fn labelled<'a>(queues: impl Iterator<Item = &'a QueueInfo>) -> Vec<(Labels, &'a QueueInfo)> {
+    let mut queues: Vec<_> = queues.map(|queue| (labels_of(queue), queue)).collect();
+    queues.sort_by_key(|(_, queue)| queue.shut_down);
+    let mut seen = HashSet::with_capacity(queues.len());
+    let repeats: Vec<_> = (0..queues.len()).filter(|&at| !seen.insert(&queues[at].0)).collect();
+    for at in repeats {
+        let (labels, queue) = &mut queues[at];
+        *labels = labels.clone().and("handle", queue.handle);
+    }
+    queues
+}
+
+/// Every metric; or without a reading, only that the daemon is down.
+pub fn render(reading: Option<&Reading>) -> String {
+    let mut out = Exposition::default();
+    out.add(UP, &[(Labels::default(), &reading.is_some())]);
+    let Some(Reading { namespace, status, queues, clients, named_objects, scheduler }) = reading
+    else {
+        return out.into_text();
+    };
+    out.add(INFO, &[(Labels::of("version", &status.version).and("namespace", namespace), &())]);
+    out.add(DAEMON, &[(Labels::default(), status)]);
+    out.add(QUEUES, &labelled(queues.iter().filter(|queue| queue.kind != "topic")));
+    out.add(TOPICS, &labelled(queues.iter().filter(|queue| queue.kind == "topic")));
+    let services = status.services.iter().map(|each| (Labels::of("service", &each.name), each));
+    out.add(SERVICES, &services.collect::<Vec<_>>());
+    out.add(NAMED_OBJECTS, &[(Labels::default(), named_objects)]);
+    out.add(TASKS, &[(Labels::default(), scheduler)]);
+
+    let mut namesakes = BTreeMap::<Labels, Namesakes<'_>>::new();
+    for client in clients {
+        let labels = Labels::of("client", &client.name).and("uid", client.uid);
+        namesakes.entry(labels).or_default().push(client);
+    }
+    let namesakes: Vec<_> = namesakes.iter().map(|(labels, all)| (labels.clone(), all)).collect();
+    out.add(&client_families(), &namesakes);
+    out.into_text()
+}

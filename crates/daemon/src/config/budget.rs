@@ -1,0 +1,109 @@
+//! Which budgets a daemon takes, and the one that it has if it was given none.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
+
+use brokerd_core::budget_within;
+use brokerd_units::format_size;
+
+pub(super) fn check_budget(budget: u64) -> Result<u64, String> {
+    if !(MIN_BUDGET_BYTES..=MAX_BUDGET_BYTES).contains(&budget) {
+        let [least, most] = [MIN_BUDGET_BYTES, MAX_BUDGET_BYTES].map(format_size);
+        return Err(format!(
+            "the arena size cannot be {budget} bytes; choose from {least} to {most}"
+        ));
+    }
+    Ok(budget)
+}
+
+/// An arena that has to fit a limit gets a byte of chutes for each so many bytes of blocks.
+pub(crate) const BLOCKS_PER_ANNEX: u64 = 8;
+
+/// Half of the memory, or less if its arena would not fit in `room` bytes.
+pub(super) fn default_budget(room: Option<u64>) -> u64 {
+    let fitting = |room| budget_within(room / (BLOCKS_PER_ANNEX + 1) * BLOCKS_PER_ANNEX);
+    room.map_or(u64::MAX, fitting).max(MIN_BUDGET_BYTES).min(memory() / 2)
+}
+
+/// The tighter of the machine's memory and this process's cgroup limits.
+fn memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    let ram = machine.totalram as u64 * u64::from(machine.mem_unit);
+    let [mounts, membership] = ["/proc/self/mountinfo", "/proc/self/cgroup"].map(read);
+    cgroup_limit(&mounts, &membership).map_or(ram, |limit| limit.min(ram))
+}
+
+pub(super) fn read(path: impl AsRef<Path>) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// The least memory limit of any group that `membership` names, or of any group above one.
+pub(super) fn cgroup_limit(mounts: &str, membership: &str) -> Option<u64> {
+    let limit_under = |mount: Mount| {
+        let group = membership.lines().find_map(|line| mount.version.group(line))?;
+        // A container's mount begins at its own group, and may not know that group's name.
+        let below = Path::new(group).strip_prefix(&mount.root).unwrap_or(Path::new(""));
+        below.ancestors().filter_map(|group| mount.version.limit(&mount.point.join(group))).min()
+    };
+    mounts.lines().filter_map(Mount::parse).filter_map(limit_under).min()
+}
+
+fn names_memory(list: &str) -> bool {
+    list.split(',').any(|name| name == "memory")
+}
+
+#[derive(Clone, Copy)]
+enum Version {
+    One,
+    Two,
+}
+
+impl Version {
+    /// The group in a line of `/proc/self/cgroup`, if that line is for this version's memory.
+    fn group(self, line: &str) -> Option<&str> {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        match self {
+            Self::One => names_memory(controllers).then_some(group),
+            Self::Two => controllers.is_empty().then_some(group),
+        }
+    }
+
+    fn limit(self, group: &Path) -> Option<u64> {
+        let number = |file: &str| read(group.join(file)).trim().parse().ok();
+        // This one counts the groups above the mount too.
+        let inherited = || {
+            let stat = read(group.join("memory.stat"));
+            stat.lines()
+                .find_map(|line| line.strip_prefix("hierarchical_memory_limit ")?.parse().ok())
+        };
+        let limits = match self {
+            Self::One => [number("memory.limit_in_bytes"), inherited()],
+            Self::Two => [number("memory.max"), number("memory.high")],
+        };
+        limits.into_iter().flatten().min()
+    }
+}
+
+/// Where a hierarchy that can limit memory is mounted, and which of its groups is found there.
+struct Mount {
+    version: Version,
+    root: PathBuf,
+    point: PathBuf,
+}
+
+impl Mount {
+    /// Reads a line of `/proc/self/mountinfo`.
+    fn parse(line: &str) -> Option<Self> {
+        let (place, filesystem) = line.split_once(" - ")?;
+        let version = match filesystem.split(' ').collect::<Vec<_>>()[..] {
+            ["cgroup2", ..] => Version::Two,
+            ["cgroup", _, options] if names_memory(options) => Version::One,
+            _ => return None,
+        };
+        let unescape = |path: &str| path.replace("\\040", " ").replace("\\134", "\\").into();
+        let mut paths = place.split(' ').skip(3).map(unescape);
+        Some(Self { version, root: paths.next()?, point: paths.next()? })
+    }
+}

@@ -1,0 +1,114 @@
+//! The disk of a namespace's durable queues, as the loop sees it. Nothing here waits for a sync.
+
+mod clock;
+mod loading;
+mod salvage;
+mod state_dir;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use self::clock::Clocks;
+pub(super) use self::salvage::salvage;
+pub(super) use self::state_dir::StateDir;
+use self::worker::{Batch, Worker};
+use super::Error;
+use super::error::Context;
+use brokerd_core::{Broker, Change, Host, Stored};
+use brokerd_log::{Directory, Shelf};
+
+pub(super) struct Disk {
+    batch: Batch,
+    /// Until the first batch, the thread changes nothing. A start that fails leaves no trace.
+    has_begun: bool,
+    batches: Option<mpsc::Sender<Batch>>,
+    reports: mpsc::Receiver<Stored>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// What the disk's thread needs of the daemon.
+pub(super) struct Wiring<'a> {
+    pub state_dir: &'a Path,
+    pub namespace: &'a str,
+    pub arena: Arc<File>,
+    /// Called on after each report.
+    pub waker: Arc<mio::Waker>,
+}
+
+impl Disk {
+    /// A cold start: fills the broker with what the disk has kept.
+    ///
+    /// Once the broker's host has the result, call [`Broker::resend_unsynced`].
+    pub fn load(wiring: Wiring<'_>, broker: &mut Broker<impl Host>) -> Result<Self, Error> {
+        let shelf = loading::load(wiring.state_dir, wiring.namespace, broker)?;
+        Self::start(wiring, Some(shelf))
+    }
+
+    /// A warm start, for a broker that has had this disk and has all of its state. The
+    /// thread reads the log while the loop runs.
+    ///
+    /// Once the broker's host has the result, call [`Broker::resend_unsynced`].
+    pub fn resume(wiring: Wiring<'_>) -> Result<Self, Error> {
+        Self::start(wiring, None)
+    }
+
+    fn start(wiring: Wiring<'_>, shelf: Option<Shelf<Directory>>) -> Result<Self, Error> {
+        let ((batches, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
+        let Wiring { state_dir, namespace, arena, waker } = wiring;
+        let report = move |stored| {
+            let _ = outbox.send(stored);
+            let _ = waker.wake();
+        };
+        let worker = Worker::new(state_dir::log_path(state_dir, namespace), shelf, arena);
+        let thread = thread::Builder::new().name("brokerd-disk".into());
+        let thread = thread.spawn(move || worker.run(&inbox, report)).cannot("start a thread")?;
+        let (batches, thread) = (Some(batches), Some(thread));
+        Ok(Self { batch: Batch::default(), has_begun: false, batches, reports, thread })
+    }
+
+    pub fn store(&mut self, number: u64, change: &Change) {
+        self.batch.changes.push(change.clone());
+        self.batch.through = number;
+    }
+
+    /// Passes this turn's changes to the thread.
+    #[inline]
+    pub fn flush(&mut self) {
+        if !self.batch.changes.is_empty() || !self.has_begun {
+            self.send();
+        }
+    }
+
+    fn send(&mut self) {
+        self.has_begun = true;
+        let (mut batch, clocks) = (std::mem::take(&mut self.batch), Clocks::read());
+        batch.changes.iter_mut().for_each(|change| clocks.prepare_for_disk(change));
+        batch.sent_at = Some(Instant::now());
+        if let Some(batches) = &self.batches {
+            // Without the thread, puts would wait for ever.
+            batches.send(batch).expect("the disk's thread runs");
+        }
+    }
+
+    /// For [`Broker::stored`].
+    pub fn next_report(&self) -> Option<Stored> {
+        self.reports.try_recv().ok()
+    }
+}
+
+/// Waits until all that was handed over has been synced.
+impl Drop for Disk {
+    fn drop(&mut self) {
+        if self.has_begun && !thread::panicking() {
+            self.flush();
+        }
+        self.batches = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

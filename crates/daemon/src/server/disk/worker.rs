@@ -1,0 +1,224 @@
+//! The disk's thread. All that arrives during one sync shares the next.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal};
+
+use super::loading::warn_of_torn_tail;
+use brokerd_core::{Change, Stored};
+use brokerd_log::{Directory, Failure, Log, Pace, SEGMENT_BYTES, Shelf, is_lack_of_room};
+
+/// After this long without a change, the log is tidied, or what has failed is tried again.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+
+/// The bounds of the wait for producers that have just been answered.
+const SHORTEST_GATHERING: Duration = Duration::from_micros(10);
+const LONGEST_GATHERING: Duration = Duration::from_millis(2);
+
+/// The least time between two failures in the daemon's log.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Batch {
+    pub changes: Vec<Change>,
+    /// The number of the last.
+    pub through: u64,
+    pub sent_at: Option<Instant>,
+}
+
+pub(super) struct Worker {
+    path: PathBuf,
+    /// `None` until it has been read.
+    log: Option<Log<Directory>>,
+    arena: Arc<File>,
+    /// What is to be written next. Changes stay here only while the log cannot be read.
+    batch: Batch,
+    last_group: Option<Group>,
+    reported_at: Instant,
+    last_complaint: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+struct Group {
+    puts: usize,
+    synced_at: Instant,
+    /// About the least that a sync takes, however little it has to write.
+    least_time: Duration,
+}
+
+impl Group {
+    fn after(last: Option<Self>, puts: usize, began: Instant, synced_at: Instant) -> Self {
+        let ceiling = last.map_or(LONGEST_GATHERING, |last| last.least_time * 9 / 8);
+        let least_time =
+            (synced_at - began).min(ceiling).clamp(SHORTEST_GATHERING, LONGEST_GATHERING);
+        Self { puts, synced_at, least_time }
+    }
+}
+
+pub(super) fn continue_log(shelf: Shelf<Directory>) -> Log<Directory> {
+    Log::new(shelf, RandomState::new().hash_one(()) as u32, SEGMENT_BYTES)
+}
+
+impl Worker {
+    pub fn new(path: PathBuf, shelf: Option<Shelf<Directory>>, arena: Arc<File>) -> Self {
+        let log = shelf.map(continue_log);
+        Self {
+            path,
+            log,
+            arena,
+            batch: Batch::default(),
+            last_group: None,
+            reported_at: Instant::now(),
+            last_complaint: None,
+        }
+    }
+
+    pub fn run(mut self, inbox: &Receiver<Batch>, report: impl Fn(Stored)) {
+        // Going over a limit on file sizes is then an error like any other.
+        let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+        let mut next = inbox.recv().map_err(RecvTimeoutError::from);
+        if next.is_err() {
+            return;
+        }
+        let mut pace = Pace::Busy;
+        let mut wait = None;
+        loop {
+            match next {
+                Ok(first) => {
+                    let (puts, began) = (self.gather(first, inbox), Instant::now());
+                    // Without the puts that have failed, the rest may fit.
+                    let _ = self.commit(&report) || self.catch_up(&report);
+                    self.last_group =
+                        Some(Group::after(self.last_group, puts, began, self.reported_at));
+                    pace = Pace::Busy;
+                }
+                Err(RecvTimeoutError::Timeout) if wait == Some(Duration::ZERO) => {}
+                Err(RecvTimeoutError::Timeout) => {
+                    self.catch_up(&report);
+                    pace = Pace::Idle;
+                }
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+            wait = self.do_chores(pace);
+            next = match wait {
+                Some(wait) => inbox.recv_timeout(wait),
+                None => inbox.recv().map_err(RecvTimeoutError::from),
+            };
+        }
+        self.catch_up(&report);
+        if self.log.as_ref().is_some_and(Log::is_behind) || !self.batch.changes.is_empty() {
+            tracing::error!(
+                "ending with changes that {:?} could not take; unless another daemon takes over, \
+                 its durable queues go back to how they were at the last sync that worked",
+                self.path
+            );
+        }
+        if let Some(Err(cause)) = self.log.as_mut().map(Log::close) {
+            self.complain(&cause);
+        }
+    }
+
+    /// Collects the next group, and says how many puts it has.
+    ///
+    /// The producers of the last one are likely to put again at once. Going on without them would
+    /// split them into two crowds that each wait out the other's sync, so they get a sync's time.
+    fn gather(&mut self, first: Batch, inbox: &Receiver<Batch>) -> usize {
+        let (last, mut puts) = (self.last_group, 0);
+        // Says how many of the puts were made after the last group's answers.
+        let mut add = |Batch { changes, through, sent_at }| {
+            let len = changes.iter().filter_map(Change::awaited_put).count();
+            self.batch.changes.extend(changes);
+            self.batch.through = self.batch.through.max(through);
+            puts += len;
+            if sent_at > last.map(|last| last.synced_at) { len } else { 0 }
+        };
+        let mut returned = add(first) + inbox.try_iter().map(&mut add).sum::<usize>();
+        if let Some(last) = last {
+            let until = last.synced_at + last.least_time;
+            while returned < last.puts
+                && let Some(left) = until.checked_duration_since(Instant::now())
+                && let Ok(batch) = inbox.recv_timeout(left)
+            {
+                returned += add(batch);
+            }
+        }
+        puts
+    }
+
+    fn log(&mut self) -> io::Result<&mut Log<Directory>> {
+        let log = match self.log.take() {
+            Some(log) => log,
+            None => {
+                let shelf = Shelf::read(Directory::new(self.path.clone()));
+                continue_log(warn_of_torn_tail(shelf.map_err(io::Error::other)?))
+            }
+        };
+        Ok(self.log.insert(log))
+    }
+
+    /// Says whether all is synced.
+    fn commit(&mut self, report: &impl Fn(Stored)) -> bool {
+        let (arena, mut changes) =
+            (Arc::clone(&self.arena), std::mem::take(&mut self.batch.changes));
+        let read = |start, bytes: &mut [u8]| arena.read_exact_at(bytes, start);
+        let outcome = match self.log() {
+            Ok(log) => log.commit(changes, &read),
+            Err(cause) => {
+                changes.retain(|change| change.awaited_put().is_none());
+                self.batch.changes = changes;
+                Err(Failure { cause, strays: Vec::new() })
+            }
+        };
+        let (failure, strays) = match outcome {
+            Ok(()) => (None, Vec::new()),
+            Err(Failure { cause, strays }) => (Some(self.complain(&cause)), strays),
+        };
+        let is_synced = failure.is_none();
+        self.reported_at = Instant::now();
+        if self.batch.through > 0 {
+            report(Stored { through: self.batch.through, failure, strays });
+        }
+        self.log.iter_mut().for_each(Log::seal);
+        is_synced
+    }
+
+    fn catch_up(&mut self, report: &impl Fn(Stored)) -> bool {
+        self.log.as_ref().is_some_and(Log::is_behind) && self.commit(report)
+    }
+
+    /// Says how long to wait before there may be more.
+    fn do_chores(&mut self, pace: Pace) -> Option<Duration> {
+        let log = self.log.as_mut()?;
+        let wait = log.reclaim(pace).and_then(|has_more| match pace {
+            _ if has_more => Ok(Some(Duration::ZERO)),
+            Pace::Idle if !log.is_behind() => log.tidy().map(|()| None),
+            _ => Ok(Some(IDLE_AFTER)),
+        });
+        wait.unwrap_or_else(|cause| {
+            self.complain(&cause);
+            Some(IDLE_AFTER)
+        })
+    }
+
+    /// Tells the operator, and returns what to tell clients.
+    fn complain(&mut self, cause: &io::Error) -> String {
+        let advice = if is_lack_of_room(cause) {
+            "free some space there, or let consumers catch up"
+        } else {
+            "have that disk looked at"
+        };
+        let text = format!("cannot write to {:?}: {cause}; {advice}", self.path);
+        if self.last_complaint.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL) {
+            self.last_complaint = Some(Instant::now());
+            tracing::error!("{text}");
+        }
+        text
+    }
+}

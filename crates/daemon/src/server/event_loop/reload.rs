@@ -1,0 +1,137 @@
+//! Changing the config of a daemon that runs.
+
+use std::sync::{Arc, mpsc};
+
+use brokerd_protocol::error;
+
+use super::EventLoop;
+use crate::config::{Config, Plan};
+use crate::server::connection::Connection;
+use crate::server::namespace::Namespace;
+use brokerd_core::Access;
+use brokerd_units::format_size;
+
+/// A new config, or why there is none.
+pub(super) type Reload = Result<Config, String>;
+
+impl EventLoop {
+    /// A function by which another thread hands the loop a config that it has read.
+    pub fn reloader(&mut self) -> impl Fn(Reload) + Send + use<> {
+        let ((sender, reloads), waker) = (mpsc::channel(), Arc::clone(&self.waker));
+        self.reloads = Some(reloads);
+        move |reload| {
+            let _ = sender.send(reload);
+            let _ = waker.wake();
+        }
+    }
+
+    pub(super) fn apply_reloads(&mut self) {
+        while let Some(reload) = self.reloads.as_ref().and_then(|reloads| reloads.try_recv().ok()) {
+            self.manager.reloading();
+            match reload.and_then(|config| self.reconfigure(&config)) {
+                Ok(()) => {
+                    tracing::info!("reloaded the config");
+                    self.manager.ready("running");
+                }
+                Err(cause) => {
+                    tracing::error!("keeping the old config: {cause}");
+                    self.manager.ready("running with the old config, as a reload failed");
+                }
+            }
+        }
+    }
+
+    pub(super) fn reconfigure(&mut self, config: &Config) -> Result<(), String> {
+        let plans = config.plans()?;
+        self.add_namespaces(&plans)?;
+        if config.socket != self.config.socket {
+            let path = &self.listener.path;
+            tracing::warn!("socket cannot change until the daemon is stopped, and stays {path:?}");
+        }
+        let wanted = config.state_dir.as_ref().and_then(|path| std::path::absolute(path).ok());
+        if wanted.as_ref() != self.state_dir.as_ref().map(|state_dir| &state_dir.path) {
+            let event = if self.state_dir.is_some() { "stopped" } else { "restarted" };
+            tracing::warn!("state_dir cannot change until the daemon is {event}");
+        }
+        if let Some(state_dir) = &self.state_dir {
+            state_dir.warn_of_others(self.namespaces.iter().map(Namespace::name));
+        }
+        if config.log_format != self.config.log_format {
+            tracing::warn!("log_format cannot change without a restart");
+        }
+        for namespace in &mut self.namespaces {
+            let (name, budget) = (namespace.name(), namespace.budget());
+            let Some(plan) = plans.iter().find(|plan| plan.name == name) else {
+                tracing::warn!(
+                    "namespace {name:?} cannot go until the daemon is stopped; it keeps its messages, and \
+                     admits only root and the daemon's user"
+                );
+                namespace.abandon();
+                continue;
+            };
+            if plan.budget != budget {
+                let [has, wanted] = [budget, plan.budget].map(format_size);
+                tracing::warn!(
+                    "arena_size cannot change until the daemon is stopped, so namespace {name:?} keeps {has} \
+                     instead of {wanted}"
+                );
+            }
+            namespace.configure(plan.config);
+        }
+        self.listener.open_to(config.audience());
+        self.expel_outsiders();
+        Ok(())
+    }
+
+    /// Creates those that are new.
+    fn add_namespaces(&mut self, plans: &[Plan<'_>]) -> Result<(), String> {
+        // A namespace that a reload adds may load a long log, while the watchdog goes unfed.
+        let is_reload = self.reloads.is_some() && self.state_dir.is_some();
+        let _progress = is_reload.then(|| self.manager.extend_start());
+        let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name() != plan.name);
+        let cannot = |name: &str, cause| format!("cannot create namespace {name:?}: {cause}");
+        let create = |plan: &Plan<'_>| {
+            let mut namespace = Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
+                .map_err(|cause| cannot(plan.name, cause))?;
+            if let Some(state_dir) = &self.state_dir {
+                let loaded = namespace.load(&state_dir.path, Arc::clone(&self.waker));
+                loaded.map_err(|error| error.to_string())?;
+            }
+            Ok(namespace)
+        };
+        let added: Vec<_> =
+            plans.iter().filter(is_new).map(create).collect::<Result<_, String>>()?;
+        for mut namespace in added {
+            if let Some(keeper) = self.manager.keeper() {
+                self.next_part += 1;
+                let kept = namespace.keep(keeper.part(self.next_part - 1));
+                kept.map_err(|cause| cannot(namespace.name(), cause))?;
+            }
+            self.namespaces.push(namespace);
+        }
+        Ok(())
+    }
+
+    /// Drops the clients that came in with more access than they would be given now.
+    pub(super) fn expel_outsiders(&mut self) {
+        let is_outsider = |connection: &Connection| {
+            connection.member.is_some_and(|member| {
+                let namespace = &self.namespaces[member.namespace];
+                let access = namespace.members().access_of(&connection.credentials);
+                let given = namespace.seat(member.client).pass.access;
+                access != Some(Access::Member) && access != Some(given)
+            })
+        };
+        let fault = error!(Denied, "the daemon's config no longer gives this user that access");
+        for (key, connection) in self.connections.iter_mut() {
+            if is_outsider(connection) {
+                // The next turn closes it, once the puts that have returned are applied.
+                connection.fault = Some(fault.clone());
+                connection.socket.is_readable = true;
+                if !std::mem::replace(&mut connection.is_active, true) {
+                    self.active.push(key);
+                }
+            }
+        }
+    }
+}

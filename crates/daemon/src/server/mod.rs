@@ -1,0 +1,47 @@
+//! The daemon around the broker: its socket, its connections, its arenas and the loop.
+
+mod arena;
+mod by_client;
+pub(crate) mod command;
+mod connection;
+mod daemon;
+mod disk;
+mod error;
+mod estate;
+mod event_loop;
+mod handshake;
+mod inbox;
+mod link;
+mod listener;
+mod manager;
+mod namespace;
+mod outbox;
+mod outlets;
+mod program;
+mod progress;
+mod rehearsal;
+mod screening;
+mod socket_file;
+mod supervisor;
+pub(crate) mod sys;
+
+pub use self::command::main;
+pub use self::daemon::Daemon;
+pub use self::error::Error;
+
+use std::sync::LazyLock;
+
+use brokerd_protocol::shared;
+
+use crate::config::Config;
+use brokerd_core::Time;
+
+/// The machine's own clock, which a client in any time namespace can work out exactly.
+fn now() -> Time {
+    #[cfg(test)]
+    if let Some(time) = namespace::simulation::CLOCK.get() {
+        return time;
+    }
+    static CORRECTION: LazyLock<i64> = LazyLock::new(shared::clock_correction);
+    Time(shared::now().wrapping_add_signed(*CORRECTION))
+}

@@ -1,0 +1,97 @@
+//! Leaving a namespace for the next daemon.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use brokerd_protocol::shared::ring::Reader;
+use serde::{Deserialize, Serialize};
+
+use super::members::Pass;
+use super::{Namespace, Register};
+use crate::server::manager::Keeper;
+use crate::server::outbox::Unsent;
+use crate::server::outlets::Errands;
+use crate::store::Journal;
+use crate::store::snapshot::{self, Form};
+use brokerd_core::{ClientId, State};
+
+/// The names under which its own descriptors are kept: the arena's, and then the journal's.
+pub(super) const FILES: [&str; 4] = ["mem", "even", "odd", "log"];
+
+/// A namespace in a snapshot.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Image<S> {
+    pub register: Register,
+    pub seats: Vec<SeatImage>,
+    pub errands: Errands,
+    pub state: S,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SeatImage {
+    pub client: ClientId,
+    pub pass: Pass,
+    #[serde(with = "serde_bytes")]
+    pub input: Vec<u8>,
+    pub reader: Reader,
+    pub output: Unsent,
+}
+
+/// Whether this build could take over from a snapshot.
+pub(in crate::server) fn can_read(file: &File) -> io::Result<()> {
+    snapshot::read::<Image<State>>(file).map(drop)
+}
+
+impl Namespace {
+    /// From now on it outlives the daemon.
+    pub fn keep(&mut self, keeper: Keeper) -> io::Result<()> {
+        self.broker.host.journal = Journal::create()?;
+        self.snapshot(Form::Private)?;
+        let host = &self.broker.host;
+        let files =
+            [host.arena.as_fd()].into_iter().chain(host.journal.files().into_iter().flatten());
+        for (name, file) in FILES.iter().zip(files) {
+            keeper.keep(name, &[file])?;
+        }
+        self.keeper = Some(keeper);
+        Ok(())
+    }
+
+    /// Keeps the journal short.
+    #[cold]
+    pub(super) fn checkpoint(&mut self) {
+        if let Err(cause) = self.snapshot(Form::Private) {
+            tracing::warn!("cannot take a snapshot of namespace {:?}: {cause}", self.name());
+        }
+    }
+
+    /// Only between turns.
+    pub fn snapshot(&mut self, form: Form) -> io::Result<()> {
+        let mut journal = std::mem::take(&mut self.broker.host.journal);
+        let outcome = journal.snapshot(&self.image(), form);
+        self.broker.host.journal = journal;
+        outcome
+    }
+
+    /// Writes a portable snapshot that is not the journal's.
+    pub fn export(&self, file: &File) -> io::Result<()> {
+        snapshot::write(file, &self.image(), Form::Portable).map(drop)
+    }
+
+    fn image(&self) -> Image<&State> {
+        let seats = self.seats.iter().map(|(client, seat)| SeatImage {
+            client,
+            pass: seat.pass.clone(),
+            input: seat.inbox.pending().into(),
+            reader: seat.reader,
+            output: self.broker.host.outboxes[client].unsent(),
+        });
+        Image {
+            register: self.register.clone(),
+            seats: seats.collect(),
+            errands: self.broker.host.errands.clone(),
+            state: self.broker.state(),
+        }
+    }
+}

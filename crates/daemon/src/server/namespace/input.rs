@@ -1,0 +1,132 @@
+//! A member's requests, from its ring or its socket into the broker.
+
+use brokerd_protocol::shared::permit::is_permit;
+use brokerd_protocol::shared::region::Region;
+use brokerd_protocol::{Error, Event, Request, error};
+
+use super::members::Seat;
+use super::{Namespace, Step};
+use crate::server::inbox::Inbox;
+use crate::server::outbox::overflow;
+use crate::store::crash_point;
+use brokerd_core::{ClientId, Host, Time};
+
+impl Seat {
+    #[inline]
+    pub fn inbox(&self) -> &Inbox {
+        &self.inbox
+    }
+
+    #[inline]
+    pub fn has_ring(&self) -> bool {
+        self.link.region.is_some()
+    }
+
+    #[inline]
+    pub fn ring_has_bytes(&self) -> bool {
+        self.link.region.as_ref().is_some_and(|region| self.reader.has_bytes(region.requests()))
+    }
+
+    #[inline]
+    pub(super) fn release_ring(&self) {
+        if let Some(region) = &self.link.region {
+            // A client looks again by itself when its ring is full.
+            self.reader.release(region.requests());
+            crash_point();
+        }
+    }
+}
+
+impl Namespace {
+    /// A client's socket has stirred: it need not wake us again, and it may have made room.
+    pub fn stir(&mut self, client: ClientId) {
+        let seat = &self.seats[client];
+        if let Some(region) = &seat.link.region {
+            seat.reader.stay_awake(region.requests());
+        }
+        self.broker.host.retry(client);
+    }
+
+    /// Has the client wake us for its next frame. False if one has come meanwhile.
+    pub fn rest(&mut self, client: ClientId) -> bool {
+        let seat = &mut self.seats[client];
+        seat.inbox.rest();
+        seat.link.region.as_ref().is_none_or(|region| seat.reader.await_bytes(region.requests()))
+    }
+
+    /// Takes in what `read` appends, and says whether that was anything.
+    #[inline]
+    pub fn take_in(&mut self, client: ClientId, read: impl FnOnce(&mut Vec<u8>)) -> bool {
+        self.take_from(client, |seat| read(&mut seat.inbox.bytes))
+    }
+
+    /// The client may reuse the ring's bytes only when the journal has them.
+    #[inline]
+    pub fn read_ring(&mut self, client: ClientId) -> Result<bool, Error> {
+        let mut is_corrupt = false;
+        let has_input = self.take_from(client, |Seat { link, reader, inbox, .. }| {
+            let peek = |region| reader.peek(Region::requests(region), &mut inbox.bytes);
+            is_corrupt = link.region.as_ref().map(peek).is_some_and(|peeked| peeked.is_err());
+        });
+        if is_corrupt {
+            return Err(error!(Protocol, "the ring's write position is impossible"));
+        }
+        if has_input {
+            self.seats[client].release_ring();
+        }
+        Ok(has_input)
+    }
+
+    #[inline]
+    fn take_from(&mut self, client: ClientId, read: impl FnOnce(&mut Seat)) -> bool {
+        let seat = &mut self.seats[client];
+        seat.inbox.begin_turn();
+        let before = seat.inbox.bytes.len();
+        read(seat);
+        let input = &seat.inbox.bytes[before..];
+        if !input.is_empty() {
+            self.broker.host.journal.step(&Step::TakeIn { client }, input);
+            seat.reader.skip(input.len());
+        }
+        !input.is_empty()
+    }
+
+    /// Applies the frames that are due at `now` and stamped no later than `until`. Returns the stamp
+    /// of a frame that is due but later.
+    pub fn apply(
+        &mut self,
+        client: ClientId,
+        now: Time,
+        until: Time,
+    ) -> Result<Option<Time>, Error> {
+        let (inbox, broker) = (&mut self.seats[client].inbox, &mut self.broker);
+        if inbox.due(now)?.is_none() {
+            return Ok(None);
+        }
+        broker
+            .host
+            .journal
+            .step(&Step::Apply { client, now, until, overdue: inbox.overdue() }, &[]);
+        self.has_worked = true;
+        while let Some(frame) = inbox.due(now)? {
+            if frame.stamp > until {
+                return Ok(Some(frame.stamp));
+            }
+            let (mut id, mut request) = (0, Request::Status {});
+            let decoded = request.decode_in_place(&mut id, frame.body);
+            // The requests of a stream bring next to no output, which spares the journal a reading.
+            let is_answered = id != 0
+                && !matches!(request, Request::Put { ticket: Some(it), .. } if !is_permit(it));
+            match decoded {
+                Ok(()) => broker.handle(client, id, &mut request, frame.stamp),
+                Err(fault) if id == 0 => return Err(fault),
+                Err(fault) => broker.host.send(client, id, &Event::failure(&fault)),
+            }
+            inbox.consume(frame.body.len());
+            if is_answered && broker.host.has_overflowed(client) {
+                return Err(overflow());
+            }
+        }
+        Ok(None)
+    }
+}

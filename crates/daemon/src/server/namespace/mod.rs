@@ -1,0 +1,226 @@
+//! A broker with its arena and its members.
+//!
+//! Every method that changes the broker first notes a [`Step`] in the journal, and a replay calls
+//! the same methods. Each namespace has a journal of its own, and recovers by itself.
+
+mod durable;
+mod ghosts;
+mod image;
+mod input;
+mod members;
+mod recovery;
+#[cfg(test)]
+pub(super) mod simulation;
+mod step;
+
+use std::ffi::OsString;
+use std::io;
+use std::sync::Arc;
+
+use brokerd_protocol::{Error, Event};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde::{Deserialize, Serialize};
+
+use self::ghosts::Ghosts;
+pub(super) use self::image::can_read;
+use self::members::Seat;
+pub(super) use self::recovery::Remains;
+use self::step::Step;
+use super::arena::Arena;
+use super::by_client::ByClient;
+use super::disk::Disk;
+use super::manager::Keeper;
+use super::outbox::Trouble;
+use super::outlets::{Errands, Outlets};
+use super::{now, sys};
+use crate::config::{Members, NamespaceConfig};
+use crate::store::Journal;
+use brokerd_core::{Broker, ClientId, Host, Time};
+
+/// The least fall in bookkeeping for which the heap's pages go back to the kernel.
+const HEAP_SLACK: u64 = 16 << 20;
+
+pub(super) struct Namespace {
+    register: Register,
+    broker: Broker<Outlets>,
+    seats: ByClient<Seat>,
+    /// Where its descriptors wait for the next daemon, if there can be one.
+    keeper: Option<Keeper>,
+    /// The most bookkeeping that there has been since the heap was trimmed.
+    peak_books: u64,
+    /// Whether a request has been applied in this turn.
+    has_worked: bool,
+}
+
+/// What a namespace knows beside its broker and its clients.
+#[derive(Clone, Serialize, Deserialize)]
+struct Register {
+    name: String,
+    members: Members,
+    identity: u64,
+    admissions: u64,
+    ghosts: Ghosts,
+    state_dir: Option<OsString>,
+}
+
+fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+impl Namespace {
+    /// It admits only operators until it is [configured](Self::configure), and dies with the
+    /// daemon until it is [kept](Self::keep).
+    pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
+        let len = Broker::<Outlets>::arena_len(budget);
+        let arena = Arena::create(len, waker)?;
+        let places = arena.places(len);
+        let host = Outlets::new(arena, Journal::default(), Errands::default());
+        let (members, ghosts, state_dir) = Default::default();
+        let register = Register {
+            name: name.into(),
+            members,
+            identity: random()?,
+            admissions: 0,
+            ghosts,
+            state_dir,
+        };
+        let mut broker = Broker::new(host, budget, random()?, now());
+        broker.limit_chutes(places);
+        Ok(Self::of(register, broker))
+    }
+
+    fn of(register: Register, mut broker: Broker<Outlets>) -> Self {
+        broker.host.members = register.members.clone();
+        let seats = ByClient::default();
+        Self { register, broker, seats, keeper: None, peak_books: 0, has_worked: false }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.register.name
+    }
+
+    /// See [`Arena::key`].
+    pub fn key(&self) -> Option<String> {
+        self.broker.host.arena.key()
+    }
+
+    pub fn members(&self) -> &Members {
+        &self.register.members
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.broker.budget()
+    }
+
+    #[inline]
+    fn note(&mut self, step: &Step) {
+        self.broker.host.journal.step(step, &[]);
+    }
+
+    /// Applies all but the size.
+    pub fn configure(&mut self, config: &NamespaceConfig) {
+        // Settings leave out what is unset, so only a format with names can read them back.
+        let encoded = rmp_serde::to_vec_named(config).expect("a config serializes");
+        self.broker.host.journal.step(&Step::Configure, &encoded);
+        self.set_members(config.members.clone());
+        self.broker.set_limits(config.limits);
+        for error in self.broker.declare(&config.queues) {
+            self.broker.host.warn(&format!("in namespace {:?}, {error}", self.register.name));
+        }
+    }
+
+    /// Admits only operators from now on.
+    pub fn abandon(&mut self) {
+        self.note(&Step::Abandon);
+        self.set_members(Members::default());
+    }
+
+    fn set_members(&mut self, members: Members) {
+        self.broker.host.members = members.clone();
+        self.register.members = members;
+    }
+
+    pub fn collect_trimmed(&mut self) {
+        while self.broker.host.arena.next_trimmed().is_some() {
+            self.trimmed();
+        }
+    }
+
+    fn trimmed(&mut self) {
+        self.note(&Step::Trimmed);
+        if let Some(extent) = self.broker.host.errands.trims.pop_front() {
+            self.broker.trimmed(extent);
+        }
+    }
+
+    /// Who waits for a restart, and under which id.
+    pub fn restarts(&self) -> &[(ClientId, u64)] {
+        &self.broker.host.errands.restarts
+    }
+
+    /// Answers all that `client` has asked for.
+    pub fn answer_restarts(&mut self, client: ClientId, outcome: Result<(), &Error>) {
+        self.note(&Step::AnswerRestarts { client, failure: outcome.err().map(Into::into) });
+        let answer = outcome.map_or_else(Event::failure, |()| Event::Done { value: 0 });
+        let asked = self.broker.host.errands.restarts.extract_if(.., |asker| asker.0 == client);
+        for (_, id) in asked.filter(|&(_, id)| id != 0).collect::<Vec<_>>() {
+            self.broker.host.send(client, id, &answer);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.broker.next_deadline().into_iter().chain(self.register.ghosts.next_look()).min()
+    }
+
+    /// Does everything that has become possible or due by `now`, and sends what comes of it, until
+    /// some connection needs the loop's care. Returns the loop's number for that one.
+    pub fn flush(&mut self, now: Time) -> Option<(usize, Trouble)> {
+        self.look_for_ghosts(now);
+        loop {
+            self.advance(now);
+            match self.broker.host.flush()? {
+                (client, Ok(())) => self.relieve(client),
+                (client, Err(trouble)) => return Some((self.seats[client].key, trouble)),
+            }
+        }
+    }
+
+    /// The processors of the clients that have been sent something since the last call, as bits.
+    pub fn take_reached(&mut self) -> u64 {
+        std::mem::take(&mut self.broker.host.reached)
+    }
+
+    fn advance(&mut self, now: Time) {
+        self.note(&Step::Advance { now });
+        self.broker.flush(now);
+        self.broker.host.disk.iter_mut().for_each(Disk::flush);
+    }
+
+    fn relieve(&mut self, client: ClientId) {
+        self.note(&Step::Relieve { client });
+        self.broker.host.outboxes[client].is_congested = false;
+        self.broker.relieve(client);
+    }
+
+    /// The last thing in a turn, which began at `began`.
+    pub fn tidy(&mut self, began: Time) {
+        // Only when a backlog has halved, so the cost is small beside that of its messages.
+        let books = self.broker.books();
+        self.peak_books = self.peak_books.max(books);
+        let has_shrunk = self.peak_books - books > books.max(HEAP_SLACK);
+        if has_shrunk {
+            self.peak_books = books;
+            sys::trim_heap();
+        }
+        if self.keeper.is_some() {
+            if std::mem::take(&mut self.has_worked) {
+                self.broker.host.journal.add_work(now() - began);
+            }
+            if has_shrunk || self.broker.host.journal.wants_snapshot() {
+                self.checkpoint();
+            }
+        }
+    }
+}

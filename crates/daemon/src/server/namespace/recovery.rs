@@ -1,0 +1,197 @@
+//! Taking a namespace over from an earlier daemon: its last snapshot, and a replay of its journal.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use brokerd_protocol::shared::region::Region;
+use brokerd_protocol::{Error, error};
+use rustix::fs::{FileType, fstat};
+
+use super::image::{FILES, Image, SeatImage};
+use super::members::{Pass, Seat};
+use super::{Namespace, Step};
+use crate::server::arena::Arena;
+use crate::server::inbox::Inbox;
+use crate::server::link::{Link, hang_up};
+use crate::server::manager::Keeper;
+use crate::server::outlets::Outlets;
+use crate::server::program::Files;
+use crate::store::snapshot::{self, Form, Header};
+use crate::store::{Journal, crash_point};
+use brokerd_core::{Broker, ClientId, State};
+
+/// What is left of a namespace. Finding and loading it changes nothing.
+pub(in crate::server) struct Remains {
+    pub header: Header,
+    arena: OwnedFd,
+    journal: Journal,
+}
+
+/// Remains whose snapshot has been read.
+pub(in crate::server) struct Loaded(Remains, Image<State>);
+
+impl Remains {
+    /// `None` if the daemon died while it was making the namespace.
+    pub fn find(keeper: &Keeper, files: &Files) -> io::Result<Option<Self>> {
+        let [Some(arena), Some(even), Some(odd), Some(log)] =
+            FILES.map(|name| keeper.find(name, files).map(OwnedFd::try_clone))
+        else {
+            return Ok(None);
+        };
+        let journal = Journal::open([even?, odd?, log?])?;
+        let header = Header::read(journal.last_snapshot().expect("it has files"))?;
+        Ok(Some(Self { header, arena: arena?, journal }))
+    }
+
+    pub fn load(self) -> io::Result<Loaded> {
+        let image = snapshot::read(self.journal.last_snapshot().expect("it has files"))?;
+        Ok(Loaded(self, image))
+    }
+}
+
+impl Loaded {
+    /// Brings the namespace to where the last daemon left it. `None` if the replay crashes, as that
+    /// daemon may have at the same place: its clients are then let go, since another try would too.
+    pub fn recover(
+        self,
+        files: Files,
+        keeper: Keeper,
+        waker: Arc<mio::Waker>,
+    ) -> io::Result<Option<Namespace>> {
+        let Self(Remains { header, arena, journal }, image) = self;
+        let name = image.register.name.clone();
+        let mut unwanted: BTreeSet<String> = files.keys().cloned().collect();
+        let host = Outlets::new(Arena::open(arena, Arc::clone(&waker))?, journal, image.errands);
+        let mut namespace = Namespace::of(image.register, Broker::resume(host, image.state));
+        let mut links = Links { files, is_handover: header.form() == Form::Portable };
+
+        let replay = AssertUnwindSafe(|| namespace.replay(image.seats, &mut links));
+        let Ok(replayed) = catch_unwind(replay) else {
+            tracing::error!(
+                "namespace {name:?} crashed again in its replay, so it starts afresh: its clients \
+                 are disconnected, and only its durable queues keep their messages"
+            );
+            unwanted.iter().for_each(|name| keeper.forget(name));
+            return Ok(None);
+        };
+        replayed?;
+        if links.is_handover {
+            // Only its own build's entries may follow a snapshot.
+            namespace.snapshot(Form::Private)?;
+        }
+        let seats = namespace.seats.iter().map(|(_, seat)| seat.pass.name());
+        seats.chain(FILES.map(String::from)).for_each(|name| _ = unwanted.remove(&name));
+        unwanted.iter().for_each(|name| keeper.forget(name));
+        crash_point();
+        namespace.keeper = Some(keeper);
+        namespace.resume();
+        namespace.resume_disk(waker).map_err(io::Error::other)?;
+        Ok(Some(namespace))
+    }
+}
+
+/// The clients' descriptors that no seat has taken yet.
+struct Links {
+    files: Files,
+    /// The last daemon stopped between two turns, so it is known what went through each socket.
+    is_handover: bool,
+}
+
+impl Links {
+    /// A client's link, and the descriptor of its rings.
+    fn take(&mut self, pass: &Pass) -> io::Result<(Link, Option<OwnedFd>)> {
+        let is_socket = |file: &OwnedFd| {
+            fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
+        };
+        let files = self.files.remove(&pass.name()).unwrap_or_default();
+        let (mut sockets, mut rings): (Vec<_>, Vec<_>) = files.into_iter().partition(is_socket);
+        let (socket, rings) = (sockets.pop(), rings.pop());
+        let region = rings.as_ref().map(Region::map).transpose()?;
+        let is_whole = if pass.peer.rings { region.is_some() } else { self.is_handover };
+        let link = match socket {
+            Some(socket) if is_whole => Link { socket: Rc::new(socket), region, is_lost: false },
+            socket => {
+                socket.into_iter().for_each(hang_up);
+                Link::lost(region)?
+            }
+        };
+        Ok((link, rings))
+    }
+}
+
+impl Namespace {
+    fn replay(&mut self, seats: Vec<SeatImage>, links: &mut Links) -> io::Result<()> {
+        let started = Instant::now();
+        for SeatImage { client, pass, input, reader, output } in seats {
+            let (link, mut inbox) = (Rc::new(links.take(&pass)?.0), Inbox::new(pass.peer.rings));
+            inbox.bytes = input;
+            self.sit(client, Seat { pass, link, key: 0, inbox, reader }, output);
+        }
+        let mut input = Vec::new();
+        while let Some(step) = self.broker.host.journal.next_step(&mut input) {
+            self.retake(step, &input, links)?;
+            self.broker.host.drop_repeats();
+        }
+        crash_point();
+        self.broker.host.journal.add_work(started.elapsed());
+        Ok(())
+    }
+
+    /// What a step led the loop to do is in the steps after it, or else is found again.
+    fn retake(&mut self, step: Step, input: &[u8], links: &mut Links) -> io::Result<()> {
+        match step {
+            Step::Configure => self.configure(&rmp_serde::from_slice(input).expect("a config")),
+            Step::Abandon => self.abandon(),
+            Step::Enter { pass, now } => {
+                let (link, rings) = links.take(&pass)?;
+                let (client, number) = self.enter(*pass, link, now);
+                if !self.broker.host.journal.is_behind() {
+                    // It may not have been welcomed. If it has, it takes this for a wake-up.
+                    let arena = self.lend_arena(&self.seats[client].pass)?;
+                    let _ = self.welcome(client, number, arena.iter().chain(&rings));
+                }
+            }
+            Step::TakeIn { client } => _ = self.take_in(client, |to| to.extend_from_slice(input)),
+            Step::Apply { client, now, until, overdue } => {
+                self.seats[client].inbox.set_overdue(overdue);
+                let _ = self.apply(client, now, until);
+            }
+            Step::Advance { now } => self.advance(now),
+            Step::Relieve { client } => self.relieve(client),
+            Step::Dismiss { client, fault } => self.dismiss(client, fault.map(Into::into).as_ref()),
+            Step::Unmapped { clients } => self.unmapped(&clients),
+            Step::Trimmed => self.trimmed(),
+            Step::WarnOfLosses => self.warn_of_losses(""),
+            Step::Stored { report } => self.stored(report),
+            Step::AnswerRestarts { client, failure } => {
+                self.answer_restarts(client, failure.map(Error::from).as_ref().map_or(Ok(()), Err));
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what the last daemon may have been about to do.
+    fn resume(&mut self) {
+        let host = &mut self.broker.host;
+        host.errands.trims.iter().for_each(|&extent| host.arena.trim(extent));
+        for (client, seat) in self.seats.iter() {
+            host.outboxes[client].drop_repeats();
+            host.retry(client);
+            if seat.has_ring() {
+                seat.release_ring();
+                seat.link.wake();
+            }
+        }
+    }
+
+    /// Why a client that has come through a recovery cannot go on.
+    pub fn fault_of(&self, client: ClientId) -> Option<Error> {
+        let is_impossible = self.broker.host.outboxes[client].is_impossible();
+        is_impossible.then(|| error!(Protocol, "the ring holds more than was ever sent"))
+    }
+}

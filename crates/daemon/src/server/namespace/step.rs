@@ -1,0 +1,50 @@
+//! Everything that can happen to a namespace, as its journal has it.
+
+use serde::{Deserialize, Serialize};
+
+use super::members::Pass;
+use brokerd_core::{ClientId, Failure, Stored, Time};
+
+/// Each is named after the method that notes it and takes it.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Step {
+    /// Its input is the config.
+    Configure,
+    Abandon,
+    Enter {
+        pass: Box<Pass>,
+        now: Time,
+    },
+    /// Its input is what the client has sent.
+    TakeIn {
+        client: ClientId,
+    },
+    Apply {
+        client: ClientId,
+        now: Time,
+        until: Time,
+        overdue: usize,
+    },
+    Advance {
+        now: Time,
+    },
+    Relieve {
+        client: ClientId,
+    },
+    Dismiss {
+        client: ClientId,
+        fault: Option<Failure>,
+    },
+    Unmapped {
+        clients: Vec<ClientId>,
+    },
+    Trimmed,
+    WarnOfLosses,
+    Stored {
+        report: Stored,
+    },
+    AnswerRestarts {
+        client: ClientId,
+        failure: Option<Failure>,
+    },
+}

@@ -1,0 +1,210 @@
+//! The world as the broker sees it: outboxes, shared words and the arena, all through the journal.
+
+use std::collections::VecDeque;
+
+use brokerd_protocol::Event;
+use brokerd_protocol::limits::CONGESTION_BYTES;
+use brokerd_protocol::reports::Status;
+use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
+use brokerd_protocol::shared::permit;
+use brokerd_protocol::shared::region::Region;
+use brokerd_protocol::shared::ticket::Word;
+use brokerd_protocol::wire::micros;
+use serde::{Deserialize, Serialize};
+
+use super::arena::Arena;
+use super::by_client::ByClient;
+use super::disk::Disk;
+use super::now;
+use super::outbox::{Outbox, Trouble, overflow};
+use crate::config::{Credentials, Members};
+use crate::store::{Journal, crash_point};
+use brokerd_core::{Access, Change, ClientId, Extent, Host, Time};
+
+pub(super) struct Outlets {
+    pub arena: Arena,
+    pub disk: Option<Disk>,
+    pub journal: Journal,
+    pub outboxes: ByClient<Outbox>,
+    pub errands: Errands,
+    /// A copy of the namespace's access lists.
+    pub members: Members,
+    /// Those that have something to send.
+    listed: Vec<ClientId>,
+    /// One bit for each processor, modulo 64, on which a client has been given something to read.
+    pub reached: u64,
+    started: Time,
+}
+
+/// What the broker has asked for, and is not done yet.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Errands {
+    /// They finish in this order.
+    pub trims: VecDeque<Extent>,
+    /// Who has asked for a restart, and under which id.
+    pub restarts: Vec<(ClientId, u64)>,
+}
+
+impl Outlets {
+    pub fn new(arena: Arena, journal: Journal, errands: Errands) -> Self {
+        let (outboxes, members, listed, reached) = Default::default();
+        let started = now();
+        Self { arena, disk: None, journal, outboxes, errands, members, listed, reached, started }
+    }
+
+    /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
+    pub fn shut(&mut self, client: ClientId) {
+        let outbox = &mut self.outboxes[client];
+        let _ = outbox.flush();
+        outbox.is_shut = true;
+    }
+
+    /// Whether a client has left more unread than it may.
+    pub fn has_overflowed(&mut self, client: ClientId) -> bool {
+        self.journal.reading(|| self.outboxes[client].is_shut.into()) != 0
+    }
+
+    /// A client has stirred, so it may have made room for what is left to send.
+    pub fn retry(&mut self, client: ClientId) {
+        let outbox = &mut self.outboxes[client];
+        if (outbox.len() > 0 || outbox.is_congested) && !outbox.is_listed {
+            outbox.is_listed = true;
+            self.listed.push(client);
+        }
+    }
+
+    /// Sends output until some client is in trouble or has caught up, and names that one.
+    pub fn flush(&mut self) -> Option<(ClientId, Result<(), Trouble>)> {
+        while let Some((client, outbox)) = self.next_listed() {
+            let sent =
+                if outbox.is_shut { Err(Trouble::Broken(overflow())) } else { outbox.flush() };
+            if sent.is_err() || outbox.has_caught_up() {
+                return Some((client, sent));
+            }
+            let processor = outbox.link.region.as_ref().map(Region::processor);
+            self.reached |= processor.map_or(u64::MAX, |processor| 1 << (processor % 64));
+        }
+        None
+    }
+
+    /// What a replay does in place of a [`flush`](Self::flush).
+    pub fn drop_repeats(&mut self) {
+        while let Some((_, outbox)) = self.next_listed() {
+            outbox.drop_repeats();
+        }
+    }
+
+    fn next_listed(&mut self) -> Option<(ClientId, &mut Outbox)> {
+        let mut listed = std::iter::from_fn(|| self.listed.pop());
+        let client = listed.find(|&client| self.outboxes.get(client).is_some())?;
+        let outbox = &mut self.outboxes[client];
+        outbox.is_listed = false;
+        Some((client, outbox))
+    }
+}
+
+#[inline]
+fn word(outboxes: &ByClient<Outbox>, client: ClientId, index: usize) -> Option<&Word> {
+    Some(outboxes.get(client)?.link.region.as_ref()?.word(index))
+}
+
+impl Host for Outlets {
+    #[inline]
+    fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>) {
+        let Some(outbox) = self.outboxes.get_mut(client).filter(|outbox| !outbox.is_shut) else {
+            return;
+        };
+        outbox.push(id, event);
+        if !std::mem::replace(&mut outbox.is_listed, true) {
+            self.listed.push(client);
+        }
+    }
+
+    fn is_congested(&mut self, client: ClientId) -> bool {
+        let Some(outbox) = self.outboxes.get_mut(client) else { return false };
+        let is_congested = self.journal.reading(|| (outbox.len() > CONGESTION_BYTES).into()) != 0;
+        outbox.is_congested |= is_congested;
+        is_congested
+    }
+
+    fn read_word(&mut self, client: ClientId, index: usize, watch: bool) -> u64 {
+        let read = if watch { Word::watch } else { Word::count };
+        self.journal.reading(|| word(&self.outboxes, client, index).map_or(0, read))
+    }
+
+    fn swap_word(&mut self, client: ClientId, index: usize, count: u64) -> u64 {
+        let word = word(&self.outboxes, client, index);
+        let reached = self.journal.reading(|| word.map_or(0, Word::freeze));
+        if let Some(word) = word.filter(|_| !self.journal.is_behind()) {
+            word.thaw(count);
+            crash_point();
+        }
+        reached
+    }
+
+    fn advance_permit(&mut self, client: ClientId, index: usize, from: u64, to: u64) -> bool {
+        let word = word(&self.outboxes, client, index);
+        self.journal.reading(|| word.is_none_or(|word| permit::advance(word, from, to)).into()) != 0
+    }
+
+    fn open_chute(&mut self, key: Key, items: &[Item]) {
+        self.journal.once(|| self.arena.place(key.place).open(key, items));
+    }
+
+    fn survey_chute(&mut self, key: Key) -> Survey {
+        self.journal.long_reading(|| self.arena.place(key.place).survey(key))
+    }
+
+    fn close_chute(&mut self, key: Key) -> Remains {
+        self.journal.long_reading(|| self.arena.place(key.place).close(key))
+    }
+
+    fn clear_chute(&mut self, place: u32) {
+        self.journal.once(|| self.arena.clear_place(place));
+    }
+
+    // A memory file fails only when the kernel is out of memory. Going on would pass off other
+    // bytes as the payload.
+    fn read_arena(&mut self, extent: Extent) -> Vec<u8> {
+        self.arena.read(extent).expect("the arena can be read")
+    }
+
+    fn write_arena(&mut self, start: u64, bytes: &[u8]) {
+        self.journal.once(|| self.arena.write(start, bytes).expect("the arena can be written"));
+    }
+
+    fn trim(&mut self, extent: Extent) {
+        self.errands.trims.push_back(extent);
+        if !self.journal.is_replaying() {
+            self.arena.trim(extent);
+        }
+    }
+
+    fn restart(&mut self, client: ClientId, id: u64) {
+        self.errands.restarts.push((client, id));
+    }
+
+    fn is_member(&self, uid: u32, groups: Vec<u32>) -> bool {
+        self.members.access_of(&Credentials { pid: 0, uid, groups }) == Some(Access::Member)
+    }
+
+    fn store(&mut self, number: u64, change: &Change) {
+        if let Some(disk) = &mut self.disk {
+            disk.store(number, change);
+        }
+    }
+
+    fn complete_status(&mut self, status: &mut Status) {
+        status.version = env!("CARGO_PKG_VERSION").into();
+        // A replay must come to an answer of the same length.
+        status.pid = self.journal.reading(|| std::process::id().into()) as u32;
+        status.uptime_us = self.journal.reading(|| micros(now() - self.started));
+        status.arena.resident_bytes = self.journal.reading(|| self.arena.resident_bytes());
+    }
+
+    fn warn(&mut self, message: &str) {
+        if !self.journal.is_replaying() {
+            tracing::warn!("{message}");
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! The bytes of a segment, as `docs/durability.md` describes them. Reading is a pure function.
+
+use std::time::Duration;
+
+use brokerd_protocol::Encoding;
+
+use crate::{Definition, Phase, Standing};
+
+const MAGIC: &[u8; 8] = b"brokerdQ";
+/// The version that is written. Every earlier one is read too.
+pub const VERSION: u32 = 2;
+pub const HEADER_BYTES: usize = 36;
+
+/// A record's length and its check come before its body, and the body's checksum after.
+const PREFIX_BYTES: usize = 12;
+const SUFFIX_BYTES: usize = 4;
+
+const SEAL: u8 = 1;
+const DEFINE: u8 = 2;
+const FORGET: u8 = 3;
+const PUT: u8 = 4;
+const MOVE: u8 = 5;
+const FINISH: u8 = 6;
+
+const PHASES: [Phase; 3] = [Phase::Open, Phase::Draining, Phase::Closed];
+
+const SUSPECT: u8 = 1;
+const DELAYED: u8 = 2;
+const HAS_TTL: u8 = 4;
+const HAS_OWNER: u8 = 8;
+
+/// No daemon counts this far, so whoever goes on from a number cannot overflow.
+pub const MAX_NUMBER: u64 = 1 << 62;
+
+/// The start of a segment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Header {
+    pub version: u32,
+    /// Mixed into each record's check, so that no payload can pass for a record.
+    pub salt: u32,
+    pub number: u64,
+    /// The length of the segment before it.
+    pub previous_len: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum BadHeader {
+    Damaged,
+    /// It `may_be_damage` if it has the checksum that it would have with a version that this release reads.
+    Newer {
+        version: u32,
+        may_be_damage: bool,
+    },
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Record<'a> {
+    /// All before it had been synced when it was written.
+    Seal,
+    Define(Definition),
+    Forget(u64),
+    Put(Standing, &'a [u8]),
+    Move(Standing),
+    Finish(Vec<u64>),
+}
+
+/// A stretch of a segment, which is a record unless it is torn, damaged or unused.
+#[derive(Debug)]
+pub struct Piece<'a> {
+    pub offset: u64,
+    pub len: u64,
+    pub record: Option<Record<'a>>,
+}
+
+/// Takes fields off the front of some bytes.
+struct Input<'a>(&'a [u8]);
+
+impl<'a> Input<'a> {
+    fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.0.split_off(..N)?.try_into().ok()
+    }
+
+    fn u8(&mut self) -> Option<u8> {
+        self.array().map(u8::from_le_bytes)
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Option<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    fn number(&mut self) -> Option<u64> {
+        self.u64().filter(|number| (1..MAX_NUMBER).contains(number))
+    }
+
+    fn counted(&mut self) -> Option<&'a [u8]> {
+        let len = self.u32()? as usize;
+        self.0.split_off(..len)
+    }
+
+    fn standing(&mut self) -> Option<Standing> {
+        let (key, queue, serial) = (self.number()?, self.number()?, self.number()?);
+        let (priority, since, ttl) = (self.u64()? as i64, self.u64()?, self.u64()?);
+        let (failures, flags, encoding) = (self.u32()?, self.u8()?, Encoding(self.u8()?));
+        Some(Standing {
+            key,
+            queue,
+            serial,
+            priority,
+            failures: failures.min(u32::MAX - 1),
+            is_suspect: flags & SUSPECT != 0,
+            is_delayed: flags & DELAYED != 0,
+            since,
+            ttl: (flags & HAS_TTL != 0).then(|| Duration::from_nanos(ttl)),
+            encoding,
+            headers: self.counted()?.into(),
+            owner: if flags & HAS_OWNER != 0 { Some(self.u32()?) } else { None },
+        })
+    }
+
+    fn record(mut self) -> Option<Record<'a>> {
+        let record = match self.u8()? {
+            SEAL => Record::Seal,
+            DEFINE => Record::Define(Definition {
+                number: self.number()?,
+                phase: *PHASES.get(usize::from(self.u8()?))?,
+                name: str::from_utf8(self.counted()?).ok()?.into(),
+                settings: self.counted()?.into(),
+                owner: self.u32(),
+            }),
+            FORGET => Record::Forget(self.number()?),
+            PUT => Record::Put(self.standing()?, std::mem::take(&mut self.0)),
+            MOVE => Record::Move(self.standing()?),
+            FINISH => Record::Finish(std::iter::from_fn(|| self.u64()).collect()),
+            _ => return None,
+        };
+        self.0.is_empty().then_some(record)
+    }
+}
+
+impl Header {
+    pub fn encode(self, out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend(MAGIC);
+        out.extend(self.version.to_le_bytes());
+        out.extend(self.salt.to_le_bytes());
+        out.extend(self.number.to_le_bytes());
+        out.extend(self.previous_len.to_le_bytes());
+        out.extend(crc32fast::hash(&out[start..]).to_le_bytes());
+    }
+
+    pub fn decode(segment: &[u8]) -> Result<Self, BadHeader> {
+        let mut input = Input(segment);
+        let mut fields = || {
+            input.array().filter(|magic| magic == MAGIC)?;
+            let (version, salt) = (input.u32()?, input.u32()?);
+            let header = Self { version, salt, number: input.u64()?, previous_len: input.u64()? };
+            Some((header, input.array::<4>()?))
+        };
+        let (header, checksum) = fields().ok_or(BadHeader::Damaged)?;
+        let is_sound_as = |version| {
+            let mut bytes = Vec::new();
+            Self { version, ..header }.encode(&mut bytes);
+            bytes.ends_with(&checksum)
+        };
+        match header.version {
+            version @ 1..=VERSION if is_sound_as(version) => Ok(header),
+            version if version > VERSION => {
+                Err(BadHeader::Newer { version, may_be_damage: (1..=VERSION).any(is_sound_as) })
+            }
+            _ => Err(BadHeader::Damaged),
+        }
+    }
+
+    /// What a damaged header must have said. A lost sector takes the first records with it, so this
+    /// goes by the last seal, all of whose bytes are known but for its check.
+    pub fn guess(segment: &[u8], number: u64) -> Self {
+        let unsalted = Self { version: VERSION, salt: 0, number, previous_len: 0 };
+        let checksum = crc32fast::hash(&[SEAL]);
+        let salt_at = |offset: usize| {
+            let mut input = Input(&segment[offset..]);
+            let (len, check) = (input.u64()?, input.u32()?);
+            let is_seal = len == 1 && input.u8()? == SEAL && input.u32()? == checksum;
+            is_seal.then(|| check ^ unsalted.check(offset as u64, len))
+        };
+        let salt = (HEADER_BYTES..segment.len()).rev().find_map(salt_at);
+        Self { salt: salt.unwrap_or_default(), ..unsalted }
+    }
+
+    /// Ties a record's length to its place.
+    fn check(self, offset: u64, len: u64) -> u32 {
+        let fields = [self.number, offset, len].map(u64::to_le_bytes);
+        crc32fast::hash(fields.as_flattened()) ^ self.salt
+    }
+
+    /// What comes before a body of `len` bytes, in a record at `offset`.
+    pub fn encode_prefix(self, offset: u64, len: u64, out: &mut Vec<u8>) {
+        out.extend(len.to_le_bytes());
+        out.extend(self.check(offset, len).to_le_bytes());
+    }
+
+    /// The record at `offset`, with which `bytes` begin. `None` if even its length is unsound.
+    pub fn piece_at(self, offset: u64, bytes: &[u8]) -> Option<Piece<'_>> {
+        let mut input = Input(bytes);
+        let len = input.u64().filter(|len| (1..bytes.len() as u64).contains(len))?;
+        input.u32().filter(|&check| check == self.check(offset, len))?;
+        let body = input.0.split_off(..len as usize)?;
+        let is_whole = input.u32()? == crc32fast::hash(body);
+        let record = is_whole.then(|| Input(body).record()).flatten();
+        Some(Piece { offset, len: len + (PREFIX_BYTES + SUFFIX_BYTES) as u64, record })
+    }
+
+    /// Cuts all of a segment after its header into pieces, in time linear in its length.
+    pub fn pieces(self, segment: &[u8]) -> impl Iterator<Item = Piece<'_>> {
+        let mut next = HEADER_BYTES;
+        let piece_at = move |offset: usize| self.piece_at(offset as u64, &segment[offset..]);
+        std::iter::from_fn(move || {
+            let offset = Some(next).filter(|&next| next < segment.len())?;
+            let piece = piece_at(offset).unwrap_or_else(|| {
+                let end = (offset + 1..segment.len()).find(|&end| piece_at(end).is_some());
+                let len = end.unwrap_or(segment.len()) - offset;
+                Piece { offset: offset as u64, len: len as u64, record: None }
+            });
+            next += piece.len as usize;
+            Some(piece)
+        })
+    }
+}
+
+impl Record<'_> {
+    /// Writes its body, but for the payload that ends a put's.
+    pub fn encode_fields(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Seal => out.push(SEAL),
+            Self::Define(Definition { number, name, phase, settings, owner }) => {
+                out.push(DEFINE);
+                out.extend(number.to_le_bytes());
+                out.push(PHASES.iter().take_while(|other| *other != phase).count() as u8);
+                encode_counted(name.as_bytes(), out);
+                encode_counted(settings, out);
+                out.extend(owner.iter().flat_map(|uid| uid.to_le_bytes()));
+            }
+            Self::Forget(number) => {
+                out.push(FORGET);
+                out.extend(number.to_le_bytes());
+            }
+            Self::Put(standing, _) => encode_standing(PUT, standing, out),
+            Self::Move(standing) => encode_standing(MOVE, standing, out),
+            Self::Finish(keys) => {
+                out.push(FINISH);
+                out.extend(keys.iter().flat_map(|key| key.to_le_bytes()));
+            }
+        }
+    }
+}
+
+fn encode_counted(bytes: &[u8], out: &mut Vec<u8>) {
+    out.extend((bytes.len() as u32).to_le_bytes());
+    out.extend(bytes);
+}
+
+fn encode_standing(kind: u8, standing: &Standing, out: &mut Vec<u8>) {
+    let &Standing { key, queue, serial, priority, since, ttl, owner, .. } = standing;
+    let nanos = ttl.map_or(0, |ttl| ttl.as_nanos().try_into().unwrap_or(u64::MAX));
+    let flags = (u8::from(standing.is_suspect) * SUSPECT)
+        | (u8::from(standing.is_delayed) * DELAYED)
+        | (u8::from(ttl.is_some()) * HAS_TTL)
+        | (u8::from(owner.is_some()) * HAS_OWNER);
+    out.push(kind);
+    let words = [key, queue, serial, priority as u64, since, nanos];
+    out.extend(words.map(u64::to_le_bytes).as_flattened());
+    out.extend(standing.failures.to_le_bytes());
+    out.extend([flags, standing.encoding.0]);
+    encode_counted(&standing.headers, out);
+    out.extend(owner.iter().flat_map(|uid| uid.to_le_bytes()));
+}

@@ -1,0 +1,42 @@
+//! Copying what can still be read of a damaged log into a new one.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use brokerd_protocol::Settings;
+use brokerd_protocol::wire::write_map;
+
+use super::{Folder, Log, Shelf};
+use crate::{Arrival, Change, Contents, Definition, Phase};
+
+const GROUP_BYTES: u64 = 4 << 20;
+
+/// Fills the empty `log`, and returns the names made up for queues whose own were lost.
+pub fn salvage<F: Folder>(damaged: &mut Shelf<F>, log: &mut Log<F>) -> io::Result<Vec<String>> {
+    let no_arena = |_, _: &mut [u8]| Err(io::ErrorKind::Unsupported.into());
+    let mut commit = |changes| log.commit(changes, &no_arena).map_err(|failure| failure.cause);
+    let definitions = damaged.index.queues.values().cloned();
+    let mut changes: Vec<Change> = definitions.map(Box::new).map(Change::Define).collect();
+    let mut known: BTreeSet<u64> = damaged.index.queues.keys().copied().collect();
+    let (mut names, mut buffer, mut len) = (Vec::new(), Vec::new(), 0);
+    for entry in damaged.entries() {
+        let (standing, payload) = damaged.message(entry, &mut buffer).map_err(io::Error::other)?;
+        if known.insert(standing.queue) {
+            let (number, mut settings) = (standing.queue, Vec::new());
+            write_map(&Settings::new(), &mut settings);
+            let name = format!("salvaged-{number}");
+            names.push(name.clone());
+            let definition = Definition { number, name, phase: Phase::Open, settings, owner: None };
+            changes.push(Change::Define(Box::new(definition)));
+        }
+        let contents = Contents::Bytes(payload.into());
+        changes.push(Change::Put(Box::new(Arrival { standing, contents, may_fail: false })));
+        len += entry.put.len;
+        if len >= GROUP_BYTES {
+            commit(std::mem::take(&mut changes))?;
+            len = 0;
+        }
+    }
+    commit(changes)?;
+    log.tidy().map(|()| names)
+}
