@@ -46,7 +46,7 @@ def queues() -> Iterator[None]:
 
 
 def bursts() -> Iterator[None]:
-    """Single messages earn a chute, and a long burst overflows it."""
+    """Single messages earn a direct ring, and a long burst overflows it."""
     queue: brokerd.Queue[int] = brokerd.Queue()
     for length in itertools.cycle([1] * 5000 + [2000]):
         for number in range(length):

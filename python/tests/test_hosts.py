@@ -15,7 +15,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 NOBODY = 65534
 
-# A large item under a fork, a stream that earns a chute, and a crash. It prints the budget.
+# A large item under a fork, a stream that earns a direct ring, and a crash. It prints the budget.
 EXERCISE = """
 import os, brokerd
 q = brokerd.Queue()

@@ -175,27 +175,28 @@ fn a_batch_that_is_cut_off_says_how_much_went_in() {
     assert_eq!(count, 3);
 }
 
-/// Credit and a chute let puts succeed without the daemon, until they run out or the ring is full.
+/// Credit and a direct ring let puts succeed without the daemon, until they run out or the ring is
+/// full.
 #[test]
 fn a_busy_queue_takes_puts_for_a_while_and_keeps_exactly_those() {
     let daemon = Daemon::start();
     let client = daemon.client();
-    let [on_credit, in_chute] = ["credit", "chute"].map(|name| client.queue(name).unwrap());
+    let [on_credit, in_direct_ring] = ["credit", "direct"].map(|name| client.queue(name).unwrap());
     (0..3000).for_each(|_| on_credit.put([0; 500]).unwrap());
     on_credit.purge().unwrap();
-    warm_up_chute(&in_chute);
+    warm_up_direct_ring(&in_direct_ring);
     daemon.process.pause();
     let until_full = |queue: &Queue| (0..).take_while(|_| queue.try_put([7; 500]).is_ok()).count();
     let sent = thread::scope(|scope| {
-        [&on_credit, &in_chute]
+        [&on_credit, &in_direct_ring]
             .map(|it| scope.spawn(|| until_full(it)))
             .map(|it| it.join().unwrap())
     });
     resume(&daemon);
-    assert_eq!([&on_credit, &in_chute].map(|queue| queue.len().unwrap() as usize), sent);
+    assert_eq!([&on_credit, &in_direct_ring].map(|queue| queue.len().unwrap() as usize), sent);
 }
 
-fn warm_up_chute(queue: &Queue) {
+fn warm_up_direct_ring(queue: &Queue) {
     for _ in 0..100 {
         queue.put([0; 500]).unwrap();
         queue.get().unwrap();

@@ -11,7 +11,7 @@ use crate::kit::*;
 use crate::raw::{Raw, encode, frame, hello};
 
 fn put(queue: Handle, post: Post<'_>) -> Request<'_> {
-    Request::Put { queue, post, timeout: None, ticket: None, or_chute: false }
+    Request::Put { queue, post, timeout: None, ticket: None, or_direct: false }
 }
 
 fn block(handle: Handle, len: u64) -> Post<'static> {
@@ -229,7 +229,7 @@ fn a_forged_ticket_does_not_get_past_a_bound() {
     let (queue, timeout) = (raw.open("q"), Some(Duration::ZERO));
     let ticket = Some(Ticket::new(0, 0));
     assert!(
-        raw.call(&Request::Put { queue, post: Post::default(), timeout, ticket, or_chute: false })
+        raw.call(&Request::Put { queue, post: Post::default(), timeout, ticket, or_direct: false })
             .is_err()
     );
     assert_eq!(full.len().unwrap(), 1);

@@ -95,7 +95,7 @@ fn false_stamps_delay_nobody() {
         post: Post::default(),
         timeout: None,
         ticket: None,
-        or_chute: false,
+        or_direct: false,
     };
     for stamp in [u64::MAX, 0, now() + 1_000_000_000_000, 1] {
         scribbler.send(stamp, &put);
@@ -204,7 +204,7 @@ fn the_bytes_of_waiting_requests_are_bounded() {
     let (mut raw, payload) = (Raw::greet(&daemon), vec![0; MAX_CHUNK_BYTES]);
     let post = Post { payload: Payload::Bytes(&payload), ..Post::default() };
     let put =
-        Request::Put { queue: raw.open("q"), post, timeout: None, ticket: None, or_chute: false };
+        Request::Put { queue: raw.open("q"), post, timeout: None, ticket: None, or_direct: false };
     for id in 1..=(4 * MAX_WAITING_BYTES / MAX_CHUNK_BYTES) as u64 {
         let mut bytes = Vec::new();
         put.encode(id, &mut bytes);

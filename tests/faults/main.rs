@@ -3,8 +3,8 @@
 mod arena;
 mod bad_frames;
 mod bad_peers;
-mod chutes;
 mod daemon_death;
+mod direct_rings;
 mod kills;
 mod kit;
 mod limits;

@@ -167,7 +167,7 @@ fn a_made_up_ticket_does_not_let_a_reader_put() {
         post: Post::default(),
         timeout: None,
         ticket,
-        or_chute: false,
+        or_direct: false,
     }
     .encode(2, &mut frames);
     socket.write_all(&frames).unwrap();

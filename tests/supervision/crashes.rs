@@ -225,7 +225,7 @@ fn hundreds_of_clients_come_through_at_the_limit_on_open_files() {
 }
 
 #[test]
-fn small_messages_flow_in_the_gap_and_wait_in_their_chute_through_it() {
+fn small_messages_flow_in_the_gap_and_wait_in_their_direct_ring_through_it() {
     let daemon = Daemon::supervised();
     let [producer, consumer] = [(); 2].map(|()| daemon.client().queue("q").unwrap());
     let pass = |number: u32| {

@@ -9,17 +9,18 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
-use brokerd_protocol::shared::annex;
 use brokerd_protocol::shared::cache::fetch_line;
+use brokerd_protocol::shared::direct_area;
 use brokerd_protocol::shared::place::Place;
-use brokerd_protocol::{Block, Pass};
+use brokerd_protocol::{Block, DirectAccess};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// Loans of these sizes have their pages mapped in one go. A larger one may well stay partly unused.
+/// Loans of these sizes have their pages mapped in one go. A larger one may well stay partly
+/// unused.
 const PREPARED: RangeInclusive<u64> = CHUNK..=64 << 20;
 const CHUNK: u64 = 64 << 10;
 
@@ -73,10 +74,10 @@ impl Arena {
         fetch_line(self.map.as_ptr().wrapping_add(block.offset as usize));
     }
 
-    /// The chute that a pass is for.
+    /// The direct ring that a pass is for.
     #[inline]
-    pub fn place(&self, pass: &Pass) -> &Place {
-        annex::place(&self.map, pass.place)
+    pub fn place(&self, pass: &DirectAccess) -> &Place {
+        direct_area::place(&self.map, pass.place)
     }
 
     /// Maps a loan's pages, if they are new to this process. A fault for each costs far more.
@@ -116,8 +117,8 @@ impl Arena {
     pub unsafe fn detach(&self, pages: Range<usize>) -> bool {
         let (len, offset) = (pages.len(), (pages.start - self.addresses().start) as u64);
         let (access, flags) = (READ_WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
-        // SAFETY: the new mapping has the same bytes. It is made elsewhere and then moved, because a
-        // refused `MAP_FIXED` can leave a hole.
+        // SAFETY: the new mapping has the same bytes. It is made elsewhere and then moved, because
+        // a refused `MAP_FIXED` can leave a hole.
         unsafe {
             let Ok(new) = mm::mmap(ptr::null_mut(), len, access, flags, self.source(), offset)
             else {

@@ -80,14 +80,14 @@ pub(crate) fn send<'q>(
     send_or_refer(queue, envelope, load, timeout, false)
 }
 
-/// With `or_chute`, the daemon may refer the put to the queue's chute.
+/// With `or_direct`, the daemon may refer the put to the queue's direct ring.
 #[inline(always)]
 pub(crate) fn send_or_refer<'q>(
     queue: &'q Hold,
     envelope: &Envelope,
     load: Load<'_>,
     timeout: Option<Duration>,
-    or_chute: bool,
+    or_direct: bool,
 ) -> Sent<'q> {
     if let Err(error) = envelope.check() {
         return Sent(Err(error));
@@ -98,7 +98,7 @@ pub(crate) fn send_or_refer<'q>(
         Load::Loan(view) => envelope.unchecked_post(Payload::Block(view.block()), false),
         Load::Kept(view) => envelope.unchecked_post(Payload::Block(view.block()), true),
     };
-    let mut request = Request::Put { queue, post, timeout, ticket: None, or_chute };
+    let mut request = Request::Put { queue, post, timeout, ticket: None, or_direct };
     let awaited = connection.with(|session| session.put(&mut request));
     if let (Load::Loan(view), Ok(_)) = (load, &awaited) {
         view.hand_over();

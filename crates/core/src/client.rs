@@ -100,7 +100,7 @@ impl<H: Host> Broker<H> {
         self.state.clients[id].connected = false;
         self.cancel_all(id);
         self.end_calls_of(id);
-        self.close_chutes_of(id);
+        self.close_direct_rings_of(id);
         self.close_lanes_of(id);
         self.drop_credits_of(id);
         self.take_back_stocks(id, |_| true);
@@ -114,7 +114,7 @@ impl<H: Host> Broker<H> {
             self.release_all(id, |held| !matches!(held, Held::Object(_)));
         }
         let has_views = is_pin || !self.state.clients[id].holds.is_empty();
-        let lingers = mapped && (has_views || self.state.chutes.awaits(id));
+        let lingers = mapped && (has_views || self.state.direct_rings.awaits(id));
         if !lingers {
             self.unmapped(id);
         }
@@ -124,7 +124,7 @@ impl<H: Host> Broker<H> {
     /// Forgets a disconnected client, whose mappings are gone.
     pub fn unmapped(&mut self, id: ClientId) {
         self.release_all(id, |_| true);
-        self.state.chutes.release(id, |_| true);
+        self.state.direct_rings.release(id, |_| true);
         self.state.memory.accounts.close(self.state.clients[id].payer);
         self.state.clients.remove(id);
         self.plan_tidy();

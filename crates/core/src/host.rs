@@ -1,13 +1,13 @@
 //! Everything that the broker needs of the world.
 
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
+use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
 use brokerd_protocol::{Event, Extent};
 
 use super::{Change, ClientId};
 
-/// Of the answers that a host gives, only the readings of shared words, of chutes and of congestion
-/// affect the broker's state.
+/// Of the answers that a host gives, only the readings of shared words, of direct rings and of
+/// congestion affect the broker's state.
 pub trait Host {
     /// Sends a frame. A client that has gone misses it.
     fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>);
@@ -24,22 +24,23 @@ pub trait Host {
     /// Sets one of a client's words, and returns what it was.
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64;
 
-    /// [Advances](brokerd_protocol::shared::permit::advance) a permit, unless it has been withdrawn.
+    /// [Advances](brokerd_protocol::shared::permit::advance) a permit, unless it has been
+    /// withdrawn.
     fn advance_permit(&mut self, _client: ClientId, _word: usize, _from: u64, _to: u64) -> bool {
         true
     }
 
-    /// Sets up a chute, with these messages in it.
-    fn open_chute(&mut self, key: Key, items: &[Item]);
+    /// Sets up a direct ring, with these messages in it.
+    fn open_direct_ring(&mut self, key: RingKey, items: &[Item]);
 
-    /// Counts what an open chute holds.
-    fn survey_chute(&mut self, key: Key) -> Survey;
+    /// Counts what an open direct ring holds.
+    fn survey_direct_ring(&mut self, key: RingKey) -> Survey;
 
-    /// Ends a chute, wakes those who wait there, and returns what it held.
-    fn close_chute(&mut self, key: Key) -> Remains;
+    /// Ends a direct ring, wakes those who wait there, and returns what it held.
+    fn close_direct_ring(&mut self, key: RingKey) -> Leftovers;
 
-    /// Gives the pages of a closed chute back to the kernel.
-    fn clear_chute(&mut self, place: u32);
+    /// Gives the pages of a closed direct ring back to the kernel.
+    fn clear_direct_ring(&mut self, place: u32);
 
     /// Copies out of the arena, for a client that does not map it.
     fn read_arena(&mut self, extent: Extent) -> Vec<u8>;

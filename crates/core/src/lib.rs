@@ -49,9 +49,9 @@ use self::calls::Calls;
 pub use self::client::Peer;
 use self::client::{Caller, Client};
 use self::durable::Disk;
-pub use self::durable::{Arrival, Change, Contents, Definition, Standing, Stored};
+pub use self::durable::{Arrival, Change, Contents, Definition, Metadata, Stored};
 pub use self::failure::Failure;
-use self::flow::Chutes;
+use self::flow::DirectRings;
 pub use self::flow::max_queues;
 pub use self::host::Host;
 use self::memory::{Memory, Object};
@@ -104,7 +104,7 @@ pub struct State {
     with_stocks: BTreeSet<ClientId>,
     tidy_is_due: bool,
     may_have_cycles: bool,
-    chutes: Chutes,
+    direct_rings: DirectRings,
 }
 
 impl State {
@@ -144,7 +144,7 @@ impl<H: Host> Broker<H> {
             with_stocks: BTreeSet::new(),
             tidy_is_due: false,
             may_have_cycles: false,
-            chutes: Chutes::default(),
+            direct_rings: DirectRings::default(),
         };
         Self::resume(host, state)
     }

@@ -43,7 +43,7 @@ impl<H: Host> Broker<H> {
 
     /// The unfinished messages that the disk does not have, claimed ones included.
     fn backlogs_in_memory(&mut self) -> Vec<(QueueId, Load)> {
-        self.close_chutes();
+        self.close_direct_rings();
         self.settle_all_lanes();
         let (queues, mut loads) = (&self.state.queues, BTreeMap::<QueueId, Load>::new());
         let queued = queues.iter().flat_map(|(id, queue)| queue.messages().map(move |it| (id, it)));

@@ -4,8 +4,8 @@ use std::num::NonZeroU64;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_CHUTE_BYTES, MAX_LIGHT_BYTES, MAX_WINDOW};
-use brokerd_protocol::shared::chute::Item;
+use brokerd_protocol::limits::{MAX_DIRECT_BYTES, MAX_LIGHT_BYTES, MAX_WINDOW};
+use brokerd_protocol::shared::direct::Item;
 use brokerd_protocol::{Encoding, Headers, Post};
 use serde::{Deserialize, Serialize};
 
@@ -97,7 +97,8 @@ impl DerefMut for Message {
     }
 }
 
-/// Messages that have ended, whose memory serves the next. In a stream, that saves every allocation.
+/// Messages that have ended, whose memory serves the next. In a stream, that saves every
+/// allocation.
 #[derive(Default)]
 pub(super) struct Spent(Vec<Message>);
 
@@ -235,15 +236,16 @@ impl Message {
         MESSAGE_COST + self.weight() as u64 + if self.extras.is_some() { EXTRAS_COST } else { 0 }
     }
 
-    /// Whether it has a short payload and its encoding, and nothing more, as a chute can carry.
+    /// Whether it has a short payload and its encoding, and nothing more, as a direct ring can
+    /// carry.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        self.size() <= MAX_CHUTE_BYTES as u64
+        self.size() <= MAX_DIRECT_BYTES as u64
             && self.extras.is_none()
             && (self.rank, self.failures, self.payer) == (0, 0, None)
     }
 
-    /// One that has come out of a chute.
+    /// One that has come out of a direct ring.
     pub fn from_item(Item { bytes, encoding, since }: Item) -> Self {
         let (body, encoding, since) = (Body::Inline(bytes), Encoding(encoding), Time(since));
         Self(Box::new(Fields { body, encoding, since, ..Fields::default() }))

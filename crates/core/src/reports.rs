@@ -39,8 +39,8 @@ impl<H: Host> Broker<H> {
     pub(super) fn size(&mut self, queue: Handle) -> Result<u64> {
         let id = self.look_at_queue(queue)?;
         self.settle_lanes(id, false);
-        let in_chute = self.survey_chute(id).items;
-        Ok(self.state.queues[id].load.items + in_chute)
+        let in_direct_ring = self.survey_direct_ring(id).items;
+        Ok(self.state.queues[id].load.items + in_direct_ring)
     }
 
     pub(super) fn report_status(&mut self, caller: Caller) -> Result<()> {
@@ -49,7 +49,7 @@ impl<H: Host> Broker<H> {
         for client in self.state.with_stocks.clone() {
             self.settle_stocks(client);
         }
-        let in_chutes = self.bytes_in_chutes();
+        let in_direct_rings = self.bytes_in_direct_rings();
         let (state, mut status) = (&self.state, Status::default());
         let spares = |client: &ClientId| {
             state.clients[*client].stocks.values().map(|stock| stock.spares.len()).sum::<usize>()
@@ -60,7 +60,7 @@ impl<H: Host> Broker<H> {
             (state.objects.len() - state.with_stocks.iter().map(spares).sum::<usize>()) as u64;
         status.arena.budget_bytes = state.memory.budget;
         status.arena.live_bytes =
-            state.memory.live.saturating_sub(state.refs.code_bytes) + in_chutes;
+            state.memory.live.saturating_sub(state.refs.code_bytes) + in_direct_rings;
         status.arena.used_bytes = state.memory.used();
         status.arena.waiting = state.memory.line.len() as u64;
         status.services = services;
@@ -108,7 +108,7 @@ impl<H: Host> Broker<H> {
 
     fn queue_info(&mut self, id: QueueId, loans: &BTreeMap<QueueId, usize>) -> QueueInfo {
         self.settle_lanes(id, false);
-        let chute = self.survey_chute(id);
+        let direct = self.survey_direct_ring(id);
         let (queue, mut info) = (&self.state.queues[id], QueueInfo::default());
         info.handle = Held::Queue(id).handle();
         info.name.clone_from(&queue.name);
@@ -123,17 +123,17 @@ impl<H: Host> Broker<H> {
             }
         }
         info.delayed = queue.delayed.len() as u64;
-        info.ready = queue.load.items - info.delayed + chute.items;
+        info.ready = queue.load.items - info.delayed + direct.items;
         info.in_flight = queue.claimed;
-        info.bytes = queue.load.bytes + chute.bytes;
+        info.bytes = queue.load.bytes + direct.bytes;
         let next = queue.messages().next().filter(|_| info.ready > 0);
-        let oldest = next.map(|message| message.since).or(chute.oldest.map(Time));
+        let oldest = next.map(|message| message.since).or(direct.oldest.map(Time));
         info.oldest_age_us = oldest.map(|since| micros(self.state.now - since));
         let idle_lanes = queue.lanes.iter().filter(|lane| lane.offers.is_empty()).count();
         info.waiting_consumers =
-            (queue.getters.len() + idle_lanes) as u64 + u64::from(chute.consumers);
+            (queue.getters.len() + idle_lanes) as u64 + u64::from(direct.consumers);
         info.waiting_producers = (queue.putters.len() + loans.get(&id).unwrap_or(&0)) as u64
-            + u64::from(chute.producers);
+            + u64::from(direct.producers);
         info.producers = queue.producers.active.into();
         info.shut_down = queue.phase != Phase::Open;
         info.producer_lost = queue.producers.loss.is_some();
@@ -146,8 +146,8 @@ impl<H: Host> Broker<H> {
         info.ttl_us = queue.rules.ttl.map(micros);
         info.durable = queue.rules.durable;
         info.totals = queue.totals.clone();
-        info.totals.put += chute.taken + chute.items;
-        info.totals.done += chute.taken;
+        info.totals.put += direct.taken + direct.items;
+        info.totals.done += direct.taken;
         info
     }
 

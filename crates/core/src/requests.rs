@@ -20,10 +20,10 @@ impl<H: Host> Broker<H> {
         self.state.now = self.state.now.max(now);
         // What a stream consists of needs no answer, so its effects can pile up until the flush.
         let outcome = match *request {
-            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket), or_chute }
+            Request::Put { queue, ref post, ref timeout, ticket: Some(ticket), or_direct }
                 if !is_permit(ticket) =>
             {
-                self.put_on_credit(caller, queue, post, timeout, ticket, or_chute)
+                self.put_on_credit(caller, queue, post, timeout, ticket, or_direct)
             }
             Request::Ack { claim, as_get } if id == 0 => {
                 self.end_claim(client, claim, Outcome::Ack { as_get })
@@ -71,8 +71,8 @@ impl<H: Host> Broker<H> {
             }
             Request::DeadLetters { queue } => return self.open_dead_letters(caller, queue),
 
-            Request::Put { queue, post, timeout, ticket, or_chute } => {
-                return self.put(caller, queue, &post, timeout, ticket, or_chute);
+            Request::Put { queue, post, timeout, ticket, or_direct } => {
+                return self.put(caller, queue, &post, timeout, ticket, or_direct);
             }
             Request::PutMany { queue, posts, timeout, batch, more, ticket } => {
                 let (part, permit) =
@@ -85,8 +85,8 @@ impl<H: Host> Broker<H> {
                 self.took(Caller { client, id: lane });
                 Ok(0)
             }
-            Request::CloseChute { number } => {
-                self.leave_chute(client, number);
+            Request::CloseDirect { number } => {
+                self.leave_direct_ring(client, number);
                 Ok(0)
             }
             Request::Cancel { request } => {

@@ -7,7 +7,7 @@ use super::message::Spent;
 use super::time::Timer;
 use super::{Broker, Host};
 
-/// Credit, spare blocks, chutes and warm pages go back after one to two of these without use.
+/// Credit, spare blocks, direct rings and warm pages go back after one to two of these without use.
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl<H: Host> Broker<H> {
@@ -23,7 +23,7 @@ impl<H: Host> Broker<H> {
         self.spent = Spent::default();
         self.retry_declared_durability();
         self.settle_all_lanes();
-        self.tidy_chutes();
+        self.tidy_direct_rings();
         for queue in self.state.with_credits.clone() {
             self.end_idle_credits(queue);
         }
@@ -40,7 +40,7 @@ impl<H: Host> Broker<H> {
         let state = &self.state;
         let can_free_more = !(state.with_credits.is_empty()
             && state.with_stocks.is_empty()
-            && state.chutes.open().next().is_none()
+            && state.direct_rings.open().next().is_none()
             && !state.refs.has_work()
             && state.stirred.is_empty());
         if can_free_more || state.memory.allocator.warm() > 0 {

@@ -24,7 +24,7 @@ pub enum Change {
     Forget(u64),
     Put(Box<Arrival>),
     /// A message has failed an attempt, come due or gone to another queue.
-    Move(Box<Standing>),
+    Move(Box<Metadata>),
     /// The message with this key is done with.
     Finish(u64),
 }
@@ -33,7 +33,7 @@ impl Change {
     /// Its key, if it is a put that [may fail](Arrival::may_fail).
     pub fn awaited_put(&self) -> Option<u64> {
         match self {
-            Self::Put(arrival) if arrival.may_fail => Some(arrival.standing.key),
+            Self::Put(arrival) if arrival.may_fail => Some(arrival.metadata.key),
             _ => None,
         }
     }
@@ -56,7 +56,7 @@ pub struct Definition {
 
 /// All about a message but its payload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct Metadata {
     /// Names the message for as long as it lives, whichever queue it is in.
     pub key: u64,
     pub queue: u64,
@@ -81,7 +81,7 @@ pub struct Standing {
 /// A message that is new to the disk.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Arrival {
-    pub standing: Standing,
+    pub metadata: Metadata,
     pub contents: Contents,
     /// Its producer waits and can be told of a failure. Every other change has already happened,
     /// so the disk keeps trying it.

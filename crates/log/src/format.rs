@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use brokerd_protocol::Encoding;
 
-use crate::{Definition, Phase, Standing};
+use crate::{Definition, Metadata, Phase};
 
 const MAGIC: &[u8; 8] = b"brokerdQ";
 /// The version that is written. Every earlier one is read too.
@@ -46,7 +46,8 @@ pub struct Header {
 #[derive(Debug, PartialEq)]
 pub enum BadHeader {
     Damaged,
-    /// It `may_be_damage` if it has the checksum that it would have with a version that this release reads.
+    /// It `may_be_damage` if it has the checksum that it would have with a version that this
+    /// release reads.
     Newer {
         version: u32,
         may_be_damage: bool,
@@ -59,8 +60,8 @@ pub enum Record<'a> {
     Seal,
     Define(Definition),
     Forget(u64),
-    Put(Standing, &'a [u8]),
-    Move(Standing),
+    Put(Metadata, &'a [u8]),
+    Move(Metadata),
     Finish(Vec<u64>),
 }
 
@@ -101,11 +102,11 @@ impl<'a> Input<'a> {
         self.0.split_off(..len)
     }
 
-    fn standing(&mut self) -> Option<Standing> {
+    fn metadata(&mut self) -> Option<Metadata> {
         let (key, queue, serial) = (self.number()?, self.number()?, self.number()?);
         let (priority, since, ttl) = (self.u64()? as i64, self.u64()?, self.u64()?);
         let (failures, flags, encoding) = (self.u32()?, self.u8()?, Encoding(self.u8()?));
-        Some(Standing {
+        Some(Metadata {
             key,
             queue,
             serial,
@@ -132,8 +133,8 @@ impl<'a> Input<'a> {
                 owner: self.u32(),
             }),
             FORGET => Record::Forget(self.number()?),
-            PUT => Record::Put(self.standing()?, std::mem::take(&mut self.0)),
-            MOVE => Record::Move(self.standing()?),
+            PUT => Record::Put(self.metadata()?, std::mem::take(&mut self.0)),
+            MOVE => Record::Move(self.metadata()?),
             FINISH => Record::Finish(std::iter::from_fn(|| self.u64()).collect()),
             _ => return None,
         };
@@ -247,8 +248,8 @@ impl Record<'_> {
                 out.push(FORGET);
                 out.extend(number.to_le_bytes());
             }
-            Self::Put(standing, _) => encode_standing(PUT, standing, out),
-            Self::Move(standing) => encode_standing(MOVE, standing, out),
+            Self::Put(metadata, _) => encode_metadata(PUT, metadata, out),
+            Self::Move(metadata) => encode_metadata(MOVE, metadata, out),
             Self::Finish(keys) => {
                 out.push(FINISH);
                 out.extend(keys.iter().flat_map(|key| key.to_le_bytes()));
@@ -262,18 +263,18 @@ fn encode_counted(bytes: &[u8], out: &mut Vec<u8>) {
     out.extend(bytes);
 }
 
-fn encode_standing(kind: u8, standing: &Standing, out: &mut Vec<u8>) {
-    let &Standing { key, queue, serial, priority, since, ttl, owner, .. } = standing;
+fn encode_metadata(kind: u8, metadata: &Metadata, out: &mut Vec<u8>) {
+    let &Metadata { key, queue, serial, priority, since, ttl, owner, .. } = metadata;
     let nanos = ttl.map_or(0, |ttl| ttl.as_nanos().try_into().unwrap_or(u64::MAX));
-    let flags = (u8::from(standing.is_suspect) * SUSPECT)
-        | (u8::from(standing.is_delayed) * DELAYED)
+    let flags = (u8::from(metadata.is_suspect) * SUSPECT)
+        | (u8::from(metadata.is_delayed) * DELAYED)
         | (u8::from(ttl.is_some()) * HAS_TTL)
         | (u8::from(owner.is_some()) * HAS_OWNER);
     out.push(kind);
     let words = [key, queue, serial, priority as u64, since, nanos];
     out.extend(words.map(u64::to_le_bytes).as_flattened());
-    out.extend(standing.failures.to_le_bytes());
-    out.extend([flags, standing.encoding.0]);
-    encode_counted(&standing.headers, out);
+    out.extend(metadata.failures.to_le_bytes());
+    out.extend([flags, metadata.encoding.0]);
+    encode_counted(&metadata.headers, out);
     out.extend(owner.iter().flat_map(|uid| uid.to_le_bytes()));
 }

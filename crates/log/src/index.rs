@@ -45,8 +45,8 @@ pub struct Index {
 
 impl Index {
     pub fn apply(&mut self, record: Record<'_>, place: Place) {
-        if let Record::Put(standing, _) | Record::Move(standing) = &record {
-            self.highest = self.highest.max(standing.key).max(standing.queue).max(standing.serial);
+        if let Record::Put(metadata, _) | Record::Move(metadata) = &record {
+            self.highest = self.highest.max(metadata.key).max(metadata.queue).max(metadata.serial);
         }
         match record {
             Record::Seal => {}
@@ -55,18 +55,18 @@ impl Index {
                 self.queues.insert(definition.number, definition);
             }
             Record::Forget(number) => drop(self.queues.remove(&number)),
-            Record::Put(standing, _) => {
-                self.finish(standing.key);
-                let entry = Entry { serial: standing.serial, put: place, moved: None };
-                self.messages.insert(standing.key, entry);
+            Record::Put(metadata, _) => {
+                self.finish(metadata.key);
+                let entry = Entry { serial: metadata.serial, put: place, moved: None };
+                self.messages.insert(metadata.key, entry);
                 let puts = self.puts.entry(place.segment).or_default();
-                puts.keys.push_back(standing.key);
+                puts.keys.push_back(metadata.key);
                 puts.live += place.len;
                 self.live += place.len;
             }
-            Record::Move(standing) => {
-                if let Some(entry) = self.messages.get_mut(&standing.key) {
-                    (entry.serial, entry.moved) = (standing.serial, Some(place));
+            Record::Move(metadata) => {
+                if let Some(entry) = self.messages.get_mut(&metadata.key) {
+                    (entry.serial, entry.moved) = (metadata.serial, Some(place));
                 }
             }
             Record::Finish(keys) => keys.into_iter().for_each(|key| self.finish(key)),

@@ -23,7 +23,7 @@ mod writer;
 
 use std::io;
 
-pub use self::change::{Arrival, Change, Contents, Definition, Phase, Standing, Stored};
+pub use self::change::{Arrival, Change, Contents, Definition, Metadata, Phase, Stored};
 pub use self::folder::{Directory, Folder, create_directory, names_in};
 use self::format::{Header, Record, VERSION};
 use self::index::Place;
@@ -174,13 +174,13 @@ impl<F: Folder> Log<F> {
                     Change::Forget(number) => (Record::Forget(*number), None),
                     Change::Put(arrival) => match &arrival.contents {
                         Contents::Bytes(bytes) => {
-                            (Record::Put(arrival.standing.clone(), bytes), None)
+                            (Record::Put(arrival.metadata.clone(), bytes), None)
                         }
                         Contents::Arena(extent) => {
-                            (Record::Put(arrival.standing.clone(), &[]), Some(*extent))
+                            (Record::Put(arrival.metadata.clone(), &[]), Some(*extent))
                         }
                     },
-                    Change::Move(standing) => (Record::Move((**standing).clone()), None),
+                    Change::Move(metadata) => (Record::Move((**metadata).clone()), None),
                     Change::Finish(_) => (Record::Finish(finished_by(run).collect()), None),
                 };
                 let place = match extent {

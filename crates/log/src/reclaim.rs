@@ -121,11 +121,11 @@ impl<F: Folder> Log<F> {
         self.append(|shelf, writer, written| {
             let mut buffer = Vec::new();
             for entry in entries {
-                let (standing, payload) =
+                let (metadata, payload) =
                     shelf.message(entry, &mut buffer).map_err(io::Error::other)?;
                 let place =
-                    writer.add(&mut shelf.folder, &Record::Put(standing.clone(), payload))?;
-                written.push((Record::Put(standing, &[]), place));
+                    writer.add(&mut shelf.folder, &Record::Put(metadata.clone(), payload))?;
+                written.push((Record::Put(metadata, &[]), place));
             }
             Ok(())
         })?;

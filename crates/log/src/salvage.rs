@@ -20,9 +20,9 @@ pub fn salvage<F: Folder>(damaged: &mut Shelf<F>, log: &mut Log<F>) -> io::Resul
     let mut known: BTreeSet<u64> = damaged.index.queues.keys().copied().collect();
     let (mut names, mut buffer, mut len) = (Vec::new(), Vec::new(), 0);
     for entry in damaged.entries() {
-        let (standing, payload) = damaged.message(entry, &mut buffer).map_err(io::Error::other)?;
-        if known.insert(standing.queue) {
-            let (number, mut settings) = (standing.queue, Vec::new());
+        let (metadata, payload) = damaged.message(entry, &mut buffer).map_err(io::Error::other)?;
+        if known.insert(metadata.queue) {
+            let (number, mut settings) = (metadata.queue, Vec::new());
             write_map(&Settings::new(), &mut settings);
             let name = format!("salvaged-{number}");
             names.push(name.clone());
@@ -30,7 +30,7 @@ pub fn salvage<F: Folder>(damaged: &mut Shelf<F>, log: &mut Log<F>) -> io::Resul
             changes.push(Change::Define(Box::new(definition)));
         }
         let contents = Contents::Bytes(payload.into());
-        changes.push(Change::Put(Box::new(Arrival { standing, contents, may_fail: false })));
+        changes.push(Change::Put(Box::new(Arrival { metadata, contents, may_fail: false })));
         len += entry.put.len;
         if len >= GROUP_BYTES {
             commit(std::mem::take(&mut changes))?;

@@ -10,7 +10,7 @@ use super::format::{BadHeader, HEADER_BYTES, Header, MAX_NUMBER, Piece, Record, 
 use super::index::{Entry, Index, Place};
 use super::manifest::Manifest;
 use super::reclaim::BALLAST;
-use crate::Standing;
+use crate::Metadata;
 
 /// Why a log cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -204,28 +204,28 @@ impl<F: Folder> Shelf<F> {
         &mut self,
         entry: Entry,
         buffer: &'b mut Vec<u8>,
-    ) -> Result<(Standing, &'b [u8]), Fault> {
+    ) -> Result<(Metadata, &'b [u8]), Fault> {
         let moved = match entry.moved {
             Some(place) => Some(self.standing_at(place, buffer)?.0),
             None => None,
         };
-        let (standing, payload) = self.standing_at(entry.put, buffer)?;
-        Ok((moved.unwrap_or(standing), payload))
+        let (metadata, payload) = self.standing_at(entry.put, buffer)?;
+        Ok((moved.unwrap_or(metadata), payload))
     }
 
     fn standing_at<'b>(
         &mut self,
         Place { segment, offset, len }: Place,
         buffer: &'b mut Vec<u8>,
-    ) -> Result<(Standing, &'b [u8]), Fault> {
+    ) -> Result<(Metadata, &'b [u8]), Fault> {
         buffer.resize(len as usize, 0);
         let read = self.folder.read_at(&name_of(segment), offset, buffer);
         read.map_err(|cause| Fault::Unreadable { path: self.path_of(segment), cause })?;
         let position = self.segments.partition_point(|other| other.header.number < segment);
         match self.segments[position].header.piece_at(offset, buffer).and_then(|piece| piece.record)
         {
-            Some(Record::Put(standing, payload)) => Ok((standing, payload)),
-            Some(Record::Move(standing)) => Ok((standing, &[])),
+            Some(Record::Put(metadata, payload)) => Ok((metadata, payload)),
+            Some(Record::Move(metadata)) => Ok((metadata, &[])),
             _ => Err(self.damaged(segment, offset, "a record fails its checksum")),
         }
     }

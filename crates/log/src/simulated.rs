@@ -9,14 +9,14 @@ use std::rc::Rc;
 use brokerd_protocol::Encoding;
 
 use super::Folder;
-use crate::Standing;
+use crate::Metadata;
 
 /// What reaches the disk whole or not at all. A small one tears more records.
 const SECTOR: usize = 64;
 
 /// A message in queue 1, in the place that its key gives it.
-pub fn standing(key: u64) -> Standing {
-    Standing {
+pub fn metadata(key: u64) -> Metadata {
+    Metadata {
         key,
         queue: 1,
         serial: key,

@@ -4,9 +4,9 @@ use proptest::prelude::*;
 
 use super::format::{HEADER_BYTES, Header};
 use super::scan::name_of;
-use super::simulated::{Simulated, standing};
+use super::simulated::{Simulated, metadata};
 use super::*;
-use crate::{Arrival, Definition, Phase, Standing};
+use crate::{Arrival, Definition, Metadata, Phase};
 
 const SEGMENT: u64 = 4096;
 
@@ -36,15 +36,15 @@ fn define() -> Change {
 
 fn put(key: u64, len: usize) -> Change {
     let contents = Contents::Bytes(vec![key as u8 | 1; len].into());
-    Change::Put(Box::new(Arrival { standing: standing(key), contents, may_fail: true }))
+    Change::Put(Box::new(Arrival { metadata: metadata(key), contents, may_fail: true }))
 }
 
 fn messages(folder: &Simulated) -> Messages {
     let (mut shelf, mut buffer) = (Shelf::read(folder.clone()).unwrap(), Vec::new());
     let entries = shelf.entries();
     let read = |entry| {
-        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
-        (standing.key, (standing.failures, payload.to_vec()))
+        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        (metadata.key, (metadata.failures, payload.to_vec()))
     };
     entries.into_iter().map(read).collect()
 }
@@ -57,9 +57,9 @@ fn apply(messages: &mut Messages, change: &Change) {
     match change {
         Change::Put(arrival) => {
             let Contents::Bytes(bytes) = &arrival.contents else { unreachable!() };
-            messages.insert(arrival.standing.key, (0, bytes.to_vec()));
+            messages.insert(arrival.metadata.key, (0, bytes.to_vec()));
         }
-        Change::Move(standing) => messages.get_mut(&standing.key).unwrap().0 = standing.failures,
+        Change::Move(metadata) => messages.get_mut(&metadata.key).unwrap().0 = metadata.failures,
         Change::Finish(key) => drop(messages.remove(key)),
         _ => {}
     }
@@ -80,7 +80,7 @@ fn two_segments() -> Simulated {
 fn busy_groups() -> Vec<Vec<Change>> {
     let mut groups = vec![vec![define(), put(2, 300)]];
     for key in (10..130).step_by(2) {
-        let retried = Standing { failures: key as u32, ..standing(2) };
+        let retried = Metadata { failures: key as u32, ..metadata(2) };
         let finished = [Change::Finish(key - 4), Change::Finish(key - 3)];
         groups.push(vec![put(key, 200), Change::Move(Box::new(retried)), put(key + 1, 0)]);
         groups.push(finished.into());
@@ -268,7 +268,7 @@ fn a_tail_that_is_cut_into_the_definitions_is_damage() {
 fn a_log_inside_a_torn_payload_is_not_taken_for_records() {
     let folder = two_segments();
     let contents = Contents::Bytes(folder.read(&name_of(2)).unwrap().into());
-    let arrival = Arrival { standing: standing(99), contents, may_fail: true };
+    let arrival = Arrival { metadata: metadata(99), contents, may_fail: true };
     let start = folder.machine().bytes(&name_of(2)).len();
     open(&folder).commit(vec![Change::Put(Box::new(arrival))], &|_, _| unreachable!()).unwrap();
     folder.machine().bytes(&name_of(2))[start..][..12].fill(0);

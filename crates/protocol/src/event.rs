@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use crate::calls::Called;
-use crate::shared::chute::Key;
+use crate::shared::direct::RingKey;
 use crate::wire::{Field, Fields, frames, record, take};
 use crate::{Block, Encoding, Error, Fate, Handle, Headers, Payload, Ticket};
 
@@ -37,8 +37,9 @@ frames! {
         11 => Credit { queue: Handle, end: Ticket, size: u64 },
         /// Rings only: a block loaned ahead, to whoever takes the ticket.
         12 => Spare { block: Block, ticket: Ticket },
-        /// Rings only: the put or get has done nothing, and is to be made on the queue's chute.
-        13 => Chute(pass: Pass),
+        /// Rings only: the put or get has done nothing, and is to be made on the queue's direct
+        /// ring.
+        13 => Direct(pass: DirectAccess),
 
         /// Part of the answer to `Accept`: the next message is the request of this call.
         20 => Called(called: Called<'a>),
@@ -117,7 +118,8 @@ record! {
         pub priority: i64,
         /// Whether clients hold so much of the arena that a reader had better copy what it keeps.
         pub tight: bool,
-        /// With a claim: a number that the message keeps while it is in its queue, and no other has.
+        /// With a claim: a number that the message keeps while it is in its queue, and no other
+        /// has.
         pub message_id: u64,
         /// How much of its time to live is left.
         pub ttl: Option<Duration>,
@@ -127,35 +129,36 @@ record! {
 }
 
 record! {
-    /// What lets one client use the [chute](crate::shared::chute) of a queue.
+    /// What lets one client use the [direct ring](crate::shared::direct) of a queue.
     #[derive(Copy)]
-    pub struct Pass {
+    pub struct DirectAccess {
         /// The queue.
         pub queue: Handle,
-        /// See [`Key::place`].
+        /// See [`RingKey::place`].
         pub place: u32,
-        /// See [`Key::number`].
+        /// See [`RingKey::number`].
         pub number: u64,
-        /// See [`Key::room`].
+        /// See [`RingKey::room`].
         pub room: u32,
-        /// See [`Key::width`].
+        /// See [`RingKey::width`].
         pub width: u32,
         /// What the client signs its puts with.
         pub seat: u32,
-        /// Whether the queue is full when the chute is, so that a producer may wait there.
+        /// Whether the queue is full when the direct ring is, so that a producer may wait there.
         pub holds_all: bool,
-        /// Whether it has only the front of the queue. Then it takes no puts, and nobody waits there.
+        /// Whether it has only the front of the queue. Then it takes no puts, and nobody waits
+        /// there.
         pub is_front: bool,
         /// How many marks a consumer must have passed.
         pub cursor: u32,
     }
 }
 
-impl Pass {
+impl DirectAccess {
     /// The opening that it is good for.
     #[inline]
-    pub fn key(&self) -> Key {
-        Key { place: self.place, number: self.number, room: self.room, width: self.width }
+    pub fn key(&self) -> RingKey {
+        RingKey { place: self.place, number: self.number, room: self.room, width: self.width }
     }
 }
 

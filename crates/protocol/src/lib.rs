@@ -20,7 +20,7 @@ pub mod tasks;
 pub mod wire;
 
 pub use error::{Error, ErrorKind};
-pub use event::{Delivery, Event, Pass};
+pub use event::{Delivery, DirectAccess, Event};
 pub use extent::Extent;
 pub use fate::Fate;
 pub use headers::Headers;

@@ -92,14 +92,15 @@ pub const MAX_CREDITS: usize = 1024;
 /// The block sizes that one client may have on loan ahead at the same time.
 pub const MAX_STOCKS: usize = 16;
 
-/// The queues of a namespace that may have a chute at the same time.
-pub const MAX_CHUTES: usize = 64;
+/// The queues of a namespace that may have a direct ring at the same time.
+pub const MAX_DIRECT_RINGS: usize = 64;
 
-/// The largest payload in a chute. Copying a larger one twice costs more than the daemon does.
-pub const MAX_CHUTE_BYTES: usize = 4 * KIB;
+/// The largest payload in a direct ring. Copying a larger one twice costs more than the daemon
+/// does.
+pub const MAX_DIRECT_BYTES: usize = 4 * KIB;
 
-/// The most messages in one chute.
-pub const CHUTE_SLOTS: usize = 1024;
+/// The most messages in one direct ring.
+pub const DIRECT_SLOTS: usize = 1024;
 
 /// The functions and pools that have workers or tasks. A small arena allows one for each 8 KiB.
 pub const MAX_FUNCTIONS: usize = 16_384;
@@ -121,7 +122,7 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 const _: () = {
     assert!(RING_BYTES.is_power_of_two() && WORDS.is_power_of_two());
-    assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES && MAX_CLIENTS <= crate::shared::chute::SEATS);
+    assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES && MAX_CLIENTS <= crate::shared::direct::SEATS);
     assert!(MAX_CHUNK_BYTES + MAX_HEADERS_BYTES + 9 * MAX_BATCH < MAX_FRAME_BYTES);
     let for_queues = MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS;
     assert!(for_queues + crate::calls::MAX_ACCEPTS + PERMITS < WORDS);

@@ -19,13 +19,13 @@ frames! {
         2 => Open { name: Option<&'a str>, settings: Box<Settings>, existing: bool },
         /// Puts a message on a queue or topic. With a `ticket` of credit, success is not answered.
         /// The ticket may be a [permit](crate::shared::permit) instead.
-        /// With `or_chute`, the answer may be a pass for the queue's chute.
+        /// With `or_direct`, the answer may be a pass for the queue's direct ring.
         3 => Put {
             queue: Handle,
             post: Post<'a>,
             timeout: Option<Duration>,
             ticket: Option<Ticket>,
-            or_chute: bool,
+            or_direct: bool,
         },
         /// Puts messages with no others between them, and answers how many went in.
         /// Frames with the same `batch` are parts of one, and all but the last say `more`.
@@ -71,7 +71,8 @@ frames! {
         20 => TaskDone { queue: Handle },
         /// Refuses further puts. With `immediate` it also frees the backlog.
         21 => Shutdown { queue: Handle, immediate: bool },
-        /// Drops the messages that wait, in a queue or a topic's subscriptions, and answers how many.
+        /// Drops the messages that wait, in a queue or a topic's subscriptions, and answers how
+        /// many.
         22 => Purge { queue: Handle },
         /// Shuts a queue, or a topic and its subscriptions, down at once and frees the name.
         23 => Delete { queue: Handle },
@@ -89,7 +90,8 @@ frames! {
         29 => EndEpoch { queue: Handle, producer: Option<u64>, timeout: Option<Duration> },
         /// Opens a topic.
         30 => Topic { name: &'a str },
-        /// Opens a queue that receives what is put on `topic`. A `group` shares one until its deletion.
+        /// Opens a queue that receives what is put on `topic`. A `group` shares one until its
+        /// deletion.
         31 => Subscribe { topic: Handle, group: Option<&'a str>, settings: Box<Settings> },
         /// Asks for a [`Status`](crate::reports::Status).
         32 => Status {},
@@ -105,8 +107,8 @@ frames! {
         37 => Took { lane: u64 },
         /// Has a supervised daemon hand over to the program that is now installed in its place.
         38 => Restart {},
-        /// Rings only: the client has left the chute with this number, which is to be closed.
-        39 => CloseChute { number: u64 },
+        /// Rings only: the client has left the direct ring with this number, which is to be closed.
+        39 => CloseDirect { number: u64 },
 
         /// Sends a request to a service. The responses and the end come under this frame's id.
         40 => Call { service: &'a str, post: Post<'a>, terms: Box<Terms<'a>> },
@@ -239,7 +241,8 @@ record! {
         pub ttl: Option<Duration>,
         /// Whether the client keeps its hold on a loan, which the put otherwise takes over.
         pub keep: bool,
-        /// Unless 0, the client is sent this number in a `Receipt` when the message leaves its queue.
+        /// Unless 0, the client is sent this number in a `Receipt` when the message leaves its
+        /// queue.
         pub receipt: u64,
         /// Whether a message that becomes a dead letter owes a further receipt.
         pub follow: bool,
@@ -257,7 +260,7 @@ impl Post<'_> {
         inline + self.headers.encoded().len() + self.refs.len() * Self::REF_WEIGHT
     }
 
-    /// Whether it has a payload and its encoding, and nothing more, as a chute can carry.
+    /// Whether it has a payload and its encoding, and nothing more, as a direct ring can carry.
     #[inline]
     pub fn is_plain(&self) -> bool {
         !self.keep

@@ -7,8 +7,8 @@ use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES};
 use brokerd_protocol::tasks::{Fulfilment, Job, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
 use brokerd_protocol::{
-    Block, Delivery, Encoding, Error, ErrorKind, Event, Fate, Get, Handle, Headers, Hello, Order,
-    Pass, Payload, Post, Request, Settings, Ticket, Until, WhenFull,
+    Block, Delivery, DirectAccess, Encoding, Error, ErrorKind, Event, Fate, Get, Handle, Headers,
+    Hello, Order, Payload, Post, Request, Settings, Ticket, Until, WhenFull,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -149,7 +149,7 @@ impl Parts {
             }),
             Request::Open { name, settings: self.settings(), existing: flag },
             Request::Put {
-                or_chute: flag,
+                or_direct: flag,
                 queue,
                 post: self.post(),
                 timeout,
@@ -206,7 +206,7 @@ impl Parts {
             Request::Pin { client: a },
             Request::Took { lane: a },
             Request::Restart {},
-            Request::CloseChute { number: a },
+            Request::CloseDirect { number: a },
             Request::Call { service: text, post: self.post(), terms: self.terms() },
             Request::Pull { call: a, read: b, waiting: flag, eager: self.flags[1] },
             Request::LoanForCall { size: a, timeout },
@@ -298,7 +298,12 @@ impl Parts {
             Event::Closed {},
             Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
             Event::Spare { block: self.block(), ticket: self.ticket() },
-            Event::Chute(Pass { queue: Handle(a), number: b, holds_all: flag, ..Pass::default() }),
+            Event::Direct(DirectAccess {
+                queue: Handle(a),
+                number: b,
+                holds_all: flag,
+                ..DirectAccess::default()
+            }),
             Event::Called(Called {
                 call: a,
                 items: b,
@@ -447,7 +452,7 @@ fn the_bytes_of_a_put_do_not_change() {
     let post = Post { payload: Payload::Bytes(b"hi"), ..Post::default() };
     let mut out = Vec::new();
     let put =
-        Request::Put { queue: Handle(300), post, timeout: None, ticket: None, or_chute: false };
+        Request::Put { queue: Handle(300), post, timeout: None, ticket: None, or_direct: false };
     put.encode(9, &mut out);
     assert_eq!(out, b"\x0d\0\0\0\x94\x03\x09\xce\0\0\x01\x2c\x91\xc4\x02hi");
     // Most libraries write each integer in its shortest form.

@@ -41,7 +41,7 @@ fn every_limit_is_documented_with_its_value() {
         MAX_MARKS, MAX_NAME_BYTES, MAX_NAMESPACES, MAX_PAGE_ROWS, MAX_PRODUCERS, MAX_QUEUES,
         MAX_REASON_BYTES, MAX_REPLY_BYTES, MAX_STOCKS, MAX_UNREAD_BYTES, MAX_WAITING_BYTES,
         MAX_WAITING_REQUESTS, MAX_WINDOW, MIN_BUDGET_BYTES, RING_BYTES, TURN_BYTES, WORDS,
-        MAX_FUNCTIONS, MAX_SLOTS, CONGESTION_BYTES, MAX_CHUTES, MAX_CHUTE_BYTES, CHUTE_SLOTS,
+        MAX_FUNCTIONS, MAX_SLOTS, CONGESTION_BYTES, MAX_DIRECT_RINGS, MAX_DIRECT_BYTES, DIRECT_SLOTS,
         PERMITS
     };
     values.insert("HANDSHAKE_TIMEOUT", limits::HANDSHAKE_TIMEOUT.as_secs());
@@ -94,9 +94,9 @@ fn documented_frames(header: &str) -> BTreeMap<u8, (String, Vec<String>)> {
 fn every_public_request_is_documented_with_its_fields() {
     let request = |opcode| Some((opcode, outline(Request::decode(&[0x92, opcode, 1]).1.ok()?)));
     let mut requests: BTreeMap<_, _> = (0..128).filter_map(request).collect();
-    requests.retain(|_, (name, _)| !["pin", "took", "closechute"].contains(&name.as_str()));
+    requests.retain(|_, (name, _)| !["pin", "took", "closedirect"].contains(&name.as_str()));
     requests.values_mut().for_each(|(_, fields)| {
-        fields.retain(|field| !["ticket", "or_chute"].contains(&field.as_str()))
+        fields.retain(|field| !["ticket", "or_direct"].contains(&field.as_str()))
     });
     assert_eq!(documented_frames("| Opcode | Request"), requests);
 }
@@ -106,7 +106,7 @@ fn every_public_event_is_documented_with_its_fields() {
     let event = |opcode| Some((opcode, outline(Event::decode(&[0x92, opcode, 1]).ok()?.1)));
     let mut events: BTreeMap<_, _> = (0..128).filter_map(event).collect();
     events.retain(|_, (name, _)| {
-        !["offered", "closed", "credit", "spare", "chute"].contains(&&**name)
+        !["offered", "closed", "credit", "spare", "direct"].contains(&&**name)
     });
     assert_eq!(documented_frames("| Opcode | Event"), events);
 }

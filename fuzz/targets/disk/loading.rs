@@ -1,7 +1,7 @@
 //! A cold start of the real broker, and a client that takes all that has come back.
 
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
+use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Event, Get, Handle, Request};
 
@@ -38,16 +38,16 @@ impl Host for Listener {
         unreachable!("the client has no rings")
     }
 
-    fn open_chute(&mut self, _: Key, _: &[Item]) {
+    fn open_direct_ring(&mut self, _: RingKey, _: &[Item]) {
         unreachable!("the client has no rings")
     }
 
-    fn survey_chute(&mut self, _: Key) -> Survey {
-        unreachable!("no chute is open")
+    fn survey_direct_ring(&mut self, _: RingKey) -> Survey {
+        unreachable!("no direct ring is open")
     }
 
-    fn close_chute(&mut self, _: Key) -> Remains {
-        unreachable!("no chute is open")
+    fn close_direct_ring(&mut self, _: RingKey) -> Leftovers {
+        unreachable!("no direct ring is open")
     }
 
     fn read_arena(&mut self, extent: Extent) -> Vec<u8> {
@@ -55,7 +55,7 @@ impl Host for Listener {
     }
 
     fn write_arena(&mut self, _: u64, _: &[u8]) {}
-    fn clear_chute(&mut self, _: u32) {}
+    fn clear_direct_ring(&mut self, _: u32) {}
     fn trim(&mut self, _: Extent) {}
     fn store(&mut self, _: u64, _: &Change) {}
     fn complete_status(&mut self, _: &mut Status) {}
@@ -68,8 +68,8 @@ pub fn load_and_drain(shelf: &mut Shelf<Simulated>) {
     let Ok(mut restorer) = broker.restore(shelf.index.highest, &shelf.index.queues) else { return };
     let mut buffer = Vec::new();
     for entry in shelf.entries() {
-        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
-        restorer.add(&standing, payload).unwrap();
+        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        restorer.add(&metadata, payload).unwrap();
     }
 
     let (client, _) = broker.connect(Peer::default(), Time(2));

@@ -9,13 +9,13 @@ use std::collections::BTreeMap;
 
 use libfuzzer_sys::arbitrary::Unstructured;
 
-use brokerd_log::simulated::{Simulated, standing};
-use brokerd_log::{Arrival, Change, Contents, Standing};
+use brokerd_log::simulated::{Simulated, metadata};
+use brokerd_log::{Arrival, Change, Contents, Metadata};
 use brokerd_log::{Fault, Folder, Log, Pace, Shelf, salvage};
 
 const SEGMENT_BYTES: u64 = 512;
 
-type Messages = BTreeMap<u64, (Standing, Vec<u8>)>;
+type Messages = BTreeMap<u64, (Metadata, Vec<u8>)>;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(folder) = segments::make(&mut Unstructured::new(bytes)) else { return };
@@ -37,8 +37,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 fn messages(shelf: &mut Shelf<Simulated>) -> Messages {
     let (entries, mut buffer) = (shelf.entries(), Vec::new());
     let read = |entry| {
-        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
-        (standing.key, (standing, payload.to_vec()))
+        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        (metadata.key, (metadata, payload.to_vec()))
     };
     entries.into_iter().map(read).collect()
 }
@@ -61,16 +61,16 @@ fn salvage_from(folder: &Simulated) -> Option<Messages> {
     let mut shelf = read_sound(&fresh);
     let found = messages(&mut shelf);
     assert_eq!(found, messages(&mut damaged));
-    assert!(found.values().all(|(standing, _)| shelf.index.queues.contains_key(&standing.queue)));
+    assert!(found.values().all(|(metadata, _)| shelf.index.queues.contains_key(&metadata.queue)));
     loading::load_and_drain(&mut shelf);
     Some(found)
 }
 
 /// Puts a message, reclaims all that can be, and cuts the power.
 fn carry_on(shelf: Shelf<Simulated>, folder: &Simulated, mut expected: Messages) {
-    let (queues, standing) = (shelf.index.queues.clone(), standing(77));
-    expected.insert(standing.key, (standing.clone(), b"new".into()));
-    let arrival = Arrival { standing, contents: Contents::Bytes((*b"new").into()), may_fail: true };
+    let (queues, metadata) = (shelf.index.queues.clone(), metadata(77));
+    expected.insert(metadata.key, (metadata.clone(), b"new".into()));
+    let arrival = Arrival { metadata, contents: Contents::Bytes((*b"new").into()), may_fail: true };
     let mut log = Log::new(shelf, 7, SEGMENT_BYTES);
     log.commit(vec![Change::Put(Box::new(arrival))], &|_, _| unreachable!()).unwrap();
     log.seal();

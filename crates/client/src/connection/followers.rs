@@ -10,16 +10,16 @@ use std::time::Instant;
 
 use brokerd_protocol::Handle;
 
-use super::chutes::Wait;
+use super::direct_rings::Wait;
 
 /// What could let a future go on.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Interest {
     Reply(u64),
     AnyNews,
-    Chute(Wait),
-    /// This queue's chute, and something else. No one sleep can end on either.
-    ChuteAndMore(Handle),
+    DirectRing(Wait),
+    /// This queue's direct ring, and something else. No one sleep can end on either.
+    RingAndMore(Handle),
 }
 
 thread_local! {
@@ -37,14 +37,16 @@ impl Interest {
     pub fn note(self) {
         NOTED.set(Some(match NOTED.get().filter(|&noted| noted != self) {
             None => self,
-            Some(noted) => noted.chute().or(self.chute()).map_or(Self::AnyNews, Self::ChuteAndMore),
+            Some(noted) => {
+                noted.direct().or(self.direct()).map_or(Self::AnyNews, Self::RingAndMore)
+            }
         }));
     }
 
-    fn chute(self) -> Option<Handle> {
+    fn direct(self) -> Option<Handle> {
         match self {
-            Self::Chute(wait) => Some(wait.queue()),
-            Self::ChuteAndMore(queue) => Some(queue),
+            Self::DirectRing(wait) => Some(wait.queue()),
+            Self::RingAndMore(queue) => Some(queue),
             Self::Reply(_) | Self::AnyNews => None,
         }
     }
@@ -79,8 +81,8 @@ impl Followers {
         self.due.extend(std::mem::take(&mut self.of_replies).into_values());
     }
 
-    /// Picks one to lead: the newest, whose reply is the likeliest to come next. Those that wait for
-    /// any news need no picking, since a leader's last round wakes them.
+    /// Picks one to lead: the newest, whose reply is the likeliest to come next. Those that wait
+    /// for any news need no picking, since a leader's last round wakes them.
     #[inline]
     pub fn pick_leader(&mut self) -> Option<Arc<Condvar>> {
         if self.of_any_news > 0 {

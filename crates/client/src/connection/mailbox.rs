@@ -5,7 +5,7 @@ use std::mem;
 use std::time::Duration;
 
 use brokerd_protocol::{
-    Block, Delivery, Encoding, Error, Event, Handle, Pass, Payload, Request, Ticket,
+    Block, Delivery, DirectAccess, Encoding, Error, Event, Handle, Payload, Request, Ticket,
 };
 
 use super::calls::{Calling, Serving};
@@ -29,8 +29,8 @@ pub(crate) enum Reply {
         lane: u64,
         ahead: bool,
     },
-    /// Nothing has been done, and it is to be tried at the chute.
-    Chute,
+    /// Nothing has been done, and it is to be tried at the direct ring.
+    DirectRing,
 }
 
 #[derive(Debug)]
@@ -164,9 +164,10 @@ pub(super) struct Mailbox {
     /// The lane on which each queue sends messages ahead. It has closed if it is not in `lanes`.
     pub ahead: BTreeMap<Handle, (u64, Mode)>,
     pub credits: BTreeMap<Handle, Credit>,
-    pub passes: BTreeMap<Handle, Pass>,
-    /// By place: the last chute that we have left. The daemon counts on our never writing there again.
-    pub left_chutes: BTreeMap<u32, u64>,
+    pub passes: BTreeMap<Handle, DirectAccess>,
+    /// By place: the last direct ring that we have left. The daemon counts on our never writing
+    /// there again.
+    pub left_direct_rings: BTreeMap<u32, u64>,
     /// Blocks loaned ahead, by size.
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
     pub receipts: Vec<Receipt>,
@@ -228,11 +229,11 @@ impl Mailbox {
             Event::Ready { positions } => Reply::Ready(positions),
             Event::Report { map } => Reply::Report(map.0.to_vec()),
             Event::Offered { lane, ahead } => Reply::Offered { lane, ahead },
-            Event::Chute(pass) => {
-                if self.left_chutes.get(&pass.place).is_none_or(|&left| left < pass.number) {
+            Event::Direct(pass) => {
+                if self.left_direct_rings.get(&pass.place).is_none_or(|&left| left < pass.number) {
                     self.passes.insert(pass.queue, pass);
                 }
-                Reply::Chute
+                Reply::DirectRing
             }
             Event::Welcome { .. } | Event::Data { .. } => {
                 Reply::Failed { error: refusal(&event), cursor: None }

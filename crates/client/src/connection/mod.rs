@@ -4,7 +4,7 @@
 //! through its [`event_loop`].
 
 pub(crate) mod calls;
-mod chutes;
+mod direct_rings;
 mod event_loop;
 mod followers;
 mod handshake;
@@ -31,7 +31,7 @@ use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Block, Error, ErrorKind, Event, PIN_NAME, Request, error};
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::chutes::Wait;
+pub(crate) use self::direct_rings::Wait;
 use self::followers::{Interest, note_due};
 pub(crate) use self::handshake::{Destination, Welcome};
 pub(crate) use self::mailbox::{Contents, Extras, Mode, Opened, Parcel, Reply};
@@ -242,7 +242,8 @@ impl Connection {
         })
     }
 
-    /// Waits until all frames so far have been sent, and a small one would be. It fails with `kind`.
+    /// Waits until all frames so far have been sent, and a small one would be. It fails with
+    /// `kind`.
     pub async fn await_room(&self, timeout: Option<Duration>, kind: ErrorKind) -> Result<()> {
         let due = due_after(timeout);
         self.until(|session| match session.make_room() {

@@ -48,7 +48,7 @@ pub(super) struct State {
     /// The same, where the tasks that it concerns have been picked already.
     pub has_input: bool,
     pub patience: Patience,
-    pub chute_patience: Patience,
+    pub direct_ring_patience: Patience,
     /// The monotonic clock at the kernel's last tick before the lock was taken, in nanoseconds.
     pub rough_time: u64,
     last_id: u64,
@@ -386,7 +386,8 @@ impl Session<'_> {
         self.state.closed.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Credit, look-ahead and chutes need no answer, so without this a dead daemon could go unnoticed.
+    /// Credit, look-ahead and direct rings need no answer, so without this a dead daemon could go
+    /// unnoticed.
     #[inline]
     pub(super) fn check_liveness(&mut self) {
         let time = clock_gettime(ClockId::MonotonicCoarse);

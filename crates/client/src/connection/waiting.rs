@@ -114,9 +114,9 @@ impl Connection {
         timeout: Option<Duration>,
     ) -> bool {
         match interest {
-            Interest::Chute(wait) => return self.sleep_at_chute(wait, timeout),
-            Interest::ChuteAndMore(queue) => {
-                self.leave_chute(queue);
+            Interest::DirectRing(wait) => return self.sleep_at_direct_ring(wait, timeout),
+            Interest::RingAndMore(queue) => {
+                self.leave_direct_ring(queue);
                 return true;
             }
             Interest::Reply(_) | Interest::AnyNews => {}

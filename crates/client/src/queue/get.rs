@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
-use brokerd_protocol::shared::chute::Hitch;
+use brokerd_protocol::shared::direct::TryError;
 use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{Get, Request, Until, error};
 
@@ -55,7 +55,8 @@ impl From<usize> for Batch {
 
 impl Queue {
     blocking_forms! {
-        /// Removes the next message. This is at most once: if this process dies, the message is gone.
+        /// Removes the next message. This is at most once: if this process dies, the message is
+        /// gone.
         get, try_get, get_timeout = get_async() -> Message, at once get_at_once
     }
 
@@ -65,10 +66,10 @@ impl Queue {
         let mode = Mode { claim: false, cursor: Some(cursor) };
         connection.if_own(
             #[inline(always)]
-            |session| match session.take_from_chute(queue, cursor) {
+            |session| match session.take_from_direct_ring(queue, cursor) {
                 Ok(mut parcel) => Some(Ok(Message::adopt(connection, &mut parcel))),
-                Err(Hitch::Blocked) => None,
-                Err(Hitch::Closed) => session.take_next_ahead(
+                Err(TryError::Blocked) => None,
+                Err(TryError::Closed) => session.take_next_ahead(
                     queue,
                     mode,
                     #[inline(always)]
@@ -220,9 +221,10 @@ impl Queue {
     async fn receive(&self, mut get: Get, mut sink: impl FnMut(Parcel)) -> Result<()> {
         let deadline = Deadline::after(get.timeout);
         let is_plain = get.until == Until::Any && get.deadline.is_none() && get.count != Some(0);
-        let suits_chute = is_plain && !get.claim && get.count.is_none_or(|count| count == 1);
+        let suits_direct_ring = is_plain && !get.claim && get.count.is_none_or(|count| count == 1);
         loop {
-            if suits_chute && self.receive_from_chute(&get, deadline, &mut sink).await? {
+            if suits_direct_ring && self.receive_from_direct_ring(&get, deadline, &mut sink).await?
+            {
                 return Ok(());
             }
             get.timeout = deadline.remaining();
@@ -238,8 +240,8 @@ impl Queue {
         }
     }
 
-    /// False if the queue has no chute, or has none any more.
-    async fn receive_from_chute(
+    /// False if the queue has no direct ring, or has none any more.
+    async fn receive_from_direct_ring(
         &self,
         get: &Get,
         deadline: Deadline,
@@ -248,22 +250,23 @@ impl Queue {
         let (connection, cursor) = (self.connection(), get.cursor.unwrap_or(0));
         let mut wait = Wait::new(get.queue, Side::Consumer, deadline);
         loop {
-            match connection.with(|session| Ok(session.take_from_chute(get.queue, cursor)))? {
+            match connection.with(|session| Ok(session.take_from_direct_ring(get.queue, cursor)))? {
                 Ok(parcel) => break sink(parcel),
-                Err(Hitch::Closed) => return Ok(false),
-                Err(Hitch::Blocked) => connection.await_chute(&mut wait).await,
+                Err(TryError::Closed) => return Ok(false),
+                Err(TryError::Blocked) => connection.await_direct_ring(&mut wait).await,
             }
         }
         Ok(true)
     }
 
-    /// False if the daemon has pointed to a chute, or took its answer back for a quicker consumer.
+    /// False if the daemon has pointed to a direct ring, or took its answer back for a quicker
+    /// consumer.
     async fn ask(&self, get: &Get, sink: &mut impl FnMut(Parcel)) -> Result<bool> {
         let pending = self.connection().ask(&Request::Get(*get))?;
         let (lane, ahead) = match pending.reply().await? {
             Reply::Offered { lane, ahead } => (lane, ahead),
             Reply::Done(_) => (pending.id(), false),
-            Reply::Chute => return Ok(false),
+            Reply::DirectRing => return Ok(false),
             Reply::Failed { error, cursor: Some(cursor) } => {
                 self.cursor.fetch_max(cursor, Ordering::Relaxed);
                 return Err(error);

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
-use brokerd_protocol::shared::chute::Hitch;
+use brokerd_protocol::limits::{MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::direct::TryError;
 use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{Payload, error};
 use serde::Serialize;
@@ -37,13 +37,13 @@ impl Queue {
         put, try_put, put_timeout = put_async(item: impl Outgoing) -> (), at once put_at_once
     }
 
-    /// A blocking put, unless it would have to wait at a chute or ask for a block.
+    /// A blocking put, unless it would have to wait at a direct ring or ask for a block.
     #[inline(always)]
     fn put_at_once(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Option<Result<()>> {
-        match self.put_in_chute(item) {
+        match self.put_in_direct_ring(item) {
             Ok(()) => return Some(Ok(())),
-            Err(Hitch::Blocked) => return None,
-            Err(Hitch::Closed) => {}
+            Err(TryError::Blocked) => return None,
+            Err(TryError::Closed) => {}
         }
         let loan = match item.size() {
             ..=MAX_INLINE_BYTES => None,
@@ -58,14 +58,14 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn put_in_chute(&self, item: &impl Outgoing) -> Result<(), Hitch> {
-        let encoding = item.envelope().sole_encoding().filter(|_| item.size() <= MAX_CHUTE_BYTES);
-        let (encoding, bytes) = (encoding.ok_or(Hitch::Closed)?, in_one_piece(item));
+    fn put_in_direct_ring(&self, item: &impl Outgoing) -> Result<(), TryError> {
+        let encoding = item.envelope().sole_encoding().filter(|_| item.size() <= MAX_DIRECT_BYTES);
+        let (encoding, bytes) = (encoding.ok_or(TryError::Closed)?, in_one_piece(item));
         let put = self.connection().if_own(
             #[inline(always)]
-            |session| Some(session.put_in_chute(self.handle(), &bytes, encoding)),
+            |session| Some(session.put_in_direct_ring(self.handle(), &bytes, encoding)),
         );
-        put.unwrap_or(Err(Hitch::Closed))
+        put.unwrap_or(Err(TryError::Closed))
     }
 
     /// Without a loan, the payload travels inline.
@@ -75,16 +75,16 @@ impl Queue {
         item: &impl Outgoing,
         loan: Option<View>,
         timeout: Option<Duration>,
-        or_chute: bool,
+        or_direct: bool,
     ) -> Sent<'_> {
         let (queue, envelope) = (&self.shared.hold, item.envelope());
         let Some(mut loan) = loan else {
             let bytes = in_one_piece(item);
             let load = Load::Plain(Payload::Bytes(&bytes));
-            return loan::send_or_refer(queue, envelope, load, timeout, or_chute);
+            return loan::send_or_refer(queue, envelope, load, timeout, or_direct);
         };
         item.write_to(loan.bytes_mut());
-        loan::send_or_refer(queue, envelope, Load::Loan(loan), timeout, or_chute)
+        loan::send_or_refer(queue, envelope, Load::Loan(loan), timeout, or_direct)
     }
 
     /// [`put`](Self::put) as a future. If it is dropped, the message may or may not be put.
@@ -93,7 +93,8 @@ impl Queue {
         self.put_until_done(&item, None, timeout).await
     }
 
-    /// Goes back and forth between the chute and the daemon, which may have been `asked` already.
+    /// Goes back and forth between the direct ring and the daemon, which may have been `asked`
+    /// already.
     #[inline]
     async fn put_until_done<'q>(
         &'q self,
@@ -104,24 +105,24 @@ impl Queue {
         let (connection, deadline) = (self.connection(), Deadline::after(timeout));
         let mut wait = Wait::new(self.handle(), Side::Producer, deadline);
         // Tasks' puts stay in the order of their first polls, which a second try would not keep.
-        let or_chute = connection.is_blocked_on().await;
+        let or_direct = connection.is_blocked_on().await;
         loop {
             if let Some(pending) = asked.take() {
                 match pending.finish().await? {
-                    Reply::Chute => {}
+                    Reply::DirectRing => {}
                     reply => return reply.done(),
                 }
             }
-            match if or_chute { self.put_in_chute(item) } else { Err(Hitch::Closed) } {
+            match if or_direct { self.put_in_direct_ring(item) } else { Err(TryError::Closed) } {
                 Ok(()) => return Ok(()),
-                Err(Hitch::Blocked) => connection.await_chute(&mut wait).await,
-                Err(Hitch::Closed) => {
+                Err(TryError::Blocked) => connection.await_direct_ring(&mut wait).await,
+                Err(TryError::Closed) => {
                     let (queue, timeout) = (Some(self.handle()), deadline.remaining());
                     let loan = match item.size() {
                         ..=MAX_INLINE_BYTES => None,
                         size => Some(loan::borrow(connection, queue, size, timeout).await?),
                     };
-                    asked = self.send(item, loan, deadline.remaining(), or_chute).0?;
+                    asked = self.send(item, loan, deadline.remaining(), or_direct).0?;
                     if asked.is_none() {
                         return Ok(());
                     }

@@ -85,7 +85,7 @@ impl<H: Host> Broker<H> {
             ));
         }
         // These were given under the old bounds.
-        self.close_chute(id);
+        self.close_direct_ring(id);
         self.take_back_credits(id);
         if self.state.queues[id].rules != wanted {
             self.state.queues[id].rules = wanted;

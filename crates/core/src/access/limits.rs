@@ -20,7 +20,7 @@ impl<H: Host> Broker<H> {
         if std::mem::replace(&mut self.state.memory.accounts.limits, limits) == limits {
             return;
         }
-        self.close_chutes();
+        self.close_direct_rings();
         for id in self.state.clients.iter().map(|(id, _)| id).collect::<Vec<_>>() {
             self.take_back_ahead(id);
             let client = &mut self.state.clients[id];

@@ -24,7 +24,7 @@ impl Disk {
 
     pub fn awaits_arrival(&self, key: u64) -> bool {
         let mut changes = self.unsynced.iter().map(|unsynced| &unsynced.change);
-        changes.any(|change| matches!(change, Change::Put(put) if put.standing.key == key))
+        changes.any(|change| matches!(change, Change::Put(put) if put.metadata.key == key))
     }
 
     pub fn is_synced(&self) -> bool {

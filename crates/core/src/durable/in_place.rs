@@ -27,7 +27,7 @@ fn give_key(message: &mut Message, memory: &mut Memory) -> bool {
 impl<H: Host> Broker<H> {
     /// [`make_durable`](Self::make_durable), unless the queue cannot be, or lacks the memory.
     pub(crate) fn try_make_durable(&mut self, id: QueueId) -> Result<()> {
-        self.close_chute(id);
+        self.close_direct_ring(id);
         let (queue, memory) = (&self.state.queues[id], &self.state.memory);
         self.check_durable(queue.name.as_deref(), &Rules { durable: true, ..queue.rules })?;
         if queue.name.as_ref().and_then(|name| self.state.queue_names.get(name)) != Some(&id) {
@@ -56,7 +56,7 @@ impl<H: Host> Broker<H> {
         if self.state.queues[id].number != 0 {
             return;
         }
-        self.close_chute(id);
+        self.close_direct_ring(id);
         self.take_back_credits(id);
         // An offer may have let its consumer write to a block that the disk is about to read.
         self.close_lanes(id, |_| true);

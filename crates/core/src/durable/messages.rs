@@ -6,7 +6,7 @@ use std::time::Duration;
 use brokerd_protocol::error;
 use serde::{Deserialize, Serialize};
 
-use super::{Arrival, Change, Contents, Keeps, Standing};
+use super::{Arrival, Change, Contents, Keeps, Metadata};
 use crate::client::Caller;
 use crate::holds::Held;
 use crate::message::{Body, Message};
@@ -145,7 +145,7 @@ impl<H: Host> Broker<H> {
 
     fn store_move(&mut self, id: QueueId, message: &Message, ready: Ready) {
         if message.key().is_some() {
-            self.record(Change::Move(Box::new(self.standing(id, message, ready))));
+            self.record(Change::Move(Box::new(self.metadata(id, message, ready))));
         }
     }
 
@@ -162,16 +162,16 @@ impl<H: Host> Broker<H> {
                 Contents::Arena(Extent { start: self.block(id).offset, len })
             }
         };
-        let standing = self.standing(id, message, ready);
-        Change::Put(Box::new(Arrival { standing, contents, may_fail }))
+        let metadata = self.metadata(id, message, ready);
+        Change::Put(Box::new(Arrival { metadata, contents, may_fail }))
     }
 
-    fn standing(&self, id: QueueId, message: &Message, ready: Ready) -> Standing {
+    fn metadata(&self, id: QueueId, message: &Message, ready: Ready) -> Metadata {
         let (since, is_delayed) = match ready {
             Ready::Since(since) => (since, false),
             Ready::After(delay) => (self.state.now + delay, !delay.is_zero()),
         };
-        Standing {
+        Metadata {
             key: message.key().map_or(0, NonZeroU64::get),
             queue: self.state.queues[id].number,
             serial: message.serial,

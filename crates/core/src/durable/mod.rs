@@ -1,7 +1,8 @@
 //! Durable queues: what the disk is told, and what waits until it has synced.
 //!
-//! A put is *staged* first. It has its room and its memory, but no consumer sees it and its producer
-//! has no answer until the disk reports on it. Everything else happens at once, and the disk follows.
+//! A put is *staged* first. It has its room and its memory, but no consumer sees it and its
+//! producer has no answer until the disk reports on it. Everything else happens at once, and the
+//! disk follows.
 
 mod answers;
 #[cfg(any(test, feature = "simulation"))]
@@ -22,7 +23,7 @@ use super::client::Caller;
 use super::holds::Held;
 use super::table::ObjectId;
 use super::{Broker, Host};
-pub use brokerd_log::{Arrival, Change, Contents, Definition, Standing, Stored};
+pub use brokerd_log::{Arrival, Change, Contents, Definition, Metadata, Stored};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Disk {

@@ -7,7 +7,7 @@ use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Headers, Post, Settings, error};
 
-use super::{Change, Definition, Standing};
+use super::{Change, Definition, Metadata};
 use crate::access::Payer;
 use crate::holds::Held;
 use crate::message::{Body, Message};
@@ -72,41 +72,41 @@ impl<H: Host> Restorer<'_, H> {
     }
 
     /// Brings a message back, unless the budget is spent. They must come by their serials.
-    pub fn add(&mut self, standing: &Standing, payload: &[u8]) -> Result<()> {
-        let payer = standing.owner.map(|uid| self.payer_for(uid));
+    pub fn add(&mut self, metadata: &Metadata, payload: &[u8]) -> Result<()> {
+        let payer = metadata.owner.map(|uid| self.payer_for(uid));
         let broker = &mut *self.broker;
         let is_kept = |id: &&QueueId| broker.state.queues[**id].may_have_backlog();
-        let Some(&id) = self.queues.get(&standing.queue).filter(is_kept) else {
+        let Some(&id) = self.queues.get(&metadata.queue).filter(is_kept) else {
             // It was claimed when its queue dropped its backlog.
-            broker.record(Change::Finish(standing.key));
+            broker.record(Change::Finish(metadata.key));
             return Ok(());
         };
         // A checksum does not show that headers are well formed, or that places differ.
-        let headers = Headers::encode(Headers::from_encoded(&standing.headers).iter());
-        let serial = standing.serial.max(self.last_serial + 1);
+        let headers = Headers::encode(Headers::from_encoded(&metadata.headers).iter());
+        let serial = metadata.serial.max(self.last_serial + 1);
         (self.last_serial, broker.state.serial) = (serial, broker.state.serial.max(serial));
         let post = Post {
-            encoding: standing.encoding,
+            encoding: metadata.encoding,
             headers: Headers::from_encoded(&headers),
-            priority: standing.priority,
-            ttl: standing.ttl,
+            priority: metadata.priority,
+            ttl: metadata.ttl,
             ..Post::default()
         };
         let full = || error!(ArenaFull, "the budget is spent");
         let mut message =
             Message::new(&post, broker.body_of(payload).ok_or_else(full)?, Vec::new());
-        (message.failures, message.suspect) = (standing.failures, standing.is_suspect);
+        (message.failures, message.suspect) = (metadata.failures, metadata.is_suspect);
         (message.id, message.payer) = (serial, payer);
-        message.set_key(NonZeroU64::new(standing.key));
+        message.set_key(NonZeroU64::new(metadata.key));
 
-        let (state, since) = (&mut broker.state, Time(standing.since));
+        let (state, since) = (&mut broker.state, Time(metadata.since));
         state.memory.charge_message(&message);
         if let Body::Object { id, len } = message.body {
             state.memory.accounts.charge_object(payer, id, len);
         }
         let queue = &mut state.queues[id];
         queue.totals.put += 1;
-        if standing.is_delayed {
+        if metadata.is_delayed {
             queue.push_delayed(message, serial, since);
         } else {
             queue.push(message, serial, since.min(state.now));

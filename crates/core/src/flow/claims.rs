@@ -199,7 +199,7 @@ impl<H: Host> Broker<H> {
     fn bring_back(&mut self, id: QueueId, message: Message) {
         self.close_lanes(id, |lane| lane.ahead);
         self.state.queues[id].put_back(message);
-        // A chute would not keep the id by which its consumer knows it.
+        // A direct ring would not keep the id by which its consumer knows it.
         self.state.queues[id].habit.interrupt();
     }
 
@@ -222,7 +222,7 @@ impl<H: Host> Broker<H> {
         let id = self.find_unless_inbox(queue)?;
         self.state.queues[id].check_open()?;
         let Some(dead_letters) = self.find_dead_letters(id) else { return Ok(0) };
-        self.close_chute(dead_letters);
+        self.close_direct_ring(dead_letters);
         self.close_lanes(dead_letters, |_| true);
         self.check_as_durable(dead_letters, id)?;
         let mut moved = 0;

@@ -186,7 +186,7 @@ impl<H: Host> Broker<H> {
     }
 
     pub(crate) fn shut_down(&mut self, id: QueueId, immediate: bool) {
-        self.close_chute(id);
+        self.close_direct_ring(id);
         let queue = &mut self.state.queues[id];
         let phase = if immediate { Phase::Closed } else { Phase::Draining };
         if queue.phase < phase {

@@ -110,11 +110,11 @@ impl<H: Host> Broker<H> {
         };
         let getter =
             Getter { caller, terms, count, until: get.until, linger: get.linger, overdue: None };
-        let is_plain = self.getter_suits_chute(id, &getter);
-        if is_plain && self.send_to_chute(id, caller) {
+        let is_plain = self.getter_suits_direct_ring(id, &getter);
+        if is_plain && self.send_to_direct_ring(id, caller) {
             return Ok(());
         }
-        self.close_chute(id);
+        self.close_direct_ring(id);
         self.state.queues[id].habit.note_get(is_plain);
         if self.serve_from_lane_ahead(id, &getter) {
             return Ok(());
@@ -242,7 +242,8 @@ impl<H: Host> Broker<H> {
         messages.take_while(fits).count()
     }
 
-    /// Hands messages to a client without rings, for which sending them is the same as its taking them.
+    /// Hands messages to a client without rings, for which sending them is the same as its taking
+    /// them.
     fn deliver(&mut self, id: QueueId, getter: &Getter, messages: Vec<Message>) {
         let len = messages.len() as u64;
         for message in messages {
@@ -303,7 +304,8 @@ impl<H: Host> Broker<H> {
         is_copied.then(|| Extent { start: self.block(id).offset, len })
     }
 
-    /// What a frame says of a payload, given the `copy` of its [`copied_extent`](Self::copied_extent).
+    /// What a frame says of a payload, given the `copy` of its
+    /// [`copied_extent`](Self::copied_extent).
     #[inline(always)]
     pub(crate) fn payload<'a>(&self, message: &'a Message, copy: Option<&'a [u8]>) -> Payload<'a> {
         match (copy, &message.body) {
@@ -351,8 +353,8 @@ impl<H: Host> Broker<H> {
         if caller.id == 0 {
             return Err(error!(Invalid, "a peek needs an id"));
         }
-        // An offer may have promised its consumer the only view. One that cannot come back in order is
-        // as good as taken.
+        // An offer may have promised its consumer the only view. One that cannot come back in order
+        // is as good as taken.
         self.close_lanes(id, |lane| lane.ahead);
         self.take_back_offers(id);
         let upcoming = || self.state.queues[id].backlog.iter().take(MAX_BATCH.min(count as usize));

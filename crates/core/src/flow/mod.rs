@@ -1,10 +1,10 @@
 //! How messages move: in through puts and credit, out through gets, lanes and claims, or past the
-//! broker through chutes.
+//! broker through direct rings.
 
-mod chutes;
 mod claims;
 mod credit;
 mod cycles;
+mod direct_rings;
 mod ending;
 mod get;
 mod lanes;
@@ -16,8 +16,8 @@ mod turns;
 
 use brokerd_protocol::Fate;
 
-pub(super) use self::chutes::Chutes;
 pub(super) use self::claims::{Claim, Outcome, shorten};
+pub(super) use self::direct_rings::DirectRings;
 pub(super) use self::get::FRAME_OVERHEAD;
 pub use self::open::max_queues;
 use super::message::Message;
@@ -50,7 +50,7 @@ impl<H: Host> Broker<H> {
 
         self.admit(id);
         self.pass_marks(id);
-        self.consider_chute(id);
+        self.consider_direct_ring(id);
         self.serve_getters(id);
         self.feed_lane_ahead(id, 0);
         self.top_up_credits(id);

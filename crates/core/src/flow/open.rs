@@ -36,10 +36,10 @@ impl<H: Host> Broker<H> {
 
     /// Something that has messages to take, all of which are then with the broker.
     pub(crate) fn find_queue(&mut self, handle: Handle) -> Result<QueueId> {
-        self.look_at_queue(handle).inspect(|&id| self.close_chute(id))
+        self.look_at_queue(handle).inspect(|&id| self.close_direct_ring(id))
     }
 
-    /// Like [`find_queue`](Self::find_queue), but a chute stays open.
+    /// Like [`find_queue`](Self::find_queue), but a direct ring stays open.
     pub(crate) fn look_at_queue(&self, handle: Handle) -> Result<QueueId> {
         let id = self.find_any(handle)?;
         match &self.state.queues[id] {
@@ -152,7 +152,7 @@ impl<H: Host> Broker<H> {
             }
             dead_letters
         });
-        self.close_chute(dead_letters);
+        self.close_direct_ring(dead_letters);
         if self.state.queues[id].rules.durable {
             self.make_durable(dead_letters);
         }

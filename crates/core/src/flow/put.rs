@@ -24,14 +24,16 @@ impl<H: Host> Broker<H> {
         post: &Post<'_>,
         timeout: Option<Duration>,
         permit: Option<Ticket>,
-        or_chute: bool,
+        or_direct: bool,
     ) -> Result<()> {
         let target = self.find_inlet(queue);
-        let or_chute = or_chute && post.is_plain() && self.may_use_chutes(caller.client);
-        if or_chute && target.as_ref().is_ok_and(|&id| self.send_put_to_chute(id, caller, post)) {
+        let or_direct = or_direct && post.is_plain() && self.may_use_direct_rings(caller.client);
+        if or_direct
+            && target.as_ref().is_ok_and(|&id| self.send_put_to_direct_ring(id, caller, post))
+        {
             return Ok(());
         }
-        let putter = Putter { or_chute, ..Putter::new(caller, permit) };
+        let putter = Putter { or_direct, ..Putter::new(caller, permit) };
         self.queue_up(putter, target, std::slice::from_ref(post), timeout)
     }
 
@@ -43,20 +45,20 @@ impl<H: Host> Broker<H> {
         post: &Post<'_>,
         timeout: &Option<Duration>,
         ticket: Ticket,
-        or_chute: bool,
+        or_direct: bool,
     ) -> Result<()> {
         let id = match Held::from_handle(queue) {
             Some(Held::Queue(id)) if self.redeem_credit(id, caller, ticket, post) => id,
             _ => {
                 // Only members are given credit, but anyone can make up a ticket.
                 self.check_member(caller.client)?;
-                return self.put(caller, queue, post, *timeout, None, or_chute);
+                return self.put(caller, queue, post, *timeout, None, or_direct);
             }
         };
         let mut letter = self.check_post(caller.client, post)?;
         letter.message.ask_for_receipt(caller.client, post);
         self.accept(id, letter);
-        if !or_chute {
+        if !or_direct {
             self.state.queues[id].habit.interrupt();
         }
         // It was on its way when the queue dropped its backlog.
@@ -117,7 +119,7 @@ impl<H: Host> Broker<H> {
         });
         match parked {
             Ok(id) => {
-                self.close_chute_for_put(id);
+                self.close_direct_ring_for_put(id);
                 let putters = &mut self.state.queues[id].putters;
                 // A second part that is sent too soon must not pass the first.
                 let is_ahead = |other: &&Putter| other.part.is_some() && !other.letters.is_empty();
@@ -256,7 +258,8 @@ impl<H: Host> Broker<H> {
     }
 
     /// Whether the first putter is a batch that must let puts on credit arrive before it begins.
-    /// They cannot be held back, so they would land in the middle if the batch had to wait for room.
+    /// They cannot be held back, so they would land in the middle if the batch had to wait for
+    /// room.
     fn batch_awaits_credit(&mut self, id: QueueId) -> bool {
         let putter = &self.state.queues[id].putters[0];
         if putter.accepted != Some(0) || putter.letters.len() < 2 || self.is_overdue(putter.caller)
@@ -353,7 +356,7 @@ impl<H: Host> Broker<H> {
 
     /// Answers the first putter, all of whose letters are in. `size` is that of its last.
     fn finish_putter(&mut self, id: QueueId, size: Option<u64>) {
-        let Some(Putter { caller, accepted, or_chute, part, .. }) =
+        let Some(Putter { caller, accepted, or_direct, part, .. }) =
             self.state.queues[id].putters.pop_front()
         else {
             return;
@@ -362,7 +365,7 @@ impl<H: Host> Broker<H> {
         if let Some(part) = part {
             self.pass_turn(id, caller.client, part);
         }
-        if !or_chute {
+        if !or_direct {
             self.state.queues[id].habit.interrupt();
         }
         if self.state.queues[id].rules.durable {
@@ -442,7 +445,7 @@ impl<H: Host> Broker<H> {
     /// Adds a message to a queue whatever its bounds, after which a queue that drops does so.
     #[inline(always)]
     pub(crate) fn enqueue(&mut self, id: QueueId, mut message: Message, delay: Duration) {
-        self.close_chute_for_put(id);
+        self.close_direct_ring_for_put(id);
         message.serial = self.state.next_serial();
         let Queue { rules, habit, .. } = &mut self.state.queues[id];
         habit.note_message(message.is_plain() && delay.is_zero(), message.size());
@@ -474,7 +477,8 @@ impl<H: Host> Broker<H> {
         self.stir(id);
     }
 
-    /// Messages on offer are as good as gone. Dropping them could keep a consumer from ever winning one.
+    /// Messages on offer are as good as gone. Dropping them could keep a consumer from ever winning
+    /// one.
     fn drop_excess(&mut self, id: QueueId) {
         loop {
             let queue = &mut self.state.queues[id];

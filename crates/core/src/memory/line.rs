@@ -209,7 +209,7 @@ impl<H: Host> Broker<H> {
 
     /// Takes back all that was handed out ahead, and counts what consumers have taken.
     fn reclaim(&mut self) {
-        self.close_chutes();
+        self.close_direct_rings();
         while let Some(&client) = self.state.with_stocks.first() {
             self.take_back_stocks(client, |_| true);
         }

@@ -29,7 +29,7 @@ pub(super) struct Memory {
     pub live: u64,
     /// Those of them in blocks that a client holds.
     pub with_clients: u64,
-    /// How much of `used` is handed out ahead, as credit, spare blocks or chutes.
+    /// How much of `used` is handed out ahead, as credit, spare blocks or direct rings.
     pub ahead: u64,
     /// The requests that wait for memory, oldest first.
     pub line: VecDeque<Need>,

@@ -1,11 +1,11 @@
-//! Whether a queue is used so plainly that a chute would pay.
+//! Whether a queue is used so plainly that a direct ring would pay.
 
 use serde::{Deserialize, Serialize};
 
-/// How many plain messages in a row earn a chute.
+/// How many plain messages in a row earn a direct ring.
 const FIRST_RUN: u64 = 16;
 
-/// The run doubles with each chute that is closed before it has paid, this many times.
+/// The run doubles with each direct ring that is closed before it has paid, this many times.
 const MAX_SETBACKS: u32 = 12;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -56,7 +56,7 @@ impl Habit {
         (self.run, self.longest) = (0, 0);
     }
 
-    /// A chute has been closed.
+    /// A direct ring has been closed.
     pub fn learn(&mut self, has_paid: bool) {
         self.setbacks = if has_paid { 0 } else { MAX_SETBACKS.min(self.setbacks + 1) };
     }

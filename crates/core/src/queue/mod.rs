@@ -11,7 +11,7 @@ use std::fmt;
 use std::time::Duration;
 
 use brokerd_protocol::reports::Totals;
-use brokerd_protocol::shared::chute::Key;
+use brokerd_protocol::shared::direct::RingKey;
 use brokerd_protocol::{Error, Order, WhenFull, error};
 use serde::{Deserialize, Serialize};
 
@@ -120,8 +120,8 @@ pub(super) struct Queue {
     pub wake_at: Option<Time>,
 
     /// Where its messages are, while its clients work it by themselves.
-    pub chute: Option<Key>,
-    /// The first messages, while copies of them are on offer in a chute.
+    pub direct: Option<RingKey>,
+    /// The first messages, while copies of them are on offer in a direct ring.
     pub front: VecDeque<Message>,
     pub habit: Habit,
     /// The highest serial of the messages that consumers have taken.
@@ -168,7 +168,7 @@ impl Queue {
             late: BTreeSet::new(),
             is_stirred: false,
             wake_at: None,
-            chute: None,
+            direct: None,
             front: VecDeque::new(),
             habit: Habit::default(),
             newest_taken: 0,

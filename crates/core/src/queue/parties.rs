@@ -28,8 +28,8 @@ pub struct Putter {
     pub letters: VecDeque<Letter>,
     /// For a batch: how many have gone in.
     pub accepted: Option<u64>,
-    /// Whether it can be sent to a chute instead.
-    pub or_chute: bool,
+    /// Whether it can be sent to a direct ring instead.
+    pub or_direct: bool,
     /// The word and the count of its [permit](brokerd_protocol::shared::permit).
     #[serde(default)]
     pub permit: Option<(usize, u64)>,
@@ -44,7 +44,7 @@ impl Putter {
     pub fn new(caller: Caller, ticket: Option<Ticket>) -> Self {
         let permit = ticket.map(|ticket| (ticket.index(), ticket.count()));
         let (letters, accepted, part) = Default::default();
-        Self { caller, letters, accepted, or_chute: false, permit, part, has_overtime: false }
+        Self { caller, letters, accepted, or_direct: false, permit, part, has_overtime: false }
     }
 }
 
@@ -84,7 +84,7 @@ pub struct Getter {
 }
 
 impl Getter {
-    /// Whether it wants one message for good, as a chute can give.
+    /// Whether it wants one message for good, as a direct ring can give.
     pub fn is_plain(&self) -> bool {
         !self.terms.claim && self.count == 1 && self.until == Until::Any
     }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use brokerd_protocol::shared::chute::Reservation;
+use brokerd_protocol::shared::direct::Reservation;
 use brokerd_protocol::tasks::header;
-use brokerd_protocol::{Block, Delivery, Event, Handle, Pass, Payload, Ticket};
+use brokerd_protocol::{Block, Delivery, DirectAccess, Event, Handle, Payload, Ticket};
 
 use super::host::{FakeHost, Output, number_in, payload, tag_of};
 use crate::Peer;
@@ -17,7 +17,7 @@ pub enum Life {
     Stopped,
     /// It has published the put with this id, and is about to take its ticket.
     Putting(u64, Ticket),
-    /// It has reserved a slot of a chute, and is about to fill it.
+    /// It has reserved a slot of a direct ring, and is about to fill it.
     Writing,
     /// It has scribbled on its words, and will do nothing more but die.
     Rogue,
@@ -104,8 +104,8 @@ pub struct Actor {
     /// By queue: the end of the tickets, and the largest payload.
     pub credits: BTreeMap<Handle, (Ticket, u64)>,
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
-    pub passes: BTreeMap<Handle, Pass>,
-    pub writing: Option<(Pass, Reservation)>,
+    pub passes: BTreeMap<Handle, DirectAccess>,
+    pub writing: Option<(DirectAccess, Reservation)>,
     /// The workers whose gets had these ids.
     pub inboxes: BTreeMap<u64, Handle>,
     pub duties: Vec<Duty>,
@@ -187,7 +187,7 @@ impl Actor {
             (Purpose::Messages(queue), Event::Failed { cursor: Some(cursor), .. }) => {
                 self.cursors.insert(queue, cursor);
             }
-            (_, Event::Chute(pass)) => drop(self.passes.insert(pass.queue, pass)),
+            (_, Event::Direct(pass)) => drop(self.passes.insert(pass.queue, pass)),
             (_, Event::Offered { lane, ahead }) if lane == id => {
                 self.lanes.entry(id).or_default().is_ahead = ahead;
                 self.open_lanes.insert(id);

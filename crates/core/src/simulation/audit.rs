@@ -16,8 +16,20 @@ use crate::table::ObjectId;
 use crate::time::Timer;
 
 /// What holds after every call into the broker.
-pub const CHECKS: &[fn(&World)] =
-    &[holds, topics, loads, books, arena, views, credits, lanes, chutes, waits, answers, scheduler];
+pub const CHECKS: &[fn(&World)] = &[
+    holds,
+    topics,
+    loads,
+    books,
+    arena,
+    views,
+    credits,
+    lanes,
+    direct_rings,
+    waits,
+    answers,
+    scheduler,
+];
 
 /// Every message that counts against the budget.
 fn accepted(state: &State) -> impl Iterator<Item = &Message> {
@@ -140,8 +152,8 @@ fn loads(world: &World) {
 fn books(world: &World) {
     let (state, memory) = (&world.broker.state, &world.broker.state.memory);
     let credits = state.queues.iter().flat_map(|(_, queue)| queue.credits.values());
-    let chutes = state.chutes.open().map(|chute| chute.cost());
-    let promised: u64 = credits.map(|credit| credit.left * credit.cost).chain(chutes).sum();
+    let direct_rings = state.direct_rings.open().map(|direct| direct.cost());
+    let promised: u64 = credits.map(|credit| credit.left * credit.cost).chain(direct_rings).sum();
     assert_eq!(memory.ahead, promised + spares(state).map(|(_, size)| size).sum::<u64>());
     assert!(memory.ahead <= memory.budget / 16, "{} bytes are handed out ahead", memory.ahead);
 
@@ -236,17 +248,20 @@ fn lanes(world: &World) {
     assert!(listed.is_empty(), "their clients do not know of the lanes {listed:?}");
 }
 
-/// A queue with a chute has no other way out, nor in unless it is a front.
-fn chutes(world: &World) {
+/// A queue with a direct ring has no other way out, nor in unless it is a front.
+fn direct_rings(world: &World) {
     let state = &world.broker.state;
-    let queues = || state.queues.iter().filter_map(|(id, queue)| Some((id, queue.chute?)));
-    assert_eq!(queues().count(), state.chutes.open().count());
+    let queues = || state.queues.iter().filter_map(|(id, queue)| Some((id, queue.direct?)));
+    assert_eq!(queues().count(), state.direct_rings.open().count());
     for (id, key) in queues() {
         let queue = &state.queues[id];
-        assert!(state.chutes.open().any(|chute| (chute.queue, chute.key) == (id, key)), "{id:?}");
+        assert!(
+            state.direct_rings.open().any(|direct| (direct.queue, direct.key) == (id, key)),
+            "{id:?}"
+        );
         assert!(queue.getters.is_empty() && queue.lanes.is_empty() && state.tidy_is_due, "{id:?}");
         if world.broker.front_key(id).is_none() {
-            assert!(queue.suits_chute() && queue.unfinished() == 0, "{id:?}");
+            assert!(queue.suits_direct_ring() && queue.unfinished() == 0, "{id:?}");
             assert!(queue.putters.is_empty() && queue.credits.is_empty(), "{id:?}");
         }
         assert!(state.memory.line.is_empty(), "{id:?} keeps memory that is waited for");

@@ -49,8 +49,8 @@ fn payloads(folder: Simulated) -> BTreeMap<u64, Vec<u8>> {
     let (mut shelf, mut buffer) = (Shelf::read(folder).unwrap(), Vec::new());
     let entries = shelf.entries();
     let read = |entry| {
-        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
-        (standing.key, payload.to_vec())
+        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        (metadata.key, payload.to_vec())
     };
     entries.into_iter().map(read).collect()
 }
@@ -59,8 +59,8 @@ fn load(folder: &Simulated, broker: &mut Broker<FakeHost>) {
     let (mut shelf, mut buffer) = (Shelf::read(folder.clone()).unwrap(), Vec::new());
     let mut restorer = broker.restore(shelf.index.highest, &shelf.index.queues).unwrap();
     for entry in shelf.entries() {
-        let (standing, payload) = shelf.message(entry, &mut buffer).unwrap();
-        restorer.add(&standing, payload).expect("what fitted before fits again");
+        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        restorer.add(&metadata, payload).expect("what fitted before fits again");
     }
 }
 

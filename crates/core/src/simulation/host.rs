@@ -6,12 +6,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::annex::{ANNEX_BYTES, place};
-use brokerd_protocol::shared::chute::{Chute, Hitch, Item, Key, Remains, Reservation, Survey};
+use brokerd_protocol::shared::direct::{
+    DirectRing, Item, Leftovers, Reservation, RingKey, Survey, TryError,
+};
+use brokerd_protocol::shared::direct_area::{DIRECT_AREA_BYTES, place};
 use brokerd_protocol::shared::ticket::{Taken, Word};
 use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
-use brokerd_protocol::{Block, Event, Headers, Pass, Payload, Ticket};
+use brokerd_protocol::{Block, DirectAccess, Event, Headers, Payload, Ticket};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::tape::{Move, Tape};
@@ -68,7 +70,7 @@ pub struct FakeHost {
     pub changes: Vec<(u64, Change)>,
     /// If the run is being recorded.
     pub tape: Option<RefCell<Tape>>,
-    annex: OnceCell<MmapRaw>,
+    direct_area: OnceCell<MmapRaw>,
     digest: DefaultHasher,
 }
 
@@ -115,34 +117,35 @@ impl FakeHost {
         self.words[&(client, first.index())].take(first.count(), len as u64)
     }
 
-    fn chute(&self, key: Key) -> &Chute {
-        let annex = self.annex.get_or_init(|| MmapMut::map_anon(ANNEX_BYTES).unwrap().into());
-        place(annex, key.place).chute()
+    fn direct(&self, key: RingKey) -> &DirectRing {
+        let direct_area =
+            self.direct_area.get_or_init(|| MmapMut::map_anon(DIRECT_AREA_BYTES).unwrap().into());
+        place(direct_area, key.place).direct()
     }
 
-    pub fn peek(&self, key: Key) -> Remains {
-        self.chute(key).peek(key)
+    pub fn peek(&self, key: RingKey) -> Leftovers {
+        self.direct(key).peek(key)
     }
 
-    pub fn reserve(&self, client: ClientId, pass: Pass) -> Result<Reservation, Hitch> {
+    pub fn reserve(&self, client: ClientId, pass: DirectAccess) -> Result<Reservation, TryError> {
         self.record(|| Move::Reserve(client, pass));
-        self.chute(pass.key()).reserve(pass.key(), pass.seat)
+        self.direct(pass.key()).reserve(pass.key(), pass.seat)
     }
 
     pub fn fill_slot(
         &self,
         client: ClientId,
-        pass: Pass,
+        pass: DirectAccess,
         slot: Reservation,
         item: &Item,
-    ) -> Result<(), Hitch> {
+    ) -> Result<(), TryError> {
         self.record(|| Move::FillSlot(client, pass, item.clone()));
-        self.chute(pass.key()).fill(pass.key(), slot, &item.borrowed())
+        self.direct(pass.key()).fill(pass.key(), slot, &item.borrowed())
     }
 
-    pub fn take_from_chute(&self, pass: Pass) -> Result<Vec<u8>, Hitch> {
-        self.record(|| Move::TakeFromChute(pass));
-        Ok(self.chute(pass.key()).take(pass.key())?.1.bytes.into())
+    pub fn take_from_direct_ring(&self, pass: DirectAccess) -> Result<Vec<u8>, TryError> {
+        self.record(|| Move::TakeFromRing(pass));
+        Ok(self.direct(pass.key()).take(pass.key())?.1.bytes.into())
     }
 }
 
@@ -170,19 +173,19 @@ impl Host for FakeHost {
         self.words.entry((client, word)).or_default().skip_to(count)
     }
 
-    fn open_chute(&mut self, key: Key, items: &[Item]) {
-        self.chute(key).open(key, items);
+    fn open_direct_ring(&mut self, key: RingKey, items: &[Item]) {
+        self.direct(key).open(key, items);
     }
 
-    fn survey_chute(&mut self, key: Key) -> Survey {
-        self.chute(key).survey(key)
+    fn survey_direct_ring(&mut self, key: RingKey) -> Survey {
+        self.direct(key).survey(key)
     }
 
-    fn close_chute(&mut self, key: Key) -> Remains {
-        self.chute(key).close(key)
+    fn close_direct_ring(&mut self, key: RingKey) -> Leftovers {
+        self.direct(key).close(key)
     }
 
-    fn clear_chute(&mut self, place: u32) {
+    fn clear_direct_ring(&mut self, place: u32) {
         place.hash(&mut self.digest);
     }
 

@@ -1,8 +1,8 @@
 //! A seeded simulation of the broker, with clients that stall, cheat and die.
 //!
 //! Each [action](actions) lets a [client](actor) or the [world] do something. After every call into
-//! the broker, its outputs go to the reference [model] of queues and the [ledger] of references, and
-//! the [audit] recomputes its books.
+//! the broker, its outputs go to the reference [model] of queues and the [ledger] of references,
+//! and the [audit] recomputes its books.
 //!
 //! To cover a new kind of request, add a table of actions to [`actions::FAMILIES`], and what must
 //! always hold to [`audit::CHECKS`]. The model lets requests that it does not know pass.
@@ -54,10 +54,11 @@ pub fn record_queues(seed: u64, actions: usize) -> Tape {
     Tape::of(play(World::recorded(World::new(seed), seed), Menu::new, actions, None).broker)
 }
 
-/// A run in which chutes open and close.
-pub fn record_chutes(seed: u64, actions: usize) -> Tape {
+/// A run in which direct rings open and close.
+pub fn record_direct_rings(seed: u64, actions: usize) -> Tape {
     Tape::of(
-        play(World::recorded(World::roomy(seed), seed), Menu::with_chutes, actions, None).broker,
+        play(World::recorded(World::roomy(seed), seed), Menu::with_direct_rings, actions, None)
+            .broker,
     )
 }
 
@@ -114,9 +115,9 @@ fn the_broker_agrees_with_the_model() {
 }
 
 #[test]
-fn chutes_agree_with_the_model() {
+fn direct_rings_agree_with_the_model() {
     for_each_seed(seeds(QUICK_SEEDS / 3), |seed| {
-        play(World::roomy(seed), Menu::with_chutes, ACTIONS_PER_RUN, Some(37));
+        play(World::roomy(seed), Menu::with_direct_rings, ACTIONS_PER_RUN, Some(37));
     });
 }
 

@@ -61,7 +61,7 @@ impl Crowd {
     fn publish(&mut self) -> bool {
         let post = Post { payload: Payload::Bytes(&[7; 512]), ..Post::default() };
         let (queue, before) = (self.topic, self.published);
-        let put = Request::Put { queue, post, timeout: None, ticket: None, or_chute: false };
+        let put = Request::Put { queue, post, timeout: None, ticket: None, or_direct: false };
         self.ask(self.publisher, PUT, put);
         self.published > before
     }

@@ -1,8 +1,8 @@
 //! All that went into a run's broker, so that it can be played into a real namespace.
 
 use brokerd_protocol::limits::CONGESTION_BYTES;
-use brokerd_protocol::shared::chute::Item;
-use brokerd_protocol::{Pass, Ticket};
+use brokerd_protocol::shared::direct::Item;
+use brokerd_protocol::{DirectAccess, Ticket};
 
 use super::host::FakeHost;
 use crate::{Broker, ClientId, Peer, Stored, Time};
@@ -15,11 +15,11 @@ pub enum Move {
     Send(ClientId, Vec<Vec<u8>>, Time),
     /// The client tries to take so many tickets.
     Take(ClientId, Ticket, u64),
-    /// The client tries for a slot of a chute.
-    Reserve(ClientId, Pass),
+    /// The client tries for a slot of a direct ring.
+    Reserve(ClientId, DirectAccess),
     /// It fills that slot.
-    FillSlot(ClientId, Pass, Item),
-    TakeFromChute(Pass),
+    FillSlot(ClientId, DirectAccess, Item),
+    TakeFromRing(DirectAccess),
     /// The client sets one of its words.
     Scribble(ClientId, usize, u64),
     /// A client writes into a loan, from this offset of the arena.

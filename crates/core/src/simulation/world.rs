@@ -45,7 +45,7 @@ impl World {
         Self::with_budgets(seed, &[64 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20])
     }
 
-    /// One whose budget allows for chutes.
+    /// One whose budget allows for direct rings.
     pub fn roomy(seed: u64) -> Self {
         Self::with_budgets(seed, &[256 << 10, 1 << 20, 1 << 20])
     }

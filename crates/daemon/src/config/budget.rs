@@ -18,12 +18,13 @@ pub(super) fn check_budget(budget: u64) -> Result<u64, String> {
     Ok(budget)
 }
 
-/// An arena that has to fit a limit gets a byte of chutes for each so many bytes of blocks.
-pub(crate) const BLOCKS_PER_ANNEX: u64 = 8;
+/// An arena that has to fit a limit gets a byte of direct rings for each so many bytes of blocks.
+pub(crate) const BLOCKS_PER_DIRECT_AREA: u64 = 8;
 
 /// Half of the memory, or less if its arena would not fit in `room` bytes.
 pub(super) fn default_budget(room: Option<u64>) -> u64 {
-    let fitting = |room| budget_within(room / (BLOCKS_PER_ANNEX + 1) * BLOCKS_PER_ANNEX);
+    let fitting =
+        |room| budget_within(room / (BLOCKS_PER_DIRECT_AREA + 1) * BLOCKS_PER_DIRECT_AREA);
     room.map_or(u64::MAX, fitting).max(MIN_BUDGET_BYTES).min(memory() / 2)
 }
 

@@ -18,7 +18,7 @@ use brokerd_protocol::limits::MIN_BUDGET_BYTES;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::budget::BLOCKS_PER_ANNEX;
+pub(crate) use self::budget::BLOCKS_PER_DIRECT_AREA;
 use self::budget::{check_budget, default_budget};
 pub(crate) use self::members::{Audience, Credentials, Members};
 pub(crate) use self::room::arena_room;
@@ -71,7 +71,8 @@ pub(crate) struct Plan<'c> {
 }
 
 impl Config {
-    /// A daemon that listens at `socket`. `@name` is a name in the abstract namespace, with no file.
+    /// A daemon that listens at `socket`. `@name` is a name in the abstract namespace, with no
+    /// file.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
         Self {
             socket: socket.into(),

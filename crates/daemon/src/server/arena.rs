@@ -1,4 +1,5 @@
-//! The arena's memory file. The daemon maps only its annex, and so has no page table for the blocks.
+//! The arena's memory file. The daemon maps only its direct area, and so has no page table for the
+//! blocks.
 
 use std::fs::{self, File};
 use std::io;
@@ -7,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Once, mpsc};
 use std::thread;
 
-use brokerd_protocol::shared::annex::{self, ANNEX_BYTES, PLACE_BYTES};
+use brokerd_protocol::shared::direct_area::{self, DIRECT_AREA_BYTES, PLACE_BYTES};
 use brokerd_protocol::shared::place::Place;
 use brokerd_protocol::shared::region::sealed_memory;
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -17,13 +18,13 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use super::sys;
-use crate::config::{BLOCKS_PER_ANNEX, arena_room};
+use crate::config::{BLOCKS_PER_DIRECT_AREA, arena_room};
 use brokerd_core::Extent;
 use brokerd_units::format_size;
 
 pub(super) struct Arena {
     file: Arc<File>,
-    annex: MmapRaw,
+    direct_area: MmapRaw,
     len: u64,
     to_trim: mpsc::Sender<Extent>,
     trimmed: mpsc::Receiver<Extent>,
@@ -42,7 +43,8 @@ fn punch(file: &File, extent: Extent) {
     }
 }
 
-/// The size of a file with `blocks` bytes for blocks, and as much of an annex as suits our limits.
+/// The size of a file with `blocks` bytes for blocks, and as much of a direct area as suits our
+/// limits.
 fn file_len(blocks: u64) -> io::Result<u64> {
     let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
     let Some(left) = limit.checked_sub(blocks) else {
@@ -52,9 +54,10 @@ fn file_len(blocks: u64) -> io::Result<u64> {
              that, or lower the arena size"
         )));
     };
-    let wanted = if arena_room("self").is_some() { blocks / BLOCKS_PER_ANNEX } else { u64::MAX };
-    let annex = wanted.min(left).min(ANNEX_BYTES as u64);
-    Ok(blocks + annex - annex % PLACE_BYTES as u64)
+    let wanted =
+        if arena_room("self").is_some() { blocks / BLOCKS_PER_DIRECT_AREA } else { u64::MAX };
+    let direct_area = wanted.min(left).min(DIRECT_AREA_BYTES as u64);
+    Ok(blocks + direct_area - direct_area % PLACE_BYTES as u64)
 }
 
 /// The arena's part that is for blocks ends at a multiple of this, which is whole pages anywhere.
@@ -69,7 +72,8 @@ impl Arena {
         Self::open(sealed_memory(&name, file_len(len.next_multiple_of(ALIGNMENT))?)?, waker)
     }
 
-    /// How many chutes it has places for, beyond `len` bytes for blocks. They are the last ones.
+    /// How many direct rings it has places for, beyond `len` bytes for blocks. They are the last
+    /// ones.
     pub fn places(&self, len: u64) -> usize {
         (self.len - len.next_multiple_of(ALIGNMENT)) as usize / PLACE_BYTES
     }
@@ -87,9 +91,10 @@ impl Arena {
     pub fn open(file: OwnedFd, waker: Arc<mio::Waker>) -> io::Result<Self> {
         let file = Arc::new(File::from(file));
         let len = file.metadata()?.len();
-        let annex =
-            MmapOptions::new().offset(len.saturating_sub(ANNEX_BYTES as u64)).map_raw(&*file)?;
-        annex.advise(Advice::DontDump)?;
+        let direct_area = MmapOptions::new()
+            .offset(len.saturating_sub(DIRECT_AREA_BYTES as u64))
+            .map_raw(&*file)?;
+        direct_area.advise(Advice::DontDump)?;
         let ((to_trim, requests), (done, trimmed)) = (mpsc::channel::<Extent>(), mpsc::channel());
         let shared = Arc::clone(&file);
         thread::Builder::new().name("brokerd-trim".into()).spawn(move || {
@@ -99,7 +104,7 @@ impl Arena {
                 let _ = waker.wake();
             }
         })?;
-        Ok(Self { file, annex, len, to_trim, trimmed })
+        Ok(Self { file, direct_area, len, to_trim, trimmed })
     }
 
     /// Opens a description of its own for a client, with a lock that lasts exactly as long.
@@ -131,12 +136,12 @@ impl Arena {
     }
 
     pub fn place(&self, index: u32) -> &Place {
-        annex::place(&self.annex, index)
+        direct_area::place(&self.direct_area, index)
     }
 
     /// A place is small, so this need not wait for the thread.
     pub fn clear_place(&self, index: u32) {
-        let start = self.len - annex::distance_from_end(index) as u64;
+        let start = self.len - direct_area::distance_from_end(index) as u64;
         punch(&self.file, Extent { start, len: PLACE_BYTES as u64 });
     }
 

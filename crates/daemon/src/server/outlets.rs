@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use brokerd_protocol::Event;
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::chute::{Item, Key, Remains, Survey};
+use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
 use brokerd_protocol::shared::permit;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ticket::Word;
@@ -147,19 +147,19 @@ impl Host for Outlets {
         self.journal.reading(|| word.is_none_or(|word| permit::advance(word, from, to)).into()) != 0
     }
 
-    fn open_chute(&mut self, key: Key, items: &[Item]) {
+    fn open_direct_ring(&mut self, key: RingKey, items: &[Item]) {
         self.journal.once(|| self.arena.place(key.place).open(key, items));
     }
 
-    fn survey_chute(&mut self, key: Key) -> Survey {
+    fn survey_direct_ring(&mut self, key: RingKey) -> Survey {
         self.journal.long_reading(|| self.arena.place(key.place).survey(key))
     }
 
-    fn close_chute(&mut self, key: Key) -> Remains {
+    fn close_direct_ring(&mut self, key: RingKey) -> Leftovers {
         self.journal.long_reading(|| self.arena.place(key.place).close(key))
     }
 
-    fn clear_chute(&mut self, place: u32) {
+    fn clear_direct_ring(&mut self, place: u32) {
         self.journal.once(|| self.arena.clear_place(place));
     }
 

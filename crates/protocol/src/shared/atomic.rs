@@ -1,6 +1,8 @@
-//! The atomics of the rings, the tickets and the chute. The loom models compile those against their own.
+//! The atomics of the rings, the tickets and the direct ring. The loom models compile those against
+//! their own.
 //!
-//! Bytes in shared memory are copied as atomic words too, since a peer may write to them at any time.
+//! Bytes in shared memory are copied as atomic words too, since a peer may write to them at any
+//! time.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +10,8 @@ pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 const WORD: usize = size_of::<AtomicU64>();
 
-/// Copies `bytes` into `words` from the byte `at` on, in no order. The other bytes stay as they are.
+/// Copies `bytes` into `words` from the byte `at` on, in no order. The other bytes stay as they
+/// are.
 #[inline]
 pub fn store_bytes(words: &[AtomicU64], at: usize, bytes: &[u8]) {
     let (head, rest) = bytes.split_at(bytes.len().min(at.wrapping_neg() % WORD));

@@ -1,4 +1,4 @@
-//! How one side of a chute sleeps until the other has moved, with no daemon between them.
+//! How one side of a direct ring sleeps until the other has moved, with no daemon between them.
 
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
@@ -10,7 +10,8 @@ use rustix::thread::{futex, sched_getcpu};
 const RESET: u32 = 1 << 23;
 
 /// A ring wakes one sleeper, and further rings are skipped until that one is up. It is then for the
-/// one who is up to ring, if there is more to do. Whoever dies in between costs the others one sleep.
+/// one who is up to ring, if there is more to do. Whoever dies in between costs the others one
+/// sleep.
 #[repr(C, align(128))]
 pub struct Bell {
     /// How often it has rung. Sleepers wait on this word.

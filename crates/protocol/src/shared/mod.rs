@@ -1,15 +1,15 @@
 //! The fast transport: memory that clients share with the daemon, and with each other.
 //!
-//! Two [rings](ring) carry the same frames as the socket, and [words](ticket) decide races for
-//! what the daemon hands out ahead of time. Through a [chute], small messages go past the daemon
-//! altogether. The daemon never waits for a client to let go of anything, so anyone may stop or die
-//! at any instruction.
+//! Two [rings](ring) carry the same frames as the socket, and [words](ticket) decide races for what
+//! the daemon hands out ahead of time. Through a [direct ring](direct), small messages go past the
+//! daemon altogether. The daemon never waits for a client to let go of anything, so anyone may stop
+//! or die at any instruction.
 
-pub mod annex;
 mod atomic;
 pub mod bell;
 pub mod cache;
-pub mod chute;
+pub mod direct;
+pub mod direct_area;
 pub mod patience;
 pub mod permit;
 pub mod place;
@@ -19,9 +19,10 @@ pub mod ticket;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::limits::{CHUTE_SLOTS, MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
+use crate::limits::{DIRECT_SLOTS, MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
 
-/// The layout of the region and the annex, and the meaning of the frames that only rings carry.
+/// The layout of the region and the direct area, and the meaning of the frames that only rings
+/// carry.
 pub const RING_VERSION: u32 = 3;
 
 /// The oldest version with this layout, whose clients a new daemon can take over from an old one.

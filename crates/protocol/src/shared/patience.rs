@@ -19,7 +19,8 @@ const STARE: u64 = 4_000;
 pub struct Temper {
     /// A yield that takes this long ran somebody's computation, not a peer's turn.
     long_yield: u64,
-    /// Another one within this time of a rest's end, or within that rest's length, lengthens the next.
+    /// Another one within this time of a rest's end, or within that rest's length, lengthens the
+    /// next.
     soon: u64,
 }
 
@@ -27,7 +28,7 @@ impl Temper {
     /// The daemon's turns are long, and sleeping costs two wake-ups for each message.
     pub const AROUND_THE_DAEMON: Self = Self { long_yield: 1_000_000, soon: 0 };
     /// Turns are short there, and sleeping costs no more than at a pipe.
-    pub const AT_A_CHUTE: Self = Self { long_yield: 400_000, soon: 100_000_000 };
+    pub const AT_A_DIRECT_RING: Self = Self { long_yield: 400_000, soon: 100_000_000 };
 }
 
 /// How long to keep from yielding after that, at first and at most.
@@ -47,7 +48,8 @@ pub struct Patience {
 }
 
 impl Patience {
-    /// Keeps the processor until `ready`, for a moment or not at all. False means: [`spin`](Self::spin).
+    /// Keeps the processor until `ready`, for a moment or not at all. False means:
+    /// [`spin`](Self::spin).
     pub fn stare(&self, mut ready: impl FnMut() -> bool) -> bool {
         let start = now();
         if start < self.resting_until || self.waits_to_skip > 0 {

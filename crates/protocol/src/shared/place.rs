@@ -1,12 +1,12 @@
-//! A chute with the bells by which its two sides wake each other.
+//! A direct ring with the bells by which its two sides wake each other.
 
 use std::time::Duration;
 
 use super::bell::{Bell, Waking};
-use super::chute::{Chute, Hitch, Item, Key, Remains, Survey};
+use super::direct::{DirectRing, Item, Leftovers, RingKey, Survey, TryError};
 use super::patience::{Patience, Temper};
 
-/// One of the places in the [annex](super::annex).
+/// One of the places in the [direct area](super::direct_area).
 #[repr(C)]
 pub struct Place {
     /// Consumers sleep on this.
@@ -15,19 +15,20 @@ pub struct Place {
     batch_freed: Bell,
     /// Or on this, until there is any.
     slot_freed: Bell,
-    chute: Chute,
+    direct: DirectRing,
 }
 
 /// How long a producer holds out for a [`batch`] of room.
 const BATCH_WAIT: Duration = Duration::from_millis(1);
 
-/// How much room is worth waking a producer for. Its consumers have three times as much to go on with.
+/// How much room is worth waking a producer for. Its consumers have three times as much to go on
+/// with.
 #[inline]
-fn batch(key: Key) -> u32 {
+fn batch(key: RingKey) -> u32 {
     if key.room < 64 { 1 } else { key.room / 4 }
 }
 
-/// Who waits at a chute.
+/// Who waits at a direct ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     /// For room.
@@ -37,44 +38,51 @@ pub enum Side {
 }
 
 impl Place {
-    /// The chute without its bells.
-    pub fn chute(&self) -> &Chute {
-        &self.chute
+    /// The direct ring without its bells.
+    pub fn direct(&self) -> &DirectRing {
+        &self.direct
     }
 
-    /// Puts a message, and wakes a consumer for it. See [`Chute::fill`].
+    /// Puts a message, and wakes a consumer for it. See [`DirectRing::fill`].
     #[inline(always)]
-    pub fn put(&self, key: Key, seat: u32, item: &Item<&[u8]>) -> Result<(), Hitch> {
-        self.chute.fill(key, self.chute.reserve(key, seat)?, item)?;
+    pub fn put(&self, key: RingKey, seat: u32, item: &Item<&[u8]>) -> Result<(), TryError> {
+        self.direct.fill(key, self.direct.reserve(key, seat)?, item)?;
         self.filled.ring();
-        self.slot_freed.ring_if(|| !self.chute.lacks_room(key, 1));
+        self.slot_freed.ring_if(|| !self.direct.lacks_room(key, 1));
         Ok(())
     }
 
     /// Takes a message, and wakes a producer for its room.
     #[inline(always)]
-    pub fn take(&self, key: Key) -> Result<Item, Hitch> {
-        let (count, item) = self.chute.take(key)?;
+    pub fn take(&self, key: RingKey) -> Result<Item, TryError> {
+        let (count, item) = self.direct.take(key)?;
         self.slot_freed.ring();
-        self.filled.ring_if(|| !self.chute.is_empty(key));
+        self.filled.ring_if(|| !self.direct.is_empty(key));
         if count % batch(key) == 0 {
             self.batch_freed.ring();
         }
         Ok(item)
     }
 
-    /// Waits until `side` may no longer be blocked: actively while that pays, then for up to `limit`.
-    pub fn wait(&self, key: Key, side: Side, patience: &mut Patience, limit: Duration) -> Waking {
+    /// Waits until `side` may no longer be blocked: actively while that pays, then for up to
+    /// `limit`.
+    pub fn wait(
+        &self,
+        key: RingKey,
+        side: Side,
+        patience: &mut Patience,
+        limit: Duration,
+    ) -> Waking {
         let mut comes_soon = |bell: &Bell, is_ready: &dyn Fn() -> bool| {
             (bell.is_rung_from_afar() && patience.stare(is_ready))
-                || patience.spin(Temper::AT_A_CHUTE, is_ready)
+                || patience.spin(Temper::AT_A_DIRECT_RING, is_ready)
         };
-        let (is_empty, is_full) = (|| self.chute.is_empty(key), || self.chute.lacks_room(key, 1));
+        let (is_empty, is_full) = (|| self.direct.is_empty(key), || self.direct.lacks_room(key, 1));
         match side {
             Side::Consumer if comes_soon(&self.filled, &|| !is_empty()) => Waking::Rung,
             Side::Consumer => self.filled.sleep(limit, is_empty),
             Side::Producer => {
-                if comes_soon(&self.slot_freed, &|| !self.chute.lacks_room(key, batch(key))) {
+                if comes_soon(&self.slot_freed, &|| !self.direct.lacks_room(key, batch(key))) {
                     return Waking::Rung;
                 }
                 if batch(key) > 1 && limit > 2 * BATCH_WAIT {
@@ -92,21 +100,25 @@ impl Place {
         [&self.filled, &self.batch_freed, &self.slot_freed]
     }
 
-    /// See [`Chute::open`].
-    pub fn open(&self, key: Key, items: &[Item]) {
+    /// See [`DirectRing::open`].
+    pub fn open(&self, key: RingKey, items: &[Item]) {
         self.bells().into_iter().for_each(Bell::reset);
-        self.chute.open(key, items);
+        self.direct.open(key, items);
     }
 
-    /// See [`Chute::survey`].
-    pub fn survey(&self, key: Key) -> Survey {
+    /// See [`DirectRing::survey`].
+    pub fn survey(&self, key: RingKey) -> Survey {
         let [consumers, for_batch, for_any] = self.bells().map(Bell::sleepers);
-        Survey { consumers, producers: for_batch.saturating_add(for_any), ..self.chute.survey(key) }
+        Survey {
+            consumers,
+            producers: for_batch.saturating_add(for_any),
+            ..self.direct.survey(key)
+        }
     }
 
-    /// Closes the chute, and wakes all who wait there.
-    pub fn close(&self, key: Key) -> Remains {
-        let remains = self.chute.close(key);
+    /// Closes the direct ring, and wakes all who wait there.
+    pub fn close(&self, key: RingKey) -> Leftovers {
+        let remains = self.direct.close(key);
         self.bells().into_iter().for_each(Bell::ring_for_all);
         remains
     }

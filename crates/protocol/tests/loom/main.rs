@@ -1,4 +1,5 @@
-//! Loom runs the ring, the tickets and the chute through every interleaving and every allowed reordering.
+//! Loom runs the ring, the tickets and the direct ring through every interleaving and every allowed
+//! reordering.
 //!
 //! Each model also runs with an ordering taken away, and must then fail: a model that cannot fail
 //! shows nothing.
@@ -8,9 +9,9 @@ mod atomic;
 #[path = "../../src/shared/cache.rs"]
 mod cache;
 #[allow(dead_code, reason = "the models leave out what has no concurrency")]
-#[path = "../../src/shared/chute/mod.rs"]
-mod chute;
-mod chutes;
+#[path = "../../src/shared/direct/mod.rs"]
+mod direct;
+mod direct_rings;
 mod pipe;
 mod revocations;
 #[allow(dead_code, reason = "the models leave out what has no concurrency")]
@@ -21,7 +22,7 @@ mod ring;
 mod ticket;
 mod wake_ups;
 
-// The smallest chute in which two clients can meet.
-const CHUTE_SLOTS: usize = 2;
+// The smallest direct ring in which two clients can meet.
+const DIRECT_SLOTS: usize = 2;
 const MAX_INLINE_BYTES: usize = 8;
-const MAX_CHUTE_BYTES: usize = 8;
+const MAX_DIRECT_BYTES: usize = 8;

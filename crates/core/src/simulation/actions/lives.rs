@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use brokerd_protocol::Request;
 
-use super::chuting::finish_writing;
+use super::direct::finish_writing;
 use super::{Family, take_put_ticket};
 use crate::simulation::actor::{Life, Purpose};
 use crate::simulation::world::World;

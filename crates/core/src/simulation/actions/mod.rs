@@ -1,7 +1,7 @@
 //! Everything that can happen in a run, by family.
 
-mod chuting;
 mod consuming;
+mod direct;
 mod lives;
 mod managing;
 mod nonsense;
@@ -29,7 +29,7 @@ pub const FAMILIES: &[Family] = &[
     nonsense::ALL,
     storing::ALL,
     working::ALL,
-    chuting::ALL,
+    direct::ALL,
 ];
 
 /// One run's mix. Leaving some actions out and favouring others reaches states that an even mix
@@ -48,10 +48,10 @@ impl Menu {
         Self { actions, clients: dice.of(&[1, 2, 2, 3, 5]) }
     }
 
-    /// A mix in which queues keep earning chutes, for all else to come upon.
-    pub fn with_chutes(dice: &mut Dice) -> Self {
+    /// A mix in which queues keep earning direct rings, for all else to come upon.
+    pub fn with_direct_rings(dice: &mut Dice) -> Self {
         let mut menu = Self::new(dice);
-        for &(weight, action) in chuting::ALL {
+        for &(weight, action) in direct::ALL {
             menu.actions.extend((0..weight * 12).map(|_| action));
         }
         menu

@@ -26,11 +26,11 @@ fn misuse_queue(world: &mut World, client: ClientId) -> Option<()> {
             post,
             timeout,
             ticket: Some(Ticket::new(4095, number)),
-            or_chute: false,
+            or_direct: false,
         },
         3 => {
             let post = Post { refs: vec![Handle(number << 2)], ..post };
-            Request::Put { queue, post, timeout, ticket: None, or_chute: false }
+            Request::Put { queue, post, timeout, ticket: None, or_direct: false }
         }
         4 => Request::Loan { sizes: vec![number; 2], queue: Some(queue), timeout },
         5 => Request::Peek { queue, count: number as u32 },
@@ -39,7 +39,7 @@ fn misuse_queue(world: &mut World, client: ClientId) -> Option<()> {
         8 => Request::Subscribe { topic: queue, group: Some(""), settings: Box::default() },
         9 => Request::ListQueues { from: number },
         10 => Request::Took { lane: number },
-        11 => Request::CloseChute { number },
+        11 => Request::CloseDirect { number },
         _ => Request::Hello(Hello::default()),
     };
     world.ask(client, Purpose::Hold(Kind::Loan), request);
@@ -62,7 +62,7 @@ fn misuse_object(world: &mut World, client: ClientId) -> Option<()> {
             let payload = Payload::Block(Block { handle, len: huge, offset: huge });
             let (queue, post) =
                 (world.any_queue()?, Post { payload, keep: true, ..Post::default() });
-            Request::Put { queue, post, timeout: None, ticket: None, or_chute: false }
+            Request::Put { queue, post, timeout: None, ticket: None, or_direct: false }
         }
     };
     world.ask(client, Purpose::Nothing, request);

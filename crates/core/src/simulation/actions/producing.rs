@@ -78,11 +78,11 @@ pub fn send(world: &mut World, client: ClientId, queue: Handle, post: Post<'_>) 
         (is_covered && count < end.count()).then(|| Ticket::new(end.index(), count))
     });
     let timeout = world.dice.timeout();
-    let or_chute = !world.dice.one_in(50);
+    let or_direct = !world.dice.one_in(50);
     let id = world.ask(
         client,
         Purpose::Nothing,
-        Request::Put { queue, post, timeout, ticket, or_chute },
+        Request::Put { queue, post, timeout, ticket, or_direct },
     );
     if let Some(ticket) = ticket {
         world.actor(client).life = Life::Putting(id, ticket);

@@ -17,7 +17,7 @@ impl Model {
                 self.deliver(output, &delivery);
             }
             Event::Message(_) | Event::Credit { .. } | Event::Spare { .. } => {}
-            Event::Chute(_) => self.withdraw(to),
+            Event::Direct(_) => self.withdraw(to),
             Event::Closed {} => {
                 self.lanes_ahead.remove(&to);
                 for entry in self.queues.values_mut().flat_map(|queue| &mut queue.entries) {

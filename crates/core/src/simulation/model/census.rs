@@ -5,7 +5,7 @@ use std::mem;
 
 use brokerd_protocol::{Event, WhenFull};
 
-use super::chutes::serial_at;
+use super::direct_rings::serial_at;
 use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
 use super::{CANCELLATIONS, Model};
 use crate::client::Caller;
@@ -71,7 +71,7 @@ impl Census {
                     }
                 }
             }
-            let mut items = queue.chute.map(|key| host.peek(key).items).unwrap_or_default();
+            let mut items = queue.direct.map(|key| host.peek(key).items).unwrap_or_default();
             if broker.front_key(id).is_some() {
                 let left = queue.front.iter().rev().take(mem::take(&mut items).len());
                 left.for_each(|message| sight(id, message, Place::Ready));

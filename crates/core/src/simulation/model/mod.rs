@@ -10,7 +10,7 @@
 mod answers;
 mod causes;
 mod census;
-mod chutes;
+mod direct_rings;
 mod progress;
 mod queue;
 

@@ -40,9 +40,9 @@ pub(super) fn load(
     let mut restorer = broker.restore(shelf.index.highest, &shelf.index.queues).map_err(refuse)?;
     let (clocks, mut buffer) = (Clocks::read(), Vec::new());
     for entry in entries {
-        let (mut standing, payload) = shelf.message(entry, &mut buffer).map_err(explain)?;
-        clocks.prepare_for_broker(&mut standing);
-        restorer.add(&standing, payload).map_err(refuse)?;
+        let (mut metadata, payload) = shelf.message(entry, &mut buffer).map_err(explain)?;
+        clocks.prepare_for_broker(&mut metadata);
+        restorer.add(&metadata, payload).map_err(refuse)?;
     }
     if let queues @ 1.. = shelf.index.queues.len() {
         tracing::info!(

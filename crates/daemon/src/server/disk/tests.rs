@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::*;
 use brokerd_core::{Arrival, Contents, Extent};
-use brokerd_log::simulated::standing;
+use brokerd_log::simulated::metadata;
 
 #[test]
 fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
@@ -18,7 +18,7 @@ fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
     arena.write_all_at(b"-abcdef", 0).unwrap();
     let put = |key| {
         let contents = Contents::Arena(Extent { start: key, len: 2 });
-        Change::Put(Box::new(Arrival { standing: standing(key), contents, may_fail: true }))
+        Change::Put(Box::new(Arrival { metadata: metadata(key), contents, may_fail: true }))
     };
     let changes = [put(1), put(2), Change::Finish(1), put(3), put(4)];
     let mut poll = mio::Poll::new().unwrap();

@@ -87,7 +87,7 @@ impl Namespace {
             state_dir,
         };
         let mut broker = Broker::new(host, budget, random()?, now());
-        broker.limit_chutes(places);
+        broker.limit_direct_rings(places);
         Ok(Self::of(register, broker))
     }
 

@@ -108,7 +108,13 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
     let queue = script.open(ann, "durable", new());
     script.ask(
         ann,
-        Request::Put { queue, post: post(b"staged"), timeout: None, ticket: None, or_chute: false },
+        Request::Put {
+            queue,
+            post: post(b"staged"),
+            timeout: None,
+            ticket: None,
+            or_direct: false,
+        },
     );
 
     let queue = fill(script, ann, "full", new().max_items(1), "in");
@@ -119,7 +125,7 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
             post: post(b"blocked"),
             timeout: None,
             ticket: None,
-            or_chute: false,
+            or_direct: false,
         },
     );
     let queue = fill(script, bob, "empty", new(), "");

@@ -22,7 +22,7 @@ use super::Step;
 use crate::store::snapshot::Form;
 use brokerd_core::Time;
 use brokerd_core::simulation::{Dice, Move, Tape, seeds};
-use brokerd_core::simulation::{record_calls, record_chutes, record_durable, record_queues};
+use brokerd_core::simulation::{record_calls, record_direct_rings, record_durable, record_queues};
 
 thread_local! {
     /// The time on this thread, in place of the machine's.
@@ -100,7 +100,10 @@ fn check(tape: &Tape, snapshot_odds: u64) {
 /// A crash cuts off the clients on the plain socket, and costs the others nothing.
 fn compare(stage: &Stage, reference: &Stage, is_whole: bool, point: usize) {
     assert!(reference.takes.starts_with(&stage.takes), "point {point} changes who wins a ticket");
-    assert!(reference.tries.starts_with(&stage.tries), "point {point} changes what a chute gives");
+    assert!(
+        reference.tries.starts_with(&stage.tries),
+        "point {point} changes what a direct ring gives"
+    );
     for (client, remote) in &stage.remotes {
         let (heard, expected) = (&remote.heard, &reference.remotes[client].heard);
         if let Some(at) = (0..heard.len()).find(|&at| Some(&heard[at]) != expected.get(at)) {
@@ -149,9 +152,9 @@ fn queues_references_and_tasks_survive_a_death_at_every_point() {
 }
 
 #[test]
-#[ignore = "for long runs: one scripted chute is in the quick ones"]
-fn chutes_survive_a_death_at_every_point() {
-    check_recorded(record_chutes);
+#[ignore = "for long runs: one scripted direct ring is in the quick ones"]
+fn direct_rings_survive_a_death_at_every_point() {
+    check_recorded(record_direct_rings);
 }
 
 #[test]
@@ -173,8 +176,8 @@ fn a_congested_client_survives_a_death_at_every_point() {
 }
 
 #[test]
-fn a_chute_survives_a_death_at_every_point() {
-    let tape = script::chute();
+fn a_direct_ring_survives_a_death_at_every_point() {
+    let tape = script::direct();
     check(&tape, 4);
     check(&tape, u64::MAX);
     check_handovers(&tape);

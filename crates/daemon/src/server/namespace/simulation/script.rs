@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::{CONGESTION_BYTES, MAX_HEADERS_BYTES, RING_BYTES};
-use brokerd_protocol::shared::chute::Item;
+use brokerd_protocol::shared::direct::Item;
 use brokerd_protocol::tasks::Fulfilment;
 use brokerd_protocol::{Block, Event, Get, Handle, Headers, Payload, Post, Request, Settings};
 
@@ -105,7 +105,7 @@ impl Script {
     pub fn put(&mut self, client: ClientId, queue: Handle, post: Post<'_>) {
         self.done(
             client,
-            Request::Put { queue, post, timeout: None, ticket: None, or_chute: false },
+            Request::Put { queue, post, timeout: None, ticket: None, or_direct: false },
         );
     }
 
@@ -157,41 +157,48 @@ pub fn congestion() -> Tape {
     script.finish()
 }
 
-/// A chute opens, is reported on, closes around a put that is halfway, and gives its pages back.
-pub fn chute() -> Tape {
+/// A direct ring opens, is reported on, closes around a put that is halfway, and gives its pages
+/// back.
+pub fn direct() -> Tape {
     let mut script = Script::new();
     let [producer, consumer] = ["producer", "consumer"].map(|name| script.connect(name, true));
     let queue = script.open(producer, "q", Settings::new());
     script.ask(consumer, Request::Get(Get { timeout: Some(Duration::ZERO), ..get(queue) }));
     let pass = (0..100).find_map(|number| {
         let bytes = [number];
-        let put =
-            Request::Put { queue, post: post(&bytes), timeout: None, ticket: None, or_chute: true };
+        let put = Request::Put {
+            queue,
+            post: post(&bytes),
+            timeout: None,
+            ticket: None,
+            or_direct: true,
+        };
         match script.call(producer, put).last() {
-            Some(&Event::Chute(pass)) => Some(pass),
+            Some(&Event::Direct(pass)) => Some(pass),
             _ => None,
         }
     });
-    let pass = pass.expect("a run of plain messages earns a chute");
+    let pass = pass.expect("a run of plain messages earns a direct ring");
     let put = |script: &mut Script, bytes: &[u8]| {
         let item = Item { bytes: bytes.into(), encoding: 0, since: script.now.0 };
         script.play(Move::FillSlot(producer, pass, item));
     };
     let len = script.done(consumer, Request::Size { queue });
-    script.play(Move::TakeFromChute(pass));
+    script.play(Move::TakeFromRing(pass));
     script.play(Move::Reserve(producer, pass));
     put(&mut script, b"whole");
     script.call(consumer, Request::Describe { queue });
     script.play(Move::Reserve(producer, pass));
     script.call(consumer, Request::Peek { queue, count: 100 });
     put(&mut script, b"too late");
-    script.done(producer, Request::CloseChute { number: pass.number });
+    script.done(producer, Request::CloseDirect { number: pass.number });
     script.pass(Duration::from_secs(3));
     assert_eq!(script.done(consumer, Request::Purge { queue }), len);
     script.finish()
 }
 
-/// A client has the daemon write and read a block, which it then overwrites before it has the answer.
+/// A client has the daemon write and read a block, which it then overwrites before it has the
+/// answer.
 pub fn overwritten_block() -> Tape {
     let mut script = Script::new();
     let client = script.connect("reader", true);

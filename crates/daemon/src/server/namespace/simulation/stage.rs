@@ -11,8 +11,8 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
-use brokerd_protocol::shared::annex::place;
-use brokerd_protocol::shared::chute::{Hitch, Reservation};
+use brokerd_protocol::shared::direct::{Reservation, TryError};
+use brokerd_protocol::shared::direct_area::place;
 use brokerd_protocol::shared::ticket::{Taken, Word};
 use brokerd_protocol::{Error, Settings, VERSION, error};
 use memmap2::MmapRaw;
@@ -34,8 +34,8 @@ pub struct Stage {
     pub remotes: BTreeMap<ClientId, Remote>,
     /// How each try to take tickets has ended.
     pub takes: Vec<Option<Taken>>,
-    /// How each try at a chute has ended, with the payload of a take.
-    pub tries: Vec<Result<Vec<u8>, Hitch>>,
+    /// How each try at a direct ring has ended, with the payload of a take.
+    pub tries: Vec<Result<Vec<u8>, TryError>>,
     pub arena: File,
     mapping: MmapRaw,
     slots: BTreeMap<ClientId, Reservation>,
@@ -61,16 +61,17 @@ impl Stage {
                 self.takes.push(self.word(client, first.index()).take(first.count(), len));
             }
             Move::Reserve(client, pass) => {
-                let slot = place(&self.mapping, pass.place).chute().reserve(pass.key(), pass.seat);
+                let slot = place(&self.mapping, pass.place).direct().reserve(pass.key(), pass.seat);
                 self.slots.extend(slot.ok().map(|slot| (client, slot)));
                 self.tries.push(slot.map(|_| Vec::new()));
             }
             Move::FillSlot(client, pass, ref item) => {
-                let (chute, slot) = (place(&self.mapping, pass.place).chute(), self.slots[&client]);
+                let (direct, slot) =
+                    (place(&self.mapping, pass.place).direct(), self.slots[&client]);
                 self.tries
-                    .push(chute.fill(pass.key(), slot, &item.borrowed()).map(|()| Vec::new()));
+                    .push(direct.fill(pass.key(), slot, &item.borrowed()).map(|()| Vec::new()));
             }
-            Move::TakeFromChute(pass) => {
+            Move::TakeFromRing(pass) => {
                 let taken = place(&self.mapping, pass.place).take(pass.key());
                 self.tries.push(taken.map(|item| item.bytes.into()));
             }

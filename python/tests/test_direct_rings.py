@@ -12,7 +12,7 @@ from support import DEADLINE, finish, wait_until
 pytestmark = pytest.mark.usefixtures("daemon")
 
 
-def earn_chute(q, daemon):
+def earn_direct_ring(q, daemon):
     for number in range(100):
         q.put(number)
         assert q.get() == number
@@ -27,7 +27,7 @@ def earn_chute(q, daemon):
 
 
 def test_counts_bounds_and_order_are_exact(daemon):
-    q = earn_chute(brokerd.Queue(3), daemon)
+    q = earn_direct_ring(brokerd.Queue(3), daemon)
     for item in "abc":
         q.put_nowait(item)
     assert (q.qsize(), q.full()) == (3, True)
@@ -40,8 +40,8 @@ def test_counts_bounds_and_order_are_exact(daemon):
         q.get_nowait()
 
 
-def test_what_went_through_a_chute_is_waited_for_by_join(daemon):
-    q = earn_chute(brokerd.JoinableQueue(), daemon)
+def test_what_went_through_a_direct_ring_is_waited_for_by_join(daemon):
+    q = earn_direct_ring(brokerd.JoinableQueue(), daemon)
     for _ in range(1600):
         q.task_done()
     q.join()
@@ -49,8 +49,8 @@ def test_what_went_through_a_chute_is_waited_for_by_join(daemon):
         q.task_done()
 
 
-def test_a_signal_interrupts_a_wait_at_a_chute(daemon):
-    q = earn_chute(brokerd.Queue(), daemon)
+def test_a_signal_interrupts_a_wait_at_a_direct_ring(daemon):
+    q = earn_direct_ring(brokerd.Queue(), daemon)
 
     def interrupt():
         wait_until(lambda: q.info()["waiting_consumers"] == 1)
@@ -63,8 +63,8 @@ def test_a_signal_interrupts_a_wait_at_a_chute(daemon):
     assert q.get() == "works"
 
 
-def test_a_coroutine_waits_on_a_queue_that_had_a_chute(daemon):
-    q = earn_chute(brokerd.Queue(name="q"), daemon)
+def test_a_coroutine_waits_on_a_queue_that_had_a_direct_ring(daemon):
+    q = earn_direct_ring(brokerd.Queue(name="q"), daemon)
 
     async def receive():
         getting = asyncio.ensure_future(brokerd.aio.Queue(name="q").get())
@@ -81,7 +81,7 @@ def double_all(source, target):
 
 
 def test_children_join_in(daemon, start, context):
-    source, target = (earn_chute(brokerd.Queue(8), daemon) for _ in range(2))
+    source, target = (earn_direct_ring(brokerd.Queue(8), daemon) for _ in range(2))
     children = [start(double_all, source, target, context=context) for _ in range(2)]
     feeder = threading.Thread(target=lambda: [source.put(number) for number in range(5000)])
     feeder.start()

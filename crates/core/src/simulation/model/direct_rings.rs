@@ -8,15 +8,21 @@ use super::queue::{Arrival, Letter};
 use super::{Model, Wish};
 use crate::client::Caller;
 
-/// Stands for the serial of the message at `position` in a chute, with gaps for latecomers.
+/// Stands for the serial of the message at `position` in a direct ring, with gaps for latecomers.
 pub fn serial_at(position: usize) -> u64 {
     2 * position as u64 + 2
 }
 
 impl Model {
     /// A put that began before others has its `position` among them. Any other must come last.
-    pub fn put_in_chute(&mut self, queue: Handle, tag: u64, bytes: &[u8], position: Option<usize>) {
-        let id = self.find(queue).expect("a chute has a queue");
+    pub fn put_in_direct_ring(
+        &mut self,
+        queue: Handle,
+        tag: u64,
+        bytes: &[u8],
+        position: Option<usize>,
+    ) {
+        let id = self.find(queue).expect("a direct ring has a queue");
         let (payload, refs, delay) = (bytes.into(), Vec::new(), Duration::ZERO);
         self.accept(id, &Letter { tag, payload, refs, priority: 0, delay, ttl: None }, false);
         if let (Some(position), Some(entry)) = (position, self.queue(id).entries.last_mut()) {
@@ -24,8 +30,8 @@ impl Model {
         }
     }
 
-    pub fn take_from_chute(&mut self, queue: Handle, tag: u64, bytes: &[u8]) {
-        let id = self.find(queue).expect("a chute has a queue");
+    pub fn take_from_direct_ring(&mut self, queue: Handle, tag: u64, bytes: &[u8]) {
+        let id = self.find(queue).expect("a direct ring has a queue");
         let queue = self.queue(id);
         let position = queue.position(tag).unwrap_or_else(|| panic!("{id:?} has no message {tag}"));
         let entry = queue.entries.remove(position);
@@ -42,7 +48,7 @@ impl Model {
             Wish::Get { get, sent, .. } => sent == 0 && !get.claim,
             _ => false,
         };
-        assert!(is_untouched, "{caller:?} cannot be done at a chute");
+        assert!(is_untouched, "{caller:?} cannot be done at a direct ring");
         self.queues.values_mut().for_each(|queue| queue.putters.retain(|&it| it != caller));
     }
 }

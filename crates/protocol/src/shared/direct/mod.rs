@@ -1,4 +1,4 @@
-//! A chute: a queue of small messages that producers and consumers work by themselves.
+//! A direct ring: a queue of small messages that producers and consumers work by themselves.
 //!
 //! The daemon opens one for a busy queue, and closes it as soon as anything else is wanted of that
 //! queue. It is a ring of slots, each with a word that says whose turn it is:
@@ -7,9 +7,9 @@
 //! free for message n ──► being written ──► full ──► free for message n + room
 //! ```
 //!
-//! Clients move a word with compare-and-swap, and the daemon closes the chute by freezing every
-//! word. So each message is either taken by one consumer or found by the daemon, and a client that
-//! stops or dies halfway has done nothing.
+//! Clients move a word with compare-and-swap, and the daemon closes the direct ring by freezing
+//! every word. So each message is either taken by one consumer or found by the daemon, and a client
+//! that stops or dies halfway has done nothing.
 
 mod slot;
 
@@ -18,13 +18,13 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use self::slot::{FREE, FROZEN, FULL, Overflow, Slot, WRITING, Word};
-use super::CHUTE_SLOTS;
+use super::DIRECT_SLOTS;
 use super::atomic::{AtomicU64, Ordering};
 
-/// How many clients one chute can tell apart.
+/// How many clients one direct ring can tell apart.
 pub const SEATS: usize = 1 << 12;
 
-/// A chute is of no more use after this many messages, so that its counts fit its words.
+/// A direct ring is of no more use after this many messages, so that its counts fit its words.
 const LAST_COUNT: u64 = 1 << 31;
 
 /// How many slots ahead of itself each side fetches.
@@ -32,10 +32,10 @@ const AHEAD: u64 = 4;
 
 const SURVEY_ATTEMPTS: usize = 8;
 
-/// Names one opening of a chute. It fits no later one.
+/// Names one opening of a direct ring. It fits no later one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Key {
-    /// Which of the arena's chutes.
+pub struct RingKey {
+    /// Which of the arena's direct rings.
     pub place: u32,
     /// Counts the openings, from 1.
     pub number: u64,
@@ -45,7 +45,7 @@ pub struct Key {
     pub width: u32,
 }
 
-/// A message in a chute.
+/// A message in a direct ring.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Item<Bytes = Box<[u8]>> {
     /// The payload.
@@ -65,14 +65,14 @@ impl Item {
 
 /// Why a put or a take has done nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hitch {
-    /// The chute is full, or has no message ready.
+pub enum TryError {
+    /// The direct ring is full, or has no message ready.
     Blocked,
     /// The daemon has to be asked.
     Closed,
 }
 
-/// What an open chute holds.
+/// What an open direct ring holds.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Survey {
     /// False if both ends kept moving, so that its messages could not be counted.
@@ -93,9 +93,9 @@ pub struct Survey {
     pub producers: u32,
 }
 
-/// What a chute held when it was closed.
+/// What a direct ring held when it was closed.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Remains {
+pub struct Leftovers {
     /// How many messages had been taken.
     pub taken: u64,
     /// The others, in order.
@@ -109,18 +109,18 @@ pub struct Remains {
 #[repr(C, align(128))]
 struct Apart(AtomicU64);
 
-/// The shared memory of one chute. All zeros is a closed one.
+/// The shared memory of one direct ring. All zeros is a closed one.
 #[repr(C)]
-pub struct Chute {
+pub struct DirectRing {
     number: Apart,
     /// Hints of where to put and to take. They can lag, but are never ahead.
     tail: Apart,
     head: Apart,
-    slots: [Slot; CHUTE_SLOTS],
-    overflows: [Overflow; CHUTE_SLOTS],
+    slots: [Slot; DIRECT_SLOTS],
+    overflows: [Overflow; DIRECT_SLOTS],
 }
 
-impl Default for Chute {
+impl Default for DirectRing {
     fn default() -> Self {
         let (number, tail, head) = Default::default();
         let slots = std::array::from_fn(|_| Slot::default());
@@ -132,37 +132,38 @@ impl Default for Chute {
 #[derive(Clone, Copy)]
 pub struct Reservation(Word);
 
-impl Chute {
+impl DirectRing {
     #[inline]
-    fn slot(&self, key: Key, count: u64) -> &Slot {
+    fn slot(&self, key: RingKey, count: u64) -> &Slot {
         &self.slots[(count as u32 % key.room) as usize]
     }
 
     #[inline]
-    fn overflow(&self, key: Key, count: u64) -> &Overflow {
+    fn overflow(&self, key: RingKey, count: u64) -> &Overflow {
         &self.overflows[(count as u32 % key.room) as usize]
     }
 
-    /// The first slot from `hint` on whose message has not gone beyond `state`, if it has got there.
+    /// The first slot from `hint` on whose message has not gone beyond `state`, if it has got
+    /// there.
     #[inline]
-    fn find(&self, key: Key, hint: &Apart, state: u64) -> Result<(&Slot, Word), Hitch> {
+    fn find(&self, key: RingKey, hint: &Apart, state: u64) -> Result<(&Slot, Word), TryError> {
         if self.number.0.load(Ordering::Acquire) != key.number {
-            return Err(Hitch::Closed);
+            return Err(TryError::Closed);
         }
-        match self.seek(key, hint, state).ok_or(Hitch::Closed)? {
+        match self.seek(key, hint, state).ok_or(TryError::Closed)? {
             (count, slot, word) if (word.count(), word.state()) == (count, state) => {
                 Ok((slot, word))
             }
-            _ => Err(Hitch::Blocked),
+            _ => Err(TryError::Blocked),
         }
     }
 
-    /// The first message from `hint` on that has not gone beyond `state`, with its slot and the word
-    /// there. `None` if the chute is closed or damaged, or has outrun us by far.
+    /// The first message from `hint` on that has not gone beyond `state`, with its slot and the
+    /// word there. `None` if the direct ring is closed or damaged, or has outrun us by far.
     #[inline]
-    fn seek(&self, key: Key, hint: &Apart, state: u64) -> Option<(u64, &Slot, Word)> {
+    fn seek(&self, key: RingKey, hint: &Apart, state: u64) -> Option<(u64, &Slot, Word)> {
         let mut count = Self::start(key, hint);
-        for _ in 0..4 * CHUTE_SLOTS {
+        for _ in 0..4 * DIRECT_SLOTS {
             let slot = self.slot(key, count);
             let word = slot.word();
             if !word.fits(key) || word.0 & FROZEN != 0 || count >= LAST_COUNT {
@@ -178,14 +179,14 @@ impl Chute {
     }
 
     #[inline]
-    fn start(key: Key, hint: &Apart) -> u64 {
+    fn start(key: RingKey, hint: &Apart) -> u64 {
         // A client of an earlier opening can have left it.
         Some(Word(hint.0.load(Ordering::Acquire))).filter(|it| it.fits(key)).map_or(0, Word::count)
     }
 
     /// For a producer: the first half of a put. Until the second, later messages cannot be taken.
     #[inline]
-    pub fn reserve(&self, key: Key, seat: u32) -> Result<Reservation, Hitch> {
+    pub fn reserve(&self, key: RingKey, seat: u32) -> Result<Reservation, TryError> {
         loop {
             let (slot, free) = self.find(key, &self.tail, FREE)?;
             let writing = Word::new(key, free.count(), WRITING).signed(seat);
@@ -201,18 +202,25 @@ impl Chute {
     /// # Panics
     /// If the payload is longer than the key's width.
     #[inline]
-    pub fn fill(&self, key: Key, slot: Reservation, item: &Item<&[u8]>) -> Result<(), Hitch> {
+    pub fn fill(
+        &self,
+        key: RingKey,
+        slot: Reservation,
+        item: &Item<&[u8]>,
+    ) -> Result<(), TryError> {
         assert!(item.bytes.len() <= key.width as usize);
         let Reservation(writing) = slot;
         let slot = self.slot(key, writing.count());
         self.slot(key, writing.count() + AHEAD).fetch(item.bytes.len());
         slot.write(self.overflow(key, writing.count()), item);
-        slot.turn(writing, Word::new(key, writing.count(), FULL)).then_some(()).ok_or(Hitch::Closed)
+        slot.turn(writing, Word::new(key, writing.count(), FULL))
+            .then_some(())
+            .ok_or(TryError::Closed)
     }
 
     /// For a consumer: removes the next message, and says how many have gone before it.
     #[inline]
-    pub fn take(&self, key: Key) -> Result<(u32, Item), Hitch> {
+    pub fn take(&self, key: RingKey) -> Result<(u32, Item), TryError> {
         loop {
             let (slot, full) = self.find(key, &self.head, FULL)?;
             // The copy comes first, since the slot is a producer's as soon as it is free.
@@ -227,24 +235,24 @@ impl Chute {
 
     /// Whether it is open, and one of the next `len` puts would be blocked.
     #[inline]
-    pub fn lacks_room(&self, key: Key, len: u32) -> bool {
+    pub fn lacks_room(&self, key: RingKey, len: u32) -> bool {
         match self.find(key, &self.tail, FREE) {
             Ok((_, next)) => {
                 let last = next.count() + u64::from(len) - 1;
                 self.slot(key, last).word().count() < last
             }
-            Err(hitch) => hitch == Hitch::Blocked,
+            Err(error) => error == TryError::Blocked,
         }
     }
 
     /// Whether [`take`](Self::take) would be blocked.
     #[inline]
-    pub fn is_empty(&self, key: Key) -> bool {
-        self.find(key, &self.head, FULL).err() == Some(Hitch::Blocked)
+    pub fn is_empty(&self, key: RingKey) -> bool {
+        self.find(key, &self.head, FULL).err() == Some(TryError::Blocked)
     }
 
     /// For the daemon: starts it with `items`. No producer may still be writing to it.
-    pub fn open(&self, key: Key, items: &[Item]) {
+    pub fn open(&self, key: RingKey, items: &[Item]) {
         self.number.0.store(key.number, Ordering::Release);
         for (count, slot) in self.slots[..key.room as usize].iter().enumerate() {
             let write = |item: &&Item| slot.write(&self.overflows[count], &item.borrowed());
@@ -257,7 +265,7 @@ impl Chute {
     }
 
     /// Counts what it holds.
-    pub fn survey(&self, key: Key) -> Survey {
+    pub fn survey(&self, key: RingKey) -> Survey {
         let Some(span) = (0..SURVEY_ATTEMPTS).find_map(|_| self.span(key)) else {
             return Survey { taken: Self::start(key, &self.head), ..Survey::default() };
         };
@@ -276,8 +284,9 @@ impl Chute {
         survey
     }
 
-    /// The messages that it held at one instant, if one end has stood still around a look at the other.
-    fn span(&self, key: Key) -> Option<Range<u64>> {
+    /// The messages that it held at one instant, if one end has stood still around a look at the
+    /// other.
+    fn span(&self, key: RingKey) -> Option<Range<u64>> {
         let head = || self.seek(key, &self.head, FULL).map(|found| found.0);
         let tail = || self.seek(key, &self.tail, FREE).map(|found| found.0);
         let (early_tail, early_head, tail, head) = (tail()?, head()?, tail()?, head()?);
@@ -285,20 +294,20 @@ impl Chute {
     }
 
     /// For the daemon: ends all putting and taking. A second call finds the same.
-    pub fn close(&self, key: Key) -> Remains {
+    pub fn close(&self, key: RingKey) -> Leftovers {
         self.collect(key, |slot| Word(slot.word.fetch_or(FROZEN, Ordering::SeqCst)))
     }
 
     /// What [`close`](Self::close) would find, provided that no client moves meanwhile.
-    pub fn peek(&self, key: Key) -> Remains {
+    pub fn peek(&self, key: RingKey) -> Leftovers {
         self.collect(key, Slot::word)
     }
 
-    fn collect(&self, key: Key, read: impl Fn(&Slot) -> Word) -> Remains {
+    fn collect(&self, key: RingKey, read: impl Fn(&Slot) -> Word) -> Leftovers {
         let words: Vec<Word> = self.slots[..key.room as usize].iter().map(read).collect();
         let counts = words.iter().filter(|word| word.fits(key)).map(|word| word.count());
         let taken = counts.min().unwrap_or(0);
-        let mut remains = Remains { taken, ..Remains::default() };
+        let mut remains = Leftovers { taken, ..Leftovers::default() };
         for count in taken..taken + u64::from(key.room) {
             let word = words[(count % u64::from(key.room)) as usize];
             if word.0 == Word::new(key, count, FULL).0 | word.0 & FROZEN {

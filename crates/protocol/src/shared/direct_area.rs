@@ -1,17 +1,17 @@
-//! The end of the arena's file, beyond every block, where the chutes are.
+//! The end of the arena's file, beyond every block, where the direct rings are.
 #![allow(unsafe_code)]
 
 use memmap2::MmapRaw;
 
 use super::place::Place;
-use crate::limits::MAX_CHUTES;
+use crate::limits::MAX_DIRECT_RINGS;
 
 /// How far apart the places are: whole pages, of every usual size.
 pub const PLACE_BYTES: usize = size_of::<Place>().next_multiple_of(64 << 10);
 
 /// How much the arena's file is longer than its blocks need. An arena that has to fit a limit
 /// lacks the first places, which its daemon never names.
-pub const ANNEX_BYTES: usize = MAX_CHUTES * PLACE_BYTES;
+pub const DIRECT_AREA_BYTES: usize = MAX_DIRECT_RINGS * PLACE_BYTES;
 
 /// How far before the end of the arena's file a place starts.
 ///
@@ -19,8 +19,8 @@ pub const ANNEX_BYTES: usize = MAX_CHUTES * PLACE_BYTES;
 /// If there is no such place.
 #[inline]
 pub fn distance_from_end(index: u32) -> usize {
-    assert!((index as usize) < MAX_CHUTES);
-    ANNEX_BYTES - index as usize * PLACE_BYTES
+    assert!((index as usize) < MAX_DIRECT_RINGS);
+    DIRECT_AREA_BYTES - index as usize * PLACE_BYTES
 }
 
 /// A place in a mapping that ends where the arena's file does.

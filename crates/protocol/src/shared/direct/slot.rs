@@ -1,9 +1,9 @@
-//! The place of one message in a chute, and the word that says whose turn it is there.
+//! The place of one message in a direct ring, and the word that says whose turn it is there.
 
 use super::super::atomic::{AtomicU64, Ordering, load_bytes, store_bytes};
 use super::super::cache::{LINE, claim_line};
-use super::super::{MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
-use super::{Item, Key, SEATS};
+use super::super::{MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
+use super::{Item, RingKey, SEATS};
 
 /// From the top: 16 bits of the key's number, 32 of a count, 12 of a seat, and the flags.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,7 +16,7 @@ pub const FROZEN: u64 = 4;
 
 impl Word {
     #[inline]
-    pub fn new(key: Key, count: u64, state: u64) -> Self {
+    pub fn new(key: RingKey, count: u64, state: u64) -> Self {
         Self(key.number << 48 | count << 16 | state)
     }
 
@@ -26,7 +26,7 @@ impl Word {
     }
 
     #[inline]
-    pub fn fits(self, key: Key) -> bool {
+    pub fn fits(self, key: RingKey) -> bool {
         self.0 >> 48 == key.number & 0xffff
     }
 
@@ -56,7 +56,7 @@ pub struct Slot {
 
 /// For a payload that is too long for its slot. Apart, so that short ones touch few pages.
 #[repr(C, align(64))]
-pub struct Overflow([AtomicU64; MAX_CHUTE_BYTES / 8]);
+pub struct Overflow([AtomicU64; MAX_DIRECT_BYTES / 8]);
 
 impl Default for Slot {
     fn default() -> Self {
@@ -84,7 +84,7 @@ impl Slot {
     }
 
     #[inline]
-    pub fn len(&self, key: Key) -> usize {
+    pub fn len(&self, key: RingKey) -> usize {
         (self.shape.load(Ordering::Relaxed) >> 8).min(key.width.into()) as usize
     }
 
@@ -107,7 +107,7 @@ impl Slot {
     }
 
     #[inline]
-    pub fn read(&self, overflow: &Overflow, key: Key) -> Item {
+    pub fn read(&self, overflow: &Overflow, key: RingKey) -> Item {
         let (len, encoding) = (self.len(key), self.shape.load(Ordering::Relaxed) as u8);
         let mut bytes = Vec::with_capacity(len);
         load_bytes(self.room_for(len, overflow), 0, len, &mut bytes);

@@ -1,7 +1,7 @@
-//! Which of the arena's places for chutes are in use, and by whom.
+//! Which of the arena's places for direct rings are in use, and by whom.
 
-use brokerd_protocol::limits::MAX_CHUTES;
-use brokerd_protocol::shared::chute::Key;
+use brokerd_protocol::limits::MAX_DIRECT_RINGS;
+use brokerd_protocol::shared::direct::RingKey;
 use serde::{Deserialize, Serialize};
 
 use crate::message::MESSAGE_COST;
@@ -14,12 +14,12 @@ pub fn slot_cost(width: u64) -> u64 {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Chutes {
+pub struct DirectRings {
     pub(super) places: Vec<Use>,
     openings: u64,
 }
 
-/// What one of the places for chutes is doing.
+/// What one of the places for direct rings is doing.
 #[derive(Serialize, Deserialize)]
 pub enum Use {
     Open(Opening),
@@ -37,7 +37,7 @@ pub enum Use {
 #[derive(Serialize, Deserialize)]
 pub struct Opening {
     pub queue: QueueId,
-    pub key: Key,
+    pub key: RingKey,
     pub(super) holds_all: bool,
     /// Whether it is only for the [front](super::front) of its queue.
     pub is_front: bool,
@@ -57,50 +57,55 @@ impl Opening {
 
 impl<H: Host> Broker<H> {
     /// For a new broker: has it use only the last `count` places.
-    pub fn limit_chutes(&mut self, count: usize) {
-        self.state.chutes.places = (count..MAX_CHUTES).map(|_| Use::Absent).collect();
+    pub fn limit_direct_rings(&mut self, count: usize) {
+        self.state.direct_rings.places = (count..MAX_DIRECT_RINGS).map(|_| Use::Absent).collect();
     }
 }
 
-impl Chutes {
+impl DirectRings {
     pub fn open(&self) -> impl Iterator<Item = &Opening> {
         self.places.iter().filter_map(|place| match place {
-            Use::Open(chute) => Some(chute),
+            Use::Open(direct) => Some(direct),
             _ => None,
         })
     }
 
     pub(super) fn queues(&self, chosen: impl Fn(&Opening) -> bool) -> Vec<QueueId> {
-        self.open().filter(|chute| chosen(chute)).map(|chute| chute.queue).collect()
+        self.open().filter(|direct| chosen(direct)).map(|direct| direct.queue).collect()
     }
 
-    pub(super) fn is_front(&self, key: Key) -> bool {
-        matches!(&self.places[key.place as usize], Use::Open(chute) if chute.is_front)
+    pub(super) fn is_front(&self, key: RingKey) -> bool {
+        matches!(&self.places[key.place as usize], Use::Open(direct) if direct.is_front)
     }
 
-    pub(super) fn next_key(&mut self, place: usize, room: u64, width: u64) -> Key {
+    pub(super) fn next_key(&mut self, place: usize, room: u64, width: u64) -> RingKey {
         self.openings += 1;
-        Key { place: place as u32, number: self.openings, room: room as u32, width: width as u32 }
+        RingKey {
+            place: place as u32,
+            number: self.openings,
+            room: room as u32,
+            width: width as u32,
+        }
     }
 
     /// One that still has its pages, if there is such a one.
     pub(super) fn vacant_place(&mut self) -> Option<usize> {
         let is_warm = |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.is_empty());
         let is_clear = |it: &Use| matches!(it, Use::Clear);
-        if self.places.len() < MAX_CHUTES && !self.places.iter().any(is_clear) {
+        if self.places.len() < MAX_DIRECT_RINGS && !self.places.iter().any(is_clear) {
             self.places.push(Use::Clear);
         }
         self.places.iter().position(is_warm).or_else(|| self.places.iter().position(is_clear))
     }
 
-    /// Whether a client may still be writing to a chute that has been closed.
+    /// Whether a client may still be writing to a direct ring that has been closed.
     pub fn awaits(&self, client: ClientId) -> bool {
         let awaits =
             |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.contains(&client));
         self.places.iter().any(awaits)
     }
 
-    /// A client writes no more to the closed chutes whose numbers `chosen` picks.
+    /// A client writes no more to the closed direct rings whose numbers `chosen` picks.
     pub fn release(&mut self, client: ClientId, chosen: impl Fn(u64) -> bool) {
         for place in &mut self.places {
             if let Use::Closed { number, writers } = place

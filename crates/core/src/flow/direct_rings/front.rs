@@ -1,13 +1,15 @@
-//! A chute for the front of a long backlog, so that competing consumers need not ask for each message.
+//! A direct ring for the front of a long backlog, so that competing consumers need not ask for each
+//! message.
 //!
 //! Producers go on through the broker, which also keeps the messages that it has copied there, as
-//! offers. The consumer that finds the chute empty has it closed, and its next get opens another.
+//! offers. The consumer that finds the direct ring empty has it closed, and its next get opens
+//! another.
 
 use std::time::Duration;
 
 use brokerd_protocol::WhenFull;
-use brokerd_protocol::limits::CHUTE_SLOTS;
-use brokerd_protocol::shared::chute::{Item, Key};
+use brokerd_protocol::limits::DIRECT_SLOTS;
+use brokerd_protocol::shared::direct::{Item, RingKey};
 
 use super::FEW;
 use super::opening::width_for;
@@ -25,10 +27,10 @@ impl<H: Host> Broker<H> {
         if queue.getters.is_empty() || queue.load.items < FEW || !queue.offers_can_return() {
             return;
         }
-        let suits = self.parties_suit_chute(id)
+        let suits = self.parties_suit_direct_ring(id)
             && queue.rules.when_full != WhenFull::DropOldest
             && queue.messages().take(FEW as usize).all(Message::is_plain);
-        match self.state.chutes.vacant_place().filter(|_| suits) {
+        match self.state.direct_rings.vacant_place().filter(|_| suits) {
             Some(place) if self.take_back_offers(id) => self.open_front(id, place),
             Some(_) => {}
             None => self.state.queues[id].habit.forget_gets(),
@@ -37,23 +39,23 @@ impl<H: Host> Broker<H> {
 
     fn open_front(&mut self, id: QueueId, place: usize) {
         let queue = &mut self.state.queues[id];
-        let len = queue.backlog.iter().take(CHUTE_SLOTS).take_while(|it| it.is_plain()).count();
+        let len = queue.backlog.iter().take(DIRECT_SLOTS).take_while(|it| it.is_plain()).count();
         if len == 0 {
             return;
         }
         let messages: Vec<Message> = (0..len).map_while(|_| queue.pop()).collect();
         messages.iter().for_each(|message| queue.enter(Stage::Offered, message));
         let width = width_for(messages.iter().map(Message::size).max().unwrap_or(0));
-        let items: Vec<Item> = messages.iter().map(|it| self.copy_for_chute(it)).collect();
+        let items: Vec<Item> = messages.iter().map(|it| self.copy_for_direct_ring(it)).collect();
         self.state.queues[id].front = messages.into();
-        let key = self.state.chutes.next_key(place, len as u64, width);
-        self.open_chute(id, key, &items, true);
+        let key = self.state.direct_rings.next_key(place, len as u64, width);
+        self.open_direct_ring(id, key, &items, true);
     }
 
-    /// Counts what consumers have taken from a queue's front, if that is in a chute.
+    /// Counts what consumers have taken from a queue's front, if that is in a direct ring.
     pub(crate) fn settle_front(&mut self, id: QueueId) {
         if let Some(key) = self.front_key(id) {
-            let taken = self.host.survey_chute(key).taken;
+            let taken = self.host.survey_direct_ring(key).taken;
             self.count_taken_from_front(id, key, taken);
         }
     }
@@ -64,12 +66,12 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    pub(crate) fn front_key(&self, id: QueueId) -> Option<Key> {
-        self.state.queues[id].chute.filter(|&key| self.state.chutes.is_front(key))
+    pub(crate) fn front_key(&self, id: QueueId) -> Option<RingKey> {
+        self.state.queues[id].direct.filter(|&key| self.state.direct_rings.is_front(key))
     }
 
     /// `taken` counts from the opening. Any member can have made it up.
-    fn count_taken_from_front(&mut self, id: QueueId, key: Key, taken: u64) {
+    fn count_taken_from_front(&mut self, id: QueueId, key: RingKey, taken: u64) {
         let left = u64::from(key.room).saturating_sub(taken) as usize;
         while let queue = &mut self.state.queues[id]
             && queue.front.len() > left
@@ -84,7 +86,7 @@ impl<H: Host> Broker<H> {
     }
 
     /// After the closing: what was not taken goes back to its place.
-    pub(super) fn collect_front(&mut self, id: QueueId, key: Key, taken: u64) {
+    pub(super) fn collect_front(&mut self, id: QueueId, key: RingKey, taken: u64) {
         self.count_taken_from_front(id, key, taken);
         let queue = &mut self.state.queues[id];
         queue.habit.learn(taken >= u64::from(key.room) / 4);

@@ -1,9 +1,9 @@
-//! Earning a chute, and putting and taking there.
+//! Earning a direct ring, and putting and taking there.
 
 use std::time::Duration;
 
-use brokerd_protocol::shared::chute::{Hitch, Item};
-use brokerd_protocol::{Get, Pass, Payload, Post, Request, Settings};
+use brokerd_protocol::shared::direct::{Item, TryError};
+use brokerd_protocol::{DirectAccess, Get, Payload, Post, Request, Settings};
 
 use super::Family;
 use super::consuming::take as take_offer;
@@ -28,22 +28,22 @@ fn open(world: &mut World, client: ClientId) -> Option<()> {
     Some(())
 }
 
-/// Plain puts and gets, until the queue has a chute or has had every chance to earn one.
+/// Plain puts and gets, until the queue has a direct ring or has had every chance to earn one.
 fn rush(world: &mut World, client: ClientId) -> Option<()> {
     let (actor, broker) = (&world.actors[&client], &world.broker);
     let queues = actor.holding(&[Kind::Queue]).into_iter().map(|at| actor.holds[at].block.handle);
     let suitable = queues.filter_map(|queue| Some((queue, broker.find_any(queue).ok()?)));
     let (queue, id) = world.dice.pick(suitable.filter(|&(queue, id)| {
         let real = &broker.state.queues[id];
-        let pass = actor.passes.get(&queue).map(Pass::key);
+        let pass = actor.passes.get(&queue).map(DirectAccess::key);
         actor.peer.rings
-            && real.suits_chute()
+            && real.suits_direct_ring()
             && real.load.items < 8
-            && (pass.is_none() || pass != real.chute)
+            && (pass.is_none() || pass != real.direct)
     }))?;
     let (purpose, longest) = (Purpose::Messages(queue), world.dice.of(&[16, 512, 513, 4096]));
     for _ in 0..20 {
-        let had_chute = world.broker.state.queues.get(id)?.chute.is_some();
+        let had_direct_ring = world.broker.state.queues.get(id)?.direct.is_some();
         world.last_tag += 1;
         let bytes = payload(world.last_tag, if world.dice.one_in(4) { longest } else { 16 });
         send(world, client, queue, Post { payload: Payload::Bytes(&bytes), ..Post::default() });
@@ -56,25 +56,25 @@ fn rush(world: &mut World, client: ClientId) -> Option<()> {
             world.ask(consumer, purpose, Request::Get(get));
         }
         world.turn();
-        if had_chute || world.actors[&client].unanswered.len() > 4 {
+        if had_direct_ring || world.actors[&client].unanswered.len() > 4 {
             break;
         }
     }
-    if world.broker.state.queues.get(id)?.chute.is_some() {
+    if world.broker.state.queues.get(id)?.direct.is_some() {
         // One that has lasted leaves the next as easy to earn.
         world.pass(Duration::from_millis(100));
     }
     Some(())
 }
 
-/// A backlog, and then gets by turns, until its front is in a chute.
+/// A backlog, and then gets by turns, until its front is in a direct ring.
 fn compete(world: &mut World, client: ClientId) -> Option<()> {
     let queue = world.held(client, &[Kind::Queue]).filter(|_| !is_swamped(world, client))?;
     let id = world.broker.find_any(queue).ok()?;
     let is_rival = |it: &Actor| it.life == Life::Running && it.peer.rings;
     let rivals: Vec<_> =
         world.actors.iter().filter(|(_, it)| is_rival(it)).map(|(&id, _)| id).collect();
-    (rivals.len() > 1 && world.broker.state.queues[id].suits_chute()).then_some(())?;
+    (rivals.len() > 1 && world.broker.state.queues[id].suits_direct_ring()).then_some(())?;
     let payloads: Vec<_> = (1..=44).map(|number| payload(world.last_tag + number, 16)).collect();
     world.last_tag += payloads.len() as u64;
     let posts = payloads.iter().map(|it| Post { payload: Payload::Bytes(it), ..Post::default() });
@@ -96,8 +96,8 @@ fn compete(world: &mut World, client: ClientId) -> Option<()> {
     Some(())
 }
 
-/// One of the client's passes, which may have been for a chute of long ago.
-fn pass(world: &mut World, client: ClientId) -> Option<Pass> {
+/// One of the client's passes, which may have been for a direct ring of long ago.
+fn pass(world: &mut World, client: ClientId) -> Option<DirectAccess> {
     world.dice.pick(world.actors[&client].passes.values().copied())
 }
 
@@ -105,9 +105,9 @@ fn leave(world: &mut World, client: ClientId) -> Option<()> {
     pass(world, client).filter(|_| world.dice.one_in(4)).map(|pass| give_up(world, client, pass))
 }
 
-fn give_up(world: &mut World, client: ClientId, pass: Pass) {
+fn give_up(world: &mut World, client: ClientId, pass: DirectAccess) {
     world.actor(client).passes.retain(|_, other| *other != pass);
-    world.tell(client, Request::CloseChute { number: pass.number });
+    world.tell(client, Request::CloseDirect { number: pass.number });
 }
 
 fn bustle(world: &mut World, client: ClientId) -> Option<()> {
@@ -128,12 +128,13 @@ fn put(world: &mut World, client: ClientId) -> Option<()> {
                 finish_writing(world, client, true);
             }
         }
-        Err(Hitch::Blocked) => {
-            let chute = pass.key();
-            let is_full = world.broker.host.peek(chute).items.len() as u64 == u64::from(chute.room);
-            assert!(is_full || is_being_written(world, pass), "{chute:?} refuses a put");
+        Err(TryError::Blocked) => {
+            let direct = pass.key();
+            let is_full =
+                world.broker.host.peek(direct).items.len() as u64 == u64::from(direct.room);
+            assert!(is_full || is_being_written(world, pass), "{direct:?} refuses a put");
         }
-        Err(Hitch::Closed) => give_up(world, client, pass),
+        Err(TryError::Closed) => give_up(world, client, pass),
     }
     Some(())
 }
@@ -145,9 +146,9 @@ pub fn finish_writing(world: &mut World, client: ClientId, at_once: bool) {
     let (tag, len) = (world.last_tag, world.dice.of(&[8, 13, 512, pass.width.into()]));
     let item = Item { bytes: payload(tag, len).into(), encoding: 0, since: world.now.0 };
     let outcome = world.broker.host.fill_slot(client, pass, slot, &item);
-    world.trace(format_args!("{client:?} puts {tag} in chute {}: {outcome:?}", pass.number));
+    world.trace(format_args!("{client:?} puts {tag} in direct ring {}: {outcome:?}", pass.number));
     if world.actors[&client].life == Life::Ghost {
-        return assert_eq!(outcome, Err(Hitch::Closed), "a chute outlasts a member");
+        return assert_eq!(outcome, Err(TryError::Closed), "a direct ring outlasts a member");
     }
     world.actor(client).life = Life::Running;
     if outcome.is_err() {
@@ -156,34 +157,34 @@ pub fn finish_writing(world: &mut World, client: ClientId, at_once: bool) {
     if world.drive.is_none() {
         let items = world.broker.host.peek(pass.key()).items;
         let position = items.iter().position(|other| *other == item).filter(|_| !at_once);
-        world.model.put_in_chute(pass.queue, tag, &item.bytes, position);
+        world.model.put_in_direct_ring(pass.queue, tag, &item.bytes, position);
     }
     world.check_again();
 }
 
 fn take(world: &mut World, client: ClientId) -> Option<()> {
     let pass = pass(world, client)?;
-    match world.broker.host.take_from_chute(pass) {
+    match world.broker.host.take_from_direct_ring(pass) {
         Ok(bytes) => {
             let tag = tag_of(Default::default(), &bytes);
             world.trace(format_args!("{client:?} takes {tag} with {pass:?}"));
             if world.drive.is_none() {
-                world.model.take_from_chute(pass.queue, tag, &bytes);
+                world.model.take_from_direct_ring(pass.queue, tag, &bytes);
             }
             world.check_again();
         }
-        Err(Hitch::Blocked) => {
+        Err(TryError::Blocked) => {
             let is_empty = world.broker.host.peek(pass.key()).items.is_empty();
             assert!(is_empty || is_being_written(world, pass), "{pass:?} holds a message back");
             if pass.is_front {
                 give_up(world, client, pass);
             }
         }
-        Err(Hitch::Closed) => give_up(world, client, pass),
+        Err(TryError::Closed) => give_up(world, client, pass),
     }
     Some(())
 }
 
-fn is_being_written(world: &World, pass: Pass) -> bool {
+fn is_being_written(world: &World, pass: DirectAccess) -> bool {
     world.actors.values().filter_map(|it| it.writing).any(|(other, _)| other.key() == pass.key())
 }

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::task::{Context, Waker};
 
 use brokerd_client::{Encoding, Envelope, Select};
-use brokerd_protocol::shared::annex::ANNEX_BYTES;
+use brokerd_protocol::shared::direct_area::DIRECT_AREA_BYTES;
 
 use crate::kit::*;
 use crate::raw::Raw;
@@ -22,11 +22,11 @@ fn read(payload: &[u8]) -> u32 {
     number
 }
 
-/// How many messages [`with_chute`] passes.
+/// How many messages [`with_direct_ring`] passes.
 const WARM_UP: u64 = 100;
 
 /// The two ends of an empty queue, which have shown that they need no daemon.
-fn with_chute(daemon: &Daemon, name: &str, settings: Settings) -> [Queue; 2] {
+fn with_direct_ring(daemon: &Daemon, name: &str, settings: Settings) -> [Queue; 2] {
     let [producer, consumer] =
         [(); 2].map(|()| daemon.client().queue_with(name, &settings).unwrap());
     let pass = |next| {
@@ -51,7 +51,7 @@ fn rest_of(queue: &Queue) -> Vec<u32> {
 #[test]
 fn both_ends_wake_each_other_while_the_daemon_is_stopped() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let [producer, consumer] = with_direct_ring(&daemon, "q", Settings::new());
     daemon.process.pause();
     thread::scope(|scope| {
         let (taken, receipts) = std::sync::mpsc::channel();
@@ -65,9 +65,9 @@ fn both_ends_wake_each_other_while_the_daemon_is_stopped() {
 }
 
 #[test]
-fn reports_count_what_is_in_a_chute() {
+fn reports_count_what_is_in_a_direct_ring() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let [producer, consumer] = with_direct_ring(&daemon, "q", Settings::new());
     let started = Instant::now();
     fill(&producer, 0..5);
     consumer.get().unwrap();
@@ -82,7 +82,7 @@ fn reports_count_what_is_in_a_chute() {
 }
 
 #[test]
-fn all_else_that_is_done_with_the_queue_comes_after_what_is_in_its_chute() {
+fn all_else_that_is_done_with_the_queue_comes_after_what_is_in_its_direct_ring() {
     let daemon = Daemon::with_arena("2GiB");
     let ways: [fn(&Queue, &Queue) -> Vec<u32>; 7] = [
         |producer, _| {
@@ -123,7 +123,7 @@ fn all_else_that_is_done_with_the_queue_comes_after_what_is_in_its_chute() {
         },
     ];
     for (index, way) in ways.into_iter().enumerate() {
-        let [producer, consumer] = with_chute(&daemon, &format!("q{index}"), Settings::new());
+        let [producer, consumer] = with_direct_ring(&daemon, &format!("q{index}"), Settings::new());
         fill(&producer, 0..3);
         let taken = way(&producer, &consumer);
         assert_eq!([taken, rest_of(&consumer)].concat(), [0, 1, 2, 3], "way {index}");
@@ -131,9 +131,9 @@ fn all_else_that_is_done_with_the_queue_comes_after_what_is_in_its_chute() {
 }
 
 #[test]
-fn an_encoding_passes_through_a_chute_and_out_of_it() {
+fn an_encoding_passes_through_a_direct_ring_and_out_of_it() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let [producer, consumer] = with_direct_ring(&daemon, "q", Settings::new());
     ["first", "second"].into_iter().for_each(|value| producer.put_value(value).unwrap());
     producer.put(b"").unwrap();
     let messages = [vec![consumer.get().unwrap()], consumer.get_many(2).unwrap()];
@@ -144,25 +144,25 @@ fn an_encoding_passes_through_a_chute_and_out_of_it() {
 #[test]
 fn bounds_and_timeouts_are_exact() {
     let daemon = Daemon::with_arena("2GiB");
-    for (name, bound) in [("one", 1), ("some", 100), ("beyond the chute", 3000)] {
+    for (name, bound) in [("one", 1), ("some", 100), ("beyond the direct ring", 3000)] {
         let [producer, consumer] =
-            with_chute(&daemon, name, Settings::new().max_items(bound.into()));
+            with_direct_ring(&daemon, name, Settings::new().max_items(bound.into()));
         (0..bound).for_each(|next| producer.try_put(small(next)).unwrap());
         let started = Instant::now();
         fails(Full, producer.put_timeout(small(0), BRIEF));
         assert!(started.elapsed() >= BRIEF);
         assert_eq!(rest_of(&consumer), Vec::from_iter(0..bound));
     }
-    let [_, consumer] = with_chute(&daemon, "empty", Settings::new());
+    let [_, consumer] = with_direct_ring(&daemon, "empty", Settings::new());
     let started = Instant::now();
     fails(Empty, consumer.get_timeout(5 * BRIEF));
     assert!(started.elapsed() >= 5 * BRIEF);
 }
 
 #[test]
-fn a_select_hears_of_a_queue_beside_a_chute() {
+fn a_select_hears_of_a_queue_beside_a_direct_ring() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let [producer, consumer] = with_direct_ring(&daemon, "q", Settings::new());
     let other = consumer.client().queue("other").unwrap();
     let select = Select::new([other.clone(), consumer]).unwrap();
     thread::scope(|scope| {
@@ -177,7 +177,7 @@ fn a_select_hears_of_a_queue_beside_a_chute() {
 #[test]
 fn async_puts_that_need_no_block_stay_in_the_order_in_which_they_began() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let [producer, consumer] = with_direct_ring(&daemon, "q", Settings::new());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let mut puts: Vec<_> =
@@ -192,10 +192,10 @@ fn async_puts_that_need_no_block_stay_in_the_order_in_which_they_began() {
 }
 
 #[test]
-fn those_who_wait_at_a_chute_hear_of_the_daemons_death() {
+fn those_who_wait_at_a_direct_ring_hear_of_the_daemons_death() {
     let mut daemon = Daemon::with_arena("2GiB");
-    let [_, consumer] = with_chute(&daemon, "empty", Settings::new());
-    let [producer, _] = with_chute(&daemon, "full", Settings::new().max_items(1));
+    let [_, consumer] = with_direct_ring(&daemon, "empty", Settings::new());
+    let [producer, _] = with_direct_ring(&daemon, "full", Settings::new().max_items(1));
     fill(&producer, 0..1);
     thread::scope(|scope| {
         scope.spawn(|| fails(Disconnected, consumer.get()));
@@ -206,9 +206,9 @@ fn those_who_wait_at_a_chute_hear_of_the_daemons_death() {
 }
 
 #[test]
-fn an_idle_chute_gives_its_memory_back_and_keeps_its_messages() {
+fn an_idle_direct_ring_gives_its_memory_back_and_keeps_its_messages() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = with_chute(&daemon, "q", Settings::new());
+    let [producer, consumer] = with_direct_ring(&daemon, "q", Settings::new());
     fill(&producer, 0..3);
     let arena = || producer.client().status().unwrap().arena;
     assert!(arena().resident_bytes > 0);
@@ -260,7 +260,8 @@ fn a_peek_does_not_reorder_what_rivals_get() {
         };
         let rivals = [(); 3].map(|()| scope.spawn(consume));
         while !queue.peek(1).unwrap().is_empty() {}
-        // One that is slow to take the last offers may lose them to another, as a stopped one would.
+        // One that is slow to take the last offers may lose them to another, as a stopped one
+        // would.
         assert!(rivals.into_iter().all(|rival| rival.join().unwrap() <= 2));
     });
 }
@@ -271,7 +272,7 @@ fn a_crowd_loses_and_repeats_nothing() {
     let daemon = Daemon::with_arena("2GiB");
     for bound in [3, 1000, 1 << 20] {
         let name = format!("q{bound}");
-        let [queue, _] = with_chute(&daemon, &name, Settings::new().max_items(bound));
+        let [queue, _] = with_direct_ring(&daemon, &name, Settings::new().max_items(bound));
         let open = || daemon.client().queue(&name).unwrap();
         let mut all: Vec<u32> = thread::scope(|scope| {
             let consume = || {
@@ -284,7 +285,7 @@ fn a_crowd_loses_and_repeats_nothing() {
                 [0, 1, 2].map(|n| scope.spawn(move || fill(&open(), n * EACH..(n + 1) * EACH)));
             while !producers.iter().all(|producer| producer.is_finished()) {
                 assert!((0..20).all(|_| queue.len().unwrap() <= bound));
-                // This closes the chute in full flow.
+                // This closes the direct ring in full flow.
                 queue.peek(1).unwrap();
                 thread::sleep(Duration::from_millis(5));
             }
@@ -317,7 +318,7 @@ fn a_stopped_or_killed_producer_holds_nobody_up_and_loses_nothing() {
     let (daemon, mut dice) = (Daemon::with_arena("2GiB"), Dice(3));
     for round in 0..40 {
         let name = format!("q{round}");
-        let [other, consumer] = with_chute(&daemon, &name, Settings::new().max_items(1000));
+        let [other, consumer] = with_direct_ring(&daemon, &name, Settings::new().max_items(1000));
         let mut child = daemon.cast(streamer);
         child.line.say(&name);
         child.line.expect("ready");
@@ -345,16 +346,16 @@ fn a_stopped_or_killed_producer_holds_nobody_up_and_loses_nothing() {
 }
 
 #[test]
-fn a_member_that_damages_a_chute_leaves_the_queue_usable() {
+fn a_member_that_damages_a_direct_ring_leaves_the_queue_usable() {
     let (daemon, mut dice) = (Daemon::with_arena("2GiB"), Dice(4));
     let (_member, [arena, _]) = Raw::greet_with_files(&daemon);
-    let annex = arena.metadata().unwrap().len() - ANNEX_BYTES as u64;
+    let direct_area = arena.metadata().unwrap().len() - DIRECT_AREA_BYTES as u64;
     for round in 0..20 {
-        let [producer, consumer] = with_chute(&daemon, &format!("q{round}"), Settings::new());
+        let [producer, consumer] = with_direct_ring(&daemon, &format!("q{round}"), Settings::new());
         fill(&producer, 0..10);
         for _ in 0..1 << (round % 10) {
             let (at, byte) = (dice.below(16 * KIB) as u64 / 64 * 64, dice.below(256) as u8);
-            arena.write_all_at(&[byte], annex + at + dice.below(8) as u64).unwrap();
+            arena.write_all_at(&[byte], direct_area + at + dice.below(8) as u64).unwrap();
         }
         producer.info().unwrap();
         producer.purge().unwrap();

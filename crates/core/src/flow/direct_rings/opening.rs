@@ -1,7 +1,7 @@
-//! When a queue gets a chute, and how its messages and its waiters move there.
+//! When a queue gets a direct ring, and how its messages and its waiters move there.
 
-use brokerd_protocol::limits::{CHUTE_SLOTS, MAX_CHUTE_BYTES, MAX_INLINE_BYTES};
-use brokerd_protocol::shared::chute::{Item, Key};
+use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::direct::{Item, RingKey};
 use brokerd_protocol::{Order, WhenFull};
 
 use super::MAX_WAITERS;
@@ -11,17 +11,17 @@ use crate::queue::{Lane, Phase, Queue, Role};
 use crate::table::QueueId;
 use crate::{Broker, Extent, Host};
 
-/// A chute that is smaller than this, and than its queue's bound, would overflow at once.
+/// A direct ring that is smaller than this, and than its queue's bound, would overflow at once.
 const LEAST_ROOM: u64 = 4;
 
-/// The width of a chute whose longest payload has `size` bytes.
+/// The width of a direct ring whose longest payload has `size` bytes.
 pub fn width_for(size: u64) -> u64 {
-    (if size <= MAX_INLINE_BYTES as u64 { MAX_INLINE_BYTES } else { MAX_CHUTE_BYTES }) as u64
+    (if size <= MAX_INLINE_BYTES as u64 { MAX_INLINE_BYTES } else { MAX_DIRECT_BYTES }) as u64
 }
 
 impl Queue {
     /// Whether it has nothing but ready messages, and no rule or party that needs the broker.
-    pub fn suits_chute(&self) -> bool {
+    pub fn suits_direct_ring(&self) -> bool {
         let rules = &self.rules;
         matches!(self.role, Role::Queue)
             && self.phase == Phase::Open
@@ -44,15 +44,16 @@ impl Queue {
 }
 
 impl<H: Host> Broker<H> {
-    /// Opens a chute for a queue that has shown the habit for one, as soon as that can be done.
+    /// Opens a direct ring for a queue that has shown the habit for one, as soon as that can be
+    /// done.
     #[inline]
-    pub(crate) fn consider_chute(&mut self, id: QueueId) {
+    pub(crate) fn consider_direct_ring(&mut self, id: QueueId) {
         let queue = &self.state.queues[id];
-        if queue.chute.is_none() && queue.habit.is_formed(queue.load.items) {
+        if queue.direct.is_none() && queue.habit.is_formed(queue.load.items) {
             self.consider_whole(id);
         }
         let queue = &self.state.queues[id];
-        if queue.chute.is_none() && queue.habit.asks_often() {
+        if queue.direct.is_none() && queue.habit.asks_often() {
             self.consider_front(id);
         }
     }
@@ -63,12 +64,13 @@ impl<H: Host> Broker<H> {
             return;
         }
         let width = width_for(queue.habit.longest);
-        let place = self.room_for_chute(id, width).zip(self.state.chutes.vacant_place());
+        let place =
+            self.room_for_direct_ring(id, width).zip(self.state.direct_rings.vacant_place());
         let Some((room, place)) = place else { return self.state.queues[id].habit.interrupt() };
         self.take_back_credits(id);
         // Puts that are on their way will stir it again.
         if self.state.queues[id].credits.is_empty() && self.take_back_offers(id) {
-            let key = self.state.chutes.next_key(place, room, width);
+            let key = self.state.direct_rings.next_key(place, room, width);
             self.open_whole(id, key);
         }
     }
@@ -87,70 +89,75 @@ impl<H: Host> Broker<H> {
         true
     }
 
-    /// How large a chute the queue can have now, if any.
-    fn room_for_chute(&self, id: QueueId, width: u64) -> Option<u64> {
+    /// How large a direct ring the queue can have now, if any.
+    fn room_for_direct_ring(&self, id: QueueId, width: u64) -> Option<u64> {
         let queue = &self.state.queues[id];
         // Several queues share what may be handed out ahead, and this one's credit comes back.
         let credit: u64 = queue.credits.values().map(|credit| credit.left * credit.cost).sum();
         let affordable = (self.state.memory.room_ahead() + credit) / 4 / slot_cost(width);
         let by_bytes = queue.rules.max_bytes.map(|max| max / width);
-        let limits = [queue.rules.max_items, by_bytes, Some(CHUTE_SLOTS as u64)];
+        let limits = [queue.rules.max_items, by_bytes, Some(DIRECT_SLOTS as u64)];
         let room = limits.into_iter().flatten().fold(affordable, u64::min);
         let fits = match queue.rules.max_items {
             Some(max) if max == room => queue.load.items <= room,
             _ => room >= LEAST_ROOM && queue.load.items <= room / 4,
         };
-        let suits = fits
-            && self.parties_suit_chute(id)
-            && queue
-                .putters
-                .iter()
-                .all(|putter| putter.or_chute && self.may_use_chutes(putter.caller.client))
-            && queue.messages().all(|message| message.is_plain() && message.size() <= width);
+        let suits =
+            fits && self.parties_suit_direct_ring(id)
+                && queue.putters.iter().all(|putter| {
+                    putter.or_direct && self.may_use_direct_rings(putter.caller.client)
+                })
+                && queue.messages().all(|message| message.is_plain() && message.size() <= width);
         suits.then_some(room)
     }
 
-    pub(super) fn parties_suit_chute(&self, id: QueueId) -> bool {
+    pub(super) fn parties_suit_direct_ring(&self, id: QueueId) -> bool {
         let queue = &self.state.queues[id];
-        queue.suits_chute()
+        queue.suits_direct_ring()
             && self.state.memory.line.is_empty()
             && queue.getters.len() + queue.putters.len() <= MAX_WAITERS
-            && queue.getters.iter().all(|getter| self.getter_suits_chute(id, getter))
+            && queue.getters.iter().all(|getter| self.getter_suits_direct_ring(id, getter))
     }
 
-    fn open_whole(&mut self, id: QueueId, key: Key) {
+    fn open_whole(&mut self, id: QueueId, key: RingKey) {
         let messages: Vec<Message> = std::iter::from_fn(|| self.state.queues[id].pop()).collect();
-        let items: Vec<Item> = messages.iter().map(|it| self.copy_for_chute(it)).collect();
-        // They are counted anew with all that the chute has carried.
+        let items: Vec<Item> = messages.iter().map(|it| self.copy_for_direct_ring(it)).collect();
+        // They are counted anew with all that the direct ring has carried.
         self.state.queues[id].totals.put -= messages.len() as u64;
         messages.into_iter().for_each(|message| self.discard(message));
-        self.open_chute(id, key, &items, false);
+        self.open_direct_ring(id, key, &items, false);
         for putter in std::mem::take(&mut self.state.queues[id].putters) {
             self.unpark(putter.caller);
-            self.send_to_chute(id, putter.caller);
+            self.send_to_direct_ring(id, putter.caller);
             self.drop_letters(putter.letters);
         }
     }
 
-    /// Fills a chute, and sends the waiting consumers there.
-    pub(super) fn open_chute(&mut self, id: QueueId, key: Key, items: &[Item], is_front: bool) {
-        self.host.open_chute(key, items);
+    /// Fills a direct ring, and sends the waiting consumers there.
+    pub(super) fn open_direct_ring(
+        &mut self,
+        id: QueueId,
+        key: RingKey,
+        items: &[Item],
+        is_front: bool,
+    ) {
+        self.host.open_direct_ring(key, items);
         let queue = &mut self.state.queues[id];
-        queue.chute = Some(key);
+        queue.direct = Some(key);
         let holds_all = queue.rules.when_full == WhenFull::Block
             && queue.rules.max_items == Some(key.room.into());
         let (members, opened) = (Vec::new(), self.state.now);
-        let chute = Opening { queue: id, key, holds_all, is_front, members, opened, taken: None };
-        self.state.memory.set_aside(chute.cost());
-        self.state.chutes.places[key.place as usize] = Use::Open(chute);
+        let direct = Opening { queue: id, key, holds_all, is_front, members, opened, taken: None };
+        self.state.memory.set_aside(direct.cost());
+        self.state.direct_rings.places[key.place as usize] = Use::Open(direct);
         for getter in std::mem::take(&mut queue.getters).iter() {
             self.unpark(getter.caller);
-            self.send_to_chute(id, getter.caller);
+            self.send_to_direct_ring(id, getter.caller);
         }
         self.plan_tidy();
     }
 
-    pub(super) fn copy_for_chute(&mut self, message: &Message) -> Item {
+    pub(super) fn copy_for_direct_ring(&mut self, message: &Message) -> Item {
         let bytes = match message.body {
             Body::Inline(ref bytes) => bytes.clone(),
             Body::Object { id, len } => {
