@@ -64,7 +64,7 @@ def main(cases: Sequence[Case]) -> int:
     tools = Tools(build=not options.no_build)
     if options.write:
         # Better to fail now than after the measurements.
-        _ = tools.plotter
+        _ = tools.plotter, page.filled(cases, published)
     record = _measure(plan, tools, options) if saved is None else _recall(plan, saved)
     minutes = sum(run.took for run in record.values()) / 60
     print(f"{score(cases, record)} The trials took {minutes:.1f} minutes.")

@@ -1,10 +1,10 @@
 """Rewrites what stands between the markers of docs/performance.md.
 
-A block runs from one of these lines to `<!-- end -->`, and stays as it is until one of its cases
-has been measured.
+A block runs from one of these lines to `<!-- end -->`. A chart stays as it is until one of its
+cases has been measured.
 
     <!-- summary -->              the machine, and how many targets are met
-    <!-- tables GLOB... -->       the matching cases that no earlier tables have
+    <!-- table -->                the comparisons that `rows.py` lists
     <!-- chart NAME GLOB... -->   charts/NAME.svg, with a panel for each matching case
 """
 
@@ -24,37 +24,42 @@ PAGE = ROOT / "docs" / "performance.md"
 RECORD = BENCHES / "results.json"
 """Every figure behind the page."""
 
-_BLOCK = re.compile(r"^(<!-- (summary|tables|chart)(.*?) -->\n).*?^<!-- end -->", re.M | re.S)
+_BLOCK = re.compile(r"^(<!-- (summary|table|chart)(.*?) -->\n).*?^<!-- end -->", re.M | re.S)
+
+Charts = dict[str, list[dict[str, Any]]]
+"""The panels to draw in each file."""
 
 
 def rewrite(cases: Sequence[Case], record: Record, tools: Tools) -> None:
-    unlisted, charts = list(cases), {}
-
-    def fill(block: re.Match[str]) -> str:
-        marker, kind, words = block[1], block[2], block[3].split()
-        name = words.pop(0) if kind == "chart" else ""
-        chosen = _matching(unlisted if kind == "tables" else cases, words or ["*"])
-        if kind == "tables":
-            unlisted[:] = [case for case in unlisted if case not in chosen]
-        measured = [case for case in chosen if case.name in record]
-        if not measured:
-            return block[0]
-        if kind == "tables":
-            text = report.section(chosen, record)
-        elif kind == "chart":
-            path = f"charts/{name}.svg"
-            charts[str(PAGE.parent / path)] = [p for c in measured for p in _panels(c, record)]
-            text = f"![Charts of {', '.join(case.name for case in measured)}]({path})"
-        else:
-            machines = sorted({record[case.name].machine for case in measured})
-            text = f"Measured on {'; and on '.join(machines)}. {report.score(cases, record)}"
-        return f"{marker}\n{text}\n\n<!-- end -->"
-
-    page = _BLOCK.sub(fill, PAGE.read_text())
+    page, charts = filled(cases, record)
     if charts:
         draw = [str(tools.plotter), "-m", "harness.charts"]
         subprocess.run(draw, input=json.dumps(charts), text=True, cwd=BENCHES, check=True)
     PAGE.write_text(page)
+
+
+def filled(cases: Sequence[Case], record: Record) -> tuple[str, Charts]:
+    """The page's text with the figures of `record`, and the charts that it shows."""
+    charts: Charts = {}
+
+    def fill(block: re.Match[str]) -> str:
+        marker, kind = block[1], block[2]
+        if kind == "summary":
+            machines = sorted({run.machine for run in record.values()})
+            text = f"Measured on {'; and on '.join(machines)}. {report.score(cases, record)}"
+        elif kind == "table":
+            text = report.comparison(cases, record)
+        else:
+            name, *globs = block[3].split()
+            measured = [case for case in _matching(cases, globs) if case.name in record]
+            if not measured:
+                return block[0]
+            path = f"charts/{name}.svg"
+            charts[str(PAGE.parent / path)] = [p for c in measured for p in _panels(c, record)]
+            text = f"![Charts of {', '.join(case.name for case in measured)}]({path})"
+        return f"{marker}\n{text}\n\n<!-- end -->"
+
+    return _BLOCK.sub(fill, PAGE.read_text()), charts
 
 
 def _matching(cases: Sequence[Case], globs: Sequence[str]) -> list[Case]:

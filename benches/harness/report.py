@@ -1,4 +1,4 @@
-"""Results as Markdown: a case at a time for the terminal, and many at once for the docs."""
+"""Results as Markdown: a case in full for the terminal, and one short table for the docs."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,6 +6,7 @@ from statistics import median
 
 from .model import Case, Metric, Target
 from .results import Record, Result, Verdict, judge
+from .rows import ROWS, Row
 
 Results = Mapping[str, Result]
 
@@ -24,22 +25,15 @@ def markdown(case: Case, results: Results) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def section(cases: Sequence[Case], record: Record) -> str:
-    """A table of the targets, and folded under it one of every contender."""
-    targets, contenders = [], []
-    for case in cases:
-        results = record[case.name].results if case.name in record else {}
-        rows = list(_target_rows(case, results)) or [[""] * 5 + ["" if results else "not run"]]
-        targets += _headed(case.title[0].upper() + case.title[1:], rows)
-        rows = [[name, *_costs(case.metrics, result)] for name, result in results.items()]
-        contenders += _headed(f"`{case.name}`", rows)
-    parts = [
-        _table(["Work", *_TARGET_COLUMNS], targets),
-        "<details><summary>Every contender, with CPU time and memory</summary>",
-        _table(["Case", "Contender", "Figures", "CPU", "Peak MiB"], contenders),
-        "</details>",
-    ]
-    return "\n\n".join(parts)
+def comparison(cases: Sequence[Case], record: Record) -> str:
+    """The table of `ROWS`. Raises `LookupError` for a row that names what no case has."""
+    by_name = {case.name: case for case in cases}
+    lines = []
+    for heading, rows in ROWS.items():
+        compared = (_compared(row, by_name[row.case], record) for row in rows)
+        if measured := [cells for cells in compared if cells]:
+            lines += [[f"**{heading}**"], *measured]
+    return _table(["Work", "Measure", "brokerd", "Beside", "Ratio"], lines)
 
 
 def score(cases: Sequence[Case], record: Record) -> str:
@@ -59,31 +53,28 @@ def number(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
-def _headed(head: str, rows: Sequence[Sequence[str]]) -> list[list[str]]:
-    return [["" if index else head, *row] for index, row in enumerate(rows)]
+def _compared(row: Row, case: Case, record: Record) -> list[str] | None:
+    """Gives nothing unless both contenders have been measured."""
+    metrics = {metric.key: metric for metric in case.metrics}
+    metric = metrics[row.metric] if row.metric else case.metrics[0]
+    if unknown := {row.subject, row.peer} - set(case.contenders):
+        raise LookupError(f"{case.name} has no contender {unknown.pop()!r}")
+    results = record[case.name].results if case.name in record else {}
+    values = [results.get(name, Result()).values(metric) for name in (row.subject, row.peer)]
+    if not all(values):
+        return None
+    ours, theirs = map(median, values)
+    ratio = ours / theirs if metric.rises else theirs / ours
+    # Trials vary too much for a third digit.
+    shown = f"{ratio:,.{max(0, 1 - math.floor(math.log10(ratio)))}f}"
+    shown = f"**{shown}**" if ratio < 1 and shown != "1.00" else shown
+    return [row.work, metric.title, number(ours), f"{row.peer}: {number(theirs)}", shown]
 
 
 def _cells(metrics: Sequence[Metric], result: Result) -> list[str]:
     if not result.counts:
         return ["FAILED" if result.failed else "did not run"] + [""] * (len(metrics) - 1)
     return [_spread(result.values(metric)) for metric in metrics]
-
-
-def _costs(metrics: Sequence[Metric], result: Result) -> list[str]:
-    """The same three cells, whatever the metrics are."""
-    if not result.counts:
-        return [*_cells(metrics, result)[:1], "", ""]
-    figures, cpu, memory = [], "", ""
-    for metric in metrics:
-        if not (values := result.values(metric)):
-            continue
-        if metric.key == "cpu":
-            cpu = f"{number(median(values))} {metric.title.removeprefix('CPU, ')}"
-        elif metric.key == "memory":
-            memory = number(median(values))
-        else:
-            figures.append(f"{metric.title}: {_spread(values)}")
-    return ["; ".join(figures), cpu, memory]
 
 
 def _spread(values: Sequence[float]) -> str:

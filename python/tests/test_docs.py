@@ -110,3 +110,13 @@ def test_every_link_leads_somewhere():
                 linked.add(target)
     assert broken == []
     assert [page.name for page in PAGES[1:] if page.resolve() not in linked] == []
+
+
+def test_the_performance_page_is_short_and_shows_the_saved_figures(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benches")
+    from cases import CASES
+    from harness import page, results
+
+    text = page.PAGE.read_text()
+    assert len(text.split()) <= 2500
+    assert page.filled(CASES, results.load(page.RECORD))[0] == text

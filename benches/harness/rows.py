@@ -1,0 +1,75 @@
+"""The rows of the table in docs/performance.md. A row appears once its case has been measured."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    """Compares two contenders of one case."""
+
+    work: str
+    case: str
+    peer: str
+    subject: str = "brokerd"
+    metric: str | None = None
+    """The key of one of the case's metrics, if it is not the first."""
+
+
+# Where brokerd loses at something that users do, keep a row for it.
+# fmt: off
+ROWS = {
+    "Python queues": [
+        Row("64 B stream", "python-64b", "multiprocessing"),
+        Row("64 B stream", "python-64b", "pyzmq"),
+        Row("64 B round trip", "python-round-trip", "multiprocessing"),
+        Row("1 MiB arrays", "python-put-1mib", "multiprocessing"),
+        Row("16 MiB arrays", "python-put-16mib", "torch"),
+        Row("1 MiB loans", "python-loan-1mib", "iceoryx2-blocking"),
+        Row("16 MiB loans", "python-loan-16mib", "iceoryx2-polling"),
+        Row("8 producers, 8 consumers", "real-python-8-to-8", "faster-fifo"),
+        Row("The same, unbounded", "real-python-8-to-8", "faster-fifo", "brokerd-unbounded"),
+        Row("Round trip, busy machine", "real-python-busy", "multiprocessing.Pipe", metric="p99"),
+        Row("A new daemon's first GiB", "real-python-first-gib", "pyzmq", "brokerd-cold"),
+        Row("Starting a program", "python-start", "multiprocessing"),
+    ],
+    "Calls, tasks and training": [
+        Row("One call", "python-call", "grpc"),
+        Row("Streamed responses", "python-responses", "grpc"),
+        Row("Empty tasks", "tasks-empty", "ProcessPoolExecutor"),
+        Row("One empty task", "tasks-round-trip", "ProcessPoolExecutor"),
+        Row("A task with 64 MiB", "tasks-64mib", "ProcessPoolExecutor"),
+        Row("Loader, ready images", "loader-ready", "torch"),
+        Row("Loader, decoding JPEGs", "loader-jpeg", "torch"),
+        Row("Loader, under Lightning", "loader-lightning", "torch"),
+    ],
+    "Rust queues": [
+        Row("64 B stream", "rust-64b", "iceoryx2-polling"),
+        Row("4 KiB stream", "rust-4kib", "iceoryx2-polling", "brokerd-put"),
+        Row("1 MiB loans", "rust-1mib", "iceoryx2-polling"),
+        Row("16 MiB loans", "rust-16mib", "iceoryx2-polling"),
+        Row("64 B round trip", "rust-round-trip", "iceoryx2-blocking"),
+        Row("64 B claims", "rust-ack", "jetstream"),
+        Row("8 producers, 8 consumers", "real-rust-8-to-8", "pipe"),
+        Row("The same, unbounded", "real-rust-8-to-8", "pipe", "brokerd-unbounded"),
+        Row("The same, with claims", "real-rust-8-to-8", "pipe", "brokerd-ack"),
+        Row("Round trip, busy machine", "real-rust-busy", "pipe", metric="p99"),
+        Row("The same, with claims", "real-rust-busy", "pipe", "brokerd-ack", metric="p99"),
+        Row("100 round trips a second", "real-rust-trickle", "pipe", metric="cores"),
+    ],
+    "Durability and the bridge": [
+        Row("Durable 64 B puts, 16 producers", "durable-64b", "redis"),
+        Row("Durable 64 KiB puts, 16 producers", "durable-64kib", "redis"),
+        Row("Bridged 64 B", "bridge-64b", "async-nats"),
+        Row("Bridged 1 MiB", "bridge-1mib", "async-nats"),
+        Row("The same, through the object store", "bridge-objects", "async-nats-no-ids"),
+    ],
+    "The daemon, beside itself": [
+        Row("Supervised claims", "supervised-64b", "unsupervised", "supervised"),
+        Row("Requests, a million queued", "supervised-pause-1m", "unsupervised", "supervised"),
+        Row("Recovery, 100,000 queued", "supervised-recovery", "cold-start", "100k-queued"),
+        Row("A million queued", "daemon-backlog", "100k-queued", "1m-queued"),
+        Row("1,000 idle clients", "daemon-clients-stream", "100-clients", "1000-clients"),
+        Row("10,000 queues scraped each second", "daemon-polling", "unpolled", "metrics-listen"),
+    ],
+}
+# fmt: on
