@@ -89,6 +89,7 @@ impl Connection {
                 error!(Limit, "cannot make an event loop's descriptors: {cause}; raise `ulimit -n`")
             })?;
             let poller = self.poller.get_or_init(|| Arc::new(new));
+            session.state.has_event_loop = true;
             self.set_timer(session);
             Ok(poller)
         })

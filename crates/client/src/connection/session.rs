@@ -36,6 +36,7 @@ pub(super) struct State {
     pub tasks: Tasks,
     /// What the last look has found missing.
     pub watch: Watch,
+    pub has_event_loop: bool,
     /// When the event loop's timer runs out.
     pub timer: Option<Instant>,
     pub timeouts: Timeouts,
@@ -412,7 +413,7 @@ impl Session<'_> {
 
     /// Like [`pump`](Self::pump), but reads the socket first. Only while there is no leader.
     pub(super) fn pump_socket(&mut self) {
-        match self.transport.read_socket(&mut self.state.buffers) {
+        match self.transport.read_socket(&mut self.state.buffers, self.state.has_event_loop) {
             Ok(()) => {
                 self.sort_input();
                 self.pump();
@@ -464,7 +465,7 @@ impl Session<'_> {
     #[cold]
     fn end(&mut self, error: Error) {
         self.state.closed.get_or_insert(error.clone());
-        let _ = self.transport.read_socket(&mut self.state.buffers);
+        let _ = self.transport.read_socket(&mut self.state.buffers, false);
         let _ = self.transport.read_ring(&mut self.state.buffers);
         self.sort_input();
         if let Some(reason) = self.state.mailbox.farewell.take() {

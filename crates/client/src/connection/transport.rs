@@ -227,7 +227,10 @@ impl Transport {
     }
 
     /// Empties the socket: of wake-ups if there are rings, else of frames.
-    pub fn read_socket(&self, buffers: &mut Buffers) -> Result<()> {
+    ///
+    /// A hang-up may lie behind a short read. An event loop that is told only of changes would
+    /// never hear of it again, so for one this goes on `until_dry`.
+    pub fn read_socket(&self, buffers: &mut Buffers, until_dry: bool) -> Result<()> {
         let input = &mut buffers.input;
         loop {
             let before = input.len();
@@ -239,7 +242,7 @@ impl Transport {
             }
             match received {
                 Ok((0, _)) => return Err(hung_up()),
-                Ok((len, _)) if len == room => {}
+                Ok((len, _)) if len == room || until_dry => {}
                 Ok(_) | Err(Errno::AGAIN) => return Ok(()),
                 Err(_) => return Err(hung_up()),
             }
