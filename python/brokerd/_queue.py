@@ -25,7 +25,7 @@ WhenFull = Literal["block", "refuse", "drop_oldest"]
 Recipe = tuple[Any, ...]
 
 
-# These defaults equal the plain values, but tell us that the caller asked for nothing.
+# Defaults of these types equal the plain values, but can be told from a value that was given.
 class _UnsetStr(str):
     pass
 
@@ -148,14 +148,14 @@ class Queue(_native.Endpoint[T], Generic[T]):
             return None
 
     def __getstate__(self) -> dict[str, Any]:
-        # Passing it on in another item needs no daemon either.
+        # If it came in an item and has not been used, the next item can share the same hold.
         if self._arrival is not None and _packing.current.get(None) is not None:
             _packing.contain(self._arrival)
             return {**vars(self), "_arrival": None}
         handle = self._handle()
         state = {**vars(self), "_held": None, "_marks": handle.marks_passed}
         if _packing.contain(handle) and self._recipe is None:
-            state["_escort"] = _escort(handle)
+            state["_carrier"] = _hold_for_child(handle)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -166,9 +166,9 @@ class Queue(_native.Endpoint[T], Generic[T]):
         if self._arrival is not None:
             return
         handle = self._reopen()
-        if (escort := vars(self).pop("_escort", None)) is not None:
+        if (carrier := vars(self).pop("_carrier", None)) is not None:
             with contextlib.suppress(NotFound):
-                handle.client.queue_by_handle(escort, 0).purge()
+                handle.client.queue_by_handle(carrier, 0).purge()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return vars(copyreg)["__newobj__"], (type(self),), self.__getstate__()
@@ -329,16 +329,17 @@ class JoinableQueue(Queue[T]):
             raise ValueError("task_done() called too many times") from None
 
 
-def _escort(handle: Handle) -> int | None:
-    """Have a message hold a queue for a child that is starting, and say which queue to purge then.
+def _hold_for_child(handle: Handle) -> int | None:
+    """Keep a queue held until a child that is starting has opened it.
 
-    A producer that is a queue's only holder gets `ArenaFull`, where it should wait for the child.
+    The daemon refuses to let a queue's only holder wait for memory, since nobody could free any. So
+    the queue is put, as an item, on a second one, whose number is returned for the child to purge.
     """
     with contextlib.suppress(Full, BrokerError):
-        escort: Queue[object] = Queue._around(handle.client.queue(None, {}), None)
-        escort.put_nowait(Queue._around(handle, None))
-        _packing.contain(escort._handle())
-        return escort._number
+        carrier: Queue[object] = Queue._around(handle.client.queue(None, {}), None)
+        carrier.put_nowait(Queue._around(handle, None))
+        _packing.contain(carrier._handle())
+        return carrier._number
     return None
 
 

@@ -12,12 +12,13 @@ use pyo3::types::{PyBytes, PyTuple};
 use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
 use crate::memory::{Memory, Span};
-use crate::refs::Arrival;
+use crate::refs::ContainedHolds;
 use crate::{msgpack, pickled};
 
-/// People keep small pieces of results, so these are copied and pin nothing: buffers below this size,
+/// A view keeps its whole payload in the arena, and programs often keep only a small part of an
+/// item, such as an image's label. So buffers below this size are copied.
 const SMALL_BUFFER_BYTES: usize = 4 << 10;
-/// and those that the largest in their message outweighs by this much.
+/// For the same reason, a buffer is copied if another in its item is this many times larger.
 const SMALL_BUFFER_RATIO: usize = 128;
 
 /// Deserializes a payload. `writable` is for a consumer that owns it.
@@ -31,19 +32,26 @@ pub fn decode<'py>(
     decode_as(py, client, message, if writable { Access::Owned } else { Access::Shared })
 }
 
-/// Deserializes a stored value. A copy would free nothing, so it is always read in place.
-pub fn decode_stored<'py>(
+/// A fetched value as an object, or a failure as its exception.
+pub fn value_of<'py>(
     py: Python<'py>,
     client: &Client,
     value: Message,
 ) -> PyResult<Bound<'py, PyAny>> {
-    decode_as(py, client, value, Access::Stored)
+    let failure = value.failure();
+    let object = decode_as(py, client, value, Access::Stored);
+    let Some(error) = failure else { return object };
+    let revive = imported!(py, "brokerd._failures", "revive")?;
+    Err(PyErr::from_value(call(revive, (error.kind().code(), error.message(), object.ok()))?))
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
+    /// The consumer has the payload to itself, and gets writable arrays.
     Owned,
+    /// Others may read it, now or on a retry, so arrays are read-only.
     Shared,
+    /// A stored value, also read-only. A copy would free no memory, so it is always read in place.
     Stored,
 }
 
@@ -71,7 +79,7 @@ fn array<'py>(
     let array = message.array().map_err(|error| exception(py, &error))?;
     let (shape, dtype) = (PyTuple::new(py, array.shape())?, array.dtype().into_pyobject(py)?);
     let data = message.len() - array.data().len()..message.len();
-    let memory = lend(client, message, &[data], access)?.1.pop();
+    let memory = split_into_views(client, message, &[data], access)?.1.pop();
     call(imported!(py, "numpy", "ndarray")?, (shape, dtype, memory))
 }
 
@@ -85,28 +93,30 @@ fn unpickle<'py>(
         let text = format!("the payload of {} bytes is not a pickled item", message.len());
         return Err(exception(py, &Error::new(ErrorKind::Encoding, text)));
     };
-    // Unpickling takes holds of its own. These must last until then, and not as long as the views.
-    let _contained = Arrival::new(client, message.take_contained());
+    // The queues and references in the item take their own holds as they are unpickled. The
+    // message's holds end then, so that an array which keeps the payload does not keep those too.
+    let _contained = ContainedHolds::new(client, message.take_contained());
     if buffers.is_empty() && pickle.len() < SMALL_BUFFER_BYTES {
         return call(imported!(py, "pickle", "loads")?, (PyBytes::new(py, &message[pickle]),));
     }
-    let (payload, buffers) = lend(client, message, &buffers, access)?;
+    let (payload, buffers) = split_into_views(client, message, &buffers, access)?;
     let pickle = Memory::new(payload.slice(pickle), false);
     call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
 }
 
 /// What keeps a payload for Python's views. The fields are dropped in this order.
-struct Kept {
+struct PayloadOwner {
     private: Option<CopyOnWrite>,
     message: Message,
-    _pin: Option<Pin>,
+    _pin: Option<PinnedBytes>,
 }
 
 /// The whole payload, and a view or a copy of each of its `buffers`.
 ///
-/// Libraries such as torch write even to a read-only buffer, so none may be the bytes that others read.
+/// Libraries such as torch write even to a read-only buffer, so a payload that others can read is
+/// viewed through a copy-on-write mapping.
 #[allow(unsafe_code)]
-fn lend(
+fn split_into_views(
     client: &Client,
     message: Message,
     buffers: &[Range<usize>],
@@ -115,18 +125,19 @@ fn lend(
     let largest = buffers.iter().map(Range::len).max().unwrap_or(0);
     let (writable, is_stored) = (access == Access::Owned, access == Access::Stored);
     let small = SMALL_BUFFER_BYTES.max(if is_stored { 0 } else { largest / SMALL_BUFFER_RATIO });
-    let pin = (largest >= small && !is_stored).then(|| Pin::new(client, &message)).flatten();
+    let pin =
+        (largest >= small && !is_stored).then(|| PinnedBytes::new(client, &message)).flatten();
     let may_keep = largest >= small && (is_stored || pin.is_some());
-    // SAFETY: `Kept` drops it before the message, which is then not written to.
+    // SAFETY: `PayloadOwner` drops it before the message, which is then not written to.
     let private = (may_keep && message.is_shared()).then(|| unsafe { message.copy_on_write() });
     let private = private.flatten();
     let in_place = may_keep && (private.is_some() || !message.is_shared());
     // SAFETY: neither moves its bytes, since `make_mut` is called only where it copies nothing.
     let (payload, _) = unsafe {
-        Span::of(Kept { private, message, _pin: pin }, |kept| match &mut kept.private {
+        Span::of(PayloadOwner { private, message, _pin: pin }, |owner| match &mut owner.private {
             Some(private) => &raw mut **private,
-            None if in_place => kept.message.make_mut(),
-            None => ptr::from_ref::<[u8]>(&kept.message).cast_mut(),
+            None if in_place => owner.message.make_mut(),
+            None => ptr::from_ref::<[u8]>(&owner.message).cast_mut(),
         })
     };
     let memory = |range: &Range<usize>| {
@@ -141,22 +152,23 @@ fn lend(
 }
 
 /// Counts a payload among those that Python objects keep in the arena.
-struct Pin {
+struct PinnedBytes {
     pinned: Arc<AtomicU64>,
     len: u64,
 }
 
-impl Pin {
+impl PinnedBytes {
     /// `None` if keeping the payload could leave producers without room.
     fn new(client: &Client, message: &Message) -> Option<Self> {
         let pin = Self { pinned: Arc::clone(&client.pinned), len: message.len() as u64 };
         let pinned = pin.pinned.fetch_add(pin.len, Ordering::Relaxed) + pin.len;
-        // The daemon's word covers all clients, but for a message sent ahead it is as old as the offer.
+        // The daemon's flag covers all clients, but is stale if the message was sent before it was
+        // asked for. This process's own count is always current.
         (!message.is_arena_tight() && pinned <= client.inner.budget() / 2).then_some(pin)
     }
 }
 
-impl Drop for Pin {
+impl Drop for PinnedBytes {
     fn drop(&mut self) {
         self.pinned.fetch_sub(self.len, Ordering::Relaxed);
     }

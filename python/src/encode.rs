@@ -22,7 +22,8 @@ use crate::{msgpack, pickled};
 /// How many objects are looked at to see whether an item is plain data.
 const PLAIN_OBJECTS: usize = 128;
 
-/// Longer `bytes` are worth the pickler that does not copy them.
+/// `pickle.dumps` copies strings and `bytes`. Longer ones take the slower setup that avoids the
+/// copy.
 const PLAIN_BYTES: usize = 16 << 10;
 
 /// How an object that is neither `bytes` nor an array is serialized.
@@ -35,7 +36,8 @@ pub enum Pickling {
     Portable,
 }
 
-/// Whether a tensor that the program has put in shared memory stays shared, instead of being copied.
+/// Whether a tensor that the program has put in shared memory stays shared, instead of being
+/// copied.
 #[derive(Clone, Copy)]
 enum Sharing<'a, 'py> {
     Never,
@@ -90,7 +92,7 @@ impl Item {
         Self::new(obj, Pickling::Standard, Sharing::On(queue), envelope, &queue.get().client)
     }
 
-    /// Serializes a call for an executor, whose worker shares what a standard one would.
+    /// Serializes a call for an executor. As with the standard one, shared tensors stay shared.
     pub fn for_executor(
         obj: &Bound<'_, PyAny>,
         pickling: Pickling,
@@ -150,7 +152,7 @@ impl Item {
         }
     }
 
-    /// Where the blanks are, which a loan leaves for its caller to fill.
+    /// Where the blanks are: the arrays of a loan, which are left unwritten for its caller to fill.
     pub fn blanks(&self) -> impl Iterator<Item = Range<usize>> {
         let rest = match &self.body {
             Body::Bytes(_) => &[][..],
@@ -200,7 +202,8 @@ impl Outgoing for Item {
     }
 }
 
-/// What belongs to another daemon cannot be held from here. It travels by its address alone.
+/// The handle that a message must hold for a queue or a reference inside it. One of another daemon
+/// cannot be held through `client`, so only its pickled address travels.
 fn handle_of(contained: &Bound<'_, PyAny>, client: &Py<Client>) -> Option<brokerd_client::Handle> {
     if let Ok(reference) = contained.cast::<Ref>() {
         return reference.get().known_to(client.get()).map(brokerd_client::Ref::handle);
@@ -270,7 +273,8 @@ fn sources(parts: Bound<'_, PyAny>) -> PyResult<Vec<Source>> {
     }
 }
 
-/// Whether `obj` is a little built-in data, for which setting up a pickler would be most of the work.
+/// Whether `obj` is a little built-in data, for which setting up a pickler would be most of the
+/// work.
 fn is_plain(obj: &Bound<'_, PyAny>, pickling: Pickling, budget: &mut usize) -> bool {
     let Some(left) = budget.checked_sub(1) else { return false };
     *budget = left;
@@ -293,7 +297,7 @@ fn is_plain(obj: &Bound<'_, PyAny>, pickling: Pickling, budget: &mut usize) -> b
     }
 }
 
-/// Every standard pickler sends a function by its name.
+/// Unless it is pickled by value, a function is sent as its name, which needs no special pickler.
 fn is_function(obj: &Bound<'_, PyAny>) -> bool {
     imported!(obj.py(), "types", "FunctionType")
         .is_ok_and(|function: &Bound<'_, PyAny>| obj.get_type().is(function))
@@ -361,4 +365,11 @@ pub fn envelope(
         envelope = envelope.headers(pairs.iter().map(|(name, value)| (&**name, &**value)));
     }
     Ok(envelope)
+}
+
+/// An exception as a reason that any language can read, and details that bring it back in Python.
+pub fn encode_failure(error: &Bound<'_, PyAny>, client: &Py<Client>) -> PyResult<(String, Item)> {
+    let described = call(imported!(error.py(), "brokerd._failures", "describe")?, (error,))?;
+    let (reason, details): (String, Bound<'_, PyAny>) = described.extract()?;
+    Ok((reason, Item::encode_as(&details, Pickling::Standard, client)?))
 }

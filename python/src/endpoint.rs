@@ -20,8 +20,8 @@ use crate::lock::lock;
 use crate::message::{Claim, Message};
 use crate::wait::{Block, blocking, nothing, seconds, within};
 
-/// So few are copied without letting go of the GIL.
-const FEW_BYTES: usize = 4096;
+/// `bytes` up to this length are put as they are, with no [`Item`] made of them.
+const SHORT_BYTES: usize = 4096;
 
 /// Counts the forks and the calls of `connect`, after which a handle may have to be replaced.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -55,7 +55,8 @@ impl Endpoint {
         Ok(Self::handle_within(slf, None, ErrorKind::TimedOut)?.0)
     }
 
-    /// The handle, and what opening it has left of the timeout. If none, this fails with `kind`.
+    /// The handle, which is reopened if need be, and the rest of the timeout after that. If
+    /// reopening uses up the timeout, this fails with `kind`.
     #[inline]
     fn handle_within<'py>(
         slf: &Bound<'py, Self>,
@@ -151,7 +152,8 @@ impl Endpoint {
     /// Serialize `obj` and put it on the queue, or raise `queue.Full` if no room appears in time.
     ///
     /// The smallest `priority` leaves a priority queue first. The item stays hidden for `delay`
-    /// seconds, and is dropped if it then waits for `ttl` seconds. `headers` maps strings to strings.
+    /// seconds, and is dropped if it then waits for `ttl` seconds. `headers` maps strings to
+    /// strings.
     #[pyo3(signature = (obj, block=Block::Yes, timeout=None, *, priority=0, delay=None, ttl=None, headers=None))]
     #[pyo3(
         text_signature = "($self, obj, block=True, timeout=None, *, priority=0, delay=None, ttl=None, headers=None)"
@@ -170,7 +172,7 @@ impl Endpoint {
         let is_plain = priority == 0 && delay.is_none() && ttl.is_none() && headers.is_none();
         // For a few bytes, making an item would cost as much as the put.
         if let Ok(bytes) = obj.cast_exact::<PyBytes>().map(|bytes| bytes.as_bytes())
-            && bytes.len() <= FEW_BYTES
+            && bytes.len() <= SHORT_BYTES
             && is_plain
             && block != Block::Later
         {
@@ -362,10 +364,11 @@ pub fn get_any(
     block: Block,
     timeout: Option<f64>,
 ) -> PyResult<Py<PyAny>> {
-    /// A `Select` takes turns only among its own calls, so each starts one queue further on.
-    static TURN: AtomicUsize = AtomicUsize::new(0);
+    /// Each call makes a new `Select`, which would always favour its first queue. So the queues are
+    /// rotated by one from call to call.
+    static ROTATION: AtomicUsize = AtomicUsize::new(0);
     let (len, timeout) = (handles.len(), block.limit(timeout)?);
-    let first = TURN.fetch_add(1, Ordering::Relaxed);
+    let first = ROTATION.fetch_add(1, Ordering::Relaxed);
     let position = move |index: usize| first.wrapping_add(index) % len;
     let queues = (0..len).map(|index| handles[position(index)].get().queue.clone());
     let select = Select::new(queues).map_err(|error| exception(py, &error))?;

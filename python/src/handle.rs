@@ -133,7 +133,7 @@ impl Producer {
         lock(&self.producer)
     }
 
-    /// While another thread waits in `end_epoch`, the producer cannot be taken from it.
+    /// Takes the producer, to end it. That fails while another thread waits in its `end_epoch`.
     fn take(&self) -> PyResult<brokerd_client::Producer> {
         let mut slot = self.slot();
         Arc::try_unwrap(slot.take().ok_or_else(finished)?).map_err(|busy| {

@@ -49,8 +49,9 @@ impl Drop for HangOnUnwind {
 
 /// Calls a function that may run Python code.
 ///
-/// At exit, Python before 3.14 ends daemon threads with `pthread_exit`, which would abort the process
-/// on reaching our frames. So such a thread hangs here instead, as it does in later versions.
+/// At exit, Python before 3.14 ends daemon threads with `pthread_exit`, which would abort the
+/// process on reaching our frames. So such a thread hangs here instead, as it does in later
+/// versions.
 pub fn call<'py, A>(function: &Bound<'py, PyAny>, args: A) -> PyResult<Bound<'py, PyAny>>
 where
     A: IntoPyObject<'py, Target = PyTuple>,
@@ -65,7 +66,8 @@ where
     unsafe { Bound::from_owned_ptr_or_err(py, result) }
 }
 
-/// The exception that stands for `error`, or that has interrupted the call which gave it.
+/// The exception for `error`. If a signal handler has interrupted the call by raising, it is that
+/// one.
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     if let Some(raised) = PyErr::take(py) {
         return raised;
@@ -75,13 +77,13 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         .map_or_else(|failure| failure, PyErr::from_value)
 }
 
-/// Makes a call that waits only for the daemon's answer. The client's [blocker](crate::wait::blocker)
-/// lets other threads run meanwhile.
+/// Makes a call that waits only for the daemon's answer. The GIL is released during the wait, by
+/// the blocker that every client is given when it connects.
 pub fn ask<T>(py: Python<'_>, request: impl FnOnce() -> Result<T, Error>) -> PyResult<T> {
     request().map_err(|error| exception(py, &error))
 }
 
-/// Runs a copy of `len` bytes.
+/// Runs `copy`, which copies `len` bytes, and releases the GIL for it if those are many.
 pub fn copying<T: Send>(len: usize, copy: impl FnOnce() -> T + Send) -> T {
     if len < LONG_COPY_BYTES { copy() } else { Python::attach(|py| py.detach(copy)) }
 }

@@ -3,6 +3,16 @@
 //! Futures are polled with the GIL held, and it is released only to sleep and to copy much. The
 //! client never calls back under its lock, so the two locks cannot wait for each other. Nothing
 //! may rely on the GIL to keep threads apart, since free-threaded Python has none.
+//!
+//! A module imports only from those before it in its row, and from the rows below:
+//!
+//! | Layer | Modules |
+//! |---|---|
+//! | What Python calls | `open`, `loan`, `message`, `endpoint`, `calls`, `tasks`, `objects`, `private`, `process`, `watch`, `commands` |
+//! | Payloads | `pickled`, `memory`, `source`, `encode`, `decode` |
+//! | What the daemon holds for us | `handle`, `refs` |
+//! | Waiting | `pending`, `wait` |
+//! | Basics | `lock`, `interpreter`, `msgpack`, `client` |
 
 mod calls;
 mod client;
@@ -17,6 +27,8 @@ mod lock;
 mod memory;
 mod message;
 mod msgpack;
+mod objects;
+mod open;
 mod pending;
 mod pickled;
 mod private;
@@ -40,13 +52,11 @@ mod _native {
         loan::Loan,
         memory::Memory,
         message::{Claim, Message},
+        objects::{Promise, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
         pending::{Bell, Pending},
         private::{connect_private, default_socket, digest, run_private},
         process::{end_with, open_process, raise_in},
-        refs::{
-            Promise, Ref, arrived, delete_name, fetch, find_ready, ref_by_handle, ref_by_name,
-            store,
-        },
+        refs::{Ref, arrived},
         tasks::{Function, Task, Worker, count_finished, describe_scheduler, has_tasks},
         wait::Later,
         watch::Watch,

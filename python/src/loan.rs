@@ -27,10 +27,10 @@ pub fn borrow(
     block.run(handle.get().client.bind(handle.py()), borrowed, |py, (mut loan, handle)| {
         item.write_to(&mut loan);
         loan.set_envelope(item.envelope().clone());
-        let lent = Lent { private: OnceLock::new(), loan };
+        let memory = LoanMemory { private: OnceLock::new(), loan };
         // SAFETY: a loan's block stays in place until the loan is dropped, sent in place or not.
-        let (payload, lent) = unsafe { Span::of(lent, |lent| &raw mut *lent.loan) };
-        Loan { unsent: Some(Unsent { lent, payload, item }), handle }.into_py_any(py)
+        let (payload, memory) = unsafe { Span::of(memory, |memory| &raw mut *memory.loan) };
+        Loan { unsent: Some(Unsent { memory, payload, item }), handle }.into_py_any(py)
     })
 }
 
@@ -42,7 +42,7 @@ pub struct Loan {
 }
 
 /// What keeps the memory of a loan's arrays. The fields are dropped in this order.
-struct Lent {
+struct LoanMemory {
     private: OnceLock<CopyOnWrite>,
     loan: brokerd_client::Loan,
 }
@@ -55,7 +55,7 @@ struct ArrayHead {
 }
 
 struct Unsent {
-    lent: Arc<Lent>,
+    memory: Arc<LoanMemory>,
     payload: Span,
     item: Item,
 }
@@ -87,18 +87,21 @@ impl Loan {
         Ok(item.blanks().map(|blank| Memory::new(payload.slice(blank), true)).collect())
     }
 
-    /// Points NumPy `arrays` over the blanks at a copy-on-write mapping of them, if one can be made.
+    /// Moves the NumPy `arrays` that view the blanks onto a copy-on-write mapping of the same
+    /// bytes, so that a write after the send cannot reach the consumer. False if no mapping can be
+    /// made.
     fn divert_writes(&self, py: Python<'_>, arrays: Vec<Bound<'_, PyAny>>) -> PyResult<bool> {
-        let Unsent { lent, payload, .. } = self.unsent.as_ref().ok_or_else(already_sent)?;
-        // SAFETY: `Lent` drops it before the loan, whose arrays no longer write to the block.
-        let Some(mut private) = (unsafe { lent.loan.copy_on_write() }) else { return Ok(false) };
+        let Unsent { memory, payload, .. } = self.unsent.as_ref().ok_or_else(already_sent)?;
+        // SAFETY: `LoanMemory` drops it before the loan, whose arrays no longer write to the block.
+        let Some(mut private) = (unsafe { memory.loan.copy_on_write() }) else { return Ok(false) };
         let (old, new) = (payload.bytes().as_ptr_range(), private.as_mut_ptr());
-        if lent.private.set(private).is_err() {
+        if memory.private.set(private).is_err() {
             return Ok(false);
         }
         let ndarray = imported!(py, "numpy", "ndarray")?;
         for array in arrays.iter().filter(|array| array.is_exact_instance(ndarray)) {
-            // SAFETY: it is an array, and its base keeps `lent`, which keeps the same bytes at `new`.
+            // SAFETY: it is an array, and its base keeps `memory`, which keeps the same bytes at
+            // `new`.
             unsafe {
                 let data = &mut (*array.as_ptr().cast::<ArrayHead>()).data;
                 if old.contains(&data.cast_const()) {
@@ -123,15 +126,15 @@ impl Loan {
             if copy {
                 return handle.get().queue.put_async(unsent, timeout).await;
             }
-            let Unsent { lent, payload, .. } = unsent;
+            let Unsent { memory, payload, .. } = unsent;
             drop(payload);
-            match Arc::try_unwrap(lent) {
-                Ok(Lent { private, loan }) => {
+            match Arc::try_unwrap(memory) {
+                Ok(LoanMemory { private, loan }) => {
                     drop(private);
                     loan.send_or_discard(timeout).await
                 }
-                // SAFETY: Rust does not write to the loan again, and the caller has stopped Python.
-                Err(lent) => unsafe { lent.loan.send_in_place(timeout) }.await,
+                // SAFETY: Rust does not write to the loan again, and Python's arrays no longer can.
+                Err(memory) => unsafe { memory.loan.send_in_place(timeout) }.await,
             }
         };
         block.run(self.handle.get().client.bind(py), sent, nothing)

@@ -1,4 +1,5 @@
-//! Locking. A panic becomes an exception that Python may catch, so poison must not outlast it.
+//! Locking. A panic becomes an exception that Python may catch and go on from, so a poisoned
+//! mutex is used like any other.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

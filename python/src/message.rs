@@ -20,8 +20,8 @@ use crate::wait::{Block, blocking, nothing, seconds};
 const PAUSE_SECONDS: f64 = 0.001;
 
 enum Contents {
-    Sealed(brokerd_client::Message),
-    Opening,
+    Serialized(brokerd_client::Message),
+    Deserializing,
     Item(Py<PyAny>),
     Unreadable,
 }
@@ -54,7 +54,7 @@ impl Message {
             headers: message.headers().map(|(name, value)| (name.into(), value.into())).collect(),
             priority: message.priority(),
             attempt: message.attempt(),
-            contents: Mutex::new(Contents::Sealed(message)),
+            contents: Mutex::new(Contents::Serialized(message)),
         }
     }
 }
@@ -74,9 +74,11 @@ impl Message {
                         "the item has already failed to deserialize",
                     ));
                 }
-                Contents::Sealed(_) | Contents::Opening => {}
+                Contents::Serialized(_) | Contents::Deserializing => {}
             }
-            if let Contents::Sealed(message) = mem::replace(&mut *contents, Contents::Opening) {
+            if let Contents::Serialized(message) =
+                mem::replace(&mut *contents, Contents::Deserializing)
+            {
                 break message;
             }
             drop(contents);
@@ -109,7 +111,8 @@ impl Message {
 
 /// A read-only message that is retried unless it is acknowledged, also if this process is killed.
 ///
-/// As a context manager it gives the item, acknowledges at the end, and retries if the block raises.
+/// As a context manager it gives the item, acknowledges at the end, and retries if the block
+/// raises.
 #[pyclass(frozen, extends = Message, module = "brokerd")]
 pub struct Claim {
     lease: Mutex<Option<Lease>>,

@@ -22,7 +22,7 @@ pub struct Pending {
     client: Py<Client>,
     /// The lock is never taken: it only makes the future `Sync`.
     operation: Mutex<Option<Operation>>,
-    /// What the bell calls it, until its next poll.
+    /// The number under which the bell reports it. Each poll gives it a new one.
     #[pyo3(get)]
     key: u64,
 }
@@ -42,7 +42,8 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// The result in a tuple, or `None` if it has to be polled again once `bell` has named its key.
+    /// The result in a tuple, or `None` if it has to be polled again once `bell` reports its
+    /// key.
     fn poll(&mut self, bell: &Bell) -> PyResult<Option<(Py<PyAny>,)>> {
         let waker;
         (self.key, waker) = bell.new_waker();
@@ -64,7 +65,8 @@ impl Pending {
     }
 }
 
-/// A descriptor that becomes readable when any thread finds news for a loop's operations.
+/// An eventfd that an event loop watches. It becomes readable when any thread wakes one of the
+/// loop's operations.
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Bell {
     shared: Arc<Shared>,
@@ -73,30 +75,31 @@ pub struct Bell {
 
 struct Shared {
     event: OwnedFd,
-    rung: AtomicBool,
-    /// The keys of the operations that have news.
+    /// Whether the eventfd has been written to since the last drain.
+    is_signalled: AtomicBool,
+    /// The keys of the operations that have been woken.
     woken: Mutex<Vec<u64>>,
 }
 
-struct Ringer {
+struct OperationWaker {
     bell: Arc<Shared>,
     key: u64,
 }
 
-impl Wake for Ringer {
+impl Wake for OperationWaker {
     fn wake(self: Arc<Self>) {
         lock(&self.bell.woken).push(self.key);
-        if !self.bell.rung.swap(true, Ordering::SeqCst) {
+        if !self.bell.is_signalled.swap(true, Ordering::SeqCst) {
             let _ = rustix::io::write(&self.bell.event, &1u64.to_ne_bytes());
         }
     }
 }
 
 impl Bell {
-    /// A waker for one operation, and the key by which [`answer`](Self::answer) will name it.
+    /// A waker for one operation, and the key by which [`answer`](Self::answer) will report it.
     pub fn new_waker(&self) -> (u64, Waker) {
         let key = self.last_key.fetch_add(1, Ordering::Relaxed) + 1;
-        (key, Arc::new(Ringer { bell: Arc::clone(&self.shared), key }).into())
+        (key, Arc::new(OperationWaker { bell: Arc::clone(&self.shared), key }).into())
     }
 }
 
@@ -105,7 +108,8 @@ impl Bell {
     #[new]
     fn new() -> std::io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let shared = Shared { event, rung: AtomicBool::new(false), woken: Mutex::default() };
+        let shared =
+            Shared { event, is_signalled: AtomicBool::new(false), woken: Mutex::default() };
         Ok(Self { shared: Arc::new(shared), last_key: AtomicU64::new(0) })
     }
 
@@ -113,14 +117,16 @@ impl Bell {
         self.shared.event.as_raw_fd()
     }
 
-    /// Empties this descriptor and the client's, and names the operations to poll again.
+    /// Empties this descriptor and the client's, and returns the keys of the operations to poll
+    /// again.
     fn answer(&self, client: &Client) -> Vec<u64> {
-        let Shared { event, rung, woken } = &*self.shared;
-        // What `dispatch` finds is returned, and need not ring.
-        rung.store(true, Ordering::SeqCst);
+        let Shared { event, is_signalled, woken } = &*self.shared;
+        // The operations that `dispatch` wakes are returned below, so they need no write to the
+        // eventfd.
+        is_signalled.store(true, Ordering::SeqCst);
         client.inner.dispatch();
         let _ = rustix::io::read(event, &mut [0; 8]);
-        rung.store(false, Ordering::SeqCst);
+        is_signalled.store(false, Ordering::SeqCst);
         std::mem::take(&mut lock(woken))
     }
 }

@@ -25,12 +25,15 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::client::Client;
 use crate::interpreter::exception;
+use crate::wait::{adopt, check_interrupt};
 
-/// A start fails without fault if a sibling's daemon has just taken the socket, or is just leaving it.
+/// A start can fail because another process of the program has just started a daemon on the same
+/// socket, or because the last one is still exiting. So it is tried this often.
 const ATTEMPTS: usize = 4;
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// A daemon that has kept a client waiting this long is there, so no other could take its socket.
-const SILENCE: Duration = Duration::from_secs(4);
+/// If connecting fails only after this long, a daemon has the socket and does not answer.
+/// StartingDaemon another would not help.
+const UNRESPONSIVE: Duration = Duration::from_secs(4);
 const CONNECT_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000 };
 
 /// Where a shared daemon is looked for when none has been named.
@@ -50,24 +53,25 @@ pub fn connect_private(
     args: Vec<OsString>,
 ) -> PyResult<Client> {
     let options = brokerd_client::Client::options().socket(socket).namespace("default").name(name);
-    let options = options.interrupt(crate::wait::check);
+    let options = options.interrupt(check_interrupt);
     let failure = |cause: String| {
         let advice = "or run `brokerd` yourself and name its socket with BROKERD_SOCKET";
         let with = launcher.iter().flatten().next().map(|program| format!(" with {program:?}"));
         let with = with.unwrap_or_default();
-        let text = format!("cannot start a private daemon{with}: {cause}; mend that, {advice}");
+        let text = format!("cannot start a private daemon{with}: {cause}; fix that, {advice}");
         Error::new(ErrorKind::Unreachable, text)
     };
     let connected = py.detach(|| {
-        let mut last_words = String::new();
+        let mut last_log = String::new();
         for _ in 0..ATTEMPTS {
             if let Some(client) = try_connect(&options)? {
                 return Ok(client);
             }
-            let mut daemon = Starting::start(launcher.as_deref(), &args).map_err(|cause| {
-                let is_limit = cause.raw_os_error() == Some(libc::EMFILE);
-                failure(format!("{cause}{}", if is_limit { ", for `ulimit -n`" } else { "" }))
-            })?;
+            let mut daemon =
+                StartingDaemon::start(launcher.as_deref(), &args).map_err(|cause| {
+                    let is_limit = cause.raw_os_error() == Some(libc::EMFILE);
+                    failure(format!("{cause}{}", if is_limit { ", for `ulimit -n`" } else { "" }))
+                })?;
             let started = Instant::now();
             loop {
                 if let Some(client) = try_connect(&options)? {
@@ -78,34 +82,36 @@ pub fn connect_private(
                     break;
                 }
             }
-            last_words = daemon.log();
+            last_log = daemon.log();
         }
-        Err(failure(format!("it ended with {:?}", last_words.trim())))
+        Err(failure(format!("it ended with {:?}", last_log.trim())))
     });
-    connected.map(Client::from).map_err(|error| exception(py, &error))
+    connected.map(adopt).map_err(|error| exception(py, &error))
 }
 
 fn try_connect(options: &ConnectOptions) -> Result<Option<brokerd_client::Client>, Error> {
     let started = Instant::now();
     match options.connect() {
-        Err(error) if error.kind() == ErrorKind::Unreachable && started.elapsed() < SILENCE => {
+        Err(error)
+            if error.kind() == ErrorKind::Unreachable && started.elapsed() < UNRESPONSIVE =>
+        {
             Ok(None)
         }
         connected => connected.map(Some),
     }
 }
 
-struct Starting {
+struct StartingDaemon {
     /// The daemon's standard output, which it never writes to, and closes by ending.
-    lifeline: io::PipeReader,
+    stdout: io::PipeReader,
     /// Its standard error: a memory file, so that it keeps none of the program's pipes open.
     log: File,
 }
 
-impl Starting {
+impl StartingDaemon {
     fn start(launcher: Option<&[OsString]>, args: &[OsString]) -> io::Result<Self> {
         let log = File::from(memfd_create("brokerd-log", MemfdFlags::CLOEXEC)?);
-        let (lifeline, output) = io::pipe()?;
+        let (stdout, output) = io::pipe()?;
         // The waits fail if the program ignores SIGCHLD, and then the kernel has reaped the child.
         if let Some([program, options @ ..]) = launcher {
             let mut command = Command::new(program);
@@ -119,13 +125,12 @@ impl Starting {
             )?;
             let _ = retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
         }
-        Ok(Self { lifeline, log })
+        Ok(Self { stdout, log })
     }
 
-    /// Waits a moment for that.
+    /// Whether the daemon has exited, or does so within [`CONNECT_INTERVAL`].
     fn has_ended(&self) -> bool {
-        poll(&mut [PollFd::new(&self.lifeline, PollFlags::empty())], Some(&CONNECT_INTERVAL))
-            == Ok(1)
+        poll(&mut [PollFd::new(&self.stdout, PollFlags::empty())], Some(&CONNECT_INTERVAL)) == Ok(1)
     }
 
     fn log(&mut self) -> String {
@@ -146,7 +151,8 @@ fn fork_launcher(streams: [BorrowedFd<'_>; 3], args: &[OsString]) -> io::Result<
         return Ok(child);
     }
     let launch = || {
-        // Out of the way first, as the program may have closed its own standard streams.
+        // If the program has closed its standard streams, ours may have the numbers 0 to 2. So they
+        // are copied to higher numbers before any of those is replaced.
         let moved =
             streams.map(|stream| fcntl_dupfd_cloexec(stream, 3).map(IntoRawFd::into_raw_fd));
         for (from, to) in moved.into_iter().zip(0..) {
@@ -186,7 +192,7 @@ pub fn run_private(args: Vec<OsString>) -> io::Result<()> {
     unsafe { libc::_exit(status.into()) }
 }
 
-/// A number that is the same wherever `secret` is, and too short to give it away.
+/// A hash of `secret` that is equal in all processes, and too short to give the secret away.
 #[pyfunction]
 pub fn digest(secret: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();

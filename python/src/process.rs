@@ -50,8 +50,8 @@ pub fn end_with(pid: i32) -> PyResult<()> {
     Ok(())
 }
 
-/// A directory that is removed and made again keeps its path, and only its inode tells. That takes
-/// three times as long to ask for, so a burst of tasks does it only this often.
+/// A directory that is removed and made again has the same path and a new inode. Reading the inode
+/// takes three times as long as reading the path, so a burst of tasks does it only this often.
 const INODE_INTERVAL: Duration = Duration::from_micros(50);
 
 /// The working directory at some moment.
@@ -90,7 +90,8 @@ impl WorkingDirectory {
 fn with_path<T>(look: impl FnOnce(Option<&CStr>) -> T) -> T {
     const LEN: usize = libc::PATH_MAX as usize;
     let mut buffer = MaybeUninit::<[u8; LEN]>::uninit();
-    // SAFETY: the buffer has that length. Unless the result is null, it is a C string in the buffer.
+    // SAFETY: the buffer has that length. Unless the result is null, it is a C string in the
+    // buffer.
     look(unsafe {
         let path = libc::getcwd(buffer.as_mut_ptr().cast(), LEN);
         (!path.is_null()).then(|| CStr::from_ptr(path))

@@ -12,14 +12,14 @@ use pyo3::types::{PyInt, PyTuple};
 pub struct Source {
     start: *const u8,
     len: usize,
-    /// The bytes that lie side by side.
+    /// The length of each run of bytes that are contiguous in memory.
     run: usize,
     /// The length and the stride of each dimension around the runs.
     dimensions: Vec<(usize, isize)>,
-    keeper: Keeper,
+    owner: Owner,
 }
 
-enum Keeper {
+enum Owner {
     Export {
         _export: Export,
     },
@@ -30,7 +30,7 @@ enum Keeper {
     Blank,
 }
 
-// SAFETY: the memory is only read, and its keeper holds it in place for any thread.
+// SAFETY: the memory is only read, and its owner holds it in place for any thread.
 unsafe impl Send for Source {}
 // SAFETY: as above.
 unsafe impl Sync for Source {}
@@ -50,18 +50,18 @@ impl Source {
     pub fn new(part: &Bound<'_, PyAny>) -> PyResult<Self> {
         if part.is_exact_instance_of::<PyInt>() {
             let len = part.extract::<isize>()?.try_into()?;
-            return Self::strided(ptr::null(), len, [], Keeper::Blank);
+            return Self::strided(ptr::null(), len, [], Owner::Blank);
         }
         if part.is_exact_instance_of::<PyTuple>() {
-            let (owner, address, size, shape, strides): (_, usize, usize, Vec<usize>, Vec<isize>) =
+            let (object, address, size, shape, strides): (_, usize, usize, Vec<usize>, Vec<isize>) =
                 part.extract()?;
             let strides = strides.into_iter().map(|stride| stride * size as isize);
-            let keeper = Keeper::Object { _object: owner };
+            let owner = Owner::Object { _object: object };
             return Self::strided(
                 address as *const u8,
                 size,
                 shape.into_iter().zip(strides),
-                keeper,
+                owner,
             );
         }
 
@@ -72,22 +72,22 @@ impl Source {
             return Err(PyErr::fetch(part.py()));
         }
         let ffi::Py_buffer { buf, len, itemsize, ndim, shape, strides, .. } = *view;
-        let keeper = Keeper::Export { _export: Export(view) };
+        let owner = Owner::Export { _export: Export(view) };
         if ndim == 0 || shape.is_null() || strides.is_null() {
-            return Self::strided(buf.cast(), len as usize, [], keeper);
+            return Self::strided(buf.cast(), len as usize, [], owner);
         }
         // SAFETY: the exporter keeps `ndim` numbers at each until the view is released.
         let [shape, strides] =
             [shape, strides].map(|at| unsafe { slice::from_raw_parts(at, ndim as usize) });
         let dimensions = shape.iter().zip(strides).map(|(&len, &stride)| (len as usize, stride));
-        Self::strided(buf.cast(), itemsize as usize, dimensions, keeper)
+        Self::strided(buf.cast(), itemsize as usize, dimensions, owner)
     }
 
     fn strided(
         start: *const u8,
         element: usize,
         dimensions: impl IntoIterator<Item = (usize, isize)>,
-        keeper: Keeper,
+        owner: Owner,
     ) -> PyResult<Self> {
         let mut dimensions: Vec<_> = dimensions.into_iter().filter(|&(len, _)| len != 1).collect();
         let len = dimensions.iter().try_fold(element, |all, &(len, _)| all.checked_mul(len));
@@ -96,7 +96,7 @@ impl Source {
         while let Some((len, _)) = dimensions.pop_if(|(_, stride)| *stride == run as isize) {
             run *= len;
         }
-        Ok(Self { start, len, run, dimensions, keeper })
+        Ok(Self { start, len, run, dimensions, owner })
     }
 
     pub fn len(&self) -> usize {
@@ -104,21 +104,20 @@ impl Source {
     }
 
     pub fn is_blank(&self) -> bool {
-        matches!(self.keeper, Keeper::Blank)
+        matches!(self.owner, Owner::Blank)
     }
 
     /// Fills the start of `out`, unless this is a blank.
     pub fn write_to(&self, out: &mut [u8]) {
         if self.len > 0 && !self.is_blank() {
-            // SAFETY: the keeper holds every element that the dimensions lead to.
+            // SAFETY: the owner holds every element that the dimensions lead to.
             unsafe { gather(self.start, self.run, &self.dimensions, &mut out[..self.len]) }
         }
     }
 }
 
-/// # Safety
-/// `run` bytes must be readable at each place that `dimensions` leads to from `start`, and `out` must
-/// be as long as all of them, and not empty.
+/// # Safety `run` bytes must be readable at each place that `dimensions` leads to from `start`, and
+/// `out` must be as long as all of them, and not empty.
 unsafe fn gather(start: *const u8, run: usize, dimensions: &[(usize, isize)], out: &mut [u8]) {
     // SAFETY: each call below covers part of what the caller vouched for.
     unsafe {
@@ -137,7 +136,8 @@ unsafe fn gather(start: *const u8, run: usize, dimensions: &[(usize, isize)], ou
     }
 }
 
-/// [`gather`] for one dimension of runs so short that calling `memcpy` would cost more than they do.
+/// [`gather`] for one dimension of runs so short that calling `memcpy` would cost more than they
+/// do.
 ///
 /// # Safety
 /// As for [`gather`], with runs of `RUN` bytes.

@@ -11,12 +11,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 
 use crate::client::Client;
-use crate::decode::decode;
-use crate::encode::{Item, Pickling};
+use crate::decode::{decode, value_of};
+use crate::encode::{Item, Pickling, encode_failure};
 use crate::handle::Handle;
 use crate::interpreter::ask;
 use crate::msgpack;
-use crate::refs::{Ref, describe, value_of};
+use crate::refs::Ref;
 use crate::wait::{blocking, seconds};
 
 /// Where the tasks of one function go.
@@ -123,7 +123,8 @@ impl Function {
         self.send(args.py(), item, &inputs, count)
     }
 
-    /// Submits one object, which waits for none of the references in it.
+    /// Submits one object as the arguments. References in it are no inputs: the task does not wait
+    /// for them.
     fn submit_object(&self, object: &Bound<'_, PyAny>, by_value: bool) -> PyResult<Py<PyAny>> {
         let pickling = if by_value { Pickling::ByValue } else { Pickling::Standard };
         self.send(object.py(), Item::for_executor(object, pickling, &self.client)?, &[], 1)
@@ -244,7 +245,7 @@ impl Task {
 
     fn fail(&mut self, error: &Bound<'_, PyAny>) -> PyResult<()> {
         let failure =
-            |_| describe(error, &self.client).map(|(why, item)| Returned::Failure(why, item));
+            |_| encode_failure(error, &self.client).map(|(why, item)| Returned::Failure(why, item));
         let failures = (0..self.returns).map(failure).collect::<PyResult<Vec<_>>>()?;
         self.settle(error.py(), &failures)
     }

@@ -14,13 +14,15 @@ use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
 use crate::pending::{Bell, Pending};
 
-/// The longest sleep, and so the delay of a signal that did not interrupt this very thread.
+/// The main thread's longest sleep. The kernel may deliver a signal to another thread, and Python
+/// runs the handler only once the main thread wakes.
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The same for other threads, which run no signal handlers, and may be a thousand.
+/// The longest sleep of other threads. They run no signal handlers, and there may be so many that
+/// frequent wake-ups would be costly.
 const LONG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Up to this many sleeps, it does not pay to find out which thread this is.
+/// Asking whether this is the main thread runs Python code, so a wait first sleeps this often.
 const SHORT_WAIT_SLEEPS: u32 = 3;
 
 /// As the `block` of any operation, this makes it return a [`Pending`] for an event loop to drive.
@@ -68,7 +70,8 @@ impl Block {
 
     /// Runs `future`, which waits for nothing but `client`, and has `finish` make its result.
     ///
-    /// Signal handlers run between a sleep and the next poll. So one that raises has taken nothing.
+    /// Signal handlers run between a sleep and the next poll, and a message is taken only in the
+    /// poll that returns it. So a handler that raises loses no message.
     #[inline]
     pub fn run<T: 'static>(
         self,
@@ -102,9 +105,15 @@ pub fn blocking<T>(
     outcome.map_err(|error| exception(py, &error))
 }
 
-/// Waits for the client's calls that have no async form, within the timeout of any operation that
-/// they prepare.
-pub fn blocker(
+/// Wraps a new connection, and has all of its waits release the GIL and heed signals.
+pub fn adopt(client: brokerd_client::Client) -> Client {
+    client.set_blocker(blocker);
+    client.into()
+}
+
+/// Does the waiting of the client's calls that have no async form, such as opening a queue. If the
+/// call is made on behalf of an operation with a timeout (see [`within`]), that timeout applies.
+fn blocker(
     client: &brokerd_client::Client,
     future: Pin<&mut dyn Future<Output = ()>>,
 ) -> Result<(), Error> {
@@ -112,23 +121,23 @@ pub fn blocker(
 }
 
 /// Connects, while other threads or greenlets run.
-pub fn connect(py: Python<'_>, options: ConnectOptions) -> PyResult<brokerd_client::Client> {
+pub fn connect(py: Python<'_>, options: ConnectOptions) -> PyResult<Client> {
     fn switch() -> Result<(), Error> {
         Python::attach(|py| {
             let let_others_run = imported!(py, "brokerd._greenlets", "let_others_run");
             let_others_run.and_then(|it| call(it, ())).map_err(|error| raise(py, error))?;
-            check()
+            check_interrupt()
         })
     }
     let connected = match is_greenlet(py)? {
         true => options.interrupt(switch).connect(),
-        false => py.detach(|| options.interrupt(check).connect()),
+        false => py.detach(|| options.interrupt(check_interrupt).connect()),
     };
-    connected.map_err(|error| exception(py, &error))
+    connected.map(adopt).map_err(|error| exception(py, &error))
 }
 
-/// Runs now and then while a connection waits for the daemon's welcome.
-pub fn check() -> Result<(), Error> {
+/// Lets a signal or a timeout end the wait for a daemon's first answer.
+pub fn check_interrupt() -> Result<(), Error> {
     Python::attach(|py| {
         let checked = py.check_signals().and_then(|()| time_left(py));
         checked.map(drop).map_err(|error| raise(py, error))
@@ -168,13 +177,13 @@ fn wait<F: Future + ?Sized>(
     time_left: impl Fn() -> PyResult<Option<f64>>,
 ) -> PyResult<F::Output> {
     let (mut interval, mut sleeps) = (SIGNAL_CHECK_INTERVAL, 0u32);
-    // No error means that a greenlet is to wait instead.
+    // `Err(None)` leaves the blocking wait, because the caller turns out to be a greenlet.
     let blocked = client.block_on_with(future.as_mut(), |sleep| -> Result<(), Option<PyErr>> {
         if sleeps == 0 && is_greenlet(py)? {
             return Err(None);
         }
-        let nap = Block::Yes.limit(time_left()?)?.map_or(interval, |left| left.min(interval));
-        py.detach(|| sleep(nap));
+        let longest = Block::Yes.limit(time_left()?)?.map_or(interval, |left| left.min(interval));
+        py.detach(|| sleep(longest));
         sleeps = sleeps.saturating_add(1);
         // Running Python code also raises an exception that another thread has sent to this one.
         if (sleeps == SHORT_WAIT_SLEEPS || interval == LONG_CHECK_INTERVAL) && !is_main_thread(py)?
@@ -198,8 +207,8 @@ fn is_greenlet(py: Python<'_>) -> PyResult<bool> {
         && call(imported!(py, "brokerd._greenlets", "can_switch")?, ())?.is_truthy()?)
 }
 
-/// A switch moves this stack away, so nothing that another greenlet uses may point into it, and the
-/// thread must be attached.
+/// Waits by switching to other greenlets. A switch copies this stack to the heap and reuses its
+/// place, so nothing that another greenlet uses may point into it. It also needs the GIL.
 #[cold]
 fn wait_as_greenlet<F: Future + ?Sized>(
     py: Python<'_>,

@@ -11,19 +11,20 @@ use pyo3::{ffi, intern};
 
 use crate::process::WorkingDirectory;
 
-/// A buffer that is not compared whole is known by this many evenly spaced pieces of this many bytes.
+/// A buffer that is not compared whole is sampled in this many evenly spaced pieces of this many
+/// bytes.
 const PIECES: usize = 64;
 const PIECE_BYTES: usize = 64;
 
 /// How something was when the watch was made. Objects are compared by identity, and are kept, so
 /// that no other can take their address.
-enum Fact {
+enum Observation {
     Entry(Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>),
     Attribute(Py<PyAny>, Py<PyString>, Option<Py<PyAny>>),
     /// The keys and the values, in turn.
-    Entries(Py<PyDict>, Row),
-    List(Py<PyList>, Row),
-    Items(Py<PyAny>, Row),
+    Entries(Py<PyDict>, Snapshot),
+    List(Py<PyList>, Snapshot),
+    Items(Py<PyAny>, Snapshot),
     Length(Py<PyAny>, usize),
     /// Whether all of a buffer counts, and its length and those bytes.
     Bytes(Py<PyAny>, bool, Option<(usize, Vec<u8>)>),
@@ -33,12 +34,12 @@ enum Fact {
 
 type Address = usize;
 
-struct Row {
+struct Snapshot {
     objects: Vec<Py<PyAny>>,
     addresses: Vec<Address>,
 }
 
-impl Row {
+impl Snapshot {
     fn of(objects: Vec<Py<PyAny>>) -> Self {
         Self { addresses: objects.iter().map(|it| it.as_ptr() as Address).collect(), objects }
     }
@@ -50,12 +51,13 @@ impl Row {
 
 /// Says whether all that it was given is still as it was.
 #[pyclass(frozen, module = "brokerd._native")]
-pub struct Watch(Vec<Fact>);
+pub struct Watch(Vec<Observation>);
 
 #[pymethods]
 impl Watch {
     /// `entries` and `attributes` may be absent. `contents` are containers, of which every item
-    /// counts. Each of `buffers` says whether all of its bytes do. `directory` is for the working directory.
+    /// counts. Each of `buffers` says whether all of its bytes do. `directory` is for the working
+    /// directory.
     #[new]
     #[pyo3(signature = (*, entries, attributes, contents, lengths, buffers, directory))]
     fn new(
@@ -66,59 +68,61 @@ impl Watch {
         buffers: Vec<(Bound<'_, PyAny>, bool)>,
         directory: bool,
     ) -> PyResult<Self> {
-        let mut facts = Vec::new();
+        let mut observations = Vec::new();
         for (dict, key) in entries {
             let value = dict.get_item(&key)?.map(Bound::unbind);
-            facts.push(Fact::Entry(dict.unbind(), key.unbind(), value));
+            observations.push(Observation::Entry(dict.unbind(), key.unbind(), value));
         }
         for (owner, name) in attributes {
             let value = owner.getattr(&name).ok().map(Bound::unbind);
-            facts.push(Fact::Attribute(owner.unbind(), name.unbind(), value));
+            observations.push(Observation::Attribute(owner.unbind(), name.unbind(), value));
         }
         for container in contents {
-            facts.push(contents_of(container)?);
+            observations.push(contents_of(container)?);
         }
         for container in lengths {
             let len = container.len()?;
-            facts.push(Fact::Length(container.unbind(), len));
+            observations.push(Observation::Length(container.unbind(), len));
         }
         for (exporter, is_whole) in buffers {
             let sample = with_sample(&exporter, is_whole, |len, bytes| (len, bytes.to_vec()));
-            facts.push(Fact::Bytes(exporter.unbind(), is_whole, sample));
+            observations.push(Observation::Bytes(exporter.unbind(), is_whole, sample));
         }
-        facts.extend(directory.then(|| Fact::Directory(WorkingDirectory::now())));
-        Ok(Self(facts))
+        observations.extend(directory.then(|| Observation::Directory(WorkingDirectory::now())));
+        Ok(Self(observations))
     }
 
     /// One watch of both.
     fn joined(slf: Py<Self>, other: Py<Self>) -> Self {
-        Self(vec![Fact::Other(slf), Fact::Other(other)])
+        Self(vec![Observation::Other(slf), Observation::Other(other)])
     }
 
     fn is_unchanged(&self, py: Python<'_>) -> bool {
-        self.0.iter().all(|fact| fact.is_true(py))
+        self.0.iter().all(|observation| observation.still_holds(py))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        self.0.iter().try_for_each(|fact| match fact {
-            Fact::Entry(dict, key, value) => {
+        self.0.iter().try_for_each(|observation| match observation {
+            Observation::Entry(dict, key, value) => {
                 visit.call(dict)?;
                 visit.call(key)?;
                 visit.call(value)
             }
-            Fact::Attribute(owner, _, value) => visit.call(owner).and_then(|()| visit.call(value)),
-            Fact::Entries(dict, row) => row.traverse(dict.as_any(), &visit),
-            Fact::List(list, row) => row.traverse(list.as_any(), &visit),
-            Fact::Items(owner, row) => row.traverse(owner, &visit),
-            Fact::Length(owner, _) | Fact::Bytes(owner, ..) => visit.call(owner),
-            Fact::Directory(_) => Ok(()),
-            Fact::Other(watch) => visit.call(watch),
+            Observation::Attribute(owner, _, value) => {
+                visit.call(owner).and_then(|()| visit.call(value))
+            }
+            Observation::Entries(dict, snapshot) => snapshot.traverse(dict.as_any(), &visit),
+            Observation::List(list, snapshot) => snapshot.traverse(list.as_any(), &visit),
+            Observation::Items(owner, snapshot) => snapshot.traverse(owner, &visit),
+            Observation::Length(owner, _) | Observation::Bytes(owner, ..) => visit.call(owner),
+            Observation::Directory(_) => Ok(()),
+            Observation::Other(watch) => visit.call(watch),
         })
     }
 }
 
-impl Fact {
-    fn is_true(&self, py: Python<'_>) -> bool {
+impl Observation {
+    fn still_holds(&self, py: Python<'_>) -> bool {
         match self {
             Self::Entry(dict, key, then) => {
                 dict.bind(py).get_item(key).is_ok_and(|now| is_same(now, then.as_ref()))
@@ -155,30 +159,33 @@ fn is_same(now: Option<Bound<'_, PyAny>>, then: Option<&Py<PyAny>>) -> bool {
         || (is_integer(now) && is_integer(then.bind(now.py())) && now.eq(then).unwrap_or(false))
 }
 
-fn contents_of(container: Bound<'_, PyAny>) -> PyResult<Fact> {
+fn contents_of(container: Bound<'_, PyAny>) -> PyResult<Observation> {
     let py = container.py();
     let items_of = |iterable: &Bound<'_, PyAny>| -> PyResult<Vec<Py<PyAny>>> {
         iterable.try_iter()?.map(|item| item.map(Bound::unbind)).collect()
     };
     if let Ok(list) = container.cast_exact::<PyList>() {
-        return Ok(Fact::List(list.clone().unbind(), Row::of(items_of(list)?)));
+        return Ok(Observation::List(list.clone().unbind(), Snapshot::of(items_of(list)?)));
     }
     let Ok(dict) = container.cast::<PyDict>() else {
-        return Ok(Fact::Items(container.clone().unbind(), Row::of(items_of(&container)?)));
+        return Ok(Observation::Items(
+            container.clone().unbind(),
+            Snapshot::of(items_of(&container)?),
+        ));
     };
-    // As `dict` has them, whatever a subclass makes of them.
+    // `dict.items` gives the entries that `has_entries` will see, even if a subclass overrides it.
     let pairs = py.get_type::<PyDict>().call_method1(intern!(py, "items"), (dict,))?;
-    // Another thread may be changing it.
+    // Copied in one step, since another thread may be changing the dictionary.
     let pairs = py.get_type::<PyList>().call1((pairs,))?;
     let mut entries = Vec::new();
     for pair in pairs.try_iter()? {
         entries.extend(items_of(&pair?)?);
     }
-    Ok(Fact::Entries(dict.clone().unbind(), Row::of(entries)))
+    Ok(Observation::Entries(dict.clone().unbind(), Snapshot::of(entries)))
 }
 
-/// Every task pays for this and the next, for the environment and the module path. So they count
-/// no references.
+/// This and [`has_items`] check `os.environ` and `sys.path` before every task. To be quick, they
+/// compare addresses and leave the reference counts alone.
 #[allow(unsafe_code)]
 fn has_entries(dict: &Bound<'_, PyDict>, mut then: &[Address]) -> bool {
     with_critical_section(dict, || {

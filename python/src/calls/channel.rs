@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
 use super::caller::{Service, failure, value};
-use super::outbox::Lent;
+use super::outbox::BorrowedItem;
 use crate::client::Client;
 use crate::interpreter::exception;
 use crate::wait::Block;
@@ -62,7 +62,7 @@ impl Channel {
         let label = self.labels(py).remove(&call);
         match label {
             Some(label) => (label, true, outcome.map(|error| error.into_value(py))).into_py_any(py),
-            // A response that could not be read has been its end already.
+            // The call was already reported as ended, when one of its responses failed to unpickle.
             None => ().into_pyobject(py)?.into_py_any(py),
         }
     }
@@ -85,7 +85,7 @@ impl Channel {
     ) -> PyResult<Py<PyAny>> {
         let (request, this) = (service.get().encode(request)?, slf.clone().unbind());
         let sent = async move {
-            let sending = this.get().inner.send_async(&service.get().inner, Lent(&request));
+            let sending = this.get().inner.send_async(&service.get().inner, BorrowedItem(&request));
             let (mut sending, mut label) = (pin!(sending), Some(label));
             // The lock covers the sending, so that no answer is read before its label is there.
             let sent = poll_fn(|context| {

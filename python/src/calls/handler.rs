@@ -19,8 +19,8 @@ use crate::interpreter::{ask, exception};
 use crate::lock::lock;
 use crate::wait::{Block, seconds};
 
-/// How long a stream keeps its handler while another could go on.
-const TURN: Duration = Duration::from_millis(2);
+/// How long one stream may keep the handler's thread while another is ready to continue.
+const TIME_SLICE: Duration = Duration::from_millis(2);
 
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Handler {
@@ -34,7 +34,8 @@ pub struct Handler {
 }
 
 impl Handler {
-    /// The state of a step's sequence, and the one that this replaces or ends.
+    /// The state of a step's sequence. The earlier state is returned too, so that it is dropped
+    /// outside the lock.
     fn state_for(&self, py: Python<'_>, step: &Step) -> (Py<PyDict>, Option<Py<PyDict>>) {
         let (fresh, mut states) = (PyDict::new(py).unbind(), lock(&self.states));
         let old = states.remove(&step.sequence);
@@ -54,7 +55,7 @@ impl Handler {
             handler: this.clone_ref(py),
             outbox: Outbox::new(&this.get().backlog),
             has_ended: AtomicBool::new(false),
-            turn_began: Mutex::new(Instant::now()),
+            slice_began: Mutex::new(Instant::now()),
         }
     }
 }
@@ -133,7 +134,7 @@ pub struct Call {
     outbox: Outbox,
     /// Whether its end has been sent, or waits in the outbox.
     has_ended: AtomicBool,
-    turn_began: Mutex<Instant>,
+    slice_began: Mutex<Instant>,
 }
 
 impl Call {
@@ -147,18 +148,19 @@ impl Call {
         }
     }
 
-    /// After a response has failed, whatever was to follow would leave a gap. The failure is the
-    /// end now.
+    /// Drops what waits behind a response that could not be sent, since the caller would see a gap.
+    /// The call is reopened, so that the failure can be sent as its end.
     fn abandon_responses(&self) {
         self.outbox.clear();
         self.has_ended.store(false, Ordering::Relaxed);
     }
 
-    /// Whether the job has had its turn, and another waits. An event loop may always have one.
+    /// Whether this call has used up its time slice while another waits. In an event loop, other
+    /// tasks cannot be seen from here, so one is assumed to wait.
     #[inline]
     fn should_yield(&self, block: Block) -> bool {
-        let (now, mut began) = (Instant::now(), lock(&self.turn_began));
-        now - *began >= TURN && {
+        let (now, mut began) = (Instant::now(), lock(&self.slice_began));
+        now - *began >= TIME_SLICE && {
             *began = now;
             block == Block::Later || self.handler.get().inner.has_resumable()
         }
@@ -272,7 +274,7 @@ impl Call {
         Self::flush(slf, false, block)
     }
 
-    /// Makes a failure the end, unless there is one. A flush sends it.
+    /// Ends the call with a failure, unless it has ended. The next flush sends it.
     fn _fail(&self, message: String, detail: &[u8]) {
         self.finish(Entry::Failure { message, detail: detail.into() });
     }

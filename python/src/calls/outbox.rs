@@ -29,10 +29,10 @@ pub enum Entry {
     },
 }
 
-/// An item that outlives its sending.
-pub struct Lent<'i>(pub &'i Item);
+/// Lets an item be sent without giving it up.
+pub struct BorrowedItem<'i>(pub &'i Item);
 
-impl Outgoing for Lent<'_> {
+impl Outgoing for BorrowedItem<'_> {
     fn size(&self) -> usize {
         self.0.size()
     }
@@ -73,7 +73,8 @@ impl Backlog {
     }
 }
 
-/// One job at a time sends from it. It is never locked around a drop.
+/// The unsent responses of one call. Only one thread sends from it at a time. Dropping an entry can
+/// run Python code, so that never happens under the lock.
 pub struct Outbox {
     entries: Mutex<VecDeque<Entry>>,
     backlog: Arc<Backlog>,
@@ -103,7 +104,7 @@ impl Outbox {
     pub fn push_response(&self, mut item: Item, is_last: bool) -> Result<(), Error> {
         let mut counted = 0;
         if !self.is_empty() {
-            // The outbox may have twice the slots that it uses.
+            // A `VecDeque` may have allocated twice the entries that it holds.
             counted = (item.size() + 2 * size_of::<Entry>()) as u64;
             let own = self.count(counted);
             if !self.backlog.allows(own) {
