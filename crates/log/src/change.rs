@@ -64,6 +64,8 @@ pub struct Metadata {
     pub serial: u64,
     pub priority: i64,
     pub failures: u32,
+    /// A consumer died while it held this message, which has one attempt left. It is delivered
+    /// alone.
     pub is_suspect: bool,
     pub is_delayed: bool,
     /// When it became or becomes ready, in nanoseconds: on the broker's clock here, and since 1970
@@ -91,7 +93,7 @@ pub struct Arrival {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Contents {
     Bytes(#[serde(with = "serde_bytes")] Box<[u8]>),
-    /// It stays as it is until the disk has reported on the change.
+    /// The broker keeps these bytes unchanged until the disk has reported on the change.
     Arena(Extent),
 }
 
@@ -101,6 +103,7 @@ pub struct Stored {
     pub through: u64,
     /// Why they are not synced. Those that may fail have then been dropped.
     pub failure: Option<String>,
-    /// The keys of the dropped puts that an earlier daemon had written, which must be finished.
+    /// The keys of dropped puts that are on the disk all the same, because a daemon wrote them
+    /// before it died. The broker must finish them, or they would return at the next start.
     pub strays: Vec<u64>,
 }

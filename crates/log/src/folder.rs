@@ -27,8 +27,9 @@ pub struct Directory {
     path: PathBuf,
     /// The last file that was read, and the last that was written.
     open: [Option<(String, File)>; 2],
-    /// Whether its own name is known to last, and its parent's.
-    is_anchored: bool,
+    /// Whether the two directories above it have been synced, so that its path survives a power
+    /// cut.
+    are_parents_synced: bool,
 }
 
 /// Makes a directory and those above it, for their owner alone, so that they outlast a power cut.
@@ -52,7 +53,7 @@ pub fn names_in(path: &Path) -> io::Result<Vec<String>> {
 
 impl Directory {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, open: [None, None], is_anchored: false }
+        Self { path, open: [None, None], are_parents_synced: false }
     }
 
     fn file(&mut self, name: &str, for_writing: bool) -> io::Result<&File> {
@@ -126,10 +127,10 @@ impl Folder for Directory {
 
     fn sync_names(&mut self) -> io::Result<()> {
         // Whoever made them may have died before their sync, or seen it fail.
-        for directory in self.path.ancestors().take(if self.is_anchored { 1 } else { 3 }) {
+        for directory in self.path.ancestors().take(if self.are_parents_synced { 1 } else { 3 }) {
             File::open(directory)?.sync_all()?;
         }
-        self.is_anchored = true;
+        self.are_parents_synced = true;
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use brokerd_protocol::Encoding;
 
-use crate::{Definition, Metadata, Phase};
+use crate::change::{Definition, Metadata, Phase};
 
 const MAGIC: &[u8; 8] = b"brokerdQ";
 /// The version that is written. Every earlier one is read too.
@@ -29,8 +29,18 @@ const DELAYED: u8 = 2;
 const HAS_TTL: u8 = 4;
 const HAS_OWNER: u8 = 8;
 
-/// No daemon counts this far, so whoever goes on from a number cannot overflow.
+/// Larger numbers are taken for damage, so counting on from one that was read cannot overflow.
 pub const MAX_NUMBER: u64 = 1 << 62;
+
+/// A new segment has this name until it is whole.
+pub const DRAFT: &str = "draft";
+
+/// A file that only takes up room. Removing it lets a full disk take the copies that free more.
+pub const BALLAST: &str = "ballast";
+
+pub fn name_of(segment: u64) -> String {
+    format!("{segment:016}.log")
+}
 
 /// The start of a segment.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,8 +56,8 @@ pub struct Header {
 #[derive(Debug, PartialEq)]
 pub enum BadHeader {
     Damaged,
-    /// It `may_be_damage` if it has the checksum that it would have with a version that this
-    /// release reads.
+    /// `may_be_damage` says that the checksum fits a version which this release reads, so the
+    /// version's own bytes may be what is wrong.
     Newer {
         version: u32,
         may_be_damage: bool,
@@ -191,7 +201,7 @@ impl Header {
         Self { salt: salt.unwrap_or_default(), ..unsalted }
     }
 
-    /// Ties a record's length to its place.
+    /// The checksum of a record's length, which holds only at that offset of this segment.
     fn check(self, offset: u64, len: u64) -> u32 {
         let fields = [self.number, offset, len].map(u64::to_le_bytes);
         crc32fast::hash(fields.as_flattened()) ^ self.salt

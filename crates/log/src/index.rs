@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use super::format::Record;
-use crate::Definition;
+use crate::change::Definition;
+use crate::format::Record;
 
 /// Where a record lies.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Location {
     pub segment: u64,
     pub offset: u64,
     pub len: u64,
@@ -18,9 +18,9 @@ pub struct Place {
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub serial: u64,
-    pub put: Place,
+    pub put: Location,
     /// Its last move since then.
-    pub moved: Option<Place>,
+    pub moved: Option<Location>,
 }
 
 /// The puts in one segment.
@@ -28,7 +28,7 @@ pub struct Entry {
 struct Puts {
     /// Some may have been finished, or copied to a later segment.
     keys: VecDeque<u64>,
-    /// The bytes of the others.
+    /// The bytes of those that are unfinished and still here.
     live: u64,
 }
 
@@ -44,7 +44,7 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn apply(&mut self, record: Record<'_>, place: Place) {
+    pub fn apply(&mut self, record: Record<'_>, location: Location) {
         if let Record::Put(metadata, _) | Record::Move(metadata) = &record {
             self.highest = self.highest.max(metadata.key).max(metadata.queue).max(metadata.serial);
         }
@@ -57,16 +57,16 @@ impl Index {
             Record::Forget(number) => drop(self.queues.remove(&number)),
             Record::Put(metadata, _) => {
                 self.finish(metadata.key);
-                let entry = Entry { serial: metadata.serial, put: place, moved: None };
+                let entry = Entry { serial: metadata.serial, put: location, moved: None };
                 self.messages.insert(metadata.key, entry);
-                let puts = self.puts.entry(place.segment).or_default();
+                let puts = self.puts.entry(location.segment).or_default();
                 puts.keys.push_back(metadata.key);
-                puts.live += place.len;
-                self.live += place.len;
+                puts.live += location.len;
+                self.live += location.len;
             }
             Record::Move(metadata) => {
                 if let Some(entry) = self.messages.get_mut(&metadata.key) {
-                    (entry.serial, entry.moved) = (metadata.serial, Some(place));
+                    (entry.serial, entry.moved) = (metadata.serial, Some(location));
                 }
             }
             Record::Finish(keys) => keys.into_iter().for_each(|key| self.finish(key)),

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use super::folder::Folder;
-use super::format::MAX_NUMBER;
+use crate::folder::Folder;
+use crate::format::MAX_NUMBER;
 
 const PREFIX: &str = "manifest-";
 

@@ -1,20 +1,17 @@
-//! Giving space back: the oldest segment goes, once what is unfinished in it has been copied on.
+//! Giving space back: the oldest segment goes, once its unfinished messages have been copied.
 
 use std::io;
 
-use super::format::{Record, VERSION};
-use super::scan::name_of;
-use super::{Folder, Log, Tail};
+use crate::append::{Log, Tail};
+use crate::folder::Folder;
+use crate::format::{BALLAST, Record, VERSION, name_of};
 
-/// A file that only takes up room, so that a full disk has some left for getting out of that.
-pub const BALLAST: &str = "ballast";
-
-/// How much may be wasted on top of as much as is unfinished.
+/// How eagerly to reclaim. A log may be twice as large as its unfinished messages, plus some slack.
 #[derive(Clone, Copy)]
 pub enum Pace {
-    /// Two segments, since consumers are likely to empty the oldest by themselves.
+    /// A slack of two segments, since consumers are likely to empty the oldest by themselves.
     Busy,
-    /// Next to nothing.
+    /// Almost no slack.
     Idle,
 }
 
@@ -22,7 +19,7 @@ impl<F: Folder> Log<F> {
     /// Does a bounded share of the work, and says whether there is more.
     pub fn reclaim(&mut self, pace: Pace) -> io::Result<bool> {
         // A log of an earlier version gets its manifest even if nothing is written to it.
-        if self.shelf.segments.back().is_some_and(|last| last.header.version < VERSION) {
+        if self.catalog.segments.back().is_some_and(|last| last.header.version < VERSION) {
             self.open_segment()?;
         }
         let slack = match pace {
@@ -38,94 +35,78 @@ impl<F: Folder> Log<F> {
             if allowance == 0 {
                 return Ok(true);
             }
-            allowance = allowance.saturating_sub(self.copy_on(allowance)?.max(1));
+            allowance = allowance.saturating_sub(self.copy_forward(allowance)?.max(1));
         }
     }
 
     /// Frees what a full disk allows, and says whether that was anything.
-    pub(super) fn make_room(&mut self) -> bool {
+    pub(crate) fn make_room(&mut self) -> bool {
         let (before, ballast) = (self.len(), self.ballast_bytes());
         let _ = self.drop_finished_segments();
         let is_worth_it = |log: &Self| {
-            log.shelf.segments.front().is_some_and(|oldest| {
-                let live = log.shelf.index.live_in(oldest.header.number);
+            log.catalog.segments.front().is_some_and(|oldest| {
+                let live = log.catalog.index.live_in(oldest.header.number);
                 live <= ballast / 2 && oldest.len > 2 * (live + log.preamble) + ballast / 16
             })
         };
-        if is_worth_it(self) && self.shelf.folder.remove(BALLAST).is_ok() {
+        if is_worth_it(self) && self.catalog.folder.remove(BALLAST).is_ok() {
             self.has_ballast = false;
             // Some file systems only reuse the room once its freeing is on the disk.
-            let _ = self.shelf.folder.sync_names();
-            let _ = self.copy_on(ballast).and_then(|_| self.drop_finished_segments());
+            let _ = self.catalog.folder.sync_names();
+            let _ = self.copy_forward(ballast).and_then(|_| self.drop_finished_segments());
         }
-        self.lay_ballast();
+        self.write_ballast();
         self.len() < before
     }
 
-    pub(super) fn lay_ballast(&mut self) {
-        if !self.has_ballast && !self.shelf.segments.is_empty() {
-            // Bytes that a file system cannot compress away.
-            let noise =
-                (0..self.ballast_bytes() / 4).map(|word| crc32fast::hash(&word.to_le_bytes()));
-            let noise: Vec<u8> = noise.flat_map(u32::to_le_bytes).collect();
-            let folder = &mut self.shelf.folder;
-            let laid = folder.create(BALLAST).and_then(|()| folder.write_at(BALLAST, 0, &noise));
-            self.has_ballast = laid.is_ok();
-        }
-    }
-
-    fn ballast_bytes(&self) -> u64 {
-        (self.segment_bytes / 256).max(4096)
-    }
-
     fn len(&self) -> u64 {
-        self.shelf.segments.iter().map(|segment| segment.len).sum()
+        self.catalog.segments.iter().map(|segment| segment.len).sum()
     }
 
     fn wastes_more_than(&self, slack: u64) -> bool {
-        let preambles = self.preamble * self.shelf.segments.len() as u64;
-        self.len() > 2 * self.shelf.index.live + preambles + slack
+        let preambles = self.preamble * self.catalog.segments.len() as u64;
+        self.len() > 2 * self.catalog.index.live + preambles + slack
     }
 
     fn drop_finished_segments(&mut self) -> io::Result<()> {
-        while self.shelf.segments.len() > 1
-            && let oldest = self.shelf.segments[0].header.number
-            && self.shelf.index.live_in(oldest) == 0
+        while self.catalog.segments.len() > 1
+            && let oldest = self.catalog.segments[0].header.number
+            && self.catalog.index.live_in(oldest) == 0
         {
             // Its messages may have been copied by a process that died before it could sync.
-            if self.tail == Tail::Ragged {
-                self.cut()?;
+            if self.tail == Tail::Unknown {
+                self.truncate_tail()?;
             }
             self.require_from(oldest + 1)?;
-            let shelf = &mut self.shelf;
-            shelf.folder.remove(&name_of(oldest))?;
-            shelf.folder.sync_names()?;
-            shelf.segments.pop_front();
-            shelf.index.drop_segment(oldest);
+            let catalog = &mut self.catalog;
+            catalog.folder.remove(&name_of(oldest))?;
+            catalog.folder.sync_names()?;
+            catalog.segments.pop_front();
+            catalog.index.drop_segment(oldest);
         }
         Ok(())
     }
 
     /// Copies about `len` bytes of messages from the oldest segment to the last. Says how many.
-    fn copy_on(&mut self, len: u64) -> io::Result<u64> {
-        let Some(oldest) = self.shelf.segments.front().map(|oldest| oldest.header.number) else {
+    fn copy_forward(&mut self, len: u64) -> io::Result<u64> {
+        let Some(oldest) = self.catalog.segments.front().map(|oldest| oldest.header.number) else {
             return Ok(0);
         };
-        if self.shelf.segments.len() == 1 {
+        if self.catalog.segments.len() == 1 {
             self.roll()?;
         }
-        let entries = self.shelf.index.first_in(oldest, len);
+        let entries = self.catalog.index.first_in(oldest, len);
         if entries.is_empty() {
             return Ok(0);
         }
-        self.append(|shelf, writer, written| {
+        self.append(|catalog, writer, written| {
             let mut buffer = Vec::new();
             for entry in entries {
                 let (metadata, payload) =
-                    shelf.message(entry, &mut buffer).map_err(io::Error::other)?;
-                let place =
-                    writer.add(&mut shelf.folder, &Record::Put(metadata.clone(), payload))?;
-                written.push((Record::Put(metadata, &[]), place));
+                    catalog.message(entry, &mut buffer).map_err(io::Error::other)?;
+                let location =
+                    writer.add(&mut catalog.folder, &Record::Put(metadata.clone(), payload))?;
+                written.push((Record::Put(metadata, &[]), location));
             }
             Ok(())
         })?;

@@ -6,13 +6,15 @@ use std::io;
 use brokerd_protocol::Settings;
 use brokerd_protocol::wire::write_map;
 
-use super::{Folder, Log, Shelf};
-use crate::{Arrival, Change, Contents, Definition, Phase};
+use crate::append::Log;
+use crate::change::{Arrival, Change, Contents, Definition, Phase};
+use crate::folder::Folder;
+use crate::scan::Catalog;
 
 const GROUP_BYTES: u64 = 4 << 20;
 
 /// Fills the empty `log`, and returns the names made up for queues whose own were lost.
-pub fn salvage<F: Folder>(damaged: &mut Shelf<F>, log: &mut Log<F>) -> io::Result<Vec<String>> {
+pub fn salvage<F: Folder>(damaged: &mut Catalog<F>, log: &mut Log<F>) -> io::Result<Vec<String>> {
     let no_arena = |_, _: &mut [u8]| Err(io::ErrorKind::Unsupported.into());
     let mut commit = |changes| log.commit(changes, &no_arena).map_err(|failure| failure.cause);
     let definitions = damaged.index.queues.values().cloned();

@@ -5,16 +5,17 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use super::folder::Folder;
-use super::format::{BadHeader, HEADER_BYTES, Header, MAX_NUMBER, Piece, Record, VERSION};
-use super::index::{Entry, Index, Place};
-use super::manifest::Manifest;
-use super::reclaim::BALLAST;
-use crate::Metadata;
+use crate::change::Metadata;
+use crate::folder::Folder;
+use crate::format::{
+    BALLAST, BadHeader, HEADER_BYTES, Header, MAX_NUMBER, Piece, Record, VERSION, name_of,
+};
+use crate::index::{Entry, Index, Location};
+use crate::manifest::Manifest;
 
 /// Why a log cannot be read.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum ReadError {
     #[error("{path:?} is damaged at offset {offset}: {what}")]
     Damaged { path: PathBuf, offset: u64, what: &'static str },
     #[error(
@@ -33,10 +34,6 @@ pub struct Segment {
     pub len: u64,
 }
 
-pub fn name_of(segment: u64) -> String {
-    format!("{segment:016}.log")
-}
-
 /// Some bytes that hold no record.
 #[derive(Debug, thiserror::Error)]
 #[error("{len} bytes at offset {offset} of {path:?}")]
@@ -46,14 +43,14 @@ pub struct Gap {
     pub len: u64,
 }
 
-/// All that a log holds.
-pub struct Shelf<F> {
-    pub(super) folder: F,
-    pub(super) segments: VecDeque<Segment>,
+/// What has been read of a log: its segments, and an index of the queues and messages in them.
+pub struct Catalog<F> {
+    pub(crate) folder: F,
+    pub(crate) segments: VecDeque<Segment>,
     /// A log of version 1 has none.
-    pub(super) manifest: Option<Manifest>,
+    pub(crate) manifest: Option<Manifest>,
     /// Where the last seal begins. What follows may never have reached the disk.
-    pub(super) sealed: u64,
+    pub(crate) sealed: u64,
     pub index: Index,
     /// What was left out: the torn tail, or all that a salvage could not read.
     pub gaps: Vec<Gap>,
@@ -61,62 +58,62 @@ pub struct Shelf<F> {
     pub missing: Vec<RangeInclusive<u64>>,
 }
 
-impl<F: Folder> Shelf<F> {
+impl<F: Folder> Catalog<F> {
     /// Reads every segment, and refuses all damage but a torn tail.
-    pub fn read(folder: F) -> Result<Self, Fault> {
-        let (mut shelf, numbers) = Self::list(folder)?;
-        if let Some(run) = shelf.missing.first() {
-            return Err(shelf.damaged(*run.start(), 0, "the file is missing"));
+    pub fn read(folder: F) -> Result<Self, ReadError> {
+        let (mut catalog, numbers) = Self::list(folder)?;
+        if let Some(run) = catalog.missing.first() {
+            return Err(catalog.damaged(*run.start(), 0, "the file is missing"));
         }
         for &number in &numbers {
-            let bytes = shelf.bytes_of(number)?;
+            let bytes = catalog.bytes_of(number)?;
             let header = match Header::decode(&bytes) {
                 Ok(header) if header.number == number => header,
                 Err(BadHeader::Newer { version, may_be_damage }) => {
-                    let path = shelf.path_of(number);
-                    return Err(Fault::Newer { path, version, may_be_damage });
+                    let path = catalog.path_of(number);
+                    return Err(ReadError::Newer { path, version, may_be_damage });
                 }
-                _ => return Err(shelf.damaged(number, 0, "its header is wrong")),
+                _ => return Err(catalog.damaged(number, 0, "its header is wrong")),
             };
-            shelf.check_sequel(header)?;
-            shelf.add(header, &bytes, Some(&number) == numbers.last())?;
-            shelf.check_manifest()?;
+            catalog.check_previous_len(header)?;
+            catalog.add(header, &bytes, Some(&number) == numbers.last())?;
+            catalog.check_manifest()?;
         }
-        Ok(shelf)
+        Ok(catalog)
     }
 
     /// Reads every record that is whole.
-    pub fn read_around_damage(folder: F) -> Result<Self, Fault> {
-        let (mut shelf, numbers) = Self::list(folder)?;
+    pub fn read_around_damage(folder: F) -> Result<Self, ReadError> {
+        let (mut catalog, numbers) = Self::list(folder)?;
         for number in numbers {
-            let bytes = shelf.bytes_of(number)?;
+            let bytes = catalog.bytes_of(number)?;
             let header = match Header::decode(&bytes) {
                 Ok(header) if header.number == number => header,
                 Err(BadHeader::Newer { version, may_be_damage: may_be_damage @ false }) => {
-                    let path = shelf.path_of(number);
-                    return Err(Fault::Newer { path, version, may_be_damage });
+                    let path = catalog.path_of(number);
+                    return Err(ReadError::Newer { path, version, may_be_damage });
                 }
                 _ => Header::guess(&bytes, number),
             };
             for Piece { offset, len, record } in header.pieces(&bytes) {
                 match record {
                     Some(record) => {
-                        shelf.index.apply(record, Place { segment: number, offset, len });
+                        catalog.index.apply(record, Location { segment: number, offset, len });
                     }
                     None => {
-                        shelf.note_gap(number, offset, &bytes[offset as usize..][..len as usize])
+                        catalog.note_gap(number, offset, &bytes[offset as usize..][..len as usize])
                     }
                 }
             }
-            shelf.segments.push_back(Segment { header, len: bytes.len() as u64 });
+            catalog.segments.push_back(Segment { header, len: bytes.len() as u64 });
         }
-        Ok(shelf)
+        Ok(catalog)
     }
 
-    fn list(folder: F) -> Result<(Self, Vec<u64>), Fault> {
+    fn list(folder: F) -> Result<(Self, Vec<u64>), ReadError> {
         let names = folder.names();
         let names =
-            names.map_err(|cause| Fault::Unreadable { path: folder.path().into(), cause })?;
+            names.map_err(|cause| ReadError::Unreadable { path: folder.path().into(), cause })?;
         let number_of = |name: &String| {
             let number = name.strip_suffix(".log")?.parse().ok()?;
             (name_of(number) == *name && number < MAX_NUMBER).then_some(number)
@@ -124,7 +121,8 @@ impl<F: Folder> Shelf<F> {
         let mut numbers: Vec<u64> = names.iter().filter_map(number_of).collect();
         numbers.sort_unstable();
         let manifest = Manifest::among(&names);
-        // The ballast is laid after the first segment, and a log never loses its only one.
+        // The ballast is written after the first segment, and the last segment is never removed. So
+        // a ballast without a segment means that someone has deleted them.
         let is_emptied = numbers.is_empty() && names.iter().any(|name| name == BALLAST);
         let required = manifest.map(|manifest| manifest.first..=manifest.last);
         let missing = missing_from(&numbers, required.or(is_emptied.then_some(1..=1)));
@@ -132,7 +130,7 @@ impl<F: Folder> Shelf<F> {
         Ok((Self { folder, segments, manifest, sealed: 0, index, gaps, missing }, numbers))
     }
 
-    fn check_sequel(&self, header: Header) -> Result<(), Fault> {
+    fn check_previous_len(&self, header: Header) -> Result<(), ReadError> {
         let Some(&Segment { header: Header { number, .. }, len }) = self.segments.back() else {
             return Ok(());
         };
@@ -143,12 +141,12 @@ impl<F: Folder> Shelf<F> {
     }
 
     /// Compares the segment that was read last with the manifest.
-    fn check_manifest(&self) -> Result<(), Fault> {
+    fn check_manifest(&self) -> Result<(), ReadError> {
         let Some(&Segment { header, len }) = self.segments.back() else { return Ok(()) };
         match self.manifest {
             None if header.version > 1 => {
                 let what = "its manifest is missing, so segments may be too";
-                Err(Fault::Damaged { path: self.folder.path().into(), offset: 0, what })
+                Err(ReadError::Damaged { path: self.folder.path().into(), offset: 0, what })
             }
             Some(manifest) if header.number == manifest.last && len < manifest.last_len => {
                 Err(self.damaged(header.number, len, "the file is shorter than its manifest says"))
@@ -157,7 +155,7 @@ impl<F: Folder> Shelf<F> {
         }
     }
 
-    fn add(&mut self, header: Header, bytes: &[u8], is_last: bool) -> Result<(), Fault> {
+    fn add(&mut self, header: Header, bytes: &[u8], is_last: bool) -> Result<(), ReadError> {
         let (segment, mut end) = (header.number, HEADER_BYTES as u64);
         let (mut pieces, mut defined) = (header.pieces(bytes), BTreeSet::new());
         self.sealed = end;
@@ -167,7 +165,7 @@ impl<F: Folder> Shelf<F> {
                 Record::Define(definition) => drop(defined.insert(definition.number)),
                 _ => {}
             }
-            self.index.apply(record, Place { segment, offset, len });
+            self.index.apply(record, Location { segment, offset, len });
             end = offset + len;
         }
         // Only the last write can be torn, and nothing is sealed until it is synced.
@@ -176,7 +174,7 @@ impl<F: Folder> Shelf<F> {
         {
             return Err(self.damaged(segment, end, "a record fails its checksum"));
         }
-        // Such a queue would go, and its messages with it, when the older segments do.
+        // Each segment defines every queue. One that did not would be lost with the older segments.
         if self.index.queues.keys().any(|number| !defined.contains(number)) {
             return Err(self.damaged(segment, end, "a queue's definition is missing"));
         }
@@ -185,7 +183,7 @@ impl<F: Folder> Shelf<F> {
         Ok(())
     }
 
-    /// Zeros are only room that was made ahead.
+    /// Trailing zeros are padding, and no loss.
     fn note_gap(&mut self, segment: u64, offset: u64, bytes: &[u8]) {
         if let Some(last) = bytes.iter().rposition(|&byte| byte != 0) {
             self.gaps.push(Gap { path: self.path_of(segment), offset, len: last as u64 + 1 });
@@ -204,23 +202,23 @@ impl<F: Folder> Shelf<F> {
         &mut self,
         entry: Entry,
         buffer: &'b mut Vec<u8>,
-    ) -> Result<(Metadata, &'b [u8]), Fault> {
+    ) -> Result<(Metadata, &'b [u8]), ReadError> {
         let moved = match entry.moved {
-            Some(place) => Some(self.standing_at(place, buffer)?.0),
+            Some(location) => Some(self.read_record(location, buffer)?.0),
             None => None,
         };
-        let (metadata, payload) = self.standing_at(entry.put, buffer)?;
+        let (metadata, payload) = self.read_record(entry.put, buffer)?;
         Ok((moved.unwrap_or(metadata), payload))
     }
 
-    fn standing_at<'b>(
+    fn read_record<'b>(
         &mut self,
-        Place { segment, offset, len }: Place,
+        Location { segment, offset, len }: Location,
         buffer: &'b mut Vec<u8>,
-    ) -> Result<(Metadata, &'b [u8]), Fault> {
+    ) -> Result<(Metadata, &'b [u8]), ReadError> {
         buffer.resize(len as usize, 0);
         let read = self.folder.read_at(&name_of(segment), offset, buffer);
-        read.map_err(|cause| Fault::Unreadable { path: self.path_of(segment), cause })?;
+        read.map_err(|cause| ReadError::Unreadable { path: self.path_of(segment), cause })?;
         let position = self.segments.partition_point(|other| other.header.number < segment);
         match self.segments[position].header.piece_at(offset, buffer).and_then(|piece| piece.record)
         {
@@ -230,17 +228,17 @@ impl<F: Folder> Shelf<F> {
         }
     }
 
-    fn bytes_of(&self, segment: u64) -> Result<Vec<u8>, Fault> {
+    fn bytes_of(&self, segment: u64) -> Result<Vec<u8>, ReadError> {
         let read = self.folder.read(&name_of(segment));
-        read.map_err(|cause| Fault::Unreadable { path: self.path_of(segment), cause })
+        read.map_err(|cause| ReadError::Unreadable { path: self.path_of(segment), cause })
     }
 
     fn path_of(&self, segment: u64) -> PathBuf {
         self.folder.path().join(name_of(segment))
     }
 
-    fn damaged(&self, segment: u64, offset: u64, what: &'static str) -> Fault {
-        Fault::Damaged { path: self.path_of(segment), offset, what }
+    fn damaged(&self, segment: u64, offset: u64, what: &'static str) -> ReadError {
+        ReadError::Damaged { path: self.path_of(segment), offset, what }
     }
 }
 

@@ -8,8 +8,8 @@ use std::rc::Rc;
 
 use brokerd_protocol::Encoding;
 
-use super::Folder;
-use crate::Metadata;
+use crate::change::Metadata;
+use crate::folder::Folder;
 
 /// What reaches the disk whole or not at all. A small one tears more records.
 const SECTOR: usize = 64;

@@ -2,11 +2,9 @@ use std::collections::BTreeMap;
 
 use proptest::prelude::*;
 
-use super::format::{HEADER_BYTES, Header};
-use super::scan::name_of;
+use super::format::{HEADER_BYTES, Header, name_of};
 use super::simulated::{Simulated, metadata};
 use super::*;
-use crate::{Arrival, Definition, Metadata, Phase};
 
 const SEGMENT: u64 = 4096;
 
@@ -14,7 +12,7 @@ const SEGMENT: u64 = 4096;
 type Messages = BTreeMap<u64, (u32, Vec<u8>)>;
 
 fn open(folder: &Simulated) -> Log<Simulated> {
-    Log::new(Shelf::read(folder.clone()).unwrap(), 7, SEGMENT)
+    Log::new(Catalog::read(folder.clone()).unwrap(), 7, SEGMENT)
 }
 
 fn commit(log: &mut Log<Simulated>, changes: Vec<Change>) -> Result<(), Failure> {
@@ -40,10 +38,10 @@ fn put(key: u64, len: usize) -> Change {
 }
 
 fn messages(folder: &Simulated) -> Messages {
-    let (mut shelf, mut buffer) = (Shelf::read(folder.clone()).unwrap(), Vec::new());
-    let entries = shelf.entries();
+    let (mut catalog, mut buffer) = (Catalog::read(folder.clone()).unwrap(), Vec::new());
+    let entries = catalog.entries();
     let read = |entry| {
-        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         (metadata.key, (metadata.failures, payload.to_vec()))
     };
     entries.into_iter().map(read).collect()
@@ -72,7 +70,7 @@ fn two_segments() -> Simulated {
     commit(&mut log, vec![define()]).unwrap();
     (2..32).for_each(|key| commit(&mut log, vec![put(key, 100)]).unwrap());
     log.tidy().unwrap();
-    assert_eq!(log.shelf.segments.len(), 2);
+    assert_eq!(log.catalog.segments.len(), 2);
     folder
 }
 
@@ -117,7 +115,7 @@ fn files_of(folder: &Simulated) -> BTreeMap<String, Vec<u8>> {
 fn check_losses_are_noticed(folder: &Simulated) {
     for lost in folder.names().unwrap() {
         let rest = folder_of(files_of(folder).into_iter().filter(|(name, _)| *name != lost));
-        let is_refused = Shelf::read(rest.clone()).is_err();
+        let is_refused = Catalog::read(rest.clone()).is_err();
         assert!(is_refused || messages(&rest) == messages(folder), "{lost} was not missed");
     }
 }
@@ -136,7 +134,7 @@ fn a_power_cut_at_any_step_keeps_all_that_was_confirmed() {
             failed
         });
         let Some(unconfirmed) = unconfirmed else {
-            return assert!(log.shelf.segments[0].header.number > 2, "nothing was reclaimed");
+            return assert!(log.catalog.segments[0].header.number > 2, "nothing was reclaimed");
         };
         let mut allowed = vec![confirmed.clone()];
         for change in unconfirmed {
@@ -174,7 +172,7 @@ fn a_copy_of_a_live_log_is_refused_unless_it_has_one_whole_state() {
         let read =
             |name: &String| Some((name.clone(), later[below(span) as usize].0.get(name)?.clone()));
         let copy = folder_of(later[0].0.keys().filter_map(read));
-        if Shelf::read(copy.clone()).is_ok() {
+        if Catalog::read(copy.clone()).is_ok() {
             let found = messages(&copy);
             assert!(later.iter().any(|(_, state)| *state == found), "from {start}: {found:?}");
             accepted += 1;
@@ -199,7 +197,7 @@ fn a_log_of_version_1_is_taken_over_whole_though_the_power_fails() {
             let survivor = folder.after_power_cut(&mut below);
             assert_eq!(messages(&survivor), expected, "after {fuse} steps");
             commit(&mut open(&survivor), vec![put(999, 10)]).unwrap();
-            let put = Shelf::read(survivor.clone()).unwrap().index.messages[&999].put;
+            let put = Catalog::read(survivor.clone()).unwrap().index.messages[&999].put;
             assert_eq!(put.segment, 3, "a segment of version 1 has taken a change");
             assert_eq!(messages(&survivor).len(), expected.len() + 1);
             check_losses_are_noticed(&survivor);
@@ -218,15 +216,15 @@ fn every_changed_byte_is_found_and_costs_at_most_one_message() {
         let len = folder.machine().bytes(&name).len() - spared;
         for offset in (0..len).filter(|offset| *offset < 300 || offset % 11 == 0) {
             folder.machine().bytes(&name)[offset] ^= 0x10;
-            match Shelf::read(folder.clone()).err().expect("the damage is found") {
-                Fault::Damaged { path, offset: found, .. } => {
+            match Catalog::read(folder.clone()).err().expect("the damage is found") {
+                ReadError::Damaged { path, offset: found, .. } => {
                     assert!(path.ends_with(&name) && (0..200).contains(&(offset as u64 - found)));
                 }
-                Fault::Newer { .. } => assert!((8..12).contains(&offset)),
+                ReadError::Newer { .. } => assert!((8..12).contains(&offset)),
                 fault => panic!("{fault}"),
             }
             let (mut rest, fresh) =
-                (Shelf::read_around_damage(folder.clone()).unwrap(), Simulated::default());
+                (Catalog::read_around_damage(folder.clone()).unwrap(), Simulated::default());
             assert_eq!(salvage(&mut rest, &mut open(&fresh)).unwrap(), [""; 0]);
             assert!(keys(&fresh).len() >= 29, "at {offset} of {name}");
             folder.machine().bytes(&name)[offset] ^= 0x10;
@@ -238,7 +236,7 @@ fn every_changed_byte_is_found_and_costs_at_most_one_message() {
 fn a_lost_first_sector_costs_only_its_own_messages() {
     let folder = two_segments();
     folder.machine().bytes(&name_of(1))[..512].fill(0);
-    let (mut rest, fresh) = (Shelf::read_around_damage(folder).unwrap(), Simulated::default());
+    let (mut rest, fresh) = (Catalog::read_around_damage(folder).unwrap(), Simulated::default());
     salvage(&mut rest, &mut open(&fresh)).unwrap();
     assert_eq!(keys(&fresh), Vec::from_iter(5..32));
 }
@@ -248,7 +246,7 @@ fn a_lost_or_shortened_segment_is_damage() {
     let mut folder = two_segments();
     let mut log = open(&folder);
     (40..70).for_each(|key| commit(&mut log, vec![put(key, 100)]).unwrap());
-    let fault = |folder: &Simulated| Shelf::read(folder.clone()).err().unwrap().to_string();
+    let fault = |folder: &Simulated| Catalog::read(folder.clone()).err().unwrap().to_string();
     let len = folder.machine().bytes(&name_of(2)).len();
     folder.machine().bytes(&name_of(2)).truncate(len - 17);
     assert!(fault(&folder).contains("2.log\" is damaged at offset"), "{}", fault(&folder));
@@ -260,7 +258,7 @@ fn a_lost_or_shortened_segment_is_damage() {
 fn a_tail_that_is_cut_into_the_definitions_is_damage() {
     let folder = two_segments();
     folder.machine().bytes(&name_of(2)).truncate(HEADER_BYTES + 20);
-    let fault = Shelf::read(folder).err().unwrap().to_string();
+    let fault = Catalog::read(folder).err().unwrap().to_string();
     assert!(fault.ends_with("at offset 36: a queue's definition is missing"), "{fault}");
 }
 
@@ -273,7 +271,7 @@ fn a_log_inside_a_torn_payload_is_not_taken_for_records() {
     open(&folder).commit(vec![Change::Put(Box::new(arrival))], &|_, _| unreachable!()).unwrap();
     folder.machine().bytes(&name_of(2))[start..][..12].fill(0);
     assert_eq!(keys(&folder), Vec::from_iter(2..32));
-    assert_eq!(Shelf::read(folder).unwrap().gaps[0].offset, start as u64);
+    assert_eq!(Catalog::read(folder).unwrap().gaps[0].offset, start as u64);
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use super::folder::Folder;
-use super::format::{Header, Record};
-use super::index::Place;
+use crate::folder::Folder;
+use crate::format::{Header, Record};
+use crate::index::Location;
 use brokerd_protocol::Extent;
 
 /// Small enough to stay in the processor's cache between the checksum and the write.
@@ -36,7 +36,7 @@ impl Writer {
         self.offset + self.buffer.len() as u64
     }
 
-    pub fn add(&mut self, folder: &mut impl Folder, record: &Record<'_>) -> io::Result<Place> {
+    pub fn add(&mut self, folder: &mut impl Folder, record: &Record<'_>) -> io::Result<Location> {
         let payload = if let Record::Put(_, payload) = record { *payload } else { &[] };
         let copy = |start: u64, part: &mut [u8]| {
             part.copy_from_slice(&payload[start as usize..][..part.len()]);
@@ -52,7 +52,7 @@ impl Writer {
         record: &Record<'_>,
         extent: Extent,
         read: ReadArena<'_>,
-    ) -> io::Result<Place> {
+    ) -> io::Result<Location> {
         let (offset, mut checksum) = (self.end(), crc32fast::Hasher::new());
         self.fields.clear();
         record.encode_fields(&mut self.fields);
@@ -68,7 +68,7 @@ impl Writer {
         }
         self.buffer.extend(checksum.finalize().to_le_bytes());
         self.flush_if_full(folder)?;
-        Ok(Place { segment: self.header.number, offset, len: self.end() - offset })
+        Ok(Location { segment: self.header.number, offset, len: self.end() - offset })
     }
 
     fn flush_if_full(&mut self, folder: &mut impl Folder) -> io::Result<()> {

@@ -6,7 +6,7 @@ use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Event, Get, Handle, Request};
 
 use brokerd_core::{Broker, Change, ClientId, Extent, Host, Peer, Time};
-use brokerd_log::Shelf;
+use brokerd_log::Catalog;
 use brokerd_log::simulated::Simulated;
 
 /// Checks every frame, and notes what the client needs of the answers.
@@ -62,13 +62,15 @@ impl Host for Listener {
     fn warn(&mut self, _: &str) {}
 }
 
-pub fn load_and_drain(shelf: &mut Shelf<Simulated>) {
+pub fn load_and_drain(catalog: &mut Catalog<Simulated>) {
     let mut broker = Broker::new(Listener::default(), 1 << 20, 0, Time(2));
     // A name or a setting that no daemon writes stops the start.
-    let Ok(mut restorer) = broker.restore(shelf.index.highest, &shelf.index.queues) else { return };
+    let Ok(mut restorer) = broker.restore(catalog.index.highest, &catalog.index.queues) else {
+        return;
+    };
     let mut buffer = Vec::new();
-    for entry in shelf.entries() {
-        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+    for entry in catalog.entries() {
+        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         restorer.add(&metadata, payload).unwrap();
     }
 
@@ -78,7 +80,7 @@ pub fn load_and_drain(shelf: &mut Shelf<Simulated>) {
         id += 1;
         broker.handle(client, id, &mut request, now);
     };
-    for definition in shelf.index.queues.values() {
+    for definition in catalog.index.queues.values() {
         let (name, settings) = (Some(definition.name.as_str()), Box::default());
         ask(&mut broker, Request::Open { name, settings, existing: true }, Time(2));
         let queue = broker.host.queue;

@@ -11,7 +11,7 @@ use libfuzzer_sys::arbitrary::Unstructured;
 
 use brokerd_log::simulated::{Simulated, metadata};
 use brokerd_log::{Arrival, Change, Contents, Metadata};
-use brokerd_log::{Fault, Folder, Log, Pace, Shelf, salvage};
+use brokerd_log::{Catalog, Folder, Log, Pace, ReadError, salvage};
 
 const SEGMENT_BYTES: u64 = 512;
 
@@ -20,62 +20,62 @@ type Messages = BTreeMap<u64, (Metadata, Vec<u8>)>;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(folder) = segments::make(&mut Unstructured::new(bytes)) else { return };
     let salvaged = salvage_from(&folder);
-    match Shelf::read(folder.clone()) {
-        Ok(mut shelf) => {
-            let found = messages(&mut shelf);
-            if shelf.gaps.is_empty() {
+    match Catalog::read(folder.clone()) {
+        Ok(mut catalog) => {
+            let found = messages(&mut catalog);
+            if catalog.gaps.is_empty() {
                 assert_eq!(salvaged.as_ref(), Some(&found));
             }
-            loading::load_and_drain(&mut shelf);
-            carry_on(shelf, &folder, found);
+            loading::load_and_drain(&mut catalog);
+            carry_on(catalog, &folder, found);
         }
-        Err(Fault::Damaged { .. } | Fault::Newer { .. }) => {}
-        Err(fault) => panic!("{fault}"),
+        Err(ReadError::Damaged { .. } | ReadError::Newer { .. }) => {}
+        Err(error) => panic!("{error}"),
     }
 });
 
-fn messages(shelf: &mut Shelf<Simulated>) -> Messages {
-    let (entries, mut buffer) = (shelf.entries(), Vec::new());
+fn messages(catalog: &mut Catalog<Simulated>) -> Messages {
+    let (entries, mut buffer) = (catalog.entries(), Vec::new());
     let read = |entry| {
-        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         (metadata.key, (metadata, payload.to_vec()))
     };
     entries.into_iter().map(read).collect()
 }
 
 /// What a log holds that has no flaw at all.
-fn read_sound(folder: &Simulated) -> Shelf<Simulated> {
-    let shelf = Shelf::read(folder.clone()).unwrap();
-    assert!(shelf.gaps.is_empty());
-    shelf
+fn read_sound(folder: &Simulated) -> Catalog<Simulated> {
+    let catalog = Catalog::read(folder.clone()).unwrap();
+    assert!(catalog.gaps.is_empty());
+    catalog
 }
 
 /// `None` if the format is newer.
 fn salvage_from(folder: &Simulated) -> Option<Messages> {
-    let mut damaged = match Shelf::read_around_damage(folder.clone()) {
-        Err(Fault::Newer { .. }) => return None,
+    let mut damaged = match Catalog::read_around_damage(folder.clone()) {
+        Err(ReadError::Newer { .. }) => return None,
         damaged => damaged.unwrap(),
     };
     let fresh = Simulated::default();
     salvage(&mut damaged, &mut Log::new(read_sound(&fresh), 7, SEGMENT_BYTES)).unwrap();
-    let mut shelf = read_sound(&fresh);
-    let found = messages(&mut shelf);
+    let mut catalog = read_sound(&fresh);
+    let found = messages(&mut catalog);
     assert_eq!(found, messages(&mut damaged));
-    assert!(found.values().all(|(metadata, _)| shelf.index.queues.contains_key(&metadata.queue)));
-    loading::load_and_drain(&mut shelf);
+    assert!(found.values().all(|(metadata, _)| catalog.index.queues.contains_key(&metadata.queue)));
+    loading::load_and_drain(&mut catalog);
     Some(found)
 }
 
 /// Puts a message, reclaims all that can be, and cuts the power.
-fn carry_on(shelf: Shelf<Simulated>, folder: &Simulated, mut expected: Messages) {
-    let (queues, metadata) = (shelf.index.queues.clone(), metadata(77));
+fn carry_on(catalog: Catalog<Simulated>, folder: &Simulated, mut expected: Messages) {
+    let (queues, metadata) = (catalog.index.queues.clone(), metadata(77));
     expected.insert(metadata.key, (metadata.clone(), b"new".into()));
     let arrival = Arrival { metadata, contents: Contents::Bytes((*b"new").into()), may_fail: true };
-    let mut log = Log::new(shelf, 7, SEGMENT_BYTES);
+    let mut log = Log::new(catalog, 7, SEGMENT_BYTES);
     log.commit(vec![Change::Put(Box::new(arrival))], &|_, _| unreachable!()).unwrap();
     log.seal();
     assert!((0..1000).any(|_| !log.reclaim(Pace::Busy).unwrap()), "reclaiming never ends");
-    let mut shelf = Shelf::read(folder.after_power_cut(|_| 0)).unwrap();
-    assert_eq!(messages(&mut shelf), expected);
-    assert_eq!(shelf.index.queues, queues);
+    let mut catalog = Catalog::read(folder.after_power_cut(|_| 0)).unwrap();
+    assert_eq!(messages(&mut catalog), expected);
+    assert_eq!(catalog.index.queues, queues);
 }

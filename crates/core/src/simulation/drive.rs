@@ -20,7 +20,7 @@ use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::client::Caller;
 use crate::{Broker, Change, Limits, Quota, Stored};
 use brokerd_log::simulated::Simulated;
-use brokerd_log::{Log, Pace, Shelf};
+use brokerd_log::{Catalog, Log, Pace};
 
 const SEGMENT_BYTES: u64 = 8192;
 
@@ -41,25 +41,25 @@ pub struct Drive {
 }
 
 fn open(folder: &Simulated) -> Log<Simulated> {
-    Log::new(Shelf::read(folder.clone()).unwrap(), 7, SEGMENT_BYTES)
+    Log::new(Catalog::read(folder.clone()).unwrap(), 7, SEGMENT_BYTES)
 }
 
 /// Each message in a folder, by its key.
 fn payloads(folder: Simulated) -> BTreeMap<u64, Vec<u8>> {
-    let (mut shelf, mut buffer) = (Shelf::read(folder).unwrap(), Vec::new());
-    let entries = shelf.entries();
+    let (mut catalog, mut buffer) = (Catalog::read(folder).unwrap(), Vec::new());
+    let entries = catalog.entries();
     let read = |entry| {
-        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         (metadata.key, payload.to_vec())
     };
     entries.into_iter().map(read).collect()
 }
 
 fn load(folder: &Simulated, broker: &mut Broker<FakeHost>) {
-    let (mut shelf, mut buffer) = (Shelf::read(folder.clone()).unwrap(), Vec::new());
-    let mut restorer = broker.restore(shelf.index.highest, &shelf.index.queues).unwrap();
-    for entry in shelf.entries() {
-        let (metadata, payload) = shelf.message(entry, &mut buffer).unwrap();
+    let (mut catalog, mut buffer) = (Catalog::read(folder.clone()).unwrap(), Vec::new());
+    let mut restorer = broker.restore(catalog.index.highest, &catalog.index.queues).unwrap();
+    for entry in catalog.entries() {
+        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         restorer.add(&metadata, payload).expect("what fitted before fits again");
     }
 }
@@ -328,8 +328,8 @@ impl World {
         }
         self.pass(Duration::from_secs(10));
         self.sync_everything();
-        let shelf = Shelf::read(self.after_power_cut()).unwrap();
-        assert_eq!([shelf.index.queues.len(), shelf.index.messages.len()], [0; 2]);
+        let catalog = Catalog::read(self.after_power_cut()).unwrap();
+        assert_eq!([catalog.index.queues.len(), catalog.index.messages.len()], [0; 2]);
     }
 }
 

@@ -8,7 +8,7 @@ use super::clock::Clocks;
 use super::state_dir::log_path;
 use crate::server::Error;
 use brokerd_core::{Broker, Host};
-use brokerd_log::{Directory, Fault, Shelf};
+use brokerd_log::{Catalog, Directory, ReadError};
 use brokerd_units::format_size;
 
 /// More than a message's bookkeeping, beside what its record shows.
@@ -18,12 +18,12 @@ pub(super) fn load(
     state_dir: &Path,
     namespace: &str,
     broker: &mut Broker<impl Host>,
-) -> Result<Shelf<Directory>, Error> {
+) -> Result<Catalog<Directory>, Error> {
     let path = log_path(state_dir, namespace);
-    let explain = |fault| explain(state_dir, &fault);
-    let mut shelf = Shelf::read(Directory::new(path.clone())).map_err(explain)?;
-    let (budget, entries) = (broker.budget(), shelf.entries());
-    let (messages, bytes) = (entries.len() as u64, shelf.index.live);
+    let explain = |error| explain(state_dir, &error);
+    let mut catalog = Catalog::read(Directory::new(path.clone())).map_err(explain)?;
+    let (budget, entries) = (broker.budget(), catalog.entries());
+    let (messages, bytes) = (entries.len() as u64, catalog.index.live);
     let refuse = |error: brokerd_protocol::Error| match error.kind() {
         ErrorKind::ArenaFull => {
             let enough = (bytes * 2 + messages * BOOKS_PER_MESSAGE).next_multiple_of(1 << 20);
@@ -37,40 +37,41 @@ pub(super) fn load(
         _ => Error::new(format!("cannot load {path:?}: {error}")),
     };
 
-    let mut restorer = broker.restore(shelf.index.highest, &shelf.index.queues).map_err(refuse)?;
+    let mut restorer =
+        broker.restore(catalog.index.highest, &catalog.index.queues).map_err(refuse)?;
     let (clocks, mut buffer) = (Clocks::read(), Vec::new());
     for entry in entries {
-        let (mut metadata, payload) = shelf.message(entry, &mut buffer).map_err(explain)?;
+        let (mut metadata, payload) = catalog.message(entry, &mut buffer).map_err(explain)?;
         clocks.prepare_for_broker(&mut metadata);
         restorer.add(&metadata, payload).map_err(refuse)?;
     }
-    if let queues @ 1.. = shelf.index.queues.len() {
+    if let queues @ 1.. = catalog.index.queues.len() {
         tracing::info!(
             "namespace {namespace:?} has {messages} messages in {queues} durable queues"
         );
     }
-    Ok(warn_of_torn_tail(shelf))
+    Ok(warn_of_torn_tail(catalog))
 }
 
-pub(super) fn warn_of_torn_tail(shelf: Shelf<Directory>) -> Shelf<Directory> {
-    for gap in &shelf.gaps {
+pub(super) fn warn_of_torn_tail(catalog: Catalog<Directory>) -> Catalog<Directory> {
+    for gap in &catalog.gaps {
         tracing::warn!("dropping a torn tail, which was never confirmed: {gap}");
     }
-    shelf
+    catalog
 }
 
 /// Adds the next step.
-pub(super) fn explain(state_dir: &Path, fault: &Fault) -> Error {
+pub(super) fn explain(state_dir: &Path, error: &ReadError) -> Error {
     let salvage = format!("To salvage the rest, run: brokerd --salvage --state-dir {state_dir:?}");
-    Error::new(match fault {
-        Fault::Damaged { .. } => format!("{fault}; nothing has been changed. {salvage}"),
-        Fault::Newer { may_be_damage: true, .. } => format!(
-            "{fault}; nothing has been changed. Its checksum suggests damage, and not a newer \
+    Error::new(match error {
+        ReadError::Damaged { .. } => format!("{error}; nothing has been changed. {salvage}"),
+        ReadError::Newer { may_be_damage: true, .. } => format!(
+            "{error}; nothing has been changed. Its checksum suggests damage, and not a newer \
              brokerd. {salvage}"
         ),
-        Fault::Newer { .. } => {
-            format!("{fault}; nothing has been changed, so run the newer brokerd that wrote it")
+        ReadError::Newer { .. } => {
+            format!("{error}; nothing has been changed, so run the newer brokerd that wrote it")
         }
-        Fault::Unreadable { .. } => fault.to_string(),
+        ReadError::Unreadable { .. } => error.to_string(),
     })
 }

@@ -15,13 +15,13 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use self::clock::Clocks;
-pub(super) use self::salvage::salvage;
+pub use self::salvage::salvage;
 pub(super) use self::state_dir::StateDir;
 use self::worker::{Batch, Worker};
 use super::Error;
 use super::error::Context;
 use brokerd_core::{Broker, Change, Host, Stored};
-use brokerd_log::{Directory, Shelf};
+use brokerd_log::{Catalog, Directory};
 
 pub(super) struct Disk {
     batch: Batch,
@@ -46,8 +46,8 @@ impl Disk {
     ///
     /// Once the broker's host has the result, call [`Broker::resend_unsynced`].
     pub fn load(wiring: Wiring<'_>, broker: &mut Broker<impl Host>) -> Result<Self, Error> {
-        let shelf = loading::load(wiring.state_dir, wiring.namespace, broker)?;
-        Self::start(wiring, Some(shelf))
+        let catalog = loading::load(wiring.state_dir, wiring.namespace, broker)?;
+        Self::start(wiring, Some(catalog))
     }
 
     /// A warm start, for a broker that has had this disk and has all of its state. The
@@ -58,14 +58,14 @@ impl Disk {
         Self::start(wiring, None)
     }
 
-    fn start(wiring: Wiring<'_>, shelf: Option<Shelf<Directory>>) -> Result<Self, Error> {
+    fn start(wiring: Wiring<'_>, catalog: Option<Catalog<Directory>>) -> Result<Self, Error> {
         let ((batches, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
         let Wiring { state_dir, namespace, arena, waker } = wiring;
         let report = move |stored| {
             let _ = outbox.send(stored);
             let _ = waker.wake();
         };
-        let worker = Worker::new(state_dir::log_path(state_dir, namespace), shelf, arena);
+        let worker = Worker::new(state_dir::log_path(state_dir, namespace), catalog, arena);
         let thread = thread::Builder::new().name("brokerd-disk".into());
         let thread = thread.spawn(move || worker.run(&inbox, report)).cannot("start a thread")?;
         let (batches, thread) = (Some(batches), Some(thread));

@@ -11,10 +11,10 @@ use super::loading::explain;
 use super::{StateDir, worker};
 use crate::server::Error;
 use crate::server::error::Context;
-use brokerd_log::{self as log, Directory, Fault, Shelf};
+use brokerd_log::{self as log, Catalog, Directory, ReadError};
 
 /// Returns what to tell the operator.
-pub(in crate::server) fn salvage(path: &Path) -> Result<String, Error> {
+pub fn salvage(path: &Path) -> Result<String, Error> {
     let owner = fs::metadata(path).cannot(format!("find the state directory {path:?}"))?.uid();
     if owner != rustix::process::geteuid().as_raw() {
         return Err(Error::new(format!(
@@ -25,27 +25,29 @@ pub(in crate::server) fn salvage(path: &Path) -> Result<String, Error> {
     let state_dir = StateDir::lock(path)?;
     let mut text = String::new();
     for path in state_dir.logs()? {
-        match Shelf::read(Directory::new(path.clone())) {
+        match Catalog::read(Directory::new(path.clone())) {
             Ok(_) => {}
-            Err(fault @ (Fault::Damaged { .. } | Fault::Newer { may_be_damage: true, .. })) => {
-                text += &format!("{fault}\n{}", rebuild(&state_dir.path, &path)?);
+            Err(
+                error @ (ReadError::Damaged { .. } | ReadError::Newer { may_be_damage: true, .. }),
+            ) => {
+                text += &format!("{error}\n{}", rebuild(&state_dir.path, &path)?);
             }
-            Err(fault) => return Err(explain(&state_dir.path, &fault)),
+            Err(error) => return Err(explain(&state_dir.path, &error)),
         }
     }
     Ok(if text.is_empty() { format!("nothing in {path:?} is damaged\n") } else { text })
 }
 
 fn rebuild(state_dir: &Path, path: &Path) -> Result<String, Error> {
-    let explain = |fault| explain(state_dir, &fault);
-    let mut damaged = Shelf::read_around_damage(Directory::new(path.into())).map_err(explain)?;
+    let explain = |error| explain(state_dir, &error);
+    let mut damaged = Catalog::read_around_damage(Directory::new(path.into())).map_err(explain)?;
     let mut asides = (1..).map(|number| path.with_extension(format!("damaged-{number}")));
     let aside = asides.find(|aside| !aside.exists()).unwrap_or_default();
 
     // The new log is built where the old one will lie, and one step swaps the two.
     log::create_directory(&aside).cannot(format!("make {aside:?}"))?;
     let mut fresh =
-        worker::continue_log(Shelf::read(Directory::new(aside.clone())).map_err(explain)?);
+        worker::continue_log(Catalog::read(Directory::new(aside.clone())).map_err(explain)?);
     let swapped = log::salvage(&mut damaged, &mut fresh).and_then(|made_up| {
         renameat_with(CWD, path, CWD, &aside, RenameFlags::EXCHANGE)?;
         Ok(made_up)

@@ -35,10 +35,10 @@ fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
         );
     }
 
-    let (mut shelf, mut buffer) =
-        (Shelf::read(Directory::new(state_dir::log_path(state_dir, "a"))).unwrap(), vec![]);
-    let entries = shelf.entries().into_iter();
+    let (mut catalog, mut buffer) =
+        (Catalog::read(Directory::new(state_dir::log_path(state_dir, "a"))).unwrap(), vec![]);
+    let entries = catalog.entries().into_iter();
     let payloads: Vec<_> =
-        entries.map(|it| shelf.message(it, &mut buffer).unwrap().1.to_vec()).collect();
+        entries.map(|it| catalog.message(it, &mut buffer).unwrap().1.to_vec()).collect();
     assert_eq!(payloads, [b"bc", b"cd", b"de"]);
 }

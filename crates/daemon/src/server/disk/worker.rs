@@ -13,7 +13,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::loading::warn_of_torn_tail;
 use brokerd_core::{Change, Stored};
-use brokerd_log::{Directory, Failure, Log, Pace, SEGMENT_BYTES, Shelf, is_lack_of_room};
+use brokerd_log::{Catalog, Directory, Failure, Log, Pace, SEGMENT_BYTES, is_lack_of_room};
 
 /// After this long without a change, the log is tidied, or what has failed is tried again.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
@@ -62,13 +62,13 @@ impl Group {
     }
 }
 
-pub(super) fn continue_log(shelf: Shelf<Directory>) -> Log<Directory> {
-    Log::new(shelf, RandomState::new().hash_one(()) as u32, SEGMENT_BYTES)
+pub(super) fn continue_log(catalog: Catalog<Directory>) -> Log<Directory> {
+    Log::new(catalog, RandomState::new().hash_one(()) as u32, SEGMENT_BYTES)
 }
 
 impl Worker {
-    pub fn new(path: PathBuf, shelf: Option<Shelf<Directory>>, arena: Arc<File>) -> Self {
-        let log = shelf.map(continue_log);
+    pub fn new(path: PathBuf, catalog: Option<Catalog<Directory>>, arena: Arc<File>) -> Self {
+        let log = catalog.map(continue_log);
         Self {
             path,
             log,
@@ -156,8 +156,8 @@ impl Worker {
         let log = match self.log.take() {
             Some(log) => log,
             None => {
-                let shelf = Shelf::read(Directory::new(self.path.clone()));
-                continue_log(warn_of_torn_tail(shelf.map_err(io::Error::other)?))
+                let catalog = Catalog::read(Directory::new(self.path.clone()));
+                continue_log(warn_of_torn_tail(catalog.map_err(io::Error::other)?))
             }
         };
         Ok(self.log.insert(log))

@@ -1,0 +1,89 @@
+//! Writing the broker's changes, and what becomes of them when the disk fails.
+
+use std::io;
+
+use crate::append::Log;
+use crate::change::{Change, Contents};
+use crate::folder::Folder;
+use crate::format::Record;
+use crate::writer::ReadArena;
+
+/// A commit that has failed.
+#[derive(Debug)]
+pub struct Failure {
+    pub cause: io::Error,
+    /// See [`Stored::strays`](crate::Stored::strays).
+    pub strays: Vec<u64>,
+}
+
+impl<F: Folder> Log<F> {
+    /// Whether a failed commit has left changes, which the next one tries again.
+    pub fn is_behind(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Writes changes and syncs them. If that fails, the puts that may fail are dropped.
+    pub fn commit(&mut self, changes: Vec<Change>, arena: ReadArena<'_>) -> Result<(), Failure> {
+        self.pending.extend(changes);
+        let mut pending = std::mem::take(&mut self.pending);
+        let mut outcome = self.append_changes(&pending, arena);
+        if let Err(cause) = &outcome {
+            // The disk may be too full for the record that finishes a message. Marking it in the
+            // index lets its segment be removed, which has the same effect.
+            finished_by(&pending).for_each(|key| self.catalog.index.finish(key));
+            if is_lack_of_room(cause) && self.make_room() {
+                outcome = self.append_changes(&pending, arena);
+            }
+        }
+        outcome.map_err(|cause| {
+            let is_written = |key: &u64| self.catalog.index.messages.contains_key(key);
+            let strays =
+                pending.iter().filter_map(Change::awaited_put).filter(is_written).collect();
+            pending.retain(|change| change.awaited_put().is_none());
+            self.pending = pending;
+            Failure { cause, strays }
+        })
+    }
+
+    fn append_changes(&mut self, changes: &[Change], arena: ReadArena<'_>) -> io::Result<()> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let both_finish = |a: &_, b: &_| matches!((a, b), (Change::Finish(_), Change::Finish(_)));
+        self.append(|catalog, writer, written| {
+            for run in changes.chunk_by(both_finish) {
+                let (record, extent) = match &run[0] {
+                    Change::Define(definition) => (Record::Define((**definition).clone()), None),
+                    Change::Forget(number) => (Record::Forget(*number), None),
+                    Change::Put(arrival) => match &arrival.contents {
+                        Contents::Bytes(bytes) => {
+                            (Record::Put(arrival.metadata.clone(), bytes), None)
+                        }
+                        Contents::Arena(extent) => {
+                            (Record::Put(arrival.metadata.clone(), &[]), Some(*extent))
+                        }
+                    },
+                    Change::Move(metadata) => (Record::Move((**metadata).clone()), None),
+                    Change::Finish(_) => (Record::Finish(finished_by(run).collect()), None),
+                };
+                let location = match extent {
+                    Some(extent) => writer.add_from(&mut catalog.folder, &record, extent, arena)?,
+                    None => writer.add(&mut catalog.folder, &record)?,
+                };
+                written.push((record, location));
+            }
+            Ok(())
+        })
+    }
+}
+
+fn finished_by(changes: &[Change]) -> impl Iterator<Item = u64> {
+    changes.iter().filter_map(|change| match change {
+        Change::Finish(key) => Some(*key),
+        _ => None,
+    })
+}
+
+pub fn is_lack_of_room(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
