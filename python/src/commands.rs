@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 /// Runs `brokerd`, and returns its exit status.
 #[pyfunction]
 pub fn daemon_main(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| brokerd_daemon::main(args))
+    py.detach(|| brokerd_command::main(args))
 }
 
 /// Runs `brokerctl`, and returns its exit status.

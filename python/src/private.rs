@@ -184,7 +184,7 @@ pub fn run_private(args: Vec<OsString>) -> io::Result<()> {
         0 => {
             let _ = rustix::process::setsid();
             let _ = fs::write("/proc/self/comm", "brokerd");
-            brokerd_daemon::main(args)
+            brokerd_command::main(args)
         }
         _ => 0,
     };

@@ -1,5 +1,5 @@
 //! The daemon.
 
 fn main() -> std::process::ExitCode {
-    brokerd_daemon::main(std::env::args_os()).into()
+    brokerd_command::main(std::env::args_os()).into()
 }

@@ -25,7 +25,7 @@ impl Exporter {
 
     fn send(&self, request: &[u8]) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        // Less than the time after which slow visitors are dropped anyway.
+        // Less than the time after which slow clients are dropped anyway.
         stream.set_read_timeout(Some(DEADLINE / 3)).unwrap();
         stream.write_all(request).unwrap();
         stream
@@ -67,6 +67,15 @@ fn each_scrape_is_fresh_and_says_whether_the_daemon_is_up() {
 }
 
 #[test]
+fn the_largest_bound_is_a_sample_too() {
+    let daemon = Daemon::start();
+    daemon.run(&format!("queue create q --max-items {}", u64::MAX)).ok();
+    let text = daemon.run("metrics").ok();
+    let sample = text.lines().find(|line| line.starts_with("brokerd_queue_max_messages{"));
+    assert_eq!(sample.unwrap().rsplit(' ').next().unwrap().parse(), Ok(u64::MAX as f64));
+}
+
+#[test]
 fn other_requests_get_their_status() {
     let daemon = Daemon::start();
     let exporter = Exporter::start(&daemon);
@@ -75,7 +84,7 @@ fn other_requests_get_their_status() {
         (b"GET / HTTP/1.1\r\n\r\n", "404"),
         (b"POST /metrics HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi", "405"),
         (b"\xff\x00\n\n", "400"),
-        (b"\r\n\r\n", "400"),
+        (b"GET /metrics\r\n\r\n", "400"),
         (&[b'a'; 50_000], "431"),
     ] {
         assert_eq!(exporter.ask(request).split(' ').nth(1), Some(status));
@@ -84,7 +93,7 @@ fn other_requests_get_their_status() {
 }
 
 #[test]
-fn slow_visitors_hold_up_nobody() {
+fn slow_clients_hold_up_nobody() {
     let daemon = Daemon::start();
     let client = daemon.client();
     // An answer that is larger than the kernel's buffers.

@@ -93,7 +93,8 @@ fn lines_are_the_same_however_the_file_was_saved() {
     daemon.pipe(b"\xff\0\n\xef\xbb", "put q --lines").ok();
     assert_eq!(daemon.drain("q"), [b"\xff\0", b"\xef\xbb"]);
 
-    daemon.pipe(b"\xff\xfea", "put q --lines").exits(2, &["UTF-16"]);
+    daemon.pipe(b"\xff\xfea\0b", "put q --lines").ok();
+    assert_eq!(daemon.drain("q"), ["a\u{fffd}".as_bytes()]);
     daemon.pipe("a\rb\r", "put q --lines").exits(0, &["warning", "CR"]);
 }
 

@@ -44,7 +44,7 @@ pub struct Decoded {
 /// The message's time to live counts from `claimed`.
 pub fn encode(id: MessageId, message: &Message, claimed: SystemTime) -> Result<HeaderMap> {
     let mut map = HeaderMap::new();
-    // `to_string` would grow it three times.
+    // `to_string` would reallocate three times.
     let mut text = String::with_capacity(ID_BYTES);
     write!(text, "{id}")?;
     map.insert(NATS_MESSAGE_ID, text);

@@ -13,7 +13,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// How long the same complaint stays out of the log.
 const QUIET: Duration = Duration::from_secs(60);
 
-/// The pause after one more than this many failures in a row. Chance keeps machines out of step.
+/// The pause after a failure that follows this many others. It is partly random, so that machines
+/// do not all try again at once.
 pub fn backoff(failures: usize) -> Duration {
     let pause = (FIRST_PAUSE * (1 << failures.min(16))).min(LONGEST_PAUSE);
     pause.mul_f64(1.0 - fastrand::f64() / 2.0)

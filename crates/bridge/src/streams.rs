@@ -11,21 +11,22 @@ use tokio::time::{Instant, sleep_until};
 use crate::config::{Route, Streams};
 use crate::nats::Link;
 
-/// At least what the server stores beside a message's subject, headers and payload.
+/// An upper bound on what the server stores beside a message's subject, headers and payload.
 pub const RECORD_OVERHEAD: u64 = 64;
 
-/// The pauses between looks at a stream.
+/// The pauses between requests for a stream's state.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-/// A look costs the server as much as many messages, and importers have work while the stream is
-/// full. So the pause adapts until looks find about this share of the stream free.
+/// Such a request costs the server as much as many messages, and importers have work while the
+/// stream is full. So the pause adapts until requests find about this share of the stream free.
 const FREE_SHARE: f64 = 0.3;
 
 /// What the bridge's streams have in common.
 ///
 /// They have no limits: exporters keep to the [`bounds`] themselves. A server that is killed can
-/// bring back finished messages, and then drops the oldest unfinished ones to meet a stream's limit.
+/// bring back finished messages, and then drops the oldest unfinished ones to meet a stream's
+/// limit.
 pub fn template(settings: &Streams, name: &str) -> stream::Config {
     stream::Config {
         name: name.into(),
@@ -115,7 +116,7 @@ pub fn bounds(stream: &stream::Config, settings: Option<Load>) -> Load {
     }
 }
 
-/// What may be published before the next look at a stream.
+/// What may be published before the stream's state must be asked for again.
 pub struct Room {
     stream: Stream,
     bounds: Load,
@@ -160,7 +161,7 @@ impl Room {
 }
 
 fn next_pause(pause: Duration, free_share: f64) -> Duration {
-    // Importers may soon have nothing to do.
+    // The stream is emptying quickly, and a long pause would leave the importers idle.
     if free_share > 2.0 * FREE_SHARE {
         return SHORTEST_PAUSE;
     }

@@ -47,7 +47,8 @@ pub fn next(
             ErrorKind::Empty => return Ok(Next::TimedOut),
             ErrorKind::EpochEnd => return Ok(Next::EpochEnd),
             ErrorKind::ShutDown => return Ok(Next::End),
-            // Other producers may go on. The loss comes again as an error, at the queue's end.
+            // Other producers may go on, so this only warns. The queue's end reports it as an
+            // error.
             ErrorKind::ProducerLost if queue.marks_passed() > marks => {
                 report::note(format_args!("warning: {error}"));
             }

@@ -31,7 +31,7 @@ pub fn list(global: &Global) -> Result<()> {
     };
     let mut daemons: Vec<_> =
         processes.filter_map(|entry| examine(&entry.ok()?.path())).filter(is_reachable).collect();
-    // A supervisor looks just like its daemon.
+    // A supervisor has the same command line as its daemon.
     let supervisors: Vec<_> = daemons.iter().map(|daemon| daemon.parent).collect();
     daemons.retain(|daemon| !supervisors.contains(&daemon.pid));
 

@@ -9,7 +9,7 @@ use clap_mangen::Man;
 
 use super::failure::{Context, Result};
 use super::global;
-use brokerd_daemon::for_ctl::Arguments;
+use brokerd_command::Arguments;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Program {

@@ -34,7 +34,7 @@ impl Global {
         if let Some(namespace) = &self.namespace {
             options = options.namespace(namespace);
         }
-        // Whatever its kind, this must not look like an empty queue.
+        // Always status 2: a failure to connect must not look like an empty queue.
         options.connect().map_err(Failure::error)
     }
 

@@ -127,7 +127,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     match Cli::try_parse_from(args) {
         Ok(cli) => cli.command.run(&cli.global).map_or_else(|failure| failure.report(), |()| 0),
         Err(usage) if usage.use_stderr() => {
-            // It quotes the arguments, which may come from anywhere.
+            // The error quotes the arguments, which may hold control characters.
             usage.to_string().lines().for_each(report::to_stderr);
             ERROR
         }

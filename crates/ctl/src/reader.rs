@@ -66,13 +66,13 @@ impl<'a> Reader<'a> {
         Self { file, kind, total, written, taken, in_pipe, ahead, last_write, grace_began }
     }
 
-    /// Follows it to the last byte that anyone has written so far.
+    /// Follows the reader to the last byte that anyone has written so far.
     pub fn to_the_end(file: &'a File) -> io::Result<Self> {
         let mut reader = Self::new(file, Kind::of(file), 1);
         reader.update(1).map(|()| reader)
     }
 
-    /// Gives it some time, and fails if it has gone. It may have taken more even then.
+    /// Gives the reader some time, and fails if it has gone. It may have taken more even then.
     pub fn pause(&self) -> io::Result<()> {
         let time = (self.last_write.elapsed() / 4).clamp(MIN_PAUSE, MAX_PAUSE);
         if stdio::await_hang_up(self.file, time).is_empty() {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::failure::Result;
 
 /// The daemon serves others between the pages of a listing, so this is not one instant.
-#[derive(Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Reading {
     pub namespace: String,
     pub status: Status,

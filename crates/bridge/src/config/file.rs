@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_nats::ServerAddr;
 use async_nats::jetstream::stream::StorageType;
-use bytesize::ByteSize;
+use brokerd_units::{parse_duration, parse_size};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -27,7 +27,7 @@ pub struct File {
 #[serde(deny_unknown_fields, expecting = "a table, like [nats] with `servers` in it")]
 pub struct Nats {
     pub servers: Option<Servers>,
-    pub timeout: Option<Span>,
+    pub timeout: Option<Period>,
     #[serde(default)]
     pub syncs_always: bool,
     pub user: Option<String>,
@@ -47,7 +47,7 @@ pub struct Streams {
     pub storage: Option<StorageType>,
     pub max_messages: Option<Count<{ i64::MAX }>>,
     pub max_bytes: Option<Size>,
-    pub duplicate_window: Option<Span>,
+    pub duplicate_window: Option<Period>,
 }
 
 #[derive(Deserialize)]
@@ -60,7 +60,7 @@ pub struct Route {
     pub window: Option<Count<32_768>>,
     pub window_bytes: Option<Size>,
     pub consumer: Option<Name>,
-    pub ack_wait: Option<Span>,
+    pub ack_wait: Option<Period>,
     pub pickle: Option<bool>,
 }
 
@@ -140,27 +140,22 @@ impl TryFrom<Amount> for Size {
 
     fn try_from(amount: Amount) -> Result<Self, String> {
         let text = amount.text();
-        let size = text.parse::<ByteSize>().map(|size| size.as_u64());
-        let size = size.ok().filter(|size| (4 << 10..1 << 60).contains(size));
+        let size = parse_size(&text).ok().filter(|size| (4 << 10..1 << 60).contains(size));
         size.map(Self).ok_or_else(|| format!("{text:?} is not a size of 4KiB or more, like 64MiB"))
     }
 }
 
 #[derive(Deserialize)]
 #[serde(try_from = "Amount")]
-pub struct Span(pub Duration);
+pub struct Period(pub Duration);
 
-impl TryFrom<Amount> for Span {
+impl TryFrom<Amount> for Period {
     type Error = String;
 
     fn try_from(amount: Amount) -> Result<Self, String> {
         let text = amount.text();
-        let duration = match text.parse::<f64>() {
-            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-            Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
-        };
         let allowed = Duration::from_millis(100)..=Duration::from_secs(30 * 24 * 3600);
-        let duration = duration.filter(|duration| allowed.contains(duration));
+        let duration = parse_duration(&text).ok().filter(|duration| allowed.contains(duration));
         duration
             .map(Self)
             .ok_or_else(|| format!("{text:?} is not a time from 100ms to 30days, like 30s"))

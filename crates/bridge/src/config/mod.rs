@@ -123,17 +123,12 @@ fn reword(complaint: &str) -> String {
     }
 }
 
-/// Reads UTF-8, or the UTF-16 that some editors save, without its byte order mark.
+/// Reads UTF-8, or the UTF-16 that a byte order mark announces. The mark is dropped.
 fn read_text(path: &Path) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match fs::read(path)?.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.into()).ok(),
-    };
-    text.context("it is not Unicode text; save it as UTF-8")
+    let bytes = fs::read(path)?;
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not Unicode text; save it as UTF-8");
+    Ok(text.into_owned())
 }
 
 impl Nats {

@@ -1,6 +1,6 @@
 //! From a local queue to a subject. A claim is acknowledged once JetStream has confirmed it.
 //!
-//! Every failure has the same remedy: the claims return to their places, as no attempt, and a new
+//! Every failure has the same remedy: the claims are released, which costs no attempt, and a new
 //! session sends them again. JetStream knows by their ids which of them it has already.
 
 mod durability;
@@ -31,7 +31,7 @@ use crate::{headers, local};
 
 const LOCAL_REFERENCES: &str = "it holds local references (objects or queues), which the bridge cannot carry to another machine";
 
-/// How long what is known of a queue's durability is believed.
+/// After this long, the daemon is asked again whether the queue is durable.
 const DURABILITY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// What the messages of one claim share.
@@ -97,7 +97,8 @@ impl<'a> Exporter<'a> {
         let queue = local::open(config, &route.queue, has_ended).await?;
         let is_durable = queue.info()?.durable;
         let open_stream = async {
-            // Before it is created: a stream that will not do would stay in the way of a better one.
+            // Checked before the stream is created, since an unsafe one would keep its name from a
+            // safe one.
             if is_durable {
                 let found = streams::find(link, &route.stream).await?;
                 let new = streams::template(&config.streams, &route.stream);
@@ -204,7 +205,8 @@ impl<'a> Exporter<'a> {
         bytes += self.overhead();
         room.take(bytes, || self.window.borrow().unconfirmed).await?;
         self.check_durability(batch, object_name.is_some()).await?;
-        // After that wait, since an object that lies long without its message is collected.
+        // The object is stored only now, since a sweep collects one whose message is long in
+        // coming.
         let upload = match object_name {
             Some(name) => Some(self.bucket.put(&name, &std::mem::take(&mut payload)).await?),
             None => None,

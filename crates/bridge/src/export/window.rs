@@ -13,7 +13,7 @@ pub struct Flight {
     pub payload_bytes: u64,
     /// What it takes of the stream, once it has been sent.
     stored_bytes: Option<u64>,
-    /// That of its payload, if that is in an object.
+    /// The upload of its payload, if that goes into an object.
     upload: Option<Upload>,
 }
 

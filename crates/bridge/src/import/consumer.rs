@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, ensure};
 use async_nats::jetstream::consumer::{self, AckPolicy};
 use async_nats::jetstream::stream::{self, Stream};
 
-use super::Importer;
+use super::importer::Importer;
 use super::pull::Replaced;
 use crate::streams;
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
-use super::{Answer, Arrived, Importer, RETURN_DELAY};
+use super::importer::{Answer, Arrived, Importer, RETURN_DELAY};
 use crate::headers::{self, Decoded};
 use crate::nats;
 use crate::objects::Bucket;
@@ -131,7 +131,8 @@ impl Importer<'_> {
         Ok(())
     }
 
-    /// Takes out of `items` what has gone in or has expired. The inner error is about one of the rest.
+    /// Takes out of `items` what has gone in or has expired. The inner error is about one of the
+    /// rest.
     async fn put_all(&self, items: &mut Vec<Item>) -> Result<brokerd_client::Result<()>> {
         while !items.is_empty() {
             for expired in items.extract_if(.., |item| !item.refresh()).collect::<Vec<_>>() {

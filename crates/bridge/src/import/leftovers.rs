@@ -6,7 +6,8 @@
 use anyhow::{Result, anyhow};
 use async_nats::jetstream::stream::{RetentionPolicy, Stream};
 
-/// Removes those that `stream` had when it was opened. False if it is too early to tell which.
+/// Removes the finished messages that `stream` had when it was opened. False if it is too early to
+/// tell which.
 pub async fn remove(stream: &Stream, consumer: &str, subject: &str) -> Result<bool> {
     let opened = stream.cached_info();
     if opened.config.retention != RetentionPolicy::WorkQueue || opened.state.messages == 0 {

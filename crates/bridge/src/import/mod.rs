@@ -1,11 +1,12 @@
 //! From a durable consumer to a local queue.
 //!
 //! Each message is put with a receipt, and stays in progress in JetStream until it is finished or
-//! is a dead letter on disk. A session lasts as long as its connection to the daemon, so trouble with
-//! NATS repeats no local work.
+//! is a dead letter on disk. A session lasts as long as its connection to the daemon, so trouble
+//! with NATS repeats no local work.
 
 mod consumer;
 mod feed;
+mod importer;
 mod leftovers;
 mod pull;
 mod window;
@@ -14,24 +15,20 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use async_nats::Subject;
-use brokerd_client::{Fate, Queue, QueueInfo, Receipt};
-use bytes::Bytes;
+use anyhow::Result;
+use brokerd_client::{Fate, QueueInfo, Receipt};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use self::importer::{Answer, Arrived, Importer, RETURN_DELAY};
 use self::pull::{Pulls, Replaced};
-use self::window::{Delivery, Held, Window};
+use self::window::Window;
 use crate::config::{Config, Consumer, Route};
 use crate::local;
 use crate::nats::Link;
 use crate::objects::Bucket;
-use crate::retry::{Retry, Stop, printable};
-
-/// How long a message that was given back waits, so that it cannot go round in a tight circle.
-const RETURN_DELAY: Duration = Duration::from_secs(1);
+use crate::retry::{Retry, Stop};
 
 /// Imports until the daemon or its queue goes, or until it is told to stop.
 pub async fn session(
@@ -44,7 +41,8 @@ pub async fn session(
 ) -> Result<()> {
     let obstacle = |info: &QueueInfo| match info.shut_down {
         true => Some("it has been shut down"),
-        // What an earlier session left counts too, or each restart would add a window.
+        // Messages that an earlier session left in the queue count against the window. Otherwise
+        // each restart would import another window of them.
         false => (info.ready >= route.window).then_some("it has a whole window of messages"),
     };
     let Some(queue) = stop.unless(local::open(config, &route.queue, obstacle)).await else {
@@ -78,43 +76,6 @@ pub async fn session(
     };
     importer.close(pulls).await;
     ended
-}
-
-/// A message on its way to the local queue.
-struct Arrived<'a> {
-    delivery: Delivery,
-    message: async_nats::Message,
-    bucket: Rc<Bucket<'a>>,
-}
-
-/// What JetStream is told about a message.
-#[derive(Clone, Copy)]
-enum Answer {
-    Done,
-    InProgress,
-    /// It is to be delivered again after this long, to any importer.
-    GiveBack(Duration),
-}
-
-struct Importer<'a> {
-    config: &'a Config,
-    route: &'a Route,
-    consumer: &'a Consumer,
-    link: &'a Link,
-    retry: &'a Retry,
-    stop: &'a Stop,
-    queue: Queue,
-    /// Whether the queue is, and so its dead letters.
-    is_durable: bool,
-    /// It bounds the channels between the parts too.
-    window: Window,
-    /// That of the consumer as it exists, which another importer may have created.
-    ack_wait: watch::Sender<Duration>,
-    stream_created: Cell<Option<i128>>,
-    /// `None` until a pickle has come over this connection to NATS.
-    takes_pickles: Cell<Option<bool>>,
-    /// Since when messages that were turned down have been counted, and how many there were.
-    complaints: Cell<(std::time::Instant, u32)>,
 }
 
 impl<'a> Importer<'a> {
@@ -168,7 +129,8 @@ impl<'a> Importer<'a> {
                 }
                 Some((self.window.remove(number)?, fate))
             };
-            // All at once: one that stayed behind after a failure would be in progress for ever.
+            // The whole batch leaves the window before any answer is sent. If sending failed, a
+            // message still in the window would be reported as in progress for ever.
             for (held, fate) in batch.into_iter().filter_map(take).collect::<Vec<_>>() {
                 if matches!(fate, Fate::Done | Fate::DeadLettered) {
                     self.finish(held, bucket).await?;
@@ -180,16 +142,7 @@ impl<'a> Importer<'a> {
         Ok(())
     }
 
-    async fn finish(&self, held: Held, bucket: &Bucket<'_>) -> Result<()> {
-        if let Some(object) = &held.object
-            && let Err(error) = self.link.while_up(bucket.remove(object)).await
-        {
-            tracing::warn!("a finished payload is left for later: {}", printable(error));
-        }
-        self.answer(held.reply, Answer::Done).await
-    }
-
-    /// Every message is mentioned at least twice within each `ack_wait`.
+    /// Tells JetStream of each message in the window at least twice within each `ack_wait`.
     async fn keep_in_progress(&self) -> Result<()> {
         let mut ack_wait = self.ack_wait.subscribe();
         loop {
@@ -222,16 +175,5 @@ impl<'a> Importer<'a> {
         };
         let _ = timeout(self.link.timeout / 4, give_back).await;
         self.link.flush().await;
-    }
-
-    async fn answer(&self, reply: Subject, answer: Answer) -> Result<()> {
-        let payload = match answer {
-            Answer::Done => Bytes::new(),
-            Answer::InProgress => "+WPI".into(),
-            Answer::GiveBack(Duration::ZERO) => "-NAK".into(),
-            Answer::GiveBack(delay) => format!(r#"-NAK {{"delay":{}}}"#, delay.as_nanos()).into(),
-        };
-        let sent = self.link.client.publish(reply, payload).await;
-        sent.map_err(|error| anyhow!("cannot answer JetStream: {error}"))
     }
 }

@@ -12,14 +12,16 @@ use futures_util::StreamExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{sleep, timeout};
 
+use super::importer::{Arrived, Importer};
+use super::leftovers;
 use super::window::{Arrival, Delivery};
-use super::{Arrived, Importer, leftovers};
 use crate::config::Route;
 use crate::nats::Link;
 use crate::objects::Bucket;
 use crate::streams::Load;
 
-/// The longest that the server keeps a pull that it cannot fill. One that it has lost shows only after that.
+/// The longest that the server keeps a pull that it cannot fill. A pull that it has lost is noticed
+/// only after this time.
 const PULL_LIFE: Duration = Duration::from_secs(1);
 
 /// How long a small pull is put off, in the hope of a larger one.
@@ -28,7 +30,7 @@ const GATHERING: Duration = Duration::from_millis(1);
 /// A server drops a client that has 64 MiB unread, unless it is configured otherwise.
 const MAX_PULL_BYTES: u64 = 16 << 20;
 
-/// At least what the server counts of a delivery beside its headers and payload.
+/// An upper bound on what the server counts of a delivery beside its headers and payload.
 const DELIVERY_OVERHEAD: u64 = 4096;
 
 /// The stream is not the one that the window's messages came from.
@@ -68,7 +70,8 @@ impl<'a> Importer<'a> {
         std::future::pending().await
     }
 
-    /// Holds what the last pull still brings, which would otherwise wait for `ack_wait`.
+    /// Takes into the window what the last pull still brings, which would otherwise wait for
+    /// `ack_wait`.
     pub(super) async fn finish_pull(&self, pulls: &mut Pulls) {
         let rest = pulls.receive(2 * PULL_LIFE, |mut message| self.hold(&mut message).map(drop));
         let _ = timeout(2 * PULL_LIFE, rest).await;
@@ -92,8 +95,9 @@ impl<'a> Importer<'a> {
         // The largest message must always fit, or it would hold up all behind it.
         let largest = self.link.client.max_payload() as u64 + DELIVERY_OVERHEAD;
         let max_bytes = (self.route.window_bytes - held.bytes).min(MAX_PULL_BYTES).max(largest);
-        // The server prefers the oldest pull. If all lived equally long, one importer's would nearly
-        // always be that, and a message that it had turned down would keep coming back to it.
+        // The server prefers the oldest pull. If all lived equally long, one importer's would
+        // nearly always be that, and a message that it had turned down would keep coming back to
+        // it.
         let expires = PULL_LIFE.mul_f64(1.0 - fastrand::f64() / 2.0).as_nanos();
         let pull = format!(r#"{{"batch":{batch},"max_bytes":{max_bytes},"expires":{expires}}}"#);
         let subject = format!("CONSUMER.MSG.NEXT.{}.{}", self.route.stream, self.consumer.name);
@@ -115,7 +119,7 @@ impl<'a> Importer<'a> {
         match self.window.add(delivery, reply, message.length as u64) {
             Arrival::New => Ok(Some(delivery)),
             Arrival::Known => Ok(None),
-            Arrival::Impostor => bail!(Replaced),
+            Arrival::Conflicting => bail!(Replaced),
         }
     }
 }
@@ -124,7 +128,7 @@ impl<'a> Importer<'a> {
 pub struct Pulls {
     deliveries: Subscriber,
     inbox: String,
-    /// The number of the latest, and how many messages it may still bring.
+    /// The number of the latest pull, and how many messages it may still bring.
     number: u64,
     awaited: u64,
 }

@@ -48,7 +48,7 @@ pub enum Arrival {
     /// It is in the local queue already, from an earlier delivery.
     Known,
     /// Another message has its sequence.
-    Impostor,
+    Conflicting,
 }
 
 #[derive(Default)]
@@ -76,7 +76,7 @@ impl Window {
     pub fn add(&self, delivery: Delivery, reply: Subject, bytes: u64) -> Arrival {
         let (contents, timestamp) = (&mut *self.contents.borrow_mut(), delivery.timestamp);
         match contents.held.get_mut(&delivery.sequence) {
-            Some(held) if held.timestamp != timestamp => Arrival::Impostor,
+            Some(held) if held.timestamp != timestamp => Arrival::Conflicting,
             Some(held) => {
                 held.reply = reply;
                 Arrival::Known
@@ -133,7 +133,7 @@ impl Window {
         self.contents.take().held.into_values()
     }
 
-    /// The subjects of those that were here at the last call too.
+    /// The reply subjects of the messages that were already here at the previous call.
     pub fn lingering(&self) -> Vec<Subject> {
         let held = &mut self.contents.borrow_mut().held;
         let old = |held: &mut Held| (!mem::take(&mut held.is_new)).then(|| held.reply.clone());

@@ -4,54 +4,23 @@
 //! grace period, and an exporter that has paused for nearly that long stores its object again.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use async_nats::jetstream::stream::{self, RawMessageErrorKind, Stream};
+use anyhow::Result;
+use async_nats::jetstream::stream::{RawMessageErrorKind, Stream};
 use base64::prelude::{BASE64_URL_SAFE, Engine};
 use futures_util::TryStreamExt;
 use tokio::time::sleep;
 
-use super::Bucket;
+use super::bucket::Bucket;
+use super::upload::SHORTEST_GRACE;
 use crate::config::{Config, Route};
 use crate::nats::Link;
 use crate::retry::printable;
 use crate::{headers, streams};
 
-const SHORTEST_GRACE: Duration = Duration::from_secs(2);
-const LONGEST_GRACE: Duration = Duration::from_secs(30);
-
 /// A sweep may read the whole stream, so the next one waits this long for each message read.
 const REST_PER_MESSAGE: Duration = Duration::from_millis(5);
-
-/// It follows from the stream, so that all bridges agree on it.
-pub(super) fn grace(stream: &stream::Config) -> Duration {
-    stream.duplicate_window.clamp(SHORTEST_GRACE, LONGEST_GRACE)
-}
-
-/// The steps from an object's first chunk to the confirmation of its message.
-pub struct Upload {
-    /// By the wall clock, which also runs while the machine is suspended.
-    last_step: SystemTime,
-    patience: Duration,
-}
-
-impl Upload {
-    pub(super) fn begin(grace: Duration) -> Self {
-        Self { last_step: SystemTime::now(), patience: grace * 3 / 4 }
-    }
-
-    /// Notes a confirmation. Fails if a sweep could have come since the one before.
-    pub fn advance(&mut self) -> Result<()> {
-        let pause = self.last_step.elapsed().unwrap_or(Duration::MAX);
-        ensure!(
-            pause < self.patience,
-            "storing a payload has stalled, so it may have been collected"
-        );
-        self.last_step = SystemTime::now();
-        Ok(())
-    }
-}
 
 /// What a bucket had at one time.
 #[derive(Default)]

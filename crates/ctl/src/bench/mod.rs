@@ -60,7 +60,7 @@ struct RoundTrip {
     p99_us: f64,
 }
 
-/// The queue's bound: deep for small payloads, and shallow for those that would leave the cache.
+/// The queue's bound: deep for small payloads, and shallow for large ones, to stay in the cache.
 fn depth(size: u64) -> u64 {
     if size <= 4096 { 1024 } else { 8 }
 }

@@ -167,7 +167,7 @@ impl Output {
         }
     }
 
-    /// A write that has moved nothing yet would be restarted after a signal, but `poll` is not.
+    /// Waits in `poll`, which a signal interrupts. The kernel would restart a blocked write.
     fn await_room(&self) -> bool {
         let timeout = Timespec::try_from(CHECK_INTERVAL).ok();
         poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], timeout.as_ref()) == Ok(1)

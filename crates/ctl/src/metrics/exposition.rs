@@ -1,33 +1,23 @@
-//! Prometheus's text format, version 0.0.4.
-//!
-//! A subject's labels are escaped once and copied into each of its samples. With thousands of
-//! queues, that keeps a scrape cheap.
+//! Hands tables of metrics to Prometheus's encoder.
 
-use std::fmt::{Display, Write};
+use std::fmt::{self, Display};
+
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
 
 use crate::report;
 
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// What stands between a sample's braces.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Labels(String);
+pub struct Labels(Vec<(&'static str, String)>);
 
 impl Labels {
-    pub fn of(name: &str, value: impl Display) -> Self {
+    pub fn of(name: &'static str, value: impl Display) -> Self {
         Self::default().and(name, value)
     }
 
     /// The format lets control characters pass, but people read this in terminals too.
-    pub fn and(mut self, name: &str, value: impl Display) -> Self {
-        self.0.extend([if self.0.is_empty() { "" } else { "," }, name, "=\""]);
-        for c in report::escape(&value.to_string()).chars() {
-            if matches!(c, '\\' | '"') {
-                self.0.push('\\');
-            }
-            self.0.push(c);
-        }
-        self.0.push('"');
+    pub fn and(mut self, name: &'static str, value: impl Display) -> Self {
+        self.0.push((name, report::escape(&value.to_string())));
         self
     }
 }
@@ -37,37 +27,42 @@ impl Labels {
 /// The name says the rest: `_total` is a counter, and `_seconds` is given in microseconds.
 pub type Family<T> = (&'static str, &'static str, fn(&T) -> Option<u64>);
 
-#[derive(Default)]
-pub struct Exposition(String);
-
-impl Exposition {
-    pub fn add<T>(&mut self, families: &[Family<T>], subjects: &[(Labels, &T)]) {
-        let text = &mut self.0;
-        for (name, help, value_of) in families {
-            let name = format!("brokerd_{name}");
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            let is_time = name.ends_with("_seconds");
-            let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}");
-            for (Labels(labels), subject) in subjects {
-                let Some(value) = value_of(subject) else { continue };
-                text.push_str(&name);
-                if !labels.is_empty() {
-                    text.push('{');
-                    text.push_str(labels);
-                    text.push('}');
-                }
-                text.push(' ');
-                if is_time {
-                    let _ = write!(text, "{}.{:06}", value / 1_000_000, value % 1_000_000);
-                } else {
-                    text.push_str(itoa::Buffer::new().format(value));
-                }
-                text.push('\n');
-            }
-        }
+/// Encodes each family, with a sample for each subject.
+pub fn encode<T>(
+    out: &mut DescriptorEncoder<'_>,
+    families: &[Family<T>],
+    subjects: &[(Labels, &T)],
+) -> fmt::Result {
+    for (name, help, value_of) in families {
+        let mut samples =
+            subjects.iter().filter_map(|(labels, subject)| Some((labels, value_of(subject)?)));
+        encode_family(out, name, help, &mut samples)?;
     }
+    Ok(())
+}
 
-    pub fn into_text(self) -> String {
-        self.0
+fn encode_family(
+    out: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    samples: &mut dyn Iterator<Item = (&Labels, u64)>,
+) -> fmt::Result {
+    // The encoder adds a counter's suffix itself.
+    let (stem, kind) = match name.strip_suffix("_total") {
+        Some(stem) => (stem, MetricType::Counter),
+        None => (name, MetricType::Gauge),
+    };
+    let is_time = name.ends_with("_seconds");
+    let mut family = out.encode_descriptor(stem, help, None, kind)?;
+    for (Labels(labels), value) in samples {
+        let mut sample = family.encode_family(labels)?;
+        match kind {
+            MetricType::Counter => sample.encode_counter::<NoLabelSet, _, u64>(&value, None),
+            _ if is_time => sample.encode_gauge(&(value as f64 / 1e6)),
+            // A whole gauge is an `i64`, and a queue's bound may be larger.
+            _ if value > i64::MAX as u64 => sample.encode_gauge(&(value as f64)),
+            _ => sample.encode_gauge(&value),
+        }?;
     }
+    Ok(())
 }

@@ -1,10 +1,14 @@
 //! Which metrics there are. `docs/monitoring.md` lists them, and their names are public.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 
 use brokerd_client::{ClientInfo, ObjectInfo, QueueInfo, SchedulerInfo, ServiceInfo, Status};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
+use prometheus_client::registry::Registry;
 
-use super::exposition::{Exposition, Family, Labels};
+use super::exposition::{Family, Labels, encode};
 use crate::reading::Reading;
 
 const UP: &[Family<bool>] = &[("up", "Whether the daemon answered.", |&up| Some(up.into()))];
@@ -82,10 +86,10 @@ const TASKS: &[Family<SchedulerInfo>] = &[
 ];
 
 /// Clients that have the same name and user. A series for each connection would never stop growing.
-type Namesakes<'a> = Vec<&'a ClientInfo>;
+type ClientGroup<'a> = Vec<&'a ClientInfo>;
 
 #[rustfmt::skip]
-fn client_families<'a>() -> [Family<Namesakes<'a>>; 5] {
+fn client_families<'a>() -> [Family<ClientGroup<'a>>; 5] {
     [
         ("client_connections", "Clients of this name and user.", |all| sum(all, |c| (c.transport != "gone").into())),
         ("client_claims", "Messages that they have claimed.", |all| sum(all, |c| c.claims)),
@@ -95,7 +99,7 @@ fn client_families<'a>() -> [Family<Namesakes<'a>>; 5] {
     ]
 }
 
-fn sum(clients: &Namesakes<'_>, count: fn(&ClientInfo) -> u64) -> Option<u64> {
+fn sum(clients: &ClientGroup<'_>, count: fn(&ClientInfo) -> u64) -> Option<u64> {
     Some(clients.iter().copied().map(count).sum())
 }
 
@@ -103,12 +107,14 @@ fn labels_of(queue: &QueueInfo) -> Labels {
     match (&queue.topic, &queue.group, &queue.name) {
         (Some(topic), Some(group), _) => Labels::of("topic", topic).and("group", group),
         (Some(topic), None, _) => Labels::of("topic", topic).and("handle", queue.handle),
-        (None, _, Some(name)) => Labels::of(&queue.kind, name),
+        (None, _, Some(name)) if queue.kind == "topic" => Labels::of("topic", name),
+        (None, _, Some(name)) => Labels::of("queue", name),
         (None, _, None) => Labels::of("handle", queue.handle),
     }
 }
 
-/// Gives no two the same labels, although a deleted queue that someone still holds keeps its name.
+/// Each queue with labels of its own. A deleted queue that someone still holds keeps its name, so
+/// it gets its handle too if a new queue has that name.
 fn labelled<'a>(queues: impl Iterator<Item = &'a QueueInfo>) -> Vec<(Labels, &'a QueueInfo)> {
     let mut queues: Vec<_> = queues.map(|queue| (labels_of(queue), queue)).collect();
     queues.sort_by_key(|(_, queue)| queue.shut_down);
@@ -122,28 +128,45 @@ fn labelled<'a>(queues: impl Iterator<Item = &'a QueueInfo>) -> Vec<(Labels, &'a
 }
 
 /// Every metric; or without a reading, only that the daemon is down.
-pub fn render(reading: Option<&Reading>) -> String {
-    let mut out = Exposition::default();
-    out.add(UP, &[(Labels::default(), &reading.is_some())]);
-    let Some(Reading { namespace, status, queues, clients, named_objects, scheduler }) = reading
-    else {
-        return out.into_text();
-    };
-    out.add(INFO, &[(Labels::of("version", &status.version).and("namespace", namespace), &())]);
-    out.add(DAEMON, &[(Labels::default(), status)]);
-    out.add(QUEUES, &labelled(queues.iter().filter(|queue| queue.kind != "topic")));
-    out.add(TOPICS, &labelled(queues.iter().filter(|queue| queue.kind == "topic")));
-    let services = status.services.iter().map(|each| (Labels::of("service", &each.name), each));
-    out.add(SERVICES, &services.collect::<Vec<_>>());
-    out.add(NAMED_OBJECTS, &[(Labels::default(), named_objects)]);
-    out.add(TASKS, &[(Labels::default(), scheduler)]);
+pub fn render(reading: Option<Reading>) -> String {
+    let (mut registry, mut text) = (Registry::with_prefix("brokerd"), String::new());
+    registry.register_collector(Box::new(Scrape(reading)));
+    prometheus_text::encode(&mut text, &registry).expect("writing to a string cannot fail");
+    text
+}
 
-    let mut namesakes = BTreeMap::<Labels, Namesakes<'_>>::new();
-    for client in clients {
-        let labels = Labels::of("client", &client.name).and("uid", client.uid);
-        namesakes.entry(labels).or_default().push(client);
+#[derive(Debug)]
+struct Scrape(Option<Reading>);
+
+impl Collector for Scrape {
+    fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
+        let out = &mut out;
+        encode(out, UP, &[(Labels::default(), &self.0.is_some())])?;
+        let Some(Reading { namespace, status, queues, clients, named_objects, scheduler }) =
+            &self.0
+        else {
+            return Ok(());
+        };
+        encode(
+            out,
+            INFO,
+            &[(Labels::of("version", &status.version).and("namespace", namespace), &())],
+        )?;
+        encode(out, DAEMON, &[(Labels::default(), status)])?;
+        encode(out, QUEUES, &labelled(queues.iter().filter(|queue| queue.kind != "topic")))?;
+        encode(out, TOPICS, &labelled(queues.iter().filter(|queue| queue.kind == "topic")))?;
+        let services = status.services.iter().map(|each| (Labels::of("service", &each.name), each));
+        encode(out, SERVICES, &services.collect::<Vec<_>>())?;
+        encode(out, NAMED_OBJECTS, &[(Labels::default(), named_objects)])?;
+        encode(out, TASKS, &[(Labels::default(), scheduler)])?;
+
+        let mut groups = BTreeMap::<Labels, ClientGroup<'_>>::new();
+        for client in clients {
+            let labels = Labels::of("client", &client.name).and("uid", client.uid);
+            groups.entry(labels).or_default().push(client);
+        }
+        let groups: Vec<_> = groups.iter().map(|(labels, all)| (labels.clone(), all)).collect();
+        encode(out, &client_families(), &groups)?;
+        Ok(())
     }
-    let namesakes: Vec<_> = namesakes.iter().map(|(labels, all)| (labels.clone(), all)).collect();
-    out.add(&client_families(), &namesakes);
-    out.into_text()
 }

@@ -1,159 +1,141 @@
-//! Just enough HTTP for a scraper: one request on each connection, and no call that waits for one.
+//! Serves `GET /metrics` with hyper, one request on each connection.
 
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::io::ErrorKind::{ConnectionAborted, Interrupted, UnexpectedEof, WouldBlock};
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io;
 use std::rc::Rc;
-use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, CONTENT_TYPE};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus_client::encoding::prometheus_text;
+use rustix::net::{Shutdown, shutdown};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{self, JoinHandle, LocalSet};
+use tokio::{runtime, time};
 
-use super::exposition::CONTENT_TYPE;
-
-/// Bounds the answers that lie unread. One more visitor takes the place of the oldest.
-const MAX_VISITORS: usize = 32;
-const MAX_VISIT: Duration = Duration::from_secs(30);
+/// Bounds the memory of answers that lie unread. A further connection replaces an old one.
+const MAX_CONNECTIONS: usize = 32;
+const MAX_CONNECTION_TIME: Duration = Duration::from_secs(30);
 const MAX_REQUEST_BYTES: usize = 8192;
 
 /// How long to leave the listener alone after it has failed, instead of spinning on it.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-type Body = Rc<String>;
-
-enum Stage {
-    Asking(Vec<u8>),
-    /// The whole request is there, or more than is allowed.
-    Asked(Vec<u8>),
-    Receiving {
-        head: String,
-        body: Body,
-        sent: usize,
-    },
-    /// Closing with input unread would reset the connection, and lose the answer's end.
-    Leaving,
-}
-
-struct Visitor {
-    stream: TcpStream,
-    deadline: Instant,
-    stage: Stage,
-}
-
-/// Answers `GET /metrics` with what `scrape` returns, for ever.
-pub fn serve(listener: &TcpListener, mut scrape: impl FnMut() -> String) -> io::Result<()> {
+/// Answers with what `scrape` returns, for ever.
+pub fn serve(
+    listener: std::net::TcpListener,
+    scrape: impl FnMut() -> String + 'static,
+) -> io::Result<()> {
     listener.set_nonblocking(true)?;
-    let mut visitors = VecDeque::new();
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let scraper = Rc::new(RefCell::new(Scraper { scrape: Box::new(scrape), latest: None }));
+    LocalSet::new().block_on(&runtime, async {
+        let listener = TcpListener::from_std(listener)?;
+        let mut connections = VecDeque::new();
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            make_room(&mut connections);
+            connections.push_back(Connection::start(stream, Rc::clone(&scraper)));
+            // Each connection gets its turn before a burst of later ones can replace it.
+            task::yield_now().await;
+        }
+    })
+}
+
+/// Lets requests that arrive together share one scrape.
+struct Scraper {
+    scrape: Box<dyn FnMut() -> String>,
+    /// When the latest scrape began, and its text.
+    latest: Option<(Instant, String)>,
+}
+
+impl Scraper {
+    /// The text of a scrape that began after `asked`.
+    fn text(&mut self, asked: Instant) -> String {
+        self.latest.take_if(|(began, _)| *began <= asked);
+        self.latest.get_or_insert_with(|| (Instant::now(), (self.scrape)())).1.clone()
+    }
+}
+
+struct Connection {
+    task: JoinHandle<()>,
+    is_being_answered: Rc<Cell<bool>>,
+}
+
+impl Connection {
+    fn start(stream: TcpStream, scraper: Rc<RefCell<Scraper>>) -> Self {
+        let is_being_answered = Rc::new(Cell::new(false));
+        let flag = Rc::clone(&is_being_answered);
+        let task = task::spawn_local(async move {
+            let _ = time::timeout(MAX_CONNECTION_TIME, converse(stream, &scraper, &flag)).await;
+        });
+        Self { task, is_being_answered }
+    }
+}
+
+/// Drops one of the older half if need be, and by preference one that is not being answered.
+fn make_room(connections: &mut VecDeque<Connection>) {
+    connections.retain(|connection| !connection.task.is_finished());
+    if connections.len() == MAX_CONNECTIONS {
+        let mut older = connections.iter().take(MAX_CONNECTIONS / 2);
+        let position = older.position(|it| !it.is_being_answered.get()).unwrap_or(0);
+        connections[position].task.abort();
+        connections.remove(position);
+    }
+}
+
+async fn converse(
+    mut stream: TcpStream,
+    scraper: &RefCell<Scraper>,
+    is_being_answered: &Cell<bool>,
+) -> io::Result<()> {
+    let service = service_fn(|request| {
+        is_being_answered.set(true);
+        answer(request, scraper)
+    });
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).half_close(true).title_case_headers(true);
+    http.max_header_size(MAX_REQUEST_BYTES);
+    // After a malformed request this fails, but has sent the status that says so.
+    let _ = http.serve_connection(TokioIo::new(&mut stream), service).await;
+    is_being_answered.set(false);
+
+    // Closing with input unread would reset the connection, and lose the answer's end.
+    shutdown(&stream, Shutdown::Write)?;
     loop {
-        wait(listener, &visitors)?;
-        accept(listener, &mut visitors);
-        visitors.retain_mut(|visitor| Instant::now() < visitor.deadline && visitor.advance());
-        // Those who ask at the same time share one reading, taken after the last of them asked.
-        let mut shared = None;
-        for visitor in &mut visitors {
-            if let Stage::Asked(request) = &visitor.stage {
-                let metrics = || Rc::clone(shared.get_or_insert_with(|| Rc::new(scrape())));
-                visitor.stage = answer(request, metrics);
-            }
+        stream.readable().await?;
+        match stream.try_read(&mut [0; MAX_REQUEST_BYTES]) {
+            Ok(0) => return Ok(()),
+            Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => return Err(cause),
+            _ => task::yield_now().await,
         }
     }
 }
 
-fn wait(listener: &TcpListener, visitors: &VecDeque<Visitor>) -> io::Result<()> {
-    let mut files = vec![PollFd::new(listener, PollFlags::IN)];
-    files.extend(visitors.iter().map(|visitor| match visitor.stage {
-        Stage::Receiving { .. } => PollFd::new(&visitor.stream, PollFlags::OUT),
-        _ => PollFd::new(&visitor.stream, PollFlags::IN),
-    }));
-    let left = visitors.front().map(|oldest| oldest.deadline - Instant::now());
-    match poll(&mut files, left.and_then(|left| Timespec::try_from(left).ok()).as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(cause) => Err(cause.into()),
-    }
-}
-
-/// Takes in few at a time, so that each is served before a crowd can push it out.
-fn accept(listener: &TcpListener, visitors: &mut VecDeque<Visitor>) {
-    for _ in 0..MAX_VISITORS / 4 {
-        let accepted = listener.accept().map(|(stream, _)| stream);
-        match accepted.and_then(|stream| stream.set_nonblocking(true).map(|()| stream)) {
-            Ok(stream) => {
-                if visitors.len() == MAX_VISITORS {
-                    // Someone who is being answered goes last.
-                    let is_idle = |other: &Visitor| !matches!(other.stage, Stage::Receiving { .. });
-                    let mut older = visitors.iter().take(MAX_VISITORS / 2);
-                    visitors.remove(older.position(is_idle).unwrap_or(0));
-                }
-                let deadline = Instant::now() + MAX_VISIT;
-                visitors.push_back(Visitor { stream, deadline, stage: Stage::Asking(Vec::new()) });
-            }
-            Err(cause) if matches!(cause.kind(), WouldBlock | ConnectionAborted) => return,
-            Err(_) => return thread::sleep(ACCEPT_PAUSE),
+async fn answer(
+    request: Request<Incoming>,
+    scraper: &RefCell<Scraper>,
+) -> hyper::http::Result<Response<String>> {
+    let response = Response::builder().header(CONTENT_TYPE, prometheus_text::CONTENT_TYPE);
+    let refusal = match (request.method(), request.uri().path()) {
+        (&Method::GET | &Method::HEAD, "/metrics") => {
+            let asked = Instant::now();
+            // A scrape blocks this thread, so the other requests that are here note their time
+            // first.
+            task::yield_now().await;
+            return response.body(scraper.borrow_mut().text(asked));
         }
-    }
-}
-
-impl Visitor {
-    /// Reads or writes what it can without waiting, and says whether the visit goes on.
-    fn advance(&mut self) -> bool {
-        self.transfer().err().is_none_or(|cause| matches!(cause.kind(), WouldBlock | Interrupted))
-    }
-
-    fn transfer(&mut self) -> io::Result<()> {
-        let mut buffer = [0; MAX_REQUEST_BYTES];
-        let mut read = || match (&self.stream).read(&mut buffer)? {
-            0 => Err(io::Error::from(UnexpectedEof)),
-            len => Ok(len),
-        };
-        match &mut self.stage {
-            Stage::Asking(request) => {
-                let len = read()?;
-                request.extend(buffer[..len].iter().filter(|&&byte| byte != b'\r'));
-                if request.len() > MAX_REQUEST_BYTES || request.windows(2).any(|end| end == b"\n\n")
-                {
-                    self.stage = Stage::Asked(std::mem::take(request));
-                }
-            }
-            Stage::Asked(_) => {}
-            Stage::Receiving { head, body, sent } => {
-                while *sent < head.len() + body.len() {
-                    *sent += (&self.stream).write(match sent.checked_sub(head.len()) {
-                        None => &head.as_bytes()[*sent..],
-                        Some(offset) => &body.as_bytes()[offset..],
-                    })?;
-                }
-                self.stream.shutdown(Shutdown::Write)?;
-                self.stage = Stage::Leaving;
-            }
-            Stage::Leaving => drop(read()?),
-        }
-        Ok(())
-    }
-}
-
-fn answer(request: &[u8], metrics: impl FnOnce() -> Body) -> Stage {
-    let text = String::from_utf8_lossy(request);
-    let words: Vec<_> = text.lines().next().unwrap_or_default().split(' ').collect();
-    let refuse = |status| (status, Rc::new("The metrics are at GET /metrics.\n".to_owned()));
-    let (status, body) = match words[..] {
-        _ if request.len() > MAX_REQUEST_BYTES => refuse("431 Request Header Fields Too Large"),
-        ["GET" | "HEAD", target, "HTTP/1.0" | "HTTP/1.1"] => match target.split('?').next() {
-            Some("/metrics") => ("200 OK", metrics()),
-            _ => refuse("404 Not Found"),
-        },
-        [_, _, "HTTP/1.0" | "HTTP/1.1"] => refuse("405 Method Not Allowed"),
-        _ => refuse("400 Bad Request"),
+        (&Method::GET | &Method::HEAD, _) => StatusCode::NOT_FOUND,
+        _ => StatusCode::METHOD_NOT_ALLOWED,
     };
-    let head = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {CONTENT_TYPE}\r\nContent-Length: {}\r\n\
-         Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    Stage::Receiving {
-        head,
-        body: if words[0] == "HEAD" { Body::default() } else { body },
-        sent: 0,
-    }
+    let response = response.status(refusal).header(ALLOW, "GET, HEAD");
+    response.body("The metrics are at GET /metrics.\n".into())
 }

@@ -43,7 +43,8 @@ impl Metrics {
         let reading = read(global)?;
         match self.listen {
             Some(address) => listen(address, global),
-            None => global.report(&reading, || families::render(Some(&reading))),
+            None if global.json => global.report(&reading, String::new),
+            None => global.report(&(), || families::render(Some(reading))),
         }
     }
 }
@@ -60,18 +61,18 @@ fn listen(address: SocketAddr, global: &Global) -> Result<()> {
         report::note("whoever reaches that address can read the names of queues and clients");
     }
 
-    let mut was_up = true;
-    let scrape = || {
-        let reading = read(global);
+    let (global, mut was_up) = (global.clone(), true);
+    let scrape = move || {
+        let reading = read(&global);
         match &reading {
             Err(failure) if was_up => report::note(&failure.message),
             Ok(_) if !was_up => report::note("the daemon is back"),
             _ => {}
         }
         was_up = reading.is_ok();
-        families::render(reading.ok().as_ref())
+        families::render(reading.ok())
     };
-    http::serve(&listener, scrape).cannot("serve metrics")
+    http::serve(listener, scrape).cannot("serve metrics")
 }
 
 #[cfg(test)]

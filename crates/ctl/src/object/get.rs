@@ -6,7 +6,7 @@ use std::time::Duration;
 use brokerd_client::{Client, Encoding, ErrorKind, Ref};
 use clap::Args;
 
-use super::{lookup_failure, parse_handle};
+use super::handle::{lookup_failure, parse_handle};
 use crate::failure::{Context, Failure, Result};
 use crate::global::Global;
 use crate::progress::{Goal, Progress, STEP_BYTES};
@@ -52,7 +52,7 @@ impl Get {
         };
         let value = value.map_err(|error| match error.kind() {
             ErrorKind::TimedOut | ErrorKind::Disconnected => error.into(),
-            // Whatever its kind, this must not look like a missing object.
+            // Always status 2: this failure must not look like a missing object.
             _ => Failure::error(format!("object {:?} has failed: {error}", self.object)),
         })?;
         if value.encoding() != Encoding::RAW && !global.json {

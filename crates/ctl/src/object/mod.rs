@@ -1,13 +1,15 @@
 //! `object`: named objects, and objects by handle.
 
 mod get;
+mod handle;
 mod put;
 
 use std::collections::BTreeSet;
 
-use brokerd_client::{Client, Error, ErrorKind, Handle, ObjectInfo};
+use brokerd_client::{Client, ObjectInfo};
 use clap::Subcommand;
 
+use self::handle::{lookup_failure, parse_handle};
 use super::failure::{Failure, Result};
 use super::global::Global;
 use super::report::{Table, or_dash};
@@ -48,7 +50,7 @@ impl Command {
                 global.report(&objects, || table(&objects))
             }
             Self::Delete { objects, handle } => {
-                // A mistake in the last must not leave the first deleted.
+                // A mistake in the last name must not leave the first deleted.
                 let names = objects.iter().map(|object| name_to_delete(&client, object, handle));
                 let names: BTreeSet<_> = names.collect::<Result<_>>()?;
                 Ok(names.iter().try_for_each(|name| client.delete_named(name))?)
@@ -68,23 +70,6 @@ fn name_to_delete(client: &Client, object: &str, is_handle: bool) -> Result<Stri
             "object {handle} has no name to delete; it goes when its last holder lets go of it"
         ))
     })
-}
-
-fn parse_handle(text: &str) -> Result<Handle> {
-    text.parse().map(Handle).map_err(|_| {
-        Failure::error(format!("{text:?} is no handle; `brokerctl object list --all` shows them"))
-    })
-}
-
-/// To a user, a stale handle is like an unknown name.
-fn lookup_failure(handle: Handle, error: Error) -> Failure {
-    match error.kind() {
-        ErrorKind::Stale => Failure::nothing(format!(
-            "there is no object {handle}, or it has been freed; `brokerctl object list --all` \
-             shows those there are"
-        )),
-        _ => error.into(),
-    }
 }
 
 /// By name, and those without one last.

@@ -1,4 +1,4 @@
-//! `queue`: everything about a queue but its messages' way in and out.
+//! `queue`: creating, inspecting, changing and ending queues.
 
 mod target;
 

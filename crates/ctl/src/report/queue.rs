@@ -2,7 +2,7 @@
 
 use brokerd_client::QueueInfo;
 
-use super::count;
+use super::text::count;
 
 /// What listings call a queue, which may have no name.
 pub fn queue_label(info: &QueueInfo) -> String {

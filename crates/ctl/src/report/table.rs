@@ -2,7 +2,7 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::escape;
+use super::text::escape;
 
 pub struct Table<const N: usize> {
     right_aligned: [bool; N],

@@ -32,7 +32,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// How late a reading may be before the view says so.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_LATENESS: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Top {
@@ -91,8 +91,8 @@ fn watch(
     let (mut screen, mut view) = (Screen::enter()?, View::new(choice));
     let mut heard_at = Instant::now();
     loop {
-        screen.draw(|frame| view.render(frame, &trends))?;
-        match events.recv_timeout(interval + PATIENCE) {
+        screen.draw(|width, height| view.render(&trends, width, height))?;
+        match events.recv_timeout(interval + MAX_LATENESS) {
             Ok(Event::Reading(Ok(reading))) => {
                 trends.advance(*reading);
                 (view.trouble, heard_at) = (None, Instant::now());

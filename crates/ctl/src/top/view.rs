@@ -1,10 +1,6 @@
 //! Fits the summary and the panes to the terminal.
 
-use ratatui::Frame;
-use ratatui::layout::{Constraint, Layout, Rect};
-use ratatui::style::{Color, Style, Stylize};
-use ratatui::text::{Line, Span};
-use ratatui::widgets::{Block, Borders, Row, Table};
+use console::{Alignment, Color, Style, pad_str, style};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use super::columns::{Column, Kind};
@@ -26,7 +22,7 @@ const LONG_NAME: u16 = 40;
 const PANE_HEAD: usize = 2;
 
 /// The rows that a pane keeps while another has the focus.
-const GLIMPSE: usize = 5;
+const UNFOCUSED_ROWS: usize = 5;
 
 pub struct View {
     choice: Choice,
@@ -55,45 +51,43 @@ impl View {
         }
     }
 
-    pub fn render(&mut self, frame: &mut Frame<'_>, trends: &Trends) {
-        let parts = [1, 1].map(Constraint::Length).into_iter();
-        let parts = parts.chain([Constraint::Fill(1), Constraint::Length(1)]);
-        let [daemon, memory, mut rest, footer] = Layout::vertical(parts).areas(frame.area());
-        frame.render_widget(daemon_line(&trends.reading), daemon);
-        frame.render_widget(memory_line(&trends.reading, memory.width), memory);
-        frame.render_widget(self.footer(), footer);
-
+    /// A line for each row of the terminal: two of summary, the panes, and the footer.
+    pub fn render(&mut self, trends: &Trends, width: u16, height: u16) -> Vec<String> {
+        let mut lines = vec![daemon_line(&trends.reading), memory_line(&trends.reading, width)];
+        let above_footer = usize::from(height).saturating_sub(1);
         let panes = self.choice.panes(trends);
         self.focus %= panes.len();
-        let heights = share(&panes, self.focus, rest.height.into());
+        let heights = share(&panes, self.focus, above_footer.saturating_sub(lines.len()));
         for (index, (pane, height)) in panes.iter().zip(heights).enumerate() {
             let (room, is_focused) = (height.saturating_sub(PANE_HEAD), index == self.focus);
             if is_focused {
                 (self.page, self.offset) = (room, self.offset.min(pane.len.saturating_sub(room)));
             }
-            let area = Rect { height: height as u16, ..rest };
-            frame.render_widget(table(pane, is_focused.then_some(self.offset), area), area);
-            rest.y += area.height;
+            let end = lines.len() + height;
+            lines.extend(table(pane, is_focused.then_some(self.offset), width, room));
+            lines.resize(end, String::new());
         }
+        lines.resize(above_footer, String::new());
+        lines.push(self.footer());
+        lines
     }
 
-    fn footer(&self) -> Line<'static> {
+    fn footer(&self) -> String {
         match &self.trouble {
-            Some(trouble) => Line::from(report::escape(trouble)).red().bold(),
+            Some(trouble) => style(report::escape(trouble)).red().bold().to_string(),
             None => [("q", "quit"), ("tab", "next table"), ("↑↓", "scroll"), ("s", "sort")]
-                .into_iter()
-                .flat_map(|(key, does)| [key.bold(), format!(" {does}   ").dim()])
-                .collect(),
+                .map(|(key, does)| format!("{} {}   ", style(key).bold(), style(does).dim()))
+                .concat(),
         }
     }
 }
 
-/// The height of each pane. The focused one comes first, but leaves the others a glimpse if it can.
+/// The height of each pane. All get a few rows if they can, and the focused one is served first.
 fn share(panes: &[Pane<'_>], focus: usize, height: usize) -> Vec<usize> {
     let (mut heights, mut left) = (vec![0; panes.len()], height);
-    for most_rows in [GLIMPSE, usize::MAX] {
+    for most_rows in [UNFOCUSED_ROWS, usize::MAX] {
         for index in (focus..panes.len()).chain(0..focus) {
-            // One line more sets it off from the next.
+            // The extra row is a blank line before the next pane.
             let wanted = PANE_HEAD + (panes[index].len + 1).min(most_rows) - heights[index];
             if index == focus || heights[index] + left > PANE_HEAD {
                 heights[index] += wanted.min(left);
@@ -104,7 +98,7 @@ fn share(panes: &[Pane<'_>], focus: usize, height: usize) -> Vec<usize> {
     heights
 }
 
-/// The columns that fit in `width`, each with its place in the pane. The first is the name.
+/// The columns that fit in `width`, each with its index in the pane. The first is the name.
 fn fit(pane: &Pane<'_>, width: u16) -> Vec<(usize, Column)> {
     let mut columns: Vec<_> = pane.columns.iter().copied().enumerate().collect();
     let widest = (0..pane.len).map(|row| pane.cell(row, 0).width()).max().unwrap_or(0) as u16;
@@ -118,34 +112,40 @@ fn fit(pane: &Pane<'_>, width: u16) -> Vec<(usize, Column)> {
         fits
     });
     columns[0].1.width = left.min(widest.max(least));
-    columns.sort_by_key(|(place, _)| *place);
+    columns.sort_by_key(|(index, _)| *index);
     columns
 }
 
-/// Only the focused pane has an `offset`.
-fn table(pane: &Pane<'_>, offset: Option<usize>, area: Rect) -> Table<'static> {
-    let columns = fit(pane, area.width);
+/// A pane's title, its headings and at most `room` rows. Only the focused pane has an `offset`.
+fn table(pane: &Pane<'_>, offset: Option<usize>, width: u16, room: usize) -> Vec<String> {
+    let columns = fit(pane, width);
     let first = offset.unwrap_or(0);
-    let end = pane.len.min(first + usize::from(area.height).saturating_sub(PANE_HEAD));
-    let align = |text: String, column: &Column| match column.kind {
-        Kind::Name | Kind::Text => Line::from(shorten(text, column.width.into())),
-        Kind::Number => Line::from(text).right_aligned(),
-        Kind::Sparkline => Line::from(text).cyan(),
-    };
-    let headings = columns.iter().map(|(_, column)| align(column.heading.into(), column).reset());
-    let rows = (first..end).map(|row| {
-        Row::new(columns.iter().map(|(place, column)| align(pane.cell(row, *place), column)))
-    });
-
+    let end = pane.len.min(first + room);
     let title = match end - first {
         shown if shown == pane.len => format!("{} ({shown}) ", pane.title),
         _ => format!("{} ({} to {end} of {}) ", pane.title, first + 1, pane.len),
     };
-    let style = if offset.is_some() { Style::new().cyan().bold() } else { Style::new().dim() };
-    Table::new(rows, columns.iter().map(|(_, column)| column.width))
-        .column_spacing(GAP)
-        .header(Row::new(headings.map(Stylize::bold)))
-        .block(Block::new().borders(Borders::TOP).border_style(style).title(title))
+    let rule = "─".repeat(usize::from(width).saturating_sub(title.width()));
+    let look = if offset.is_some() { Style::new().cyan().bold() } else { Style::new().dim() };
+
+    let gap = " ".repeat(GAP.into());
+    let headings: Vec<_> = columns.iter().map(|(_, it)| pad(it.heading.into(), it)).collect();
+    let row = |row| {
+        let cell = |(index, column): &(usize, Column)| match pad(pane.cell(row, *index), column) {
+            text if column.kind == Kind::Sparkline => style(text).cyan().to_string(),
+            text => text,
+        };
+        columns.iter().map(cell).collect::<Vec<_>>().join(&gap)
+    };
+    let head = [look.apply_to(title + &rule), style(headings.join(&gap)).bold()];
+    head.iter().map(ToString::to_string).chain((first..end).map(row)).collect()
+}
+
+/// Makes a cell as wide as its column.
+fn pad(text: String, column: &Column) -> String {
+    let width = column.width.into();
+    let side = if column.kind == Kind::Number { Alignment::Right } else { Alignment::Left };
+    pad_str(&shorten(text, width), width, side, None).into_owned()
 }
 
 /// Drops the middle of a text that is too wide, because names often differ only at their ends.
@@ -163,7 +163,7 @@ fn shorten(text: String, width: usize) -> String {
     start.chars().chain(['…']).chain(end.into_iter().rev()).collect()
 }
 
-fn daemon_line(Reading { namespace, status, .. }: &Reading) -> Line<'static> {
+fn daemon_line(Reading { namespace, status, .. }: &Reading) -> String {
     let facts = [
         format!("namespace {namespace}"),
         format!("up {}", report::age(status.uptime_us)),
@@ -172,10 +172,10 @@ fn daemon_line(Reading { namespace, status, .. }: &Reading) -> Line<'static> {
         format!("pid {}", status.pid),
     ];
     let name = report::escape(&format!("brokerd {}  ", status.version));
-    Line::from(vec![name.bold(), report::escape(&facts.join("  ")).into()])
+    format!("{}{}", style(name).bold(), report::escape(&facts.join("  ")))
 }
 
-fn memory_line(reading: &Reading, width: u16) -> Line<'static> {
+fn memory_line(reading: &Reading, width: u16) -> String {
     let arena = &reading.status.arena;
     let share = (arena.used_bytes as f64 / arena.budget_bytes as f64).min(1.0);
     let colour = match share {
@@ -193,14 +193,14 @@ fn memory_line(reading: &Reading, width: u16) -> Line<'static> {
         0 => String::new(),
         requests => format!("  {} waiting", report::count(requests, "request")),
     };
-    Line::from(vec![
-        "memory ".bold(),
-        "█".repeat(filled).fg(colour),
-        "░".repeat(gauge - filled).dim(),
-        Span::from(format!(" {used} of {budget} ({:.0}%)", 100.0 * share)),
-        waiting.red().bold(),
-        Span::from(format!("  live {live}  resident {resident}")),
-    ])
+    format!(
+        "{} {}{} {used} of {budget} ({:.0}%){}  live {live}  resident {resident}",
+        style("memory").bold(),
+        style("█".repeat(filled)).fg(colour),
+        style("░".repeat(gauge - filled)).dim(),
+        100.0 * share,
+        style(waiting).red().bold(),
+    )
 }
 
 /// The summary and every row, for a pipe or a file.
@@ -209,9 +209,9 @@ pub fn plain_text(trends: &Trends, choice: &Choice) -> String {
     let mut text = format!("{}\n{}\n", daemon_line(reading), memory_line(reading, u16::MAX));
     for pane in choice.panes(trends) {
         let shown = pane.columns.iter().enumerate().filter(|(_, c)| c.kind != Kind::Sparkline);
-        let (places, columns): (Vec<usize>, Vec<&Column>) = shown.unzip();
+        let (indices, columns): (Vec<usize>, Vec<&Column>) = shown.unzip();
         let headings = columns.iter().map(|column| column.heading.to_owned()).collect();
-        let rows = (0..pane.len).map(|row| places.iter().map(|&at| pane.cell(row, at)).collect());
+        let rows = (0..pane.len).map(|row| indices.iter().map(|&at| pane.cell(row, at)).collect());
         let rows: Vec<Vec<_>> = [headings].into_iter().chain(rows).collect();
         let right_aligned: Vec<_> = columns.iter().map(|c| c.kind == Kind::Number).collect();
         text += &format!("\n{}\n{}", pane.title, report::align(&rows, &right_aligned));

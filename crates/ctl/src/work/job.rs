@@ -21,7 +21,8 @@ use crate::reader::Reader;
 use crate::{report, stdio, sys};
 use brokerd_units::parse_duration;
 
-/// How much later than the job's deadline the daemon's comes. That one is for a stopped worker.
+/// A claim's deadline is this much later than its command's. So the daemon takes the message back
+/// only if this process is stopped, and cannot kill the command itself.
 pub const DEADLINE_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
@@ -99,7 +100,8 @@ impl Runner<'_> {
 
     /// The output may be the job's result, which is lost if the reader goes without taking it.
     fn ack_once_read(&self, mut claim: Claim) -> Result<()> {
-        // A write after the reader had gone has left nothing in the pipe to wait for.
+        // If the reader had gone before the command wrote, the pipe is empty though nothing was
+        // read.
         if let Err(failure) = stdio::check_stdout() {
             return self.give_back(claim, failure);
         }
@@ -157,7 +159,8 @@ impl Runner<'_> {
         let attempt = claim.attempt();
         let has_expired = match claim.settle(outcome) {
             Ok(()) => false,
-            // The claim is over either way, and going on is what frees a full disk.
+            // The claim is settled even if the disk could not record that, and only consuming frees
+            // a full disk. So the work goes on.
             Err(error) if matches!(error.kind(), ErrorKind::ClaimExpired | ErrorKind::Storage) => {
                 report::note(format_args!("warning: {error}"));
                 error.kind() == ErrorKind::ClaimExpired

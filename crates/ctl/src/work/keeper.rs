@@ -79,7 +79,7 @@ fn prefer_for_oom_kill() {
 }
 
 /// Goes a generation at a time, since the children of each one that dies become ours. A child's id
-/// cannot be reused before we have waited for it, so no stranger is hit.
+/// cannot be reused before we have waited for it, so no other process is killed.
 fn kill_descendants() {
     loop {
         let killed: Vec<_> =

@@ -1,4 +1,4 @@
-//! `work`: claims a message whenever a job's place is free, and never before.
+//! `work`: runs a command for each message, and claims one only when its command can start.
 
 mod children;
 mod job;
@@ -66,7 +66,7 @@ impl Work {
         );
         match outcome {
             Err(failure) if failure.is_error() => Err(failure.noting(note)),
-            // A service that is told to stop has not failed, whatever it met in its time.
+            // A service that is told to stop exits with 0, even if it has made dead letters.
             Ok(()) if runner.interrupt.has_come() && !self.all => {
                 report::note(note);
                 Ok(())

@@ -8,7 +8,7 @@ use brokerd_protocol::limits::{MAX_BUDGET_BYTES, MIN_BUDGET_BYTES};
 use brokerd_core::budget_within;
 use brokerd_units::format_size;
 
-pub(super) fn check_budget(budget: u64) -> Result<u64, String> {
+pub fn check_budget(budget: u64) -> Result<u64, String> {
     if !(MIN_BUDGET_BYTES..=MAX_BUDGET_BYTES).contains(&budget) {
         let [least, most] = [MIN_BUDGET_BYTES, MAX_BUDGET_BYTES].map(format_size);
         return Err(format!(
@@ -41,7 +41,7 @@ pub(super) fn read(path: impl AsRef<Path>) -> String {
 }
 
 /// The least memory limit of any group that `membership` names, or of any group above one.
-pub(super) fn cgroup_limit(mounts: &str, membership: &str) -> Option<u64> {
+fn cgroup_limit(mounts: &str, membership: &str) -> Option<u64> {
     let limit_under = |mount: Mount| {
         let group = membership.lines().find_map(|line| mount.version.group(line))?;
         // A container's mount begins at its own group, and may not know that group's name.
@@ -73,7 +73,7 @@ impl Version {
 
     fn limit(self, group: &Path) -> Option<u64> {
         let number = |file: &str| read(group.join(file)).trim().parse().ok();
-        // This one counts the groups above the mount too.
+        // Unlike the limit's own file, `memory.stat` also covers groups above the mount.
         let inherited = || {
             let stat = read(group.join("memory.stat"));
             stat.lines()
@@ -106,5 +106,53 @@ impl Mount {
         let unescape = |path: &str| path.replace("\\040", " ").replace("\\134", "\\").into();
         let mut paths = place.split(' ').skip(3).map(unescape);
         Some(Self { version, root: paths.next()?, point: paths.next()? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The limit of a process in `membership`, where the group `root` is mounted with these files.
+    fn limit(
+        filesystem: &str,
+        root: &str,
+        membership: &str,
+        files: &[(&str, &str)],
+    ) -> Option<u64> {
+        let point = tempfile::Builder::new().prefix("with space").tempdir().unwrap();
+        for (file, text) in files {
+            let path = point.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, format!("{text}\n")).unwrap();
+        }
+        let escaped = point.path().to_str().unwrap().replace(' ', "\\040");
+        cgroup_limit(
+            &format!("40 36 0:36 {root} {escaped} rw shared:9 - {filesystem}\n"),
+            membership,
+        )
+    }
+
+    #[test]
+    fn the_tightest_of_nested_cgroup_v2_limits_counts() {
+        let unified = "cgroup2 cgroup2 rw";
+        let nested =
+            [("a/memory.max", "500"), ("a/b/memory.max", "max"), ("a/b/c/memory.max", "900")];
+        assert_eq!(limit(unified, "/", "0::/a/b/c", &nested), Some(500));
+        assert_eq!(limit(unified, "/", "0::/other", &nested), None);
+        assert_eq!(limit(unified, "/pod", "0::/pod/a/b", &nested), Some(500));
+        let throttled = [("memory.max", "500"), ("memory.high", "400")];
+        assert_eq!(limit(unified, "/", "0::/", &throttled), Some(400));
+    }
+
+    #[test]
+    fn the_tightest_of_nested_cgroup_v1_limits_counts() {
+        let memory = "cgroup cgroup rw,cpu,memory";
+        let membership = "5:pids:/elsewhere\n4:cpu,memory:/docker/a/b\n0::/";
+        let nested = [("a/memory.limit_in_bytes", "500"), ("a/b/memory.limit_in_bytes", "900")];
+        assert_eq!(limit(memory, "/docker", membership, &nested), Some(500));
+        assert_eq!(limit("cgroup cgroup rw,pids", "/docker", membership, &nested), None);
+        let hidden = [("memory.stat", "rss 1\nhierarchical_memory_limit 200\ntotal_rss 1")];
+        assert_eq!(limit(memory, "/docker/a/b", membership, &hidden), Some(200));
     }
 }

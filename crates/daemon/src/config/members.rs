@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use brokerd_core::Access;
 
-/// Who a process was when it connected, by the kernel's word.
+/// Who a process was when it connected, as the kernel reports it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Credentials {
     /// 0 if the process is in a namespace that we cannot see into.
@@ -29,7 +29,7 @@ fn is_operator(uid: u32) -> bool {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Members {
+pub struct Members {
     pub users: BTreeSet<u32>,
     pub groups: BTreeSet<u32>,
     pub readers: BTreeSet<u32>,
@@ -37,8 +37,8 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    /// What is said of a user beats what is said of its groups.
-    pub fn access_of(&self, who: &Credentials) -> Option<Access> {
+    /// A list that names the user beats one that names a group of the user's.
+    pub(crate) fn access_of(&self, who: &Credentials) -> Option<Access> {
         let is_in = |groups: &BTreeSet<u32>| who.groups.iter().any(|gid| groups.contains(gid));
         if self.readers.contains(&who.uid) {
             Some(Access::Reader)
@@ -50,7 +50,7 @@ impl Members {
     }
 }
 
-/// The narrowest class of a file's mode that takes in everyone who is admitted.
+/// Who the socket's file mode must let in: the narrowest choice that covers all who are admitted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Audience {
     Owner,

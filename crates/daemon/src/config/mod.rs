@@ -1,15 +1,8 @@
-//! What can be chosen about a daemon, and where the choices come from.
+//! What can be chosen about a daemon. `brokerd-command` reads it from flags and a file.
 
 mod budget;
-mod directory;
-mod document;
-mod file;
 mod members;
 mod room;
-mod sources;
-#[cfg(test)]
-mod tests;
-mod text;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,52 +12,61 @@ use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::budget::BLOCKS_PER_DIRECT_AREA;
-use self::budget::{check_budget, default_budget};
-pub(crate) use self::members::{Audience, Credentials, Members};
-pub(crate) use self::room::arena_room;
-pub(crate) use self::sources::Sources;
+pub use self::budget::check_budget;
+use self::budget::default_budget;
+pub use self::members::Members;
+pub(crate) use self::members::{Audience, Credentials};
+pub use self::room::arena_room;
 use brokerd_core::{Limits, max_queues};
 use brokerd_units::format_size;
 
 /// How to run a [`Daemon`](crate::Daemon).
+// The fields are for `brokerd-command`, and are no public interface.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    pub(crate) socket: PathBuf,
+    #[doc(hidden)]
+    pub socket: PathBuf,
     /// What the namespaces with no size of their own split.
-    arena_size: Option<u64>,
+    #[doc(hidden)]
+    pub arena_size: Option<u64>,
     /// The [`arena_room`] at the start, if it was measured then.
-    room: Option<u64>,
-    pub(crate) state_dir: Option<PathBuf>,
-    pub(crate) log_format: LogFormat,
-    namespaces: BTreeMap<String, NamespaceConfig>,
+    #[doc(hidden)]
+    pub room: Option<u64>,
+    #[doc(hidden)]
+    pub state_dir: Option<PathBuf>,
+    #[doc(hidden)]
+    pub log_format: LogFormat,
+    #[doc(hidden)]
+    pub namespaces: BTreeMap<String, NamespaceConfig>,
     /// It serves one program, and ends with that program's last process.
-    pub(crate) private: bool,
+    #[doc(hidden)]
+    pub private: bool,
     /// The file could not be read, so this says nothing of the namespaces that a daemon inherits.
-    pub(crate) is_stand_in: bool,
+    #[doc(hidden)]
+    pub is_stand_in: bool,
     /// It came through a pipe, so another program could not read it again.
-    pub(crate) is_piped: bool,
+    #[doc(hidden)]
+    pub is_piped: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub(crate) enum LogFormat {
-    /// Lines for people
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LogFormat {
     #[default]
     Text,
-    /// One JSON object on each line
     Json,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct NamespaceConfig {
-    arena_size: Option<u64>,
+pub struct NamespaceConfig {
+    pub arena_size: Option<u64>,
     pub members: Members,
     pub limits: Limits,
     pub queues: BTreeMap<String, Settings>,
 }
 
 /// A namespace with its budget worked out.
-pub(crate) struct Plan<'c> {
+pub struct Plan<'c> {
     pub name: &'c str,
     pub budget: u64,
     pub config: &'c NamespaceConfig,
@@ -103,7 +105,8 @@ impl Config {
     }
 
     /// The namespaces to run, unless a daemon could not run with this config.
-    pub(crate) fn plans(&self) -> Result<Vec<Plan<'_>>, String> {
+    #[doc(hidden)]
+    pub fn plans(&self) -> Result<Vec<Plan<'_>>, String> {
         address::socket_address(&self.socket).map_err(|error| error.to_string())?;
         let sharers = self.namespaces.values().filter(|config| config.arena_size.is_none()).count();
         let default = || default_budget(self.room.or_else(|| arena_room("self")));

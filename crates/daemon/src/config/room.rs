@@ -4,16 +4,17 @@ use rustix::process::{Resource, getrlimit};
 
 use super::budget::read;
 
-/// A client may map an arena twice, and the program is to keep half of what it had.
+/// An arena takes at most a quarter of what a limit leaves. A client may map it twice, and its
+/// program should keep the other half.
 const SHARE: u64 = 4;
 
-/// That share is a courtesy, for which no arena is made smaller than this.
+/// An arena is not made smaller than this just to leave the program its half.
 const LEAST_SHARE: u64 = 48 << 20;
 
 /// The most bytes for an arena's file, if anything but the memory limits it.
 ///
 /// Limits are inherited, so ours stand for those of the `client`: a process id, or `self`.
-pub(crate) fn arena_room(client: &str) -> Option<u64> {
+pub fn arena_room(client: &str) -> Option<u64> {
     let status = read(format!("/proc/{client}/status"));
     let left = |resource, used| {
         Some(getrlimit(resource).current?.saturating_sub(bytes_in(&status, used).unwrap_or(0)))
@@ -23,7 +24,7 @@ pub(crate) fn arena_room(client: &str) -> Option<u64> {
     shares.chain(getrlimit(Resource::Fsize).current).min()
 }
 
-/// What the kernel will still promise, if it never promises more than it has.
+/// How much more memory the kernel will commit, if overcommit is turned off.
 fn left_to_commit() -> Option<u64> {
     if read("/proc/sys/vm/overcommit_memory").trim() != "2" {
         return None;

@@ -2,10 +2,9 @@
 
 mod arena;
 mod by_client;
-pub(crate) mod command;
 mod connection;
 mod daemon;
-mod disk;
+pub(crate) mod disk;
 mod error;
 mod estate;
 mod event_loop;
@@ -17,15 +16,15 @@ mod manager;
 mod namespace;
 mod outbox;
 mod outlets;
+pub(crate) mod process;
 mod program;
 mod progress;
-mod rehearsal;
+pub(crate) mod rehearsal;
 mod screening;
 mod socket_file;
 mod supervisor;
 pub(crate) mod sys;
 
-pub use self::command::main;
 pub use self::daemon::Daemon;
 pub use self::error::Error;
 

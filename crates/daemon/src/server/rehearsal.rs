@@ -27,7 +27,7 @@ const BYTES_PER_SECOND: u64 = 2 << 20;
 const QUOTED_BYTES: u64 = 1024;
 
 /// The new program's part.
-pub(super) fn perform() -> Result<(), String> {
+pub fn perform() -> Result<(), String> {
     let check = || {
         namespace::can_read(&io::stdin().as_fd().try_clone_to_owned()?.into())?;
         io::stdout().write_all(CONSENT.as_bytes())

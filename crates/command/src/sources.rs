@@ -1,19 +1,38 @@
 //! Flags beat the environment, which beats the file, which beats the defaults.
 
 use std::env;
+use std::io::{self, IsTerminal};
 use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
+use brokerd_daemon::Config;
+use brokerd_daemon::for_command::{ConfigSource, LogFormat, arena_room, check_budget};
 use brokerd_protocol::{DEFAULT_NAMESPACE, address};
+use brokerd_units::parse_size;
 use clap::ValueEnum;
 
-use super::budget::check_budget;
-use super::{Config, LogFormat, arena_room, file, text};
-use brokerd_units::parse_size;
+use crate::{file, text};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// Lines for people
+    Text,
+    /// One JSON object on each line
+    Json,
+}
+
+impl From<Format> for LogFormat {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Text => Self::Text,
+            Format::Json => Self::Json,
+        }
+    }
+}
 
 /// The config file, and what overrides it.
 #[derive(Clone, clap::Args)]
-pub(crate) struct Sources {
+pub struct Sources {
     /// The TOML file to read, now and on SIGHUP [default: $BROKERD_CONFIG, else none]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -35,11 +54,11 @@ pub(crate) struct Sources {
 
     /// How to write the log [default: $BROKERD_LOG_FORMAT, else the config's, else text]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
-    pub log_format: Option<LogFormat>,
+    log_format: Option<Format>,
 
     /// Read no config file, and exit with the last client
     #[arg(long, hide = true, conflicts_with_all = ["config", "state_dir"])]
-    pub private: bool,
+    private: bool,
 
     /// The process whose free address space the default budget is to fit
     #[arg(long, hide = true, default_value = "self")]
@@ -82,7 +101,7 @@ impl Sources {
             self.state_dir = self.state_dir.take().or(path_in("BROKERD_STATE_DIR"));
         }
         fall_back(&mut self.log_format, "BROKERD_LOG_FORMAT", |text| {
-            LogFormat::from_str(text.trim(), true)
+            Format::from_str(text.trim(), true)
                 .map_err(|_| format!("{text:?} is not a log format; choose text or json"))
         })?;
         fall_back(&mut self.arena_size, "BROKERD_ARENA_SIZE", parse_size)?;
@@ -94,26 +113,22 @@ impl Sources {
         Ok(())
     }
 
-    /// What a daemon that inherits its namespaces can run with when the file is bad.
-    pub fn stand_in(&self) -> Result<Config, String> {
-        Ok(Config { is_stand_in: true, ..Self { config: None, ..self.clone() }.load()? })
-    }
-
     /// Reads the file afresh, and returns a config that a daemon can run with.
     pub fn load(&self) -> Result<Config, String> {
         let socket = address::user_socket().unwrap_or_else(|| address::SYSTEM_SOCKET.into());
-        let mut config = Config { private: self.private, room: self.room, ..Config::new(socket) };
+        let mut config = Config::new(socket);
+        (config.private, config.room) = (self.private, self.room);
         if let Some(path) = &self.config {
             let text = self.piped.clone().map_or_else(|| text::read(path), Ok)?;
             file::apply(path, &text, &mut config)?;
             config.is_piped = self.piped.is_some();
         }
         config.socket = self.socket.clone().unwrap_or(config.socket);
-        // A unit may have several, with colons between them.
+        // A systemd unit may have several state directories, with colons between them.
         let of_unit = path_in("STATE_DIRECTORY").and_then(|paths| env::split_paths(&paths).next());
         let of_unit = of_unit.filter(|_| !self.private);
         config.state_dir = self.state_dir.clone().or(config.state_dir).or(of_unit);
-        config.log_format = self.log_format.unwrap_or(config.log_format);
+        config.log_format = self.log_format.map_or(config.log_format, Into::into);
         if let Some(size) = self.arena_size {
             config.arena_size = Some(check_budget(size)?);
             let is_alone = config.namespaces.len() == 1;
@@ -126,4 +141,40 @@ impl Sources {
         config.plans()?;
         Ok(config)
     }
+}
+
+impl ConfigSource for Sources {
+    fn is_private(&self) -> bool {
+        self.private
+    }
+
+    fn start(&mut self) -> Result<Config, String> {
+        let config = self.complete().and_then(|()| self.load());
+        let format = config.as_ref().ok().map(|config| config.log_format);
+        start_log(format.or(self.log_format.map(Into::into)).unwrap_or_default());
+        config
+    }
+
+    fn stand_in(&self) -> Result<Config, String> {
+        let mut config = Self { config: None, ..self.clone() }.load()?;
+        config.is_stand_in = true;
+        Ok(config)
+    }
+
+    fn reload(&self) -> Result<Config, String> {
+        match self.config {
+            Some(_) => self.load(),
+            None => Err("there is no file to reload; start with --config FILE".into()),
+        }
+    }
+}
+
+fn start_log(format: LogFormat) {
+    // A log that cannot be written must not stop the daemon.
+    let logger = tracing_subscriber::fmt().log_internal_errors(false);
+    let logger = logger.with_writer(io::stderr).with_target(false);
+    let _ = match format {
+        LogFormat::Text => logger.with_ansi(io::stderr().is_terminal()).try_init(),
+        LogFormat::Json => logger.json().flatten_event(true).try_init(),
+    };
 }

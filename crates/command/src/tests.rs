@@ -1,13 +1,12 @@
-use std::fs;
 use std::path::Path;
 
+use brokerd_daemon::{Config, Daemon};
 use brokerd_protocol::address::SYSTEM_SOCKET;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Settings};
 
-use super::budget::cgroup_limit;
-use super::{Config, file, text};
+use crate::{file, schema, text};
 
-const SHIPPED: &str = include_str!("../../../../config/brokerd.toml");
+const SHIPPED: &str = include_str!("../../../config/brokerd.toml");
 
 fn parse(bytes: impl AsRef<[u8]>) -> Result<Config, String> {
     let mut config = Config::new(SYSTEM_SOCKET);
@@ -35,7 +34,7 @@ fn the_shipped_config_shows_the_defaults() {
 
     // A queue with no settings opens with those shown only if they are what it has.
     let directory = tempfile::tempdir().unwrap();
-    let daemon = crate::Daemon::start(Config::new(directory.path().join("socket"))).unwrap();
+    let daemon = Daemon::start(Config::new(directory.path().join("socket"))).unwrap();
     let client = brokerd_client::Client::connect(daemon.socket()).unwrap();
     client.queue("frames").unwrap();
     client.queue_with("frames", &frames.unwrap()).unwrap();
@@ -43,9 +42,13 @@ fn the_shipped_config_shows_the_defaults() {
 
 #[test]
 fn every_key_is_known_shipped_and_documented() {
-    let manual = include_str!("../../../../docs/configuration.md");
+    let manual = include_str!("../../../docs/configuration.md");
     let headings = ["", "[namespaces.a]", "[namespaces.a.queues.q]", "[namespaces.a.per_user]"];
-    for (section, heading) in file::SECTIONS.iter().zip(headings) {
+    for (section, heading) in schema::SECTIONS.iter().zip(headings) {
+        // Serde's error lists the keys that it knows.
+        let refusal = toml::from_str::<schema::File>(&format!("{heading}\nx = 1")).err().unwrap();
+        let known: Vec<_> = refusal.message().split('`').skip(3).step_by(2).collect();
+        assert_eq!(known, section.keys);
         for key in section.keys {
             let outcome = parse(format!("{heading}\n{key} = 1"));
             assert!(!outcome.is_err_and(|error| error.contains("unknown key")), "{key}");
@@ -78,6 +81,7 @@ fn sizes_and_durations_read_as_people_write_them() {
     for size in ["'64MiB'", "'64 mib'", "' 64 Mi '", "67108864", "67_108_864", "'67108864'"] {
         assert_eq!(queue(&format!("max_bytes = {size}")).max_bytes, Some(64 << 20), "{size}");
     }
+    assert_eq!(queue(&format!("order = 'Shuffle'\nseed = {}", u64::MAX)).seed, Some(u64::MAX));
     assert_eq!(queue("max_bytes = '1.5 GB'").max_bytes, Some(1_500_000_000));
     for (ttl, seconds) in [("'30s'", 30.), ("'1 min'", 60.), ("30", 30.), ("0.5", 0.5)] {
         assert_eq!(queue(&format!("ttl = {ttl}")).ttl_us, Some((seconds * 1e6) as u64), "{ttl}");
@@ -104,6 +108,11 @@ fn a_mistake_is_reported_with_its_line_and_the_way_out() {
         ("socket = '$XDG_RUNTIME_DIR/brokerd.sock'", "write the full path"),
         ("namespaces = 1", "not a table"),
         ("[[namespaces.a]]", "a list is not a table"),
+        ("namespaces.a.per_user = ['1MiB']", "per_user: a list is not a table"),
+        ("namespaces.a.per_user.max_queue = 1", "did you mean \"max_queues\""),
+        ("namespaces.a.queues.q.users = []", "belongs under [namespaces.NAME]"),
+        ("[namespaces.a.queues.'caf\u{fffd}']", "not UTF-8"),
+        ("namespaces.a.queues.q.max_bytes = true", "max_bytes: true is not a size"),
         ("[namespaces.' a']", "begins or ends with a space"),
         ("namespaces.a.users = ['roott']", "the nearest is \"root\""),
         ("namespaces.a = { users = [0], readers = ['root'] }", "both as a member and as a reader"),
@@ -122,6 +131,10 @@ fn a_mistake_is_reported_with_its_line_and_the_way_out() {
     }
     let error = parse("[namespaces.a.queues.q]\nttl = 1\nmax_items = 0").unwrap_err();
     assert!(error.contains("line 3:") && error.contains("cannot be 0"), "{error}");
+    let error = parse("[namespaces.a]\ngroups = 7\nreader_groups = [7]").unwrap_err();
+    assert!(error.contains("line 3:") && error.contains("group 7"), "{error}");
+    let unmarked: Vec<_> = "socket = 'a'".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert!(parse(unmarked).is_err_and(|error| error.contains("save the file as UTF-8")));
 }
 
 #[test]
@@ -131,38 +144,4 @@ fn a_budget_must_have_room_for_its_namespaces_and_their_queues() {
     let queues: String = (0..17).map(|name| format!("[namespaces.a.queues.{name}]\n")).collect();
     let crowded = parse(format!("arena_size = '64KiB'\n{queues}")).unwrap();
     assert!(crowded.plans().is_err_and(|error| error.contains("allows 16")));
-}
-
-/// The limit of a process in `membership`, where the group `root` is mounted with these files.
-fn limit(filesystem: &str, root: &str, membership: &str, files: &[(&str, &str)]) -> Option<u64> {
-    let point = tempfile::Builder::new().prefix("with space").tempdir().unwrap();
-    for (file, text) in files {
-        let path = point.path().join(file);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, format!("{text}\n")).unwrap();
-    }
-    let escaped = point.path().to_str().unwrap().replace(' ', "\\040");
-    cgroup_limit(&format!("40 36 0:36 {root} {escaped} rw shared:9 - {filesystem}\n"), membership)
-}
-
-#[test]
-fn the_tightest_of_nested_cgroup_v2_limits_counts() {
-    let unified = "cgroup2 cgroup2 rw";
-    let nested = [("a/memory.max", "500"), ("a/b/memory.max", "max"), ("a/b/c/memory.max", "900")];
-    assert_eq!(limit(unified, "/", "0::/a/b/c", &nested), Some(500));
-    assert_eq!(limit(unified, "/", "0::/other", &nested), None);
-    assert_eq!(limit(unified, "/pod", "0::/pod/a/b", &nested), Some(500));
-    let throttled = [("memory.max", "500"), ("memory.high", "400")];
-    assert_eq!(limit(unified, "/", "0::/", &throttled), Some(400));
-}
-
-#[test]
-fn the_tightest_of_nested_cgroup_v1_limits_counts() {
-    let memory = "cgroup cgroup rw,cpu,memory";
-    let membership = "5:pids:/elsewhere\n4:cpu,memory:/docker/a/b\n0::/";
-    let nested = [("a/memory.limit_in_bytes", "500"), ("a/b/memory.limit_in_bytes", "900")];
-    assert_eq!(limit(memory, "/docker", membership, &nested), Some(500));
-    assert_eq!(limit("cgroup cgroup rw,pids", "/docker", membership, &nested), None);
-    let hidden = [("memory.stat", "rss 1\nhierarchical_memory_limit 200\ntotal_rss 1")];
-    assert_eq!(limit(memory, "/docker/a/b", membership, &hidden), Some(200));
 }
