@@ -7,6 +7,7 @@ from . import (
     daemon,
     durable,
     loader,
+    pipe,
     polling,
     python,
     rust,
@@ -26,6 +27,7 @@ CASES = [
     *conditions.CASES,
     *calls.CASES,
     *tasks.CASES,
+    *pipe.CASES,
     *loader.CASES,
     *soak.CASES,
 ]

@@ -32,6 +32,13 @@ ROWS = {
         Row("A new daemon's first GiB", "real-python-first-gib", "pyzmq", "brokerd-cold"),
         Row("Starting a program", "python-start", "multiprocessing"),
     ],
+    "Pipes and managers": [
+        Row("`Pipe`, 64 B round trip", "pipe-round-trip", "multiprocessing"),
+        Row("`Pipe`, 1 MiB arrays", "pipe-1mib", "multiprocessing"),
+        Row("A manager queue's put and get", "pipe-manager-queue", "multiprocessing"),
+        Row("Gymnasium, images of 21 kB", "pipe-gymnasium-small", "multiprocessing"),
+        Row("Gymnasium, images of 480 kB", "pipe-gymnasium-large", "multiprocessing"),
+    ],
     "Calls, tasks and training": [
         Row("One call", "python-call", "grpc"),
         Row("Streamed responses", "python-responses", "grpc"),

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from . import aio as aio
     from . import compat as compat
     from . import data as data
+    from . import multiprocessing as multiprocessing
     from ._calls import (
         Channel,
         DeadlineExceeded,
@@ -117,7 +118,7 @@ __all__ = [
 __version__: str = _native.VERSION
 
 # Imported on first use, so that a program pays only for what it needs.
-_SUBMODULES = {"aio", "compat", "data"}
+_SUBMODULES = {"aio", "compat", "data", "multiprocessing"}
 _HOMES = {
     "Channel": "._calls",
     "DeadlineExceeded": "._calls",

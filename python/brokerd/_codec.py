@@ -20,7 +20,13 @@ def split(item: object, by_value: bool, sharing: bool | Handle) -> tuple[object,
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     if type(item) is ndarray and (typed := _arrays.as_typed(item)):
         return typed
+    return split_pickle(item, by_value, sharing)
 
+
+def split_pickle(
+    item: object, by_value: bool, sharing: bool | Handle
+) -> tuple[object, object, object]:
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     reducers: Reducers = dict(copyreg.dispatch_table)
     # Everything that multiprocessing has its own reducers for comes with this module.
     if "socket" in sys.modules:

@@ -1,7 +1,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from types import GenericAlias, TracebackType
-from typing import Any, Generic, Self, TypeVar, final
+from typing import Any, Generic, Self, TypeVar, final, overload
 
 from typing_extensions import disjoint_base
 
@@ -23,6 +23,7 @@ __all__ = [
     "Memory",
     "Message",
     "Pending",
+    "PipeTransport",
     "Producer",
     "Promise",
     "Ref",
@@ -318,6 +319,19 @@ class Encoded:
     @property
     def size(self) -> int: ...
     def contain(self, reference: Ref[Any]) -> None: ...
+
+@final
+class PipeTransport:
+    def __new__(cls, incoming: Endpoint[Any], outgoing: Endpoint[Any], capacity: int) -> Self: ...
+    def send(self, fd: int, obj: object) -> None: ...
+    def send_bytes(self, fd: int, buffer: object) -> None: ...
+    def recv(self, fd: int) -> Any: ...
+    @overload
+    def recv_bytes(self, fd: int, limit: None) -> bytes: ...
+    @overload
+    def recv_bytes(self, fd: int, limit: int) -> bytes | None: ...
+    @staticmethod
+    def is_readable(fd: int) -> bool: ...
 
 @final
 class Later:

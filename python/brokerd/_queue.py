@@ -188,6 +188,11 @@ class Queue(_native.Endpoint[T], Generic[T]):
         """Its bound in items, or 0."""
         return self.info()["max_items"] or 0
 
+    @property
+    def is_shutdown(self) -> bool:
+        """Whether it has been shut down, by any process."""
+        return bool(self.info()["shut_down"])
+
     def info(self) -> dict[str, Any]:
         """Its settings, backlog and totals, as `brokerctl queue show --json` prints them."""
         return self._handle().info()

@@ -89,10 +89,7 @@ fn unpickle<'py>(
     mut message: Message,
     access: Access,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let Some((pickle, buffers)) = pickled::parts(&message) else {
-        let text = format!("the payload of {} bytes is not a pickled item", message.len());
-        return Err(exception(py, &Error::new(ErrorKind::Encoding, text)));
-    };
+    let (pickle, buffers) = parts_of(py, &message)?;
     // The queues and references in the item take their own holds as they are unpickled. The
     // message's holds end then, so that an array which keeps the payload does not keep those too.
     let _contained = ContainedHolds::new(client, message.take_contained());
@@ -102,6 +99,22 @@ fn unpickle<'py>(
     let (payload, buffers) = split_into_views(client, message, &buffers, access)?;
     let pickle = Memory::new(payload.slice(pickle), false);
     call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
+}
+
+/// Deserializes a pickled item that is not in the arena. Its buffers are writable copies.
+pub fn unpickle_copy<'py>(py: Python<'py>, payload: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    let (pickle, buffers) = parts_of(py, payload)?;
+    let copy = |range: Range<usize>| Ok(Memory::new(Span::copy_of(&payload[range])?, true));
+    let buffers = buffers.into_iter().map(copy).collect::<PyResult<Vec<_>>>()?;
+    call(imported!(py, "brokerd._codec", "join")?, (copy(pickle)?, buffers))
+}
+
+#[inline]
+fn parts_of(py: Python<'_>, payload: &[u8]) -> PyResult<(Range<usize>, Vec<Range<usize>>)> {
+    pickled::parts(payload).ok_or_else(|| {
+        let text = format!("the payload of {} bytes is not a pickled item", payload.len());
+        exception(py, &Error::new(ErrorKind::Encoding, text))
+    })
 }
 
 /// What keeps a payload for Python's views. The fields are dropped in this order.

@@ -49,6 +49,7 @@ enum Sharing<'a, 'py> {
 /// A serialized object.
 pub struct Item {
     envelope: Envelope,
+    encoding: Encoding,
     body: Body,
 }
 
@@ -67,6 +68,10 @@ struct Parts {
 }
 
 impl Parts {
+    fn of_buffer(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self { rest: vec![(0, Source::new(buffer)?)], ..Self::default() })
+    }
+
     fn end(&self) -> usize {
         self.rest.last().map_or(self.head.len(), |(start, source)| start + source.len())
     }
@@ -129,16 +134,65 @@ impl Item {
         client: &Py<Client>,
     ) -> PyResult<Self> {
         if let Ok(bytes) = obj.cast_exact::<PyBytes>() {
-            return Ok(Self { envelope, body: Body::Bytes(bytes.clone().into()) });
+            let body = Body::Bytes(bytes.clone().into());
+            return Ok(Self { envelope, encoding: Encoding::RAW, body });
         }
-        let (encoding, parts) = match obj.cast_exact::<Encoded>() {
+        let mut item = Self::of_parts(match obj.cast_exact::<Encoded>() {
             Ok(encoded) => encoded.get().take()?,
             Err(_) => serialize(obj, pickling, sharing)?,
+        });
+        item.set_envelope(obj.py(), envelope, client);
+        Ok(item)
+    }
+
+    #[inline]
+    fn of_parts((encoding, parts): (Encoding, Parts)) -> Self {
+        Self { envelope: Envelope::new(), encoding, body: Body::Parts(parts) }
+    }
+
+    /// Serializes for a pipe, where even `bytes` are pickled. It needs [an envelope](Self::set_envelope)
+    /// before it can be put on a queue, as do the next two.
+    pub fn for_pipe(obj: &Bound<'_, PyAny>) -> PyResult<Self> {
+        serialize(obj, Pickling::Standard, Sharing::Always).map(Self::of_parts)
+    }
+
+    /// Like [`for_pipe`](Self::for_pipe), but a bare array is pickled too.
+    pub fn pickled_for_pipe(obj: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let split_pickle = imported!(obj.py(), "brokerd._codec", "split_pickle")?;
+        lay_out(&call(split_pickle, (obj, false, true))?).map(Self::of_parts)
+    }
+
+    /// The bytes of any buffer, as they are.
+    pub fn of_buffer(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let body = match buffer.cast_exact::<PyBytes>() {
+            Ok(bytes) => Body::Bytes(bytes.clone().into()),
+            Err(_) => Body::Parts(Parts::of_buffer(buffer)?),
         };
-        let contained =
-            parts.contained.iter().filter_map(|it| handle_of(it.bind(obj.py()), client));
-        let envelope = contained.fold(envelope, Envelope::containing);
-        Ok(Self { envelope: envelope.encoding(encoding), body: Body::Parts(parts) })
+        Ok(Self { envelope: Envelope::new(), encoding: Encoding::RAW, body })
+    }
+
+    /// Sets the envelope, and adds to it the encoding and what the message must hold.
+    #[inline]
+    pub fn set_envelope(&mut self, py: Python<'_>, envelope: Envelope, client: &Py<Client>) {
+        let contained = self.contained().iter().filter_map(|it| handle_of(it.bind(py), client));
+        self.envelope = contained.fold(envelope, Envelope::containing).encoding(self.encoding);
+    }
+
+    #[inline]
+    fn contained(&self) -> &[Py<PyAny>] {
+        match &self.body {
+            Body::Bytes(_) => &[],
+            Body::Parts(parts) => &parts.contained,
+        }
+    }
+
+    /// Whether there is a queue or a reference inside the object.
+    pub fn contains_handles(&self) -> bool {
+        !self.contained().is_empty()
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
     }
 
     /// Copies the bytes out of the object, which may then change or be freed.
@@ -202,6 +256,27 @@ impl Outgoing for Item {
     }
 }
 
+/// Lets an item be sent without giving it up.
+pub struct BorrowedItem<'i>(pub &'i Item);
+
+impl Outgoing for BorrowedItem<'_> {
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn write_to(&self, out: &mut [u8]) {
+        self.0.write_to(out);
+    }
+
+    fn as_slice(&self) -> Option<&[u8]> {
+        self.0.as_slice()
+    }
+
+    fn envelope(&self) -> &Envelope {
+        self.0.envelope()
+    }
+}
+
 /// The handle that a message must hold for a queue or a reference inside it. One of another daemon
 /// cannot be held through `client`, so only its pickled address travels.
 fn handle_of(contained: &Bound<'_, PyAny>, client: &Py<Client>) -> Option<brokerd_client::Handle> {
@@ -235,7 +310,12 @@ fn serialize(
         Sharing::On(queue) => queue.into_py_any(py),
     }?;
     let by_value = pickling == Pickling::ByValue;
-    let split = call(imported!(py, "brokerd._codec", "split")?, (obj, by_value, sharing))?;
+    lay_out(&call(imported!(py, "brokerd._codec", "split")?, (obj, by_value, sharing))?)
+}
+
+/// Places the pieces that `brokerd._codec.split` has made of an object.
+fn lay_out(split: &Bound<'_, PyAny>) -> PyResult<(Encoding, Parts)> {
+    let py = split.py();
     let (first, second, third): (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>) =
         split.extract()?;
     if let Ok(dtype) = first.cast::<PyString>() {
@@ -327,7 +407,7 @@ impl Encoded {
     #[new]
     fn new(obj: &Bound<'_, PyAny>) -> PyResult<Self> {
         let contents = if obj.is_exact_instance_of::<PyBytes>() {
-            (Encoding::RAW, Parts { rest: vec![(0, Source::new(obj)?)], ..Parts::default() })
+            (Encoding::RAW, Parts::of_buffer(obj)?)
         } else {
             serialize(obj, Pickling::Standard, Sharing::Always)?
         };

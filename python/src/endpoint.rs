@@ -51,14 +51,14 @@ impl Endpoint {
     }
 
     #[inline]
-    fn handle<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Handle>> {
+    pub fn handle<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Handle>> {
         Ok(Self::handle_within(slf, None, ErrorKind::TimedOut)?.0)
     }
 
     /// The handle, which is reopened if need be, and the rest of the timeout after that. If
     /// reopening uses up the timeout, this fails with `kind`.
     #[inline]
-    fn handle_within<'py>(
+    pub fn handle_within<'py>(
         slf: &Bound<'py, Self>,
         timeout: Option<Duration>,
         kind: ErrorKind,

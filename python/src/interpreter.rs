@@ -4,9 +4,11 @@
 use std::{mem, ptr, thread};
 
 use brokerd_client::Error;
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use pyo3::{BoundObject, ffi};
+use rustix::io::Errno;
 
 /// Copies of this many bytes let other threads run meanwhile.
 const LONG_COPY_BYTES: usize = 256 << 10;
@@ -75,6 +77,11 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     imported!(py, "brokerd._errors", "from_code")
         .and_then(|from_code| call(from_code, (error.kind().code(), error.message())))
         .map_or_else(|failure| failure, PyErr::from_value)
+}
+
+/// An `OSError` with its `errno`, which makes it a subclass such as `BrokenPipeError`.
+pub fn os_error(cause: Errno) -> PyErr {
+    PyOSError::new_err((cause.raw_os_error(), cause.to_string()))
 }
 
 /// Makes a call that waits only for the daemon's answer. The GIL is released during the wait, by

@@ -8,7 +8,7 @@
 //!
 //! | Layer | Modules |
 //! |---|---|
-//! | What Python calls | `open`, `loan`, `message`, `endpoint`, `calls`, `tasks`, `objects`, `private`, `process`, `watch`, `commands` |
+//! | What Python calls | `open`, `loan`, `message`, `endpoint`, `pipe`, `calls`, `tasks`, `objects`, `private`, `process`, `watch`, `commands` |
 //! | Payloads | `pickled`, `memory`, `source`, `encode`, `decode` |
 //! | What the daemon holds for us | `handle`, `refs` |
 //! | Waiting | `pending`, `wait` |
@@ -31,6 +31,7 @@ mod objects;
 mod open;
 mod pending;
 mod pickled;
+mod pipe;
 mod private;
 mod process;
 mod refs;
@@ -54,6 +55,7 @@ mod _native {
         message::{Claim, Message},
         objects::{Promise, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
         pending::{Bell, Pending},
+        pipe::PipeTransport,
         private::{connect_private, default_socket, digest, run_private},
         process::{end_with, open_process, raise_in},
         refs::{Ref, arrived},

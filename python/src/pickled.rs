@@ -42,3 +42,9 @@ pub fn parts(payload: &[u8]) -> Option<(Range<usize>, Vec<Range<usize>>)> {
     }
     (end == payload.len()).then_some((pickle, buffers))
 }
+
+/// The pickle, if that is all of the item.
+pub fn without_buffers(payload: &[u8]) -> Option<&[u8]> {
+    let (pickle, buffers) = parts(payload)?;
+    buffers.is_empty().then(|| &payload[pickle])
+}

@@ -7,12 +7,12 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
 
+use crate::interpreter::os_error;
 use crate::lock::lock;
 
 /// Raises an exception of this type in a thread, once that runs Python code. `None` takes it back.
@@ -26,9 +26,7 @@ pub fn raise_in(thread: c_ulong, kind: Option<&Bound<'_, PyType>>) {
 
 fn open(pid: i32) -> PyResult<OwnedFd> {
     let pid = Pid::from_raw(pid.max(0)).ok_or(io::Error::from(io::ErrorKind::InvalidInput))?;
-    // Given a number, `OSError` becomes its subclass, such as `ProcessLookupError`.
-    pidfd_open(pid, PidfdFlags::empty())
-        .map_err(|cause| PyOSError::new_err((cause.raw_os_error(), cause.to_string())))
+    pidfd_open(pid, PidfdFlags::empty()).map_err(os_error)
 }
 
 /// Some builds of Python lack `os.pidfd_open`.

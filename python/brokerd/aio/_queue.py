@@ -50,6 +50,10 @@ class Queue(Generic[T]):
     def maxsize(self) -> int:
         return self.sync.maxsize
 
+    @property
+    def is_shutdown(self) -> bool:
+        return self.sync.is_shutdown
+
     async def put(
         self, obj: T, *, timeout: float | None = None, **options: Unpack[PutOptions]
     ) -> None:

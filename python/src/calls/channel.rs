@@ -11,8 +11,8 @@ use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
 use super::caller::{Service, failure, value};
-use super::outbox::BorrowedItem;
 use crate::client::Client;
+use crate::encode::BorrowedItem;
 use crate::interpreter::exception;
 use crate::wait::Block;
 

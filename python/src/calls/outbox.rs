@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use brokerd_client::{Envelope, Error, ErrorKind, Outgoing, Responder};
+use brokerd_client::{Error, ErrorKind, Outgoing, Responder};
 
 use crate::encode::Item;
 use crate::lock::lock;
@@ -27,27 +27,6 @@ pub enum Entry {
         message: String,
         detail: Vec<u8>,
     },
-}
-
-/// Lets an item be sent without giving it up.
-pub struct BorrowedItem<'i>(pub &'i Item);
-
-impl Outgoing for BorrowedItem<'_> {
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    fn write_to(&self, out: &mut [u8]) {
-        self.0.write_to(out);
-    }
-
-    fn as_slice(&self) -> Option<&[u8]> {
-        self.0.as_slice()
-    }
-
-    fn envelope(&self) -> &Envelope {
-        self.0.envelope()
-    }
 }
 
 /// The responses that wait behind another, in all the outboxes of one handler.
