@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from types import ModuleType
 from typing import Any
 
+from .. import _oom
 from .._cli import join_running_daemon, load_module
 from .remote import RemoteFunction, remote
 from .worker import Worker
@@ -25,6 +26,7 @@ def run(args: Namespace, parser: ArgumentParser) -> None:
         if not (found := _functions_of(load_module(name, parser))):
             parser.error(f"the module {name!r} has no functions; mark some with @brokerd.remote")
         functions |= {function.name: function for function in found}
+    _oom.prefer_this_process()
     worker = Worker(functions, None)
     # A task that is cut short is retried, as when its worker is killed.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,82 +1,90 @@
-"""Starts the process of a pool's worker."""
+"""Starts workers as new interpreters which, unlike spawned ones, do not import the main script."""
 
 import contextlib
-import json
+import copyreg
+import multiprocessing
 import os
-import signal
+import pickle
 import subprocess
 import sys
-import traceback
-from typing import Any, Protocol
+from collections.abc import Callable
+from io import BytesIO
+from multiprocessing.connection import Connection
+from typing import Any
 
 from .surroundings import Environment
 
 _COMMAND = (
-    "import json, sys; sys.path[:], settings = json.loads(sys.argv.pop()); "
-    "from brokerd._tasks.worker import serve_pool; serve_pool(*settings)"
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "brokerd_worker = pickle.load(sys.stdin.buffer); brokerd_worker[0](*brokerd_worker[1])"
 )
 
 
-class Process(Protocol):
-    pid: int
+class Interpreters:
+    """As much of a multiprocessing context as a `Child` needs. Its workers get `environment`."""
 
-    def kill(self) -> None: ...
-    def wait(self) -> object: ...
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
 
+    def get_start_method(self) -> str | None:
+        # A frozen program's `sys.executable` is no interpreter, but the program itself.
+        return "fork" if getattr(sys, "frozen", False) else None
 
-def forks() -> bool:
-    return bool(getattr(sys, "frozen", False))
-
-
-def start(settings: list[Any], descriptor: int, environment: Environment) -> Process:
-    """Runs `serve_pool(*settings)`, with `descriptor` open and SIGINT blocked."""
-    # The worker inherits this, so that Ctrl-C cannot interrupt it before it has a handler.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        if forks():
-            return _Fork(settings, environment)
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        command = [sys.executable, "-P", "-u", "-c", _COMMAND, json.dumps([path, settings])]
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], env=environment
+    def Process(self, target: Callable[..., None], args: tuple[Any, ...], **options: Any) -> Any:
+        if self.get_start_method() is None:
+            return _Interpreter(self._environment, target, args)
+        return multiprocessing.get_context("fork").Process(
+            target=_run_forked, args=(self._environment, target, args), **options
         )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class _Fork:
-    """For a frozen program, whose `sys.executable` is no interpreter but the program itself."""
+class _Interpreter:
+    """As much of a multiprocessing process as a `Child` needs."""
 
-    def __init__(self, settings: list[Any], environment: Environment) -> None:
-        from .. import _by_value
-        from . import remote, worker
+    def __init__(self, environment: Environment, *work: object) -> None:
+        self._environment, self._work = environment, work
 
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                # Its copies of the program's functions and classes will not stay up to date.
-                remote._by_identity.clear()
-                _by_value._dates.clear()
-                # Or it would write again what the program has buffered, and never its own output.
-                sys.stdout, sys.stderr = (_line_buffered(descriptor) for descriptor in (1, 2))
-                os.environb.clear()
-                os.environb.update(environment)
-                worker.serve_pool(*settings)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
+    def start(self) -> None:
+        inherited = []
 
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
+        def inherit(end: Connection) -> tuple[Any, ...]:
+            inherited.append(end.fileno())
+            return Connection, (end.fileno(), end.readable, end.writable)
 
-    def wait(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self.pid, 0)
+        orders = BytesIO()
+        pickle.dump([entry for entry in sys.path if isinstance(entry, str)], orders)
+        pickler = pickle.Pickler(orders)
+        pickler.dispatch_table = {**copyreg.dispatch_table, Connection: inherit}
+        pickler.dump(self._work)
+        command = [sys.executable, "-P", "-u", "-c", _COMMAND]
+        self._popen = subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=inherited, env=self._environment
+        )
+        self.pid, self.terminate = self._popen.pid, self._popen.terminate
+        self.kill = self._popen.kill
+        assert self._popen.stdin is not None
+        with contextlib.suppress(BrokenPipeError), self._popen.stdin as pipe:
+            pipe.write(orders.getvalue())
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._popen.poll()
+
+    def join(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(timeout)
 
 
-def _line_buffered(descriptor: int) -> Any:
-    with contextlib.suppress(OSError):
-        return open(descriptor, "w", buffering=1, closefd=False)
-    return None
+def _run_forked(environment: Environment, target: Callable[..., None], args: Any) -> None:
+    from .. import _by_value
+    from . import remote
+
+    # Its copies of the program's functions and classes will not stay up to date.
+    remote._by_identity.clear()
+    _by_value._dates.clear()
+    # A worker is killed in the end, and would never write what it had buffered.
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    os.environb.clear()
+    os.environb.update(environment)
+    target(*args)

@@ -3,9 +3,9 @@
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import operator
 import os
-import select
 import sys
 import threading
 import time
@@ -14,10 +14,8 @@ from typing import NamedTuple, Self
 from .. import _connection, _native, _promises
 from .._errors import Disconnected, WorkerLost
 from .._native import Client
+from .._supervisor import Supervisor
 from . import launch, surroundings
-
-# A pool gives up once this many workers in a row have died before they were ready.
-_MAX_FAILED_STARTS = 3
 
 # The seconds between looks at whether a pool that is closing still has tasks.
 _SHORTEST_PAUSE, _BUSY_PAUSE, _LONGEST_PAUSE = 0.001, 0.01, 0.05
@@ -49,7 +47,7 @@ class Workers:
     def __init__(self, n: int | None = None) -> None:
         self._start(n, _connection.client(), is_automatic=False)
         try:
-            self._started.wait()
+            self._supervisor.started.wait()
             if self._failure is not None:
                 raise WorkerLost(self._failure)
         except BaseException:
@@ -58,29 +56,32 @@ class Workers:
 
     def _start(self, n: int | None, client: Client, is_automatic: bool) -> None:
         global version
-        self._size = len(os.sched_getaffinity(0)) if n is None else operator.index(n)
-        if self._size < 1:
+        size = len(os.sched_getaffinity(0)) if n is None else operator.index(n)
+        if size < 1:
             raise ValueError(f"a pool needs at least 1 worker, not {n}")
         self._client, self._is_automatic, self._owner = client, is_automatic, os.getpid()
         self._name = f"pool-{self._owner}-{os.urandom(4).hex()}"
         self._address = Address(self._name, surroundings.environment())
         # A member without slots, so that tasks wait while workers start or are replaced.
         self._anchor: object = _native.Worker(client, [], self._name, 0, None)
-        self._processes: dict[int, launch.Process] = {}
+        self._supervisor = Supervisor(
+            launch.Interpreters(self._address.environment), daemonic=False
+        )
         self._failure: str | None = None
-        self._started = threading.Event()
-        self._stop, self._stopper = os.pipe()
-        self._thread = threading.Thread(target=self._run, name="brokerd-pool", daemon=True)
+        self._ended = threading.Event()
         with _lock:
-            self._thread.start()
             _open.append(self)
             version += 1
         _finish_before_child_exits(self._owner)
+        for number in range(size):
+            self._start_worker(number)
+        self._supervisor.watch(self._replace)
 
     @property
     def pids(self) -> list[int]:
         """The workers' process ids."""
-        return [process.pid for process in list(self._processes.values())]
+        children = [] if self._ended.is_set() else list(self._supervisor.children.values())
+        return [child.process.pid for child in children]
 
     def close(self) -> None:
         """Wait for the tasks that have not finished, and then end the workers."""
@@ -91,11 +92,17 @@ class Workers:
 
     def terminate(self) -> None:
         """End the workers at once. The tasks that have not finished fail with `WorkerLost`."""
-        if self._owner == os.getpid():
-            with _lock:
-                if self in _open:
-                    os.write(self._stopper, b"!")
-            self._thread.join()
+        global version
+        if self._owner != os.getpid():
+            return
+        for child in self._supervisor.retire():
+            child.kill()
+        self._anchor = None
+        with _lock:
+            if self in _open:
+                _open.remove(self)
+                version += 1
+        self._ended.set()
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +120,7 @@ class Workers:
         pause, client, name = _SHORTEST_PAUSE, self._client, self._name
         with contextlib.suppress(Disconnected):
             finished = _native.count_finished(client, name)
-            while self._thread.is_alive():
+            while not self._ended.is_set():
                 started = time.monotonic()
                 is_idle = not _native.has_tasks(client, name)
                 # A long listing comes in parts, between which a task may submit another and end.
@@ -123,7 +130,7 @@ class Workers:
                 if is_exiting and _is_last_thread():
                     _promises.break_all()
                 # A listing of many tasks must not take the daemon's time from them.
-                self._thread.join(max(pause, 2 * (time.monotonic() - started)))
+                self._ended.wait(max(pause, 2 * (time.monotonic() - started)))
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 finished = self._wait_while_busy(finished)
 
@@ -131,72 +138,36 @@ class Workers:
         """Returns how many tasks have finished, once that stands still."""
         while (now := _native.count_finished(self._client, self._name)) > finished:
             finished = now
-            self._thread.join(_BUSY_PAUSE)
+            self._ended.wait(_BUSY_PAUSE)
         return now
 
-    def _run(self) -> None:
-        global version
+    def _start_worker(self, number: int) -> None:
         try:
-            self._supervise()
+            self._supervisor.start(number, None, _serve, self._client.origin, self._name)
         except Exception as error:
-            self._failure = f"cannot start a worker: {error}"
-        finally:
-            for process in self._processes.values():
-                process.kill()
-            for descriptor in list(self._processes):
-                self._reap(descriptor)
-            self._anchor = None
-            with _lock:
-                _open.remove(self)
-                version += 1
-                os.close(self._stop)
-                os.close(self._stopper)
-            if self._failure is not None and (self._is_automatic or self._started.is_set()):
-                print(f"brokerd: {self._failure}", file=sys.stderr)
-            self._started.set()
+            self._give_up(f"cannot start a worker: {error}")
 
-    def _supervise(self) -> None:
-        failed_starts = 0
-        while self._client.is_connected():
-            with contextlib.ExitStack() as pipes:
-                missing = self._size - len(self._processes)
-                for pipe in [self._spawn(pipes) for _ in range(missing)]:
-                    if self._stop in _readable([pipe, self._stop]):
-                        return
-                    failed_starts = 0 if os.read(pipe, 1) else failed_starts + 1
-            if failed_starts >= _MAX_FAILED_STARTS * self._size:
-                self._failure = "the pool's workers die as they start; see their errors above"
-                return
-            if failed_starts == 0:
-                self._started.set()
-            ended = _readable([*self._processes, self._stop])
-            if self._stop in ended:
-                return
-            for descriptor in ended:
-                self._reap(descriptor)
+    def _replace(self, number: int) -> None:
+        if not self._client.is_connected():
+            self.terminate()
+        elif self._supervisor.is_hopeless():
+            self._give_up("the pool's workers die as they start; see their errors above")
+        else:
+            self._start_worker(number)
 
-    def _spawn(self, pipes: contextlib.ExitStack) -> int:
-        """Returns a pipe that has a byte once the worker is ready."""
-        ours, theirs = os.pipe()
-        pipes.callback(os.close, ours)
-        try:
-            settings = [self._client.origin, self._name, self._owner, theirs]
-            process = launch.start(settings, theirs, self._address.environment)
-        finally:
-            os.close(theirs)
-        self._processes[_native.open_process(process.pid)] = process
-        return ours
-
-    def _reap(self, descriptor: int) -> None:
-        self._processes.pop(descriptor).wait()
-        os.close(descriptor)
+    def _give_up(self, failure: str) -> None:
+        self._failure = failure
+        # Otherwise the constructor raises it.
+        if self._is_automatic or self._supervisor.started.is_set():
+            print(f"brokerd: {failure}", file=sys.stderr)
+        self.terminate()
 
 
-def _readable(descriptors: list[int]) -> list[int]:
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    return [descriptor for descriptor, _ in poll.poll()]
+def _serve(origin: _connection.Origin, name: str) -> None:
+    # That module needs this one, and only workers need it.
+    from .worker import serve_pool
+
+    serve_pool(origin, name)
 
 
 def _newest(client: Client, is_automatic: bool) -> Address | None:
@@ -223,9 +194,6 @@ def automatic(client: Client) -> Address:
             return address
         pool = Workers.__new__(Workers)
         pool._start(None, client, is_automatic=True)
-    if launch.forks():
-        # A fork would keep for ever any lock that this thread held as it went on.
-        pool._started.wait()
     return pool._address
 
 
@@ -244,30 +212,22 @@ def _is_failing() -> bool:
     return error is not None or is_uncaught
 
 
-def _finish_tasks() -> None:
-    if not _is_failing():
-        for pool in list(_open):
+@atexit.register
+def _close_all() -> None:
+    try:
+        for pool in [] if _is_failing() else list(_open):
             pool._wait_for_tasks(is_exiting=True)
+    finally:
+        for pool in list(_open):
+            pool.terminate()
 
 
 @functools.cache
 def _finish_before_child_exits(_pid: int) -> None:
     """A child of `multiprocessing` does not run `atexit`'s functions."""
-    if "multiprocessing" in sys.modules:
-        from multiprocessing import parent_process, util
-
-        if parent_process() is not None:
-            # Before the other finalizers, which close what the tasks may need.
-            util.Finalize(None, _finish_tasks, exitpriority=100)
-
-
-@atexit.register
-def _close_all() -> None:
-    try:
-        _finish_tasks()
-    finally:
-        for pool in list(_open):
-            pool.terminate()
+    if multiprocessing.parent_process() is not None:
+        # Before the other finalizers, which close what the tasks may need.
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
 
 
 def _reset_lock() -> None:

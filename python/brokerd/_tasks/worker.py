@@ -15,9 +15,10 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import _connection, _native, _objects, _oom
+from .. import _connection, _native, _objects
 from .._errors import Disconnected, NotFound, TaskError, TooLarge
 from .._native import Ref, Task
+from .._supervisor import report_ready
 from . import loaded, pool, remote, surroundings
 from .checks import Checks
 from .remote import RemoteFunction
@@ -51,7 +52,6 @@ class _Cancellations(_native.Endpoint[bytes]):
 
 class Worker:
     def __init__(self, functions: Mapping[str, RemoteFunction[..., Any]], pool: str | None) -> None:
-        _oom.prefer_this_process()
         self._client, self._functions = _connection.client(), functions
         self._cancellations = _Cancellations(self._client.origin)
         self._pool = pool
@@ -229,17 +229,12 @@ def _without_our_frames(error: BaseException) -> Any:
     return entry
 
 
-def serve_pool(origin: list[Any], name: str, owner: int, ready: int) -> None:
-    """The whole life of a pool's worker. Its pool, its owner or the daemon may already be gone."""
-    # Ctrl-C is the owner's business. Unlike ignoring it, a handler does not reach other programs.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    with contextlib.suppress(BrokenPipeError, Disconnected, ProcessLookupError):
-        _native.end_with(owner)
+def serve_pool(origin: _connection.Origin, name: str) -> None:
+    """The whole life of a pool's worker. The daemon may already be gone."""
+    with contextlib.suppress(Disconnected):
         sys.argv[:] = ["worker"]
         _connection.connect(*origin[:2])
         pool.membership = pool.Address(name, surroundings.begin()), _connection.client().origin
         worker = Worker({}, name)
-        os.write(ready, b"!")
-        os.close(ready)
+        report_ready()
         worker.run()

@@ -4,8 +4,8 @@ import enum
 from time import monotonic_ns
 from typing import NamedTuple
 
-from ._children import SharedWords
 from ._fetch import Watcher
+from ._words import SharedWords
 
 _WANTED_RUN, _PHASE, _RUN, _POSITION, _STEP, _IS_UNSAVED, _SINCE = range(7)
 

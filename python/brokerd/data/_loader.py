@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
+from .. import _children
 from . import (
     _accelerate,
     _arguments,
-    _children,
     _collate,
     _datapipes,
     _datasets,

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any
 
+from .._children import GRACE_SECONDS, Child
 from .._errors import BrokerError
 from .._queue import Queue
+from .._supervisor import Supervisor
 from ._board import NO_RUN, Board, Phase
-from ._children import GRACE_SECONDS, Child, reap
 from ._fetch import Recipe, Task
 from ._progress import Bookmark
 from ._worker import Answer, Piece, work
@@ -25,8 +26,6 @@ class Worker:
     number: int
     child: Child
     board: Board
-    failed_starts: int
-    """How many in a row of those that it replaces died before they were ready."""
 
 
 class Pool:
@@ -35,7 +34,7 @@ class Pool:
     def __init__(
         self, recipe: Recipe, context: BaseContext, base_seed: int, starts: Sequence[Bookmark]
     ) -> None:
-        self.recipe, self._context, self.base_seed = recipe, context, base_seed
+        self.recipe, self.supervisor, self.base_seed = recipe, Supervisor(context), base_seed
         # torch's workers finish what they were given, which moves their random generators on.
         self._finishes_tasks = recipe.is_persistent and recipe.keeps_randomness and recipe.in_order
         self.run = 0
@@ -44,15 +43,17 @@ class Pool:
         self._answers: Queue[Answer | Piece] = Queue()
         self._pieces: dict[int, bytearray] = {}
         queues = [*self._lanes, self._answers]
-        self.close = weakref.finalize(self, _stop, os.getpid(), self.workers, queues)
+        self.close = weakref.finalize(
+            self, _stop, os.getpid(), self.supervisor, self.workers, queues
+        )
         try:
             for number, start in enumerate(starts):
-                self.workers.append(self._start(number, start, 0))
+                self.workers.append(self._start(number, start))
         except BaseException:
             self.close()
             raise
 
-    def _start(self, number: int, start: Bookmark, failed_starts: int) -> Worker:
+    def _start(self, number: int, start: Bookmark) -> Worker:
         board, tasks = Board(self._finishes_tasks), self._lanes[number % len(self._lanes)]
         board.want(self.run)
         arguments = (
@@ -65,14 +66,14 @@ class Pool:
             tasks,
             self._answers,
         )
-        child = Child(self._context, f"DataLoader-{number}", work, *arguments)
-        return Worker(number, child, board, failed_starts)
+        self.supervisor.start(number, f"DataLoader-{number}", work, *arguments)
+        return Worker(number, self.supervisor.children[number], board)
 
-    def replace(self, worker: Worker, start: Bookmark, failed_starts: int) -> None:
+    def replace(self, worker: Worker, start: Bookmark) -> None:
         if not (self.recipe.is_seeded or self.recipe.keeps_randomness):
             # The same seed would repeat the draws that the dead worker has made.
             self.base_seed = (self.base_seed + len(self.workers)) % (1 << 63)
-        self.workers[worker.number] = self._start(worker.number, start, failed_starts)
+        self.workers[worker.number] = self._start(worker.number, start)
 
     def offer(self, task: Task) -> bool:
         """Never waits, because room in the arena may depend on the trainer's taking answers."""
@@ -125,7 +126,9 @@ def _is_sending(worker: Worker) -> bool:
     return worker.board.read().phase == Phase.SENDING and worker.child.process.is_alive()
 
 
-def _stop(owner: int, workers: list[Worker], queues: list[Queue[Any]]) -> None:
+def _stop(
+    owner: int, supervisor: Supervisor, workers: list[Worker], queues: list[Queue[Any]]
+) -> None:
     if os.getpid() != owner:
         return
     for worker in workers:
@@ -136,5 +139,5 @@ def _stop(owner: int, workers: list[Worker], queues: list[Queue[Any]]) -> None:
         with contextlib.suppress(BrokerError):
             each.shutdown(immediate=True)
         each.close()
-    reap(worker.child for worker in workers)
+    supervisor.stop()
     workers.clear()

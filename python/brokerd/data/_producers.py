@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
+from .. import _children
+from .._children import Child
 from .._errors import BrokerError, ProducerLost, ShutDown, WorkerLost
 from .._failures import Failure, as_reason
 from .._native import Producer
 from .._queue import Queue
-from . import _children
-from ._children import Child, SharedWords
+from . import _libraries
+from ._words import SharedWords
 
 Source = Callable[[], Iterable[Any]]
 
@@ -199,8 +201,8 @@ def _produce(job: _Job, source: Source, parent: Connection) -> None:
         if not parent.recv():
             raise _Stopped
 
-    _children.limit_torch_to_one_thread()
-    _children.reseed()
+    _libraries.limit_torch_to_one_thread()
+    _libraries.reseed()
     try:
         job.run(source, end_epoch)
     except BaseException as error:

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
+from .. import _children
 from .._calls import NoHandler, Server, Service, call, stream
 from .._errors import BrokerError, WorkerLost
 from .._failures import Failure
-from . import _children
+from . import _libraries
 from ._blame import locate, summary
 
 
@@ -101,8 +102,8 @@ def _pickle(dataset: Any) -> bytes:
 
 
 def _serve_in_process(service: Service, copy: bytes, ready: Connection) -> None:
-    _children.limit_torch_to_one_thread()
-    _children.reseed()
+    _libraries.limit_torch_to_one_thread()
+    _libraries.reseed()
     with ready:
         try:
             host = _Host(service, pickle.loads(copy))

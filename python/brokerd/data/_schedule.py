@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from .._errors import WorkerLost
+from .._supervisor import MAX_FAILED_STARTS
 from ._board import Phase, Reading
 from ._fetch import COLLATING, TOGETHER, Brief, Missing, Skips, Task
 from ._pool import Pool, Worker
@@ -154,10 +155,10 @@ class Schedule:
 
     def _heal(self, worker: Worker, last: Reading, hung: bool) -> None:
         """Replace a dead worker, and hand out again whatever it may have taken."""
-        failed_starts = worker.failed_starts + 1 if last.phase < Phase.IDLE else 0
+        failed_starts = self._pool.supervisor.failed_starts(worker.number)
         if failed_starts and hung:
             raise self._timed_out(f"in worker_init_fn({worker.number})")
-        if failed_starts >= _MAX_CRASHES:
+        if failed_starts >= MAX_FAILED_STARTS:
             raise WorkerCrashed(
                 f"DataLoader worker {worker.number} {worker.child.fate()} while it was starting, "
                 f"{failed_starts} times in a row; see what it printed, and check worker_init_fn"
@@ -185,7 +186,7 @@ class Schedule:
         for at, task in self._tasks.items():
             if at % lanes == lane and at not in self._answers and at not in in_hand:
                 self._enqueue(task)
-        pool.replace(worker, start, failed_starts)
+        pool.replace(worker, start)
         self._send_tasks()
         self._waiting_since = monotonic()
 

@@ -3,7 +3,8 @@
 import contextlib
 from typing import Any
 
-from . import _children, _datapipes, _datasets, _distributed, _random
+from .. import _children
+from . import _datapipes, _datasets, _distributed, _random
 from ._epochs import LocalSource, PooledSource, Source
 from ._fetch import Brief, Recipe
 from ._order import Order

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from .._errors import Disconnected, ShutDown
 from .._failures import Failure
 from .._queue import Queue
+from .._supervisor import report_ready
 from . import _collate, _datapipes, _datasets, _fetch, _info, _random
 from ._blame import locate
 from ._board import Abandoned, Board, Phase
-from ._children import limit_torch_to_one_thread
 from ._fetch import COLLATING, Brief, IndexedFetcher, Missing, Recipe, Skips, Task
+from ._libraries import limit_torch_to_one_thread
 from ._progress import Bookmark, Changes
 from ._streams import StreamFetcher
 from ._torch import torch
@@ -65,6 +66,7 @@ def work(
     worker.initialize(base_seed)
     if start.randomness:
         _random.restore(start.randomness)
+    report_ready()
     with contextlib.suppress(ShutDown, Disconnected):
         while True:
             board.enter(Phase.IDLE)

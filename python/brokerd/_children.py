@@ -1,25 +1,21 @@
-"""Worker processes that cannot outlive their parent, and words that they share with it."""
+"""Worker processes that cannot outlive their parent."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import mmap
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.context import BaseContext
-from multiprocessing.reduction import DupFd
 from typing import Any
 
-from .._oom import prefer_this_process
-from . import _memfd
+from ._oom import prefer_this_process
 
 Context = BaseContext | str | None
 
@@ -48,19 +44,30 @@ class Child:
     """A process that the kernel kills when this object or this process goes.
 
     That needs no thread in the child, so it works while the child is stuck in native code.
+    A `shielded` child leaves Ctrl-C to its parent, and drops any inherited handler of SIGTERM.
     """
 
-    def __init__(self, context: Any, name: str, target: Callable[..., None], *args: object) -> None:
-        theirs, self._lifeline = multiprocessing.Pipe(duplex=False)
-        _lifelines.add(self._lifeline)
-        with theirs:
-            self.process = context.Process(
-                target=_run, args=(theirs, target, args), name=name, daemon=True
-            )
-            with _children_allowed():
+    def __init__(
+        self,
+        context: Any,
+        name: str | None,
+        target: Callable[..., None],
+        *args: object,
+        daemonic: bool = True,
+        shielded: bool = True,
+    ) -> None:
+        # A fork server that started now would hand the blocked signal to all its later children.
+        blocks = shielded and context.get_start_method() in ("fork", "spawn", None)
+        with _children_allowed(), _blocked([signal.SIGINT] if blocks else []):
+            theirs, self._lifeline = multiprocessing.Pipe(duplex=False)
+            _lifelines.add(self._lifeline)
+            with theirs:
+                self.process = context.Process(
+                    target=_run, args=(theirs, shielded, target, args), name=name, daemon=daemonic
+                )
                 self.process.start()
-            # A spawned child may spend seconds on imports before it can do this itself.
-            _kill_on_hang_up(theirs, self.process.pid)
+                # A spawned child may spend seconds on imports before it can do this itself.
+                _kill_on_hang_up(theirs, self.process.pid)
 
     def kill(self) -> None:
         self.process.kill()
@@ -86,27 +93,22 @@ def _children_allowed() -> Iterator[None]:
             settings["daemon"] = was_daemonic
 
 
+@contextlib.contextmanager
+def _blocked(signals: list[int]) -> Iterator[None]:
+    """A child inherits this, so that they cannot strike before it has its handlers."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def reap(children: Iterable[Child]) -> None:
     """Wait briefly for children that were told to stop, and kill the rest."""
     deadline = time.monotonic() + GRACE_SECONDS
     for child in children:
         child.process.join(max(0, deadline - time.monotonic()))
         child.kill()
-
-
-def limit_torch_to_one_thread() -> None:
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)
-    else:
-        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-
-
-def reseed() -> None:
-    """Forks would all draw the same numbers. Python's own generator is reseeded already."""
-    if numpy := sys.modules.get("numpy.random"):
-        numpy.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
 
 
 def _kill_on_hang_up(lifeline: Connection, pid: int) -> None:
@@ -118,14 +120,18 @@ def _kill_on_hang_up(lifeline: Connection, pid: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _run(lifeline: Connection, target: Callable[..., None], args: tuple[object, ...]) -> None:
+def _run(
+    lifeline: Connection, shielded: bool, target: Callable[..., None], args: tuple[object, ...]
+) -> None:
     _kill_on_hang_up(lifeline, os.getpid())
     if lifeline.poll():
         return
     prefer_this_process()
-    # Ctrl-C is for the parent, which may want to go on. Unlike SIG_IGN, this ends with an exec.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if shielded:
+        # The parent may want to go on after Ctrl-C. Unlike SIG_IGN, a handler ends with an exec.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     target(*args)
 
 
@@ -137,16 +143,3 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-class SharedWords:
-    """Integers that a child's arguments share with it, and that can be read after its death."""
-
-    def __init__(self, count: int, inherited: Any = None) -> None:
-        self._file = inherited.detach() if inherited else _memfd.create("shared-words")
-        weakref.finalize(self, os.close, self._file)
-        os.ftruncate(self._file, 8 * count)
-        self.words = memoryview(mmap.mmap(self._file, 0)).cast("q")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedWords, (len(self.words), DupFd(self._file))
