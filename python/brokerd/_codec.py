@@ -24,7 +24,10 @@ def split(item: object, by_value: bool, sharing: bool | Handle) -> tuple[object,
 
 
 def split_pickle(
-    item: object, by_value: bool, sharing: bool | Handle
+    item: object,
+    by_value: bool,
+    sharing: bool | Handle,
+    make_pickler: Callable[[_packing.Packing, Reducers], pickle.Pickler] | None = None,
 ) -> tuple[object, object, object]:
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     reducers: Reducers = dict(copyreg.dispatch_table)
@@ -43,7 +46,7 @@ def split_pickle(
     if by_value:
         from ._by_value import Pickler
 
-        pickler: pickle.Pickler = Pickler(packing, reducers)
+        pickler: pickle.Pickler = (make_pickler or Pickler)(packing, reducers)
     else:
         pickler = pickle.Pickler(packing, 5, buffer_callback=packing.add_pickle_buffer)
         pickler.dispatch_table = reducers

@@ -48,8 +48,8 @@ class Supervisor:
             if self._is_stopped:
                 return
             self._unready[number] = self.failed_starts(number) + 1
-            work = (_work, (self._reporter, number), target, args)
-            self.children[number] = Child(self._context, name, *work, **self._options)
+            work = (self._reporter, number), target, args
+            self.children[number] = Child(self._context, name, _work, *work, **self._options)
             self._reporter.send(None)
 
     def failed_starts(self, number: int) -> int:

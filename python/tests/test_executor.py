@@ -16,14 +16,15 @@ pytestmark = pytest.mark.usefixtures("daemon")
 
 SUITE = """
     import concurrent.futures, os, sys, types, unittest
+    from concurrent.futures import BrokenExecutor
     from test import support
     from test.support import script_helper
     import brokerd
 
     class Executor(brokerd.Executor):
         # Some tests look at the standard pool's private parts.
-        _broken = property(lambda self: self._pool.broken)
-        _executor_manager_thread = property(lambda self: self._pool.manager)
+        _broken = property(lambda self: isinstance(self._pool.failure, BrokenExecutor))
+        _executor_manager_thread = property(lambda self: self._pool.collector)
         _call_queue = types.SimpleNamespace(join_thread=lambda: None)
 
     def run_on_ours(flag, source, run=script_helper.assert_python_ok):
@@ -132,6 +133,35 @@ def test_several_threads_can_wait_for_one_future():
                 future.result(timeout)
         gate.put("open")
         assert [wait.result(DEADLINE) for wait in waits] == ["open"] * 4
+
+
+@pytest.mark.parametrize(
+    ("how", "number"), [("terminate", signal.SIGTERM), ("kill", signal.SIGKILL)]
+)
+def test_ending_the_workers_breaks_running_calls_and_cancels_the_others(how, number):
+    executor = brokerd.Executor(2)
+    calls = [executor.submit(time.sleep, 3600) for _ in range(5)]
+    wait_until(lambda: calls[0].running() and calls[1].running())
+    processes = executor._processes.values()
+    getattr(executor, f"{how}_workers")()
+    for call in calls[:2]:
+        assert isinstance(call.exception(DEADLINE), futures.BrokenExecutor)
+    assert all(call.cancelled() for call in calls[2:])
+    executor.shutdown()
+    assert [process.exitcode for process in processes] == [-number] * 2
+    with pytest.raises(RuntimeError):
+        executor.submit(abs, 1)
+    getattr(executor, f"{how}_workers")()
+
+
+def test_dask_computes_the_same_on_it():
+    array = pytest.importorskip("dask.array")
+    numbers = array.from_array(np.random.default_rng(0).random((600, 600)), chunks=200)
+    graph = (numbers * numbers.T - numbers.mean(axis=0)).map_blocks(lambda it: it * 2).sum(axis=1)
+    expected = graph.compute(scheduler="synchronous")
+    with brokerd.Executor(2) as executor:
+        assert np.array_equal(graph.compute(scheduler=executor), expected)
+        assert np.array_equal(graph.compute(scheduler="processes", pool=executor), expected)
 
 
 def test_the_daemon_s_death_breaks_the_pool(daemon):

@@ -1,6 +1,5 @@
 """How pools, workers and producers end."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -105,16 +104,14 @@ def test_an_exit_does_not_wait_for_the_program_s_own_promise(programs):
     assert programs.run(source) == ""
 
 
-def test_a_worker_that_starts_after_its_pool_has_ended_says_nothing(daemon):
-    ours, theirs = os.pipe()
-    os.close(ours)
-    source = (
-        "from brokerd._tasks.worker import serve_pool; "
-        f"serve_pool([{daemon.socket!r}, None], 'ended', {os.getpid()}, {theirs})"
-    )
-    late = subprocess.run([sys.executable, "-c", source], pass_fds=[theirs], capture_output=True)
-    os.close(theirs)
-    assert (late.returncode, late.stderr) == (0, b"")
+def test_a_worker_that_starts_after_its_pool_has_ended_says_nothing(capfd):
+    from brokerd._children import Child
+    from brokerd._tasks import launch, surroundings
+
+    # Only the process is kept, so its lifeline is cut while the interpreter starts.
+    late = Child(launch.Interpreters(surroundings.environment()), None, time.sleep, 3600).process
+    late.join(DEADLINE)
+    assert late.exitcode is not None and capfd.readouterr().err == ""
 
 
 def oom_score(pid="self"):
@@ -155,10 +152,3 @@ def test_a_lost_producer_s_traceback_reaches_the_consumer(how):
         q.get(timeout=DEADLINE)
     last = str(caught.value.__cause__).splitlines()[-2:]
     assert last[0].endswith("in explode") and '{}["price"]' in last[1]
-
-
-def test_a_worker_can_tell_that_its_owner_has_gone():
-    with subprocess.Popen(["true"]) as owner:
-        pass
-    with pytest.raises(ProcessLookupError):
-        brokerd._native.end_with(owner.pid)

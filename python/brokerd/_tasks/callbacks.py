@@ -1,33 +1,34 @@
-"""Keeps futures' callbacks out of the thread that collects an executor's results.
+"""Keeps callbacks out of the thread that collects a pool's results.
 
 A callback may submit a call, and so wait for memory that only collecting results can free.
 """
 
 import queue
+import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
-
-Callback = Callable[[Future[Any]], object]
 
 
 class Callbacks:
-    def __init__(self) -> None:
+    def __init__(self, is_daemonic: bool) -> None:
         self.thread: threading.Thread | None = None
+        self._is_daemonic = is_daemonic
         self._spared: threading.Thread | None = None
-        self._due: queue.SimpleQueue[tuple[Future[Any], Callback] | None] = queue.SimpleQueue()
+        self._due: queue.SimpleQueue[tuple[Callable[..., object], Any] | None] = queue.SimpleQueue()
 
     def spare_this_thread(self) -> None:
         self._spared = threading.current_thread()
 
-    def run(self, callback: Callback, future: Future[Any]) -> None:
+    def run(self, callback: Callable[..., object], *args: object) -> None:
         if threading.current_thread() is not self._spared:
-            callback(future)
+            callback(*args)
             return
-        self._due.put((future, callback))
+        self._due.put((callback, args))
         if self.thread is None:
-            self.thread = threading.Thread(target=self._work, name="brokerd-callbacks")
+            self.thread = threading.Thread(
+                target=self._work, name="brokerd-callbacks", daemon=self._is_daemonic
+            )
             self.thread.start()
 
     def finish(self) -> None:
@@ -35,9 +36,12 @@ class Callbacks:
         if self.thread is not None:
             self._due.put(None)
             self.thread.join()
+        self.thread = self._spared = None
 
     def _work(self) -> None:
         while (due := self._due.get()) is not None:
-            # The future is done, so this calls at once, and logs a failure in the standard way.
-            Future.add_done_callback(*due)
+            try:
+                due[0](*due[1])
+            except BaseException:
+                threading.excepthook(threading.ExceptHookArgs([*sys.exc_info(), self.thread]))
             del due

@@ -140,7 +140,7 @@ class _Search:
     def _visit_code(self, value: FunctionType | type | ModuleType) -> None:
         if isinstance(value, FunctionType):
             scope = value.__globals__
-            names = _global_names(value.__code__)
+            names = global_names(value.__code__)
             self._entries.update({(id(scope), name): (scope, name) for name in names})
             self._follow(map(scope.get, names))
             for cell in value.__closure__ or ():
@@ -246,9 +246,9 @@ def _slots_of(kind: type) -> list[str]:
 
 
 @functools.lru_cache(1024)
-def _global_names(code: CodeType) -> frozenset[str]:
+def global_names(code: CodeType) -> frozenset[str]:
     """Those that the code uses, or the functions and classes inside it."""
     instructions = dis.get_instructions(code)
     own = [it.argval for it in instructions if it.opname.endswith("_GLOBAL")]
-    inner = [_global_names(it) for it in code.co_consts if isinstance(it, CodeType)]
+    inner = [global_names(it) for it in code.co_consts if isinstance(it, CodeType)]
     return frozenset(own).union(*inner)

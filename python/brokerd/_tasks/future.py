@@ -4,18 +4,16 @@ import _thread
 import collections
 import contextlib
 import contextvars
-import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import FINISHED, PENDING
 from typing import Any, TypeVar
 
 from .. import _opening
 from .._errors import Disconnected
-from .._native import Ref
-from .callbacks import Callbacks
+from .dispatcher import Call, Dispatcher
 
 T = TypeVar("T")
 
@@ -45,17 +43,28 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
             self._gate.release()
 
 
-class CallFuture(Future[T]):
+class CallFuture(Future[T], Call):
     """Only the daemon knows whether the call has begun."""
 
-    def __init__(self, callbacks: Callbacks) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         # What the base class sets, but for its much dearer condition.
         self._condition: Any = _Condition()
         self._state, self._result, self._exception = PENDING, None, None
         self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
-        self._callbacks = callbacks
-        # Until it is done: how its pool forgets it, its number there, and its task.
-        self.task: tuple[Callable[[int], None], int, Ref[Any]] | None = None
+        self._callbacks = dispatcher.callbacks
+        # Only while it is pending, since a program may keep it for long after.
+        self._dispatcher: Dispatcher | None = dispatcher
+
+    def settle(self, is_success: bool, value: Any) -> None:
+        self._dispatcher = None
+        try:
+            if is_success:
+                self.set_result(value)
+            else:
+                self.set_exception(value)
+        except InvalidStateError:
+            # It was cancelled just as the pool failed.
+            pass
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is FINISHED and self._exception is None:
@@ -67,33 +76,35 @@ class CallFuture(Future[T]):
             del self
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(functools.partial(self._callbacks.run, fn))
+        run = self._callbacks.run
+        # By then it is done, so the base class calls at once, and logs a failure in its own way.
+        super().add_done_callback(lambda done: run(Future.add_done_callback, done, fn))
 
     def cancel(self) -> bool:
         """If the daemon does not answer, this gives False, and takes effect when it does."""
-        if (task := self.task) is not None:
+        if (ref := self.ref) is not None:
             if _unanswered:
                 _cancel_later(self)
                 return False
             try:
                 with contextlib.suppress(Disconnected):
-                    if _opening.within(0, "timed_out", lambda: task[2].cancel(running=False))[0]:
-                        self._mark_cancelled(task)
+                    if _opening.within(0, "timed_out", lambda: ref.cancel(running=False))[0]:
+                        self._mark_cancelled()
             except TimeoutError:
                 _cancel_later(self)
         return self.cancelled()
 
-    def _mark_cancelled(self, task: tuple[Callable[[int], None], int, Ref[Any]]) -> None:
+    def _mark_cancelled(self) -> None:
         with self._condition:
-            is_first, self.task = self.task is not None, None
-        if is_first:
+            dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher is not None:
             if super().cancel():
                 self.set_running_or_notify_cancel()
-            task[0](task[1])
+            dispatcher.forget(self)
 
     def running(self) -> bool:
         with contextlib.suppress(Disconnected):
-            if (task := self.task) is not None and task[2].info()["state"] != "queued":
+            if (ref := self.ref) is not None and ref.info()["state"] != "queued":
                 return not self.done()
         return False
 
@@ -118,10 +129,10 @@ def _cancel_unanswered() -> None:
         future = _unanswered[0]
         with contextlib.suppress(Disconnected):
             # The request that went unanswered may have cancelled it already.
-            if (task := future.task) and (
-                task[2].cancel(running=False) or task[2].info()["state"] == "failed"
+            if (ref := future.ref) and (
+                ref.cancel(running=False) or ref.info()["state"] == "failed"
             ):
-                future._mark_cancelled(task)
+                future._mark_cancelled()
         with _lock:
             _unanswered.popleft()
             if not _unanswered:

@@ -86,12 +86,12 @@ def _read_by(root: object) -> set[Variable]:
                     with contextlib.suppress(ValueError):
                         found.append(cell.cell_contents)
         else:
-            found = _code_behind(value)
+            found = code_behind(value)
         due += [(it, attributes) for it in found]
     return read - assigned
 
 
-def _code_behind(value: Any) -> list[object]:
+def code_behind(value: Any) -> list[object]:
     kind = type(value)
     if issubclass(kind, changes.Carrier):
         return [vars(value).get("_function")]
