@@ -39,6 +39,15 @@ ROWS = {
         Row("Gymnasium, images of 21 kB", "pipe-gymnasium-small", "multiprocessing"),
         Row("Gymnasium, images of 480 kB", "pipe-gymnasium-large", "multiprocessing"),
     ],
+    "Process pools": [
+        Row("`imap_unordered`, empty tasks", "pool-imap", "multiprocessing"),
+        Row("`apply`", "pool-apply", "multiprocessing"),
+        Row("`map`, 4 MiB arrays", "pool-arrays", "multiprocessing"),
+        Row("`Executor`, empty tasks", "pool-executor", "ProcessPoolExecutor"),
+        Row("joblib, 4 MiB results", "pool-joblib", "loky"),
+        Row("scikit-learn's cross-validation", "pool-scikit-learn", "loky"),
+        Row("Dask on `Executor`", "pool-dask", "ProcessPoolExecutor"),
+    ],
     "Calls, tasks and training": [
         Row("One call", "python-call", "grpc"),
         Row("Streamed responses", "python-responses", "grpc"),

@@ -60,7 +60,7 @@ class Trial:
         os.sched_setaffinity(0, self._cores)
         shutil.rmtree(self.directory)
         for leftover in Path("/dev/shm").glob(f"{self.prefix}*"):
-            leftover.unlink()
+            (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)
 
     def confine(self, cores: int) -> None:
         """Keeps every process that starts from now on to that many cores."""
