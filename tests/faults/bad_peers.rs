@@ -64,7 +64,8 @@ fn an_impossible_ring_position_ends_that_connection() {
         let mut scribbler = Scribbler::connect(&daemon);
         scribbler.send(now(), &Request::Status {});
         bystander.status().unwrap();
-        scribbler.scribble(REQUESTS_TAIL, &tail.to_le_bytes());
+        // The two lowest bits of the word are flags.
+        scribbler.scribble(REQUESTS_TAIL, &(tail << 2).to_le_bytes());
         scribbler.raw.await_hang_up();
     }
     let mut scribbler = Scribbler::connect(&daemon);

@@ -44,6 +44,10 @@ pub fn has_ended(process: u32) -> bool {
     fs::read_to_string(format!("/proc/{process}/stat")).map_or(true, |stat| stat.contains(") Z "))
 }
 
+pub fn has_state(process: u32, state: char) -> bool {
+    fs::read_to_string(format!("/proc/{process}/stat")).unwrap().contains(&format!(") {state} "))
+}
+
 /// `kill -9`, and waits until that has worked.
 pub fn kill(process: u32) {
     kill_process(pid(process), Signal::KILL).unwrap();
@@ -104,6 +108,20 @@ impl Daemon {
         self.program().metadata().unwrap().ino()
     }
 
+    /// [`install_build`](Self::install_build), with another version of the rings in the copy.
+    pub fn install_ring_version(&self, version: u32) -> u64 {
+        // Other programs do the writing, for the reason in `copy_program`.
+        let script = r#"label='brokerd ring version'
+            at=$(LC_ALL=C grep -aboF "$label" "$0" | cut -d: -f1)
+            printf "\\$1" | dd of="$0" bs=1 seek=$((at + ${#label})) conv=notrunc"#;
+        let copy = copy_program(BROKERD, self.directory());
+        let (status, text) =
+            run(env().args(["sh", "-c", script]).arg(&copy).arg(format!("{version:o}")));
+        assert_eq!(status, 0, "{text}");
+        fs::rename(copy, self.program()).unwrap();
+        self.program().metadata().unwrap().ino()
+    }
+
     pub fn install_script(&self, script: &str) {
         let draft = self.directory().join("script");
         fs::write(&draft, format!("#!/bin/sh\n{script}\n")).unwrap();
@@ -153,14 +171,17 @@ pub fn crash(client: &Client) {
     assert_ne!(loop_pid(client), daemon);
 }
 
+/// Sets its flag when it is dropped, so that a failing test's threads end too.
+pub struct Stop<'s>(pub &'s AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 /// Runs `step` several times, and checks that a stream flows in order before and after each.
 pub fn under_load(from: &Client, to: &Client, steps: usize, mut step: impl FnMut()) {
-    struct Stop<'s>(&'s AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Relaxed);
-        }
-    }
     let bounded = Settings::new().max_items(64);
     let [from, to] = [from, to].map(|client| client.queue_with("load", &bounded).unwrap());
     let (is_over, received) = (AtomicBool::new(false), AtomicU32::new(0));

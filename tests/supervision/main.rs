@@ -9,5 +9,6 @@ mod support;
 mod crashes;
 mod kit;
 mod restarts;
+mod ring_versions;
 mod supervisor;
 mod systemd;

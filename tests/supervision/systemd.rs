@@ -9,6 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, mpsc};
 
+use brokerd_protocol::shared::RING_VERSION;
 use rustix::fs::{FileType, fstat};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -185,6 +186,24 @@ fn a_crash_after_an_install_runs_the_old_program_until_brokerctl_restart() {
         let upgrade = daemon.install_build();
         systemd.restart(&daemon, Signal::KILL);
         assert_eq!(running_build(&client), original_build());
+        thread::scope(|scope| {
+            scope.spawn(|| client.restart().unwrap());
+            assert_eq!(systemd.end(None), Some(75));
+            systemd.spawn(&daemon);
+        });
+        assert_eq!(running_build(&client), upgrade);
+    });
+}
+
+#[test]
+fn systemctl_restart_leaves_another_ring_version_to_brokerctl_restart() {
+    let (mut systemd, daemon) = Systemd::start(MAX_FILES, true);
+    let client = daemon.client();
+    under_load(&client, &daemon.client(), 1, || {
+        let upgrade = daemon.install_ring_version(RING_VERSION + 1);
+        systemd.restart(&daemon, Signal::TERM);
+        assert_eq!(running_build(&client), original_build());
+        mentions(daemon.log(), &["rings have version", "run `brokerctl restart`"]);
         thread::scope(|scope| {
             scope.spawn(|| client.restart().unwrap());
             assert_eq!(systemd.end(None), Some(75));

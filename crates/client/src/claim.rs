@@ -219,12 +219,13 @@ impl Lease {
     #[inline]
     fn ack_unanswered(&mut self) -> Option<Result<()>> {
         let connection = self.queue.connection();
-        if self.has_deadline || !connection.has_rings() {
+        if self.has_deadline {
             return None;
         }
         let request = Request::Ack { claim: self.claim, as_get: false };
-        let acked = connection
-            .if_own(|session| session.make_room().then(|| session.tell_timeless(&request)));
+        let acked = connection.if_own(|session| {
+            (session.has_rings() && session.make_room()).then(|| session.tell_timeless(&request))
+        });
         self.open = acked.is_none();
         acked
     }

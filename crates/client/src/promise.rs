@@ -73,7 +73,7 @@ pub(crate) fn post<'c>(
     request: &Request<'_>,
     timeout: Option<Duration>,
 ) -> Result<impl Future<Output = Result<()>> + use<'c>> {
-    let (asked, is_flushed) = connection.with(|session| match connection.has_rings() {
+    let (asked, is_flushed) = connection.with(|session| match session.has_rings() {
         true => session.tell(request).map(|()| (None, session.is_flushed())),
         false => Ok((Some(session.ask_within(request, timeout)?), false)),
     })?;

@@ -125,6 +125,7 @@ impl<H: Host> Broker<H> {
     pub fn unmapped(&mut self, id: ClientId) {
         self.release_all(id, |_| true);
         self.state.direct_rings.release(id, |_| true);
+        self.state.direct_rings.former_users.remove(&id);
         self.state.memory.accounts.close(self.state.clients[id].payer);
         self.state.clients.remove(id);
         self.plan_tidy();

@@ -20,6 +20,7 @@ mod failure;
 mod flow;
 mod holds;
 mod host;
+mod leave_rings;
 mod lookup;
 mod losses;
 mod memory;

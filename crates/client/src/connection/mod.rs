@@ -125,11 +125,6 @@ impl Connection {
     }
 
     #[inline]
-    pub fn has_rings(&self) -> bool {
-        self.transport.region.is_some()
-    }
-
-    #[inline]
     pub fn is_inherited(&self) -> bool {
         self.fork_generation != fork::generation()
     }

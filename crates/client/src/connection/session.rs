@@ -150,6 +150,12 @@ impl Session<'_> {
         self.transport.make_room(&mut self.state.buffers)
     }
 
+    /// Whether requests go through a ring, which orders them before what other clients do later.
+    #[inline]
+    pub fn has_rings(&self) -> bool {
+        self.transport.request_ring(&self.state.buffers).is_some()
+    }
+
     /// Whether every frame so far has reached the daemon's side.
     #[inline]
     pub fn is_flushed(&self) -> bool {
@@ -180,7 +186,7 @@ impl Session<'_> {
                 if self.make_room() {
                     on_credit = self.credit_for(*queue, post).or_else(|| {
                         self.pump();
-                        self.credit_for(*queue, post)
+                        self.credit_for(*queue, post).filter(|_| self.make_room())
                     });
                 }
                 *ticket = on_credit.or_else(|| timeout.and_then(|_| self.issue_permit(id, 1)));
@@ -192,7 +198,8 @@ impl Session<'_> {
         }
         // Publish first: then a put whose ticket is taken arrives even if this process stops.
         self.send(id, request).inspect_err(|_| self.state.timeouts.settle(id))?;
-        if on_credit.is_some_and(|ticket| self.take_ticket(ticket)) {
+        // If the rings turned out to be closed, it has gone without its ticket.
+        if on_credit.is_some_and(|ticket| self.has_rings() && self.take_ticket(ticket)) {
             return Ok(None);
         }
         self.expect_reply(id, request);
@@ -426,6 +433,7 @@ impl Session<'_> {
     fn sort_input(&mut self) {
         self.state.has_input = true;
         let State { buffers, mailbox, followers, tasks, timeouts, .. } = &mut *self.state;
+        mailbox.serving.first_on_socket = buffers.first_on_socket;
         timeouts.note_input(buffers.input.len());
         let mut sorted = 0;
         let mut sort = || {

@@ -211,9 +211,10 @@ impl Connection {
     ) -> (MutexGuard<'c, State>, bool) {
         state.has_leader = true;
         let (reader, mut patience) = (state.buffers.reader, state.patience);
+        let region = self.transport.region.as_ref().filter(|_| !state.buffers.has_left_events);
         drop(state);
 
-        let in_ring = self.transport.region.as_ref().is_some_and(|region| {
+        let in_ring = region.is_some_and(|region| {
             region.note_processor();
             patience.spin(Temper::AROUND_THE_DAEMON, || reader.has_bytes(region.events()))
                 || !reader.await_bytes(region.events())

@@ -180,8 +180,7 @@ impl Queue {
         Get {
             queue: self.handle(),
             timeout,
-            // Without tickets, only a claim can be given back if the caller stops waiting.
-            claim: claim || !self.connection().has_rings(),
+            claim,
             count: batch.map(|batch| u32::try_from(batch.count).unwrap_or(u32::MAX)),
             until: batch.map_or(Until::Any, |batch| batch.until),
             linger: batch.map_or(Duration::ZERO, |batch| batch.linger),
@@ -190,6 +189,7 @@ impl Queue {
         }
     }
 
+    /// On the socket every get goes as a claim, which this ends.
     #[inline]
     fn own(&self, mut parcel: Parcel) -> Result<Message> {
         let claim = parcel.claim;

@@ -250,7 +250,7 @@ impl<H: Host> Broker<H> {
         }
     }
 
-    pub(super) fn take_back_offer(&mut self, accept: Caller) {
+    pub(crate) fn take_back_offer(&mut self, accept: Caller) {
         self.end_offer(accept, 0);
     }
 

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use brokerd_protocol::Error;
 use brokerd_protocol::limits::{MAX_HELLO_BYTES, TURN_BYTES};
+use brokerd_protocol::shared::WAKE_DAEMON;
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
@@ -62,10 +63,12 @@ impl Socket {
         }
     }
 
-    /// Beside rings, the socket carries only wake-ups.
+    /// Beside rings, the socket carries only wake-ups. The buffer holds a whole number of them, so
+    /// the rest still reads as frames if the client leaves the rings.
     fn discard_wake_ups(&mut self) {
         let had_hung_up = self.has_hung_up;
-        self.read(&mut Vec::new(), MAX_HELLO_BYTES);
+        let len = 512 * WAKE_DAEMON.len();
+        self.read(&mut Vec::with_capacity(len), 1);
         // The ring has to be read once more after a hang-up that only this read found.
         self.is_readable |= self.has_hung_up && !had_hung_up;
     }

@@ -49,7 +49,10 @@ impl Estate {
                     make_way(&keeper, manager, build, "this one is only the supervisor's");
                 }
                 remains.load().map_err(|cause| {
-                    make_way(&keeper, manager, build, &format!("this one cannot read it: {cause}"));
+                    let reason = format!(
+                        "this one cannot read it: {cause}; to upgrade, run `brokerctl restart`"
+                    );
+                    make_way(&keeper, manager, build, &reason);
                     let advice = "to start afresh, stop the service and empty its descriptor store";
                     Error::new(format!("cannot read the state that was kept: {cause}; {advice}"))
                 })

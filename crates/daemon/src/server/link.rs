@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
+use brokerd_protocol::shared::WAKE_CLIENT;
 use brokerd_protocol::shared::region::Region;
 use rustix::net::{self, SendFlags, Shutdown};
 
@@ -24,7 +25,7 @@ impl Link {
 
     /// Has a client with rings look at them.
     pub fn wake(&self) {
-        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let _ = net::send(&self.socket, &[WAKE_CLIENT], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use brokerd_protocol::limits::{CONGESTION_BYTES, MAX_UNREAD_BYTES, RING_BYTES};
+use brokerd_protocol::shared::END_OF_RINGS;
 use brokerd_protocol::shared::ring::Writer;
 use brokerd_protocol::{Error, Event, error};
 use rustix::io::Errno;
@@ -69,6 +70,15 @@ impl Outbox {
         // A replay must never find more unread than there was, or it could overflow.
         outbox.drop_repeats();
         outbox
+    }
+
+    /// Goes on over the socket of `link`, from where the ring ends.
+    pub fn leave_ring(&mut self, link: Rc<Link>) {
+        self.bytes.insert(self.sent, END_OF_RINGS);
+        if link.is_lost {
+            self.repeats = u64::MAX;
+        }
+        self.link = link;
     }
 
     pub fn unsent(&self) -> Unsent {

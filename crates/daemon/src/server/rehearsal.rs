@@ -1,7 +1,8 @@
 //! Finding out whether the installed program could take over, before anything depends on it.
 //!
 //! It is run with the daemon's own arguments and [`FLAG`], and a snapshot as its standard input.
-//! Every later release must go on answering as [`perform`] does.
+//! It answers with the version of its rings. Every later release must go on answering as [`perform`]
+//! does.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -13,11 +14,12 @@ use std::time::{Duration, Instant};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{namespace, program, sys};
+use crate::store::ring_version;
 
 const FLAG: &str = "--rehearse";
 
 /// A status of 0 is not enough, since any program can have that.
-const CONSENT: &str = "ready to take over\n";
+const CONSENT: &str = "ready to take over, with ring version ";
 
 /// What the program has to start in, on top of a second for each of so many bytes of the snapshot.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -30,7 +32,7 @@ const QUOTED_BYTES: u64 = 1024;
 pub fn perform() -> Result<(), String> {
     let check = || {
         namespace::can_read(&io::stdin().as_fd().try_clone_to_owned()?.into())?;
-        io::stdout().write_all(CONSENT.as_bytes())
+        writeln!(io::stdout(), "{CONSENT}{}", ring_version())
     };
     check().map_err(|cause| format!("cannot read the snapshot: {cause}"))
 }
@@ -40,8 +42,8 @@ pub(super) fn patience(snapshot: &File) -> io::Result<Duration> {
     Ok(PATIENCE + Duration::from_secs(snapshot.metadata()?.len() / BYTES_PER_SECOND))
 }
 
-/// The running daemon's part.
-pub(super) fn run(snapshot: File) -> Result<(), String> {
+/// The running daemon's part. Returns the version of the program's rings.
+pub(super) fn run(snapshot: File) -> Result<u32, String> {
     let mut command = program::command(None).map_err(|cause| cause.to_string())?;
     let name = command.get_program().to_owned();
     sys::tie_to_thread(&mut command);
@@ -56,10 +58,13 @@ pub(super) fn run(snapshot: File) -> Result<(), String> {
         output.rewind()?;
         output.take(QUOTED_BYTES).read_to_end(&mut said)?;
         let said = String::from_utf8_lossy(&said);
-        match has_ended? {
-            true if status.success() && said.contains(CONSENT) => Ok(()),
-            true => Err(io::Error::other(format!("it ended ({status}), saying {:?}", said.trim()))),
-            false => Err(io::Error::other(format!("it did not answer within {patience:?}"))),
+        let version = said.lines().find_map(|line| line.split_once(CONSENT)?.1.parse().ok());
+        match (has_ended?, version) {
+            (true, Some(version)) if status.success() => Ok(version),
+            (true, _) => {
+                Err(io::Error::other(format!("it ended ({status}), saying {:?}", said.trim())))
+            }
+            (false, _) => Err(io::Error::other(format!("it did not answer within {patience:?}"))),
         }
     };
     rehearse().map_err(|cause| format!("{name:?} cannot take over: {cause}"))

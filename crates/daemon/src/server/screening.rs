@@ -1,13 +1,13 @@
 //! Who may come in, and to which namespace.
 
 use brokerd_protocol::limits::MAX_NAME_BYTES;
-use brokerd_protocol::shared::RING_VERSION;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Error, Request, VERSION, error};
 use rustix::process::geteuid;
 
 use super::handshake::Applicant;
 use super::namespace::Namespace;
 use crate::config::{Credentials, Members};
+use crate::store::ring_version;
 use brokerd_core::{Access, Peer};
 
 /// How many namespaces a refusal names, which has to fit in a first frame.
@@ -81,7 +81,7 @@ pub(super) fn examine(
             (name, credentials.uid) = (opened.name(), geteuid().as_raw());
         }
         let (namespace, access) = find_namespace(name, &credentials, namespaces)?;
-        let rings = hello.map && hello.ring_version == RING_VERSION;
+        let rings = hello.map && hello.ring_version == ring_version();
         let peer =
             Peer { name: hello.name.into(), pid: who.pid, uid: who.uid, mapped: hello.map, rings };
         let version = hello.version.min(VERSION);

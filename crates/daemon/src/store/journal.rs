@@ -180,10 +180,15 @@ impl Journal {
     }
 
     /// Replaces the last snapshot and the entries. If it fails, they stay.
-    pub fn snapshot(&mut self, state: &impl Serialize, form: Form) -> io::Result<()> {
+    pub fn snapshot(
+        &mut self,
+        state: &impl Serialize,
+        form: Form,
+        uses_rings: bool,
+    ) -> io::Result<()> {
         let Some(files) = &mut self.files else { return Ok(()) };
         let (started, [last, next]) = (Instant::now(), files.slots());
-        let written = snapshot::write(&files.snapshots[next], state, form);
+        let written = snapshot::write(&files.snapshots[next], state, form, uses_rings);
         (self.work, self.last_pause) = (Duration::ZERO, started.elapsed());
         // After a failure, the next try comes when the entries have doubled.
         let old_len = std::mem::replace(&mut self.last_len, 2 * files.entries.contents().len());

@@ -6,9 +6,10 @@ use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use brokerd_protocol::shared::{OLDEST_RING_VERSION, RING_VERSION};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use super::ring_version;
 
 /// Of portable snapshots. A field that is added with `#[serde(default)]` needs no new version. Any
 /// other change to what they hold does, with a migration from the last in [`read`].
@@ -25,7 +26,8 @@ pub enum Form {
     Portable,
 }
 
-/// Four little-endian words: the magic, the version (0 if private), the rings' version, the build.
+/// Four little-endian words: the magic, the version (0 if private), the rings' version (0 if
+/// any will do), the build.
 pub struct Header {
     version: u64,
     ring_version: u64,
@@ -50,13 +52,13 @@ impl Header {
     }
 
     fn check(&self) -> Result<(), String> {
-        let Self { version, ring_version, .. } = *self;
+        let (version, theirs, ours) = (self.version, self.ring_version, ring_version().into());
         if self.form() == Form::Private && self.build != build() {
             Err("its journal is another build's".into())
         } else if version > VERSION {
             Err(format!("it has version {version}, and this brokerd reads up to {VERSION}"))
-        } else if !(OLDEST_RING_VERSION.into()..=RING_VERSION.into()).contains(&ring_version) {
-            Err(format!("its clients' rings have version {ring_version}, not {RING_VERSION}"))
+        } else if ![0, ours].contains(&theirs) {
+            Err(format!("its clients' rings have version {theirs}, not {ours}"))
         } else {
             Ok(())
         }
@@ -83,11 +85,19 @@ pub fn build() -> u64 {
 }
 
 /// Replaces what `file` has, and returns its new length.
-pub fn write(mut file: &File, state: &impl Serialize, form: Form) -> io::Result<usize> {
+///
+/// With `uses_rings`, only a build with the same version of the rings will read it.
+pub fn write(
+    mut file: &File,
+    state: &impl Serialize,
+    form: Form,
+    uses_rings: bool,
+) -> io::Result<usize> {
     file.rewind()?;
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
     let version = if form == Form::Private { 0 } else { VERSION };
-    let header = [MAGIC, version, RING_VERSION.into(), build()].map(u64::to_le_bytes);
+    let rings = if uses_rings { ring_version() } else { 0 };
+    let header = [MAGIC, version, rings.into(), build()].map(u64::to_le_bytes);
     out.write_all(header.as_flattened())?;
     match form {
         Form::Private => postcard::to_io(state, &mut out).map(drop).map_err(io::Error::other),

@@ -6,7 +6,7 @@
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 const WORD: usize = size_of::<AtomicU64>();
 

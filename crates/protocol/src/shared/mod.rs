@@ -25,8 +25,18 @@ use crate::limits::{DIRECT_SLOTS, MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
 /// carry.
 pub const RING_VERSION: u32 = 3;
 
-/// The oldest version with this layout, whose clients a new daemon can take over from an old one.
-pub const OLDEST_RING_VERSION: u32 = 2;
+/// What a client with rings sends on its socket to wake the daemon.
+///
+/// It is a whole frame, a `cancel` of nothing, so it does no harm if the rings have just been
+/// closed and the daemon reads it as a request.
+pub const WAKE_DAEMON: [u8; 8] = [4, 0, 0, 0, 0x93, 17, 0, 0];
+
+/// What the daemon sends on the socket to wake a client with rings.
+pub const WAKE_CLIENT: u8 = 0;
+
+/// Follows the last [`WAKE_CLIENT`] when the daemon has closed a client's rings. The bytes after it
+/// continue those in the ring of events.
+pub const END_OF_RINGS: u8 = 1;
 
 /// The size of the little-endian [`now`] before each frame on the ring to the daemon.
 pub const STAMP_BYTES: usize = 8;

@@ -7,7 +7,8 @@
 use super::ticket::{Ticket, Word};
 use crate::limits::PERMITS;
 
-/// Each message moves the count on by this much. An odd count says that the queue is durable.
+/// Each message moves the count on by this much. An odd count no longer tells the put's outcome:
+/// the queue is durable, or the permit has been [voided].
 const STEP: u64 = 2;
 
 /// The words that a client uses for permits.
@@ -24,6 +25,11 @@ pub fn after_one(count: u64, is_durable: bool) -> u64 {
     (count | u64::from(is_durable)) + STEP
 }
 
+/// The count that lets a put go on without its permit, when its client leaves the rings.
+pub fn voided(count: u64) -> u64 {
+    after_one(count, true)
+}
+
 /// For the daemon: moves a word from one count to another, unless the client has frozen it first.
 pub fn advance(word: &Word, from: u64, to: u64) -> bool {
     // A daemon that died before it had noted the move finds it made.
@@ -35,7 +41,7 @@ pub fn advance(word: &Word, from: u64, to: u64) -> bool {
 pub struct Withdrawn {
     /// How many of its messages the daemon had let in.
     pub admitted: u64,
-    /// Whether those still depend on the disk.
+    /// Whether the outcome is still open, because it depends on the disk or the permit is void.
     pub await_sync: bool,
 }
 

@@ -3,40 +3,50 @@
 //! Each side keeps its own position in private memory and only publishes a copy. It reads the
 //! other's position once, checks it, and uses the checked value.
 
-use super::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use super::atomic::{AtomicU64, Ordering};
 
-/// The peer published a position that it cannot have reached.
+/// Why a ring cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Corrupt;
-
-/// One side's position, and whether the other side sleeps until it moves.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct Cursor {
-    position: AtomicU64,
-    awaited: AtomicU32,
+pub enum RingError {
+    /// The peer published a position that it cannot have reached.
+    Corrupt,
+    /// The reader has [closed](Reader::close) the ring, and will not see this write.
+    Closed,
 }
 
+/// One side's position, above two flags that the other side sets.
+///
+/// They share a word so that one exchange both publishes the position and finds the flags.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Cursor(AtomicU64);
+
+/// The other side sleeps until the position moves.
+const AWAITED: u64 = 1;
+/// The reader has taken the position as final.
+const CLOSED: u64 = 2;
+const FLAG_BITS: u32 = 2;
+
 impl Cursor {
-    /// Moves the cursor, and says whether the other side must be woken.
+    /// Moves the cursor, and returns the flags, which it clears.
     #[inline]
-    fn publish(&self, position: u64) -> bool {
-        self.position.store(position, Ordering::Release);
-        // Pairs with the fence in `await_move`: they see the position, or we see their flag.
-        fence(Ordering::SeqCst);
-        self.awaited.load(Ordering::Relaxed) != 0 && self.awaited.swap(0, Ordering::Relaxed) != 0
+    fn publish(&self, position: u64) -> u64 {
+        self.0.swap(position << FLAG_BITS, Ordering::AcqRel) & (AWAITED | CLOSED)
+    }
+
+    /// Sets a flag, and returns the position. Any later move finds the flag.
+    fn raise(&self, flag: u64) -> u64 {
+        self.0.fetch_or(flag, Ordering::AcqRel) >> FLAG_BITS
     }
 
     /// Asks to be woken when the cursor leaves `seen`, and says whether it is safe to sleep.
     fn await_move(&self, seen: u64) -> bool {
-        self.awaited.store(1, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        self.position() == seen
+        self.raise(AWAITED) == seen
     }
 
     #[inline]
     fn position(&self) -> u64 {
-        self.position.load(Ordering::Acquire)
+        self.0.load(Ordering::Acquire) >> FLAG_BITS
     }
 }
 
@@ -75,8 +85,7 @@ pub struct Writer {
 impl Writer {
     /// Goes on from where another writer, which has gone, left the ring.
     pub fn resume<R: Ring>(ring: &R) -> Self {
-        // The reader can have changed it. No honest position is large enough to overflow.
-        let tail = ring.tail().position().min(u64::MAX / 2);
+        let tail = ring.tail().position();
         Self { tail, head: tail.saturating_sub(R::CAPACITY as u64) }
     }
 
@@ -87,11 +96,11 @@ impl Writer {
 
     /// Writes as much of `bytes` as fits.
     #[inline]
-    pub fn write<R: Ring>(&mut self, ring: &R, bytes: &[u8]) -> Result<Moved, Corrupt> {
+    pub fn write<R: Ring>(&mut self, ring: &R, bytes: &[u8]) -> Result<Moved, RingError> {
         if self.room::<R>() < bytes.len() {
             let head = ring.head().position();
             if head < self.head || head > self.tail {
-                return Err(Corrupt);
+                return Err(RingError::Corrupt);
             }
             self.head = head;
         }
@@ -106,7 +115,16 @@ impl Writer {
             ring.store(0, wrapped);
         }
         self.tail += len as u64;
-        Ok(Moved { len, wake_peer: ring.tail().publish(self.tail) })
+        match ring.tail().publish(self.tail) {
+            flags if flags & CLOSED != 0 => Err(RingError::Closed),
+            flags => Ok(Moved { len, wake_peer: flags != 0 }),
+        }
+    }
+
+    /// Whether the next write would find the ring closed. Only that one does.
+    #[inline]
+    pub fn is_closed(&self, ring: &impl Ring) -> bool {
+        ring.tail().0.load(Ordering::Relaxed) & CLOSED != 0
     }
 
     /// Whether `len` bytes would fit now.
@@ -136,7 +154,7 @@ pub struct Reader {
 impl Reader {
     /// Appends everything that has been written to `out`, where the writer cannot change it.
     #[inline]
-    pub fn read<R: Ring>(&mut self, ring: &R, out: &mut Vec<u8>) -> Result<Moved, Corrupt> {
+    pub fn read<R: Ring>(&mut self, ring: &R, out: &mut Vec<u8>) -> Result<Moved, RingError> {
         let len = self.peek(ring, out)?;
         self.skip(len);
         Ok(Moved { len, wake_peer: len > 0 && self.release(ring) })
@@ -144,13 +162,23 @@ impl Reader {
 
     /// The first part of a [`read`](Self::read): copies, and says how much.
     #[inline]
-    pub fn peek<R: Ring>(&self, ring: &R, out: &mut Vec<u8>) -> Result<usize, Corrupt> {
-        let len = ring.tail().position().wrapping_sub(self.head);
+    pub fn peek<R: Ring>(&self, ring: &R, out: &mut Vec<u8>) -> Result<usize, RingError> {
+        self.copy(ring, ring.tail().position(), out)
+    }
+
+    /// The last [`peek`](Self::peek). Each write is either in it, or fails as [`RingError::Closed`].
+    pub fn close<R: Ring>(&self, ring: &R, out: &mut Vec<u8>) -> Result<usize, RingError> {
+        self.copy(ring, ring.tail().raise(CLOSED), out)
+    }
+
+    #[inline]
+    fn copy<R: Ring>(&self, ring: &R, tail: u64, out: &mut Vec<u8>) -> Result<usize, RingError> {
+        let len = tail.wrapping_sub(self.head);
         if len == 0 {
             return Ok(0);
         }
         if len > R::CAPACITY as u64 {
-            return Err(Corrupt);
+            return Err(RingError::Corrupt);
         }
         let (at, len) = (self.head as usize % R::CAPACITY, len as usize);
         let first = len.min(R::CAPACITY - at);
@@ -168,7 +196,7 @@ impl Reader {
     /// The last part: lets the writer reuse them, and says whether it must be woken.
     #[inline]
     pub fn release(&self, ring: &impl Ring) -> bool {
-        ring.head().publish(self.head)
+        ring.head().publish(self.head) & AWAITED != 0
     }
 
     /// Whether anything has been written since the last read.
@@ -184,6 +212,6 @@ impl Reader {
 
     /// Spares the writer a wake-up, when the reader will look again anyway.
     pub fn stay_awake(&self, ring: &impl Ring) {
-        ring.tail().awaited.store(0, Ordering::Relaxed);
+        ring.tail().0.fetch_and(!AWAITED, Ordering::Relaxed);
     }
 }

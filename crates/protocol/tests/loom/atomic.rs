@@ -2,24 +2,23 @@
 
 use std::cell::Cell;
 
-pub use loom::sync::atomic::{AtomicU32, Ordering};
+pub use loom::sync::atomic::Ordering;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sabotage {
-    /// Drops the fence that follows the store of a position: the one in `publish`.
-    PublishFence,
-    /// Drops the other fence: the one in `await_move`.
-    AwaitFence,
+    /// Splits the exchange that publishes a position into a load and a store.
+    SplitPublish,
+    /// Splits the setting of a flag likewise.
+    SplitFlag,
     /// Makes every load and store of a position relaxed.
     RelaxedPositions,
-    /// Makes every change of a word relaxed, and drops all fences.
+    /// Makes every change of a word relaxed.
     RelaxedWords,
 }
 
 thread_local! {
     // Loom runs all threads of a model on the thread of its test.
     static SABOTAGE: Cell<Option<Sabotage>> = const { Cell::new(None) };
-    static JUST_STORED: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn sabotaged(sabotage: Sabotage, model: fn()) {
@@ -29,13 +28,6 @@ pub fn sabotaged(sabotage: Sabotage, model: fn()) {
 
 fn unless(sabotage: Sabotage, order: Ordering) -> Ordering {
     if SABOTAGE.get() == Some(sabotage) { Ordering::Relaxed } else { order }
-}
-
-pub fn fence(order: Ordering) {
-    let this = if JUST_STORED.take() { Sabotage::PublishFence } else { Sabotage::AwaitFence };
-    if ![Some(this), Some(Sabotage::RelaxedWords)].contains(&SABOTAGE.get()) {
-        loom::sync::atomic::fence(order);
-    }
 }
 
 #[derive(Default)]
@@ -48,11 +40,30 @@ impl AtomicU64 {
 
     pub fn store(&self, value: u64, order: Ordering) {
         self.0.store(value, unless(Sabotage::RelaxedPositions, order));
-        JUST_STORED.set(true);
+    }
+
+    fn load_then_store(&self, change: impl FnOnce(u64) -> u64) -> u64 {
+        let before = self.0.load(Ordering::Acquire);
+        self.0.store(change(before), Ordering::Release);
+        before
+    }
+
+    pub fn swap(&self, value: u64, order: Ordering) -> u64 {
+        match SABOTAGE.get() {
+            Some(Sabotage::SplitPublish) => self.load_then_store(|_| value),
+            _ => self.0.swap(value, unless(Sabotage::RelaxedPositions, order)),
+        }
     }
 
     pub fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
-        self.0.fetch_or(bits, unless(Sabotage::RelaxedWords, order))
+        match SABOTAGE.get() {
+            Some(Sabotage::SplitFlag) => self.load_then_store(|word| word | bits),
+            _ => self.0.fetch_or(bits, unless(Sabotage::RelaxedWords, order)),
+        }
+    }
+
+    pub fn fetch_and(&self, bits: u64, order: Ordering) -> u64 {
+        self.0.fetch_and(bits, order)
     }
 
     pub fn compare_exchange(

@@ -72,3 +72,30 @@ fn bytes_arrive_once_and_in_order() {
 fn relaxed_positions_race_on_the_bytes() {
     sabotaged(Sabotage::RelaxedPositions, stream);
 }
+
+/// A write that succeeds is read, and one that fails is not, so its writer can send it another way.
+fn close_as_the_writer_writes() {
+    let ring = Arc::new(TinyRing::default());
+    let writing = thread::spawn({
+        let ring = Arc::clone(&ring);
+        move || {
+            let mut writer = Writer::default();
+            let sent = [1, 2].into_iter().take_while(|&byte| writer.write(&*ring, &[byte]).is_ok());
+            sent.collect::<Vec<u8>>()
+        }
+    });
+    let mut received = Vec::new();
+    Reader::default().close(&*ring, &mut received).unwrap();
+    assert_eq!(received, writing.join().unwrap(), "the two sides disagree");
+}
+
+#[test]
+fn both_sides_agree_on_where_a_closed_ring_ends() {
+    loom::model(close_as_the_writer_writes);
+}
+
+#[test]
+#[should_panic = "the two sides disagree"]
+fn the_writer_needs_one_atomic_step_to_find_the_ring_closed() {
+    sabotaged(Sabotage::SplitPublish, close_as_the_writer_writes);
+}

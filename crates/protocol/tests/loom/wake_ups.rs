@@ -84,24 +84,24 @@ fn a_stream_through_a_full_ring_ends() {
 
 #[test]
 #[should_panic = "a lost wake-up"]
-fn the_writer_needs_its_fence_to_wake_the_reader() {
-    sabotaged(Sabotage::PublishFence, reader_sleeps_as_the_writer_writes);
+fn the_writer_needs_one_atomic_step_to_wake_the_reader() {
+    sabotaged(Sabotage::SplitPublish, reader_sleeps_as_the_writer_writes);
 }
 
 #[test]
 #[should_panic = "a lost wake-up"]
-fn the_reader_needs_its_fence_to_sleep() {
-    sabotaged(Sabotage::AwaitFence, reader_sleeps_as_the_writer_writes);
+fn the_reader_needs_one_atomic_step_to_sleep() {
+    sabotaged(Sabotage::SplitFlag, reader_sleeps_as_the_writer_writes);
 }
 
 #[test]
 #[should_panic = "a lost wake-up"]
-fn the_reader_needs_its_fence_to_wake_the_writer() {
-    sabotaged(Sabotage::PublishFence, writer_sleeps_as_the_reader_makes_room);
+fn the_reader_needs_one_atomic_step_to_wake_the_writer() {
+    sabotaged(Sabotage::SplitPublish, writer_sleeps_as_the_reader_makes_room);
 }
 
 #[test]
 #[should_panic = "a lost wake-up"]
-fn the_writer_needs_its_fence_to_sleep() {
-    sabotaged(Sabotage::AwaitFence, writer_sleeps_as_the_reader_makes_room);
+fn the_writer_needs_one_atomic_step_to_sleep() {
+    sabotaged(Sabotage::SplitFlag, writer_sleeps_as_the_reader_makes_room);
 }

@@ -56,9 +56,18 @@ pub(in crate::connection) struct Serving {
     /// By accept: its handler, and the calls whose requests are in its lane.
     accepts: BTreeMap<u64, (u64, Vec<Presented>)>,
     outlets: BTreeMap<u64, Outlet>,
+    /// A copy of the transport's.
+    pub first_on_socket: Option<u64>,
 }
 
 impl Serving {
+    /// The request that returns a call which nobody took. An offer needs none, and by now the call
+    /// may have gone to another accept of ours.
+    fn give_back(&self, accept: u64, call: u64) -> Option<Request<'static>> {
+        let is_ours = self.first_on_socket.is_some_and(|first| first <= accept);
+        is_ours.then_some(Request::GiveUp { call, begun: false })
+    }
+
     /// Queues a paused call for its handler, if it can go on.
     fn resume(&mut self, call: u64) {
         let Some(outlet) = self.outlets.get_mut(&call) else { return };
@@ -109,7 +118,7 @@ impl Mailbox {
     fn present(&mut self, accept: u64, called: &Called<'_>) {
         let Called { call, items, bytes, .. } = *called;
         let Some((handler, presented)) = self.serving.accepts.get_mut(&accept) else {
-            return self.returns.push(Request::GiveUp { call, begun: false });
+            return self.returns.extend(self.serving.give_back(accept, call));
         };
         presented.push(Presented {
             call,
@@ -175,7 +184,9 @@ impl Session<'_> {
             // Another accept may have been offered the same call since.
             if self.serving().outlets.get(&call).is_some_and(|outlet| outlet.accept == accept) {
                 self.remove_outlet(call);
-                let _ = self.tell(&Request::GiveUp { call, begun: false });
+                if let Some(request) = self.serving().give_back(accept, call) {
+                    let _ = self.tell(&request);
+                }
             }
         }
     }
@@ -197,7 +208,7 @@ impl Session<'_> {
     /// Reads what has come, so that a handler which never has to wait still hears of things.
     #[inline]
     pub fn catch_up(&mut self) {
-        if self.transport.region.is_none() && !self.state.has_leader {
+        if self.transport.is_on_socket(&self.state.buffers) && !self.state.has_leader {
             self.pump_socket();
         } else {
             self.pump();

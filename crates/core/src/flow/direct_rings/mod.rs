@@ -35,7 +35,7 @@ const MAX_WAITERS: usize = 64;
 
 impl<H: Host> Broker<H> {
     /// A reader cannot write to a direct ring, and nobody could count its messages against a quota.
-    pub(super) fn may_use_direct_rings(&self, client: ClientId) -> bool {
+    pub(crate) fn may_use_direct_rings(&self, client: ClientId) -> bool {
         let client = &self.state.clients[client];
         client.peer.rings
             && client.peer.mapped

@@ -1,5 +1,7 @@
 //! Which of the arena's places for direct rings are in use, and by whom.
 
+use std::collections::BTreeSet;
+
 use brokerd_protocol::limits::MAX_DIRECT_RINGS;
 use brokerd_protocol::shared::direct::RingKey;
 use serde::{Deserialize, Serialize};
@@ -17,6 +19,10 @@ pub fn slot_cost(width: u64) -> u64 {
 pub struct DirectRings {
     pub(super) places: Vec<Use>,
     openings: u64,
+    /// Clients that have left the rings in an upgrade. One may have been stopped in the middle of a
+    /// put, and goes on by the old layout. So no direct ring opens until they are all unmapped.
+    #[serde(default)]
+    pub former_users: BTreeSet<ClientId>,
 }
 
 /// What one of the places for direct rings is doing.
@@ -90,6 +96,9 @@ impl DirectRings {
 
     /// One that still has its pages, if there is such a one.
     pub(super) fn vacant_place(&mut self) -> Option<usize> {
+        if !self.former_users.is_empty() {
+            return None;
+        }
         let is_warm = |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.is_empty());
         let is_clear = |it: &Use| matches!(it, Use::Clear);
         if self.places.len() < MAX_DIRECT_RINGS && !self.places.iter().any(is_clear) {
@@ -102,7 +111,7 @@ impl DirectRings {
     pub fn awaits(&self, client: ClientId) -> bool {
         let awaits =
             |it: &Use| matches!(it, Use::Closed { writers, .. } if writers.contains(&client));
-        self.places.iter().any(awaits)
+        self.former_users.contains(&client) || self.places.iter().any(awaits)
     }
 
     /// A client writes no more to the closed direct rings whose numbers `chosen` picks.

@@ -53,8 +53,8 @@ const FIRST_CLIENT_WAIT: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
     Stop,
-    /// To the program that is installed now.
-    HandOver,
+    /// To the program that is installed now, whose rings have this version.
+    HandOver(u32),
 }
 
 pub(super) struct EventLoop {
@@ -88,8 +88,8 @@ pub(super) struct EventLoop {
     waker: Arc<Waker>,
     is_woken: bool,
     reloads: Option<mpsc::Receiver<Reload>>,
-    /// Says whether the installed program could take over.
-    rehearsal: Option<mpsc::Receiver<Result<(), String>>>,
+    /// Says whether the installed program could take over, and the version of its rings.
+    rehearsal: Option<mpsc::Receiver<Result<u32, String>>>,
     /// Where in the manager's store the next new namespace goes.
     next_part: usize,
 }
@@ -183,7 +183,7 @@ impl EventLoop {
             self.turn().and_then(|()| self.wait()).cannot("poll")?;
         }
         self.manager.stopping();
-        let is_handover = self.ending == Some(Ending::HandOver);
+        let is_handover = matches!(self.ending, Some(Ending::HandOver(_)));
         if !is_handover {
             // Acknowledgements that are still in the rings must reach the disk.
             self.turn().cannot("poll")?;

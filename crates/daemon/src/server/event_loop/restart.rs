@@ -14,6 +14,7 @@ use crate::server::connection::{Connection, Member};
 use crate::server::error::Context;
 use crate::server::namespace::Namespace;
 use crate::server::{Error, handshake, now, rehearsal};
+use crate::store::ring_version;
 use crate::store::snapshot::Form;
 
 impl EventLoop {
@@ -94,7 +95,7 @@ impl EventLoop {
         let outcome = match &self.rehearsal {
             None => self.rehearse().map_err(|cause| cause.to_string()),
             Some(rehearsal) => rehearsal.try_recv().map_or(Ok(()), |verdict| {
-                verdict.map(|()| self.ending = self.ending.or(Some(Ending::HandOver)))
+                verdict.map(|rings| self.ending = self.ending.or(Some(Ending::HandOver(rings))))
             }),
         };
         outcome.map_err(|cause| not_replaced(&cause))
@@ -111,7 +112,7 @@ impl EventLoop {
         self.manager.allow_successor(patience);
         let ((verdict, rehearsal), waker) = (mpsc::channel(), Arc::clone(&self.waker));
         thread::Builder::new().name("brokerd-restart".into()).spawn(move || {
-            let _ = verdict.send(snapshots.into_iter().try_for_each(rehearsal::run));
+            let _ = verdict.send(snapshots.into_iter().try_fold(0, |_, it| rehearsal::run(it)));
             let _ = waker.wake();
         })?;
         self.rehearsal = Some(rehearsal);
@@ -130,8 +131,29 @@ impl EventLoop {
     /// Leaves every namespace as any later build can read it, and every client connected.
     pub(super) fn hand_over(&mut self) -> Result<(), Error> {
         self.listener.leave_in_place();
+        if let Some(Ending::HandOver(theirs)) = self.ending
+            && theirs != ring_version()
+        {
+            self.leave_rings(theirs);
+        }
         let snapshot = |namespace: &mut Namespace| namespace.snapshot(Form::Portable);
         self.namespaces.iter_mut().try_for_each(snapshot).cannot("take a snapshot")
+    }
+
+    /// Only this build knows the layout of its rings, so it is this one that empties them.
+    fn leave_rings(&mut self, theirs: u32) {
+        let count: usize = self.namespaces.iter().map(Namespace::clients_with_rings).sum();
+        tracing::warn!(
+            "the installed program has ring version {theirs}, not {}, so {count} clients go on over \
+             their sockets; that is slower and does not outlast a crash of the daemon, so upgrade \
+             and restart them too",
+            ring_version()
+        );
+        for namespace in &mut self.namespaces {
+            for (client, fault) in namespace.leave_rings(now()) {
+                namespace.dismiss(client, Some(&fault));
+            }
+        }
     }
 }
 

@@ -69,14 +69,15 @@ impl Namespace {
     /// Only between turns.
     pub fn snapshot(&mut self, form: Form) -> io::Result<()> {
         let mut journal = std::mem::take(&mut self.broker.host.journal);
-        let outcome = journal.snapshot(&self.image(), form);
+        let outcome = journal.snapshot(&self.image(), form, self.broker.uses_rings());
         self.broker.host.journal = journal;
         outcome
     }
 
-    /// Writes a portable snapshot that is not the journal's.
+    /// Writes a portable snapshot for a rehearsal. It suits any version of the rings, since the
+    /// clients can still [leave](Self::leave_rings) them.
     pub fn export(&self, file: &File) -> io::Result<()> {
-        snapshot::write(file, &self.image(), Form::Portable).map(drop)
+        snapshot::write(file, &self.image(), Form::Portable, false).map(drop)
     }
 
     fn image(&self) -> Image<&State> {

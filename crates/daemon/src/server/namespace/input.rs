@@ -11,6 +11,10 @@ use crate::server::outbox::overflow;
 use crate::store::crash_point;
 use brokerd_core::{ClientId, Host, Time};
 
+pub(super) fn corrupt_ring() -> Error {
+    error!(Protocol, "the ring's write position is impossible")
+}
+
 impl Seat {
     #[inline]
     pub fn inbox(&self) -> &Inbox {
@@ -69,7 +73,7 @@ impl Namespace {
             is_corrupt = link.region.as_ref().map(peek).is_some_and(|peeked| peeked.is_err());
         });
         if is_corrupt {
-            return Err(error!(Protocol, "the ring's write position is impossible"));
+            return Err(corrupt_ring());
         }
         if has_input {
             self.seats[client].release_ring();
@@ -108,6 +112,17 @@ impl Namespace {
             .journal
             .step(&Step::Apply { client, now, until, overdue: inbox.overdue() }, &[]);
         self.has_worked = true;
+        self.apply_noted(client, now, until)
+    }
+
+    /// [`apply`](Self::apply), as a part of a step that the journal has.
+    pub(super) fn apply_noted(
+        &mut self,
+        client: ClientId,
+        now: Time,
+        until: Time,
+    ) -> Result<Option<Time>, Error> {
+        let (inbox, broker) = (&mut self.seats[client].inbox, &mut self.broker);
         while let Some(frame) = inbox.due(now)? {
             if frame.stamp > until {
                 return Ok(Some(frame.stamp));

@@ -7,6 +7,7 @@ mod durable;
 mod ghosts;
 mod image;
 mod input;
+mod leave_rings;
 mod members;
 mod recovery;
 #[cfg(test)]

@@ -81,7 +81,7 @@ impl Loaded {
         };
         replayed?;
         if links.is_handover {
-            // Only its own build's entries may follow a snapshot.
+            // Only its own build's entries may follow a snapshot, and the sockets are about to be used.
             namespace.snapshot(Form::Private)?;
         }
         let seats = namespace.seats.iter().map(|(_, seat)| seat.pass.name());
@@ -111,6 +111,8 @@ impl Links {
         let files = self.files.remove(&pass.name()).unwrap_or_default();
         let (mut sockets, mut rings): (Vec<_>, Vec<_>) = files.into_iter().partition(is_socket);
         let (socket, rings) = (sockets.pop(), rings.pop());
+        // Rings that the client has left are still kept, and may have another layout.
+        let rings = rings.filter(|_| pass.peer.rings);
         let region = rings.as_ref().map(Region::map).transpose()?;
         let is_whole = if pass.peer.rings { region.is_some() } else { self.is_handover };
         let link = match socket {
@@ -165,6 +167,10 @@ impl Namespace {
             Step::Relieve { client } => self.relieve(client),
             Step::Dismiss { client, fault } => self.dismiss(client, fault.map(Into::into).as_ref()),
             Step::Unmapped { clients } => self.unmapped(&clients),
+            Step::LeaveRings { now } => {
+                self.leave_rings(now);
+                links.is_handover = !self.broker.host.journal.is_behind();
+            }
             Step::Trimmed => self.trimmed(),
             Step::WarnOfLosses => self.warn_of_losses(""),
             Step::Stored { report } => self.stored(report),

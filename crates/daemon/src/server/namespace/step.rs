@@ -38,6 +38,9 @@ pub(super) enum Step {
     Unmapped {
         clients: Vec<ClientId>,
     },
+    LeaveRings {
+        now: Time,
+    },
     Trimmed,
     WarnOfLosses,
     Stored {

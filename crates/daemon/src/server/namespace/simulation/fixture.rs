@@ -310,8 +310,9 @@ fn check(file: &File) {
 }
 
 #[test]
-fn the_first_release_s_snapshot_goes_on() {
-    check(&File::open(FIXTURE).unwrap());
+fn the_first_release_s_snapshot_is_refused() {
+    let refusal = crate::server::namespace::can_read(&File::open(FIXTURE).unwrap()).unwrap_err();
+    assert!(refusal.to_string().contains("version"), "{refusal}");
 }
 
 #[test]
@@ -319,12 +320,4 @@ fn this_build_s_snapshot_goes_on() {
     let file = tempfile::tempfile().unwrap();
     write(&file);
     check(&file);
-}
-
-#[test]
-#[ignore = "only for a version of the format that has not been released"]
-fn write_the_snapshot_fixture() {
-    if std::env::var_os("BROKERD_WRITE_FIXTURE").is_some() {
-        write(&File::create(FIXTURE).unwrap());
-    }
 }

@@ -12,17 +12,19 @@ mod script;
 mod stage;
 
 use std::cell::Cell;
+use std::time::Duration;
 
-use brokerd_protocol::{Event, Request, Settings};
+use brokerd_protocol::shared::permit;
+use brokerd_protocol::{Event, Request, Settings, Ticket};
 
 use self::machine::Machine;
 use self::script::Script;
 use self::stage::Stage;
 use super::Step;
 use crate::store::snapshot::Form;
-use brokerd_core::Time;
 use brokerd_core::simulation::{Dice, Move, Tape, seeds};
 use brokerd_core::simulation::{record_calls, record_direct_rings, record_durable, record_queues};
+use brokerd_core::{ClientId, Time};
 
 thread_local! {
     /// The time on this thread, in place of the machine's.
@@ -201,6 +203,40 @@ fn a_crash_cuts_off_a_client_on_the_plain_socket() {
     script.ask(ringed, Request::Status {});
     assert!(script.stage.remotes[&plain].has_hung_up);
     assert!(script.stage.machine.namespace().seat(plain).link.is_lost);
+}
+
+/// A client has a timed put waiting, and a request in its ring that the daemon has not read.
+fn about_to_leave_rings(permit: Ticket) -> (Script, ClientId) {
+    let mut script = Script::new();
+    let client = script.connect("client", true);
+    let queue = script.open(client, "q", Settings::new().max_items(1));
+    script.put(client, queue, script::post(b"in"));
+    let (post, timeout, ticket) = (script::post(b"waits"), Some(Duration::MAX), Some(permit));
+    script.ask(client, Request::Put { queue, post, timeout, ticket, or_direct: false });
+    let mut frame = script.now.0.to_le_bytes().to_vec();
+    Request::Topic { name: "unread" }.encode(100, &mut frame);
+    script.stage.remotes.get_mut(&client).unwrap().write(&frame);
+    (script, client)
+}
+
+#[test]
+fn leaving_the_rings_survives_a_death_at_every_point() {
+    let (permit, mut reference) = (Ticket::new(permit::WORDS.start, 0), None);
+    for point in (0..).map(|n: usize| n.checked_sub(1)) {
+        let (Script { mut stage, now, .. }, client) = about_to_leave_rings(permit);
+        stage.machine.fuse = point;
+        while stage.machine.namespace().clients_with_rings() > 0 {
+            stage.machine.attempt(|namespace| assert!(namespace.leave_rings(now).is_empty()));
+        }
+        stage.machine.hand_over();
+        assert!(*reference.get_or_insert_with(|| stage.state()) == stage.state(), "at {point:?}");
+        assert!(!stage.machine.namespace().seat(client).link.is_lost, "at {point:?}");
+        let word = stage.remotes[&client].region.as_ref().unwrap().word(permit.index());
+        assert!(permit::withdraw(word, permit).await_sync, "the put could still be withdrawn");
+        if point.is_some() && stage.machine.deaths == 0 {
+            return assert!(point > Some(3), "there were too few deaths");
+        }
+    }
 }
 
 #[test]

@@ -1,0 +1,78 @@
+//! Moving every client from its rings to its socket, for a successor whose rings have another layout.
+//!
+//! It needs no help from a client, which may be stopped. The client finds its ring closed when it
+//! next writes, and sends again on the socket each frame that was not whole in the ring.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::rc::Rc;
+
+use brokerd_protocol::Error;
+
+use super::input::corrupt_ring;
+use super::{Namespace, Step};
+use crate::server::inbox::Inbox;
+use crate::server::link::{Link, hang_up};
+use brokerd_core::{ClientId, Time};
+
+impl Namespace {
+    /// How many of its clients have rings.
+    pub fn clients_with_rings(&self) -> usize {
+        self.seats.iter().filter(|(_, seat)| seat.has_ring()).count()
+    }
+
+    /// Returns the clients that must be dismissed, and why.
+    ///
+    /// It is one step, and nothing goes through a socket in it. So if the daemon dies before the
+    /// next, a replay finishes the move and loses nobody.
+    pub fn leave_rings(&mut self, now: Time) -> BTreeMap<ClientId, Error> {
+        self.note(&Step::LeaveRings { now });
+        let mut clients = self.clients();
+        clients.retain(|&client| self.seats[client].has_ring());
+        let mut faults = BTreeMap::new();
+        for &client in &clients {
+            faults.extend(self.close_ring(client).err().map(|fault| (client, fault)));
+        }
+        // As in a turn of the loop, the frames are merged by their stamps.
+        let mut due: BinaryHeap<_> = clients.iter().map(|&it| Reverse((Time(0), it))).collect();
+        while let Some(Reverse((_, client))) = due.pop() {
+            let until = due.peek().map_or(now, |&Reverse((stamp, _))| stamp);
+            match self.apply_noted(client, now, until) {
+                Ok(later) => due.extend(later.map(|stamp| Reverse((stamp, client)))),
+                Err(fault) => _ = faults.insert(client, fault),
+            }
+        }
+        self.broker.leave_rings();
+        self.broker.flush(now);
+        clients.into_iter().for_each(|client| self.move_to_socket(client));
+        faults
+    }
+
+    /// Takes in the last of a client's ring, and makes all of its frames due.
+    fn close_ring(&mut self, client: ClientId) -> Result<(), Error> {
+        let seat = &mut self.seats[client];
+        let rest = self.broker.host.journal.long_reading(|| {
+            let (ring, mut rest) = (seat.link.region.as_ref()?.requests(), Vec::new());
+            seat.reader.close(ring, &mut rest).ok().map(|_| rest)
+        });
+        seat.inbox.bytes.extend(rest.iter().flatten());
+        seat.inbox.begin_turn();
+        seat.reader.skip(rest.ok_or_else(corrupt_ring)?.len());
+        // A client that waits for room writes again, and so finds the ring closed.
+        seat.release_ring();
+        Ok(())
+    }
+
+    fn move_to_socket(&mut self, client: ClientId) {
+        let (seat, host) = (&mut self.seats[client], &mut self.broker.host);
+        // If more steps followed, a replay cannot know what went through the socket in them.
+        let is_lost = seat.link.is_lost || host.journal.is_behind();
+        if is_lost {
+            hang_up(&seat.link.socket);
+        }
+        seat.link = Rc::new(Link { socket: Rc::clone(&seat.link.socket), region: None, is_lost });
+        (seat.pass.peer.rings, seat.inbox) = (false, Inbox::new(false));
+        host.outboxes[client].leave_ring(Rc::clone(&seat.link));
+        host.retry(client);
+    }
+}
