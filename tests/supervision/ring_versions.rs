@@ -35,7 +35,7 @@ fn tasks_that_run_and_wait_and_a_handler_that_waits_go_on() {
         (server.worker(&["f"]).unwrap(), server.service("s").handler().unwrap());
     let first = caller.function("f").submit_value(&1, &[]).unwrap();
     let queued = caller.function("f").submit_value(&2, &[]).unwrap();
-    let waiting = caller.function("f").submit_value(&3, &[&queued]).unwrap();
+    let waiting = caller.function("f").submit_value(&3, std::slice::from_ref(&queued)).unwrap();
     let running = worker.next_task_timeout(DEADLINE).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {

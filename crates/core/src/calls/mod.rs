@@ -60,7 +60,7 @@ pub(super) struct Account {
     handlers: BTreeSet<HandlerId>,
     accepts: usize,
     /// By the ids of their accepts.
-    offers: BTreeMap<u64, Offer>,
+    pub offers: BTreeMap<u64, Offer>,
     running: BTreeSet<CallId>,
 }
 

@@ -30,9 +30,10 @@ pub(super) struct Arena {
     trimmed: mpsc::Receiver<Extent>,
 }
 
-/// Stands for one client's description of the arena, and so for every mapping made through it.
+/// Names one client's open file description of the arena, and so every mapping made through it.
+/// It is the byte of the file that the description keeps locked.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Lease(pub u64);
+pub(super) struct MappingId(pub u64);
 
 /// Where the kernel cannot do that, as under gVisor, the pages stay and are reused.
 fn punch(file: &File, extent: Extent) {
@@ -78,7 +79,7 @@ impl Arena {
         (self.len - len.next_multiple_of(ALIGNMENT)) as usize / PLACE_BYTES
     }
 
-    /// Its name, which only those know who have had a descriptor of it.
+    /// The file's random name. Knowing it proves that one has had a descriptor of the arena.
     pub fn key(&self) -> Option<String> {
         fs::read_link(self.path()).ok()?.into_os_string().into_string().ok()
     }
@@ -110,15 +111,15 @@ impl Arena {
     /// Opens a description of its own for a client, with a lock that lasts exactly as long.
     ///
     /// The file's mode keeps other users from reopening a read-only one for writing.
-    pub fn lend(&self, lease: Lease, is_writable: bool) -> io::Result<OwnedFd> {
+    pub fn lend(&self, mapping_id: MappingId, is_writable: bool) -> io::Result<OwnedFd> {
         let file = File::options().read(true).write(is_writable).open(self.path())?;
-        sys::lock_byte(&file, lease.0)?;
+        sys::lock_byte(&file, mapping_id.0)?;
         Ok(file.into())
     }
 
-    /// Whether any process may still see the arena through a lease.
-    pub fn is_mapped(&self, lease: Lease) -> bool {
-        sys::is_byte_locked(&self.file, lease.0).unwrap_or(true)
+    /// Whether any process may still see the arena through the description with this id.
+    pub fn is_mapped(&self, mapping_id: MappingId) -> bool {
+        sys::is_byte_locked(&self.file, mapping_id.0).unwrap_or(true)
     }
 
     /// For the thread that copies payloads to the disk.
@@ -139,7 +140,7 @@ impl Arena {
         direct_area::place(&self.direct_area, index)
     }
 
-    /// A place is small, so this need not wait for the thread.
+    /// Frees a direct ring's pages. They are few, so the loop does it without the trimming thread.
     pub fn clear_place(&self, index: u32) {
         let start = self.len - direct_area::distance_from_end(index) as u64;
         punch(&self.file, Extent { start, len: PLACE_BYTES as u64 });

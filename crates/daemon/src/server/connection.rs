@@ -15,7 +15,7 @@ use super::namespace::Namespace;
 use crate::config::Credentials;
 use brokerd_core::{ClientId, Time};
 
-/// Where a connection has been admitted.
+/// Which client of which namespace an admitted connection is.
 #[derive(Clone, Copy)]
 pub(super) struct Member {
     /// Which of the loop's namespaces it is in.
@@ -99,9 +99,9 @@ impl Connection {
         };
         let namespace = &mut namespaces[namespace];
         if self.socket.is_readable {
-            namespace.stir(client);
+            namespace.note_activity(client);
         }
-        if !namespace.seat(client).has_ring() {
+        if !namespace.session(client).has_ring() {
             return Ok(namespace.take_in(client, |bytes| self.socket.read(bytes, TURN_BYTES)));
         }
         let has_input = namespace.read_ring(client)?;
@@ -113,7 +113,8 @@ impl Connection {
 
     #[inline]
     pub fn inbox<'a>(&'a self, namespaces: &'a [Namespace]) -> &'a Inbox {
-        let of_member = |member: Member| namespaces[member.namespace].seat(member.client).inbox();
+        let of_member =
+            |member: Member| namespaces[member.namespace].session(member.client).inbox();
         self.member.map_or(&self.hello, of_member)
     }
 
@@ -128,7 +129,7 @@ impl Connection {
     }
 
     pub fn ring_has_bytes(&self, namespaces: &[Namespace]) -> bool {
-        self.member.is_some_and(|at| namespaces[at.namespace].seat(at.client).ring_has_bytes())
+        self.member.is_some_and(|at| namespaces[at.namespace].session(at.client).ring_has_bytes())
     }
 
     /// Has the client wake us for its next frame. False if one has come meanwhile.

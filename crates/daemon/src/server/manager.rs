@@ -37,15 +37,16 @@ const LINGERERS: &str = "/var/lib/systemd/linger";
 pub(super) const SUPERVISOR: &str = "supervisor";
 
 /// Tells our own supervisor how long the next program may take to start. systemd has its own limit.
-pub(super) const PATIENCE: &str = "X_BROKERD_PATIENCE_USEC=";
+pub(super) const START_TIMEOUT: &str = "X_BROKERD_PATIENCE_USEC=";
 
 /// Asks for this much more time to start, from now.
 pub(super) const EXTENSION: &str = "EXTEND_TIMEOUT_USEC=";
 
-/// Says that the loop runs. It is never waited with, since the next one will do as well.
+/// Says that the loop runs. It is dropped if the socket is full, since the next will do as well.
 const ALIVE: &str = "WATCHDOG=1";
 
-/// Starts the name of every descriptor that a daemon has had kept. Any other is a socket to listen on.
+/// Starts the name of every descriptor that a daemon has had kept. Any other is a socket to listen
+/// on.
 const KEPT: char = '_';
 
 /// Without a manager, it does nothing.
@@ -53,7 +54,7 @@ const KEPT: char = '_';
 pub(super) struct Manager {
     /// All that it passed, until that is taken.
     pub files: Files,
-    line: Option<Arc<Line>>,
+    notify: Option<Arc<NotifySocket>>,
     watchdog: Option<Watchdog>,
     /// How many descriptors it keeps for us.
     store_size: usize,
@@ -64,8 +65,9 @@ pub(super) struct Manager {
     pub is_dismissed: Arc<AtomicBool>,
 }
 
-/// Kept open, so that the watchdog is fed even when no descriptor is free.
-struct Line {
+/// Where news for the manager goes. It is kept open, so that the watchdog is fed even when no
+/// descriptor is free.
+struct NotifySocket {
     socket: UnixDatagram,
     address: Option<SocketAddrUnix>,
     /// The names in the manager's store.
@@ -98,14 +100,14 @@ impl Manager {
             files.entry(name.into()).or_default().push(file);
         }
         let manager = Self::with(files, Choice::from_environment())?;
-        Ok(Self { times_start: manager.line.is_some(), ..manager })
+        Ok(Self { times_start: manager.notify.is_some(), ..manager })
     }
 
     pub fn with(files: Files, choice: Choice) -> Result<Self, Error> {
         let supervisor = files.get(SUPERVISOR).and_then(|files| files.first());
         let is_supervised = supervisor.is_some();
         let (socket, address, store_size) = match (supervisor, env::var_os("NOTIFY_SOCKET")) {
-            // Its limit on open files is ours, and we need more of them.
+            // The supervisor has the same limit on open files as we do, and we reach ours first.
             (Some(socket), _) => (socket.try_clone().map(Into::into), None, usize::MAX),
             (None, Some(path)) if !path.is_empty() => {
                 let address = address::socket_address(Path::new(&path))
@@ -126,13 +128,13 @@ impl Manager {
             .map(|timeout| Watchdog { interval: Duration::from_micros(timeout) / 3, due: Time(0) });
         let kept =
             Mutex::new(files.keys().filter(|name| name.starts_with(KEPT)).cloned().collect());
-        let line = Some(Arc::new(Line { socket, address, kept }));
-        Ok(Self { files, line, watchdog, store_size, choice, ..Self::default() })
+        let notify = Some(Arc::new(NotifySocket { socket, address, kept }));
+        Ok(Self { files, notify, watchdog, store_size, choice, ..Self::default() })
     }
 
     /// Whether it is our own supervisor.
     pub fn is_own_supervisor(&self) -> bool {
-        self.line.as_ref().is_some_and(|line| line.address.is_none())
+        self.notify.as_ref().is_some_and(|notify| notify.address.is_none())
     }
 
     /// The listening socket that it has bound for us.
@@ -151,9 +153,9 @@ impl Manager {
     }
 
     /// Its descriptor store, if it has one.
-    pub fn keeper(&self) -> Option<Keeper> {
-        let line = Arc::clone(self.line.as_ref().filter(|_| self.store_size > 0)?);
-        Some(Keeper { line, prefix: KEPT.into() })
+    pub fn fd_store(&self) -> Option<FdStore> {
+        let notify = Arc::clone(self.notify.as_ref().filter(|_| self.store_size > 0)?);
+        Some(FdStore { notify, prefix: KEPT.into() })
     }
 
     pub fn store_size(&self) -> usize {
@@ -174,16 +176,18 @@ impl Manager {
 
     /// Empties the store, which systemd would otherwise keep until the next start.
     pub fn forget_all(&self) {
-        let Some(line) = self.line.as_ref().filter(|_| !self.is_own_supervisor()) else { return };
-        let names = line.kept().clone();
-        names.iter().for_each(|name| line.forget(name));
+        let Some(notify) = self.notify.as_ref().filter(|_| !self.is_own_supervisor()) else {
+            return;
+        };
+        let names = notify.kept().clone();
+        names.iter().for_each(|name| notify.forget(name));
     }
 
     /// Keeps the start from timing out for as long as the result lives and this thread gets on.
     pub fn extend_start(&self) -> Option<Progress> {
-        let line = Arc::clone(self.line.as_ref().filter(|_| self.times_start)?);
+        let notify = Arc::clone(self.notify.as_ref().filter(|_| self.times_start)?);
         let news = format!("{EXTENSION}{}\nSTATUS=loading", STALL_TIMEOUT.as_micros());
-        Progress::watch(move || _ = line.send(&news, &[], SendFlags::DONTWAIT))
+        Progress::watch(move || _ = notify.send(&news, &[], SendFlags::DONTWAIT))
     }
 
     /// Warns if this is a user's unit, and systemd will stop it with the user's last session.
@@ -208,8 +212,8 @@ impl Manager {
         self.tell(&format!("RELOADING=1\nMONOTONIC_USEC={}", now() / 1000));
     }
 
-    pub fn allow_successor(&self, patience: Duration) {
-        self.tell(&format!("{PATIENCE}{}", patience.as_micros()));
+    pub fn allow_successor(&self, start_timeout: Duration) {
+        self.tell(&format!("{START_TIMEOUT}{}", start_timeout.as_micros()));
     }
 
     pub fn stopping(&self) {
@@ -231,11 +235,11 @@ impl Manager {
     }
 
     pub fn tell(&self, news: &str) {
-        self.line.iter().for_each(|line| line.tell(news));
+        self.notify.iter().for_each(|notify| notify.tell(news));
     }
 }
 
-impl Line {
+impl NotifySocket {
     fn kept(&self) -> MutexGuard<'_, BTreeSet<String>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -270,15 +274,15 @@ impl Line {
 
 /// The part of the manager's descriptor store whose names have one prefix.
 #[derive(Clone)]
-pub(super) struct Keeper {
-    line: Arc<Line>,
+pub(super) struct FdStore {
+    notify: Arc<NotifySocket>,
     prefix: String,
 }
 
-impl Keeper {
+impl FdStore {
     /// The part for one of several things, such as a namespace.
     pub fn part(&self, number: usize) -> Self {
-        Self { line: Arc::clone(&self.line), prefix: format!("{}{number}.", self.prefix) }
+        Self { notify: Arc::clone(&self.notify), prefix: format!("{}{number}.", self.prefix) }
     }
 
     /// The numbers of the parts that have something among `files`.
@@ -305,16 +309,16 @@ impl Keeper {
     /// At most two at a time. They are kept even when their peer hangs up.
     pub fn keep(&self, name: &str, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let name = format!("{}{name}", self.prefix);
-        self.line.send(
+        self.notify.send(
             &format!("FDSTORE=1\nFDNAME={name}\nFDPOLL=0"),
             files,
             SendFlags::empty(),
         )?;
-        self.line.kept().insert(name);
+        self.notify.kept().insert(name);
         Ok(())
     }
 
     pub fn forget(&self, name: &str) {
-        self.line.forget(&format!("{}{name}", self.prefix));
+        self.notify.forget(&format!("{}{name}", self.prefix));
     }
 }

@@ -14,7 +14,7 @@ use super::link::Link;
 use crate::store::crash_point;
 
 /// What keeps output from being sent.
-pub(super) enum Trouble {
+pub(super) enum SendError {
     /// The socket is full, and must be polled for room.
     Blocked,
     Broken(Error),
@@ -22,10 +22,11 @@ pub(super) enum Trouble {
 
 pub(super) struct Outbox {
     pub link: Rc<Link>,
+    /// Whether the next flush will visit it.
     pub is_listed: bool,
     /// Set while the broker holds messages back from this client.
     pub is_congested: bool,
-    /// It takes no more frames, because its client has gone or does not read.
+    /// Whether it takes no more frames, because its client has gone or does not read.
     pub is_shut: bool,
     bytes: Vec<u8>,
     sent: usize,
@@ -107,12 +108,13 @@ impl Outbox {
         self.compact();
     }
 
-    /// After a replay: whether the ring claims to have more than was ever sent.
+    /// After a replay: whether the ring's position is beyond all that was ever sent, as only a
+    /// client that writes to it can cause.
     pub fn is_impossible(&self) -> bool {
         self.repeats > 0 && !self.link.is_lost
     }
 
-    pub fn flush(&mut self) -> Result<(), Trouble> {
+    pub fn flush(&mut self) -> Result<(), SendError> {
         if self.repeats > 0 {
             self.drop_repeats();
         }
@@ -133,13 +135,13 @@ impl Outbox {
         }
     }
 
-    fn send(&mut self) -> Result<(), Trouble> {
+    fn send(&mut self) -> Result<(), SendError> {
         while let unsent @ [_, ..] = &self.bytes[self.sent..] {
             let Some(region) = &self.link.region else {
                 let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
                 match net::send(&self.link.socket, unsent, flags) {
                     Ok(len) => self.sent += len,
-                    Err(Errno::AGAIN) => return Err(Trouble::Blocked),
+                    Err(Errno::AGAIN) => return Err(SendError::Blocked),
                     // The reading side will find that the client has gone, after its last request.
                     Err(_) => self.sent = self.bytes.len(),
                 }
@@ -147,7 +149,7 @@ impl Outbox {
             };
             let moved = self.writer.write(region.events(), unsent);
             let moved = moved.map_err(|_| {
-                Trouble::Broken(error!(Protocol, "the ring's read position is impossible"))
+                SendError::Broken(error!(Protocol, "the ring's read position is impossible"))
             })?;
             crash_point();
             if moved.wake_peer {

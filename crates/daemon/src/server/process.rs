@@ -52,7 +52,7 @@ pub fn serve(source: impl ConfigSource, supervise: Option<bool>) -> u8 {
 
     let needs_supervisor = |manager: &Manager| match supervise {
         Some(wanted) => wanted && !manager.is_own_supervisor(),
-        None => manager.keeper().is_none(),
+        None => manager.fd_store().is_none(),
     };
     if manager.as_ref().is_ok_and(needs_supervisor) {
         return start(source, manager, |source, config, manager| {

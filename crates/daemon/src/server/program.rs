@@ -1,4 +1,5 @@
-//! Running the daemon's command line again, with the program that is installed now or an earlier one.
+//! Running the daemon's command line again, with the program that is installed now or an earlier
+//! one.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -26,11 +27,11 @@ const FALLBACK: &str = "BROKERD_FALLBACK";
 pub(super) enum Choice {
     #[default]
     Installed,
-    /// It is the supervisor's, which may be older than the state and blind to a part of it. So it
+    /// It is a fork of the supervisor, which may be older than the state and misread it. So it
     /// makes way for the program that left the state.
-    Deputy,
-    /// It is the supervisor's, and makes way only if it cannot read the state.
-    LastResort,
+    BuiltIn,
+    /// It is a fork of the supervisor too, but makes way only if it cannot read the state.
+    BuiltInLastResort,
     /// It left the state, and another program has made way for it.
     Fallback,
 }

@@ -19,14 +19,15 @@ use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
 
 use super::error::Context;
 use super::listener::Listener;
-use super::manager::{EXTENSION, Manager, PATIENCE, SUPERVISOR};
+use super::manager::{EXTENSION, Manager, START_TIMEOUT, SUPERVISOR};
 use super::program::{self, Choice, Files, HANDED_OVER};
 use super::{Config, Error, sys};
 
 /// How many daemons in a row may end before they are ready.
 const MAX_FAILURES: u32 = 5;
 
-/// Each of them but the first adds this to the wait, so that a brief shortage does not cost the state.
+/// Each of them but the first adds this to the wait, so that a brief shortage does not cost the
+/// state.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// The signals that the supervisor waits for. A daemon starts with them blocked.
@@ -50,7 +51,7 @@ struct Supervisor {
     /// When it is killed unless it is ready.
     deadline: Option<Instant>,
     /// How long it has said that its successor may take to become ready.
-    patience: Option<Duration>,
+    start_timeout: Option<Duration>,
 }
 
 /// Runs daemons until one stops, and returns its status.
@@ -70,8 +71,9 @@ pub(super) fn supervise(
         let own = process::getpid();
         let ending = match sys::fork() {
             Ok(Some(daemon)) => {
-                let patience = supervisor.patience.take().filter(|_| is_handover);
-                supervisor.deadline = patience.map(|patience| Instant::now() + patience);
+                let start_timeout = supervisor.start_timeout.take().filter(|_| is_handover);
+                supervisor.deadline =
+                    start_timeout.map(|start_timeout| Instant::now() + start_timeout);
                 Ok(supervisor.attend(daemon).cannot("wait for the daemon")?)
             }
             Ok(None) => {
@@ -86,7 +88,7 @@ pub(super) fn supervise(
                     program::exec(None, &files);
                 }
                 // If the program that left the state has failed too, this one has a try.
-                let choice = if failures < 2 { Choice::Deputy } else { Choice::LastResort };
+                let choice = if failures < 2 { Choice::BuiltIn } else { Choice::BuiltInLastResort };
                 let mut manager = Manager::with(files, choice);
                 manager.iter_mut().for_each(|manager| manager.times_start = times_start);
                 // A panic must not unwind into the supervisor's destructors.
@@ -148,7 +150,7 @@ impl Supervisor {
             is_ready: false,
             was_ever_ready: false,
             deadline: None,
-            patience: None,
+            start_timeout: None,
         })
     }
 
@@ -209,8 +211,8 @@ impl Supervisor {
         let says = |line| news.lines().any(|other| other == line);
         let value = |key| news.lines().find_map(|line| line.strip_prefix(key));
         let duration = |key| value(key)?.parse().ok().map(Duration::from_micros);
-        if let Some(patience) = duration(PATIENCE) {
-            self.patience = Some(patience);
+        if let Some(start_timeout) = duration(START_TIMEOUT) {
+            self.start_timeout = Some(start_timeout);
             return true;
         }
         if let Some(extension) = duration(EXTENSION) {

@@ -1,8 +1,8 @@
 //! The last snapshot of a state machine, and everything that has gone into it since.
 //!
 //! A *step* is noted before it is taken. What a step learns of the world on its way, it learns
-//! through a *reading*, which is noted before it is used. A replay takes the same steps and is given
-//! the same readings. Where they run out, the last step simply goes on in the real world.
+//! through a *reading*, which is noted before it is used. A replay takes the same steps and is
+//! given the same readings. Where they run out, the last step simply goes on in the real world.
 //!
 //! It all lives in three memory files. Snapshots take turns in two of them, and the word that
 //! commits an entry also says which snapshot the entries follow.
@@ -22,8 +22,8 @@ use super::snapshot::{self, Form};
 /// A snapshot is due when the entries are as long as the last one, but no sooner than this.
 const LEAST_BYTES: usize = 2 << 20;
 
-/// Short entries can stand for long work. So one is also due after this much, if that is many
-/// times what the last one took.
+/// Short entries can stand for long work. So a snapshot is also due after this much, if that is
+/// many times what the last one took.
 const LEAST_WORK: Duration = Duration::from_millis(100);
 const WORK_PER_PAUSE: u32 = 16;
 
@@ -126,7 +126,7 @@ impl Journal {
         }
     }
 
-    /// Does what must not be done again once anything has followed it.
+    /// Runs an effect on the world, which a replay skips unless it is the journal's very last.
     pub fn once(&mut self, effect: impl FnOnce()) {
         self.reading(|| {
             effect();
@@ -134,7 +134,8 @@ impl Journal {
         });
     }
 
-    /// Whether this is a replay of something that has certainly been followed by more.
+    /// Whether this is a replay with entries left. The last daemon got further then, so what it did
+    /// to the world at this point must not be done again.
     #[inline]
     pub fn is_behind(&self) -> bool {
         self.replayed.is_some_and(|replayed| replayed < self.entries().len())

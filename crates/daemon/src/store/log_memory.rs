@@ -81,7 +81,7 @@ impl LogMemory {
         // SAFETY: the mapping is page aligned and longer than a word, and is borrowed exclusively.
         let head = unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().cast()) };
         head.store((self.len as u64) << 1 | u64::from(self.bit), Ordering::Release);
-        // What the entry announces must not be begun before it.
+        // The step that an entry announces must not begin before the entry is committed.
         std::sync::atomic::compiler_fence(Ordering::SeqCst);
         crash_point();
     }

@@ -30,7 +30,7 @@ impl Clocks {
     pub fn prepare_for_broker(self, metadata: &mut Metadata) {
         let since = metadata.since.saturating_add(self.broker);
         metadata.since = since.saturating_sub(self.wall);
-        // The broker cannot count from before its clock began.
+        // The broker's times are unsigned, so a moment before the machine started becomes 0.
         let uncounted = Duration::from_nanos(self.wall.saturating_sub(since));
         metadata.ttl = metadata.ttl.map(|ttl| ttl.saturating_sub(uncounted));
     }

@@ -37,7 +37,7 @@ pub(super) struct Wiring<'a> {
     pub state_dir: &'a Path,
     pub namespace: &'a str,
     pub arena: Arc<File>,
-    /// Called on after each report.
+    /// Wakes the loop after each report.
     pub waker: Arc<mio::Waker>,
 }
 

@@ -28,7 +28,7 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Batch {
     pub changes: Vec<Change>,
-    /// The number of the last.
+    /// The number of the last change.
     pub through: u64,
     pub sent_at: Option<Instant>,
 }

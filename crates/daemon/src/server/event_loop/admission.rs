@@ -22,11 +22,11 @@ const ACCEPTS_PER_TURN: usize = 64;
 const KEPT_FOR_DAEMON: usize = 16;
 const KEPT_FOR_NAMESPACE: usize = 4;
 
-/// Those that a daemon has open while it takes over, likewise.
+/// The descriptors that a daemon has open while it takes over.
 const OPEN_FOR_DAEMON: usize = 48;
 const OPEN_FOR_NAMESPACE: usize = 12;
 
-/// In both places.
+/// What each client adds to both of those counts.
 const FILES_OF_CLIENT: usize = 2;
 
 /// How long to leave the listener alone after it has failed, instead of spinning on it.
@@ -81,7 +81,7 @@ impl EventLoop {
         match watched {
             Ok(()) => {
                 self.connections.insert(Connection::new(Rc::new(socket), credentials, now));
-                self.strangers.push_back((now, key));
+                self.awaiting_hello.push_back((now, key));
             }
             Err(fault) => {
                 self.log_refusal(credentials.uid, &fault);
@@ -90,7 +90,9 @@ impl EventLoop {
         }
     }
 
-    /// Only root's processes can become other users, and only a private daemon has no access list.
+    /// Whether a client may show an arena's key in place of its user. That is for root's processes
+    /// that have become another user, at a private daemon, which has no access list to name them
+    /// in.
     fn takes_keys(&self) -> bool {
         self.config.private && geteuid().is_root()
     }
@@ -110,8 +112,8 @@ impl EventLoop {
         }
         let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
         let in_store = store_size.saturating_sub(KEPT_FOR_DAEMON + KEPT_FOR_NAMESPACE * namespaces);
-        let in_heir = limit.saturating_sub(OPEN_FOR_DAEMON + OPEN_FOR_NAMESPACE * namespaces);
-        MAX_CLIENTS.min(in_store.min(in_heir) / FILES_OF_CLIENT)
+        let in_successor = limit.saturating_sub(OPEN_FOR_DAEMON + OPEN_FOR_NAMESPACE * namespaces);
+        MAX_CLIENTS.min(in_store.min(in_successor) / FILES_OF_CLIENT)
     }
 
     pub(super) fn apply_hello(&mut self, key: usize) -> Result<Option<Time>, Fault> {
@@ -132,7 +134,7 @@ impl EventLoop {
             self.log_refusal(self.connections[key].credentials.uid, &fault);
             return Err(fault);
         }
-        self.lonely_from = self.lonely_from.and(Some(Time(0)));
+        self.exit_if_unused_from = self.exit_if_unused_from.and(Some(Time(0)));
         Ok(None)
     }
 
@@ -156,12 +158,12 @@ impl EventLoop {
         Ok(())
     }
 
-    pub(super) fn drop_slow_strangers(&mut self, now: Time) {
-        while let Some(&(accepted_at, key)) = self.strangers.front() {
-            let is_stranger = |connection: &&Connection| {
+    pub(super) fn drop_late_hellos(&mut self, now: Time) {
+        while let Some(&(accepted_at, key)) = self.awaiting_hello.front() {
+            let lacks_hello = |connection: &&Connection| {
                 connection.member.is_none() && connection.accepted_at == accepted_at
             };
-            if let Some(connection) = self.connections.get(key).filter(is_stranger) {
+            if let Some(connection) = self.connections.get(key).filter(lacks_hello) {
                 if now < accepted_at + HANDSHAKE_TIMEOUT {
                     return;
                 }
@@ -169,7 +171,7 @@ impl EventLoop {
                 handshake::refuse(&connection.socket.file, 0, &fault);
                 self.close(key, None);
             }
-            self.strangers.pop_front();
+            self.awaiting_hello.pop_front();
         }
     }
 

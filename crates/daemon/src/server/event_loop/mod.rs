@@ -25,12 +25,12 @@ use self::reload::Reload;
 use super::connection::{Connection, Member};
 use super::disk::StateDir;
 use super::error::Context;
-use super::estate::{self, Estate};
+use super::inherited::{self, Inherited};
 use super::link::hang_up;
 use super::listener::Listener;
 use super::manager::Manager;
 use super::namespace::Namespace;
-use super::outbox::Trouble;
+use super::outbox::SendError;
 use super::program::{self, Choice};
 use super::{Config, Error, handshake, now};
 use brokerd_core::Time;
@@ -67,16 +67,16 @@ pub(super) struct EventLoop {
     _stop: UnixStream,
     ending: Option<Ending>,
     /// For a private daemon: from when it ends as soon as it has no client.
-    lonely_from: Option<Time>,
+    exit_if_unused_from: Option<Time>,
     /// None is ever removed, so members know theirs by its index.
     namespaces: Vec<Namespace>,
     /// After the namespaces, so that it stays locked until they have written their last.
     state_dir: Option<StateDir>,
     connections: Slab<Connection>,
-    /// The connections that each turn looks at.
+    /// The connections that each turn reads. The others are quiet, and wake us when they send.
     active: Vec<usize>,
     /// Those that may not have said hello yet, oldest first.
-    strangers: VecDeque<(Time, usize)>,
+    awaiting_hello: VecDeque<(Time, usize)>,
     /// The connections with a frame that is due, by its stamp.
     due: BinaryHeap<Reverse<(Time, usize)>>,
     patience: Patience,
@@ -102,14 +102,16 @@ impl EventLoop {
     pub fn new(config: Config, stop: UnixStream, mut manager: Manager) -> Result<Self, Error> {
         let poll = Poll::new().cannot("create a poll")?;
         let waker = Arc::new(Waker::new(poll.registry(), WOKEN).cannot("create a waker")?);
-        let estate = Estate::claim(&mut manager, &waker)?;
+        let inherited = Inherited::claim(&mut manager, &waker)?;
         let of_manager = manager.take_socket()?;
-        let is_inherited = of_manager.is_none() && estate.listener.is_some();
-        let passed = of_manager.or(estate.listener);
-        let keeper = manager.keeper().filter(|_| passed.is_none());
+        let is_inherited = of_manager.is_none() && inherited.listener.is_some();
+        let passed = of_manager.or(inherited.listener);
+        let fd_store = manager.fd_store().filter(|_| passed.is_none());
         let listener = Listener::open(&config, passed)?;
-        if let Some(keeper) = keeper {
-            keeper.keep(estate::LISTENER, &[listener.as_fd()]).cannot("have the socket kept")?;
+        if let Some(fd_store) = fd_store {
+            fd_store
+                .keep(inherited::LISTENER, &[listener.as_fd()])
+                .cannot("have the socket kept")?;
         }
         watch(&poll, &listener, LISTENER)
             .and_then(|()| watch(&poll, &stop, STOP))
@@ -121,12 +123,12 @@ impl EventLoop {
             accept_at: None,
             _stop: stop,
             ending: None,
-            lonely_from: config.private.then(|| now() + FIRST_CLIENT_WAIT),
-            namespaces: estate.namespaces,
+            exit_if_unused_from: config.private.then(|| now() + FIRST_CLIENT_WAIT),
+            namespaces: inherited.namespaces,
             state_dir: None,
             connections: Slab::new(),
             active: Vec::new(),
-            strangers: VecDeque::new(),
+            awaiting_hello: VecDeque::new(),
             due: BinaryHeap::new(),
             patience: Patience::default(),
             quiet_until: Time(0),
@@ -136,11 +138,11 @@ impl EventLoop {
             is_woken: false,
             reloads: None,
             rehearsal: None,
-            next_part: estate.next_part,
+            next_part: inherited.next_part,
         };
         let _progress = config.state_dir.as_ref().and_then(|_| this.manager.extend_start());
-        this.take_state_dir(estate.state_lock)?;
-        this.open(&config, estate.is_handover)?;
+        this.take_state_dir(inherited.state_lock)?;
+        this.open(&config, inherited.is_handover)?;
         if is_inherited {
             // Only now, since the daemon after a failed start gets the same listener.
             this.listener.take_over_file();
@@ -150,11 +152,11 @@ impl EventLoop {
 
     /// Goes on with the namespaces that it has inherited, and makes the others.
     fn open(&mut self, config: &Config, is_handover: bool) -> Result<(), Error> {
-        let is_heir = !self.namespaces.is_empty();
+        let has_inherited = !self.namespaces.is_empty();
         self.rejoin().cannot("take up the clients")?;
-        if !(config.is_stand_in && is_heir) {
+        if !(config.is_stand_in && has_inherited) {
             match self.reconfigure(config) {
-                Err(cause) if is_heir => tracing::error!("keeping the old config: {cause}"),
+                Err(cause) if has_inherited => tracing::error!("keeping the old config: {cause}"),
                 configured => configured.map_err(Error::new)?,
             }
         }
@@ -165,8 +167,8 @@ impl EventLoop {
             self.answer_restarts(Ok(()));
         }
         let (path, clients) = (&self.listener.path, self.connections.len());
-        if is_heir {
-            self.lonely_from = self.lonely_from.and(Some(Time(0)));
+        if has_inherited {
+            self.exit_if_unused_from = self.exit_if_unused_from.and(Some(Time(0)));
             tracing::info!("carrying on at {path:?}, with {clients} clients");
         } else {
             let budget = format_size(self.namespaces.iter().map(Namespace::budget).sum());
@@ -196,7 +198,7 @@ impl EventLoop {
             self.hand_over()?;
         } else {
             let farewell = error!(Disconnected, "it was stopped");
-            self.namespaces.iter_mut().for_each(|namespace| namespace.part(&farewell));
+            self.namespaces.iter_mut().for_each(|namespace| namespace.disconnect_all(&farewell));
             self.connections.iter().for_each(|(_, connection)| hang_up(&connection.socket.file));
             self.manager.forget_all();
         }
@@ -215,7 +217,7 @@ impl EventLoop {
         while let Some(Reverse((_, key))) = self.due.pop() {
             self.apply_frames(key, now);
         }
-        self.drop_slow_strangers(now);
+        self.drop_late_hellos(now);
         if std::mem::take(&mut self.is_woken) {
             self.namespaces.iter_mut().for_each(Namespace::collect_trimmed);
             self.namespaces.iter_mut().for_each(Namespace::collect_stored);
@@ -228,10 +230,10 @@ impl EventLoop {
         self.manager.feed_watchdog(now);
         self.rest_connections(|connection| now - connection.last_input > QUIET_AFTER);
 
-        let is_lonely = self.connections.is_empty()
+        let is_unused = self.connections.is_empty()
             && self.accept_at.is_none()
-            && !self.namespaces.iter().any(Namespace::has_ghosts);
-        if is_lonely && self.lonely_from.is_some_and(|from| from <= now) {
+            && !self.namespaces.iter().any(Namespace::has_lingering_clients);
+        if is_unused && self.exit_if_unused_from.is_some_and(|from| from <= now) {
             self.ending = Some(Ending::Stop);
         }
         Ok(())
@@ -242,8 +244,8 @@ impl EventLoop {
         for namespace in 0..self.namespaces.len() {
             while let Some((key, trouble)) = self.namespaces[namespace].flush(now) {
                 match trouble {
-                    Trouble::Blocked => self.await_room(key),
-                    Trouble::Broken(fault) => self.close(key, Some(&fault)),
+                    SendError::Blocked => self.await_room(key),
+                    SendError::Broken(fault) => self.close(key, Some(&fault)),
                 }
             }
             self.namespaces[namespace].tidy(now);
@@ -260,7 +262,8 @@ impl EventLoop {
         if self.ending.is_some() || self.any_active(Connection::has_work) {
             return Ok(());
         }
-        // An answer from another processor may come sooner than a yield would return.
+        // If we have sent only to clients on other processors, their next requests may come sooner
+        // than a yield would return.
         let is_elsewhere = reached != 0 && reached & 1 << (sched_getcpu() % 64) == 0;
         if is_elsewhere && self.patience.stare(|| self.any_active(Connection::ring_has_bytes)) {
             return Ok(());
@@ -283,8 +286,8 @@ impl EventLoop {
 
     fn next_deadline(&self) -> Option<Time> {
         let handshake =
-            self.strangers.front().map(|&(accepted_at, _)| accepted_at + HANDSHAKE_TIMEOUT);
-        let first_client = self.lonely_from.filter(|&from| from > now());
+            self.awaiting_hello.front().map(|&(accepted_at, _)| accepted_at + HANDSHAKE_TIMEOUT);
+        let first_client = self.exit_if_unused_from.filter(|&from| from > now());
         [self.manager.next_deadline(), self.accept_at, handshake, first_client]
             .into_iter()
             .chain(self.namespaces.iter().map(Namespace::next_deadline))
@@ -325,7 +328,7 @@ impl EventLoop {
         }
     }
 
-    /// Reads a connection, and enters it in the merge.
+    /// Reads a connection, and enters it in `due` under the stamp of its first frame.
     fn take_in(&mut self, key: usize, now: Time) {
         let connection = &mut self.connections[key];
         let stamp = match connection.fill(&mut self.namespaces) {

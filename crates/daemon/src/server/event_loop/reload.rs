@@ -102,9 +102,9 @@ impl EventLoop {
         let added: Vec<_> =
             plans.iter().filter(is_new).map(create).collect::<Result<_, String>>()?;
         for mut namespace in added {
-            if let Some(keeper) = self.manager.keeper() {
+            if let Some(fd_store) = self.manager.fd_store() {
                 self.next_part += 1;
-                let kept = namespace.keep(keeper.part(self.next_part - 1));
+                let kept = namespace.keep(fd_store.part(self.next_part - 1));
                 kept.map_err(|cause| cannot(namespace.name(), cause))?;
             }
             self.namespaces.push(namespace);
@@ -118,7 +118,7 @@ impl EventLoop {
             connection.member.is_some_and(|member| {
                 let namespace = &self.namespaces[member.namespace];
                 let access = namespace.members().access_of(&connection.credentials);
-                let given = namespace.seat(member.client).pass.access;
+                let given = namespace.session(member.client).admission.access;
                 access != Some(Access::Member) && access != Some(given)
             })
         };

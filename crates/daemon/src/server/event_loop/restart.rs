@@ -22,14 +22,15 @@ impl EventLoop {
     pub(super) fn rejoin(&mut self) -> io::Result<()> {
         for (index, namespace) in self.namespaces.iter_mut().enumerate() {
             for client in namespace.clients() {
-                let (seat, key) = (namespace.seat(client), self.connections.vacant_key());
-                let (socket, credentials) = (Rc::clone(&seat.link.socket), &seat.pass.credentials);
+                let (session, key) = (namespace.session(client), self.connections.vacant_key());
+                let (socket, credentials) =
+                    (Rc::clone(&session.link.socket), &session.admission.credentials);
                 let mut connection = Connection::new(socket, credentials.clone(), now());
                 connection.member = Some(Member { namespace: index, client });
                 connection.fault = namespace.fault_of(client);
                 (connection.is_active, connection.socket.is_readable) = (true, true);
                 watch(&self.poll, &connection.socket.file, Token(2 * key))?;
-                if seat.pass.is_watched {
+                if session.admission.is_watched {
                     connection.process = handshake::watch_process(credentials.pid)?;
                     match &connection.process {
                         Some(process) => watch(&self.poll, process, Token(2 * key + 1))?,
@@ -68,7 +69,7 @@ impl EventLoop {
     fn refuse_restarts_of_members(&mut self) {
         for namespace in &mut self.namespaces {
             for (client, _) in namespace.restarts().to_vec() {
-                let who = &namespace.seat(client).pass.credentials;
+                let who = &namespace.session(client).admission.credentials;
                 if !who.is_operator() {
                     let uid = who.uid;
                     let advice = "run this as root or as the daemon's user";
@@ -84,7 +85,7 @@ impl EventLoop {
             return Ok(());
         } else if self.config.private {
             return Err(error!(Invalid, "a private daemon has the version of its program"));
-        } else if self.manager.keeper().is_none() {
+        } else if self.manager.fd_store().is_none() {
             return Err(error!(
                 Invalid,
                 "nobody would start this daemon again; run it without --no-supervise"
@@ -108,8 +109,9 @@ impl EventLoop {
             namespace.export(&file).map(|()| file)
         };
         let snapshots = self.namespaces.iter().map(export).collect::<io::Result<Vec<_>>>()?;
-        let patience = snapshots.iter().map(rehearsal::patience).sum::<io::Result<_>>()?;
-        self.manager.allow_successor(patience);
+        let start_timeout =
+            snapshots.iter().map(rehearsal::start_timeout).sum::<io::Result<_>>()?;
+        self.manager.allow_successor(start_timeout);
         let ((verdict, rehearsal), waker) = (mpsc::channel(), Arc::clone(&self.waker));
         thread::Builder::new().name("brokerd-restart".into()).spawn(move || {
             let _ = verdict.send(snapshots.into_iter().try_fold(0, |_, it| rehearsal::run(it)));

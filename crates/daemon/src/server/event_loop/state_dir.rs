@@ -8,7 +8,7 @@ use super::EventLoop;
 use crate::server::Error;
 use crate::server::disk::StateDir;
 use crate::server::error::Context;
-use crate::server::estate::STATE_LOCK;
+use crate::server::inherited::STATE_LOCK;
 use crate::server::namespace::Namespace;
 
 impl EventLoop {
@@ -38,11 +38,11 @@ impl EventLoop {
             return Ok(state_dir);
         }
         let state_dir = StateDir::lock(&path)?;
-        if let Some(keeper) = self.manager.keeper() {
+        if let Some(fd_store) = self.manager.fd_store() {
             if had_one {
-                keeper.forget(STATE_LOCK);
+                fd_store.forget(STATE_LOCK);
             }
-            keeper.keep(STATE_LOCK, &[state_dir.as_fd()]).cannot("have the lock kept")?;
+            fd_store.keep(STATE_LOCK, &[state_dir.as_fd()]).cannot("have the lock kept")?;
         }
         Ok(state_dir)
     }

@@ -12,15 +12,15 @@ use brokerd_core::{Host, Stored};
 
 impl Namespace {
     pub fn state_dir(&self) -> Option<&Path> {
-        self.register.state_dir.as_deref().map(Path::new)
+        self.attributes.state_dir.as_deref().map(Path::new)
     }
 
     /// Brings back the durable queues that a state directory has for it, and lets it make more.
     pub fn load(&mut self, state_dir: &Path, waker: Arc<mio::Waker>) -> Result<(), Error> {
-        let (namespace, arena) = (&self.register.name, self.broker.host.arena.share());
+        let (namespace, arena) = (&self.attributes.name, self.broker.host.arena.share());
         let wiring = Wiring { state_dir, namespace, arena, waker };
         self.broker.host.disk = Some(Disk::load(wiring, &mut self.broker)?);
-        self.register.state_dir = Some(state_dir.into());
+        self.attributes.state_dir = Some(state_dir.into());
         self.broker.resend_unsynced();
         // No step says what was loaded.
         self.snapshot(Form::Private).cannot("take a snapshot")
@@ -39,7 +39,9 @@ impl Namespace {
     pub fn warn_of_losses(&mut self, fate: &str) {
         self.note(&Step::WarnOfLosses);
         for loss in self.broker.losses() {
-            self.broker.host.warn(&format!("in namespace {:?}, {fate} {loss}", self.register.name));
+            self.broker
+                .host
+                .warn(&format!("in namespace {:?}, {fate} {loss}", self.attributes.name));
         }
     }
 

@@ -7,11 +7,11 @@ use std::os::fd::AsFd;
 use brokerd_protocol::shared::ring::Reader;
 use serde::{Deserialize, Serialize};
 
-use super::members::Pass;
-use super::{Namespace, Register};
-use crate::server::manager::Keeper;
+use super::sessions::Admission;
+use super::{Attributes, Namespace};
+use crate::server::host::PendingWork;
+use crate::server::manager::FdStore;
 use crate::server::outbox::Unsent;
-use crate::server::outlets::Errands;
 use crate::store::Journal;
 use crate::store::snapshot::{self, Form};
 use brokerd_core::{ClientId, State};
@@ -22,16 +22,16 @@ pub(super) const FILES: [&str; 4] = ["mem", "even", "odd", "log"];
 /// A namespace in a snapshot.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Image<S> {
-    pub register: Register,
-    pub seats: Vec<SeatImage>,
-    pub errands: Errands,
+    pub attributes: Attributes,
+    pub sessions: Vec<SessionImage>,
+    pub pending: PendingWork,
     pub state: S,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct SeatImage {
+pub(super) struct SessionImage {
     pub client: ClientId,
-    pub pass: Pass,
+    pub admission: Admission,
     #[serde(with = "serde_bytes")]
     pub input: Vec<u8>,
     pub reader: Reader,
@@ -45,16 +45,16 @@ pub(in crate::server) fn can_read(file: &File) -> io::Result<()> {
 
 impl Namespace {
     /// From now on it outlives the daemon.
-    pub fn keep(&mut self, keeper: Keeper) -> io::Result<()> {
+    pub fn keep(&mut self, fd_store: FdStore) -> io::Result<()> {
         self.broker.host.journal = Journal::create()?;
         self.snapshot(Form::Private)?;
         let host = &self.broker.host;
         let files =
             [host.arena.as_fd()].into_iter().chain(host.journal.files().into_iter().flatten());
         for (name, file) in FILES.iter().zip(files) {
-            keeper.keep(name, &[file])?;
+            fd_store.keep(name, &[file])?;
         }
-        self.keeper = Some(keeper);
+        self.fd_store = Some(fd_store);
         Ok(())
     }
 
@@ -81,17 +81,17 @@ impl Namespace {
     }
 
     fn image(&self) -> Image<&State> {
-        let seats = self.seats.iter().map(|(client, seat)| SeatImage {
+        let sessions = self.sessions.iter().map(|(client, session)| SessionImage {
             client,
-            pass: seat.pass.clone(),
-            input: seat.inbox.pending().into(),
-            reader: seat.reader,
+            admission: session.admission.clone(),
+            input: session.inbox.pending().into(),
+            reader: session.reader,
             output: self.broker.host.outboxes[client].unsent(),
         });
         Image {
-            register: self.register.clone(),
-            seats: seats.collect(),
-            errands: self.broker.host.errands.clone(),
+            attributes: self.attributes.clone(),
+            sessions: sessions.collect(),
+            pending: self.broker.host.pending.clone(),
             state: self.broker.state(),
         }
     }

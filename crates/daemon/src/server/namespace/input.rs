@@ -4,7 +4,7 @@ use brokerd_protocol::shared::permit::is_permit;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::{Error, Event, Request, error};
 
-use super::members::Seat;
+use super::sessions::Session;
 use super::{Namespace, Step};
 use crate::server::inbox::Inbox;
 use crate::server::outbox::overflow;
@@ -15,7 +15,7 @@ pub(super) fn corrupt_ring() -> Error {
     error!(Protocol, "the ring's write position is impossible")
 }
 
-impl Seat {
+impl Session {
     #[inline]
     pub fn inbox(&self) -> &Inbox {
         &self.inbox
@@ -42,33 +42,38 @@ impl Seat {
 }
 
 impl Namespace {
-    /// A client's socket has stirred: it need not wake us again, and it may have made room.
-    pub fn stir(&mut self, client: ClientId) {
-        let seat = &self.seats[client];
-        if let Some(region) = &seat.link.region {
-            seat.reader.stay_awake(region.requests());
+    /// A client's socket is readable. The loop now watches its ring, so it need not wake us again,
+    /// and it may have made room for more output.
+    pub fn note_activity(&mut self, client: ClientId) {
+        let session = &self.sessions[client];
+        if let Some(region) = &session.link.region {
+            session.reader.stay_awake(region.requests());
         }
         self.broker.host.retry(client);
     }
 
     /// Has the client wake us for its next frame. False if one has come meanwhile.
     pub fn rest(&mut self, client: ClientId) -> bool {
-        let seat = &mut self.seats[client];
-        seat.inbox.rest();
-        seat.link.region.as_ref().is_none_or(|region| seat.reader.await_bytes(region.requests()))
+        let session = &mut self.sessions[client];
+        session.inbox.rest();
+        session
+            .link
+            .region
+            .as_ref()
+            .is_none_or(|region| session.reader.await_bytes(region.requests()))
     }
 
     /// Takes in what `read` appends, and says whether that was anything.
     #[inline]
     pub fn take_in(&mut self, client: ClientId, read: impl FnOnce(&mut Vec<u8>)) -> bool {
-        self.take_from(client, |seat| read(&mut seat.inbox.bytes))
+        self.take_from(client, |session| read(&mut session.inbox.bytes))
     }
 
     /// The client may reuse the ring's bytes only when the journal has them.
     #[inline]
     pub fn read_ring(&mut self, client: ClientId) -> Result<bool, Error> {
         let mut is_corrupt = false;
-        let has_input = self.take_from(client, |Seat { link, reader, inbox, .. }| {
+        let has_input = self.take_from(client, |Session { link, reader, inbox, .. }| {
             let peek = |region| reader.peek(Region::requests(region), &mut inbox.bytes);
             is_corrupt = link.region.as_ref().map(peek).is_some_and(|peeked| peeked.is_err());
         });
@@ -76,34 +81,34 @@ impl Namespace {
             return Err(corrupt_ring());
         }
         if has_input {
-            self.seats[client].release_ring();
+            self.sessions[client].release_ring();
         }
         Ok(has_input)
     }
 
     #[inline]
-    fn take_from(&mut self, client: ClientId, read: impl FnOnce(&mut Seat)) -> bool {
-        let seat = &mut self.seats[client];
-        seat.inbox.begin_turn();
-        let before = seat.inbox.bytes.len();
-        read(seat);
-        let input = &seat.inbox.bytes[before..];
+    fn take_from(&mut self, client: ClientId, read: impl FnOnce(&mut Session)) -> bool {
+        let session = &mut self.sessions[client];
+        session.inbox.begin_turn();
+        let before = session.inbox.bytes.len();
+        read(session);
+        let input = &session.inbox.bytes[before..];
         if !input.is_empty() {
             self.broker.host.journal.step(&Step::TakeIn { client }, input);
-            seat.reader.skip(input.len());
+            session.reader.skip(input.len());
         }
         !input.is_empty()
     }
 
-    /// Applies the frames that are due at `now` and stamped no later than `until`. Returns the stamp
-    /// of a frame that is due but later.
+    /// Applies the frames that are due at `now` and stamped no later than `until`. Returns the
+    /// stamp of a frame that is due but later.
     pub fn apply(
         &mut self,
         client: ClientId,
         now: Time,
         until: Time,
     ) -> Result<Option<Time>, Error> {
-        let (inbox, broker) = (&mut self.seats[client].inbox, &mut self.broker);
+        let (inbox, broker) = (&mut self.sessions[client].inbox, &mut self.broker);
         if inbox.due(now)?.is_none() {
             return Ok(None);
         }
@@ -122,14 +127,15 @@ impl Namespace {
         now: Time,
         until: Time,
     ) -> Result<Option<Time>, Error> {
-        let (inbox, broker) = (&mut self.seats[client].inbox, &mut self.broker);
+        let (inbox, broker) = (&mut self.sessions[client].inbox, &mut self.broker);
         while let Some(frame) = inbox.due(now)? {
             if frame.stamp > until {
                 return Ok(Some(frame.stamp));
             }
             let (mut id, mut request) = (0, Request::Status {});
             let decoded = request.decode_in_place(&mut id, frame.body);
-            // The requests of a stream bring next to no output, which spares the journal a reading.
+            // Checking for overflow costs an entry in the journal. Puts on credit and requests
+            // without an id bring next to no output, so they go unchecked.
             let is_answered = id != 0
                 && !matches!(request, Request::Put { ticket: Some(it), .. } if !is_permit(it));
             match decoded {

@@ -1,4 +1,5 @@
-//! Moving every client from its rings to its socket, for a successor whose rings have another layout.
+//! Moving every client from its rings to its socket, for a successor whose rings have another
+//! layout.
 //!
 //! It needs no help from a client, which may be stopped. The client finds its ring closed when it
 //! next writes, and sends again on the socket each frame that was not whole in the ring.
@@ -18,7 +19,7 @@ use brokerd_core::{ClientId, Time};
 impl Namespace {
     /// How many of its clients have rings.
     pub fn clients_with_rings(&self) -> usize {
-        self.seats.iter().filter(|(_, seat)| seat.has_ring()).count()
+        self.sessions.iter().filter(|(_, session)| session.has_ring()).count()
     }
 
     /// Returns the clients that must be dismissed, and why.
@@ -28,7 +29,7 @@ impl Namespace {
     pub fn leave_rings(&mut self, now: Time) -> BTreeMap<ClientId, Error> {
         self.note(&Step::LeaveRings { now });
         let mut clients = self.clients();
-        clients.retain(|&client| self.seats[client].has_ring());
+        clients.retain(|&client| self.sessions[client].has_ring());
         let mut faults = BTreeMap::new();
         for &client in &clients {
             faults.extend(self.close_ring(client).err().map(|fault| (client, fault)));
@@ -50,29 +51,30 @@ impl Namespace {
 
     /// Takes in the last of a client's ring, and makes all of its frames due.
     fn close_ring(&mut self, client: ClientId) -> Result<(), Error> {
-        let seat = &mut self.seats[client];
+        let session = &mut self.sessions[client];
         let rest = self.broker.host.journal.long_reading(|| {
-            let (ring, mut rest) = (seat.link.region.as_ref()?.requests(), Vec::new());
-            seat.reader.close(ring, &mut rest).ok().map(|_| rest)
+            let (ring, mut rest) = (session.link.region.as_ref()?.requests(), Vec::new());
+            session.reader.close(ring, &mut rest).ok().map(|_| rest)
         });
-        seat.inbox.bytes.extend(rest.iter().flatten());
-        seat.inbox.begin_turn();
-        seat.reader.skip(rest.ok_or_else(corrupt_ring)?.len());
+        session.inbox.bytes.extend(rest.iter().flatten());
+        session.inbox.begin_turn();
+        session.reader.skip(rest.ok_or_else(corrupt_ring)?.len());
         // A client that waits for room writes again, and so finds the ring closed.
-        seat.release_ring();
+        session.release_ring();
         Ok(())
     }
 
     fn move_to_socket(&mut self, client: ClientId) {
-        let (seat, host) = (&mut self.seats[client], &mut self.broker.host);
+        let (session, host) = (&mut self.sessions[client], &mut self.broker.host);
         // If more steps followed, a replay cannot know what went through the socket in them.
-        let is_lost = seat.link.is_lost || host.journal.is_behind();
+        let is_lost = session.link.is_lost || host.journal.is_behind();
         if is_lost {
-            hang_up(&seat.link.socket);
+            hang_up(&session.link.socket);
         }
-        seat.link = Rc::new(Link { socket: Rc::clone(&seat.link.socket), region: None, is_lost });
-        (seat.pass.peer.rings, seat.inbox) = (false, Inbox::new(false));
-        host.outboxes[client].leave_ring(Rc::clone(&seat.link));
+        session.link =
+            Rc::new(Link { socket: Rc::clone(&session.link.socket), region: None, is_lost });
+        (session.admission.peer.rings, session.inbox) = (false, Inbox::new(false));
+        host.outboxes[client].leave_ring(Rc::clone(&session.link));
         host.retry(client);
     }
 }

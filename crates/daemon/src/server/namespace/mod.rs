@@ -4,12 +4,12 @@
 //! the same methods. Each namespace has a journal of its own, and recovers by itself.
 
 mod durable;
-mod ghosts;
 mod image;
 mod input;
 mod leave_rings;
-mod members;
+mod lingering;
 mod recovery;
+mod sessions;
 #[cfg(test)]
 pub(super) mod simulation;
 mod step;
@@ -22,17 +22,17 @@ use brokerd_protocol::{Error, Event};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-use self::ghosts::Ghosts;
 pub(super) use self::image::can_read;
-use self::members::Seat;
-pub(super) use self::recovery::Remains;
+use self::lingering::Lingering;
+pub(super) use self::recovery::KeptNamespace;
+use self::sessions::Session;
 use self::step::Step;
 use super::arena::Arena;
 use super::by_client::ByClient;
 use super::disk::Disk;
-use super::manager::Keeper;
-use super::outbox::Trouble;
-use super::outlets::{Errands, Outlets};
+use super::host::{NamespaceHost, PendingWork};
+use super::manager::FdStore;
+use super::outbox::SendError;
 use super::{now, sys};
 use crate::config::{Members, NamespaceConfig};
 use crate::store::Journal;
@@ -42,25 +42,25 @@ use brokerd_core::{Broker, ClientId, Host, Time};
 const HEAP_SLACK: u64 = 16 << 20;
 
 pub(super) struct Namespace {
-    register: Register,
-    broker: Broker<Outlets>,
-    seats: ByClient<Seat>,
+    attributes: Attributes,
+    broker: Broker<NamespaceHost>,
+    sessions: ByClient<Session>,
     /// Where its descriptors wait for the next daemon, if there can be one.
-    keeper: Option<Keeper>,
+    fd_store: Option<FdStore>,
     /// The most bookkeeping that there has been since the heap was trimmed.
-    peak_books: u64,
+    peak_bookkeeping: u64,
     /// Whether a request has been applied in this turn.
     has_worked: bool,
 }
 
 /// What a namespace knows beside its broker and its clients.
 #[derive(Clone, Serialize, Deserialize)]
-struct Register {
+struct Attributes {
     name: String,
     members: Members,
     identity: u64,
     admissions: u64,
-    ghosts: Ghosts,
+    lingering: Lingering,
     state_dir: Option<OsString>,
 }
 
@@ -74,32 +74,39 @@ impl Namespace {
     /// It admits only operators until it is [configured](Self::configure), and dies with the
     /// daemon until it is [kept](Self::keep).
     pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
-        let len = Broker::<Outlets>::arena_len(budget);
+        let len = Broker::<NamespaceHost>::arena_len(budget);
         let arena = Arena::create(len, waker)?;
         let places = arena.places(len);
-        let host = Outlets::new(arena, Journal::default(), Errands::default());
-        let (members, ghosts, state_dir) = Default::default();
-        let register = Register {
+        let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default());
+        let (members, lingering, state_dir) = Default::default();
+        let attributes = Attributes {
             name: name.into(),
             members,
             identity: random()?,
             admissions: 0,
-            ghosts,
+            lingering,
             state_dir,
         };
         let mut broker = Broker::new(host, budget, random()?, now());
         broker.limit_direct_rings(places);
-        Ok(Self::of(register, broker))
+        Ok(Self::of(attributes, broker))
     }
 
-    fn of(register: Register, mut broker: Broker<Outlets>) -> Self {
-        broker.host.members = register.members.clone();
-        let seats = ByClient::default();
-        Self { register, broker, seats, keeper: None, peak_books: 0, has_worked: false }
+    fn of(attributes: Attributes, mut broker: Broker<NamespaceHost>) -> Self {
+        broker.host.members = attributes.members.clone();
+        let sessions = ByClient::default();
+        Self {
+            attributes,
+            broker,
+            sessions,
+            fd_store: None,
+            peak_bookkeeping: 0,
+            has_worked: false,
+        }
     }
 
     pub fn name(&self) -> &str {
-        &self.register.name
+        &self.attributes.name
     }
 
     /// See [`Arena::key`].
@@ -108,7 +115,7 @@ impl Namespace {
     }
 
     pub fn members(&self) -> &Members {
-        &self.register.members
+        &self.attributes.members
     }
 
     pub fn budget(&self) -> u64 {
@@ -128,11 +135,11 @@ impl Namespace {
         self.set_members(config.members.clone());
         self.broker.set_limits(config.limits);
         for error in self.broker.declare(&config.queues) {
-            self.broker.host.warn(&format!("in namespace {:?}, {error}", self.register.name));
+            self.broker.host.warn(&format!("in namespace {:?}, {error}", self.attributes.name));
         }
     }
 
-    /// Admits only operators from now on.
+    /// For a namespace that the config no longer has: admits only operators from now on.
     pub fn abandon(&mut self) {
         self.note(&Step::Abandon);
         self.set_members(Members::default());
@@ -140,7 +147,7 @@ impl Namespace {
 
     fn set_members(&mut self, members: Members) {
         self.broker.host.members = members.clone();
-        self.register.members = members;
+        self.attributes.members = members;
     }
 
     pub fn collect_trimmed(&mut self) {
@@ -151,39 +158,39 @@ impl Namespace {
 
     fn trimmed(&mut self) {
         self.note(&Step::Trimmed);
-        if let Some(extent) = self.broker.host.errands.trims.pop_front() {
+        if let Some(extent) = self.broker.host.pending.trims.pop_front() {
             self.broker.trimmed(extent);
         }
     }
 
     /// Who waits for a restart, and under which id.
     pub fn restarts(&self) -> &[(ClientId, u64)] {
-        &self.broker.host.errands.restarts
+        &self.broker.host.pending.restarts
     }
 
     /// Answers all that `client` has asked for.
     pub fn answer_restarts(&mut self, client: ClientId, outcome: Result<(), &Error>) {
         self.note(&Step::AnswerRestarts { client, failure: outcome.err().map(Into::into) });
         let answer = outcome.map_or_else(Event::failure, |()| Event::Done { value: 0 });
-        let asked = self.broker.host.errands.restarts.extract_if(.., |asker| asker.0 == client);
+        let asked = self.broker.host.pending.restarts.extract_if(.., |asker| asker.0 == client);
         for (_, id) in asked.filter(|&(_, id)| id != 0).collect::<Vec<_>>() {
             self.broker.host.send(client, id, &answer);
         }
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        self.broker.next_deadline().into_iter().chain(self.register.ghosts.next_look()).min()
+        self.broker.next_deadline().into_iter().chain(self.attributes.lingering.next_look()).min()
     }
 
     /// Does everything that has become possible or due by `now`, and sends what comes of it, until
     /// some connection needs the loop's care. Returns the loop's number for that one.
-    pub fn flush(&mut self, now: Time) -> Option<(usize, Trouble)> {
-        self.look_for_ghosts(now);
+    pub fn flush(&mut self, now: Time) -> Option<(usize, SendError)> {
+        self.check_lingering(now);
         loop {
             self.advance(now);
             match self.broker.host.flush()? {
                 (client, Ok(())) => self.relieve(client),
-                (client, Err(trouble)) => return Some((self.seats[client].key, trouble)),
+                (client, Err(trouble)) => return Some((self.sessions[client].key, trouble)),
             }
         }
     }
@@ -208,14 +215,14 @@ impl Namespace {
     /// The last thing in a turn, which began at `began`.
     pub fn tidy(&mut self, began: Time) {
         // Only when a backlog has halved, so the cost is small beside that of its messages.
-        let books = self.broker.books();
-        self.peak_books = self.peak_books.max(books);
-        let has_shrunk = self.peak_books - books > books.max(HEAP_SLACK);
+        let bookkeeping = self.broker.books();
+        self.peak_bookkeeping = self.peak_bookkeeping.max(bookkeeping);
+        let has_shrunk = self.peak_bookkeeping - bookkeeping > bookkeeping.max(HEAP_SLACK);
         if has_shrunk {
-            self.peak_books = books;
+            self.peak_bookkeeping = bookkeeping;
             sys::trim_heap();
         }
-        if self.keeper.is_some() {
+        if self.fd_store.is_some() {
             if std::mem::take(&mut self.has_worked) {
                 self.broker.host.journal.add_work(now() - began);
             }

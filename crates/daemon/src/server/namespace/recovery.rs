@@ -12,34 +12,34 @@ use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::{Error, error};
 use rustix::fs::{FileType, fstat};
 
-use super::image::{FILES, Image, SeatImage};
-use super::members::{Pass, Seat};
+use super::image::{FILES, Image, SessionImage};
+use super::sessions::{Admission, Session};
 use super::{Namespace, Step};
 use crate::server::arena::Arena;
+use crate::server::host::NamespaceHost;
 use crate::server::inbox::Inbox;
 use crate::server::link::{Link, hang_up};
-use crate::server::manager::Keeper;
-use crate::server::outlets::Outlets;
+use crate::server::manager::FdStore;
 use crate::server::program::Files;
 use crate::store::snapshot::{self, Form, Header};
 use crate::store::{Journal, crash_point};
 use brokerd_core::{Broker, ClientId, State};
 
-/// What is left of a namespace. Finding and loading it changes nothing.
-pub(in crate::server) struct Remains {
+/// The files that an earlier daemon left of a namespace. Finding and loading it changes nothing.
+pub(in crate::server) struct KeptNamespace {
     pub header: Header,
     arena: OwnedFd,
     journal: Journal,
 }
 
-/// Remains whose snapshot has been read.
-pub(in crate::server) struct Loaded(Remains, Image<State>);
+/// A kept namespace whose snapshot has been read.
+pub(in crate::server) struct Loaded(KeptNamespace, Image<State>);
 
-impl Remains {
+impl KeptNamespace {
     /// `None` if the daemon died while it was making the namespace.
-    pub fn find(keeper: &Keeper, files: &Files) -> io::Result<Option<Self>> {
+    pub fn find(fd_store: &FdStore, files: &Files) -> io::Result<Option<Self>> {
         let [Some(arena), Some(even), Some(odd), Some(log)] =
-            FILES.map(|name| keeper.find(name, files).map(OwnedFd::try_clone))
+            FILES.map(|name| fd_store.find(name, files).map(OwnedFd::try_clone))
         else {
             return Ok(None);
         };
@@ -60,42 +60,44 @@ impl Loaded {
     pub fn recover(
         self,
         files: Files,
-        keeper: Keeper,
+        fd_store: FdStore,
         waker: Arc<mio::Waker>,
     ) -> io::Result<Option<Namespace>> {
-        let Self(Remains { header, arena, journal }, image) = self;
-        let name = image.register.name.clone();
+        let Self(KeptNamespace { header, arena, journal }, image) = self;
+        let name = image.attributes.name.clone();
         let mut unwanted: BTreeSet<String> = files.keys().cloned().collect();
-        let host = Outlets::new(Arena::open(arena, Arc::clone(&waker))?, journal, image.errands);
-        let mut namespace = Namespace::of(image.register, Broker::resume(host, image.state));
+        let host =
+            NamespaceHost::new(Arena::open(arena, Arc::clone(&waker))?, journal, image.pending);
+        let mut namespace = Namespace::of(image.attributes, Broker::resume(host, image.state));
         let mut links = Links { files, is_handover: header.form() == Form::Portable };
 
-        let replay = AssertUnwindSafe(|| namespace.replay(image.seats, &mut links));
+        let replay = AssertUnwindSafe(|| namespace.replay(image.sessions, &mut links));
         let Ok(replayed) = catch_unwind(replay) else {
             tracing::error!(
                 "namespace {name:?} crashed again in its replay, so it starts afresh: its clients \
                  are disconnected, and only its durable queues keep their messages"
             );
-            unwanted.iter().for_each(|name| keeper.forget(name));
+            unwanted.iter().for_each(|name| fd_store.forget(name));
             return Ok(None);
         };
         replayed?;
         if links.is_handover {
-            // Only its own build's entries may follow a snapshot, and the sockets are about to be used.
+            // Only its own build's entries may follow a snapshot, and the sockets are about to be
+            // used.
             namespace.snapshot(Form::Private)?;
         }
-        let seats = namespace.seats.iter().map(|(_, seat)| seat.pass.name());
-        seats.chain(FILES.map(String::from)).for_each(|name| _ = unwanted.remove(&name));
-        unwanted.iter().for_each(|name| keeper.forget(name));
+        let sessions = namespace.sessions.iter().map(|(_, session)| session.admission.name());
+        sessions.chain(FILES.map(String::from)).for_each(|name| _ = unwanted.remove(&name));
+        unwanted.iter().for_each(|name| fd_store.forget(name));
         crash_point();
-        namespace.keeper = Some(keeper);
+        namespace.fd_store = Some(fd_store);
         namespace.resume();
         namespace.resume_disk(waker).map_err(io::Error::other)?;
         Ok(Some(namespace))
     }
 }
 
-/// The clients' descriptors that no seat has taken yet.
+/// The clients' descriptors that no session has taken yet.
 struct Links {
     files: Files,
     /// The last daemon stopped between two turns, so it is known what went through each socket.
@@ -104,17 +106,17 @@ struct Links {
 
 impl Links {
     /// A client's link, and the descriptor of its rings.
-    fn take(&mut self, pass: &Pass) -> io::Result<(Link, Option<OwnedFd>)> {
+    fn take(&mut self, admission: &Admission) -> io::Result<(Link, Option<OwnedFd>)> {
         let is_socket = |file: &OwnedFd| {
             fstat(file).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket())
         };
-        let files = self.files.remove(&pass.name()).unwrap_or_default();
+        let files = self.files.remove(&admission.name()).unwrap_or_default();
         let (mut sockets, mut rings): (Vec<_>, Vec<_>) = files.into_iter().partition(is_socket);
         let (socket, rings) = (sockets.pop(), rings.pop());
         // Rings that the client has left are still kept, and may have another layout.
-        let rings = rings.filter(|_| pass.peer.rings);
+        let rings = rings.filter(|_| admission.peer.rings);
         let region = rings.as_ref().map(Region::map).transpose()?;
-        let is_whole = if pass.peer.rings { region.is_some() } else { self.is_handover };
+        let is_whole = if admission.peer.rings { region.is_some() } else { self.is_handover };
         let link = match socket {
             Some(socket) if is_whole => Link { socket: Rc::new(socket), region, is_lost: false },
             socket => {
@@ -127,16 +129,17 @@ impl Links {
 }
 
 impl Namespace {
-    fn replay(&mut self, seats: Vec<SeatImage>, links: &mut Links) -> io::Result<()> {
+    fn replay(&mut self, sessions: Vec<SessionImage>, links: &mut Links) -> io::Result<()> {
         let started = Instant::now();
-        for SeatImage { client, pass, input, reader, output } in seats {
-            let (link, mut inbox) = (Rc::new(links.take(&pass)?.0), Inbox::new(pass.peer.rings));
+        for SessionImage { client, admission, input, reader, output } in sessions {
+            let (link, mut inbox) =
+                (Rc::new(links.take(&admission)?.0), Inbox::new(admission.peer.rings));
             inbox.bytes = input;
-            self.sit(client, Seat { pass, link, key: 0, inbox, reader }, output);
+            self.add_session(client, Session { admission, link, key: 0, inbox, reader }, output);
         }
         let mut input = Vec::new();
         while let Some(step) = self.broker.host.journal.next_step(&mut input) {
-            self.retake(step, &input, links)?;
+            self.replay_step(step, &input, links)?;
             self.broker.host.drop_repeats();
         }
         crash_point();
@@ -144,23 +147,25 @@ impl Namespace {
         Ok(())
     }
 
-    /// What a step led the loop to do is in the steps after it, or else is found again.
-    fn retake(&mut self, step: Step, input: &[u8], links: &mut Links) -> io::Result<()> {
+    /// Results are dropped. What the loop did about one is a later step, and if the daemon died
+    /// before that, the loop comes upon the cause again.
+    fn replay_step(&mut self, step: Step, input: &[u8], links: &mut Links) -> io::Result<()> {
         match step {
             Step::Configure => self.configure(&rmp_serde::from_slice(input).expect("a config")),
             Step::Abandon => self.abandon(),
-            Step::Enter { pass, now } => {
-                let (link, rings) = links.take(&pass)?;
-                let (client, number) = self.enter(*pass, link, now);
+            Step::Enter { admission, now } => {
+                let (link, rings) = links.take(&admission)?;
+                let (client, number) = self.enter(*admission, link, now);
                 if !self.broker.host.journal.is_behind() {
-                    // It may not have been welcomed. If it has, it takes this for a wake-up.
-                    let arena = self.lend_arena(&self.seats[client].pass)?;
+                    // The daemon may have died before the welcome. A client that has had one
+                    // reads the second as wake-ups.
+                    let arena = self.lend_arena(&self.sessions[client].admission)?;
                     let _ = self.welcome(client, number, arena.iter().chain(&rings));
                 }
             }
             Step::TakeIn { client } => _ = self.take_in(client, |to| to.extend_from_slice(input)),
             Step::Apply { client, now, until, overdue } => {
-                self.seats[client].inbox.set_overdue(overdue);
+                self.sessions[client].inbox.set_overdue(overdue);
                 let _ = self.apply(client, now, until);
             }
             Step::Advance { now } => self.advance(now),
@@ -184,13 +189,13 @@ impl Namespace {
     /// Does what the last daemon may have been about to do.
     fn resume(&mut self) {
         let host = &mut self.broker.host;
-        host.errands.trims.iter().for_each(|&extent| host.arena.trim(extent));
-        for (client, seat) in self.seats.iter() {
+        host.pending.trims.iter().for_each(|&extent| host.arena.trim(extent));
+        for (client, session) in self.sessions.iter() {
             host.outboxes[client].drop_repeats();
             host.retry(client);
-            if seat.has_ring() {
-                seat.release_ring();
-                seat.link.wake();
+            if session.has_ring() {
+                session.release_ring();
+                session.link.wake();
             }
         }
     }

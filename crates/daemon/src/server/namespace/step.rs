@@ -2,17 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::members::Pass;
+use super::sessions::Admission;
 use brokerd_core::{ClientId, Failure, Stored, Time};
 
-/// Each is named after the method that notes it and takes it.
+/// Each is named after the method of the namespace that journals it and carries it out.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Step {
     /// Its input is the config.
     Configure,
     Abandon,
     Enter {
-        pass: Box<Pass>,
+        admission: Box<Admission>,
         now: Time,
     },
     /// Its input is what the client has sent.

@@ -145,11 +145,11 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
     script.put(ann, topic, post(b"old"));
 
     // One with credit, look-ahead and a loan, and one that has gone but still has a view.
-    let [ringed, ghost] = ["ringed", "ghost"].map(|name| script.connect(name, true));
+    let [ringed, gone] = ["ringed", "ghost"].map(|name| script.connect(name, true));
     let queue = fill(script, ringed, "ahead", new(), "a b c d");
     script.ask(ringed, Request::Get(get(queue)));
-    [ringed, ghost].into_iter().for_each(|client| _ = script.loan(client, 5000));
-    script.play(Move::HangUp(ghost));
+    [ringed, gone].into_iter().for_each(|client| _ = script.loan(client, 5000));
+    script.play(Move::HangUp(gone));
 }
 
 fn check_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &Notes) {
@@ -276,20 +276,21 @@ fn take_over(file: &File) -> (Script, [ClientId; 2]) {
     file.read_exact_at(&mut bytes, 0).unwrap();
     let slot = machine.namespace().broker.host.journal.last_snapshot().unwrap();
     slot.write_all_at(&bytes, 0).unwrap();
-    let keeper = machine.manager().keeper().unwrap().part(0);
+    let fd_store = machine.manager().fd_store().unwrap().part(0);
     let remotes = ["ann", "bob"].map(|name| {
-        let seat = image.seats.iter().find(|seat| seat.pass.peer.name == name).unwrap();
+        let session =
+            image.sessions.iter().find(|session| session.admission.peer.name == name).unwrap();
         let (ours, theirs) = UnixStream::pair().unwrap();
-        keeper.keep(&seat.pass.name(), &[theirs.as_fd()]).unwrap();
-        (seat.client, Remote::on(OwnedFd::from(ours)))
+        fd_store.keep(&session.admission.name(), &[theirs.as_fd()]).unwrap();
+        (session.client, Remote::on(OwnedFd::from(ours)))
     });
     machine.succeed([]);
     let (mut script, clients) = (Script::on(machine), remotes.each_ref().map(|it| it.0));
     script.stage.remotes.extend(remotes);
     // Above the ids of the requests that still wait.
     script.last_id = 1 << 20;
-    for seat in image.seats.iter().filter(|seat| !clients.contains(&seat.client)) {
-        script.play(Move::HangUp(seat.client));
+    for session in image.sessions.iter().filter(|session| !clients.contains(&session.client)) {
+        script.play(Move::HangUp(session.client));
     }
     (script, clients)
 }

@@ -12,10 +12,10 @@ use mio::{Poll, Token, Waker};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use crate::server::arena::Arena;
-use crate::server::estate::Estate;
+use crate::server::host::{NamespaceHost, PendingWork};
+use crate::server::inherited::Inherited;
 use crate::server::manager::{Manager, SUPERVISOR};
-use crate::server::namespace::{Namespace, Register};
-use crate::server::outlets::{Errands, Outlets};
+use crate::server::namespace::{Attributes, Namespace};
 use crate::server::program::{Choice, Files};
 use crate::store::snapshot::Form;
 use crate::store::{Journal, fuse};
@@ -67,14 +67,15 @@ impl Machine {
     /// With a namespace whose broker begins as that of `tape` did.
     pub fn new(tape: &Tape) -> Self {
         let mut machine = Self::empty(tape.seed);
-        let len = Broker::<Outlets>::arena_len(tape.budget);
+        let len = Broker::<NamespaceHost>::arena_len(tape.budget);
         let arena = Arena::create(len, Arc::clone(&machine.waker)).unwrap();
-        let host = Outlets::new(arena, Journal::default(), Errands::default());
-        let (name, members, ghosts, state_dir) = Default::default();
-        let register = Register { name, members, identity: 1, admissions: 0, ghosts, state_dir };
+        let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default());
+        let (name, members, lingering, state_dir) = Default::default();
+        let attributes =
+            Attributes { name, members, identity: 1, admissions: 0, lingering, state_dir };
         let broker = Broker::new(host, tape.budget, tape.seed, tape.start);
-        let mut namespace = Namespace::of(register, broker);
-        namespace.keep(machine.manager().keeper().unwrap().part(0)).unwrap();
+        let mut namespace = Namespace::of(attributes, broker);
+        namespace.keep(machine.manager().fd_store().unwrap().part(0)).unwrap();
         machine.namespace = Some(namespace);
         machine.hear();
         machine
@@ -119,7 +120,7 @@ impl Machine {
         self.namespace.as_mut().expect("the namespace has been recovered")
     }
 
-    pub fn is_seated(&mut self, client: ClientId) -> bool {
+    pub fn has_session(&mut self, client: ClientId) -> bool {
         self.namespace().clients().contains(&client)
     }
 
@@ -188,18 +189,18 @@ impl Machine {
 
     fn recover(&mut self) -> Option<()> {
         let (mut manager, mut is_given_up) = (self.manager(), false);
-        let estate = fuse::run(&mut self.fuse, || {
-            let estate = Estate::claim(&mut manager, &self.waker).unwrap();
-            is_given_up = estate.namespaces.is_empty();
-            estate
+        let inherited = fuse::run(&mut self.fuse, || {
+            let inherited = Inherited::claim(&mut manager, &self.waker).unwrap();
+            is_given_up = inherited.namespaces.is_empty();
+            inherited
         });
-        let Some(mut estate) = estate else {
+        let Some(mut inherited) = inherited else {
             // A replay takes the death for a panic and gives up, which the dead cannot do.
             while is_given_up && receive(&self.news).is_some() {}
             self.bury();
             return None;
         };
-        self.namespace = estate.namespaces.pop();
+        self.namespace = inherited.namespaces.pop();
         self.hear();
         Some(())
     }
@@ -209,14 +210,14 @@ impl Machine {
         let host = &self.namespace.as_ref().expect("it has been recovered").broker.host;
         wait_until("the trims are done", || {
             self.trims_done += std::iter::from_fn(|| host.arena.next_trimmed()).count();
-            self.trims_done >= host.errands.trims.len()
+            self.trims_done >= host.pending.trims.len()
         });
-        assert_eq!(self.trims_done, host.errands.trims.len(), "something was trimmed twice");
+        assert_eq!(self.trims_done, host.pending.trims.len(), "something was trimmed twice");
     }
 
     /// Tells the namespace of the oldest trim.
     pub fn report_trim(&mut self) {
-        let pending = |namespace: &Namespace| namespace.broker.host.errands.trims.len();
+        let pending = |namespace: &Namespace| namespace.broker.host.pending.trims.len();
         let before = pending(self.namespace());
         while pending(self.namespace()) == before {
             self.await_trims();

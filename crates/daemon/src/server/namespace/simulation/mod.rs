@@ -202,7 +202,7 @@ fn a_crash_cuts_off_a_client_on_the_plain_socket() {
     script.stage.machine.succeed([]);
     script.ask(ringed, Request::Status {});
     assert!(script.stage.remotes[&plain].has_hung_up);
-    assert!(script.stage.machine.namespace().seat(plain).link.is_lost);
+    assert!(script.stage.machine.namespace().session(plain).link.is_lost);
 }
 
 /// A client has a timed put waiting, and a request in its ring that the daemon has not read.
@@ -230,7 +230,7 @@ fn leaving_the_rings_survives_a_death_at_every_point() {
         }
         stage.machine.hand_over();
         assert!(*reference.get_or_insert_with(|| stage.state()) == stage.state(), "at {point:?}");
-        assert!(!stage.machine.namespace().seat(client).link.is_lost, "at {point:?}");
+        assert!(!stage.machine.namespace().session(client).link.is_lost, "at {point:?}");
         let word = stage.remotes[&client].region.as_ref().unwrap().word(permit.index());
         assert!(permit::withdraw(word, permit).await_sync, "the put could still be withdrawn");
         if point.is_some() && stage.machine.deaths == 0 {
@@ -255,5 +255,5 @@ fn a_replay_that_panics_lets_the_clients_go_and_is_not_tried_again() {
     remote.listen(arena);
     assert!(remote.has_hung_up);
     let manager = machine.manager();
-    assert!(manager.keeper().unwrap().parts_in(&manager.files).is_empty(), "it is still kept");
+    assert!(manager.fd_store().unwrap().parts_in(&manager.files).is_empty(), "it is still kept");
 }

@@ -23,7 +23,7 @@ use super::remote::Remote;
 use crate::config::{Credentials, NamespaceConfig};
 use crate::server::handshake::Applicant;
 use crate::server::namespace::Namespace;
-use crate::server::outbox::Trouble;
+use crate::server::outbox::SendError;
 use crate::store::snapshot::Form;
 use brokerd_core::simulation::Move;
 use brokerd_core::{Access, ClientId, Peer, Time};
@@ -140,7 +140,7 @@ impl Stage {
             if remote.arena.is_none() {
                 // Its welcome was lost with its socket, but the tape goes on as if it had come.
                 let namespace = self.machine.namespace();
-                let arena = namespace.lend_arena(&namespace.seat(client).pass).unwrap();
+                let arena = namespace.lend_arena(&namespace.session(client).admission).unwrap();
                 remote.arena = arena.map(File::from);
             }
             self.remotes.insert(client, remote);
@@ -164,7 +164,7 @@ impl Stage {
             }
         } else {
             let bytes = frames.concat();
-            while machine.namespace().seat(client).inbox().pending().is_empty() {
+            while machine.namespace().session(client).inbox().pending().is_empty() {
                 machine.attempt(|it| it.take_in(client, |inbox| inbox.extend_from_slice(&bytes)));
             }
         }
@@ -180,7 +180,7 @@ impl Stage {
         CLOCK.set(Some(now));
         loop {
             while let Some((_, trouble)) = self.machine.insist(|namespace| namespace.flush(now)) {
-                assert!(matches!(trouble, Trouble::Blocked), "a client's output is broken");
+                assert!(matches!(trouble, SendError::Blocked), "a client's output is broken");
             }
             self.machine.await_trims();
             let mut has_news = false;
@@ -188,7 +188,7 @@ impl Stage {
                 let Some(remote) = self.remotes.get_mut(&client) else { continue };
                 let namespace = self.machine.namespace();
                 if remote.listen(&self.arena) && namespace.broker.host.outboxes[client].len() > 0 {
-                    namespace.stir(client);
+                    namespace.note_activity(client);
                     has_news = true;
                 }
             }
@@ -199,7 +199,7 @@ impl Stage {
     }
 
     fn dismiss(&mut self, client: ClientId, fault: Option<&Error>) {
-        while self.machine.is_seated(client) {
+        while self.machine.has_session(client) {
             self.machine.attempt(|namespace| namespace.dismiss(client, fault));
         }
         self.machine.await_trims();
@@ -211,7 +211,7 @@ impl Stage {
 
     /// The namespace finds that out by itself, but only at times of its own choosing.
     fn unmap(&mut self, client: ClientId) {
-        while self.machine.namespace().is_ghost(client) {
+        while self.machine.namespace().is_lingering(client) {
             self.machine.attempt(|namespace| namespace.unmapped(&[client]));
         }
         self.remote(client).arena = None;

@@ -16,40 +16,40 @@ use super::arena::Arena;
 use super::by_client::ByClient;
 use super::disk::Disk;
 use super::now;
-use super::outbox::{Outbox, Trouble, overflow};
+use super::outbox::{Outbox, SendError, overflow};
 use crate::config::{Credentials, Members};
 use crate::store::{Journal, crash_point};
 use brokerd_core::{Access, Change, ClientId, Extent, Host, Time};
 
-pub(super) struct Outlets {
+pub(super) struct NamespaceHost {
     pub arena: Arena,
     pub disk: Option<Disk>,
     pub journal: Journal,
     pub outboxes: ByClient<Outbox>,
-    pub errands: Errands,
+    pub pending: PendingWork,
     /// A copy of the namespace's access lists.
     pub members: Members,
-    /// Those that have something to send.
+    /// The clients that the next flush has output for.
     listed: Vec<ClientId>,
     /// One bit for each processor, modulo 64, on which a client has been given something to read.
     pub reached: u64,
     started: Time,
 }
 
-/// What the broker has asked for, and is not done yet.
+/// What the broker has asked of its host, and is not done yet.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Errands {
-    /// They finish in this order.
+pub(super) struct PendingWork {
+    /// Pages that are being given back to the kernel, in the order in which that will finish.
     pub trims: VecDeque<Extent>,
     /// Who has asked for a restart, and under which id.
     pub restarts: Vec<(ClientId, u64)>,
 }
 
-impl Outlets {
-    pub fn new(arena: Arena, journal: Journal, errands: Errands) -> Self {
+impl NamespaceHost {
+    pub fn new(arena: Arena, journal: Journal, pending: PendingWork) -> Self {
         let (outboxes, members, listed, reached) = Default::default();
         let started = now();
-        Self { arena, disk: None, journal, outboxes, errands, members, listed, reached, started }
+        Self { arena, disk: None, journal, outboxes, pending, members, listed, reached, started }
     }
 
     /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
@@ -64,7 +64,7 @@ impl Outlets {
         self.journal.reading(|| self.outboxes[client].is_shut.into()) != 0
     }
 
-    /// A client has stirred, so it may have made room for what is left to send.
+    /// Has the next flush try a client again, which may have made room for what is left to send.
     pub fn retry(&mut self, client: ClientId) {
         let outbox = &mut self.outboxes[client];
         if (outbox.len() > 0 || outbox.is_congested) && !outbox.is_listed {
@@ -74,10 +74,10 @@ impl Outlets {
     }
 
     /// Sends output until some client is in trouble or has caught up, and names that one.
-    pub fn flush(&mut self) -> Option<(ClientId, Result<(), Trouble>)> {
+    pub fn flush(&mut self) -> Option<(ClientId, Result<(), SendError>)> {
         while let Some((client, outbox)) = self.next_listed() {
             let sent =
-                if outbox.is_shut { Err(Trouble::Broken(overflow())) } else { outbox.flush() };
+                if outbox.is_shut { Err(SendError::Broken(overflow())) } else { outbox.flush() };
             if sent.is_err() || outbox.has_caught_up() {
                 return Some((client, sent));
             }
@@ -87,7 +87,8 @@ impl Outlets {
         None
     }
 
-    /// What a replay does in place of a [`flush`](Self::flush).
+    /// A replay's [`flush`](Self::flush): it drops the output that the last daemon has already
+    /// sent.
     pub fn drop_repeats(&mut self) {
         while let Some((_, outbox)) = self.next_listed() {
             outbox.drop_repeats();
@@ -108,7 +109,7 @@ fn word(outboxes: &ByClient<Outbox>, client: ClientId, index: usize) -> Option<&
     Some(outboxes.get(client)?.link.region.as_ref()?.word(index))
 }
 
-impl Host for Outlets {
+impl Host for NamespaceHost {
     #[inline]
     fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>) {
         let Some(outbox) = self.outboxes.get_mut(client).filter(|outbox| !outbox.is_shut) else {
@@ -174,14 +175,14 @@ impl Host for Outlets {
     }
 
     fn trim(&mut self, extent: Extent) {
-        self.errands.trims.push_back(extent);
+        self.pending.trims.push_back(extent);
         if !self.journal.is_replaying() {
             self.arena.trim(extent);
         }
     }
 
     fn restart(&mut self, client: ClientId, id: u64) {
-        self.errands.restarts.push((client, id));
+        self.pending.restarts.push((client, id));
     }
 
     fn is_member(&self, uid: u32, groups: Vec<u32>) -> bool {

@@ -1,4 +1,4 @@
-//! The coming and going of a namespace's members.
+//! Clients' sessions in a namespace: admitting them, and ending them.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Namespace, Step};
 use crate::config::Credentials;
-use crate::server::arena::Lease;
+use crate::server::arena::MappingId;
 use crate::server::handshake::{self, Applicant};
 use crate::server::inbox::Inbox;
 use crate::server::link::{Link, hang_up};
@@ -20,14 +20,14 @@ use crate::server::outbox::{Outbox, Unsent};
 use crate::store::crash_point;
 use brokerd_core::{Access, ClientId, Host, Peer, Time};
 
-/// On what terms a client came in.
+/// Who a client is, and what it was allowed when it connected.
 #[derive(Clone, Serialize, Deserialize)]
-pub(in crate::server) struct Pass {
-    /// Counts the namespace's admissions. It names the client's lease and its kept descriptors.
+pub(in crate::server) struct Admission {
+    /// Counts the namespace's admissions. It names the client's mapping and its kept descriptors.
     pub number: u64,
     pub peer: Peer,
     pub credentials: Credentials,
-    /// What the config gave it, and what is left of that within the limits.
+    /// What the config allows it. `granted` is what is left of that within the namespace's limits.
     pub access: Access,
     granted: Access,
     /// Whether the daemon could watch its process.
@@ -36,9 +36,9 @@ pub(in crate::server) struct Pass {
     hello_id: u64,
 }
 
-/// A member's place.
-pub(in crate::server) struct Seat {
-    pub pass: Pass,
+/// What a namespace has for one connected client.
+pub(in crate::server) struct Session {
+    pub admission: Admission,
     pub link: Rc<Link>,
     /// The loop's number for the connection.
     pub(super) key: usize,
@@ -48,17 +48,17 @@ pub(in crate::server) struct Seat {
 
 impl Namespace {
     #[inline]
-    pub fn seat(&self, client: ClientId) -> &Seat {
-        &self.seats[client]
+    pub fn session(&self, client: ClientId) -> &Session {
+        &self.sessions[client]
     }
 
     pub fn clients(&self) -> Vec<ClientId> {
-        self.seats.iter().map(|(client, _)| client).collect()
+        self.sessions.iter().map(|(client, _)| client).collect()
     }
 
     /// Tells which of the loop's connections a client is.
     pub fn assign(&mut self, client: ClientId, key: usize) {
-        self.seats[client].key = key;
+        self.sessions[client].key = key;
     }
 
     /// Welcomes a client, whose `hello` had `id`.
@@ -71,22 +71,30 @@ impl Namespace {
     ) -> Result<ClientId, Error> {
         let Applicant { peer, credentials, version, access, .. } = applicant;
         let granted = self.broker.access_within_limits(&peer, access)?;
-        let number = self.register.admissions + 1;
-        let pass =
-            Pass { number, peer, credentials, access, granted, is_watched, version, hello_id: id };
-        self.let_in(socket, pass).map_err(handshake::out_of_resources)
+        let number = self.attributes.admissions + 1;
+        let admission = Admission {
+            number,
+            peer,
+            credentials,
+            access,
+            granted,
+            is_watched,
+            version,
+            hello_id: id,
+        };
+        self.let_in(socket, admission).map_err(handshake::out_of_resources)
     }
 
     /// The descriptors are kept before the client hears of them, so a later daemon finds them.
-    fn let_in(&mut self, socket: &Rc<OwnedFd>, pass: Pass) -> io::Result<ClientId> {
-        let arena = self.lend_arena(&pass)?;
-        let (region, rings) = pass.peer.rings.then(Region::create).transpose()?.unzip();
-        if let Some(keeper) = &self.keeper {
+    fn let_in(&mut self, socket: &Rc<OwnedFd>, admission: Admission) -> io::Result<ClientId> {
+        let arena = self.lend_arena(&admission)?;
+        let (region, rings) = admission.peer.rings.then(Region::create).transpose()?.unzip();
+        if let Some(fd_store) = &self.fd_store {
             let files: Vec<_> = [&**socket].into_iter().chain(&rings).map(AsFd::as_fd).collect();
-            keeper.keep(&pass.name(), &files)?;
+            fd_store.keep(&admission.name(), &files)?;
         }
         let link = Link { socket: Rc::clone(socket), region, is_lost: false };
-        let (client, number) = self.enter(pass, link, now());
+        let (client, number) = self.enter(admission, link, now());
         if let Err(cause) = self.welcome(client, number, arena.iter().chain(&rings)) {
             // The refusal that follows needs the socket.
             self.leave(client, None);
@@ -96,29 +104,31 @@ impl Namespace {
         Ok(client)
     }
 
-    pub(super) fn lend_arena(&self, pass: &Pass) -> io::Result<Option<OwnedFd>> {
-        let lend = || self.broker.host.arena.lend(pass.lease(), pass.access == Access::Member);
-        pass.peer.mapped.then(lend).transpose()
+    pub(super) fn lend_arena(&self, admission: &Admission) -> io::Result<Option<OwnedFd>> {
+        let lend = || {
+            self.broker.host.arena.lend(admission.mapping_id(), admission.access == Access::Member)
+        };
+        admission.peer.mapped.then(lend).transpose()
     }
 
     /// Returns the client's id, and the number to tell it.
-    pub(super) fn enter(&mut self, pass: Pass, link: Link, now: Time) -> (ClientId, u64) {
-        self.note(&Step::Enter { pass: Box::new(pass.clone()), now });
-        self.register.admissions = pass.number;
-        let (client, number) = self.broker.connect(pass.peer.clone(), now);
-        self.broker.grant_access(client, pass.granted);
-        let (inbox, reader) = (Inbox::new(pass.peer.rings), Reader::default());
-        self.sit(
+    pub(super) fn enter(&mut self, admission: Admission, link: Link, now: Time) -> (ClientId, u64) {
+        self.note(&Step::Enter { admission: Box::new(admission.clone()), now });
+        self.attributes.admissions = admission.number;
+        let (client, number) = self.broker.connect(admission.peer.clone(), now);
+        self.broker.grant_access(client, admission.granted);
+        let (inbox, reader) = (Inbox::new(admission.peer.rings), Reader::default());
+        self.add_session(
             client,
-            Seat { pass, link: Rc::new(link), key: 0, inbox, reader },
+            Session { admission, link: Rc::new(link), key: 0, inbox, reader },
             Unsent::default(),
         );
         (client, number)
     }
 
-    pub(super) fn sit(&mut self, client: ClientId, seat: Seat, unsent: Unsent) {
-        self.broker.host.outboxes.insert(client, Outbox::new(Rc::clone(&seat.link), unsent));
-        self.seats.insert(client, seat);
+    pub(super) fn add_session(&mut self, client: ClientId, session: Session, unsent: Unsent) {
+        self.broker.host.outboxes.insert(client, Outbox::new(Rc::clone(&session.link), unsent));
+        self.sessions.insert(client, session);
     }
 
     pub(super) fn welcome<'f>(
@@ -127,11 +137,12 @@ impl Namespace {
         number: u64,
         files: impl Iterator<Item = &'f OwnedFd>,
     ) -> io::Result<()> {
-        let Seat { pass, link, .. } = &self.seats[client];
-        let (version, identity, budget) = (pass.version, self.register.identity, self.budget());
+        let Session { admission, link, .. } = &self.sessions[client];
+        let (version, identity, budget) =
+            (admission.version, self.attributes.identity, self.budget());
         let welcome = Event::Welcome { version, identity, client: number, budget, clock: now().0 };
         let files: Vec<_> = files.map(AsFd::as_fd).collect();
-        handshake::answer(&link.socket, pass.hello_id, &welcome, &files)
+        handshake::answer(&link.socket, admission.hello_id, &welcome, &files)
     }
 
     /// Ends a membership and its connection. If the client is at fault, it is told why.
@@ -149,33 +160,34 @@ impl Namespace {
         self.broker.host.shut(client);
         let lingers = self.broker.disconnect(client);
         self.broker.host.outboxes.remove(client);
-        self.broker.host.errands.restarts.retain(|&(asker, _)| asker != client);
-        let Seat { pass, link, .. } = self.seats.remove(client).expect("the client has a seat");
+        self.broker.host.pending.restarts.retain(|&(asker, _)| asker != client);
+        let Session { admission, link, .. } =
+            self.sessions.remove(client).expect("the client has a session");
         if lingers {
-            self.await_unmapping(client, pass.lease());
+            self.await_unmapping(client, admission.mapping_id());
         }
-        if let Some(keeper) = &self.keeper {
+        if let Some(fd_store) = &self.fd_store {
             crash_point();
-            keeper.forget(&pass.name());
+            fd_store.forget(&admission.name());
             crash_point();
         }
         link
     }
 
     /// Tells every member why the daemon ends for good.
-    pub fn part(&mut self, farewell: &Error) {
+    pub fn disconnect_all(&mut self, farewell: &Error) {
         self.warn_of_losses("the stop drops");
         for client in self.clients() {
             self.broker.host.send(client, 0, &Event::failure(farewell));
             self.broker.host.shut(client);
-            hang_up(&self.seats[client].link.socket);
+            hang_up(&self.sessions[client].link.socket);
         }
     }
 }
 
-impl Pass {
-    fn lease(&self) -> Lease {
-        Lease(self.number)
+impl Admission {
+    fn mapping_id(&self) -> MappingId {
+        MappingId(self.number)
     }
 
     /// Short, because all names must fit in one environment variable.
