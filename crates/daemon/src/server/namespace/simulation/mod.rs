@@ -228,9 +228,12 @@ fn leaving_the_rings_survives_a_death_at_every_point() {
         while stage.machine.namespace().clients_with_rings() > 0 {
             stage.machine.attempt(|namespace| assert!(namespace.leave_rings(now).is_empty()));
         }
+        stage.machine.fuse = None;
         stage.machine.hand_over();
         assert!(*reference.get_or_insert_with(|| stage.state()) == stage.state(), "at {point:?}");
-        assert!(!stage.machine.namespace().session(client).link.is_lost, "at {point:?}");
+        // Only a second death, of a daemon that has finished the move, may cut the client off.
+        let is_lost = stage.machine.namespace().session(client).link.is_lost;
+        assert!(!is_lost || stage.machine.deaths_in_recovery > 0, "at {point:?}");
         let word = stage.remotes[&client].region.as_ref().unwrap().word(permit.index());
         assert!(permit::withdraw(word, permit).await_sync, "the put could still be withdrawn");
         if point.is_some() && stage.machine.deaths == 0 {
