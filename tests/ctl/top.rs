@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
 use std::time::Instant;
 
 use brokerd_client::Client;
@@ -25,13 +26,16 @@ fn size(ws_col: u16, ws_row: u16) -> Winsize {
 
 impl Terminal {
     fn start(daemon: &Daemon, words: &str) -> Self {
+        Self::run(daemon.ctl(&format!("top --interval 50ms {words}")))
+    }
+
+    fn run(mut command: Command) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let device = File::from(openpt(flags).unwrap());
         unlockpt(&device).unwrap();
         rustix::io::ioctl_fionbio(&device, true).unwrap();
         tcsetwinsize(&device, size(80, 24)).unwrap();
         let peer = || ioctl_tiocgptpeer(&device, flags).unwrap();
-        let mut command = daemon.ctl(&format!("top --interval 50ms {words}"));
         let top = Process::spawn(command.stdin(peer()).stdout(peer()).process_group(0));
         Self { top, device, emulator: vt100::Parser::default() }
     }
@@ -142,6 +146,21 @@ fn it_fits_any_size() {
     terminal.press("\t");
     terminal.says(&["Clients", "brokerctl top"]);
     terminal.quit();
+}
+
+#[test]
+fn the_focus_shows_with_and_without_colour() {
+    let daemon = Daemon::start();
+    for no_color in ["", "1"] {
+        let mut command = daemon.ctl("top");
+        command.env("NO_COLOR", no_color);
+        let mut terminal = Terminal::run(command);
+        terminal.says(&["Queues", "quit"]);
+        let title = terminal.screen().cell(2, 0).unwrap();
+        assert!(title.contents() == "Q" && title.bold());
+        assert_eq!(title.fgcolor() == vt100::Color::Default, no_color == "1");
+        terminal.quit();
+    }
 }
 
 #[test]

@@ -24,6 +24,8 @@ impl Screen {
         modes.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
         tcsetattr(io::stdout(), OptionalActions::Now, &modes)?;
         write(ENTER)?;
+        // By itself, console would drop bold and dim too under `NO_COLOR`.
+        console::set_colors_enabled(true);
         Ok(screen)
     }
 

@@ -74,12 +74,20 @@ impl View {
 
     fn footer(&self) -> String {
         match &self.trouble {
-            Some(trouble) => style(report::escape(trouble)).red().bold().to_string(),
+            Some(trouble) => {
+                coloured(Color::Red).bold().apply_to(report::escape(trouble)).to_string()
+            }
             None => [("q", "quit"), ("tab", "next table"), ("↑↓", "scroll"), ("s", "sort")]
                 .map(|(key, does)| format!("{} {}   ", style(key).bold(), style(does).dim()))
                 .concat(),
         }
     }
+}
+
+/// Under `NO_COLOR` only the colours go. Bold and dim still show which pane has the focus.
+fn coloured(colour: Color) -> Style {
+    let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    if is_wanted { Style::new().fg(colour) } else { Style::new() }
 }
 
 /// The height of each pane. All get a few rows if they can, and the focused one is served first.
@@ -126,13 +134,15 @@ fn table(pane: &Pane<'_>, offset: Option<usize>, width: u16, room: usize) -> Vec
         _ => format!("{} ({} to {end} of {}) ", pane.title, first + 1, pane.len),
     };
     let rule = "─".repeat(usize::from(width).saturating_sub(title.width()));
-    let look = if offset.is_some() { Style::new().cyan().bold() } else { Style::new().dim() };
+    let look = if offset.is_some() { coloured(Color::Cyan).bold() } else { Style::new().dim() };
 
     let gap = " ".repeat(GAP.into());
     let headings: Vec<_> = columns.iter().map(|(_, it)| pad(it.heading.into(), it)).collect();
     let row = |row| {
         let cell = |(index, column): &(usize, Column)| match pad(pane.cell(row, *index), column) {
-            text if column.kind == Kind::Sparkline => style(text).cyan().to_string(),
+            text if column.kind == Kind::Sparkline => {
+                coloured(Color::Cyan).apply_to(text).to_string()
+            }
             text => text,
         };
         columns.iter().map(cell).collect::<Vec<_>>().join(&gap)
@@ -196,10 +206,10 @@ fn memory_line(reading: &Reading, width: u16) -> String {
     format!(
         "{} {}{} {used} of {budget} ({:.0}%){}  live {live}  resident {resident}",
         style("memory").bold(),
-        style("█".repeat(filled)).fg(colour),
+        coloured(colour).apply_to("█".repeat(filled)),
         style("░".repeat(gauge - filled)).dim(),
         100.0 * share,
-        style(waiting).red().bold(),
+        coloured(Color::Red).bold().apply_to(waiting),
     )
 }
 
