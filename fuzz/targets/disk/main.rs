@@ -11,7 +11,7 @@ use libfuzzer_sys::arbitrary::Unstructured;
 
 use brokerd_log::simulated::{Simulated, metadata};
 use brokerd_log::{Arrival, Change, Contents, Metadata};
-use brokerd_log::{Catalog, Folder, Log, Pace, ReadError, salvage};
+use brokerd_log::{Catalog, Log, Pace, ReadError, salvage};
 
 const SEGMENT_BYTES: u64 = 512;
 
