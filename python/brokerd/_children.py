@@ -23,7 +23,7 @@ Context = BaseContext | str | None
 GRACE_SECONDS = 1.0
 
 # The ends that only this process may hold, or a sibling would hide its death.
-_lifelines: weakref.WeakSet[Connection] = weakref.WeakSet()
+_lifelines: set[Connection] = set()
 
 _starting = threading.RLock()
 
@@ -59,8 +59,9 @@ class Child:
         # A fork server that started now would hand the blocked signal to all its later children.
         blocks = shielded and context.get_start_method() in ("fork", "spawn", None)
         with _children_allowed(), _blocked([signal.SIGINT] if blocks else []):
-            theirs, self._lifeline = multiprocessing.Pipe(duplex=False)
-            _lifelines.add(self._lifeline)
+            theirs, ours = multiprocessing.Pipe(duplex=False)
+            _lifelines.add(ours)
+            weakref.finalize(self, _cut, ours).atexit = False
             with theirs:
                 self.process = context.Process(
                     target=_run, args=(theirs, shielded, target, args), name=name, daemon=daemonic
@@ -135,11 +136,17 @@ def _run(
     target(*args)
 
 
+def _cut(lifeline: Connection) -> None:
+    """In this order, or a fork in another thread could close a descriptor that has been reused."""
+    _lifelines.discard(lifeline)
+    lifeline.close()
+
+
 def _after_fork() -> None:
     global _starting
     _starting = threading.RLock()
     for lifeline in list(_lifelines):
-        lifeline.close()
+        _cut(lifeline)
 
 
 os.register_at_fork(after_in_child=_after_fork)

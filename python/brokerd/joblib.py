@@ -43,12 +43,6 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
         self._pool: _Pool | None = None
         self._users = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        limit, options = self.inner_max_num_threads, self.backend_kwargs
-        return functools.partial(
-            Backend, nesting_level=self.nesting_level, inner_max_num_threads=limit, **options
-        ), ()
-
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
@@ -92,7 +86,7 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
         """joblib looks for results only every 10 ms, so a caller that wants all waits here."""
         parallel, pool = self.parallel, self._pool
         if pool and self._is_alone and not parallel.return_generator and parallel.timeout is None:
-            pool.wait_for_batches()
+            pool.wait_for_batches(unless=lambda: parallel._aborting)
         yield
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
@@ -124,7 +118,7 @@ def _run_batch(items: list[Any], nested: Any, n_jobs: int | None) -> Iterator[An
 class _Batch(Call):
     def __init__(self, pool: "_Pool", callback: Callable[[Any], object]) -> None:
         self._pool, self._callback = pool, callback
-        pool.count_batch(1, True)
+        pool.count_batch(1)
 
     def settle(self, is_success: bool, value: Any) -> None:
         self._pool.callbacks.run(self._report, is_success, value)
@@ -134,7 +128,7 @@ class _Batch(Call):
             # This submits the next batch.
             self._callback((is_success, value))
         finally:
-            self._pool.count_batch(-1, is_success)
+            self._pool.count_batch(-1)
             del self._callback
 
 
@@ -193,7 +187,7 @@ class _Pool(Dispatcher):
         self.arrays = _SharedArrays(self.client, _SHARED_BATCHES * self.max_bytes)
         self.pickler = functools.partial(_Pickler, self.arrays)
         self._progress = threading.Condition()
-        self._batches, self._has_failure = 0, False
+        self._batches = 0
         self._at_exit = util.Finalize(None, self.terminate, exitpriority=15)
         self.start(size)
 
@@ -204,17 +198,14 @@ class _Pool(Dispatcher):
     def is_usable(self) -> bool:
         return self.failure is None and self._owner == os.getpid()
 
-    def count_batch(self, change: int, is_success: bool) -> None:
+    def count_batch(self, change: int) -> None:
         with self._progress:
-            # The first batch of a call forgets the failures of the last.
-            self._has_failure = not is_success or (self._has_failure and self._batches > 0)
             self._batches += change
-            if self._batches == 0 or self._has_failure:
-                self._progress.notify_all()
+            self._progress.notify_all()
 
-    def wait_for_batches(self) -> None:
+    def wait_for_batches(self, unless: Callable[[], bool]) -> None:
         with self._progress:
-            self._progress.wait_for(lambda: self._batches == 0 or self._has_failure)
+            self._progress.wait_for(lambda: self._batches == 0 or unless())
 
 
 _lock = threading.RLock()

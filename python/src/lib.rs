@@ -57,7 +57,7 @@ mod _native {
         pending::{Bell, Pending},
         pipe::PipeTransport,
         private::{connect_private, default_socket, digest, run_private},
-        process::{end_with, open_process, raise_in},
+        process::{open_process, raise_in},
         refs::{Ref, arrived},
         tasks::{Function, Task, Worker, count_finished, describe_scheduler, has_tasks},
         wait::Later,

@@ -1,16 +1,15 @@
 //! What pools need to do to threads and processes, and Python cannot, or not quickly.
 
 use std::ffi::{CStr, CString, c_ulong};
+use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use pyo3::prelude::*;
 use pyo3::types::PyType;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::interpreter::os_error;
 use crate::lock::lock;
@@ -24,28 +23,11 @@ pub fn raise_in(thread: c_ulong, kind: Option<&Bound<'_, PyType>>) {
     unsafe { pyo3::ffi::PyThreadState_SetAsyncExc(thread as _, kind) };
 }
 
-fn open(pid: i32) -> PyResult<OwnedFd> {
-    let pid = Pid::from_raw(pid.max(0)).ok_or(io::Error::from(io::ErrorKind::InvalidInput))?;
-    pidfd_open(pid, PidfdFlags::empty()).map_err(os_error)
-}
-
 /// Some builds of Python lack `os.pidfd_open`.
 #[pyfunction]
 pub fn open_process(pid: i32) -> PyResult<RawFd> {
-    open(pid).map(IntoRawFd::into_raw_fd)
-}
-
-/// Kills this process when another ends, whatever the interpreter is doing then.
-#[pyfunction]
-pub fn end_with(pid: i32) -> PyResult<()> {
-    let process = open(pid)?;
-    thread::Builder::new().name("brokerd-owner".into()).spawn(move || {
-        while poll(&mut [PollFd::new(&process, PollFlags::IN)], None) != Ok(1) {
-            thread::sleep(Duration::from_millis(10));
-        }
-        kill_process(getpid(), Signal::KILL)
-    })?;
-    Ok(())
+    let pid = Pid::from_raw(pid.max(0)).ok_or(io::Error::from(io::ErrorKind::InvalidInput))?;
+    pidfd_open(pid, PidfdFlags::empty()).map(IntoRawFd::into_raw_fd).map_err(os_error)
 }
 
 /// A directory that is removed and made again has the same path and a new inode. Reading the inode

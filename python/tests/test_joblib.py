@@ -64,7 +64,10 @@ def test_a_failure_a_timeout_or_a_dropped_generator_aborts_the_running_tasks():
         with pytest.raises(KeyError) as caught:
             parallel([delayed(stay)(), delayed(fail)()])
         assert "in fail" in str(caught.value.__cause__) and not is_running(caught.value.args[0])
+        with pytest.raises(KeyError):
+            parallel(delayed(stay)() if n < 2 else fail() for n in range(3))
         assert parallel([delayed(abs)(-1)]) == [1]
+    begun.purge()
     results = Parallel(return_as="generator")([delayed(stay)()])
     pid = begun.get(timeout=DEADLINE)
     with pytest.warns(UserWarning, match="cancelled"):
@@ -72,6 +75,19 @@ def test_a_failure_a_timeout_or_a_dropped_generator_aborts_the_running_tasks():
     assert not is_running(pid)
     with pytest.raises(multiprocessing.TimeoutError):
         Parallel(timeout=0.05)([delayed(time.sleep)(3600)])
+
+
+def test_an_initializer_sets_the_workers_up():
+    for value in "ab":
+        with joblib.parallel_config(
+            "brokerd", initializer=lambda it: os.environ.update(X=it), initargs=[value]
+        ):
+            assert Parallel(2)([delayed(os.getenv)("X")]) == [value]
+
+
+def test_idle_workers_end():
+    [pid] = Parallel(idle_worker_timeout=0.01)([delayed(os.getpid)()])
+    wait_until(lambda: not is_running(pid))
 
 
 def test_a_killed_worker_s_batch_is_retried():

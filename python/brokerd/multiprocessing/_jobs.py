@@ -1,5 +1,6 @@
 """Sends the many calls of one `map` or `imap`, only so far ahead of the workers."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -88,7 +89,7 @@ class Job(Call):
                 send()
         except BaseException as error:
             self.settle(False, error)
-            if not isinstance(error, Exception) and _is_main_thread():
+            if not isinstance(error, Exception):
                 raise
         else:
             self.settle(True, None)
@@ -149,10 +150,6 @@ class _Piece(Call):
         self._job.receive(self._position, is_success, value)
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
 class Sender:
     """A thread that sends one job after the other."""
 
@@ -173,5 +170,7 @@ class Sender:
 
     def _work(self) -> None:
         while (send := self._jobs.get()) is not None:
-            send()
+            # What an iterable raises is among the job's results.
+            with contextlib.suppress(BaseException):
+                send()
             del send
