@@ -154,16 +154,6 @@ def test_ending_the_workers_breaks_running_calls_and_cancels_the_others(how, num
     getattr(executor, f"{how}_workers")()
 
 
-def test_dask_computes_the_same_on_it():
-    array = pytest.importorskip("dask.array")
-    numbers = array.from_array(np.random.default_rng(0).random((600, 600)), chunks=200)
-    graph = (numbers * numbers.T - numbers.mean(axis=0)).map_blocks(lambda it: it * 2).sum(axis=1)
-    expected = graph.compute(scheduler="synchronous")
-    with brokerd.Executor(2) as executor:
-        assert np.array_equal(graph.compute(scheduler=executor), expected)
-        assert np.array_equal(graph.compute(scheduler="processes", pool=executor), expected)
-
-
 def test_the_daemon_s_death_breaks_the_pool(daemon):
     with brokerd.Executor(1) as executor:
         future = executor.submit(time.sleep, 3600)

@@ -1,10 +1,11 @@
-"""`Pool` and `Executor` in notebooks, in daemonic processes, and with awkward exceptions."""
+"""`Pool` and `Executor` in notebooks, daemonic processes and Dask, and with awkward exceptions."""
 
 import subprocess
 import sys
 import textwrap
 
 import brokerd
+import numpy as np
 import pytest
 from brokerd.multiprocessing.pool import Pool
 from support import DEADLINE, finish
@@ -160,3 +161,13 @@ def test_both_work_under_gevent(programs):
                 print(executor.submit(abs, -4).result())
     """
     assert programs.run(source) == "1 [2] 3\n4"
+
+
+def test_dask_computes_the_same_on_an_executor():
+    array = pytest.importorskip("dask.array")
+    numbers = array.from_array(np.random.default_rng(0).random((600, 600)), chunks=200)
+    graph = (numbers * numbers.T - numbers.mean(axis=0)).map_blocks(lambda it: it * 2).sum(axis=1)
+    expected = graph.compute(scheduler="synchronous")
+    with brokerd.Executor(2) as executor:
+        assert np.array_equal(graph.compute(scheduler=executor), expected)
+        assert np.array_equal(graph.compute(scheduler="processes", pool=executor), expected)
