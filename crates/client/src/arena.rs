@@ -11,7 +11,7 @@ use std::{io, ptr};
 
 use brokerd_protocol::shared::cache::fetch_line;
 use brokerd_protocol::shared::direct_area;
-use brokerd_protocol::shared::place::Place;
+use brokerd_protocol::shared::blocking_ring::BlockingRing;
 use brokerd_protocol::{Block, DirectAccess};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -74,10 +74,10 @@ impl Arena {
         fetch_line(self.map.as_ptr().wrapping_add(block.offset as usize));
     }
 
-    /// The direct ring that a pass is for.
+    /// The direct ring that `access` is for.
     #[inline]
-    pub fn place(&self, pass: &DirectAccess) -> &Place {
-        direct_area::place(&self.map, pass.place)
+    pub fn direct_ring(&self, access: &DirectAccess) -> &BlockingRing {
+        direct_area::place(&self.map, access.place)
     }
 
     /// Maps a loan's pages, if they are new to this process. A fault for each costs far more.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Error;
+use crate::limits::{MAX_CREDITS, MAX_LOOK_AHEADS, MAX_STOCKS, MAX_WAITING_REQUESTS, PERMITS, WORDS};
 use crate::wire::{Field, record};
 
 /// How long a request waits for its service to have a handler, unless it says otherwise.
@@ -35,6 +36,11 @@ pub const MAX_HANDLERS: usize = 1024;
 
 /// One client's accepts that wait or are on offer, each of which may need a shared word.
 pub const MAX_ACCEPTS: usize = 256;
+
+const _: () = {
+    let for_queues = MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS;
+    assert!(for_queues + MAX_ACCEPTS + PERMITS < WORDS);
+};
 
 /// The requests of one batch.
 pub const MAX_REQUEST_BATCH: usize = 4096;

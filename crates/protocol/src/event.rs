@@ -10,12 +10,13 @@ use crate::wire::{Field, Fields, frames, record, take};
 use crate::{Block, Encoding, Error, Fate, Handle, Headers, Payload, Ticket};
 
 frames! {
+    strict: false;
     /// A frame from the daemon to a client.
     pub enum Event<'a> {
         /// Answers `Hello`. `identity` differs between daemons; `clock` is in nanoseconds.
         1 => Welcome { version: u32, identity: u64, client: u64, budget: u64, clock: u64 },
         /// Success, with a count or a number where the request has one.
-        2 => Done { value: u64 },
+        2 hot => Done { value: u64 },
         /// Failure. After a mark, `cursor` is what the consumer's next `Get` carries.
         /// For a `PutMany`, `count` is how many went in.
         3 => Failed { code: &'a str, message: &'a str, cursor: Option<u32>, count: u64 },
@@ -30,16 +31,16 @@ frames! {
         /// Answers a request for a report.
         8 => Report { map: Rest<'a> },
         /// Rings only: messages are on offer under the id `lane`. If `ahead`, more will follow.
-        9 => Offered { lane: u64, ahead: bool },
+        9 hot => Offered { lane: u64, ahead: bool },
         /// Rings only: no more messages will follow under this id.
         10 => Closed {},
         /// Rings only: every ticket before `end` is good for one put of at most `size` bytes.
-        11 => Credit { queue: Handle, end: Ticket, size: u64 },
+        11 hot => Credit { queue: Handle, end: Ticket, size: u64 },
         /// Rings only: a block loaned ahead, to whoever takes the ticket.
-        12 => Spare { block: Block, ticket: Ticket },
+        12 hot => Spare { block: Block, ticket: Ticket },
         /// Rings only: the put or get has done nothing, and is to be made on the queue's direct
         /// ring.
-        13 => Direct(pass: DirectAccess),
+        13 => Direct(access: DirectAccess),
 
         /// Part of the answer to `Accept`: the next message is the request of this call.
         20 => Called(called: Called<'a>),
@@ -78,7 +79,7 @@ impl<'a> Event<'a> {
         let (mut fields, mut opcode, mut id) = (Fields::open(frame)?, 0, 0);
         fields.fill(&mut opcode, "opcode")?;
         fields.fill(&mut id, "id")?;
-        self.fill::<false>(opcode, fields).map(|()| id)
+        self.fill(opcode, fields).map(|()| id)
     }
 
     /// The frame that reports `error`.
@@ -142,7 +143,7 @@ record! {
         pub room: u32,
         /// See [`RingKey::width`].
         pub width: u32,
-        /// What the client signs its puts with.
+        /// The client's number at this direct ring, with which it marks a slot while it writes there.
         pub seat: u32,
         /// Whether the queue is full when the direct ring is, so that a producer may wait there.
         pub holds_all: bool,

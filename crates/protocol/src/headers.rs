@@ -64,7 +64,7 @@ impl<'a> Field<'a> for Headers<'a> {
         Ok(Self(&start[..start.len() - input.len()]))
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_default(&self) -> bool {
         self.0.is_empty()
     }

@@ -12,6 +12,7 @@ mod fate;
 mod headers;
 pub mod limits;
 mod payload;
+mod post;
 pub mod reports;
 mod request;
 mod settings;
@@ -25,7 +26,8 @@ pub use extent::Extent;
 pub use fate::Fate;
 pub use headers::Headers;
 pub use payload::{Block, Encoding, Handle, Payload};
-pub use request::{Get, Hello, Post, Request, Until};
+pub use post::Post;
+pub use request::{Get, Hello, Request, Until};
 pub use settings::{Order, Settings, WhenFull};
 pub use shared::ticket::Ticket;
 

@@ -68,7 +68,8 @@ pub const TURN_BYTES: usize = 256 * KIB;
 /// The size of each of a client's two rings.
 pub const RING_BYTES: usize = 256 * KIB;
 
-/// The shared words of one client: one for each waiting `get`, look-ahead, credit and stock.
+/// The shared words of one client: one for each waiting `get`, look-ahead, credit and size of
+/// spare block.
 pub const WORDS: usize = 4096;
 
 /// One client's waiting puts that it can withdraw from a daemon which does not answer.
@@ -122,10 +123,8 @@ pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 const _: () = {
     assert!(RING_BYTES.is_power_of_two() && WORDS.is_power_of_two());
-    assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES && MAX_CLIENTS <= crate::shared::direct::SEATS);
+    assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES);
     assert!(MAX_CHUNK_BYTES + MAX_HEADERS_BYTES + 9 * MAX_BATCH < MAX_FRAME_BYTES);
-    let for_queues = MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS;
-    assert!(for_queues + crate::calls::MAX_ACCEPTS + PERMITS < WORDS);
     // A stopped client is never dropped for what it was sent unasked, plus one reply.
     let ahead = MAX_LOOK_AHEADS * MAX_WINDOW as usize * (MAX_LIGHT_BYTES + 64);
     assert!(ahead + CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);

@@ -86,7 +86,7 @@ impl<'a> Field<'a> for Payload<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_default(&self) -> bool {
         matches!(self, Self::Bytes([]))
     }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use crate::calls::Terms;
 use crate::tasks::{Fulfilment, Job};
 use crate::wire::{Field, Fields, expected, frames, record};
-use crate::{Encoding, Error, Handle, Headers, Payload, Settings, Ticket};
+use crate::{Error, Handle, Post, Settings, Ticket};
 
 frames! {
+    strict: true;
     /// A frame from a client to the daemon.
     pub enum Request<'a> {
         /// The first frame of a connection.
@@ -19,8 +20,8 @@ frames! {
         2 => Open { name: Option<&'a str>, settings: Box<Settings>, existing: bool },
         /// Puts a message on a queue or topic. With a `ticket` of credit, success is not answered.
         /// The ticket may be a [permit](crate::shared::permit) instead.
-        /// With `or_direct`, the answer may be a pass for the queue's direct ring.
-        3 => Put {
+        /// With `or_direct`, the answer may be access to the queue's direct ring.
+        3 hot => Put {
             queue: Handle,
             post: Post<'a>,
             timeout: Option<Duration>,
@@ -40,7 +41,7 @@ frames! {
         /// Gets or claims messages.
         5 => Get(get: Get),
         /// Finishes a claim. With `as_get` it counts as a `get`, which awaits a `TaskDone`.
-        6 => Ack { claim: u64, as_get: bool },
+        6 hot => Ack { claim: u64, as_get: bool },
         /// Gives up a claim as a failed attempt.
         7 => Retry { claim: u64, delay: Duration, reason: &'a str },
         /// Moves a claimed message to the dead letters.
@@ -56,7 +57,7 @@ frames! {
         /// Adds a hold on a sealed object, a queue or a topic.
         13 => Hold { handle: Handle },
         /// Gives up one hold.
-        14 => Release { handle: Handle },
+        14 hot => Release { handle: Handle },
         /// Writes into a loan, for a client that does not map the arena.
         15 => Write { handle: Handle, offset: u64, bytes: &'a [u8] },
         /// Reads from a held object, for a client that does not map the arena.
@@ -104,7 +105,7 @@ frames! {
         /// Copies the holds of another connection of this process, for a child about to be forked.
         36 => Pin { client: u64 },
         /// Rings only: says that tickets for the messages of request `lane` were taken.
-        37 => Took { lane: u64 },
+        37 hot => Took { lane: u64 },
         /// Has a supervised daemon hand over to the program that is now installed in its place.
         38 => Restart {},
         /// Rings only: the client has left the direct ring with this number, which is to be closed.
@@ -124,7 +125,7 @@ frames! {
         /// Asks for up to `count` requests, of which the oldest may `linger` for the others.
         45 => Accept { handler: u64, timeout: Option<Duration>, count: Option<u32>, linger: Duration },
         /// Sends a response, for which there must be room. The `last` one also ends the call.
-        46 => Respond { call: u64, post: Post<'a>, last: bool },
+        46 hot => Respond { call: u64, post: Post<'a>, last: bool },
         /// Asks for room for one response of `bytes`. If there is any, it comes before the answer.
         47 => Reserve { call: u64, bytes: u64 },
         /// Ends a call.
@@ -202,7 +203,7 @@ impl<'a> Request<'a> {
         let (mut fields, mut opcode) = (Fields::open(frame)?, 0);
         fields.fill(&mut opcode, "opcode")?;
         fields.fill(id, "id")?;
-        self.fill::<true>(opcode, fields)
+        self.fill(opcode, fields)
     }
 }
 
@@ -219,66 +220,6 @@ record! {
         pub map: bool,
         /// The ring layout that the client knows, or 0 to stay on the socket.
         pub ring_version: u32,
-    }
-}
-
-record! {
-    /// A message on its way in.
-    pub struct Post<'a> {
-        /// The bytes, a loan, or a sealed object that the client holds.
-        pub payload: Payload<'a>,
-        /// How to read the payload.
-        pub encoding: Encoding,
-        /// Text that travels beside the payload.
-        pub headers: Headers<'a>,
-        /// Handles that the message keeps alive, and that its consumer comes to hold.
-        pub refs: Vec<Handle>,
-        /// The place in a priority queue, smallest first.
-        pub priority: i64,
-        /// How long the message stays hidden.
-        pub delay: Duration,
-        /// How long it may then wait.
-        pub ttl: Option<Duration>,
-        /// Whether the client keeps its hold on a loan, which the put otherwise takes over.
-        pub keep: bool,
-        /// Unless 0, the client is sent this number in a `Receipt` when the message leaves its
-        /// queue.
-        pub receipt: u64,
-        /// Whether a message that becomes a dead letter owes a further receipt.
-        pub follow: bool,
-    }
-}
-
-impl Post<'_> {
-    /// The bytes that travel in the frame and so live outside the arena.
-    #[inline]
-    pub fn weight(&self) -> usize {
-        let inline = match self.payload {
-            Payload::Bytes(bytes) => bytes.len(),
-            Payload::Block(_) => 0,
-        };
-        inline + self.headers.encoded().len() + self.refs.len() * Self::REF_WEIGHT
-    }
-
-    /// Whether it has a payload and its encoding, and nothing more, as a direct ring can carry.
-    #[inline]
-    pub fn is_plain(&self) -> bool {
-        !self.keep
-            && self.headers.encoded().is_empty()
-            && self.refs.is_empty()
-            && (self.priority, self.delay, self.ttl, self.receipt) == (0, Duration::ZERO, None, 0)
-    }
-
-    /// The most that one contained handle adds to a frame.
-    pub const REF_WEIGHT: usize = 9;
-
-    /// The length of the payload.
-    #[inline]
-    pub fn size(&self) -> u64 {
-        match self.payload {
-            Payload::Bytes(bytes) => bytes.len() as u64,
-            Payload::Block(block) => block.len,
-        }
     }
 }
 

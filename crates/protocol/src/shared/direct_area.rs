@@ -1,13 +1,17 @@
-//! The end of the arena's file, beyond every block, where the direct rings are.
+//! The end of the arena's file, beyond every block, where the direct rings are. It is divided into
+//! *places*, each for one direct ring at a time.
 #![allow(unsafe_code)]
 
 use memmap2::MmapRaw;
 
-use super::place::Place;
-use crate::limits::MAX_DIRECT_RINGS;
+use super::blocking_ring::BlockingRing;
+use super::direct::SEATS;
+use crate::limits::{MAX_CLIENTS, MAX_DIRECT_RINGS};
+
+const _: () = assert!(MAX_CLIENTS <= SEATS);
 
 /// How far apart the places are: whole pages, of every usual size.
-pub const PLACE_BYTES: usize = size_of::<Place>().next_multiple_of(64 << 10);
+pub const PLACE_BYTES: usize = size_of::<BlockingRing>().next_multiple_of(64 << 10);
 
 /// How much the arena's file is longer than its blocks need. An arena that has to fit a limit
 /// lacks the first places, which its daemon never names.
@@ -23,14 +27,14 @@ pub fn distance_from_end(index: u32) -> usize {
     DIRECT_AREA_BYTES - index as usize * PLACE_BYTES
 }
 
-/// A place in a mapping that ends where the arena's file does.
+/// The direct ring at a place, in a mapping that ends where the arena's file does.
 ///
 /// # Panics
 /// If there is no such place, or the mapping has no room for it.
 #[inline]
-pub fn place(map: &MmapRaw, index: u32) -> &Place {
+pub fn place(map: &MmapRaw, index: u32) -> &BlockingRing {
     let start = map.len().checked_sub(distance_from_end(index)).expect("the place is mapped");
-    let place = map.as_ptr().wrapping_add(start).cast::<Place>();
+    let place = map.as_ptr().wrapping_add(start).cast::<BlockingRing>();
     assert!(place.is_aligned());
     // SAFETY: the place is aligned and within the mapping, as just checked, and the file is sealed
     // against shrinking. It holds only atomic integers, which others may set to anything.

@@ -6,20 +6,20 @@
 //! or die at any instruction.
 
 mod atomic;
-pub mod bell;
+pub mod notifier;
 pub mod cache;
+mod clock;
 pub mod direct;
 pub mod direct_area;
-pub mod patience;
+pub mod spin;
 pub mod permit;
-pub mod place;
+pub mod blocking_ring;
 pub mod region;
 pub mod ring;
 pub mod ticket;
 
-use rustix::time::{ClockId, clock_gettime};
-
-use crate::limits::{DIRECT_SLOTS, MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
+pub use self::clock::{clock_correction, now};
+use self::ticket::Ticket;
 
 /// The layout of the region and the direct area, and the meaning of the frames that only rings
 /// carry.
@@ -41,23 +41,4 @@ pub const END_OF_RINGS: u8 = 1;
 /// The size of the little-endian [`now`] before each frame on the ring to the daemon.
 pub const STAMP_BYTES: usize = 8;
 
-/// The monotonic clock, in nanoseconds.
-#[inline]
-pub fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
-
-/// What to add to [`now`] to undo this process's time namespace, as far as the kernel tells.
-pub fn clock_correction() -> i64 {
-    let read = || {
-        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").ok()?;
-        let mut fields = offsets.split_whitespace().skip(1).map(str::parse::<i64>);
-        let (seconds, nanoseconds) = (fields.next()?.ok()?, fields.next()?.ok()?);
-        seconds.checked_mul(-1_000_000_000)?.checked_sub(nanoseconds)
-    };
-    read().unwrap_or(0)
-}
-
 crate::wire::number_field!(Ticket);
-use ticket::Ticket;

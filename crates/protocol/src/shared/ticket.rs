@@ -36,7 +36,7 @@ impl Ticket {
     }
 }
 
-/// The count of the next ticket, above two flags that the daemon sets.
+/// One shared word: the count of the next ticket, above two flags that the daemon sets.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Word(AtomicU64);
@@ -48,7 +48,7 @@ const FLAG_BITS: u32 = 2;
 /// A client won its tickets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Taken {
-    /// The daemon waits for this, and must be told.
+    /// The daemon waits for these tickets to be taken, and must be sent `Took`.
     pub watched: bool,
 }
 

@@ -23,6 +23,8 @@ mod ticket;
 mod wake_ups;
 
 // The smallest direct ring in which two clients can meet.
-const DIRECT_SLOTS: usize = 2;
-const MAX_INLINE_BYTES: usize = 8;
-const MAX_DIRECT_BYTES: usize = 8;
+mod limits {
+    pub const DIRECT_SLOTS: usize = 2;
+    pub const MAX_INLINE_BYTES: usize = 8;
+    pub const MAX_DIRECT_BYTES: usize = 8;
+}

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use brokerd_protocol::error;
 use brokerd_protocol::limits::HANDSHAKE_TIMEOUT;
-use brokerd_protocol::shared::patience::{Patience, Temper};
+use brokerd_protocol::shared::spin::{SpinPolicy, Contention};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::thread::sched_getcpu;
@@ -79,7 +79,7 @@ pub(super) struct EventLoop {
     awaiting_hello: VecDeque<(Time, usize)>,
     /// The connections with a frame that is due, by its stamp.
     due: BinaryHeap<Reverse<(Time, usize)>>,
-    patience: Patience,
+    spin_policy: SpinPolicy,
     /// When a refusal may next be logged.
     quiet_until: Time,
     /// What the daemon started with.
@@ -130,7 +130,7 @@ impl EventLoop {
             active: Vec::new(),
             awaiting_hello: VecDeque::new(),
             due: BinaryHeap::new(),
-            patience: Patience::default(),
+            spin_policy: SpinPolicy::default(),
             quiet_until: Time(0),
             config: config.clone(),
             manager,
@@ -265,16 +265,16 @@ impl EventLoop {
         // If we have sent only to clients on other processors, their next requests may come sooner
         // than a yield would return.
         let is_elsewhere = reached != 0 && reached & 1 << (sched_getcpu() % 64) == 0;
-        if is_elsewhere && self.patience.stare(|| self.any_active(Connection::ring_has_bytes)) {
+        if is_elsewhere && self.spin_policy.busy_wait(|| self.any_active(Connection::ring_has_bytes)) {
             return Ok(());
         }
-        let mut patience = self.patience;
+        let mut spin_policy = self.spin_policy;
         let mut ready = || {
             self.any_active(Connection::ring_has_bytes)
                 || !matches!(self.poll_events(Some(Duration::ZERO)), Ok(false))
         };
-        let is_ready = patience.spin(Temper::AROUND_THE_DAEMON, &mut ready);
-        self.patience = patience;
+        let is_ready = spin_policy.spin(Contention::AROUND_THE_DAEMON, &mut ready);
+        self.spin_policy = spin_policy;
         if !is_ready {
             self.rest_connections(|_| true);
             if self.active.is_empty() {

@@ -11,18 +11,17 @@
 //! every word. So each message is either taken by one consumer or found by the daemon, and a client
 //! that stops or dies halfway has done nothing.
 
+mod key;
 mod slot;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::key::{Item, RingKey, SEATS};
 use self::slot::{FREE, FROZEN, FULL, Overflow, Slot, WRITING, Word};
-use super::DIRECT_SLOTS;
 use super::atomic::{AtomicU64, Ordering};
-
-/// How many clients one direct ring can tell apart.
-pub const SEATS: usize = 1 << 12;
+use crate::limits::DIRECT_SLOTS;
 
 /// A direct ring is of no more use after this many messages, so that its counts fit its words.
 const LAST_COUNT: u64 = 1 << 31;
@@ -31,37 +30,6 @@ const LAST_COUNT: u64 = 1 << 31;
 const AHEAD: u64 = 4;
 
 const SURVEY_ATTEMPTS: usize = 8;
-
-/// Names one opening of a direct ring. It fits no later one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RingKey {
-    /// Which of the arena's direct rings.
-    pub place: u32,
-    /// Counts the openings, from 1.
-    pub number: u64,
-    /// How many messages it holds.
-    pub room: u32,
-    /// How long a payload may be.
-    pub width: u32,
-}
-
-/// A message in a direct ring.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Item<Bytes = Box<[u8]>> {
-    /// The payload.
-    pub bytes: Bytes,
-    /// How to read it.
-    pub encoding: u8,
-    /// When it was put, on the daemon's clock.
-    pub since: u64,
-}
-
-impl Item {
-    /// The same, as it is put.
-    pub fn borrowed(&self) -> Item<&[u8]> {
-        Item { bytes: &self.bytes, encoding: self.encoding, since: self.since }
-    }
-}
 
 /// Why a put or a take has done nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,15 +75,15 @@ pub struct Leftovers {
 /// A value on cache lines of its own.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Apart(AtomicU64);
+struct Padded(AtomicU64);
 
 /// The shared memory of one direct ring. All zeros is a closed one.
 #[repr(C)]
 pub struct DirectRing {
-    number: Apart,
+    number: Padded,
     /// Hints of where to put and to take. They can lag, but are never ahead.
-    tail: Apart,
-    head: Apart,
+    tail: Padded,
+    head: Padded,
     slots: [Slot; DIRECT_SLOTS],
     overflows: [Overflow; DIRECT_SLOTS],
 }
@@ -143,10 +111,10 @@ impl DirectRing {
         &self.overflows[(count as u32 % key.room) as usize]
     }
 
-    /// The first slot from `hint` on whose message has not gone beyond `state`, if it has got
-    /// there.
+    /// The next slot to put into (`FREE`) or to take from (`FULL`), searching from `hint`.
+    /// `Blocked` if that slot has not reached `state` yet.
     #[inline]
-    fn find(&self, key: RingKey, hint: &Apart, state: u64) -> Result<(&Slot, Word), TryError> {
+    fn find(&self, key: RingKey, hint: &Padded, state: u64) -> Result<(&Slot, Word), TryError> {
         if self.number.0.load(Ordering::Acquire) != key.number {
             return Err(TryError::Closed);
         }
@@ -161,7 +129,7 @@ impl DirectRing {
     /// The first message from `hint` on that has not gone beyond `state`, with its slot and the
     /// word there. `None` if the direct ring is closed or damaged, or has outrun us by far.
     #[inline]
-    fn seek(&self, key: RingKey, hint: &Apart, state: u64) -> Option<(u64, &Slot, Word)> {
+    fn seek(&self, key: RingKey, hint: &Padded, state: u64) -> Option<(u64, &Slot, Word)> {
         let mut count = Self::start(key, hint);
         for _ in 0..4 * DIRECT_SLOTS {
             let slot = self.slot(key, count);
@@ -179,8 +147,8 @@ impl DirectRing {
     }
 
     #[inline]
-    fn start(key: RingKey, hint: &Apart) -> u64 {
-        // A client of an earlier opening can have left it.
+    fn start(key: RingKey, hint: &Padded) -> u64 {
+        // A slow client of an earlier opening can have overwritten the hint.
         Some(Word(hint.0.load(Ordering::Acquire))).filter(|it| it.fits(key)).map_or(0, Word::count)
     }
 
@@ -284,8 +252,8 @@ impl DirectRing {
         survey
     }
 
-    /// The messages that it held at one instant, if one end has stood still around a look at the
-    /// other.
+    /// The counts of the messages that it held at one instant. That is known only if one end stands
+    /// still while the other is read.
     fn span(&self, key: RingKey) -> Option<Range<u64>> {
         let head = || self.seek(key, &self.head, FULL).map(|found| found.0);
         let tail = || self.seek(key, &self.tail, FREE).map(|found| found.0);
@@ -307,15 +275,15 @@ impl DirectRing {
         let words: Vec<Word> = self.slots[..key.room as usize].iter().map(read).collect();
         let counts = words.iter().filter(|word| word.fits(key)).map(|word| word.count());
         let taken = counts.min().unwrap_or(0);
-        let mut remains = Leftovers { taken, ..Leftovers::default() };
+        let mut leftovers = Leftovers { taken, ..Leftovers::default() };
         for count in taken..taken + u64::from(key.room) {
             let word = words[(count % u64::from(key.room)) as usize];
             if word.0 == Word::new(key, count, FULL).0 | word.0 & FROZEN {
-                remains.items.push(self.slot(key, count).read(self.overflow(key, count), key));
+                leftovers.items.push(self.slot(key, count).read(self.overflow(key, count), key));
             } else if word.fits(key) && word.state() == WRITING {
-                remains.writers.push(word.seat());
+                leftovers.writers.push(word.seat());
             }
         }
-        remains
+        leftovers
     }
 }

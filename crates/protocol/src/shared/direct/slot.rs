@@ -1,9 +1,9 @@
-//! The place of one message in a direct ring, and the word that says whose turn it is there.
+//! The slot for one message in a direct ring, and the word that says whose turn it is there.
 
 use super::super::atomic::{AtomicU64, Ordering, load_bytes, store_bytes};
 use super::super::cache::{LINE, claim_line};
-use super::super::{MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
-use super::{Item, RingKey, SEATS};
+use super::key::{Item, RingKey, SEATS};
+use crate::limits::{MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
 
 /// From the top: 16 bits of the key's number, 32 of a count, 12 of a seat, and the flags.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,7 +77,8 @@ impl Slot {
         Word(self.word.load(Ordering::Acquire))
     }
 
-    /// Sequentially consistent, so that a look for sleepers cannot come before it.
+    /// Compare-and-swap. It is sequentially consistent, so that the check for sleepers which follows
+    /// cannot be moved before it.
     #[inline]
     pub fn turn(&self, from: Word, to: Word) -> bool {
         self.word.compare_exchange(from.0, to.0, Ordering::SeqCst, Ordering::Relaxed).is_ok()

@@ -6,49 +6,52 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::thread::{futex, sched_getcpu};
 
-/// More than there can be sleepers.
+/// The unit of the count of resets. It is more than there can be sleepers.
 const RESET: u32 = 1 << 23;
 
-/// A ring wakes one sleeper, and further rings are skipped until that one is up. It is then for the
-/// one who is up to ring, if there is more to do. Whoever dies in between costs the others one
-/// sleep.
+/// A condition variable in shared memory, which needs no lock.
+///
+/// A notification wakes one sleeper, and further ones are skipped until that one has woken. It must
+/// then notify the next, if there is more to do. If it dies in between, the others sleep until
+/// their time limit.
 #[repr(C, align(128))]
-pub struct Bell {
-    /// How often it has rung. Sleepers wait on this word.
-    rings: AtomicU32,
-    /// Not 0 if the next ring is to wake someone.
+pub struct Notifier {
+    /// The futex: how many wake-ups there have been.
+    wake_ups: AtomicU32,
+    /// Not 0 if the next notification is to wake someone.
     is_armed: AtomicU32,
     /// How many sleep, below a count of the resets.
     sleepers: AtomicU32,
-    /// Where the last ringer ran.
+    /// The processor of the last [`notify`](Self::notify).
     processor: AtomicU32,
 }
 
 /// How a sleep has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Waking {
+pub enum WaitOutcome {
     /// There may be something to do.
-    Rung,
-    /// Nobody rang in time.
+    Notified,
+    /// No notification came in time.
     TimedOut,
     /// A signal came.
     Interrupted,
 }
 
-impl Bell {
+impl Notifier {
     /// Wakes a sleeper. It must follow a sequentially consistent change.
     #[inline]
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         let processor = sched_getcpu() as u32;
         if self.processor.load(Ordering::Relaxed) != processor {
             self.processor.store(processor, Ordering::Relaxed);
         }
-        self.ring_if(|| true);
+        self.notify_if(|| true);
     }
 
-    /// The same, from a waiter's own side, where it may well be needless.
+    /// The same, if `is_needed`, which is called only while someone sleeps. By this, one who has
+    /// been woken wakes the next on its own side.
     #[inline]
-    pub fn ring_if(&self, is_needed: impl FnOnce() -> bool) {
+    pub fn notify_if(&self, is_needed: impl FnOnce() -> bool) {
         if self.is_armed.load(Ordering::SeqCst) != 0
             && is_needed()
             && self.is_armed.swap(0, Ordering::SeqCst) != 0
@@ -58,29 +61,30 @@ impl Bell {
     }
 
     /// Wakes every sleeper.
-    pub fn ring_for_all(&self) {
+    pub fn notify_all(&self) {
         self.wake(i32::MAX as u32);
     }
 
     #[cold]
     fn wake(&self, count: u32) {
-        self.rings.fetch_add(1, Ordering::SeqCst);
-        let _ = futex::wake(&self.rings, futex::Flags::empty(), count);
+        self.wake_ups.fetch_add(1, Ordering::SeqCst);
+        let _ = futex::wake(&self.wake_ups, futex::Flags::empty(), count);
     }
 
     fn arm(&self) {
         self.is_armed.store(1, Ordering::SeqCst);
-        // Pairs with the ringer's change: what we look at next shows that, or it finds us armed.
+        // Pairs with the change before a `notify`: either our next look sees that change, or the
+        // `notify` finds us armed.
         fence(Ordering::SeqCst);
     }
 
-    /// Sleeps for at most `limit`, if `is_blocked` still holds once a ring would be heard.
-    pub fn sleep(&self, limit: Duration, is_blocked: impl FnOnce() -> bool) -> Waking {
-        let rings = self.rings.load(Ordering::SeqCst);
+    /// Sleeps for at most `limit`, if `is_blocked` still holds once a notification would wake us.
+    pub fn sleep(&self, limit: Duration, is_blocked: impl FnOnce() -> bool) -> WaitOutcome {
+        let wake_ups = self.wake_ups.load(Ordering::SeqCst);
         let resets = self.sleepers.fetch_add(1, Ordering::SeqCst) / RESET;
         self.arm();
         let wait = || {
-            futex::wait(&self.rings, futex::Flags::empty(), rings, limit.try_into().ok().as_ref())
+            futex::wait(&self.wake_ups, futex::Flags::empty(), wake_ups, limit.try_into().ok().as_ref())
         };
         let slept = if is_blocked() { wait() } else { Ok(()) };
         let leave =
@@ -90,15 +94,15 @@ impl Bell {
             self.arm();
         }
         match slept {
-            Err(Errno::TIMEDOUT) => Waking::TimedOut,
-            Err(Errno::INTR) => Waking::Interrupted,
-            _ => Waking::Rung,
+            Err(Errno::TIMEDOUT) => WaitOutcome::TimedOut,
+            Err(Errno::INTR) => WaitOutcome::Interrupted,
+            _ => WaitOutcome::Notified,
         }
     }
 
-    /// Whether the last ringer ran on another processor than the caller does.
+    /// Whether the last [`notify`](Self::notify) ran on another processor than the caller does.
     #[inline]
-    pub fn is_rung_from_afar(&self) -> bool {
+    pub fn is_notified_from_elsewhere(&self) -> bool {
         self.processor.load(Ordering::Relaxed) != sched_getcpu() as u32
     }
 

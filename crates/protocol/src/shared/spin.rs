@@ -6,57 +6,58 @@
 
 use std::thread;
 
-use super::now;
+use super::clock::now;
 
 /// How long to yield before sleeping, in nanoseconds: about the cost of a sleep and a wake-up.
 const SPIN: u64 = 50_000;
 
 /// How long to wait for a peer on another processor without yielding: about two switches of task.
-const STARE: u64 = 4_000;
+const BUSY_WAIT: u64 = 4_000;
 
-/// When yields show that the processors are busy, in nanoseconds.
+/// How to tell from yields that the processors are busy, in nanoseconds. A waiter then backs off: for
+/// a while it sleeps at once.
 #[derive(Clone, Copy, Debug)]
-pub struct Temper {
+pub struct Contention {
     /// A yield that takes this long ran somebody's computation, not a peer's turn.
     long_yield: u64,
-    /// Another one within this time of a rest's end, or within that rest's length, lengthens the
-    /// next.
+    /// A long yield this soon after a backoff, or sooner than that one lasted, lengthens the next.
     soon: u64,
 }
 
-impl Temper {
-    /// The daemon's turns are long, and sleeping costs two wake-ups for each message.
+impl Contention {
+    /// For the daemon and those who wait for it. Its turns are long, and sleeping costs two wake-ups
+    /// for each message, so backing off is a last resort.
     pub const AROUND_THE_DAEMON: Self = Self { long_yield: 1_000_000, soon: 0 };
-    /// Turns are short there, and sleeping costs no more than at a pipe.
+    /// Peers at a direct ring run briefly, and sleeping costs no more than at a pipe.
     pub const AT_A_DIRECT_RING: Self = Self { long_yield: 400_000, soon: 100_000_000 };
 }
 
-/// How long to keep from yielding after that, at first and at most.
-const MIN_REST: u64 = 2_000_000;
-const MAX_REST: u64 = 500_000_000;
+/// How long a backoff lasts, at first and at most.
+const MIN_BACKOFF: u64 = 2_000_000;
+const MAX_BACKOFF: u64 = 500_000_000;
 
 /// After `n` spins in vain in a row, the next `2^n - 1` waits sleep at once.
 const MAX_MISSES: u32 = 6;
 
 /// What one waiter has learned about whether active waiting pays.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Patience {
+pub struct SpinPolicy {
     misses: u32,
     waits_to_skip: u32,
-    rest: u64,
-    resting_until: u64,
+    backoff: u64,
+    backoff_until: u64,
 }
 
-impl Patience {
-    /// Keeps the processor until `ready`, for a moment or not at all. False means:
+impl SpinPolicy {
+    /// Polls `ready` without yielding, for a moment or not at all. After false, try
     /// [`spin`](Self::spin).
-    pub fn stare(&self, mut ready: impl FnMut() -> bool) -> bool {
+    pub fn busy_wait(&self, mut ready: impl FnMut() -> bool) -> bool {
         let start = now();
-        if start < self.resting_until || self.waits_to_skip > 0 {
+        if start < self.backoff_until || self.waits_to_skip > 0 {
             return false;
         }
         while !ready() {
-            if now() - start > STARE {
+            if now() - start > BUSY_WAIT {
                 return false;
             }
         }
@@ -64,9 +65,9 @@ impl Patience {
     }
 
     /// Yields until `ready`, for a short while or not at all. False means: go to sleep.
-    pub fn spin(&mut self, temper: Temper, mut ready: impl FnMut() -> bool) -> bool {
+    pub fn spin(&mut self, contention: Contention, mut ready: impl FnMut() -> bool) -> bool {
         let start = now();
-        if start < self.resting_until {
+        if start < self.backoff_until {
             return false;
         }
         if self.waits_to_skip > 0 {
@@ -77,8 +78,8 @@ impl Patience {
         loop {
             thread::yield_now();
             let (after, found) = (now(), ready());
-            if after - before > temper.long_yield {
-                self.rest_from(temper, before, after);
+            if after - before > contention.long_yield {
+                self.back_off(contention, before, after);
                 return found;
             }
             if found {
@@ -94,10 +95,10 @@ impl Patience {
         }
     }
 
-    /// Rests longer each time that contention returns soon after the last rest.
-    fn rest_from(&mut self, temper: Temper, before: u64, after: u64) {
-        let soon = before < self.resting_until + self.rest.max(temper.soon);
-        self.rest = if soon { (self.rest * 4).clamp(MIN_REST, MAX_REST) } else { MIN_REST };
-        self.resting_until = after + self.rest;
+    /// Backs off longer each time that contention returns soon after the last backoff.
+    fn back_off(&mut self, contention: Contention, before: u64, after: u64) {
+        let soon = before < self.backoff_until + self.backoff.max(contention.soon);
+        self.backoff = if soon { (self.backoff * 4).clamp(MIN_BACKOFF, MAX_BACKOFF) } else { MIN_BACKOFF };
+        self.backoff_until = after + self.backoff;
     }
 }

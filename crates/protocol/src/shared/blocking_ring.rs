@@ -1,27 +1,27 @@
-//! A direct ring with the bells by which its two sides wake each other.
+//! A direct ring with the notifiers by which its two sides wake each other.
 
 use std::time::Duration;
 
-use super::bell::{Bell, Waking};
+use super::notifier::{Notifier, WaitOutcome};
 use super::direct::{DirectRing, Item, Leftovers, RingKey, Survey, TryError};
-use super::patience::{Patience, Temper};
+use super::spin::{SpinPolicy, Contention};
 
-/// One of the places in the [direct area](super::direct_area).
+/// What lies at each place of the [direct area](super::direct_area).
 #[repr(C)]
-pub struct Place {
+pub struct BlockingRing {
     /// Consumers sleep on this.
-    filled: Bell,
+    filled: Notifier,
     /// Producers sleep on this until there is room for a [`batch`].
-    batch_freed: Bell,
+    batch_freed: Notifier,
     /// Or on this, until there is any.
-    slot_freed: Bell,
+    slot_freed: Notifier,
     direct: DirectRing,
 }
 
 /// How long a producer holds out for a [`batch`] of room.
 const BATCH_WAIT: Duration = Duration::from_millis(1);
 
-/// How much room is worth waking a producer for. Its consumers have three times as much to go on
+/// How much room is worth outcome a producer for. Its consumers have three times as much to go on
 /// with.
 #[inline]
 fn batch(key: RingKey) -> u32 {
@@ -37,8 +37,8 @@ pub enum Side {
     Consumer,
 }
 
-impl Place {
-    /// The direct ring without its bells.
+impl BlockingRing {
+    /// The direct ring without its notifiers.
     pub fn direct(&self) -> &DirectRing {
         &self.direct
     }
@@ -47,8 +47,8 @@ impl Place {
     #[inline(always)]
     pub fn put(&self, key: RingKey, seat: u32, item: &Item<&[u8]>) -> Result<(), TryError> {
         self.direct.fill(key, self.direct.reserve(key, seat)?, item)?;
-        self.filled.ring();
-        self.slot_freed.ring_if(|| !self.direct.lacks_room(key, 1));
+        self.filled.notify();
+        self.slot_freed.notify_if(|| !self.direct.lacks_room(key, 1));
         Ok(())
     }
 
@@ -56,10 +56,10 @@ impl Place {
     #[inline(always)]
     pub fn take(&self, key: RingKey) -> Result<Item, TryError> {
         let (count, item) = self.direct.take(key)?;
-        self.slot_freed.ring();
-        self.filled.ring_if(|| !self.direct.is_empty(key));
+        self.slot_freed.notify();
+        self.filled.notify_if(|| !self.direct.is_empty(key));
         if count % batch(key) == 0 {
-            self.batch_freed.ring();
+            self.batch_freed.notify();
         }
         Ok(item)
     }
@@ -70,25 +70,25 @@ impl Place {
         &self,
         key: RingKey,
         side: Side,
-        patience: &mut Patience,
+        spin_policy: &mut SpinPolicy,
         limit: Duration,
-    ) -> Waking {
-        let mut comes_soon = |bell: &Bell, is_ready: &dyn Fn() -> bool| {
-            (bell.is_rung_from_afar() && patience.stare(is_ready))
-                || patience.spin(Temper::AT_A_DIRECT_RING, is_ready)
+    ) -> WaitOutcome {
+        let mut comes_soon = |notifier: &Notifier, is_ready: &dyn Fn() -> bool| {
+            (notifier.is_notified_from_elsewhere() && spin_policy.busy_wait(is_ready))
+                || spin_policy.spin(Contention::AT_A_DIRECT_RING, is_ready)
         };
         let (is_empty, is_full) = (|| self.direct.is_empty(key), || self.direct.lacks_room(key, 1));
         match side {
-            Side::Consumer if comes_soon(&self.filled, &|| !is_empty()) => Waking::Rung,
+            Side::Consumer if comes_soon(&self.filled, &|| !is_empty()) => WaitOutcome::Notified,
             Side::Consumer => self.filled.sleep(limit, is_empty),
             Side::Producer => {
                 if comes_soon(&self.slot_freed, &|| !self.direct.lacks_room(key, batch(key))) {
-                    return Waking::Rung;
+                    return WaitOutcome::Notified;
                 }
                 if batch(key) > 1 && limit > 2 * BATCH_WAIT {
                     match self.batch_freed.sleep(BATCH_WAIT, is_full) {
-                        Waking::TimedOut => {}
-                        waking => return waking,
+                        WaitOutcome::TimedOut => {}
+                        outcome => return outcome,
                     }
                 }
                 self.slot_freed.sleep(limit, is_full)
@@ -96,19 +96,19 @@ impl Place {
         }
     }
 
-    fn bells(&self) -> [&Bell; 3] {
+    fn notifiers(&self) -> [&Notifier; 3] {
         [&self.filled, &self.batch_freed, &self.slot_freed]
     }
 
     /// See [`DirectRing::open`].
     pub fn open(&self, key: RingKey, items: &[Item]) {
-        self.bells().into_iter().for_each(Bell::reset);
+        self.notifiers().into_iter().for_each(Notifier::reset);
         self.direct.open(key, items);
     }
 
     /// See [`DirectRing::survey`].
     pub fn survey(&self, key: RingKey) -> Survey {
-        let [consumers, for_batch, for_any] = self.bells().map(Bell::sleepers);
+        let [consumers, for_batch, for_any] = self.notifiers().map(Notifier::sleepers);
         Survey {
             consumers,
             producers: for_batch.saturating_add(for_any),
@@ -118,8 +118,8 @@ impl Place {
 
     /// Closes the direct ring, and wakes all who wait there.
     pub fn close(&self, key: RingKey) -> Leftovers {
-        let remains = self.direct.close(key);
-        self.bells().into_iter().for_each(Bell::ring_for_all);
-        remains
+        let leftovers = self.direct.close(key);
+        self.notifiers().into_iter().for_each(Notifier::notify_all);
+        leftovers
     }
 }
