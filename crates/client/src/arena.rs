@@ -9,9 +9,9 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
+use brokerd_protocol::shared::blocking_ring::BlockingRing;
 use brokerd_protocol::shared::cache::fetch_line;
 use brokerd_protocol::shared::direct_area;
-use brokerd_protocol::shared::blocking_ring::BlockingRing;
 use brokerd_protocol::{Block, DirectAccess};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};

@@ -237,7 +237,10 @@ impl Client {
     /// Has `blocker` do the waiting of the calls that have no async form, such as opening a queue.
     /// Only the first one that is set counts.
     pub fn set_blocker(&self, blocker: Blocker) {
-        let _ = self.connection.blocker.set(blocker);
+        let _ = self
+            .connection
+            .blocker
+            .set(Box::new(move |connection, future| blocker(&Self::new(connection), future)));
     }
 }
 

@@ -53,6 +53,7 @@ mod context;
 mod copy_on_write;
 mod envelope;
 mod fork;
+mod fork_generation;
 mod function;
 mod hold;
 mod loan;
@@ -80,11 +81,12 @@ pub use brokerd_protocol::{Encoding, Error, ErrorKind, Fate, Handle, Order, Sett
 
 pub use array::{Array, Element};
 pub use calls::{
-    Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Step, Stream, Work,
+    Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Stream, Work,
 };
 pub use claim::{Claim, Lease, MessageId, Outcome};
 pub use client::{Blocker, Client};
 pub use connect::ConnectOptions;
+pub use connection::{GRACE, Receipt, Step};
 pub use context::TaskContext;
 pub use copy_on_write::CopyOnWrite;
 pub use envelope::{Envelope, Outgoing, Wrapped};
@@ -96,14 +98,10 @@ pub use object::{Object, ObjectMut};
 pub use producer::Producer;
 pub use promise::Promise;
 pub use queue::{Batch, Queue};
-pub use receipt::Receipt;
 pub use reference::Ref;
 pub use select::Select;
 pub use topic::Topic;
 pub use worker::{Duty, Returned, Task, Worker, WorkerOptions};
-
-/// How long past its timeout a call waits for a daemon that does not answer.
-pub const GRACE: std::time::Duration = std::time::Duration::from_millis(1500);
 
 /// The result of a call to the daemon.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

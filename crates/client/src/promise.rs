@@ -90,7 +90,7 @@ pub(crate) fn post<'c>(
     })
 }
 
-/// References that this client has promised, from its stock if that has enough.
+/// References that this client has promised, from its spare promises if those are enough.
 pub(crate) async fn promised(
     connection: &Arc<Connection>,
     count: usize,

@@ -1,18 +1,6 @@
 //! Receipts: how a producer learns that its messages are finished.
 
-use brokerd_protocol::Fate;
-
-use crate::{Client, Result};
-
-/// Says that a message which [asked for it](crate::Envelope::receipt) has left its queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Receipt {
-    /// The number that the message was put with.
-    pub number: u64,
-    /// How it left.
-    pub fate: Fate,
-}
+use crate::{Client, Receipt, Result};
 
 impl Client {
     /// Takes the receipts for this client's messages, and waits until there is at least one.

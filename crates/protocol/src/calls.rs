@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::Error;
-use crate::limits::{MAX_CREDITS, MAX_LOOK_AHEADS, MAX_STOCKS, MAX_WAITING_REQUESTS, PERMITS, WORDS};
+use crate::limits::{
+    MAX_CREDITS, MAX_LOOK_AHEADS, MAX_STOCKS, MAX_WAITING_REQUESTS, PERMITS, WORDS,
+};
 use crate::wire::{Field, record};
 
 /// How long a request waits for its service to have a handler, unless it says otherwise.

@@ -7,8 +7,7 @@ use brokerd_protocol::{Error, error};
 
 use super::Service;
 use super::service::Reader;
-use crate::connection::Connection;
-use crate::connection::calls::{Failure, Next};
+use crate::connection::{Connection, Failure, Next};
 use crate::{Client, Message, Outgoing, Result};
 
 /// Sends requests without waiting for their responses, and gives all responses as they come.
@@ -97,8 +96,8 @@ impl Channel {
 
     /// Cancels a call whose end has not been read. Its next answer is its last, and says so.
     pub fn cancel(&self, call: u64) {
-        self.connection.change_calls(|session| {
-            if session.is_of_channel(self.id, call) {
+        self.connection.change(|session| {
+            if session.calling().is_of_channel(self.id, call) {
                 session.cancel_call(call);
             }
         });
@@ -107,20 +106,25 @@ impl Channel {
     /// [Cancels](Self::cancel) every call. The channel stays usable.
     pub fn cancel_all(&self) {
         // The newest first, or each would start as the one before it makes way.
-        self.connection.change_calls(|session| {
-            session.calls_of(self.id).into_iter().rev().for_each(|call| session.cancel_call(call));
+        self.connection.change(|session| {
+            session
+                .calling()
+                .calls_of(self.id)
+                .into_iter()
+                .rev()
+                .for_each(|call| session.cancel_call(call));
         });
     }
 
     /// Refuses further requests. Those that have been sent go on.
     pub fn close(&self) {
-        self.connection.change_calls(|session| session.close_channel(self.id));
+        self.connection.change(|session| session.close_channel(self.id));
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.connection.change_calls(|session| session.drop_channel(self.id));
+        self.connection.change(|session| session.drop_channel(self.id));
     }
 }
 

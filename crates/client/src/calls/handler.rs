@@ -7,8 +7,7 @@ use std::time::Duration;
 use brokerd_protocol::{Request, error};
 
 use super::{Responder, Service};
-use crate::connection::calls::Notice;
-use crate::connection::{Connection, Deadline};
+use crate::connection::{Connection, Deadline, Notice};
 use crate::{Message, Result, blocking_forms};
 
 /// What can be chosen about a handler.
@@ -82,7 +81,7 @@ impl Service {
         let request = Request::Serve { service: self.name(), sequence_idle: *sequence_idle, about };
         let number = self.connection.call(&request)?.value()?;
         self.connection.with(|session| {
-            session.open_desk(number);
+            session.serving().add_handler(number);
             Ok(())
         })?;
         Ok(Handler { connection: Arc::clone(&self.connection), number })
@@ -135,7 +134,7 @@ impl Handler {
         loop {
             let notice = self.connection.with(|session| {
                 session.catch_up();
-                Ok(session.take_notice(self.number))
+                Ok(session.serving().take_notice(self.number))
             })?;
             if let Some(notice) = notice {
                 return Ok(notice.into());
@@ -162,7 +161,7 @@ impl Handler {
         let requests = connection.until(|session| {
             if heeds_notices {
                 session.watch_notices();
-                notice = session.take_notice(self.number);
+                notice = session.serving().take_notice(self.number);
             }
             if notice.is_some() { Some(Ok(Vec::new())) } else { session.take_requests(id) }
         });
@@ -180,12 +179,14 @@ impl Handler {
 
     /// Whether a paused call could go on. One that is being served may then want to take turns.
     pub fn has_resumable(&self) -> bool {
-        self.connection.with(|session| Ok(session.has_resumed(self.number))).unwrap_or(false)
+        self.connection
+            .with(|session| Ok(session.serving().has_resumed(self.number)))
+            .unwrap_or(false)
     }
 
     /// Waits until one of its calls is cancelled, and gives the call's [number](Responder::number).
     pub async fn cancelled_async(&self) -> Result<u64> {
-        self.connection.until(|session| session.take_cancelled(self.number)).await
+        self.connection.until(|session| session.serving().take_cancelled(self.number)).await
     }
 
     /// Takes no more requests. Accepts that wait, in any thread, fail with
@@ -214,14 +215,14 @@ struct Accept<'c> {
 
 impl Drop for Accept<'_> {
     fn drop(&mut self) {
-        self.connection.change_calls(|session| session.end_accept(self.id));
+        self.connection.change(|session| session.end_accept(self.id));
     }
 }
 
 impl Drop for Handler {
     fn drop(&mut self) {
         self.retire();
-        self.connection.change_calls(|session| session.close_desk(self.number));
+        self.connection.change(|session| session.serving().remove_handler(self.number));
     }
 }
 

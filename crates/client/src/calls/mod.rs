@@ -10,5 +10,5 @@ mod stream;
 pub use self::channel::{Answer, Channel, Progress};
 pub use self::handler::{Handler, ServeOptions, Work};
 pub use self::responder::Responder;
-pub use self::service::{Service, Step};
+pub use self::service::Service;
 pub use self::stream::Stream;

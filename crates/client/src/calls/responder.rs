@@ -11,9 +11,7 @@ use brokerd_protocol::calls::fit_failure;
 use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{Payload, Request, error};
 
-use super::Step;
-use crate::connection::calls::Presented;
-use crate::connection::{Connection, Session};
+use crate::connection::{CallInfo, Connection, Session, Step};
 use crate::queue::in_one_piece;
 use crate::view::View;
 use crate::{Outgoing, Result, loan};
@@ -25,11 +23,11 @@ use crate::{Outgoing, Result, loan};
 /// [`WorkerLost`](crate::ErrorKind::WorkerLost).
 pub struct Responder {
     connection: Arc<Connection>,
-    call: Presented,
+    call: CallInfo,
 }
 
 impl Responder {
-    pub(super) fn new(connection: &Arc<Connection>, call: Presented) -> Self {
+    pub(super) fn new(connection: &Arc<Connection>, call: CallInfo) -> Self {
         Self { connection: Arc::clone(connection), call }
     }
 
@@ -55,7 +53,7 @@ impl Responder {
 
     /// Whether nobody will read another response.
     pub fn is_cancelled(&self) -> bool {
-        let check = |session: &mut Session<'_>| {
+        let check = |session: &mut Session| {
             session.catch_up();
             session.check_call(self.number())
         };
@@ -103,7 +101,7 @@ impl Responder {
                 session.catch_up();
                 session.has_room(call, bytes)?
             };
-            if !has_room && let Some(request) = session.need_room(call, bytes)? {
+            if !has_room && let Some(request) = session.serving().need_room(call, bytes)? {
                 asked = Some(session.ask(&request)?);
             }
             Ok(has_room)
@@ -188,10 +186,10 @@ impl Responder {
     async fn with_room(
         &self,
         bytes: u64,
-        mut action: impl FnMut(&mut Session<'_>) -> Result<()>,
+        mut action: impl FnMut(&mut Session) -> Result<()>,
     ) -> Result<()> {
         let call = self.number();
-        let mut attempt = |session: &mut Session<'_>| {
+        let mut attempt = |session: &mut Session| {
             session.catch_up();
             session.check_call(call)?;
             // A response that waited in the backlog would not survive its handler.
@@ -201,7 +199,11 @@ impl Responder {
             if session.has_room(call, bytes)? {
                 return action(session).map(Some);
             }
-            session.need_room(call, bytes)?.iter().try_for_each(|request| session.tell(request))?;
+            session
+                .serving()
+                .need_room(call, bytes)?
+                .iter()
+                .try_for_each(|request| session.tell(request))?;
             Ok(None)
         };
         self.connection.until(|session| attempt(session).transpose()).await?
@@ -225,7 +227,7 @@ impl Responder {
 impl Drop for Responder {
     fn drop(&mut self) {
         // It usually has ended.
-        self.connection.change_calls(|session| session.drop_outlet(self.number()));
+        self.connection.change(|session| session.give_up_call(self.number()));
     }
 }
 

@@ -9,24 +9,10 @@ use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{ErrorKind, Payload, Request, error};
 
 use super::Stream;
-use crate::connection::{Connection, Deadline, due_after, unanswered};
+use crate::connection::{Connection, Deadline, Step, due_after, unanswered};
 use crate::queue::in_one_piece;
 use crate::view::View;
 use crate::{Client, Message, Outgoing, Result, ServiceInfo};
-
-/// A request's place in a sequence.
-///
-/// The requests of one sequence go to one handler, one at a time and in order.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Step {
-    /// The sequence's id, which all callers of the service share.
-    pub sequence: String,
-    /// Whether the request opens the sequence. No other may come to one that is not open.
-    pub start: bool,
-    /// Whether the request closes the sequence.
-    pub end: bool,
-}
 
 /// A service by its name, and the terms on which to call it.
 ///
@@ -211,7 +197,7 @@ impl Service {
             if let Request::Call { terms, .. } = &mut frame {
                 terms.deadline = deadline.remaining();
             }
-            session.may_call(limit).then(|| session.call(&frame, channel.clone(), due))
+            session.calling().has_room(limit).then(|| session.call(&frame, channel.clone(), due))
         });
         let id = sent.await??;
         if let Some(loan) = loan {

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use brokerd_protocol::error;
 
 use super::Service;
-use crate::connection::Connection;
-use crate::connection::calls::{Failure, Next};
+use crate::connection::{Connection, Failure, Next};
 use crate::{Message, Result};
 
 /// The responses of a call, in order, and then at most one error. Dropping it cancels the call.
@@ -105,7 +104,7 @@ impl Stream {
     /// Cancels the call and frees its unread responses. Unless the end has been read, the next
     /// [`get`](Self::get), in any thread, gives [`Cancelled`](crate::ErrorKind::Cancelled).
     pub fn cancel(&self) {
-        self.connection.change_calls(|session| session.cancel_call(self.id));
+        self.connection.change(|session| session.cancel_call(self.id));
     }
 
     /// After [`HandlerFailed`](crate::ErrorKind::HandlerFailed): the detail that
@@ -120,7 +119,7 @@ struct Wait<'s>(&'s Stream);
 
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
-        self.0.connection.change_calls(|session| session.stop_waiting(self.0.id));
+        self.0.connection.change(|session| session.stop_waiting(self.0.id));
     }
 }
 
@@ -136,7 +135,7 @@ impl Iterator for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if !*self.is_over.get_mut() {
-            self.connection.change_calls(|session| session.drop_call(self.id));
+            self.connection.change(|session| session.drop_call(self.id));
         }
     }
 }

@@ -4,7 +4,6 @@ use std::io::ErrorKind::ConnectionReset;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use brokerd_protocol::limits::{HANDSHAKE_TIMEOUT, MAX_HELLO_BYTES, MAX_NAME_BYTES};
@@ -21,27 +20,17 @@ use rustix::net::{
 };
 use rustix::process::{Resource, getrlimit};
 
+use super::destination::{Destination, Interrupt};
+use super::link::hung_up;
+use super::reply::refusal;
 use super::trust;
 use crate::Result;
 
 /// A supervised daemon that dies in a handshake hangs up, and its successor answers the next.
-pub(super) const ATTEMPTS: usize = 4;
+const ATTEMPTS: usize = 4;
 
 /// How long a wait for the daemon goes between two calls of the [`Interrupt`].
 const SLICE: Duration = Duration::from_millis(10);
-
-/// Where a connection leads.
-#[derive(Clone, Debug)]
-pub(crate) struct Destination {
-    pub socket: PathBuf,
-    /// Nobody named the socket.
-    pub is_default: bool,
-    pub namespace: String,
-    /// See [`ConnectOptions::interrupt`](crate::ConnectOptions::interrupt).
-    pub interrupt: Option<Interrupt>,
-}
-
-pub(crate) type Interrupt = fn() -> Result<()>;
 
 /// What the daemon said on admitting us.
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +62,27 @@ pub(super) fn greet(to: &Destination, name: &str, ring_version: u32) -> Result<A
         }
         admitted => admitted.inspect(|admission| trust::keep_key(to, &admission.arena)),
     }
+}
+
+/// Copies the holds of the client that was given `welcome` to a new description of the arena, which
+/// keeps them.
+pub(super) fn pin(to: &Destination, welcome: &Welcome) -> Result<OwnedFd> {
+    let request = Request::Pin { client: welcome.client };
+    for _ in 0..ATTEMPTS {
+        let pin = greet(to, PIN_NAME, 0)?;
+        if pin.welcome.identity != welcome.identity {
+            break;
+        }
+        match exchange(&pin.socket, &request) {
+            Ok((frame, _)) => match Event::decode(&frame)?.1 {
+                Event::Done { .. } => return Ok(pin.arena),
+                other => return Err(refusal(&other)),
+            },
+            Err(cause) if is_hang_up(&cause) => {}
+            Err(_) => break,
+        }
+    }
+    Err(hung_up())
 }
 
 fn apply(to: &Destination, hello: Hello<'_>) -> Result<Admission> {
@@ -109,7 +119,8 @@ fn apply(to: &Destination, hello: Hello<'_>) -> Result<Admission> {
         Event::Welcome { identity, client, budget, clock, .. } => {
             let fits =
                 |offset: &i64| (asked..=answered).contains(&clock.wrapping_sub(*offset as u64));
-            // An estimate is off by up to half of the handshake, in which calls could change places.
+            // An estimate is off by up to half of the handshake, and calls that close together could
+            // be reordered. So an exact offset is preferred, if one fits.
             let estimate = clock.wrapping_sub(asked.midpoint(answered)) as i64;
             let clock_offset = [clock_correction(), 0].into_iter().find(fits).unwrap_or(estimate);
             let arena = files.next().ok_or_else(out_of_descriptors)?;
@@ -117,14 +128,6 @@ fn apply(to: &Destination, hello: Hello<'_>) -> Result<Admission> {
             Ok(Admission { socket, welcome, arena, rings: files.next() })
         }
         other => Err(refusal(&other)),
-    }
-}
-
-/// The error that an answer other than the expected one stands for.
-pub(super) fn refusal(event: &Event<'_>) -> Error {
-    match *event {
-        Event::Failed { code, message, .. } => Error::new(ErrorKind::from_code(code), message),
-        _ => error!(Protocol, "the daemon's answer makes no sense here: {event:?}"),
     }
 }
 
@@ -203,15 +206,12 @@ fn no_daemon(to: &Destination, cause: Errno) -> Error {
     }
 }
 
-pub(super) fn is_hang_up(cause: &io::Error) -> bool {
+fn is_hang_up(cause: &io::Error) -> bool {
     cause.kind() == ConnectionReset
 }
 
 /// Sends one request over the socket, and reads one frame with the descriptors beside it.
-pub(super) fn exchange(
-    socket: &OwnedFd,
-    request: &Request<'_>,
-) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+fn exchange(socket: &OwnedFd, request: &Request<'_>) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
     send(socket, request);
     receive(socket)
 }

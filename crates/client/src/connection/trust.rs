@@ -11,7 +11,7 @@ use std::{fs, io};
 
 use brokerd_protocol::{address, error};
 
-use super::Destination;
+use super::destination::Destination;
 use crate::Result;
 
 /// Refuses a daemon that another ordinary user could have planted. Nothing has been sent to it yet.

@@ -11,27 +11,26 @@ mod memory;
 use std::cell::RefCell;
 use std::mem;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use self::memory::{Pin, Plan};
 use crate::connection::Connection;
+use crate::fork_generation;
 use crate::ranges::Table;
 
 type Registry = Vec<Weak<Connection>>;
 
 static CONNECTIONS: Mutex<Registry> = Mutex::new(Vec::new());
-static FORKS: AtomicU64 = AtomicU64::new(0);
 
 struct Fork {
     registry: MutexGuard<'static, Registry>,
-    heirs: Vec<Heir>,
+    inherited: Vec<Inherited>,
 }
 
 /// A connection that the child is about to inherit.
-struct Heir {
+struct Inherited {
     /// Locked, so that no view begins or ends between the plan and the fork.
     ranges: MutexGuard<'static, Table>,
     plan: Plan,
@@ -40,12 +39,6 @@ struct Heir {
 
 thread_local! {
     static UNDER_WAY: RefCell<Option<Fork>> = const { RefCell::new(None) };
-}
-
-/// How many forks lie between this process and the first that connected.
-#[inline]
-pub(crate) fn generation() -> u64 {
-    FORKS.load(Ordering::Relaxed)
 }
 
 pub(crate) fn register(connection: &Arc<Connection>) {
@@ -72,13 +65,13 @@ extern "C" fn before() {
         connection.pin().ok().map(|file| Pin { file, first_unpinned })
     };
     let pins: Vec<_> = connections.iter().map(pin).collect();
-    let heirs = connections.into_iter().zip(pins).map(|(connection, pin)| {
-        // SAFETY: `Heir` drops the guard before the connection.
+    let inherited = connections.into_iter().zip(pins).map(|(connection, pin)| {
+        // SAFETY: `Inherited` drops the guard before the connection.
         let mut ranges = unsafe { &*Arc::as_ptr(&connection) }.ranges().lock();
         let plan = Plan::new(connection.arena(), &mut ranges, pin);
-        Heir { ranges, plan, connection }
+        Inherited { ranges, plan, connection }
     });
-    UNDER_WAY.set(Some(Fork { registry, heirs: heirs.collect() }));
+    UNDER_WAY.set(Some(Fork { registry, inherited: inherited.collect() }));
 }
 
 extern "C" fn in_parent() {
@@ -86,10 +79,10 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
-    let Some(Fork { mut registry, heirs }) = UNDER_WAY.take() else { return };
+    fork_generation::advance();
+    let Some(Fork { mut registry, inherited }) = UNDER_WAY.take() else { return };
     registry.clear();
-    for Heir { mut ranges, plan, connection } in heirs {
+    for Inherited { mut ranges, plan, connection } in inherited {
         ranges.unmap_idle();
         drop(ranges);
         // SAFETY: this is the child, which has one thread, and has made no call since the plan.

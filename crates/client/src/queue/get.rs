@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
+use brokerd_protocol::shared::blocking_ring::Side;
 use brokerd_protocol::shared::direct::TryError;
-use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{Get, Request, Until, error};
 
 use super::Queue;
-use crate::connection::{Ahead, Deadline, Mode, Parcel, Reply, Wait};
+use crate::connection::{Ahead, Deadline, DirectWait, Mode, Parcel, Reply};
 use crate::{Claim, Message, Result, blocking_forms};
 
 /// How many messages to take at once. A number `n` stands for [`Batch::up_to`]`(n)`.
@@ -66,10 +66,11 @@ impl Queue {
         let mode = Mode { claim: false, cursor: Some(cursor) };
         connection.if_own(
             #[inline(always)]
-            |session| match session.take_from_direct_ring(queue, cursor) {
+            |session| match session.take_from_direct_ring(connection.arena(), queue, cursor) {
                 Ok(mut parcel) => Some(Ok(Message::adopt(connection, &mut parcel))),
                 Err(TryError::Blocked) => None,
                 Err(TryError::Closed) => session.take_next_ahead(
+                    connection.arena(),
                     queue,
                     mode,
                     #[inline(always)]
@@ -85,7 +86,7 @@ impl Queue {
         if let Some(message) = self.get_at_once(timeout) {
             return message;
         }
-        let parcel = self.receive_one(self.wish(false, None, timeout)).await?;
+        let parcel = self.receive_one(self.get_request(false, None, timeout)).await?;
         self.own(parcel)
     }
 
@@ -100,7 +101,8 @@ impl Queue {
         batch: impl Into<Batch>,
         timeout: Option<Duration>,
     ) -> Result<Vec<Message>> {
-        let parcels = self.receive_many(self.wish(false, Some(batch.into()), timeout)).await?;
+        let parcels =
+            self.receive_many(self.get_request(false, Some(batch.into()), timeout)).await?;
         parcels.into_iter().map(|parcel| self.own(parcel)).collect()
     }
 
@@ -120,6 +122,7 @@ impl Queue {
             #[inline(always)]
             |session| {
                 session.take_next_ahead(
+                    self.connection().arena(),
                     self.handle(),
                     mode,
                     #[inline(always)]
@@ -135,7 +138,7 @@ impl Queue {
         if let Some(claim) = self.claim_at_once(timeout) {
             return claim;
         }
-        self.receive_one(self.wish(true, None, timeout))
+        self.receive_one(self.get_request(true, None, timeout))
             .await
             .map(|mut parcel| self.lease(&mut parcel))
     }
@@ -151,7 +154,8 @@ impl Queue {
         batch: impl Into<Batch>,
         timeout: Option<Duration>,
     ) -> Result<Vec<Claim>> {
-        let parcels = self.receive_many(self.wish(true, Some(batch.into()), timeout)).await?;
+        let parcels =
+            self.receive_many(self.get_request(true, Some(batch.into()), timeout)).await?;
         Ok(parcels.into_iter().map(|mut parcel| self.lease(&mut parcel)).collect())
     }
 
@@ -176,7 +180,7 @@ impl Queue {
         Ok(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)).collect())
     }
 
-    fn wish(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
+    fn get_request(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
         Get {
             queue: self.handle(),
             timeout,
@@ -248,9 +252,11 @@ impl Queue {
         sink: &mut impl FnMut(Parcel),
     ) -> Result<bool> {
         let (connection, cursor) = (self.connection(), get.cursor.unwrap_or(0));
-        let mut wait = Wait::new(get.queue, Side::Consumer, deadline);
+        let mut wait = DirectWait::new(get.queue, Side::Consumer, deadline);
         loop {
-            match connection.with(|session| Ok(session.take_from_direct_ring(get.queue, cursor)))? {
+            match connection.with(|session| {
+                Ok(session.take_from_direct_ring(connection.arena(), get.queue, cursor))
+            })? {
                 Ok(parcel) => break sink(parcel),
                 Err(TryError::Closed) => return Ok(false),
                 Err(TryError::Blocked) => connection.await_direct_ring(&mut wait).await,

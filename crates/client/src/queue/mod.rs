@@ -38,10 +38,7 @@ struct Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let _ = self.hold.connection().with(|session| {
-            session.forget(self.hold.handle());
-            Ok(())
-        });
+        self.hold.connection().change(|session| session.forget(self.hold.handle()));
     }
 }
 

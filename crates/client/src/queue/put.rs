@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
+use brokerd_protocol::shared::blocking_ring::Side;
 use brokerd_protocol::shared::direct::TryError;
-use brokerd_protocol::shared::place::Side;
 use brokerd_protocol::{Payload, error};
 use serde::Serialize;
 
 use super::Queue;
-use crate::connection::{Deadline, Pending, Reply, Wait};
+use crate::connection::{Deadline, DirectWait, Pending, Reply};
 use crate::loan::{Load, Sent};
 use crate::view::View;
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
@@ -63,7 +63,14 @@ impl Queue {
         let (encoding, bytes) = (encoding.ok_or(TryError::Closed)?, in_one_piece(item));
         let put = self.connection().if_own(
             #[inline(always)]
-            |session| Some(session.put_in_direct_ring(self.handle(), &bytes, encoding)),
+            |session| {
+                Some(session.put_in_direct_ring(
+                    self.connection().arena(),
+                    self.handle(),
+                    &bytes,
+                    encoding,
+                ))
+            },
         );
         put.unwrap_or(Err(TryError::Closed))
     }
@@ -103,7 +110,7 @@ impl Queue {
         timeout: Option<Duration>,
     ) -> Result<()> {
         let (connection, deadline) = (self.connection(), Deadline::after(timeout));
-        let mut wait = Wait::new(self.handle(), Side::Producer, deadline);
+        let mut wait = DirectWait::new(self.handle(), Side::Producer, deadline);
         // Tasks' puts stay in the order of their first polls, which a second try would not keep.
         let or_direct = connection.is_blocked_on().await;
         loop {

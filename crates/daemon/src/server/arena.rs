@@ -8,8 +8,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Once, mpsc};
 use std::thread;
 
-use brokerd_protocol::shared::direct_area::{self, DIRECT_AREA_BYTES, PLACE_BYTES};
 use brokerd_protocol::shared::blocking_ring::BlockingRing;
+use brokerd_protocol::shared::direct_area::{self, DIRECT_AREA_BYTES, PLACE_BYTES};
 use brokerd_protocol::shared::region::sealed_memory;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, fallocate};

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::notifier::{Notifier, WaitOutcome};
 use super::direct::{DirectRing, Item, Leftovers, RingKey, Survey, TryError};
-use super::spin::{SpinPolicy, Contention};
+use super::notifier::{Notifier, WaitOutcome};
+use super::spin::{Contention, SpinPolicy};
 
 /// What lies at each place of the [direct area](super::direct_area).
 #[repr(C)]
@@ -21,8 +21,8 @@ pub struct BlockingRing {
 /// How long a producer holds out for a [`batch`] of room.
 const BATCH_WAIT: Duration = Duration::from_millis(1);
 
-/// How much room is worth outcome a producer for. Its consumers have three times as much to go on
-/// with.
+/// How much room is worth outcome a producer for. It is a quarter, which leaves the consumers
+/// enough to work on while it wakes.
 #[inline]
 fn batch(key: RingKey) -> u32 {
     if key.room < 64 { 1 } else { key.room / 4 }

@@ -19,4 +19,3 @@ pub fn clock_correction() -> i64 {
     };
     read().unwrap_or(0)
 }
-

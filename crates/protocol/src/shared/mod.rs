@@ -6,16 +6,16 @@
 //! or die at any instruction.
 
 mod atomic;
-pub mod notifier;
+pub mod blocking_ring;
 pub mod cache;
 mod clock;
 pub mod direct;
 pub mod direct_area;
-pub mod spin;
+pub mod notifier;
 pub mod permit;
-pub mod blocking_ring;
 pub mod region;
 pub mod ring;
+pub mod spin;
 pub mod ticket;
 
 pub use self::clock::{clock_correction, now};

@@ -84,7 +84,12 @@ impl Notifier {
         let resets = self.sleepers.fetch_add(1, Ordering::SeqCst) / RESET;
         self.arm();
         let wait = || {
-            futex::wait(&self.wake_ups, futex::Flags::empty(), wake_ups, limit.try_into().ok().as_ref())
+            futex::wait(
+                &self.wake_ups,
+                futex::Flags::empty(),
+                wake_ups,
+                limit.try_into().ok().as_ref(),
+            )
         };
         let slept = if is_blocked() { wait() } else { Ok(()) };
         let leave =

@@ -98,7 +98,8 @@ impl SpinPolicy {
     /// Backs off longer each time that contention returns soon after the last backoff.
     fn back_off(&mut self, contention: Contention, before: u64, after: u64) {
         let soon = before < self.backoff_until + self.backoff.max(contention.soon);
-        self.backoff = if soon { (self.backoff * 4).clamp(MIN_BACKOFF, MAX_BACKOFF) } else { MIN_BACKOFF };
+        self.backoff =
+            if soon { (self.backoff * 4).clamp(MIN_BACKOFF, MAX_BACKOFF) } else { MIN_BACKOFF };
         self.backoff_until = after + self.backoff;
     }
 }

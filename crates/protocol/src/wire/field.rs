@@ -127,4 +127,3 @@ fn unknown_fields(extra: u32) -> Error {
 fn in_field(name: &str, cause: Error) -> Error {
     error!(Protocol, "field `{name}`: {cause}")
 }
-

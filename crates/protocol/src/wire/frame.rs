@@ -30,4 +30,3 @@ pub(crate) fn close_frame(out: &mut [u8], start: usize) {
     let len = u32::try_from(out.len() - start - PREFIX_BYTES).unwrap_or(u32::MAX);
     out[start..start + PREFIX_BYTES].copy_from_slice(&len.to_le_bytes());
 }
-

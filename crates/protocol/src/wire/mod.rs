@@ -14,7 +14,9 @@ mod values;
 pub(crate) use self::field::{Field, Fields, expected, take, write_array_len};
 pub use self::frame::{PREFIX_BYTES, split_frame};
 pub(crate) use self::frame::{close_frame, open_frame};
-pub(crate) use self::macros::{decode_fields, encode_fields, frames, number_field, record, write_fields};
+pub(crate) use self::macros::{
+    decode_fields, encode_fields, frames, number_field, record, write_fields,
+};
 pub use self::map::{read_map, write_map};
 pub(crate) use self::outlined::{decode_outlined, encode_outlined};
 pub use self::values::micros;

@@ -72,7 +72,6 @@ impl Field<'_> for i64 {
     }
 }
 
-
 impl Field<'_> for bool {
     #[inline]
     fn write(&self, out: &mut Vec<u8>) {
@@ -183,4 +182,3 @@ impl<'a, T: Field<'a>> Field<'a> for Vec<T> {
         self.is_empty()
     }
 }
-

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use brokerd_protocol::error;
 use brokerd_protocol::limits::HANDSHAKE_TIMEOUT;
-use brokerd_protocol::shared::spin::{SpinPolicy, Contention};
+use brokerd_protocol::shared::spin::{Contention, SpinPolicy};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::thread::sched_getcpu;
@@ -265,7 +265,9 @@ impl EventLoop {
         // If we have sent only to clients on other processors, their next requests may come sooner
         // than a yield would return.
         let is_elsewhere = reached != 0 && reached & 1 << (sched_getcpu() % 64) == 0;
-        if is_elsewhere && self.spin_policy.busy_wait(|| self.any_active(Connection::ring_has_bytes)) {
+        if is_elsewhere
+            && self.spin_policy.busy_wait(|| self.any_active(Connection::ring_has_bytes))
+        {
             return Ok(());
         }
         let mut spin_policy = self.spin_policy;

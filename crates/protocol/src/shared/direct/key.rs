@@ -35,4 +35,3 @@ impl Item {
         Item { bytes: &self.bytes, encoding: self.encoding, since: self.since }
     }
 }
-

@@ -7,11 +7,11 @@ use std::task::Waker;
 use std::time::Instant;
 
 /// The subject of all that belongs to no request, such as receipts and a handler's room.
-pub(super) const NOTICES: u64 = 0;
+pub const NOTICES: u64 = 0;
 
 /// What a look that found nothing has to wait for.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Watch {
+pub struct Watch {
     /// The id of a request, a lane, a call or a channel, or else [`NOTICES`].
     pub subject: u64,
     /// Whether notices concern it too.
@@ -27,13 +27,13 @@ impl Watch {
 }
 
 #[derive(Default)]
-pub(super) struct Tasks {
+pub struct Tasks {
     waiting: BTreeMap<u64, (Waker, Watch)>,
     by_subject: BTreeSet<(u64, u64)>,
     by_due: BTreeSet<(Instant, u64)>,
     last_key: u64,
     /// To be woken once the lock has been let go.
-    pub woken: Vec<Waker>,
+    woken: Vec<Waker>,
 }
 
 impl Tasks {
@@ -95,6 +95,14 @@ impl Tasks {
         while let Some((&key, _)) = self.waiting.first_key_value() {
             self.wake_one(key);
         }
+    }
+
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
+    pub fn take_woken(&mut self) -> Vec<Waker> {
+        std::mem::take(&mut self.woken)
     }
 
     fn wake_one(&mut self, key: u64) {

@@ -1,23 +1,52 @@
-//! The blocked threads that do not lead, and what each of them waits for.
+//! How a future tells the thread that blocks on it what to sleep for.
 //!
-//! One that waits for a single reply sleeps through all other news. So a thousand waiting threads
-//! cost no more for each reply than one does.
+//! A `Poll::Pending` carries nothing, so the future notes it in a thread-local during the poll.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::sync::{Arc, Condvar};
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Wake, Waker};
 use std::time::Instant;
 
 use brokerd_protocol::Handle;
+use brokerd_protocol::shared::blocking_ring::Side;
 
-use super::direct_rings::Wait;
+use super::deadline::Deadline;
+
+struct Blocking;
+
+impl Wake for Blocking {
+    fn wake(self: Arc<Self>) {}
+}
+
+/// Marks a poll as coming from a thread that will do its own waiting.
+pub(super) static BLOCKING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Blocking).into());
+
+#[inline]
+pub(super) fn is_blocking(context: &Context<'_>) -> bool {
+    context.waker().data() == BLOCKING.data()
+}
+
+/// One operation's wait at a direct ring, which may take many rounds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct DirectWait {
+    pub(super) queue: Handle,
+    pub(super) side: Side,
+    pub(super) deadline: Deadline,
+    pub(super) began: Option<Instant>,
+}
+
+impl DirectWait {
+    pub fn new(queue: Handle, side: Side, deadline: Deadline) -> Self {
+        Self { queue, side, deadline, began: None }
+    }
+}
 
 /// What could let a future go on.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Interest {
     Reply(u64),
     AnyNews,
-    DirectRing(Wait),
+    DirectRing(DirectWait),
     /// This queue's direct ring, and something else. No one sleep can end on either.
     RingAndMore(Handle),
 }
@@ -45,49 +74,17 @@ impl Interest {
 
     fn direct(self) -> Option<Handle> {
         match self {
-            Self::DirectRing(wait) => Some(wait.queue()),
+            Self::DirectRing(wait) => Some(wait.queue),
             Self::RingAndMore(queue) => Some(queue),
             Self::Reply(_) | Self::AnyNews => None,
         }
     }
 
     /// Runs a poll, and gathers what is noted in it.
-    #[inline(always)]
+    #[inline]
     pub fn of<T>(poll: impl FnOnce() -> T) -> (T, Self, Option<Instant>) {
         let outer = (NOTED.take(), DUE.take());
         let polled = poll();
         (polled, NOTED.replace(outer.0).unwrap_or(Self::AnyNews), DUE.replace(outer.1))
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Followers {
-    /// How many wait for any news, on the connection's own condition variable.
-    pub of_any_news: usize,
-    pub of_replies: BTreeMap<u64, Arc<Condvar>>,
-    /// To be woken once the lock has been let go.
-    pub due: Vec<Arc<Condvar>>,
-}
-
-impl Followers {
-    #[inline]
-    pub fn tell_of_reply(&mut self, id: u64) {
-        if !self.of_replies.is_empty() {
-            self.due.extend(self.of_replies.remove(&id));
-        }
-    }
-
-    pub fn tell_all(&mut self) {
-        self.due.extend(std::mem::take(&mut self.of_replies).into_values());
-    }
-
-    /// Picks one to lead: the newest, whose reply is the likeliest to come next. Those that wait
-    /// for any news need no picking, since a leader's last round wakes them.
-    #[inline]
-    pub fn pick_leader(&mut self) -> Option<Arc<Condvar>> {
-        if self.of_any_news > 0 {
-            return None;
-        }
-        self.of_replies.pop_last().map(|(_, follower)| follower)
     }
 }
