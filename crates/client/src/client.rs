@@ -1,4 +1,4 @@
-//! The way in: a connection, and the queues, topics and objects that it opens.
+//! The client. Each kind of thing that it opens adds its own methods to it, in its own file.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -7,18 +7,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use brokerd_protocol::Request;
 use brokerd_protocol::reports::Page;
-use brokerd_protocol::{Handle, Request, Settings, error};
 use serde::de::DeserializeOwned;
 
-use crate::connection::{Connection, Reply};
-use crate::hold::Hold;
-use crate::view::View;
-use crate::{
-    ClientInfo, ConnectOptions, Object, ObjectMut, Outgoing, Queue, QueueInfo, Result, Status,
-    Topic,
-};
-use crate::{blocking_forms, loan};
+use crate::connection::Connection;
+use crate::{ClientInfo, QueueInfo, Result, Status};
 
 /// Runs a future to its end, as [`Client::block_on_with`] can, or gives it up with an error.
 pub type Blocker = fn(&Client, Pin<&mut dyn Future<Output = ()>>) -> Result<()>;
@@ -36,99 +30,6 @@ impl Client {
 
     pub(crate) fn connection(&self) -> &Arc<Connection> {
         &self.connection
-    }
-
-    /// Connects to the daemon at the [default place](ConnectOptions::socket).
-    pub fn connect_default() -> Result<Self> {
-        Self::options().connect()
-    }
-
-    /// Connects to the daemon at `socket`.
-    pub fn connect(socket: impl AsRef<Path>) -> Result<Self> {
-        Self::connect_timeout(socket, Duration::ZERO)
-    }
-
-    /// Connects to the daemon at `socket`, which has `timeout` to start.
-    pub fn connect_timeout(socket: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
-        Self::options().socket(socket.as_ref()).timeout(timeout).connect()
-    }
-
-    /// Starts choosing how to connect.
-    pub fn options() -> ConnectOptions {
-        ConnectOptions::default()
-    }
-
-    /// Opens a queue as it is, or creates it with the default settings.
-    pub fn queue(&self, name: &str) -> Result<Queue> {
-        self.queue_with(name, &Settings::new())
-    }
-
-    /// Opens or creates a queue. A setting that differs from an existing queue's is an error.
-    pub fn queue_with(&self, name: &str, settings: &Settings) -> Result<Queue> {
-        self.open(Some(name), settings, false)
-    }
-
-    /// Opens a queue, but does not create it.
-    pub fn existing_queue(&self, name: &str) -> Result<Queue> {
-        self.open(Some(name), &Settings::new(), true)
-    }
-
-    /// Creates a queue without a name, which lasts while a client or a message holds it.
-    pub fn anonymous_queue(&self, settings: &Settings) -> Result<Queue> {
-        self.open(None, settings, false)
-    }
-
-    fn open(&self, name: Option<&str>, settings: &Settings, existing: bool) -> Result<Queue> {
-        Queue::open(
-            &self.connection,
-            &Request::Open { name, settings: settings.clone().into(), existing },
-        )
-    }
-
-    /// Opens the queue with this [handle](Queue::handle).
-    pub fn queue_by_handle(&self, handle: Handle) -> Result<Queue> {
-        Queue::open(&self.connection, &Request::Hold { handle })
-    }
-
-    /// Opens a topic. Topics and queues have separate names.
-    pub fn topic(&self, name: &str) -> Result<Topic> {
-        Queue::open(&self.connection, &Request::Topic { name }).map(Topic::new)
-    }
-
-    blocking_forms! {
-        /// Borrows `len` bytes of the arena, to fill and then [seal](ObjectMut::seal).
-        create_object, try_create_object, create_object_timeout = create_object_async(len: usize) -> ObjectMut
-    }
-
-    /// [`create_object`](Self::create_object) as a future.
-    pub async fn create_object_async(
-        &self,
-        len: usize,
-        timeout: Option<Duration>,
-    ) -> Result<ObjectMut> {
-        loan::borrow(&self.connection, None, len, timeout).await.map(ObjectMut::new)
-    }
-
-    /// Stores a copy of `payload` as an object.
-    pub fn put_object(&self, payload: impl Outgoing) -> Result<Object> {
-        let mut object = self.create_object(payload.size())?;
-        payload.write_to(&mut object);
-        object.seal()
-    }
-
-    /// Gets and holds the sealed object with this [handle](Object::handle).
-    pub fn object(&self, handle: Handle) -> Result<Object> {
-        match self.connection.call(&Request::Hold { handle })? {
-            Reply::Opened(queue) => {
-                drop(Hold::adopt(&self.connection, queue.handle));
-                Err(error!(Invalid, "handle {handle} is a queue; open it with `queue_by_handle`"))
-            }
-            Reply::Refs(_) => {
-                drop(Hold::adopt(&self.connection, handle));
-                Err(error!(Invalid, "handle {handle} is a reference; hold it with `reference`"))
-            }
-            reply => Ok(Object::new(View::shared(&self.connection, reply.blocks()?[0]))),
-        }
     }
 
     /// The daemon and this namespace at a glance.
@@ -203,8 +104,9 @@ impl Client {
 
     /// Lets an event loop drive this client's futures.
     ///
-    /// Poll the client's [descriptor](AsFd) for reading and call this when it is ready. It wakes the
-    /// futures that have news, or whose time is up. Other threads that use the client may wake them too.
+    /// Poll the client's [descriptor](AsFd) for reading and call this when it is ready. It wakes
+    /// the futures that have news, or whose time is up. Other threads that use the client may wake
+    /// them too.
     pub fn dispatch(&self) {
         self.connection.dispatch();
     }

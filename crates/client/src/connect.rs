@@ -24,6 +24,28 @@ pub struct ConnectOptions {
     interrupt: Option<fn() -> Result<()>>,
 }
 
+impl Client {
+    /// Connects to the daemon at the [default place](ConnectOptions::socket).
+    pub fn connect_default() -> Result<Self> {
+        Self::options().connect()
+    }
+
+    /// Connects to the daemon at `socket`.
+    pub fn connect(socket: impl AsRef<Path>) -> Result<Self> {
+        Self::connect_timeout(socket, Duration::ZERO)
+    }
+
+    /// Connects to the daemon at `socket`, which has `timeout` to start.
+    pub fn connect_timeout(socket: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
+        Self::options().socket(socket.as_ref()).timeout(timeout).connect()
+    }
+
+    /// Starts choosing how to connect.
+    pub fn options() -> ConnectOptions {
+        ConnectOptions::default()
+    }
+}
+
 impl ConnectOptions {
     /// The daemon's socket; `@name` is a name in the abstract namespace.
     ///

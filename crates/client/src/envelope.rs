@@ -1,5 +1,6 @@
 //! What can be put: a payload, and an envelope around it.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_HEADERS_BYTES;
@@ -135,8 +136,8 @@ impl Envelope {
     }
 
     /// Like [`receipt`](Self::receipt), but a message that becomes a dead letter gives a further
-    /// receipt when it is finished or dropped, there or after a requeue. A dead letter that is purged
-    /// counts as finished.
+    /// receipt when it is finished or dropped, there or after a requeue. A dead letter that is
+    /// purged counts as finished.
     #[must_use]
     pub fn lasting_receipt(self, number: u64) -> Self {
         Self { receipt: number, follow: true, ..self }
@@ -211,4 +212,17 @@ impl<P: Outgoing> Outgoing for Wrapped<P> {
     fn envelope(&self) -> &Envelope {
         &self.envelope
     }
+}
+
+/// The payload as one slice, which is a copy if it is not one already.
+#[inline]
+pub(crate) fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
+    item.as_slice().map_or_else(
+        || {
+            let mut bytes = vec![0; item.size()];
+            item.write_to(&mut bytes);
+            Cow::Owned(bytes)
+        },
+        Cow::Borrowed,
+    )
 }

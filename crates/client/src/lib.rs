@@ -1,6 +1,7 @@
 //! The client of brokerd, a shared-memory message broker for one Linux machine.
 //!
-//! A producer writes a payload once, into the daemon's arena, and a consumer reads those same bytes.
+//! A producer writes a payload once, into the daemon's arena, and a consumer reads those same
+//! bytes.
 //!
 //! ```no_run
 //! # fn main() -> brokerd_client::Result<()> {
@@ -34,13 +35,14 @@
 //!
 //! If the daemon is stopped, they fail a [`GRACE`] later, and lose nothing.
 //!
-//! With the `tokio` feature, futures work in any tokio runtime that has I/O enabled. Any other event
-//! loop can drive them through [`Client::dispatch`].
+//! With the `tokio` feature, futures work in any tokio runtime that has I/O enabled. Any other
+//! event loop can drive them through [`Client::dispatch`].
 //!
 //! # Threads and forks
 //!
-//! A [`Client`] serves any number of threads: one that waits never blocks another. It has one of its
-//! own only while its daemon is stalled. A forked child keeps a private view of its parent's messages, and must connect anew.
+//! A [`Client`] serves any number of threads: one that waits never blocks another. It has one of
+//! its own only while its daemon is stalled. A forked child keeps a private view of its parent's
+//! messages, and must connect anew.
 
 mod arena;
 mod array;

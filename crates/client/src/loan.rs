@@ -56,7 +56,7 @@ pub(crate) enum Load<'a> {
 pub(crate) struct Sent<'q>(pub Result<Option<Pending<'q>>>);
 
 impl Sent<'_> {
-    #[inline(always)]
+    #[inline]
     pub async fn finish(self) -> Result<()> {
         match self.0? {
             Some(pending) => pending.finish().await?.done(),

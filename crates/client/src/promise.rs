@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::claim::shorten;
 use crate::connection::{Connection, Deadline, Reply, unanswered};
-use crate::queue::in_one_piece;
+use crate::envelope::in_one_piece;
 use crate::view::View;
 use crate::{Client, Envelope, Hold, Outgoing, Ref, Result, blocking_forms, loan};
 

@@ -248,13 +248,14 @@ pub(crate) async fn wait(
     }
     let deadline = Deadline::after(timeout);
     let mut pending: Vec<usize> = (0..refs.len()).collect();
-    let (mut ready, mut patience) = (Vec::new(), Duration::ZERO);
+    let (mut ready, mut round_timeout) = (Vec::new(), Duration::ZERO);
     loop {
         for positions in std::mem::take(&mut pending).chunks(MAX_BATCH) {
             let batch: Vec<_> = positions.iter().map(|&at| refs[at].handle()).collect();
             let wanted = count.saturating_sub(ready.len()).min(batch.len());
             let found = loop {
-                let timeout = deadline.remaining().map_or(patience, |left| left.min(patience));
+                let timeout =
+                    deadline.remaining().map_or(round_timeout, |left| left.min(round_timeout));
                 match wait_for_batch(connection, batch.clone(), wanted, Some(timeout), task).await {
                     Err(error) if error.is_unanswered() && deadline.has_passed() => {
                         ready.sort_unstable();
@@ -270,8 +271,8 @@ pub(crate) async fn wait(
                     .push(at);
             }
         }
-        patience = deadline.remaining().map_or(ROUND, |remaining| remaining.min(ROUND));
-        if ready.len() >= count || patience.is_zero() {
+        round_timeout = deadline.remaining().map_or(ROUND, |remaining| remaining.min(ROUND));
+        if ready.len() >= count || round_timeout.is_zero() {
             ready.sort_unstable();
             return Ok(ready);
         }

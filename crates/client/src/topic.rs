@@ -5,13 +5,20 @@ use std::time::Duration;
 use brokerd_protocol::{Request, Settings};
 
 use crate::connection::Connection;
-use crate::{Loan, Outgoing, Queue, QueueInfo, Result, blocking_forms};
+use crate::{Client, Loan, Outgoing, Queue, QueueInfo, Result, blocking_forms};
 
 /// Passes each message to every subscription that exists when it is published.
 #[derive(Clone, Debug)]
 pub struct Topic {
     /// To the daemon, a topic is a queue whose puts fan out.
     inlet: Queue,
+}
+
+impl Client {
+    /// Opens a topic. Topics and queues have separate names.
+    pub fn topic(&self, name: &str) -> Result<Topic> {
+        Queue::open(self.connection(), &Request::Topic { name }).map(Topic::new)
+    }
 }
 
 impl Topic {

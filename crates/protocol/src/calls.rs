@@ -25,7 +25,8 @@ pub fn caller_bytes(budget: u64) -> u64 {
     (budget / 8).min(32 << 20)
 }
 
-/// One client's calls that are under way or unread. Their bookkeeping takes an eighth of the budget.
+/// One client's calls that are under way or unread. Their bookkeeping takes an eighth of the
+/// budget.
 pub fn max_calls(budget: u64) -> usize {
     (budget / (8 << 10)).clamp(16, 65_536) as usize
 }

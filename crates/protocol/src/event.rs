@@ -143,7 +143,8 @@ record! {
         pub room: u32,
         /// See [`RingKey::width`].
         pub width: u32,
-        /// The client's number at this direct ring, with which it marks a slot while it writes there.
+        /// The client's number at this direct ring, with which it marks a slot while it writes
+        /// there.
         pub seat: u32,
         /// Whether the queue is full when the direct ring is, so that a producer may wait there.
         pub holds_all: bool,

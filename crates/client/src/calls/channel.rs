@@ -74,7 +74,8 @@ impl Channel {
         service.send(request, Reader::Channel(self.id)).await
     }
 
-    /// The next answer, or `None` once the channel is [closed](Self::close) and every call has ended.
+    /// The next answer, or `None` once the channel is [closed](Self::close) and every call has
+    /// ended.
     pub fn get(&self) -> Result<Option<Answer>> {
         self.connection.block_on(self.get_async())
     }

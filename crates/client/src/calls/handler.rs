@@ -105,7 +105,8 @@ impl Handler {
     }
 
     blocking_forms! {
-        /// Begins up to `count` calls, waiting for more until the oldest has been queued for `delay`.
+        /// Begins up to `count` calls, waiting for more until the oldest has been queued for
+        /// `delay`.
         accept_many, try_accept_many, accept_many_timeout = accept_many_async(count: usize, delay: Duration) -> Vec<(Message, Responder)>
     }
 

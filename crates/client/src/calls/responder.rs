@@ -12,7 +12,7 @@ use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{Payload, Request, error};
 
 use crate::connection::{CallInfo, Connection, Session, Step};
-use crate::queue::in_one_piece;
+use crate::envelope::in_one_piece;
 use crate::view::View;
 use crate::{Outgoing, Result, loan};
 

@@ -10,7 +10,7 @@ use brokerd_protocol::{ErrorKind, Payload, Request, error};
 
 use super::Stream;
 use crate::connection::{Connection, Deadline, Step, due_after, unanswered};
-use crate::queue::in_one_piece;
+use crate::envelope::in_one_piece;
 use crate::view::View;
 use crate::{Client, Message, Outgoing, Result, ServiceInfo};
 
@@ -136,7 +136,7 @@ impl Service {
     /// The first half of [`call_async`](Self::call_async), of which [`Stream::single_async`] is the
     /// second. At the limit on a client's calls this waits, where [`stream`](Self::stream) fails.
     pub async fn start_call_async(&self, request: impl Outgoing) -> Result<Stream> {
-        Ok(Stream::new(self, self.send(request, Reader::AtOnce).await?))
+        Ok(Stream::new(&self.connection, &self.name, self.send(request, Reader::AtOnce).await?))
     }
 
     /// Sends a request, and returns its responses as they come. Only a full arena makes it wait.
@@ -146,11 +146,7 @@ impl Service {
 
     /// [`stream`](Self::stream) as a future. If it is dropped, nothing has been sent.
     pub async fn stream_async(&self, request: impl Outgoing) -> Result<Stream> {
-        Ok(Stream::new(self, self.send(request, Reader::Stream).await?))
-    }
-
-    pub(super) fn shared_name(&self) -> Arc<str> {
-        Arc::clone(&self.name)
+        Ok(Stream::new(&self.connection, &self.name, self.send(request, Reader::Stream).await?))
     }
 
     /// Sends a request in the poll that returns its id.

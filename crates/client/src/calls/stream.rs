@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use brokerd_protocol::error;
 
-use super::Service;
 use crate::connection::{Connection, Failure, Next};
 use crate::{Message, Result};
 
@@ -23,10 +22,10 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(service: &Service, id: u64) -> Self {
+    pub(super) fn new(connection: &Arc<Connection>, service: &Arc<str>, id: u64) -> Self {
         Self {
-            connection: Arc::clone(&service.connection),
-            service: service.shared_name(),
+            connection: Arc::clone(connection),
+            service: Arc::clone(service),
             id,
             is_over: AtomicBool::new(false),
             detail: OnceLock::new(),

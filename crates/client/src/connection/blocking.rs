@@ -30,8 +30,8 @@ use crate::Result;
 const MAX_DIRECT_SLEEP: Duration = Duration::from_millis(40);
 
 impl Connection {
-    /// [`block_on`](Self::block_on), through the program's own [blocker](crate::Client::set_blocker) if it
-    /// has one.
+    /// [`block_on`](Self::block_on), through the program's own
+    /// [blocker](crate::Client::set_blocker) if it has one.
     pub fn complete<T>(&self, future: impl Future<Output = Result<T>>) -> Result<T> {
         let Some((blocker, this)) =
             self.blocker.get().and_then(|it| Some((it, self.this.upgrade()?)))

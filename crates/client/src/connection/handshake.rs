@@ -119,8 +119,8 @@ fn apply(to: &Destination, hello: Hello<'_>) -> Result<Admission> {
         Event::Welcome { identity, client, budget, clock, .. } => {
             let fits =
                 |offset: &i64| (asked..=answered).contains(&clock.wrapping_sub(*offset as u64));
-            // An estimate is off by up to half of the handshake, and calls that close together could
-            // be reordered. So an exact offset is preferred, if one fits.
+            // An estimate is off by up to half of the handshake, and calls that close together
+            // could be reordered. So an exact offset is preferred, if one fits.
             let estimate = clock.wrapping_sub(asked.midpoint(answered)) as i64;
             let clock_offset = [clock_correction(), 0].into_iter().find(fits).unwrap_or(estimate);
             let arena = files.next().ok_or_else(out_of_descriptors)?;

@@ -262,7 +262,8 @@ impl Connection {
         });
     }
 
-    /// Has the current tokio runtime call [`dispatch`](Self::dispatch). Any other loop does so itself.
+    /// Has the current tokio runtime call [`dispatch`](Self::dispatch). Any other loop does so
+    /// itself.
     fn drive(&self) {
         #[cfg(feature = "tokio")]
         {
@@ -282,8 +283,9 @@ fn inherited() -> Error {
 
 /// Finishes what a stalled daemon has left open, once it goes on.
 ///
-/// Frames that found no room must still be sent, and what comes for a request that was given up must
-/// be given back, even if the program never uses the client again. So a thread does both, and ends.
+/// Frames that found no room must still be sent, and what comes for a request that was given up
+/// must be given back, even if the program never uses the client again. So a thread does both, and
+/// ends.
 fn outlast_stall(mut connection: Arc<Connection>) {
     loop {
         let is_blocked = connection.locked(|session| {

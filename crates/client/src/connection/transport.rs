@@ -35,7 +35,7 @@ const STALL: Duration = Duration::from_millis(100);
 /// Room for any acknowledgement, and any put on credit.
 const SMALL_FRAME_BYTES: usize = MAX_LIGHT_BYTES + 256;
 
-pub(super) struct Transport {
+pub(crate) struct Transport {
     link: Arc<Link>,
     /// What to add to our clock to get the daemon's.
     clock_offset: i64,
@@ -67,7 +67,7 @@ struct Stall {
 }
 
 impl Transport {
-    pub fn new(link: Arc<Link>, clock_offset: i64) -> Self {
+    pub(super) fn new(link: Arc<Link>, clock_offset: i64) -> Self {
         Self {
             link,
             clock_offset,
@@ -303,7 +303,8 @@ impl Transport {
         self.input.shrink_to(KEPT_BUFFER_BYTES.max(2 * self.input.len()));
     }
 
-    /// A copy of the reader, to watch the ring of events without the lock, while there is that ring.
+    /// A copy of the reader, to watch the ring of events without the lock, while there is that
+    /// ring.
     pub fn event_reader(&self) -> Option<Reader> {
         (self.region().is_some() && !self.has_left_events).then_some(self.reader)
     }
@@ -348,7 +349,8 @@ impl Transport {
         }
     }
 
-    /// Drops the input from `start` on. If the rings end there, the rest of the ring takes its place.
+    /// Drops the input from `start` on. If the rings end there, the rest of the ring takes its
+    /// place.
     fn drop_wake_ups(&mut self, start: usize) -> Result<()> {
         let end = self.input[start..].iter().position(|&byte| byte == END_OF_RINGS);
         let frames = end.map(|end| self.input.split_off(start + end + 1));

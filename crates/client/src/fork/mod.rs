@@ -1,9 +1,9 @@
 //! What a fork does to connections.
 //!
 //! The child inherits views of blocks that the parent may release at any time. So just before the
-//! fork, the parent's holds are pinned to a new description of the arena, which lasts until the child
-//! exits or execs. [`memory`] gives the child its views. The child lets go of everything else, so
-//! that it cannot hide its parent's death.
+//! fork, the parent's holds are pinned to a new description of the arena, which lasts until the
+//! child exits or execs. [`memory`] gives the child its views. The child lets go of everything
+//! else, so that it cannot hide its parent's death.
 #![allow(unsafe_code)]
 
 mod memory;
@@ -59,7 +59,8 @@ fn registry() -> MutexGuard<'static, Registry> {
 extern "C" fn before() {
     let registry = registry();
     let connections: Vec<_> = registry.iter().filter_map(Weak::upgrade).collect();
-    // Other threads go on during this wait for the daemon. The pin may miss what they get meanwhile.
+    // Other threads go on during this wait for the daemon. The pin may miss what they get
+    // meanwhile.
     let pin = |connection: &Arc<Connection>| {
         let first_unpinned = connection.ranges().lock().next_number();
         connection.pin().ok().map(|file| Pin { file, first_unpinned })

@@ -1,5 +1,6 @@
 //! Queues: opening them, asking about them and ending them.
 
+mod batch;
 mod get;
 mod put;
 mod put_many;
@@ -9,10 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use brokerd_protocol::{Handle, Request, error};
+use brokerd_protocol::{Handle, Request, Settings, error};
 
-pub use self::get::Batch;
-pub(crate) use self::put::in_one_piece;
+pub use self::batch::Batch;
 use crate::connection::{Connection, Opened, Reply};
 use crate::hold::Hold;
 use crate::view::View;
@@ -39,6 +39,40 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         self.hold.connection().change(|session| session.forget(self.hold.handle()));
+    }
+}
+
+impl Client {
+    /// Opens a queue as it is, or creates it with the default settings.
+    pub fn queue(&self, name: &str) -> Result<Queue> {
+        self.queue_with(name, &Settings::new())
+    }
+
+    /// Opens or creates a queue. A setting that differs from an existing queue's is an error.
+    pub fn queue_with(&self, name: &str, settings: &Settings) -> Result<Queue> {
+        self.open(Some(name), settings, false)
+    }
+
+    /// Opens a queue, but does not create it.
+    pub fn existing_queue(&self, name: &str) -> Result<Queue> {
+        self.open(Some(name), &Settings::new(), true)
+    }
+
+    /// Creates a queue without a name, which lasts while a client or a message holds it.
+    pub fn anonymous_queue(&self, settings: &Settings) -> Result<Queue> {
+        self.open(None, settings, false)
+    }
+
+    fn open(&self, name: Option<&str>, settings: &Settings, existing: bool) -> Result<Queue> {
+        Queue::open(
+            self.connection(),
+            &Request::Open { name, settings: settings.clone().into(), existing },
+        )
+    }
+
+    /// Opens the queue with this [handle](Queue::handle).
+    pub fn queue_by_handle(&self, handle: Handle) -> Result<Queue> {
+        Queue::open(self.connection(), &Request::Hold { handle })
     }
 }
 
@@ -126,7 +160,8 @@ impl Queue {
     }
 
     blocking_forms! {
-        /// Waits until everything put has been got, acknowledged, dead-lettered, expired or dropped.
+        /// Waits until everything put has been got, acknowledged, dead-lettered, expired or
+        /// dropped.
         join, try_join, join_timeout = join_async() -> ()
     }
 
@@ -179,7 +214,8 @@ impl Queue {
         self.connection().call(&Request::Delete { queue: self.handle() })?.done()
     }
 
-    /// Keeps a named queue on disk from now on, and returns once the messages that it has are synced.
+    /// Keeps a named queue on disk from now on, and returns once the messages that it has are
+    /// synced.
     pub fn make_durable(&self) -> Result<()> {
         self.connection().call(&Request::MakeDurable { queue: self.handle() })?.done()
     }

@@ -1,6 +1,5 @@
 //! The producer's side of a queue.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,21 +11,10 @@ use serde::Serialize;
 
 use super::Queue;
 use crate::connection::{Deadline, DirectWait, Pending, Reply};
+use crate::envelope::in_one_piece;
 use crate::loan::{Load, Sent};
 use crate::view::View;
 use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
-
-#[inline]
-pub(crate) fn in_one_piece(item: &impl Outgoing) -> Cow<'_, [u8]> {
-    item.as_slice().map_or_else(
-        || {
-            let mut bytes = vec![0; item.size()];
-            item.write_to(&mut bytes);
-            Cow::Owned(bytes)
-        },
-        Cow::Borrowed,
-    )
-}
 
 impl Queue {
     blocking_forms! {

@@ -5,12 +5,14 @@ use std::time::Duration;
 use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES, MAX_INLINE_BYTES};
 use brokerd_protocol::{Error, ErrorKind, Payload, Post, Request, error};
 
-use super::{Queue, in_one_piece};
+use super::Queue;
 use crate::connection::Deadline;
+use crate::envelope::in_one_piece;
 use crate::view::View;
 use crate::{Outgoing, Result, loan};
 
-/// The most of the arena that one part takes. Others wait while it is filled, so that must be brief.
+/// The most of the arena that one part takes. Others wait while it is filled, so that must be
+/// brief.
 const MAX_PART_BYTES: u64 = 64 << 20;
 
 /// The most that a message adds to a frame beside its weight.
@@ -45,7 +47,8 @@ impl Queue {
         self.put_many_timeout(items, Duration::ZERO)
     }
 
-    /// [`put_many`](Self::put_many) with a limit on the wait. Returns how many of the first went in.
+    /// [`put_many`](Self::put_many) with a limit on the wait. Returns how many of the first went
+    /// in.
     pub fn put_many_timeout<T: Outgoing>(
         &self,
         items: impl IntoIterator<Item = T>,

@@ -2,7 +2,8 @@
 //!
 //! A put with a timeout names one of the last [`PERMITS`] words, which the daemon never hands out.
 //! The daemon moves that word on just before it lets each of the put's messages in. A client that
-//! has waited long enough freezes the word. No more can go in then, and the word says how many have.
+//! has waited long enough freezes the word. No more can go in then, and the word says how many
+//! have.
 
 use super::ticket::{Ticket, Word};
 use crate::limits::PERMITS;

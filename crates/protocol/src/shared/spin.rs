@@ -14,8 +14,8 @@ const SPIN: u64 = 50_000;
 /// How long to wait for a peer on another processor without yielding: about two switches of task.
 const BUSY_WAIT: u64 = 4_000;
 
-/// How to tell from yields that the processors are busy, in nanoseconds. A waiter then backs off: for
-/// a while it sleeps at once.
+/// How to tell from yields that the processors are busy, in nanoseconds. A waiter then backs off:
+/// for a while it sleeps at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Contention {
     /// A yield that takes this long ran somebody's computation, not a peer's turn.
@@ -25,8 +25,8 @@ pub struct Contention {
 }
 
 impl Contention {
-    /// For the daemon and those who wait for it. Its turns are long, and sleeping costs two wake-ups
-    /// for each message, so backing off is a last resort.
+    /// For the daemon and those who wait for it. Its turns are long, and sleeping costs two
+    /// wake-ups for each message, so backing off is a last resort.
     pub const AROUND_THE_DAEMON: Self = Self { long_yield: 1_000_000, soon: 0 };
     /// Peers at a direct ring run briefly, and sleeping costs no more than at a pipe.
     pub const AT_A_DIRECT_RING: Self = Self { long_yield: 400_000, soon: 100_000_000 };

@@ -44,8 +44,8 @@ pub(crate) fn write_array_len(out: &mut Vec<u8>, len: usize) {
     let _ = rmp::encode::write_array_len(out, len as u32);
 }
 
-/// Reads a value's rarer forms out of line. `input` goes by value, so that the caller can keep it in
-/// registers.
+/// Reads a value's rarer forms out of line. `input` goes by value, so that the caller can keep it
+/// in registers.
 #[inline(always)]
 pub(super) fn read_rare<'a, T, E>(
     input: &mut &'a [u8],

@@ -161,7 +161,8 @@ impl Calling {
         Some(Next::End(end))
     }
 
-    /// Tells the daemon how much of a call has been read and whether a reader waits, if that is new.
+    /// Tells the daemon how much of a call has been read and whether a reader waits, if that is
+    /// new.
     pub fn report(&mut self, id: u64, waiting: bool, transport: &mut Transport) {
         let Some(call) = self.calls.get_mut(&id) else { return };
         let read = call.read;

@@ -1,8 +1,8 @@
 //! The threads that are blocked on the connection.
 //!
-//! One of them, the leader, watches the ring and sleeps on the socket. The others follow: they sleep
-//! on condition variables. One that waits for a single reply sleeps through all other news, so a
-//! thousand waiting threads cost no more for each reply than one does.
+//! One of them, the leader, watches the ring and sleeps on the socket. The others follow: they
+//! sleep on condition variables. One that waits for a single reply sleeps through all other news,
+//! so a thousand waiting threads cost no more for each reply than one does.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -78,8 +78,9 @@ impl Threads {
         mem::take(&mut self.woken)
     }
 
-    /// Picks a follower to lead, if none does: the newest, whose reply is the likeliest to come next.
-    /// Those that wait for any news need no picking, since a leader wakes them whenever it stops.
+    /// Picks a follower to lead, if none does: the newest, whose reply is the likeliest to come
+    /// next. Those that wait for any news need no picking, since a leader wakes them whenever it
+    /// stops.
     #[inline]
     pub fn pick_leader(&mut self) -> Option<Arc<Condvar>> {
         if self.has_leader || self.of_any_news > 0 {

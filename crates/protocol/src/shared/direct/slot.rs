@@ -77,8 +77,8 @@ impl Slot {
         Word(self.word.load(Ordering::Acquire))
     }
 
-    /// Compare-and-swap. It is sequentially consistent, so that the check for sleepers which follows
-    /// cannot be moved before it.
+    /// Compare-and-swap. It is sequentially consistent, so that the check for sleepers which
+    /// follows cannot be moved before it.
     #[inline]
     pub fn turn(&self, from: Word, to: Word) -> bool {
         self.word.compare_exchange(from.0, to.0, Ordering::SeqCst, Ordering::Relaxed).is_ok()
