@@ -8,7 +8,7 @@ mod atomic;
 #[allow(dead_code, reason = "the models leave out what has no concurrency")]
 #[path = "../../src/shared/cache.rs"]
 mod cache;
-#[allow(dead_code, reason = "the models leave out what has no concurrency")]
+#[allow(dead_code, unused_imports, reason = "the models leave out what has no concurrency")]
 #[path = "../../src/shared/direct/mod.rs"]
 mod direct;
 mod direct_rings;
