@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime};
 
 use brokerd_client::{Encoding, Envelope, ErrorKind, Message, Outgoing};
-use brokerd_protocol::shared::patience::{Patience, Temper};
+use brokerd_protocol::shared::spin::{Contention, SpinPolicy};
 use pyo3::exceptions::{PyConnectionError, PyOSError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -51,7 +51,7 @@ pub struct PipeTransport {
     outgoing: Py<Endpoint>,
     /// How many bytes the kernel buffers.
     capacity: usize,
-    spin: Mutex<Patience>,
+    spin: Mutex<SpinPolicy>,
     /// Messages that were taken from the queue while looking for another, by id. Their senders have
     /// been overtaken, or were killed before they could write the frame.
     early: Mutex<HashMap<String, Message>>,
@@ -125,7 +125,7 @@ impl PipeTransport {
         if !frames::is_readable(fd) {
             // An answer often comes in less time than it takes to sleep and be woken.
             let mut spin = *lock(&self.spin);
-            py.detach(|| spin.spin(Temper::AT_A_DIRECT_RING, || frames::is_readable(fd)));
+            py.detach(|| spin.spin(Contention::AT_A_DIRECT_RING, || frames::is_readable(fd)));
             *lock(&self.spin) = spin;
             // A signal that came meanwhile would not interrupt the read.
             py.check_signals()?;
