@@ -22,7 +22,7 @@ const LOGS: &str = "queues";
 const MAX_NAME_BYTES: usize = 220;
 
 /// A daemon holds its lock for a moment after its supervisor has been killed.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(in crate::server) struct StateDir {
     pub path: PathBuf,
@@ -41,7 +41,7 @@ impl StateDir {
         let started = Instant::now();
         let locked = loop {
             match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
-                Err(Errno::WOULDBLOCK) if started.elapsed() < LOCK_PATIENCE => {
+                Err(Errno::WOULDBLOCK) if started.elapsed() < LOCK_TIMEOUT => {
                     thread::sleep(Duration::from_millis(10));
                 }
                 locked => break locked,
