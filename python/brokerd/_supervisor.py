@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from . import _native
-from ._children import Child, reap
+from ._children import GRACE_SECONDS, Child, reap
 
 # After this many workers in a row have died before they were ready, another is not worth a try.
 MAX_FAILED_STARTS = 3
@@ -84,6 +84,9 @@ class Supervisor:
     def stop(self) -> None:
         """Retire, and reap the workers. Those that do not end by themselves are soon killed."""
         reap(self.retire())
+        thread, self._thread = self._thread, None
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(GRACE_SECONDS)
 
     def _read_reports(self) -> None:
         with self._lock:

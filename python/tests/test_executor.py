@@ -1,8 +1,11 @@
 """The executor: CPython's own tests of its process pool, and what those leave out."""
 
+import gc
+import os
 import queue
 import signal
 import time
+import weakref
 from concurrent import futures
 from pathlib import Path
 
@@ -152,6 +155,16 @@ def test_ending_the_workers_breaks_running_calls_and_cancels_the_others(how, num
     with pytest.raises(RuntimeError):
         executor.submit(abs, 1)
     getattr(executor, f"{how}_workers")()
+
+
+def test_a_broken_executor_is_freed():
+    def break_one():
+        with brokerd.Executor(1) as executor, pytest.raises(futures.BrokenExecutor):
+            executor.submit(os._exit, 1).result(DEADLINE)
+        return weakref.ref(executor)
+
+    executor = break_one()
+    wait_until(lambda: gc.collect() >= 0 and executor() is None)
 
 
 def test_the_daemon_s_death_breaks_the_pool(daemon):

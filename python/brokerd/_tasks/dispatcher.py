@@ -159,9 +159,11 @@ class Dispatcher:
         self.supervisor.stop()
 
     def join(self) -> None:
-        ours = self.collector, self.callbacks.thread
-        if self.collector is not None and threading.current_thread() not in ours:
-            self.collector.join()
+        collector = self.collector
+        if collector and threading.current_thread() not in (collector, self.callbacks.thread):
+            collector.join()
+            # The exception of a pool that has failed may keep this object for long.
+            self.collector = None
 
     # Sending.
 
@@ -301,6 +303,9 @@ class Dispatcher:
             for child in children:
                 child.process.join()
             self.terminate(Terminated("the pool has been closed"))
+        except WorkerLost as error:
+            # This thread's frames would say nothing about it.
+            self.terminate(error.with_traceback(None))
         except BaseException as error:
             self.terminate(error)
         self.callbacks.finish()

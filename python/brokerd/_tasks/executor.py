@@ -69,7 +69,8 @@ class Executor(futures.Executor):
         self._mp_context = context
         setup = Setup(initializer, initargs, max_tasks_per_child, Deaths.BREAK_THE_POOL, _log)
         self._pool = _Pool(self._max_workers, context, setup)
-        weakref.finalize(self, self._pool.close).atexit = False
+        # Weakly, since a broken pool's exception has a traceback that may lead back to this object.
+        weakref.finalize(self, _close, weakref.ref(self._pool)).atexit = False
 
     @property
     def _processes(self) -> dict[int, BaseProcess]:
@@ -157,7 +158,7 @@ class _Pool(Dispatcher):
                 raise RuntimeError("cannot schedule new futures after interpreter shutdown")
             if self.is_closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if self.collector is None:
+            if not self.supervisor.children:
                 # A fork must come before the threads, so all of those workers start at once.
                 self.start(self._size if self._context.get_start_method() == "fork" else 1)
                 _pools.add(self)
@@ -179,6 +180,11 @@ class _Pool(Dispatcher):
         error = BrokenProcessPool(_ABRUPT)
         error.__cause__ = cause
         return error
+
+
+def _close(pool: weakref.ref[_Pool]) -> None:
+    if (living := pool()) is not None:
+        living.close()
 
 
 def _log(error: BaseException) -> None:
