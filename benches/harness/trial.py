@@ -177,6 +177,8 @@ class Trial:
         for pid in pids:
             # LLVM's OpenMP, under some builds of NumPy and torch, leaves this when it is killed.
             Path(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}").unlink(missing_ok=True)
+            for semaphore in Path("/dev/shm").glob(f"sem.loky-{pid}-*"):
+                semaphore.unlink(missing_ok=True)
 
     def pids(self) -> set[int]:
         return processes.descendants(self._strangers)
