@@ -148,10 +148,11 @@ def test_a_managers_queues_are_ours_and_live_in_its_containers(ours):
         finish(child)
 
 
-def test_a_managers_queue_is_an_argument_of_a_standard_pools_task():
+@pytest.mark.parametrize("package", [mp, multiprocessing], ids=["ours", "standard"])
+def test_a_managers_queue_is_an_argument_of_a_pools_task(package):
     inbox, outbox = mp.Manager().Queue(), mp.Manager().Queue()
     inbox.put(21)
-    with multiprocessing.Pool(1) as pool:
+    with package.Pool(1) as pool:
         pool.apply(double, (inbox, outbox))
     assert outbox.get(timeout=DEADLINE) == 42
 
@@ -201,8 +202,8 @@ def test_gymnasiums_vector_environment_gives_the_same_results(programs):
                 *arrays, info = envs.step(np.arange(step, step + 3) % 4)
                 for array in (*arrays, *info.values()):
                     digest.update(array)
-            queues = [pipe._queues[0] for pipe in envs.parent_pipes if context != "fork"]
-            queued = sum(queue.info()["totals"]["put"] for queue in queues)
+            shared = [pipe._shared for pipe in envs.parent_pipes if context != "fork"]
+            queued = sum(it.incoming.queue.info()["totals"]["put"] for it in shared)
             envs.close()
             return digest.hexdigest(), queued
 

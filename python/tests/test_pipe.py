@@ -1,12 +1,16 @@
 """`brokerd.multiprocessing.Pipe`, above all where a message goes through the arena."""
 
 import asyncio
+import gc
+import itertools
 import multiprocessing
 import os
 import pickle
+import random
 import select
 import signal
 import threading
+from multiprocessing import resource_sharer
 from multiprocessing.connection import Connection, wait
 
 import brokerd
@@ -142,7 +146,7 @@ def test_a_sender_is_held_back_and_then_told_that_its_reader_was_killed(duplex, 
     for item in ("small", large(0)):
         with pytest.raises(BrokenPipeError):
             writer.send(item)
-    wait_until(lambda: writer._queues[1].empty())
+    wait_until(lambda: writer._shared.outgoing.queue.empty())
 
 
 @both_kinds
@@ -157,8 +161,11 @@ def test_as_many_small_messages_fit_as_in_a_standard_pipe(duplex):
                 count += 1
         return count
 
-    for item in (1, "x" * 1000, np.zeros(4), (np.zeros(4), 1.0, {})):
+    for item in (1, "x" * 1000, {"key": [1.0, None]}):
         assert capacity(mp.Pipe(duplex), item) >= capacity(multiprocessing.Pipe(duplex), item)
+    # An array is aligned to 64 bytes in its message.
+    longer = capacity(multiprocessing.Pipe(duplex), np.zeros(32 + 64, np.uint8))
+    assert capacity(mp.Pipe(duplex), np.zeros(32, np.uint8)) >= longer
 
 
 @pytest.mark.arena("8MiB")
@@ -229,6 +236,7 @@ def test_an_end_with_unread_messages_can_be_sent_and_then_closed(carrier, start)
     go.set()
     assert results.get(timeout=DEADLINE) == MIB
     finish(child)
+    resource_sharer.stop(DEADLINE)
 
 
 def test_a_message_holds_the_queue_in_it():
@@ -246,7 +254,7 @@ def test_a_sender_that_is_killed_in_a_send_costs_no_other_message(start):
     while is_writable(writer):
         writer.send_bytes(bytes(4092))
     victim = start(writer.send, large(1))
-    wait_until(lambda: live_bytes() >= MIB and not writer._queues[1].empty())
+    wait_until(lambda: live_bytes() >= MIB and not writer._shared.outgoing.queue.empty())
     victim.kill()
     victim.join(DEADLINE)
     while reader.poll():
@@ -255,8 +263,50 @@ def test_a_sender_that_is_killed_in_a_send_costs_no_other_message(start):
     assert reader.recv()[0] == 2 and not reader.poll()
 
 
+def test_a_waiting_reader_gets_messages_of_all_sizes_once_and_in_order(context, start):
+    ours, theirs = mp.Pipe()
+    start(echo, theirs, context=context)
+    sizes, number = random.Random(0), itertools.count()
+    for _ in range(1500):
+        # Those that can be handed over race with those that the kernel and the daemon carry.
+        lengths = sizes.choices([0, 70, 4030, 5000, 40_000], [9, 9, 3, 3, 1], k=sizes.randint(1, 3))
+        burst = [(next(number), os.urandom(length)) for length in lengths]
+        for message in burst:
+            ours.send(message)
+        assert [ours.recv() for _ in burst] == burst
+
+
+def test_a_reader_that_was_killed_while_it_waited_is_handed_nothing(start):
+    ours, theirs = mp.Pipe()
+    for number in range(10):
+        victim = start(echo, theirs)
+        for _ in range(100):
+            ours.send(None)
+            ours.recv()
+        victim.kill()
+        victim.join(DEADLINE)
+        ours.send(number)
+        assert theirs.poll() and theirs.recv() == number
+
+
+def answer_all(ends):
+    for number, end in enumerate(ends):
+        end.send(end.recv() + number)
+
+
+def test_a_child_can_be_given_as_many_ends_as_standard_ones(context, start):
+    descriptors = len(os.listdir("/proc/self/fd"))
+    ours, theirs = zip(*(mp.Pipe() for _ in range(200)), strict=True)
+    assert len(os.listdir("/proc/self/fd")) - descriptors <= 404
+    child = start(answer_all, theirs, context=context)
+    for number, end in enumerate(ours):
+        end.send(1000)
+        assert end.recv() == 1000 + number
+    finish(child)
+
+
 def test_closed_and_dropped_pipes_leave_nothing_behind():
-    mp.Pipe()
+    gc.collect()
     descriptors = len(os.listdir("/proc/self/fd"))
     for duplex in (True, False):
         closed, dropped = mp.Pipe(duplex), mp.Pipe(duplex)

@@ -8,11 +8,12 @@ import socket
 from multiprocessing import connection, reduction, resource_sharer
 from multiprocessing.connection import Client, Connection, Listener, wait
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _native
 from .._queue import Queue
 from . import _standard
+from ._slots import Slots, reserve_pair
 
 __all__ = ["Client", "Connection", "Listener", "Pipe", "wait"]
 
@@ -26,16 +27,32 @@ else:
 _PIPE_CAPACITY = 64 << 10
 _SOCKET_CAPACITY = 208 << 10
 
-# The queues of an end's incoming and outgoing messages. A one-way pipe has the same one twice.
-Queues = tuple[Queue[Any], Queue[Any]]
+
+class _Direction(NamedTuple):
+    """What one direction of a pipe has beside the kernel's buffer."""
+
+    queue: Queue[Any]
+    slot: int
+
+
+class _Shared(NamedTuple):
+    """What an end shares with the other. A one-way pipe has the same direction twice."""
+
+    incoming: _Direction
+    outgoing: _Direction
+    slots: Slots
 
 
 def Pipe(duplex: bool = True) -> tuple[PipeEnd, PipeEnd]:
     """The two ends of a new pipe. Unless it is `duplex`, the second sends to the first."""
-    forth: Queue[Any] = Queue()
-    back = Queue() if duplex else forth
+    slots, slot = reserve_pair()
+    forth = _Direction(Queue(), slot)
+    back = _Direction(Queue(), slot + 1) if duplex else forth
     first, second = _socket_pair() if duplex else os.pipe()
-    return PipeEnd(first, True, duplex, (back, forth)), PipeEnd(second, duplex, True, (forth, back))
+    return (
+        PipeEnd(first, True, duplex, _Shared(back, forth, slots)),
+        PipeEnd(second, duplex, True, _Shared(forth, back, slots)),
+    )
 
 
 def _socket_pair() -> list[int]:
@@ -49,18 +66,20 @@ def _socket_pair() -> list[int]:
 class PipeEnd(_Connection):
     """A `Connection` whose large messages go through shared memory.
 
-    Its descriptor is a real pipe or socket, which carries a frame for every message.
+    Its descriptor is a real pipe or socket, which is readable while a message waits.
     """
 
     _handle: int | None
     _readable: bool
     _writable: bool
 
-    def __init__(self, descriptor: int, readable: bool, writable: bool, queues: Queues) -> None:
+    def __init__(self, descriptor: int, readable: bool, writable: bool, shared: _Shared) -> None:
         super().__init__(descriptor, readable, writable)
-        self._queues = queues
+        self._shared = shared
         capacity = _SOCKET_CAPACITY if readable and writable else _PIPE_CAPACITY
-        self._transport = _native.PipeTransport(*queues, capacity)
+        self._transport = _native.PipeTransport(
+            shared.incoming, shared.outgoing, shared.slots.mapping, capacity
+        )
 
     def send(self, obj: object) -> None:
         """Send an object. Arrays in it are copied before this returns."""
@@ -98,16 +117,16 @@ class PipeEnd(_Connection):
             super().close()
         finally:
             # The other end may share the queue objects, so they are dropped and not closed.
-            vars(self).pop("_queues", None)
+            vars(self).pop("_shared", None)
             vars(self).pop("_transport", None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         descriptor = self.fileno()
         if get_spawning_popen() is None:
-            duplicate: object = _EndInTransit(descriptor, self._queues)
+            duplicate: object = _EndInTransit(descriptor, self._shared)
         else:
             duplicate = reduction.DupFd(descriptor)
-        return _rebuild, (duplicate, self.readable, self.writable, self._queues)
+        return _rebuild, (duplicate, self.readable, self.writable, self._shared)
 
     def _for_reading(self) -> int:
         if self._handle is None or not self._readable:
@@ -139,8 +158,8 @@ class _EndInTransit(resource_sharer.DupFd):
     receiver has unpickled those, and so holds them itself, by the time that it calls `detach`.
     """
 
-    def __init__(self, descriptor: int, queues: Queues) -> None:
-        duplicate, held = os.dup(descriptor), list(queues)
+    def __init__(self, descriptor: int, shared: _Shared) -> None:
+        duplicate, held = os.dup(descriptor), [shared]
 
         def send(receiver: _Connection, pid: int) -> None:
             reduction.send_handle(receiver, duplicate, pid)
@@ -152,5 +171,5 @@ class _EndInTransit(resource_sharer.DupFd):
         self._id = vars(resource_sharer)["_resource_sharer"].register(send, close)
 
 
-def _rebuild(duplicate: Any, readable: bool, writable: bool, queues: Queues) -> PipeEnd:
-    return PipeEnd(duplicate.detach(), readable, writable, queues)
+def _rebuild(duplicate: Any, readable: bool, writable: bool, shared: _Shared) -> PipeEnd:
+    return PipeEnd(duplicate.detach(), readable, writable, shared)

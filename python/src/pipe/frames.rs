@@ -26,6 +26,13 @@ pub enum Kind {
     Queued = -3,
 }
 
+impl Kind {
+    pub fn from_number(number: i32) -> PyResult<Self> {
+        let kinds = [Self::Plain, Self::WithBuffers, Self::Queued];
+        kinds.into_iter().find(|&kind| kind as i32 == number).ok_or_else(garbled)
+    }
+}
+
 /// Whether a read would return at once.
 pub fn is_readable(fd: BorrowedFd<'_>) -> bool {
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
@@ -70,10 +77,7 @@ pub fn read_head(py: Python<'_>, fd: BorrowedFd<'_>) -> PyResult<(Kind, usize)> 
     }
     let kind = match i32::from_be_bytes(short) {
         len @ 0.. => return Ok((Kind::Plain, len as usize)),
-        -1 => Kind::Plain,
-        -2 => Kind::WithBuffers,
-        -3 => Kind::Queued,
-        _ => return Err(garbled()),
+        number => Kind::from_number(number)?,
     };
     read_exact(py, fd, &mut long)?;
     let len = isize::try_from(u64::from_be_bytes(long)).map_err(|_| garbled())?;

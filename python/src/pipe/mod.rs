@@ -2,9 +2,11 @@
 //!
 //! Each message is one [frame](frames) on a real pipe or socket. So the kernel keeps the order,
 //! counts the open ends, blocks a sender that is too far ahead and says when a read would not block.
-//! A large message goes through a queue instead, and its frame only says which one it is.
+//! A large message goes through a queue instead, and its frame only says which one it is. A short
+//! frame whose reader is already waiting is [handed over](handoff) without the kernel.
 
 mod frames;
+mod handoff;
 
 use std::collections::HashMap;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -19,6 +21,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use self::frames::Kind;
+pub use self::handoff::HandoffSlots;
 use crate::decode::{decode, unpickle_copy};
 use crate::encode::{BorrowedItem, Item};
 use crate::endpoint::Endpoint;
@@ -44,11 +47,20 @@ const ID_HEADER: &str = "brokerd-pipe";
 /// A message is queued before its frame is written. If it takes this long to come, it is not there.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// What one direction of a pipe has beside the kernel's buffer.
+#[derive(FromPyObject)]
+struct Direction {
+    queue: Py<Endpoint>,
+    /// Its index among the handoff slots.
+    slot: usize,
+}
+
 /// One end of a pipe. Its descriptor belongs to the `Connection`, which passes it to each call.
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct PipeTransport {
-    incoming: Py<Endpoint>,
-    outgoing: Py<Endpoint>,
+    incoming: Direction,
+    outgoing: Direction,
+    slots: Py<HandoffSlots>,
     /// How many bytes the kernel buffers.
     capacity: usize,
     spin: Mutex<SpinPolicy>,
@@ -92,7 +104,7 @@ impl PipeTransport {
         let id = new_id();
         let mut put = || {
             let (handle, _) =
-                Endpoint::handle_within(self.outgoing.bind(py), timeout, ErrorKind::Full)?;
+                Endpoint::handle_within(self.outgoing.queue.bind(py), timeout, ErrorKind::Full)?;
             let Handle { queue, client } = handle.get();
             item.set_envelope(py, Envelope::new().headers([(ID_HEADER, &*id)]), client);
             blocking(client.bind(py), queue.put_async(BorrowedItem(item), timeout))?;
@@ -107,7 +119,7 @@ impl PipeTransport {
         let share = item.size().min(BACKLOG_BYTES / BACKLOG_MESSAGES);
         let mut body = id.into_bytes();
         body.resize(ID_LEN + share * self.capacity / BACKLOG_BYTES, 0);
-        frames::write(py, fd, Kind::Queued, &body).map(|()| true).inspect_err(|error| {
+        self.write_frame(py, fd, Kind::Queued, &body).map(|()| true).inspect_err(|error| {
             if error.value(py).is_instance_of::<PyConnectionError>() {
                 // Nobody will read the backlog. The pipe's own error matters more than this one's.
                 let _ = ask(py, || handle.get().queue.purge());
@@ -115,32 +127,60 @@ impl PipeTransport {
         })
     }
 
-    /// The next message, or `None` if its frame says that it has more than `limit` bytes.
+    fn write_frame(
+        &self,
+        py: Python<'_>,
+        fd: BorrowedFd<'_>,
+        kind: Kind,
+        body: &[u8],
+    ) -> PyResult<()> {
+        let slot = self.slots.get().slot(self.outgoing.slot);
+        if slot.offer(kind as i32, body) {
+            return Ok(());
+        }
+        let written = frames::write(py, fd, kind, body);
+        slot.redirect_reader();
+        written
+    }
+
+    /// `None` if the frame's head already says that the message has more than `limit` bytes.
+    fn read_frame<'py>(
+        &self,
+        py: Python<'py>,
+        fd: BorrowedFd<'_>,
+        limit: usize,
+    ) -> PyResult<Option<(Kind, Bound<'py, PyBytes>)>> {
+        // An answer often comes in less time than it takes to sleep and be woken.
+        let (slot, mut policy) = (self.slots.get().slot(self.incoming.slot), *lock(&self.spin));
+        let spin =
+            |has_news: &dyn Fn() -> bool| _ = policy.spin(Contention::AT_A_DIRECT_RING, has_news);
+        let handed = py.detach(|| slot.wait(|| frames::is_readable(fd), spin));
+        *lock(&self.spin) = policy;
+        if let Some((kind, body)) = handed {
+            return Ok(Some((Kind::from_number(kind)?, PyBytes::new(py, &body))));
+        }
+        // A signal that came meanwhile would not interrupt the read.
+        py.check_signals()?;
+        let (kind, len) = frames::read_head(py, fd)?;
+        if kind == Kind::Plain && len > limit {
+            return Ok(None);
+        }
+        Ok(Some((kind, frames::read_body(py, fd, len)?)))
+    }
+
     fn receive<'py>(
         &self,
         py: Python<'py>,
         fd: BorrowedFd<'_>,
         limit: usize,
     ) -> PyResult<Option<Received<'py>>> {
-        if !frames::is_readable(fd) {
-            // An answer often comes in less time than it takes to sleep and be woken.
-            let mut spin = *lock(&self.spin);
-            py.detach(|| spin.spin(Contention::AT_A_DIRECT_RING, || frames::is_readable(fd)));
-            *lock(&self.spin) = spin;
-            // A signal that came meanwhile would not interrupt the read.
-            py.check_signals()?;
-        }
-        let (kind, len) = frames::read_head(py, fd)?;
-        if kind == Kind::Plain && len > limit {
-            return Ok(None);
-        }
-        let body = frames::read_body(py, fd, len)?;
+        let Some((kind, body)) = self.read_frame(py, fd, limit)? else { return Ok(None) };
         Ok(Some(match kind {
             Kind::Plain => Received::Plain(body),
             Kind::WithBuffers => Received::WithBuffers(body),
             Kind::Queued => {
                 let id = body.as_bytes().get(..ID_LEN).and_then(|id| str::from_utf8(id).ok());
-                let handle = Endpoint::handle(self.incoming.bind(py))?;
+                let handle = Endpoint::handle(self.incoming.queue.bind(py))?;
                 let message = self.take_queued(&handle, id.ok_or_else(frames::garbled)?)?;
                 Received::Queued(handle, message)
             }
@@ -176,15 +216,6 @@ impl PipeTransport {
 fn is_refusal(py: Python<'_>, error: &PyErr) -> PyResult<bool> {
     Ok(error.is_instance(py, imported!(py, "queue", "Full")?)
         || error.is_instance(py, imported!(py, "brokerd._errors", "BrokerError")?))
-}
-
-fn write_out(py: Python<'_>, fd: BorrowedFd<'_>, item: &mut Item) -> PyResult<()> {
-    item.detach();
-    let payload = item.as_slice().expect("a detached item is in one piece");
-    match pickled::without_buffers(payload) {
-        Some(pickle) => frames::write(py, fd, Kind::Plain, pickle),
-        None => frames::write(py, fd, Kind::WithBuffers, payload),
-    }
 }
 
 impl<'py> Received<'py> {
@@ -223,9 +254,21 @@ impl<'py> Received<'py> {
 #[pymethods]
 impl PipeTransport {
     #[new]
-    fn new(incoming: Py<Endpoint>, outgoing: Py<Endpoint>, capacity: u32) -> Self {
+    fn new(
+        incoming: Direction,
+        outgoing: Direction,
+        slots: Py<HandoffSlots>,
+        capacity: u32,
+    ) -> Self {
         let capacity = capacity as usize;
-        Self { incoming, outgoing, capacity, spin: Mutex::default(), early: Mutex::default() }
+        Self {
+            incoming,
+            outgoing,
+            slots,
+            capacity,
+            spin: Mutex::default(),
+            early: Mutex::default(),
+        }
     }
 
     fn send(&self, fd: RawFd, obj: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -238,7 +281,12 @@ impl PipeTransport {
         if item.encoding() != Encoding::PICKLE {
             item = Item::pickled_for_pipe(obj)?;
         }
-        write_out(py, fd, &mut item)
+        item.detach();
+        let payload = item.as_slice().expect("it has been detached");
+        match pickled::without_buffers(payload) {
+            Some(pickle) => self.write_frame(py, fd, Kind::Plain, pickle),
+            None => self.write_frame(py, fd, Kind::WithBuffers, payload),
+        }
     }
 
     fn send_bytes(&self, fd: RawFd, buffer: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -247,7 +295,7 @@ impl PipeTransport {
             return Ok(());
         }
         item.detach();
-        frames::write(py, fd, Kind::Plain, item.as_slice().expect("it has been detached"))
+        self.write_frame(py, fd, Kind::Plain, item.as_slice().expect("it has been detached"))
     }
 
     fn recv<'py>(&self, py: Python<'py>, fd: RawFd) -> PyResult<Bound<'py, PyAny>> {
