@@ -4,7 +4,7 @@ import asyncio
 import weakref
 from typing import Any, TypeVar, cast
 
-from ._native import Bell, Client, Later, Pending
+from ._native import Client, Later, Notifier, Pending
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ class _Driver:
 
     def __init__(self, client: Client) -> None:
         self.client = client
-        self.bell = Bell()
+        self.notifier = Notifier()
         self._sleepers: dict[int, asyncio.Future[None]] = {}
         self._is_listening = False
 
@@ -25,7 +25,7 @@ class _Driver:
         loop = asyncio.get_running_loop()
         if not self._is_listening:
             loop.add_reader(self.client.fileno(), self._wake)
-            loop.add_reader(self.bell.fileno(), self._wake)
+            loop.add_reader(self.notifier.fileno(), self._wake)
             self._is_listening = True
         sleeper = self._sleepers[key] = loop.create_future()
         try:
@@ -34,12 +34,12 @@ class _Driver:
             del self._sleepers[key]
 
     def _wake(self) -> None:
-        woken = self.bell.answer(self.client)
+        woken = self.notifier.drain(self.client)
         if not self._sleepers:
             # The socket of a daemon that has gone stays readable.
             loop = asyncio.get_running_loop()
             loop.remove_reader(self.client.fileno())
-            loop.remove_reader(self.bell.fileno())
+            loop.remove_reader(self.notifier.fileno())
             self._is_listening = False
         for key in woken:
             if (sleeper := self._sleepers.get(key)) is not None and not sleeper.done():
@@ -66,7 +66,7 @@ async def finish(operation: T) -> T:
     pending = cast(Pending, operation)
     try:
         driver = driver_for(pending.client)
-        while (result := pending.poll(driver.bell)) is None:
+        while (result := pending.poll(driver.notifier)) is None:
             await driver.news(pending.key)
         return cast(T, result[0])
     finally:

@@ -11,7 +11,7 @@ import gevent
 import gevent.event
 import gevent.monkey
 
-from ._native import Bell, Client
+from ._native import Client, Notifier
 
 _READABLE = 1
 
@@ -21,9 +21,11 @@ class Driver:
 
     def __init__(self, hub: Any, client: Client) -> None:
         self.client = client
-        self.bell = Bell()
+        self.notifier = Notifier()
         self._sleepers: dict[int, Any] = {}
-        self._watchers = [hub.loop.io(source.fileno(), _READABLE) for source in (client, self.bell)]
+        self._watchers = [
+            hub.loop.io(source.fileno(), _READABLE) for source in (client, self.notifier)
+        ]
 
     def sleep(self, key: int, timeout: float | None) -> None:
         """Let other greenlets run until the operation `key` has news."""
@@ -39,7 +41,7 @@ class Driver:
                 self.stop()
 
     def _wake(self) -> None:
-        for key in self.bell.answer(self.client):
+        for key in self.notifier.drain(self.client):
             if (woken := self._sleepers.get(key)) is not None:
                 woken.set()
 

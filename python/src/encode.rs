@@ -150,8 +150,8 @@ impl Item {
         Self { envelope: Envelope::new(), encoding, body: Body::Parts(parts) }
     }
 
-    /// Serializes for a pipe, where even `bytes` are pickled. It needs [an envelope](Self::set_envelope)
-    /// before it can be put on a queue, as do the next two.
+    /// Serializes for a pipe, where even `bytes` are pickled. It needs [an
+    /// envelope](Self::set_envelope) before it can be put on a queue, as do the next two.
     pub fn for_pipe(obj: &Bound<'_, PyAny>) -> PyResult<Self> {
         serialize(obj, Pickling::Standard, Sharing::Always).map(Self::of_parts)
     }

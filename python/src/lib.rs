@@ -54,7 +54,7 @@ mod _native {
         memory::Memory,
         message::{Claim, Message},
         objects::{Promise, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
-        pending::{Bell, Pending},
+        pending::{Notifier, Pending},
         pipe::{HandoffSlots, PipeTransport},
         private::{connect_private, default_socket, digest, run_private},
         process::{open_process, raise_in},

@@ -22,7 +22,7 @@ pub struct Pending {
     client: Py<Client>,
     /// The lock is never taken: it only makes the future `Sync`.
     operation: Mutex<Option<Operation>>,
-    /// The number under which the bell reports it. Each poll gives it a new one.
+    /// The number under which the notifier reports it. Each poll gives it a new one.
     #[pyo3(get)]
     key: u64,
 }
@@ -42,11 +42,11 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// The result in a tuple, or `None` if it has to be polled again once `bell` reports its
+    /// The result in a tuple, or `None` if it has to be polled again once `notifier` reports its
     /// key.
-    fn poll(&mut self, bell: &Bell) -> PyResult<Option<(Py<PyAny>,)>> {
+    fn poll(&mut self, notifier: &Notifier) -> PyResult<Option<(Py<PyAny>,)>> {
         let waker;
-        (self.key, waker) = bell.new_waker();
+        (self.key, waker) = notifier.new_waker();
         let Some(operation) = self.operation() else {
             return Err(PyRuntimeError::new_err("the operation has ended"));
         };
@@ -68,7 +68,7 @@ impl Pending {
 /// An eventfd that an event loop watches. It becomes readable when any thread wakes one of the
 /// loop's operations.
 #[pyclass(frozen, module = "brokerd._native")]
-pub struct Bell {
+pub struct Notifier {
     shared: Arc<Shared>,
     last_key: AtomicU64,
 }
@@ -82,29 +82,29 @@ struct Shared {
 }
 
 struct OperationWaker {
-    bell: Arc<Shared>,
+    notifier: Arc<Shared>,
     key: u64,
 }
 
 impl Wake for OperationWaker {
     fn wake(self: Arc<Self>) {
-        lock(&self.bell.woken).push(self.key);
-        if !self.bell.is_signalled.swap(true, Ordering::SeqCst) {
-            let _ = rustix::io::write(&self.bell.event, &1u64.to_ne_bytes());
+        lock(&self.notifier.woken).push(self.key);
+        if !self.notifier.is_signalled.swap(true, Ordering::SeqCst) {
+            let _ = rustix::io::write(&self.notifier.event, &1u64.to_ne_bytes());
         }
     }
 }
 
-impl Bell {
-    /// A waker for one operation, and the key by which [`answer`](Self::answer) will report it.
+impl Notifier {
+    /// A waker for one operation, and the key by which [`drain`](Self::drain) will report it.
     pub fn new_waker(&self) -> (u64, Waker) {
         let key = self.last_key.fetch_add(1, Ordering::Relaxed) + 1;
-        (key, Arc::new(OperationWaker { bell: Arc::clone(&self.shared), key }).into())
+        (key, Arc::new(OperationWaker { notifier: Arc::clone(&self.shared), key }).into())
     }
 }
 
 #[pymethods]
-impl Bell {
+impl Notifier {
     #[new]
     fn new() -> std::io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -119,7 +119,7 @@ impl Bell {
 
     /// Empties this descriptor and the client's, and returns the keys of the operations to poll
     /// again.
-    fn answer(&self, client: &Client) -> Vec<u64> {
+    fn drain(&self, client: &Client) -> Vec<u64> {
         let Shared { event, is_signalled, woken } = &*self.shared;
         // The operations that `dispatch` wakes are returned below, so they need no write to the
         // eventfd.

@@ -12,7 +12,7 @@ use pyo3::types::{PyBool, PyDict};
 
 use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
-use crate::pending::{Bell, Pending};
+use crate::pending::{Notifier, Pending};
 
 /// The main thread's longest sleep. The kernel may deliver a signal to another thread, and Python
 /// runs the handler only once the main thread wakes.
@@ -218,7 +218,8 @@ fn wait_as_greenlet<F: Future + ?Sized>(
 ) -> PyResult<F::Output> {
     let driver_for = imported!(py, "brokerd._greenlets", "driver_for")?;
     let driver = call(driver_for, (Client::from(client.clone()),))?;
-    let (key, waker) = driver.getattr(intern!(py, "bell"))?.cast::<Bell>()?.get().new_waker();
+    let (key, waker) =
+        driver.getattr(intern!(py, "notifier"))?.cast::<Notifier>()?.get().new_waker();
     let sleep = driver.getattr(intern!(py, "sleep"))?;
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {

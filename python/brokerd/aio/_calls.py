@@ -41,7 +41,7 @@ class Stream(Generic[T]):
     _reader: Callable[[], object] = staticmethod(lambda: None)
 
     def __init__(self, sending: _native.Pending) -> None:
-        sent = sending.poll(driver_for(sending.client).bell)
+        sent = sending.poll(driver_for(sending.client).notifier)
         self._stream: _native.Stream[T] | None = sent and sent[0]
         self._sending = None if sent else asyncio.ensure_future(finish(sending))
         self._note_reader()

@@ -1,9 +1,9 @@
 //! The transport under `brokerd.multiprocessing.Pipe`.
 //!
 //! Each message is one [frame](frames) on a real pipe or socket. So the kernel keeps the order,
-//! counts the open ends, blocks a sender that is too far ahead and says when a read would not block.
-//! A large message goes through a queue instead, and its frame only says which one it is. A short
-//! frame whose reader is already waiting is [handed over](handoff) without the kernel.
+//! counts the open ends, blocks a sender that is too far ahead and says when a read would not
+//! block. A large message goes through a queue instead, and its frame only says which one it is. A
+//! short frame whose reader is already waiting is [handed over](handoff) without the kernel.
 
 mod frames;
 mod handoff;
@@ -96,7 +96,8 @@ const ID_LEN: usize = 32;
 
 impl PipeTransport {
     /// Sends `item` through the queue. False if the daemon has no room just now, or has gone: the
-    /// caller then writes it out, so that a pipe never waits or fails where a standard one would not.
+    /// caller then writes it out, so that a pipe never waits or fails where a standard one would
+    /// not.
     fn send_queued(&self, py: Python<'_>, fd: BorrowedFd<'_>, item: &mut Item) -> PyResult<bool> {
         // Only a message in the daemon can hold the queues and references inside it.
         let must_queue = item.contains_handles();
