@@ -1,10 +1,11 @@
 //! Everything that the broker needs of the world.
 
+use brokerd_log::Change;
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
 use brokerd_protocol::{Event, Extent};
 
-use super::{Change, ClientId};
+use crate::ids::ClientId;
 
 /// Of the answers that a host gives, only the readings of shared words, of direct rings and of
 /// congestion affect the broker's state.
@@ -12,7 +13,7 @@ pub trait Host {
     /// Sends a frame. A client that has gone misses it.
     fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>);
 
-    /// Whether a client has much unread. If so, [`Broker::relieve`](super::Broker::relieve) follows
+    /// Whether a client has much unread. If so, [`Broker::relieve`](crate::Broker::relieve) follows
     /// once it has caught up.
     fn is_congested(&mut self, _client: ClientId) -> bool {
         false
@@ -48,7 +49,7 @@ pub trait Host {
     /// Copies into the arena, for a client that does not map it.
     fn write_arena(&mut self, start: u64, bytes: &[u8]);
 
-    /// Gives pages back to the kernel, and later calls [`Broker::trimmed`](super::Broker::trimmed).
+    /// Gives pages back to the kernel, and later calls [`Broker::trimmed`](crate::Broker::trimmed).
     fn trim(&mut self, extent: Extent);
 
     /// Replaces the daemon, and answers request `id` when that is done or has failed.
@@ -59,7 +60,7 @@ pub trait Host {
         false
     }
 
-    /// Writes a change to the disk, and later calls [`Broker::stored`](super::Broker::stored).
+    /// Writes a change to the disk, and later calls [`Broker::stored`](crate::Broker::stored).
     /// Changes come in the order of their numbers.
     fn store(&mut self, number: u64, change: &Change);
 

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
+use brokerd_protocol::limits::MAX_PAGE_ROWS;
 use serde::{Deserialize, Serialize};
 
 /// A slot's generation above its index.
@@ -13,34 +14,6 @@ pub trait Key: Copy {
     /// A small number that no two live keys of one table share.
     fn index(self) -> usize {
         self.bits() as u32 as usize
-    }
-}
-
-macro_rules! keys {
-    ($($name:ident),*) => {$(
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        pub struct $name(u64);
-
-        impl Key for $name {
-            fn from_bits(bits: u64) -> Self {
-                Self(bits)
-            }
-
-            fn bits(self) -> u64 {
-                self.0
-            }
-        }
-    )*};
-}
-
-keys!(ClientId, ObjectId, QueueId, SlabId);
-keys!(CallId, HandlerId, SequenceId, ServiceId);
-keys!(RefId, WaiterId, TaskId, LineId);
-
-impl ClientId {
-    /// A small number that no two clients share while the broker knows both.
-    pub fn slot(self) -> usize {
-        self.index()
     }
 }
 
@@ -99,7 +72,7 @@ impl<K: Key, T> Table<K, T> {
         Some(value)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, key: K) -> Option<&T> {
         #[cfg(test)]
         LOOKUPS.set(LOOKUPS.get() + 1);
@@ -107,7 +80,7 @@ impl<K: Key, T> Table<K, T> {
         slot.value.as_ref().filter(|_| u64::from(slot.generation) == key.bits() >> 32)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get_mut(&mut self, key: K) -> Option<&mut T> {
         self.slot_mut(key)?.value.as_mut()
     }
@@ -116,16 +89,49 @@ impl<K: Key, T> Table<K, T> {
         self.iter_from(0)
     }
 
-    pub fn iter_from(&self, index: usize) -> impl Iterator<Item = (K, &T)> {
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().filter_map(|slot| slot.value.as_ref())
+    }
+
+    /// The keys of one page of a listing, and where the next page starts.
+    pub fn page(&self, from: u64) -> (Vec<K>, Option<u64>) {
+        let mut keys = self.iter_from(from.try_into().unwrap_or(usize::MAX)).map(|(key, _)| key);
+        (keys.by_ref().take(MAX_PAGE_ROWS).collect(), keys.next().map(|key| key.index() as u64))
+    }
+
+    /// For each slot, the key that it has or will have next.
+    pub fn numbering(&self) -> Vec<u64> {
+        (0..self.slots.len()).map(|index| self.key_at(index).bits()).collect()
+    }
+
+    /// An empty table that goes on from another's [`numbering`](Self::numbering). It gets that
+    /// one's entries by [`restore`](Self::restore), and then needs [`reopen`](Self::reopen).
+    pub fn numbered(keys: &[u64]) -> Self {
+        let slot = |key: &u64| Slot { generation: (key >> 32) as u32, value: None };
+        Self { slots: keys.iter().map(slot).collect(), ..Self::default() }
+    }
+
+    pub fn restore(&mut self, key: K, value: T) {
+        self.slot_mut(key).expect("the numbering has the key").value = Some(value);
+        self.len += 1;
+    }
+
+    /// Lets the slots that have not been restored be used again.
+    pub fn reopen(&mut self) {
+        let is_vacant = |slot: &Slot<T>| slot.value.is_none() && slot.generation < GENERATIONS;
+        let indices = (0..self.slots.len() as u32).rev();
+        self.vacant = indices.filter(|&index| is_vacant(&self.slots[index as usize])).collect();
+    }
+
+    fn iter_from(&self, index: usize) -> impl Iterator<Item = (K, &T)> {
         (index..self.slots.len())
             .filter_map(|index| Some((self.key_at(index), self.slots[index].value.as_ref()?)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot_mut(&mut self, key: K) -> Option<&mut Slot<T>> {
-        self.slots
-            .get_mut(key.index())
-            .filter(|slot| u64::from(slot.generation) == key.bits() >> 32)
+        let slot = self.slots.get_mut(key.index())?;
+        (u64::from(slot.generation) == key.bits() >> 32).then_some(slot)
     }
 
     fn key_at(&self, index: usize) -> K {
@@ -137,7 +143,7 @@ impl<K: Key, T> Table<K, T> {
 impl<K: Key, T> Index<K> for Table<K, T> {
     type Output = T;
 
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     fn index(&self, key: K) -> &T {
         self.get(key).expect("the broker keeps no stale key")
@@ -145,7 +151,7 @@ impl<K: Key, T> Index<K> for Table<K, T> {
 }
 
 impl<K: Key, T> IndexMut<K> for Table<K, T> {
-    #[inline(always)]
+    #[inline]
     #[track_caller]
     fn index_mut(&mut self, key: K) -> &mut T {
         self.get_mut(key).expect("the broker keeps no stale key")

@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::window::Interest;
-use crate::table::{CallId, ClientId, Key};
+use crate::ids::{CallId, ClientId};
 
 /// A request, by the interest in it and then by age.
 pub type Entry = (Interest, u64, CallId);
 
+/// One caller's requests.
 #[derive(Serialize, Deserialize)]
-struct Line {
+struct Waiting {
     /// When it formed or was last served, as a serial number.
     turn: u64,
     entries: BTreeSet<Entry>,
@@ -28,33 +29,33 @@ pub struct Candidate {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Backlog {
-    lines: BTreeMap<ClientId, Line>,
+    callers: BTreeMap<ClientId, Waiting>,
 }
 
 impl Backlog {
     pub fn insert(&mut self, client: ClientId, entry: Entry) {
-        let line = || Line { turn: entry.1, entries: BTreeSet::new() };
-        self.lines.entry(client).or_insert_with(line).entries.insert(entry);
+        let first = || Waiting { turn: entry.1, entries: BTreeSet::new() };
+        self.callers.entry(client).or_insert_with(first).entries.insert(entry);
     }
 
     pub fn remove(&mut self, client: ClientId, entry: &Entry) {
-        if let Some(line) = self.lines.get_mut(&client)
-            && line.entries.remove(entry)
-            && line.entries.is_empty()
+        if let Some(waiting) = self.callers.get_mut(&client)
+            && waiting.entries.remove(entry)
+            && waiting.entries.is_empty()
         {
-            self.lines.remove(&client);
+            self.callers.remove(&client);
         }
     }
 
     /// Sends a caller to the back of the round.
     pub fn end_turn(&mut self, client: ClientId, serial: u64) {
-        if let Some(line) = self.lines.get_mut(&client) {
-            line.turn = serial;
+        if let Some(waiting) = self.callers.get_mut(&client) {
+            waiting.turn = serial;
         }
     }
 
     pub fn calls(&self) -> impl Iterator<Item = CallId> {
-        self.lines.values().flat_map(|line| &line.entries).map(|&(_, _, call)| call)
+        self.callers.values().flat_map(|waiting| &waiting.entries).map(|&(_, _, call)| call)
     }
 
     /// Adds the `count` oldest requests of each caller, of those that `admits` lets through.
@@ -64,10 +65,10 @@ impl Backlog {
         mut admits: impl FnMut(ClientId, Interest) -> bool,
         candidates: &mut Vec<Candidate>,
     ) {
-        for (&client, Line { turn, entries }) in &self.lines {
+        for (&client, Waiting { turn, entries }) in &self.callers {
             let first = candidates.len();
             for interest in Interest::ALL {
-                let from = entries.range((interest, 0, CallId::from_bits(0))..);
+                let from = entries.range((interest, 0, CallId(0))..);
                 let mut alike = from.take_while(|entry| entry.0 == interest).take(count).peekable();
                 if alike.peek().is_some() && admits(client, interest) {
                     let candidate = |&(_, serial, call): &Entry| Candidate {

@@ -1,293 +1,281 @@
 //! Which handler gets which requests.
 //!
 //! A handler is free while it has an accept waiting, and the one that has waited longest is served
-//! first. With rings the requests are only offered, so it is known exactly which have been begun.
+//! first. With rings, requests are only offered in a [lane](crate::queues::Lanes), so it is known
+//! exactly which have been begun.
 
 use std::time::Duration;
 
 use brokerd_protocol::calls::{Called, MAX_ACCEPTS, MAX_REQUEST_BATCH, Step, max_calls};
-use brokerd_protocol::{Delivery, Event, Ticket, error};
-use serde::{Deserialize, Serialize};
+use brokerd_protocol::{Delivery, Error, Event, Ticket, error};
 
+use super::Calls;
 use super::call::Stage;
-use super::{Alarm, Calls};
-use crate::client::Caller;
-use crate::queue::Queue;
-use crate::table::{CallId, ClientId, HandlerId, Key, ServiceId};
-use crate::tickets::Tickets;
-use crate::waiting::Awaits;
-use crate::{Broker, Host, Result, Time};
+use super::services::Accept;
+use crate::Result;
+use crate::clients::{Awaits, Source};
+use crate::ids::{CallId, Caller, ClientId, HandlerId, ServiceId};
+use crate::objects::Context;
+use crate::time::{Time, Timer};
 
-/// An accept that waits.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Wish {
-    pub caller: Caller,
-    pub handler: HandlerId,
-    count: usize,
-    linger: Duration,
-}
-
-/// Requests that a handler begins by taking their tickets.
-#[derive(Serialize, Deserialize)]
-pub struct Offer {
-    pub handler: HandlerId,
-    tickets: Tickets,
-    pub calls: Vec<CallId>,
-}
-
-impl<H: Host> Broker<H> {
-    pub(crate) fn accept_requests(
+impl Calls {
+    pub fn accept(
         &mut self,
+        cx: &mut Context,
         caller: Caller,
         handler: u64,
         timeout: Option<Duration>,
         count: Option<u32>,
         linger: Duration,
     ) -> Result<()> {
-        let handler = self.find_handler(caller.client, handler)?;
-        let count = count.unwrap_or(1) as usize;
+        let (handler, count) =
+            (self.find_handler(caller.client, handler)?, count.unwrap_or(1) as usize);
         if !(1..=MAX_REQUEST_BATCH).contains(&count) {
-            return Err(error!(
-                Invalid,
-                "a batch cannot have {count} requests; ask for 1 to {MAX_REQUEST_BATCH}"
-            ));
+            let advice = format!("ask for 1 to {MAX_REQUEST_BATCH}");
+            return Err(error!(Invalid, "a batch cannot have {count} requests; {advice}"));
         }
-        self.settle_offers_to(caller.client);
-        let (account, most) = (&self.state.clients[caller.client].calls, max_calls(u64::MAX));
-        if account.offers.contains_key(&caller.id) {
-            return Err(error!(Invalid, "id {} is in use; an accept needs its own", caller.id));
-        }
-        if account.accepts + account.offers.len() >= MAX_ACCEPTS || account.running.len() >= most {
+        self.poll_lanes_of(cx, caller.client);
+        let (user, most) = (&mut self.users[caller.client], max_calls(u64::MAX));
+        if user.accepts >= MAX_ACCEPTS || user.running.len() >= most {
             return Err(error!(
                 Limit,
                 "this client is at its limit of {MAX_ACCEPTS} waiting accepts or {most} running \
                  calls; let some finish, or use another connection"
             ));
         }
-        let service = self.state.calls.handlers[handler].service;
-        self.park(caller, Awaits::Requests(service), timeout, 0)?;
-        self.state.clients[caller.client].calls.accepts += 1;
-        self.state.calls.services[service].wishes.push_back(Wish {
-            caller,
-            handler,
-            count,
-            linger,
-        });
-        self.state.calls.stir(service);
+        let id = self.handlers[handler].service;
+        cx.env.park(caller, Awaits::Requests(id), timeout)?;
+        user.accepts += 1;
+        self.services[id].lanes.note_request(caller.client);
+        self.services[id].accepts.push_back(Accept { caller, handler, count, linger });
+        self.mark_dirty(id);
         Ok(())
     }
 
-    pub(crate) fn withdraw_wish(&mut self, service: ServiceId, caller: Caller) {
-        let wishes = &mut self.state.calls.services[service].wishes;
-        if let Some(position) = wishes.iter().position(|wish| wish.caller == caller) {
-            wishes.remove(position);
-            self.state.clients[caller.client].calls.accepts -= 1;
+    fn remove_accept(&mut self, id: ServiceId, caller: Caller) {
+        let accepts = &mut self.services[id].accepts;
+        if let Some(position) = accepts.iter().position(|accept| accept.caller == caller) {
+            accepts.remove(position);
+            self.users[caller.client].accepts -= 1;
         }
+    }
+
+    pub fn fail_accept(&mut self, cx: &mut Context, id: ServiceId, caller: Caller, error: &Error) {
+        self.remove_accept(id, caller);
+        cx.env.fail(caller, error);
     }
 
     /// A batch that is still lingering goes as it is.
-    pub(crate) fn time_out_accept(&mut self, id: ServiceId, caller: Caller) {
-        let service = &self.state.calls.services[id];
-        let Some(&wish) = service.wishes.iter().find(|wish| wish.caller == caller) else { return };
-        let error = error!(Empty, "{service} has no request");
-        match self.choose(id, &wish) {
-            calls if calls.is_empty() => self.fail(caller, &error),
-            calls => self.hand_out(id, &wish, calls),
+    pub fn time_out_accept(&mut self, cx: &mut Context, id: ServiceId, caller: Caller) {
+        let Some(&accept) = self.services[id].accepts.iter().find(|it| it.caller == caller) else {
+            return;
+        };
+        match self.choose(cx, id, &accept) {
+            calls if calls.is_empty() => self.fail_accept(
+                cx,
+                id,
+                caller,
+                &error!(Empty, "{} has no request", self.services[id]),
+            ),
+            calls => self.deliver(cx, id, &accept, calls),
         }
     }
 
-    /// Does all that a service can do now.
-    pub(crate) fn advance_service(&mut self, id: ServiceId) {
-        let Some(service) = self.state.calls.services.get_mut(id) else { return };
-        service.is_stirred = false;
-        let (mut position, mut wake_at) = (0, None);
-        while let service = &self.state.calls.services[id]
-            && service.unbegun > 0
-            && let Some(&wish) = service.wishes.get(position)
+    pub(super) fn advance_service(&mut self, cx: &mut Context, id: ServiceId) {
+        let Some(service) = self.services.get_mut(id) else { return };
+        service.is_dirty = false;
+        let (mut position, mut lingers_until) = (0, None);
+        while self.services[id].unbegun > 0
+            && let Some(&accept) = self.services[id].accepts.get(position)
         {
-            let calls = self.choose(id, &wish);
-            let oldest = calls.iter().map(|&call| self.state.calls.calls[call].since).min();
-            match oldest.map(|oldest| oldest + wish.linger) {
-                Some(due) if due <= self.state.now || calls.len() == wish.count => {
-                    self.hand_out(id, &wish, calls);
+            let calls = self.choose(cx, id, &accept);
+            match calls.iter().map(|&call| self.calls[call].since + accept.linger).min() {
+                Some(due) if due <= cx.env.now() || calls.len() == accept.count => {
+                    self.deliver(cx, id, &accept, calls);
                 }
                 due => {
-                    wake_at = earlier(wake_at, due);
+                    lingers_until = lingers_until.into_iter().chain(due).min();
                     position += 1;
                 }
             }
         }
-        let pressed_at = self.press_idle_requests(id);
-        self.set_alarm(Alarm::Service(id), earlier(wake_at, pressed_at));
-        self.remove_service_if_unused(id);
+        let due = lingers_until.into_iter().chain(self.take_back_stalled(cx, id)).min();
+        cx.env.clock.plan(&mut self.services[id].wake_at, due, Timer::Service(id));
+        self.remove_service_if_unused(cx, id);
     }
 
     /// The requests that would go to a handler now. Those of callers who do not read are passed over.
-    fn choose(&mut self, id: ServiceId, wish: &Wish) -> Vec<CallId> {
-        let Calls { services, handlers, .. } = &self.state.calls;
-        let (clients, budget) = (&mut self.state.clients, self.state.memory.budget);
+    fn choose(&mut self, cx: &Context, id: ServiceId, accept: &Accept) -> Vec<CallId> {
         let mut admits = |client: ClientId, interest| {
-            let account = &mut clients[client].calls;
-            let admits = account.allowance.admits(interest, budget);
-            if !admits {
-                account.held_back.insert(id);
-            }
+            let user = &mut self.users[client];
+            let admits = user.allowance.admits(interest, cx.objects.budget());
+            user.held_back.extend((!admits).then_some(id));
             admits
         };
         let mut candidates = Vec::new();
-        for backlog in [&handlers[wish.handler].backlog, &services[id].backlog] {
-            backlog.nominate(wish.count, &mut admits, &mut candidates);
+        for backlog in [&self.handlers[accept.handler].backlog, &self.services[id].backlog] {
+            backlog.nominate(accept.count, &mut admits, &mut candidates);
         }
         candidates.sort_unstable();
-        candidates.into_iter().take(wish.count).map(|candidate| candidate.call).collect()
+        candidates.into_iter().take(accept.count).map(|candidate| candidate.call).collect()
     }
 
-    fn hand_out(&mut self, id: ServiceId, wish: &Wish, mut calls: Vec<CallId>) {
-        let Wish { caller, handler, .. } = *wish;
-        self.withdraw_wish(id, caller);
-        self.unpark(caller);
-        let requests = calls.iter().filter_map(|&id| self.state.calls.calls[id].request.as_ref());
-        calls.truncate(self.fitting_in_reply(caller.client, requests));
-
-        let client = &mut self.state.clients[caller.client];
-        if !client.peer.rings {
+    fn deliver(
+        &mut self,
+        cx: &mut Context,
+        id: ServiceId,
+        accept: &Accept,
+        mut calls: Vec<CallId>,
+    ) {
+        let Accept { caller, handler, .. } = *accept;
+        self.remove_accept(id, caller);
+        cx.env.unpark(caller);
+        let requests = calls.iter().filter_map(|&id| self.calls[id].request.as_ref());
+        calls.truncate(cx.objects.fitting_in_reply(&cx.env, caller.client, requests));
+        if !cx.env.clients[caller.client].peer.rings {
             for &call in &calls {
-                self.present(call, caller, None);
-                self.begin(call, handler);
+                self.send_request(cx, call, caller, None);
+                self.begin(cx, call, handler);
             }
-            return self.reply_done(caller, calls.len() as u64);
+            return cx.env.reply_done(caller, calls.len() as u64);
         }
-        let mut tickets = client.words.open(&mut self.host, caller.client);
-        for &call in &calls {
-            self.present(call, caller, Some(tickets.issue(1)));
+        self.users[caller.client].accepts += 1;
+        let lane =
+            self.services[id].lanes.open(&mut cx.env, Source::Service(id), caller, handler, false);
+        for call in calls {
+            let (ticket, _) = self.services[id].lanes.offer(lane, call);
+            self.send_request(cx, call, caller, Some(ticket));
         }
-        self.reply(caller, &Event::Offered { lane: caller.id, ahead: false });
-        let offers = &mut self.state.clients[caller.client].calls.offers;
-        offers.insert(caller.id, Offer { handler, tickets, calls });
-        self.state.calls.services[id].offers.push((self.state.now, caller));
+        cx.env.reply(caller, &Event::Offered { lane: caller.id, ahead: false });
     }
 
     /// Sends a request to a handler, with the room for its first responses.
-    fn present(&mut self, id: CallId, to: Caller, ticket: Option<Ticket>) {
-        let (serial, state) = (self.state.next_serial(), &mut self.state);
-        state.calls.unqueue(id);
-        let call = &mut state.calls.calls[id];
+    fn send_request(&mut self, cx: &mut Context, id: CallId, to: Caller, ticket: Option<Ticket>) {
+        self.dequeue(id);
+        let call = &mut self.calls[id];
         let (service, client) = (call.service, call.caller.client);
         let stage = std::mem::replace(&mut call.stage, Stage::Offered(to));
-        let allowance = &mut state.clients[client].calls.allowance;
-        let room = call.window.grant(allowance, state.memory.budget).more;
-        let request = call.request.take();
-        let called = Called {
-            call: id.bits(),
-            items: room.items,
-            bytes: room.bytes,
-            request_id: &call.request_id,
-            deadline: call.deadline.map(|deadline| deadline - state.now),
-            step: call.step.map(|step| Step {
-                sequence: &state.calls.sequences[step.sequence].name,
-                start: step.start,
-                end: step.end,
-            }),
-        };
-        self.host.send(to.client, to.id, &Event::Called(called));
+        let room = call.window.grant(&mut self.users[client].allowance, cx.objects.budget()).more;
+        let step = call.step.map(|it| Step {
+            sequence: &self.sequences[it.sequence].name,
+            start: it.start,
+            end: it.end,
+        });
+        let (request_id, deadline) =
+            (&call.request_id, call.deadline.map(|due| due - cx.env.now()));
+        let called =
+            Called { call: id.0, items: room.items, bytes: room.bytes, request_id, deadline, step };
+        cx.env.reply(to, &Event::Called(called));
+        if let Some(request) = &call.request {
+            cx.objects
+                .send(&mut cx.env, to, request, |it| Event::Message(Delivery { ticket, ..it }));
+        }
         if let Stage::Queued(handler) = stage {
-            state.calls.backlog(service, handler).end_turn(client, serial);
+            self.backlog(service, handler).end_turn(client, cx.env.clock.next_serial());
         }
-        if let Some(request) = &request {
-            self.send_contents(to, request, |it| Event::Message(Delivery { ticket, ..it }));
-        }
-        self.state.calls.calls[id].request = request;
     }
 
     /// A handler has taken a request.
-    fn begin(&mut self, id: CallId, handler: HandlerId) {
-        let client = self.state.calls.handlers[handler].client;
-        let call = &mut self.state.calls.calls[id];
-        call.stage = Stage::Running(client);
-        let service = &mut self.state.calls.services[call.service];
-        (service.unbegun, service.running) = (service.unbegun - 1, service.running + 1);
-        self.state.clients[client].calls.running.insert(id);
-        let (request, step) = (call.request.take(), call.step);
-        if let Some(request) = request {
-            self.share_contents(client, &request);
-            if self.state.clients[client].peer.rings {
-                self.discard(request);
-            } else {
-                // Without tickets, giving it back is the only way not to take it.
-                self.state.calls.calls[id].request = Some(request);
-            }
+    fn begin(&mut self, cx: &mut Context, id: CallId, handler: HandlerId) {
+        let client = self.handlers[handler].client;
+        self.count_as_running(id, client);
+        let call = &mut self.calls[id];
+        call.request.iter().for_each(|request| cx.objects.give_contents(&cx.env, client, request));
+        // Without tickets, giving it back is the only way not to take it.
+        if cx.env.clients[client].peer.rings {
+            call.drop_request(cx.objects);
         }
-        if let Some(step) = step {
+        if let Some(step) = call.step {
             self.bind_sequence(step.sequence, handler);
         }
     }
 
+    pub(super) fn count_as_running(&mut self, id: CallId, client: ClientId) {
+        self.calls[id].stage = Stage::Running(client);
+        let service = &mut self.services[self.calls[id].service];
+        (service.unbegun, service.running) = (service.unbegun - 1, service.running + 1);
+        self.users[client].running.insert(id);
+    }
+
     /// Returns a request that was never begun to its old place.
-    pub(super) fn requeue_request(&mut self, id: CallId) {
-        self.close_window(id);
-        let calls = &mut self.state.calls;
-        let step = calls.calls[id].step;
-        calls.queue(id, step.and_then(|step| calls.sequences[step.sequence].handler));
-        self.plan_call(id);
+    pub(super) fn requeue(&mut self, cx: &mut Context, id: CallId) {
+        self.close_window(cx, id);
+        self.enqueue(
+            id,
+            self.calls[id].step.and_then(|step| self.sequences[step.sequence].handler),
+        );
+        self.plan_call(cx.env.clock, id);
     }
 
-    pub(crate) fn settle_offers_to(&mut self, client: ClientId) {
-        let mut accepts = 0..=u64::MAX;
-        while let Some((&id, _)) = self.state.clients[client].calls.offers.range(accepts).next() {
-            self.settle_offer(Caller { client, id });
-            let Some(next) = id.checked_add(1) else { return };
-            accepts = next..=u64::MAX;
-        }
-    }
-
-    /// Ends an offer if its handler has taken it. A batch is taken at once.
-    pub(super) fn settle_offer(&mut self, accept: Caller) {
-        let offers = &mut self.state.clients[accept.client].calls.offers;
-        if let Some(offer) = offers.get_mut(&accept.id)
-            && let taken @ 1.. = offer.tickets.settle(&mut self.host, false)
-        {
-            self.end_offer(accept, taken);
-        }
-    }
-
-    pub(crate) fn take_back_offer(&mut self, accept: Caller) {
-        self.end_offer(accept, 0);
-    }
-
-    /// Begins what has been taken, of which `known` has been counted, and queues the rest again.
-    fn end_offer(&mut self, accept: Caller, known: u64) {
-        let client = &mut self.state.clients[accept.client];
-        let Some(mut offer) = client.calls.offers.remove(&accept.id) else { return };
-        let is_whole = known == offer.calls.len() as u64;
-        let taken = known + if is_whole { 0 } else { offer.tickets.take_back(&mut self.host) };
-        client.words.close(&offer.tickets);
-        let calls = &mut self.state.calls;
-        let service = &mut calls.services[calls.handlers[offer.handler].service];
-        service.offers.retain(|&(_, other)| other != accept);
-        if taken > 0 {
-            service.grace = Queue::FIRST_GRACE;
-        }
-        for (position, id) in (0..).zip(offer.calls) {
-            if position < taken { self.begin(id, offer.handler) } else { self.requeue_request(id) }
-        }
-    }
-
-    /// While handlers are free, takes back offers that others leave lying, as a stopped process
-    /// does. Returns when to look again.
-    fn press_idle_requests(&mut self, id: ServiceId) -> Option<Time> {
-        loop {
-            let service = &mut self.state.calls.services[id];
-            let &(since, accept) = service.offers.first().filter(|_| !service.wishes.is_empty())?;
-            if self.state.now < since + service.grace {
-                return Some(since + service.grace);
+    /// Catches up with the offers that a client has taken without saying so.
+    pub fn poll_lanes_of(&mut self, cx: &mut Context, client: ClientId) {
+        let mut last = 0;
+        while let Some((id, source)) = cx.env.clients.next_lane(client, last) {
+            last = id;
+            if let Source::Service(service) = source {
+                self.poll_lane(cx, service, Caller { client, id });
             }
-            // If every handler is slow, they must not rob each other for ever.
-            service.grace = service.grace.saturating_mul(2);
-            self.take_back_offer(accept);
         }
     }
-}
 
-fn earlier(one: Option<Time>, other: Option<Time>) -> Option<Time> {
-    one.into_iter().chain(other).min()
+    /// Ends a lane if its handler has taken from it. A batch is taken at once.
+    pub(super) fn poll_lane(&mut self, cx: &mut Context, id: ServiceId, accept: Caller) {
+        let lanes = &mut self.services[id].lanes;
+        if let Some(position) = lanes.position(accept)
+            && let taken @ 1.. = lanes.poll(&mut cx.env, position, false)
+        {
+            self.end_lane(cx, id, position, taken);
+        }
+    }
+
+    pub fn close_lane(&mut self, cx: &mut Context, id: ServiceId, accept: Caller) {
+        if let Some(position) = self.services[id].lanes.position(accept) {
+            self.end_lane(cx, id, position, 0);
+        }
+    }
+
+    /// Begins what has been taken, of which `polled` has been counted, and queues the rest again.
+    fn end_lane(&mut self, cx: &mut Context, id: ServiceId, position: usize, polled: u64) {
+        let lanes = &mut self.services[id].lanes;
+        let is_whole = polled == lanes[position].offers.len() as u64;
+        let taken = polled + if is_whole { 0 } else { lanes.take_back(&mut cx.env, position) };
+        let lane = lanes.close(&mut cx.env, position);
+        self.users[lane.caller.client].accepts -= 1;
+        for (number, call) in (0..).zip(lane.offers) {
+            if number < taken { self.begin(cx, call, lane.terms) } else { self.requeue(cx, call) }
+        }
+    }
+
+    /// While handlers are free, takes back offers that others leave lying. Says when to look again.
+    fn take_back_stalled(&mut self, cx: &mut Context, id: ServiceId) -> Option<Time> {
+        let service = &mut self.services[id];
+        service.accepts.front()?;
+        let stalled = match service.lanes.find_stalled(cx.env.now()) {
+            Ok(stalled) => stalled,
+            Err(due) => return due,
+        };
+        service.accepts.make_contiguous().sort_by_key(|it| service.lanes.is_late(it.caller.client));
+        stalled.into_iter().for_each(|accept| self.close_lane(cx, id, accept));
+        self.mark_dirty(id);
+        None
+    }
+
+    /// Takes back every offer.
+    pub fn take_back_all(&mut self, cx: &mut Context) {
+        for id in self.names.values().copied().collect::<Vec<_>>() {
+            while !self.services[id].lanes.is_empty() {
+                self.end_lane(cx, id, 0, 0);
+            }
+        }
+    }
+
+    /// Ends the accepts of a client that no longer has rings, which count on lanes.
+    pub fn leave_rings(&mut self, cx: &mut Context, client: ClientId) {
+        for (caller, awaits) in cx.env.clients.parked_by(client) {
+            if let Awaits::Requests(id) = awaits {
+                self.remove_accept(id, caller);
+                cx.env.offer_nothing(caller);
+            }
+        }
+    }
 }

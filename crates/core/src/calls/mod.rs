@@ -9,6 +9,7 @@ mod backlog;
 mod call;
 mod dispatch;
 mod ending;
+mod handover;
 mod responses;
 mod sequences;
 mod services;
@@ -16,131 +17,90 @@ mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use brokerd_protocol::{Delivery, Event};
 use serde::{Deserialize, Serialize};
 
 use self::call::Call;
-use self::dispatch::Offer;
 use self::sequences::Sequence;
 use self::services::{Handler, Service};
 use self::window::Allowance;
-use super::client::Caller;
-use super::message::Message;
-use super::table::{CallId, HandlerId, ObjectId, SequenceId, ServiceId, Table};
-use super::time::Timer;
-use super::{Broker, Host, Time};
+use crate::by_client::ByClient;
+use crate::ids::{BlockId, CallId, ClientId, HandlerId, SequenceId, ServiceId};
+use crate::objects::{Context, Objects};
+use crate::table::Table;
 
 /// What the bookkeeping of a call, a sequence, a handler or a service counts against the budget.
 const RECORD_COST: u64 = 384;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Calls {
+pub struct Calls {
     calls: Table<CallId, Call>,
     services: Table<ServiceId, Service>,
     handlers: Table<HandlerId, Handler>,
     sequences: Table<SequenceId, Sequence>,
     names: BTreeMap<String, ServiceId>,
-    stirred: Vec<ServiceId>,
+    users: ByClient<User>,
+    dirty: Vec<ServiceId>,
 }
 
-/// One client's part in calls, on either side.
+/// What one client has here, as a caller and as a handler.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Account {
+struct User {
     /// Its own calls that are under way or unread, by the ids of their frames.
     made: BTreeMap<u64, CallId>,
     /// The payloads of the requests of those that are under way.
     request_bytes: u64,
     /// The last block that it borrowed for a request.
-    pub last_loan: Option<ObjectId>,
+    last_loan: Option<BlockId>,
     allowance: Allowance,
-    /// What its reading may set going again.
+    /// The streams and the services that wait for it to read.
     starved: BTreeSet<CallId>,
     held_back: BTreeSet<ServiceId>,
 
     handlers: BTreeSet<HandlerId>,
+    /// How many of its accepts wait, or have a lane.
     accepts: usize,
-    /// By the ids of their accepts.
-    pub offers: BTreeMap<u64, Offer>,
     running: BTreeSet<CallId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Alarm {
-    /// Its deadline has passed, or its wait for a handler.
-    Call(CallId),
-    /// A batch has lingered, or an offer has lain untaken.
-    Service(ServiceId),
-    /// It has been idle for too long.
-    Sequence(SequenceId),
-}
-
 impl Calls {
-    /// Has the next flush [advance](Broker::advance_service) a service.
-    fn stir(&mut self, id: ServiceId) {
+    pub fn add_client(&mut self, client: ClientId) {
+        self.users.insert(client, User::default());
+    }
+
+    pub fn remove_client(&mut self, client: ClientId) {
+        self.users.remove(client);
+    }
+
+    fn mark_dirty(&mut self, id: ServiceId) {
         if let Some(service) = self.services.get_mut(id)
-            && !std::mem::replace(&mut service.is_stirred, true)
+            && !std::mem::replace(&mut service.is_dirty, true)
         {
-            self.stirred.push(id);
+            self.dirty.push(id);
         }
     }
 
+    /// For [`Timer::Service`](crate::time::Timer::Service).
+    pub fn wake(&mut self, id: ServiceId) {
+        self.services[id].wake_at = None;
+        self.mark_dirty(id);
+    }
+
+    /// Lets one dirty service do all that it can. False if there is none.
     #[inline]
-    pub fn pop_stirred(&mut self) -> Option<ServiceId> {
-        self.stirred.pop()
+    pub fn advance(&mut self, cx: &mut Context) -> bool {
+        self.dirty.pop().map(|id| self.advance_service(cx, id)).is_some()
     }
 
-    fn due_of(&mut self, alarm: Alarm) -> &mut Option<Time> {
-        match alarm {
-            Alarm::Call(id) => &mut self.calls[id].wake_at,
-            Alarm::Service(id) => &mut self.services[id].wake_at,
-            Alarm::Sequence(id) => &mut self.sequences[id].expires_at,
-        }
-    }
-}
-
-impl<H: Host> Broker<H> {
-    /// Sets, moves or cancels an alarm.
-    fn set_alarm(&mut self, alarm: Alarm, due: Option<Time>) {
-        let planned = std::mem::replace(self.state.calls.due_of(alarm), due);
-        if planned != due {
-            self.cancel_timer(planned, Timer::Calls(alarm));
-            self.state.timers.extend(due.map(|due| (due, Timer::Calls(alarm))));
-        }
+    pub fn note_loan(&mut self, client: ClientId, block: BlockId) {
+        self.users[client].last_loan = Some(block);
     }
 
-    pub(super) fn ring(&mut self, alarm: Alarm) {
-        *self.state.calls.due_of(alarm) = None;
-        match alarm {
-            Alarm::Call(id) => self.review_call(id),
-            Alarm::Service(id) => self.state.calls.stir(id),
-            Alarm::Sequence(id) => self.expire_sequence(id),
-        }
-    }
-
-    /// Sends the frame of a request or a response.
-    fn send_contents(
-        &mut self,
-        to: Caller,
-        message: &Message,
-        event: impl FnOnce(Delivery<'_>) -> Event<'_>,
-    ) {
-        let copy =
-            self.copied_extent(to.client, message).map(|extent| self.host.read_arena(extent));
-        let is_shared = |id| self.state.objects[id].is_shared();
-        let delivery = Delivery {
-            payload: self.payload(message, copy.as_deref()),
-            shared: copy.is_none() && message.object().is_some_and(is_shared),
-            tight: message.object().is_some_and(|id| self.would_be_tight(id)),
-            encoding: message.encoding,
-            headers: message.headers(),
-            refs: message.refs().iter().map(|held| held.handle()).collect(),
-            ..Delivery::default()
-        };
-        self.host.send(to.client, to.id, &event(delivery));
-    }
-
-    /// The end of a message that was never charged to the budget.
-    fn drop_contents(&mut self, message: &Message) {
-        message.for_each_hold(|held| self.let_go(held));
+    /// Whether a client's next request would wait behind others of its own.
+    ///
+    /// Such ones get only the share of a backlog, or they could take the memory for responses.
+    pub fn has_backlog(&self, objects: &Objects, client: ClientId) -> bool {
+        let user = &self.users[client];
+        user.request_bytes >= objects.budget() / 32
+            || user.last_loan.is_some_and(|it| objects.is_unsent(it))
     }
 }

@@ -4,159 +4,178 @@ use std::mem;
 
 use brokerd_protocol::{Delivery, Error, Event, Post, error};
 
-use super::call::{Hearing, Stage};
+use super::Calls;
+use super::call::{Reading, Stage};
 use super::window::{Allowance, Window};
-use crate::client::Caller;
-use crate::holds::Held;
-use crate::message::Message;
-use crate::queue::Load;
-use crate::table::{CallId, ClientId, Key};
-use crate::{Broker, Host, Result};
+use crate::Result;
+use crate::ids::{CallId, Caller, ClientId};
+use crate::objects::{Context, Load, Message};
 
-impl<H: Host> Broker<H> {
-    /// A call that `client` has begun and not ended.
-    pub(super) fn find_running(&mut self, client: ClientId, number: u64) -> Result<CallId> {
-        let id = CallId::from_bits(number);
-        let stage = |broker: &Self| broker.state.calls.calls.get(id).map(|call| call.stage);
-        if let Some(Stage::Offered(accept)) = stage(self) {
-            self.settle_offer(accept);
+impl Calls {
+    /// A call that `client` has begun and not ended. Its ticket may not have been counted yet.
+    pub(super) fn find_running(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        number: u64,
+    ) -> Result<CallId> {
+        let id = CallId(number);
+        if let Some((Stage::Offered(accept), service)) =
+            self.calls.get(id).map(|it| (it.stage, it.service))
+        {
+            self.poll_lane(cx, service, accept);
         }
-        if stage(self) != Some(Stage::Running(client)) {
-            return Err(error!(
-                Stale,
-                "call {number} has ended or is not this client's; nothing can be sent after the end"
-            ));
+        if self.calls.get(id).is_none_or(|call| call.stage != Stage::Running(client)) {
+            let rule = "nothing can be sent after the end";
+            return Err(error!(Stale, "call {number} has ended or is not this client's; {rule}"));
         }
         Ok(id)
     }
 
-    pub(crate) fn respond(
+    pub fn respond(
         &mut self,
+        cx: &mut Context,
         client: ClientId,
         number: u64,
-        post: &Post<'_>,
+        post: &Post,
         last: bool,
     ) -> Result<()> {
-        let call = self.find_running(client, number);
+        let call = self.find_running(cx, client, number);
         // Whatever became of the call, because a response always takes over its loan.
-        let forwarded = self.check_post(client, post).and_then(|letter| {
-            let forwarded = call.clone().and_then(|id| self.forward(id, &letter.message, last));
-            self.drop_contents(&letter.message);
+        let forwarded = cx.objects.receive(&cx.env, client, post).and_then(|incoming| {
+            let forwarded =
+                call.clone().and_then(|id| self.forward(cx, id, &incoming.message, last));
+            cx.objects.drop_holds_of(&incoming.message);
             forwarded
         });
         let id = call?;
         // The handler may not have asked for an answer, and a stream must have no silent gap.
         if let Err(error) = &forwarded {
-            self.abort(id, &Error::new(error.kind(), format!("a response was refused: {error}")));
+            self.abort(
+                cx,
+                id,
+                &Error::new(error.kind(), format!("a response was refused: {error}")),
+            );
         }
         if last {
-            self.complete_call(id);
+            self.complete(cx, id);
         }
         forwarded
     }
 
-    fn forward(&mut self, id: CallId, response: &Message, last: bool) -> Result<()> {
-        let call = &mut self.state.calls.calls[id];
-        if call.hearing != Hearing::Open {
+    fn forward(
+        &mut self,
+        cx: &mut Context,
+        id: CallId,
+        response: &Message,
+        last: bool,
+    ) -> Result<()> {
+        let (caller, true) = (self.calls[id].caller, self.calls[id].is_open()) else {
             return Ok(());
-        }
-        let bytes = response.size() + (response.weight() - response.inline_len()) as u64;
-        if !call.window.covers(bytes) {
-            return Err(error!(
-                Full,
-                "the call has no room for {bytes} bytes; reserve them, and wait for the room"
-            ));
-        }
-        let (caller, request) = (call.caller, call.request.take());
-        let report = self.with_window(id, |window, _, _| window.spend(bytes)) && !last;
-        self.send_contents(caller, response, |it| Event::Response(Delivery { report, ..it }));
-        self.share_contents(caller.client, response);
-        let block =
-            response.object().filter(|_| self.copied_extent(caller.client, response).is_none());
-        let holds = block.map(Held::Object).into_iter().chain(response.refs().iter().copied());
-        self.state.calls.calls[id].window.note_holds(holds);
-        request.into_iter().for_each(|request| self.discard(request));
-        if !last {
-            self.grant_room(id);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn reserve(&mut self, client: ClientId, number: u64, bytes: u64) -> Result<()> {
-        let id = self.find_running(client, number)?;
-        let call = &self.state.calls.calls[id];
-        // A frame has less beside its payload than this adds, and no payload is over the budget.
-        let bytes = bytes.min(self.budget() + (2 << 20));
-        if call.hearing == Hearing::Open && !call.window.covers(bytes) {
-            self.with_window(id, |window, _, _| window.need = Some(bytes));
-            self.grant_room(id);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn pull(&mut self, caller: Caller, read: u64, waiting: bool, eager: bool) {
-        let Some(&id) = self.state.clients[caller.client].calls.made.get(&caller.id) else {
-            return;
         };
-        // Its place in a backlog depends on the interest in it.
-        self.state.calls.unqueue(id);
-        self.state.calls.calls[id].window.is_eager |= eager;
-        self.with_window(id, |window, allowance, _| window.note_read(allowance, read, waiting));
-        let call = &self.state.calls.calls[id];
-        match (call.stage, call.hearing) {
-            (Stage::Queued(handler), _) => return self.state.calls.queue(id, handler),
-            (_, Hearing::Ended) if call.window.unread().items == 0 => return self.forget(id),
-            _ => self.grant_room(id),
+        let bytes = response.size() + (response.weight() - response.inline_len()) as u64;
+        if !self.calls[id].window.covers(bytes) {
+            let advice = "reserve them, and wait for the room";
+            return Err(error!(Full, "the call has no room for {bytes} bytes; {advice}"));
         }
-        self.resume_calls_of(caller.client);
+        let report = self.with_window(id, |window, _| window.spend(bytes)) && !last;
+        cx.objects
+            .send(&mut cx.env, caller, response, |it| Event::Response(Delivery { report, ..it }));
+        cx.objects.give_contents(&cx.env, caller.client, response);
+        self.calls[id].window.note_holds(cx.objects.gained_by(&cx.env, caller.client, response));
+        self.calls[id].drop_request(cx.objects);
+        if !last {
+            self.grant_room(cx, id);
+        }
+        Ok(())
+    }
+
+    pub fn reserve(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        number: u64,
+        bytes: u64,
+    ) -> Result<()> {
+        let id = self.find_running(cx, client, number)?;
+        // A frame has less beside its payload than this adds, and no payload is over the budget.
+        let bytes = bytes.min(cx.objects.budget() + (2 << 20));
+        if self.calls[id].is_open() && !self.calls[id].window.covers(bytes) {
+            self.with_window(id, |window, _| window.need = Some(bytes));
+            self.grant_room(cx, id);
+        }
+        Ok(())
+    }
+
+    pub fn pull(
+        &mut self,
+        cx: &mut Context,
+        caller: Caller,
+        read: u64,
+        waiting: bool,
+        eager: bool,
+    ) {
+        let Some(id) = self.made_by(caller) else { return };
+        // Its place in a backlog depends on the interest in it.
+        self.dequeue(id);
+        self.calls[id].window.is_eager |= eager;
+        self.with_window(id, |window, allowance| window.note_read(allowance, read, waiting));
+        let call = &self.calls[id];
+        match (call.stage, call.reading) {
+            (Stage::Queued(handler), _) => return self.enqueue(id, handler),
+            (_, Reading::Ended) if call.window.unread().items == 0 => {
+                return self.finish_reading(cx, id);
+            }
+            _ => self.grant_room(cx, id),
+        }
+        self.resume_calls_of(cx, caller.client);
     }
 
     /// Changes the window of a call whose caller is still there.
     pub(super) fn with_window<T>(
         &mut self,
         id: CallId,
-        change: impl FnOnce(&mut Window, &mut Allowance, u64) -> T,
+        change: impl FnOnce(&mut Window, &mut Allowance) -> T,
     ) -> T {
-        let state = &mut self.state;
-        let call = &mut state.calls.calls[id];
-        let allowance = &mut state.clients[call.caller.client].calls.allowance;
+        let call = &mut self.calls[id];
         let was_paused = call.window.need.is_some();
-        let result = change(&mut call.window, allowance, state.memory.budget);
+        let result = change(&mut call.window, &mut self.users[call.caller.client].allowance);
         if was_paused != call.window.need.is_some() {
-            let paused = &mut state.calls.services[call.service].paused;
+            let paused = &mut self.services[call.service].paused;
             *paused = if was_paused { *paused - 1 } else { *paused + 1 };
         }
         result
     }
 
     /// Tells the handler of an open call of any more room that it can have.
-    fn grant_room(&mut self, id: CallId) {
-        let call = &self.state.calls.calls[id];
-        let (Stage::Running(handler), Hearing::Open) = (call.stage, call.hearing) else { return };
-        let client = call.caller.client;
-        let grant = self.with_window(id, Window::grant);
+    fn grant_room(&mut self, cx: &mut Context, id: CallId) {
+        let (Stage::Running(handler), true) = (self.calls[id].stage, self.calls[id].is_open())
+        else {
+            return;
+        };
+        let grant =
+            self.with_window(id, |window, allowance| window.grant(allowance, cx.objects.budget()));
         if grant.is_starved {
-            self.state.clients[client].calls.starved.insert(id);
+            self.users[self.calls[id].caller.client].starved.insert(id);
         } else if grant.more != Load::default() {
             let Load { items, bytes } = grant.more;
-            self.host.send(handler, 0, &Event::Room { call: id.bits(), items, bytes });
+            cx.env.host.send(handler, 0, &Event::Room { call: id.0, items, bytes });
         }
     }
 
     /// Takes back the room of a call that sends no more.
-    pub(super) fn close_window(&mut self, id: CallId) {
-        self.with_window(id, |window, allowance, _| window.close(allowance));
-        let client = self.state.calls.calls[id].caller.client;
-        self.state.clients[client].calls.starved.remove(&id);
-        self.resume_calls_of(client);
+    pub(super) fn close_window(&mut self, cx: &mut Context, id: CallId) {
+        self.with_window(id, Window::close);
+        let client = self.calls[id].caller.client;
+        self.users[client].starved.remove(&id);
+        self.resume_calls_of(cx, client);
     }
 
     /// Less of a caller's allowance is committed, which may let its other calls go on.
-    pub(super) fn resume_calls_of(&mut self, client: ClientId) {
-        let account = &mut self.state.clients[client].calls;
-        let (starved, held_back) =
-            (mem::take(&mut account.starved), mem::take(&mut account.held_back));
-        starved.into_iter().for_each(|id| self.grant_room(id));
-        held_back.into_iter().for_each(|service| self.state.calls.stir(service));
+    pub(super) fn resume_calls_of(&mut self, cx: &mut Context, client: ClientId) {
+        mem::take(&mut self.users[client].starved)
+            .into_iter()
+            .for_each(|id| self.grant_room(cx, id));
+        mem::take(&mut self.users[client].held_back).into_iter().for_each(|id| self.mark_dirty(id));
     }
 }

@@ -10,28 +10,26 @@ use brokerd_protocol::reports::ServiceInfo;
 use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
-use super::dispatch::Wish;
-use super::{Alarm, RECORD_COST};
-use crate::client::Caller;
-use crate::queue::{Queue, check_name};
-use crate::table::{ClientId, HandlerId, Key, SequenceId, ServiceId};
-use crate::{Broker, Host, Result, Time};
+use super::{Calls, RECORD_COST};
+use crate::Result;
+use crate::ids::{CallId, Caller, ClientId, HandlerId, SequenceId, ServiceId};
+use crate::names::check_name;
+use crate::objects::{Context, Objects};
+use crate::queues::Lanes;
+use crate::time::{Time, Timer};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Service {
     pub name: String,
-    about: String,
+    pub about: String,
     pub handlers: u64,
     /// When its last handler went.
     pub vacant_since: Time,
     pub backlog: Backlog,
     pub sequences: BTreeMap<Box<str>, SequenceId>,
-    /// The accepts that wait, oldest first.
-    pub wishes: VecDeque<Wish>,
-    /// The accepts that have been answered with an offer, oldest first.
-    pub offers: Vec<(Time, Caller)>,
-    /// How long an offer may lie untaken while another handler is free.
-    pub grace: Duration,
+    /// Those that wait, oldest first.
+    pub accepts: VecDeque<Accept>,
+    pub lanes: Lanes<HandlerId, CallId>,
 
     pub unbegun: u64,
     pub running: u64,
@@ -39,8 +37,16 @@ pub struct Service {
     pub done: u64,
     pub failed: u64,
     pub cancelled: u64,
-    pub is_stirred: bool,
+    pub is_dirty: bool,
     pub wake_at: Option<Time>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Accept {
+    pub caller: Caller,
+    pub handler: HandlerId,
+    pub count: usize,
+    pub linger: Duration,
 }
 
 impl Service {
@@ -65,151 +71,147 @@ pub struct Handler {
     pub backlog: Backlog,
 }
 
-impl<H: Host> Broker<H> {
+impl Handler {
+    pub fn new(client: ClientId, service: ServiceId, sequence_idle: Duration) -> Self {
+        Self { client, service, sequence_idle, sequences: [].into(), backlog: Backlog::default() }
+    }
+}
+
+impl Calls {
     /// Finds or creates a service. If nothing comes of that, the next flush removes it.
-    pub(super) fn open_service(&mut self, name: &str) -> Result<ServiceId> {
-        let calls = &mut self.state.calls;
-        if let Some(&id) = calls.names.get(name) {
+    pub(super) fn open_service(&mut self, objects: &mut Objects, name: &str) -> Result<ServiceId> {
+        if let Some(&id) = self.names.get(name) {
             return Ok(id);
         }
         check_name("service name", name)?;
-        if calls.services.len() >= MAX_SERVICES {
+        if self.services.len() >= MAX_SERVICES {
             return Err(error!(
                 Limit,
                 "there are {MAX_SERVICES} services, which is the limit; stop some"
             ));
         }
-        let service =
-            Service { name: name.into(), grace: Queue::FIRST_GRACE, ..Service::default() };
-        self.state.memory.books += service.cost();
-        let id = calls.services.insert(service);
-        calls.names.insert(name.into(), id);
-        calls.stir(id);
-        Ok(id)
+        Ok(self.add_service(objects, Service { name: name.into(), ..Service::default() }))
     }
 
-    pub(super) fn remove_service_if_unused(&mut self, id: ServiceId) {
-        let service = &self.state.calls.services[id];
+    pub(super) fn add_service(&mut self, objects: &mut Objects, service: Service) -> ServiceId {
+        objects.charge(None, service.cost());
+        let id = self.services.insert(service);
+        self.names.insert(self.services[id].name.clone(), id);
+        self.mark_dirty(id);
+        id
+    }
+
+    pub(super) fn remove_service_if_unused(&mut self, cx: &mut Context, id: ServiceId) {
+        let service = &self.services[id];
         if service.handlers + service.unbegun + service.running > 0 {
             return;
         }
         // They are only kept to say that their handler went.
-        for sequence in service.sequences.values().copied().collect::<Vec<_>>() {
-            self.remove_sequence(sequence);
-        }
-        self.set_alarm(Alarm::Service(id), None);
-        if let Some(service) = self.state.calls.services.remove(id) {
-            self.state.memory.refund(service.cost());
-            self.state.calls.names.remove(&service.name);
-        }
+        service.sequences.clone().into_values().for_each(|it| self.remove_sequence(cx, it));
+        let Some(mut service) = self.services.remove(id) else { return };
+        cx.env.clock.plan(&mut service.wake_at, None, Timer::Service(id));
+        cx.objects.refund(None, service.cost());
+        self.names.remove(&service.name);
     }
 
-    pub(crate) fn serve(
+    pub fn serve(
         &mut self,
+        objects: &mut Objects,
         client: ClientId,
         name: &str,
         sequence_idle: Option<Duration>,
         about: &str,
     ) -> Result<u64> {
-        if self.state.clients[client].calls.handlers.len() >= MAX_HANDLERS {
-            return Err(error!(
-                Limit,
-                "this client has {MAX_HANDLERS} handlers, which is the limit; stop some"
-            ));
+        if self.users[client].handlers.len() >= MAX_HANDLERS {
+            let what = format!("{MAX_HANDLERS} handlers");
+            return Err(error!(Limit, "this client has {what}, which is the limit; stop some"));
         }
-        let (len, limit) = (about.len(), MAX_TEXT_BYTES.min(self.budget() as usize / 64));
+        let (len, limit) = (about.len(), MAX_TEXT_BYTES.min(objects.budget() as usize / 64));
         if len > limit {
-            return Err(error!(
-                Limit,
-                "the description of the service has {len} bytes; shorten it to {limit}"
-            ));
+            let what = "the description of the service";
+            return Err(error!(Limit, "{what} has {len} bytes; shorten it to {limit}"));
         }
-        let id = self.open_service(name)?;
-        let (service, memory) = (&mut self.state.calls.services[id], &mut self.state.memory);
-        memory.refund(service.cost());
-        (service.about, service.handlers) = (about.into(), service.handlers + 1);
-        memory.books += service.cost() + RECORD_COST;
-        let handler = self.state.calls.handlers.insert(Handler {
-            client,
-            service: id,
-            sequence_idle: sequence_idle.unwrap_or(SEQUENCE_IDLE),
-            sequences: BTreeSet::new(),
-            backlog: Backlog::default(),
-        });
-        self.state.clients[client].calls.handlers.insert(handler);
-        Ok(handler.bits())
+        let id = self.open_service(objects, name)?;
+        objects.refund(
+            None,
+            std::mem::replace(&mut self.services[id].about, about.into()).len() as u64,
+        );
+        objects.charge(None, len as u64);
+        let handler =
+            self.handlers.insert(Handler::new(client, id, sequence_idle.unwrap_or(SEQUENCE_IDLE)));
+        self.count_handler(objects, handler);
+        Ok(handler.0)
+    }
+
+    pub(super) fn count_handler(&mut self, objects: &mut Objects, id: HandlerId) {
+        objects.charge(None, RECORD_COST);
+        self.services[self.handlers[id].service].handlers += 1;
+        self.users[self.handlers[id].client].handlers.insert(id);
     }
 
     pub(super) fn find_handler(&self, client: ClientId, number: u64) -> Result<HandlerId> {
-        let id = HandlerId::from_bits(number);
-        match self.state.calls.handlers.get(id) {
-            Some(handler) if handler.client == client => Ok(id),
-            _ => Err(error!(Stale, "this client has no handler {number}; serve the service again")),
-        }
+        let id = Some(HandlerId(number)).filter(|id| self.users[client].handlers.contains(id));
+        id.ok_or_else(|| {
+            error!(Stale, "this client has no handler {number}; serve the service again")
+        })
     }
 
-    pub(crate) fn unserve(&mut self, client: ClientId, number: u64) -> Result<()> {
-        let id = self.find_handler(client, number)?;
-        let service = self.state.calls.handlers[id].service;
-        let wishes = self.state.calls.services[service].wishes.iter();
-        let accepts: Vec<Caller> =
-            wishes.filter(|wish| wish.handler == id).map(|wish| wish.caller).collect();
-        for caller in accepts {
-            self.fail(caller, &error!(ShutDown, "the handler has been retired"));
-        }
-        let offers = self.state.clients[client].calls.offers.iter();
-        let offered: Vec<u64> =
-            offers.filter(|(_, offer)| offer.handler == id).map(|(&accept, _)| accept).collect();
-        offered.into_iter().for_each(|id| self.take_back_offer(Caller { client, id }));
-        self.lose_sequences_of(id);
+    pub fn unserve(&mut self, cx: &mut Context, client: ClientId, number: u64) -> Result<()> {
+        self.find_handler(client, number).map(|handler| self.remove_handler(cx, handler))
+    }
 
-        self.state.calls.handlers.remove(id);
-        self.state.clients[client].calls.handlers.remove(&id);
-        self.state.memory.refund(RECORD_COST);
-        self.state.calls.stir(service);
-        let service = &mut self.state.calls.services[service];
+    pub(super) fn remove_handler(&mut self, cx: &mut Context, handler: HandlerId) {
+        let Handler { client, service: id, .. } = self.handlers[handler];
+        while let Some(accept) = self.services[id].accepts.iter().find(|it| it.handler == handler) {
+            self.fail_accept(
+                cx,
+                id,
+                accept.caller,
+                &error!(ShutDown, "the handler has been retired"),
+            );
+        }
+        while let Some(lane) = self.services[id].lanes.iter().find(|lane| lane.terms == handler) {
+            self.close_lane(cx, id, lane.caller);
+        }
+        self.lose_sequences_of(cx, handler);
+        self.handlers.remove(handler);
+        self.users[client].handlers.remove(&handler);
+        cx.objects.refund(None, RECORD_COST);
+        self.mark_dirty(id);
+        let service = &mut self.services[id];
         service.handlers -= 1;
         if service.handlers == 0 {
-            service.vacant_since = self.state.now;
-            service
-                .backlog
-                .calls()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|id| self.plan_call(id));
+            service.vacant_since = cx.env.now();
+            let calls: Vec<CallId> = service.backlog.calls().collect();
+            calls.into_iter().for_each(|call| self.plan_call(cx.env.clock, call));
         }
-        Ok(())
     }
 
-    fn service_info(&mut self, id: ServiceId) -> ServiceInfo {
-        for (_, accept) in self.state.calls.services[id].offers.clone() {
-            self.settle_offer(accept);
-        }
-        let (service, mut info) = (&self.state.calls.services[id], ServiceInfo::default());
-        info.name.clone_from(&service.name);
-        (info.handlers, info.backlog) = (service.handlers, service.unbegun);
-        (info.running, info.paused) = (service.running, service.paused);
-        info.sequences = service.sequences.len() as u64;
-        (info.done, info.failed, info.cancelled) =
-            (service.done, service.failed, service.cancelled);
+    fn info(&mut self, cx: &mut Context, id: ServiceId) -> ServiceInfo {
+        let lanes: Vec<Caller> = self.services[id].lanes.iter().map(|lane| lane.caller).collect();
+        lanes.into_iter().for_each(|accept| self.poll_lane(cx, id, accept));
+        let (it, mut info) = (&self.services[id], ServiceInfo::default());
+        (info.name, info.sequences) = (it.name.clone(), it.sequences.len() as u64);
+        (info.handlers, info.backlog, info.running, info.paused) =
+            (it.handlers, it.unbegun, it.running, it.paused);
+        (info.done, info.failed, info.cancelled) = (it.done, it.failed, it.cancelled);
         info
     }
 
-    pub(crate) fn list_services(&mut self) -> Vec<ServiceInfo> {
-        let ids: Vec<ServiceId> = self.state.calls.names.values().copied().collect();
-        ids.into_iter().map(|id| self.service_info(id)).collect()
+    pub fn list(&mut self, cx: &mut Context) -> Vec<ServiceInfo> {
+        let ids: Vec<ServiceId> = self.names.values().copied().collect();
+        ids.into_iter().map(|id| self.info(cx, id)).collect()
     }
 
-    pub(crate) fn report_service(&mut self, caller: Caller, name: &str) -> Result<()> {
+    pub fn describe(&mut self, cx: &mut Context, name: &str) -> Result<ServiceInfo> {
         check_name("service name", name)?;
-        let Some(&id) = self.state.calls.names.get(name) else {
-            return Err(error!(
-                NotFound,
-                "there is no service {name:?}; `brokerctl status` shows those there are"
-            ));
-        };
-        let mut info = self.service_info(id);
-        info.about.clone_from(&self.state.calls.services[id].about);
-        self.reply_report(caller, &info)
+        let advice = "`brokerctl status` shows those there are";
+        let &id = self
+            .names
+            .get(name)
+            .ok_or_else(|| error!(NotFound, "there is no service {name:?}; {advice}"))?;
+        let mut info = self.info(cx, id);
+        info.about.clone_from(&self.services[id].about);
+        Ok(info)
     }
 }

@@ -9,12 +9,12 @@
 
 use std::collections::VecDeque;
 
+use brokerd_handover as record;
 use brokerd_protocol::calls::{CALLER_ITEMS, STREAM_ITEMS, Terms, caller_bytes};
 use serde::{Deserialize, Serialize};
 
-use crate::holds::Held;
-use crate::message::MESSAGE_COST;
-use crate::queue::Load;
+use crate::ids::Held;
+use crate::objects::{Load, MESSAGE_COST};
 
 /// The room with which a stream starts.
 const FIRST_ROOM: Load = Load { items: 16, bytes: 64 << 10 };
@@ -48,6 +48,15 @@ impl Allowance {
         self.committed.items < CALLER_ITEMS && self.committed.bytes < caller_bytes(budget)
     }
 
+    /// Counts a window that has come from another daemon.
+    pub fn add(&mut self, window: &Window) {
+        self.committed += window.room;
+        self.committed += window.unread();
+        if let Some((interest, bytes)) = window.overdrawn {
+            self.overdrafts[interest as usize] += bytes;
+        }
+    }
+
     /// Whether a call may begin, or send one more response.
     pub fn admits(&self, interest: Interest, budget: u64) -> bool {
         self.has_room(budget)
@@ -65,7 +74,7 @@ pub struct Grant {
 }
 
 /// The flow of one stream.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Window {
     limit: Load,
     /// What the handler may still send.
@@ -89,18 +98,50 @@ impl Window {
     pub fn new(terms: &Terms<'_>, budget: u64) -> Self {
         let items = terms.max_items.unwrap_or(STREAM_ITEMS).min(CALLER_ITEMS);
         let bytes = terms.max_bytes.unwrap_or(caller_bytes(budget) / 4).min(caller_bytes(budget));
+        Self { limit: Load { items, bytes }, is_eager: terms.eager, ..Self::default() }
+    }
+
+    pub fn export(&self) -> record::Window {
+        let &Self { need, is_eager, is_awaited, .. } = self;
+        let [limit, room, sent, unreported] =
+            [self.limit, self.room, self.sent, self.unreported].map(|it| (it.items, it.bytes));
+        let holds = self.holds.iter().map(|&(number, held)| (number, held.handle().0)).collect();
+        let (unread, overdrawn) =
+            (self.unread.clone().into(), self.overdrawn.map(|(it, bytes)| (it as usize, bytes)));
+        record::Window {
+            limit,
+            room,
+            need,
+            sent,
+            unread,
+            holds,
+            unreported,
+            is_eager,
+            is_awaited,
+            overdrawn,
+        }
+    }
+
+    pub fn import(it: &record::Window) -> Self {
+        let &record::Window { need, is_eager, is_awaited, .. } = it;
+        let [limit, room, sent, unreported] =
+            [it.limit, it.room, it.sent, it.unreported].map(|(items, bytes)| Load { items, bytes });
+        let holds =
+            it.holds.iter().map(|&(number, handle)| (number, Held::import(handle))).collect();
+        let (unread, unread_bytes) = (it.unread.clone().into(), it.unread.iter().sum());
+        let overdrawn = it.overdrawn.map(|(interest, bytes)| (Interest::ALL[interest], bytes));
         Self {
-            limit: Load { items, bytes },
-            room: Load::default(),
-            need: None,
-            sent: Load::default(),
-            unread: VecDeque::new(),
-            unread_bytes: 0,
-            holds: VecDeque::new(),
-            unreported: Load::default(),
-            is_eager: terms.eager,
-            is_awaited: false,
-            overdrawn: None,
+            limit,
+            room,
+            need,
+            sent,
+            unread,
+            unread_bytes,
+            holds,
+            unreported,
+            is_eager,
+            is_awaited,
+            overdrawn,
         }
     }
 
@@ -151,10 +192,10 @@ impl Window {
         let (bytes, many_bytes) = ahead(|load| load.bytes, caller_bytes(budget));
         // A little more is not worth a frame.
         if many_items || many_bytes || grant.more != Load::default() {
-            add(&mut grant.more, Load { items, bytes });
+            grant.more += Load { items, bytes };
         }
-        add(&mut self.room, grant.more);
-        add(&mut allowance.committed, grant.more);
+        self.room += grant.more;
+        allowance.committed += grant.more;
         grant
     }
 
@@ -175,7 +216,7 @@ impl Window {
 
     /// Uses room for a response, and says whether the caller is to report reading it.
     pub fn spend(&mut self, bytes: u64) -> bool {
-        subtract(&mut self.room, Load { items: 1, bytes });
+        self.room -= Load::one(bytes);
         self.count(bytes);
         let report = self.overdrawn.is_some()
             || self.unreported.items >= self.limit.items / 4
@@ -194,15 +235,15 @@ impl Window {
     /// Counts a handler's error, which needs no room, as one more response.
     pub fn spend_on_error(&mut self, allowance: &mut Allowance, bytes: u64, budget: u64) {
         self.overdraw(allowance, bytes, budget);
-        add(&mut allowance.committed, Load { items: 1, bytes });
+        allowance.committed += Load::one(bytes);
         self.count(bytes);
     }
 
     fn count(&mut self, bytes: u64) {
         self.unread.push_back(bytes);
         self.unread_bytes += bytes;
-        add(&mut self.sent, Load { items: 1, bytes });
-        add(&mut self.unreported, Load { items: 1, bytes });
+        self.sent += Load::one(bytes);
+        self.unreported += Load::one(bytes);
         (self.need, self.is_awaited) = (None, false);
     }
 
@@ -213,7 +254,7 @@ impl Window {
         let bytes = self.unread.drain(..items as usize).sum();
         self.unread_bytes -= bytes;
         self.holds.drain(..self.holds.partition_point(|&(number, _)| number <= read));
-        subtract(&mut allowance.committed, Load { items, bytes });
+        allowance.committed -= Load { items, bytes };
         self.is_awaited = waiting && self.unread.is_empty();
         // A wait that has been given up must not use up what the next one needs.
         if items > 0 || (!waiting && matches!(self.overdrawn, Some((Interest::Waiting, _)))) {
@@ -223,20 +264,10 @@ impl Window {
 
     /// Takes back the handler's room.
     pub fn close(&mut self, allowance: &mut Allowance) {
-        subtract(&mut allowance.committed, std::mem::take(&mut self.room));
+        allowance.committed -= std::mem::take(&mut self.room);
         self.need = None;
         if self.unread.is_empty() {
             self.repay(allowance);
         }
     }
-}
-
-fn add(sum: &mut Load, load: Load) {
-    sum.items += load.items;
-    sum.bytes = sum.bytes.saturating_add(load.bytes);
-}
-
-fn subtract(sum: &mut Load, load: Load) {
-    sum.items -= load.items;
-    sum.bytes -= load.bytes;
 }

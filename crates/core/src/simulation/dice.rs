@@ -8,7 +8,7 @@ pub struct Dice(Random);
 
 impl Dice {
     pub fn new(seed: u64) -> Self {
-        Self(Random::new(seed))
+        Self(Random(seed))
     }
 
     pub fn below(&mut self, end: u64) -> u64 {

@@ -11,14 +11,14 @@ use brokerd_protocol::{Event, Order, Request};
 
 use super::actions::Menu;
 use super::actor::Life;
-use super::host::{FakeHost, Output};
+use super::host::Output;
 use super::model::Cause;
-use super::state::{payload_of, save_and_restore};
 use super::tape::{Move, Tape};
 use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
-use crate::client::Caller;
-use crate::{Broker, Change, Limits, Quota, Stored};
+use crate::ids::{Caller, Held};
+use crate::simulation::rig::Rig;
+use crate::{Change, Limits, Peer, Quota, Stored};
 use brokerd_log::simulated::Simulated;
 use brokerd_log::{Catalog, Log, Pace};
 
@@ -55,9 +55,12 @@ fn payloads(folder: Simulated) -> BTreeMap<u64, Vec<u8>> {
     entries.into_iter().map(read).collect()
 }
 
-fn load(folder: &Simulated, broker: &mut Broker<FakeHost>) {
+fn load(folder: &Simulated, broker: &mut Rig) {
     let (mut catalog, mut buffer) = (Catalog::read(folder.clone()).unwrap(), Vec::new());
-    let mut restorer = broker.restore(catalog.index.highest, &catalog.index.queues).unwrap();
+    let mut restorer = broker
+        .state
+        .restore(&mut broker.host, catalog.index.highest, &catalog.index.queues)
+        .unwrap();
     for entry in catalog.entries() {
         let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         restorer.add(&metadata, payload).expect("what fitted before fits again");
@@ -65,21 +68,23 @@ fn load(folder: &Simulated, broker: &mut Broker<FakeHost>) {
 }
 
 /// All that a cold start must bring back, in words.
-fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
-    let (mut lines, accounts) = (Vec::new(), &broker.state.memory.accounts);
-    for (name, &id) in &broker.state.queue_names {
-        let queue = &broker.state.queues[id];
+fn picture(broker: &Rig) -> Vec<String> {
+    let (mut lines, objects) = (Vec::new(), &broker.state.objects);
+    for (name, &id) in broker.state.queues.names() {
+        let queue = &broker.state.queues.table()[id];
         if !queue.rules.durable {
             continue;
         }
-        let facts = (queue.phase, queue.rules.settings(), accounts.owner_of(id));
+        let facts = (queue.phase, &queue.rules.encode(), objects.user_of(queue.payer));
         lines.push(format!("{name} {facts:?}"));
-        let claims = broker.state.clients.iter().flat_map(|(_, client)| client.claims.iter());
-        let claims = claims.filter(|(_, claim)| claim.queue == id && queue.may_have_backlog());
-        let offers = queue.lanes.iter().flat_map(|lane| &lane.offers).map(|(_, offer)| offer);
-        let ready =
-            claims.map(|(_, claim)| &claim.message).chain(offers).chain(queue.backlog.iter());
-        let delayed = queue.delayed.iter().map(|(&(_, serial), message)| (true, serial, message));
+        let claims = broker.state.queues.claims();
+        let claims = claims.filter(|(.., claim)| claim.queue == id && queue.may_have_backlog());
+        let ready = claims
+            .map(|(.., claim)| &claim.message)
+            .chain(queue.offered())
+            .chain(queue.messages.backlog.iter());
+        let delayed =
+            queue.messages.delayed.iter().map(|(&(_, serial), message)| (true, serial, message));
         let mut messages: Vec<_> = ready.map(|it| (false, it.serial, it)).chain(delayed).collect();
         messages.sort_by_key(|&(is_delayed, serial, _)| (is_delayed, serial));
         for (is_delayed, _, message) in messages {
@@ -87,11 +92,11 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
                 assert!(!message.refs().is_empty(), "a message of {name} is in memory only");
                 continue;
             };
-            let (failures, suspect, rank) = (message.failures, message.suspect, message.rank);
+            let (failures, suspect, rank) = (message.failures, message.is_suspect, message.rank);
             let priority = (queue.rules.order != Order::Shuffle).then_some(rank);
             let ttl = message.ttl().map(|ttl| ttl.min(Duration::from_secs(100)));
-            let checksum = crc32fast::hash(payload_of(broker, message));
-            let owner = message.payer.map(|payer| accounts.user_of(payer));
+            let checksum = crc32fast::hash(broker.payload_of(message));
+            let owner = objects.user_of(message.payer);
             let facts = (is_delayed, failures, suspect, priority, ttl, message.headers(), owner);
             lines.push(format!("  {key} {checksum} {facts:?}"));
         }
@@ -100,18 +105,13 @@ fn picture(broker: &Broker<FakeHost>) -> Vec<String> {
 }
 
 impl Drive {
-    pub fn follow(&mut self, broker: &Broker<FakeHost>, cause: Cause<'_>, outputs: &[Output]) {
+    pub fn follow(&mut self, broker: &Rig, cause: Cause<'_>, outputs: &[Output]) {
         self.follow_promises(broker, &cause, outputs);
         self.follow_puts(broker, cause, outputs);
     }
 
     /// What has changed a durable queue, or has waited for it, succeeds only once that is synced.
-    fn follow_promises(
-        &mut self,
-        broker: &Broker<FakeHost>,
-        cause: &Cause<'_>,
-        outputs: &[Output],
-    ) {
+    fn follow_promises(&mut self, broker: &Rig, cause: &Cause<'_>, outputs: &[Output]) {
         use Request::*;
         let state = &broker.state;
         if let &Cause::Request(caller, request, _) = cause {
@@ -123,10 +123,15 @@ impl Drive {
                 Join { queue, .. }
                 | Purge { queue }
                 | Requeue { queue, .. }
-                | Shutdown { queue, .. } => broker.is_durable(queue).then_some(self.last_change),
-                MakeDurable { queue } => {
-                    broker.find_any(queue).ok().map(|id| state.queues[id].durable_from)
+                | Shutdown { queue, .. } => {
+                    broker.state.queues.is_durable(queue).then_some(self.last_change)
                 }
+                MakeDurable { queue } => broker
+                    .state
+                    .queues
+                    .find(queue)
+                    .ok()
+                    .map(|id| state.queues.table()[id].on_disk.since_change),
                 _ => None,
             };
             self.promises.extend(change.map(|change| (caller, change)));
@@ -135,20 +140,24 @@ impl Drive {
             if let (Some(change), Event::Done { .. }) =
                 (self.promises.remove(&output.to), output.event())
             {
-                assert!(state.disk.is_synced_through(change), "{:?} succeeds unsynced", output.to);
+                assert!(
+                    state.queues.is_synced_through(change),
+                    "{:?} succeeds unsynced",
+                    output.to
+                );
             }
         }
-        let claims = state.claims().filter(|(.., claim)| claim.message.key().is_some());
+        let claims = state.queues.claims().filter(|(.., claim)| claim.message.key().is_some());
         self.claims = claims.map(|(client, id, _)| Caller { client, id }).collect();
-        self.last_change = state.disk.last;
+        self.last_change = state.queues.last_change();
     }
 
     /// A put that succeeds must have been synced.
-    fn follow_puts(&mut self, broker: &Broker<FakeHost>, cause: Cause<'_>, outputs: &[Output]) {
+    fn follow_puts(&mut self, broker: &Rig, cause: Cause<'_>, outputs: &[Output]) {
         if let Cause::Request(caller, request, letters) = cause
             && let Request::Put { queue, ticket: None, .. } | Request::PutMany { queue, .. } =
                 *request
-            && broker.is_durable(queue)
+            && broker.state.queues.is_durable(queue)
         {
             let payloads = letters.iter().map(|letter| letter.payload.to_vec()).collect();
             self.puts.insert(caller, (payloads, matches!(request, Request::PutMany { .. })));
@@ -171,7 +180,10 @@ impl World {
         // A limit that is never reached, so that everything has an owner.
         let per_user =
             Quota { bytes: seed.is_multiple_of(3).then_some(1 << 40), ..Quota::default() };
-        world.broker.set_limits(Limits { per_user, ..Limits::default() });
+        world
+            .broker
+            .state
+            .set_limits(&mut world.broker.host, Limits { per_user, ..Limits::default() });
         world
     }
 
@@ -228,7 +240,7 @@ impl World {
         let Some(stored) = self.drive().reports.pop_front() else { return };
         self.trace(format_args!("the disk says {stored:?}"));
         self.broker.host.record(|| Move::Stored(stored.clone()));
-        self.broker.stored(stored);
+        self.broker.state.stored(&mut self.broker.host, stored);
         self.check(Cause::Other, false);
     }
 
@@ -241,15 +253,17 @@ impl World {
         drive.folder.machine().fuse = None;
         (drive.log, drive.through) = (open(&drive.folder), 0);
         drive.reports.clear();
-        save_and_restore(&mut self.broker);
-        self.broker.resend_unsynced();
+        self.broker.save_and_restore();
+        self.broker.state.resend_unsynced(&mut self.broker.host);
     }
 
     fn sync_everything(&mut self) {
         let mut machine = self.drive().folder.machine();
         (machine.capacity, machine.failing_syncs) = (None, 0);
         drop(machine);
-        while !self.broker.state.disk.is_synced() || !self.drive().reports.is_empty() {
+        while !self.broker.state.queues.is_synced_through(u64::MAX)
+            || !self.drive().reports.is_empty()
+        {
             self.commit(self.broker.host.changes.len());
             while !self.drive().reports.is_empty() {
                 self.report();
@@ -262,12 +276,13 @@ impl World {
     fn check_power_cut(&mut self) {
         let found = payloads(self.after_power_cut());
         let state = &self.broker.state;
-        let claims = state.clients.iter().flat_map(|(_, client)| client.claims.iter());
-        let queued = state.queues.iter().flat_map(|(_, queue)| queue.messages());
-        for message in queued.chain(claims.map(|(_, claim)| &claim.message)) {
-            if let Some(key) = message.key().filter(|&key| !state.disk.awaits_arrival(key.get())) {
+        let claims = state.queues.claims();
+        let queued = state.queues.table().iter().flat_map(|(_, queue)| queue.unclaimed());
+        for message in queued.chain(claims.map(|(.., claim)| &claim.message)) {
+            if let Some(key) = message.key().filter(|&key| !state.queues.awaits_arrival(key.get()))
+            {
                 let is_there =
-                    found.get(&key.get()).is_some_and(|it| it == payload_of(&self.broker, message));
+                    found.get(&key.get()).is_some_and(|it| it == self.broker.payload_of(message));
                 assert!(is_there, "message {key} is lost");
             }
         }
@@ -276,9 +291,8 @@ impl World {
     /// Once all is synced, a cold start gives exactly what there is.
     fn check_cold_start(&mut self) {
         self.sync_everything();
-        let (budget, folder) = (self.broker.budget(), self.after_power_cut());
-        let host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
-        let mut twin = Broker::new(host, budget, 0, self.now);
+        let (budget, folder) = (self.broker.state.budget(), self.after_power_cut());
+        let mut twin = Rig::new(budget, 0, self.now);
         load(&folder, &mut twin);
         assert_eq!(picture(&twin), picture(&self.broker));
     }
@@ -323,8 +337,10 @@ impl World {
             }
         }
         self.check_cold_start();
-        while let Some((_, &id)) = self.broker.state.queue_names.first_key_value() {
-            self.broker.delete(id);
+        while let Some((_, &id)) = self.broker.state.queues.names().first_key_value() {
+            let (admin, queue) = (self.connect(Peer::default()), Held::Queue(id).handle());
+            self.tell(admin, Request::Delete { queue });
+            self.hang_up(admin);
         }
         self.pass(Duration::from_secs(10));
         self.sync_everything();

@@ -9,8 +9,9 @@ use super::actions::take_put_ticket;
 use super::actor::{Life, Purpose};
 use super::model::CANCELLATIONS;
 use super::world::World;
-use crate::holds::Held;
-use crate::{ClientId, Peer};
+use crate::ids::Held;
+use crate::queues::Queues;
+use crate::{Broker, ClientId, Peer};
 
 /// Longer than any delay that is meant to pass.
 const LONG: Duration = Duration::from_secs(10);
@@ -39,11 +40,14 @@ impl World {
             }
         }
 
-        let (state, memory) = (&self.broker.state, &self.broker.state.memory);
-        assert_eq!([state.clients.len(), state.queues.len(), state.objects.len()], [0; 3]);
-        assert_eq!(state.refs.cells.len(), 0, "references have leaked");
-        assert_eq!([memory.used(), memory.live, memory.ahead, memory.allocator.warm()], [0; 4]);
-        assert_eq!(self.broker.next_deadline(), None, "an idle broker sets no timer");
+        let Broker { clients, queues, objects, .. } = &self.broker.state;
+        assert_eq!([clients.all().len(), queues.len(), objects.blocks().len()], [0; 3]);
+        assert_eq!(objects.refs().table.len(), 0, "references have leaked");
+        assert_eq!(
+            [objects.used(), objects.usage().live, objects.usage().ahead, objects.warm()],
+            [0; 4]
+        );
+        assert_eq!(self.broker.state.next_deadline(), None, "an idle broker sets no timer");
     }
 
     /// Shows that the client and the broker agree on what it has.
@@ -60,19 +64,19 @@ impl World {
         }
         self.ask(client, Purpose::Nothing, Request::Status {});
         self.turn();
-        let left = self.broker.state.clients[client].holds.keys().next();
-        assert_eq!(left, None, "{client:?} has a hold that it does not know of");
+        let left = self.broker.state.objects.count_holds(client);
+        assert_eq!(left, 0, "{client:?} has a hold that it does not know of");
     }
 
     /// With every client gone, no task or promise may be left open.
     fn free_named_objects(&mut self) {
         (0..3).for_each(|_| self.pass(LONG));
-        assert!(self.broker.state.scheduler.tasks.len() == 0 && self.ledger.is_all_settled());
+        assert!(self.broker.state.scheduler.count_tasks() == 0 && self.ledger.is_all_settled());
         let client = self.connect(Peer::default());
-        for name in &self.broker.state.refs.names() {
+        for name in self.broker.state.objects.refs().by_name.clone().keys() {
             self.tell(client, Request::Unname { name });
         }
-        if let Some(&id) = self.broker.state.queue_names.get(CANCELLATIONS) {
+        if let Some(&id) = self.broker.state.queues.names().get(CANCELLATIONS) {
             self.tell(client, Request::Delete { queue: Held::Queue(id).handle() });
         }
         self.hang_up(client);
@@ -81,9 +85,8 @@ impl World {
     fn drain_named_queues(&mut self) {
         let client = self.connect(Peer::default());
         self.pass(LONG);
-        while let state = &self.broker.state
-            && let Some(&id) = state.queue_names.values().chain(state.groups.values()).next()
-        {
+        let first = |it: &Queues| it.names().values().chain(it.groups()).next().copied();
+        while let Some(id) = first(&self.broker.state.queues) {
             let queue = Held::Queue(id).handle();
             self.ask(client, Purpose::Nothing, Request::Shutdown { queue, immediate: false });
             self.turn();

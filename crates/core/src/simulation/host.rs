@@ -17,7 +17,7 @@ use brokerd_protocol::{Block, DirectAccess, Event, Headers, Payload, Ticket};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::tape::{Move, Tape};
-use crate::client::Caller;
+use crate::ids::Caller;
 use crate::{Change, ClientId, Extent, Host};
 
 /// The header that names a message whose payload cannot.

@@ -2,7 +2,7 @@
 //!
 //! Each [action](actions) lets a [client](actor) or the [world] do something. After every call into
 //! the broker, its outputs go to the reference [model] of queues and the [ledger] of references,
-//! and the [audit] recomputes its books.
+//! each part recomputes its counts, and the [audit] compares the broker with its clients.
 //!
 //! To cover a new kind of request, add a table of actions to [`actions::FAMILIES`], and what must
 //! always hold to [`audit::CHECKS`]. The model lets requests that it does not know pass.
@@ -20,9 +20,9 @@ mod ending;
 mod host;
 mod ledger;
 mod model;
+mod rig;
 #[cfg(test)]
 mod scaling;
-mod state;
 mod tape;
 mod world;
 
@@ -72,7 +72,7 @@ fn play(
     for count in 1..=actions {
         menu.act(&mut world);
         if restore_every.is_some_and(|every| count % every == 0) {
-            state::save_and_restore(&mut world.broker);
+            world.broker.save_and_restore();
         }
     }
     world.wind_down();

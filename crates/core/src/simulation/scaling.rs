@@ -6,6 +6,7 @@ use std::time::Duration;
 use brokerd_protocol::{Event, Get, Handle, Payload, Post, Request, Settings};
 
 use super::host::FakeHost;
+use crate::simulation::rig::Rig;
 use crate::table::LOOKUPS;
 use crate::{Broker, ClientId, Peer, Time};
 
@@ -14,7 +15,7 @@ const PUT: u64 = 2;
 
 /// A topic with its publisher, and one client that has all of its subscriptions.
 struct Crowd {
-    broker: Broker<FakeHost>,
+    broker: Rig,
     publisher: ClientId,
     subscriber: ClientId,
     topic: Handle,
@@ -27,9 +28,10 @@ impl Crowd {
     /// Every other subscription is a group.
     fn new(len: u64, settings: &Settings) -> Self {
         // No payload here needs a block, so the host can do without an arena.
-        let mut broker = Broker::new(FakeHost::default(), len * 8192, 0, NOW);
-        let (publisher, _) = broker.connect(Peer { rings: true, ..Peer::default() }, NOW);
-        let (subscriber, _) = broker.connect(Peer::default(), NOW);
+        let mut broker =
+            Rig { state: Broker::new(len * 8192, 0, 0, NOW), host: FakeHost::default() };
+        let (publisher, _) = broker.connect(&Peer { rings: true, ..Peer::default() }, NOW);
+        let (subscriber, _) = broker.connect(&Peer::default(), NOW);
         let (topic, subscriptions) = (Handle(0), Vec::new());
         let mut crowd = Self { broker, publisher, subscriber, topic, subscriptions, published: 0 };
         crowd.topic = crowd.ask(publisher, 1, Request::Topic { name: "t" }).unwrap();
@@ -43,8 +45,8 @@ impl Crowd {
     }
 
     /// Returns what the request has opened, if anything.
-    fn ask(&mut self, client: ClientId, id: u64, mut request: Request<'_>) -> Option<Handle> {
-        self.broker.handle(client, id, &mut request, NOW);
+    fn ask(&mut self, client: ClientId, id: u64, request: Request<'_>) -> Option<Handle> {
+        self.broker.handle(client, id, request, NOW);
         let mut opened = None;
         for output in mem::take(&mut self.broker.host.outputs) {
             match output.event() {

@@ -4,8 +4,8 @@ use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::shared::direct::Item;
 use brokerd_protocol::{DirectAccess, Ticket};
 
-use super::host::FakeHost;
-use crate::{Broker, ClientId, Peer, Stored, Time};
+use crate::simulation::rig::Rig;
+use crate::{ClientId, Peer, Stored, Time};
 
 /// One thing that a client or the daemon's loop does.
 #[derive(Clone)]
@@ -27,6 +27,8 @@ pub enum Move {
     /// The client stops reading, or goes on.
     Stall(ClientId, bool),
     Flush(Time),
+    /// The daemon is replaced.
+    HandOver(Time),
     /// The oldest trim is done.
     Trimmed,
     /// The broker is given an empty disk.
@@ -81,7 +83,7 @@ impl Tape {
     }
 
     /// What a broker's host has recorded.
-    pub(super) fn of(broker: Broker<FakeHost>) -> Self {
+    pub(super) fn of(broker: Rig) -> Self {
         let end = postcard::to_stdvec(&broker.state).expect("the state serializes");
         Self { end, ..broker.host.tape.expect("the run was recorded").into_inner() }
     }

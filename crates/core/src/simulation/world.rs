@@ -11,19 +11,19 @@ use super::actor::{Actor, Kind, Life, Purpose};
 use super::audit;
 use super::dice::Dice;
 use super::drive::Drive;
-use super::host::FakeHost;
 use super::ledger::Ledger;
 use super::model::{Cause, Letter, Model};
 use super::tape::{Move, Tape};
-use crate::client::Caller;
-use crate::holds::Held;
-use crate::{Broker, ClientId, Peer, Time};
+use crate::ids::Caller;
+use crate::ids::Held;
+use crate::simulation::rig::Rig;
+use crate::{ClientId, Peer, Time};
 
 /// A frame that is published during one turn is handled in the next, so it never lies this long.
 const LONGEST_LAG: Duration = Duration::from_millis(100);
 
 pub struct World {
-    pub broker: Broker<FakeHost>,
+    pub broker: Rig,
     pub dice: Dice,
     pub now: Time,
     pub actors: BTreeMap<ClientId, Actor>,
@@ -53,10 +53,9 @@ impl World {
     fn with_budgets(seed: u64, budgets: &[u64]) -> Self {
         let mut dice = Dice::new(seed);
         let budget = dice.of(budgets);
-        let host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
         let now = Time(1_000_000_000);
         Self {
-            broker: Broker::new(host, budget, seed, now),
+            broker: Rig::new(budget, seed, now),
             now,
             actors: BTreeMap::new(),
             frames: VecDeque::new(),
@@ -73,7 +72,8 @@ impl World {
     }
 
     pub fn recorded(mut world: Self, seed: u64) -> Self {
-        world.broker.host.tape = Some(Tape::new(world.broker.budget(), seed, world.now).into());
+        world.broker.host.tape =
+            Some(Tape::new(world.broker.state.budget(), seed, world.now).into());
         world
     }
 
@@ -99,8 +99,7 @@ impl World {
     }
 
     pub fn connect(&mut self, peer: Peer) -> ClientId {
-        let (client, number) = self.broker.connect(peer.clone(), self.now);
-        self.broker.host.record(|| Move::Connect(client, peer.clone(), self.now));
+        let (client, number) = self.broker.connect(&peer, self.now);
         self.trace(format_args!("{client:?} connects as {peer:?}"));
         self.actors.insert(client, Actor::new(peer, number));
         client
@@ -151,7 +150,7 @@ impl World {
                 self.trace(format_args!("{client:?} #{id} {tags:?} {}", brief(&request)));
             }
             self.broker.host.record(|| Move::Send(client, vec![frame.clone()], self.now));
-            self.broker.handle(client, id, &mut request.clone(), self.now);
+            self.broker.handle(client, id, request.clone(), self.now);
             self.check(Cause::Request(Caller { client, id }, &request, letters), !is_streamed);
         }
     }
@@ -159,7 +158,6 @@ impl World {
     pub fn flush(&mut self) {
         if !self.is_flushed {
             self.trace(format_args!("flush at {:?}", self.now));
-            self.broker.host.record(|| Move::Flush(self.now));
             self.broker.flush(self.now);
             self.check(Cause::Other, true);
         }
@@ -179,7 +177,7 @@ impl World {
         // A real host finishes them in order.
         let extent = host.trimming.remove(if host.tape.is_some() { 0 } else { index });
         host.record(|| Move::Trimmed);
-        self.broker.trimmed(extent);
+        self.broker.state.trimmed(extent);
         self.check(Cause::Other, false);
     }
 
@@ -192,8 +190,7 @@ impl World {
         actor.life = Life::Ghost;
         actor.holds.retain(|hold| hold.view.is_some());
         let has_views = !actor.holds.is_empty() || actor.writing.is_some();
-        self.broker.host.record(|| Move::HangUp(client));
-        if !self.broker.disconnect(client) {
+        if !self.broker.hang_up(client) {
             assert!(!has_views, "{client:?} is forgotten, though it has views");
             self.actors.remove(&client);
         }
@@ -203,9 +200,18 @@ impl World {
     pub fn unmap(&mut self, client: ClientId) {
         self.trace(format_args!("{client:?} unmaps"));
         self.actors.remove(&client);
-        self.broker.host.record(|| Move::Unmap(client));
-        self.broker.unmapped(client);
+        self.broker.unmap(client);
         self.check(Cause::Other, false);
+    }
+
+    /// A restart, with whatever frames are on their way.
+    pub fn hand_over(&mut self) {
+        self.flush();
+        self.trace(format_args!("a handover begins"));
+        self.broker.take_back_all(self.now);
+        self.check(Cause::Other, false);
+        self.broker.hand_over(self.now);
+        self.check(Cause::Other, true);
     }
 
     /// A handle that some queue has or had, whoever holds it.

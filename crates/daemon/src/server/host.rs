@@ -13,12 +13,12 @@ use brokerd_protocol::wire::micros;
 use serde::{Deserialize, Serialize};
 
 use super::arena::Arena;
-use super::by_client::ByClient;
 use super::disk::Disk;
 use super::now;
 use super::outbox::{Outbox, SendError, overflow};
 use crate::config::{Credentials, Members};
 use crate::store::{Journal, crash_point};
+use brokerd_core::ByClient;
 use brokerd_core::{Access, Change, ClientId, Extent, Host, Time};
 
 pub(super) struct NamespaceHost {

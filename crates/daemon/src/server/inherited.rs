@@ -42,7 +42,7 @@ impl Inherited {
         for number in fd_store.parts_in(&manager.files) {
             let part = fd_store.part(number);
             let kept = KeptNamespace::find(&part, &manager.files).cannot("open the kept state")?;
-            inherited.is_handover |= kept.iter().any(|kept| kept.header.form() == Form::Portable);
+            inherited.is_handover |= kept.iter().any(|kept| kept.header.form() == Form::Handover);
             inherited.next_part = number + 1;
             let load = |kept: KeptNamespace| {
                 let build = kept.header.build;

@@ -1,7 +1,6 @@
 //! The daemon around the broker: its socket, its connections, its arenas and the loop.
 
 mod arena;
-mod by_client;
 mod connection;
 mod daemon;
 pub(crate) mod disk;

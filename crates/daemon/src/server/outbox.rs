@@ -39,10 +39,10 @@ pub(super) struct Outbox {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Unsent {
     /// How much has gone into the ring before these bytes.
-    position: u64,
+    pub position: u64,
     #[serde(with = "serde_bytes")]
-    bytes: Vec<u8>,
-    is_congested: bool,
+    pub bytes: Vec<u8>,
+    pub is_congested: bool,
 }
 
 pub(super) fn overflow() -> Error {

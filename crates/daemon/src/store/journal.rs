@@ -17,7 +17,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::log_memory::LogMemory;
-use super::snapshot::{self, Form};
 
 /// A snapshot is due when the entries are as long as the last one, but no sooner than this.
 const LEAST_BYTES: usize = 2 << 20;
@@ -180,16 +179,11 @@ impl Journal {
             || self.work > LEAST_WORK.max(self.last_pause * WORK_PER_PAUSE)
     }
 
-    /// Replaces the last snapshot and the entries. If it fails, they stay.
-    pub fn snapshot(
-        &mut self,
-        state: &impl Serialize,
-        form: Form,
-        uses_rings: bool,
-    ) -> io::Result<()> {
+    /// Has `write`, which returns the length, replace the last snapshot and the entries. If it fails, they stay.
+    pub fn snapshot(&mut self, write: impl FnOnce(&File) -> io::Result<usize>) -> io::Result<()> {
         let Some(files) = &mut self.files else { return Ok(()) };
         let (started, [last, next]) = (Instant::now(), files.slots());
-        let written = snapshot::write(&files.snapshots[next], state, form, uses_rings);
+        let written = write(&files.snapshots[next]);
         (self.work, self.last_pause) = (Duration::ZERO, started.elapsed());
         // After a failure, the next try comes when the entries have doubled.
         let old_len = std::mem::replace(&mut self.last_len, 2 * files.entries.contents().len());

@@ -6,24 +6,21 @@ use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use brokerd_handover::VERSION;
 
 use super::ring_version;
 
-/// Of portable snapshots. A field that is added with `#[serde(default)]` needs no new version. Any
-/// other change to what they hold does, with a migration from the last in [`read`].
-const VERSION: u64 = 1;
-
 const MAGIC: u64 = u64::from_le_bytes(*b"brokerd\0");
 const BUFFER_BYTES: usize = 128 << 10;
+
+pub type Body<'a> = BufWriter<&'a File>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     /// Quick to write and to read, but only for the build that wrote it.
     Private,
-    /// MessagePack with the names of the fields, for later builds.
-    Portable,
+    /// The records of [`brokerd_handover`], for later builds.
+    Handover,
 }
 
 /// Four little-endian words: the magic, the version (0 if private), the rings' version (0 if
@@ -48,15 +45,17 @@ impl Header {
     }
 
     pub fn form(&self) -> Form {
-        if self.version == 0 { Form::Private } else { Form::Portable }
+        if self.version == 0 { Form::Private } else { Form::Handover }
     }
 
     fn check(&self) -> Result<(), String> {
         let (version, theirs, ours) = (self.version, self.ring_version, ring_version().into());
         if self.form() == Form::Private && self.build != build() {
             Err("its journal is another build's".into())
-        } else if version > VERSION {
-            Err(format!("it has version {version}, and this brokerd reads up to {VERSION}"))
+        } else if ![0, VERSION].contains(&version) {
+            Err(format!(
+                "it has version {version}, not {VERSION}; stop the daemon, and start it again"
+            ))
         } else if ![0, ours].contains(&theirs) {
             Err(format!("its clients' rings have version {theirs}, not {ours}"))
         } else {
@@ -89,9 +88,9 @@ pub fn build() -> u64 {
 /// With `uses_rings`, only a build with the same version of the rings will read it.
 pub fn write(
     mut file: &File,
-    state: &impl Serialize,
     form: Form,
     uses_rings: bool,
+    body: impl FnOnce(&mut Body) -> io::Result<()>,
 ) -> io::Result<usize> {
     file.rewind()?;
     let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
@@ -99,23 +98,17 @@ pub fn write(
     let rings = if uses_rings { ring_version() } else { 0 };
     let header = [MAGIC, version, rings.into(), build()].map(u64::to_le_bytes);
     out.write_all(header.as_flattened())?;
-    match form {
-        Form::Private => postcard::to_io(state, &mut out).map(drop).map_err(io::Error::other),
-        Form::Portable => rmp_serde::encode::write_named(&mut out, state).map_err(io::Error::other),
-    }?;
+    body(&mut out)?;
     let len = out.stream_position()?;
     file.set_len(len)?;
     Ok(len as usize)
 }
 
-pub fn read<T: DeserializeOwned>(mut file: &File) -> io::Result<T> {
-    let header = Header::read(file)?;
+/// What follows the header, if this build can read that.
+pub fn read(mut file: &File) -> io::Result<(Form, Vec<u8>)> {
+    let (header, mut body) = (Header::read(file)?, Vec::new());
     header.check().map_err(io::Error::other)?;
-    let mut bytes = Vec::new();
     file.seek(io::SeekFrom::Start(HEADER_BYTES as u64))?;
-    file.read_to_end(&mut bytes)?;
-    match header.form() {
-        Form::Private => postcard::from_bytes(&bytes).map_err(io::Error::other),
-        Form::Portable => rmp_serde::from_slice(&bytes).map_err(io::Error::other),
-    }
+    file.read_to_end(&mut body)?;
+    Ok((header.form(), body))
 }

@@ -152,6 +152,11 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// How many bytes it has read in all.
+    pub fn position(&self) -> u64 {
+        self.head
+    }
+
     /// Appends everything that has been written to `out`, where the writer cannot change it.
     #[inline]
     pub fn read<R: Ring>(&mut self, ring: &R, out: &mut Vec<u8>) -> Result<Moved, RingError> {

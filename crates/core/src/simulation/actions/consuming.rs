@@ -5,7 +5,7 @@ use brokerd_protocol::{Get, Handle, Request, Until};
 use super::Family;
 use super::producing::{is_swamped, stream_to, take_put_ticket};
 use crate::ClientId;
-use crate::client::Caller;
+use crate::ids::Caller;
 use crate::simulation::actor::{Kind, Parcel, Purpose};
 use crate::simulation::world::World;
 

@@ -32,18 +32,18 @@ fn open(world: &mut World, client: ClientId) -> Option<()> {
 fn rush(world: &mut World, client: ClientId) -> Option<()> {
     let (actor, broker) = (&world.actors[&client], &world.broker);
     let queues = actor.holding(&[Kind::Queue]).into_iter().map(|at| actor.holds[at].block.handle);
-    let suitable = queues.filter_map(|queue| Some((queue, broker.find_any(queue).ok()?)));
+    let suitable = queues.filter_map(|queue| Some((queue, broker.state.queues.find(queue).ok()?)));
     let (queue, id) = world.dice.pick(suitable.filter(|&(queue, id)| {
-        let real = &broker.state.queues[id];
+        let real = &broker.state.queues.table()[id];
         let pass = actor.passes.get(&queue).map(DirectAccess::key);
         actor.peer.rings
-            && real.suits_direct_ring()
-            && real.load.items < 8
-            && (pass.is_none() || pass != real.direct)
+            && real.suits_ring()
+            && real.messages.load.items < 8
+            && (pass.is_none() || pass != real.direct.ring)
     }))?;
     let (purpose, longest) = (Purpose::Messages(queue), world.dice.of(&[16, 512, 513, 4096]));
     for _ in 0..20 {
-        let had_direct_ring = world.broker.state.queues.get(id)?.direct.is_some();
+        let had_direct_ring = world.broker.state.queues.table().get(id)?.direct.ring.is_some();
         world.last_tag += 1;
         let bytes = payload(world.last_tag, if world.dice.one_in(4) { longest } else { 16 });
         send(world, client, queue, Post { payload: Payload::Bytes(&bytes), ..Post::default() });
@@ -60,7 +60,7 @@ fn rush(world: &mut World, client: ClientId) -> Option<()> {
             break;
         }
     }
-    if world.broker.state.queues.get(id)?.direct.is_some() {
+    if world.broker.state.queues.table().get(id)?.direct.ring.is_some() {
         // One that has lasted leaves the next as easy to earn.
         world.pass(Duration::from_millis(100));
     }
@@ -70,11 +70,11 @@ fn rush(world: &mut World, client: ClientId) -> Option<()> {
 /// A backlog, and then gets by turns, until its front is in a direct ring.
 fn compete(world: &mut World, client: ClientId) -> Option<()> {
     let queue = world.held(client, &[Kind::Queue]).filter(|_| !is_swamped(world, client))?;
-    let id = world.broker.find_any(queue).ok()?;
+    let id = world.broker.state.queues.find(queue).ok()?;
     let is_rival = |it: &Actor| it.life == Life::Running && it.peer.rings;
     let rivals: Vec<_> =
         world.actors.iter().filter(|(_, it)| is_rival(it)).map(|(&id, _)| id).collect();
-    (rivals.len() > 1 && world.broker.state.queues[id].suits_direct_ring()).then_some(())?;
+    (rivals.len() > 1 && world.broker.state.queues.table()[id].suits_ring()).then_some(())?;
     let payloads: Vec<_> = (1..=44).map(|number| payload(world.last_tag + number, 16)).collect();
     world.last_tag += payloads.len() as u64;
     let posts = payloads.iter().map(|it| Post { payload: Payload::Bytes(it), ..Post::default() });

@@ -10,14 +10,27 @@ use crate::simulation::actor::{Life, Purpose};
 use crate::simulation::world::World;
 use crate::{ClientId, Peer};
 
-pub const ALL: Family =
-    &[(2, die), (2, stop), (1, fork), (8, reach_deadline), (6, jump), (4, half_turn), (4, trim)];
+pub const ALL: Family = &[
+    (2, die),
+    (2, stop),
+    (1, fork),
+    (8, reach_deadline),
+    (6, jump),
+    (4, half_turn),
+    (4, trim),
+    (2, hand_over),
+];
 
 pub fn connect(world: &mut World) {
     let (mapped, rings) =
         world.dice.of(&[(false, false), (true, false), (true, true), (true, true), (true, true)]);
     let pid = world.dice.below(1 << 20) as u32;
     world.connect(Peer { pid, mapped, rings, ..Peer::default() });
+}
+
+fn hand_over(world: &mut World, _: ClientId) -> Option<()> {
+    world.hand_over();
+    Some(())
 }
 
 /// Lets a client that is not running take its next step.
@@ -63,7 +76,7 @@ fn fork(world: &mut World, parent: ClientId) -> Option<()> {
 }
 
 fn reach_deadline(world: &mut World, _: ClientId) -> Option<()> {
-    let wait = world.broker.next_deadline()? - world.now;
+    let wait = world.broker.state.next_deadline()? - world.now;
     world.pass(wait.min(Duration::from_secs(5)));
     Some(())
 }

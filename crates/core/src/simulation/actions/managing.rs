@@ -44,8 +44,8 @@ fn settings(dice: &mut Dice) -> Box<Settings> {
 /// Whatever the mix, a client has something to work with.
 pub fn have_a_queue(world: &mut World, client: ClientId) -> Option<()> {
     let Some(queue) = world.held(client, &[Kind::Queue]) else { return open(world, client) };
-    let id = world.broker.find_any(queue).ok()?;
-    if world.broker.state.queues[id].check_open().is_err() && world.dice.one_in(8) {
+    let id = world.broker.state.queues.find(queue).ok()?;
+    if world.broker.state.queues.table()[id].check_open().is_err() && world.dice.one_in(8) {
         let holds = &mut world.actor(client).holds;
         holds.remove(holds.iter().position(|hold| hold.block.handle == queue)?);
         world.ask(client, Purpose::Nothing, Request::Delete { queue });
@@ -56,7 +56,7 @@ pub fn have_a_queue(world: &mut World, client: ClientId) -> Option<()> {
 
 fn open(world: &mut World, client: ClientId) -> Option<()> {
     let name = world.dice.of(&[Some("a"), Some("a"), Some("a"), Some("a"), Some("b"), None]);
-    let exists = name.is_some_and(|name| world.broker.state.queue_names.contains_key(name));
+    let exists = name.is_some_and(|name| world.broker.state.queues.names().contains_key(name));
     let mut settings =
         if exists && !world.dice.one_in(8) { Box::default() } else { settings(&mut world.dice) };
     if world.drive.is_some() && !exists && name.is_some() {

@@ -138,7 +138,7 @@ fn put_many(world: &mut World, client: ClientId) -> Option<()> {
 
 /// Takes a spare block if there is one, and otherwise asks.
 fn loan(world: &mut World, client: ClientId) -> Option<()> {
-    let budget = world.broker.budget();
+    let budget = world.broker.state.budget();
     let large = [0, 100, 4096, 9000, budget.min(1 << 18) / 5, budget.min(1 << 18) / 8 * 7];
     let len = world.dice.rarely(2, &large).unwrap_or(1000);
     let (actor, host) = (world.actors.get_mut(&client)?, &mut world.broker.host);

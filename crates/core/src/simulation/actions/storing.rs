@@ -5,7 +5,7 @@ use brokerd_protocol::{Block, Handle, Payload, Request};
 
 use super::Family;
 use crate::ClientId;
-use crate::holds::Held;
+use crate::ids::Held;
 use crate::simulation::actor::{Kind, Purpose};
 use crate::simulation::host::payload;
 use crate::simulation::world::World;
@@ -114,7 +114,8 @@ pub fn can_wait(world: &World, client: ClientId) -> Option<()> {
 }
 
 fn promise(world: &mut World, client: ClientId) -> Option<()> {
-    can_wait(world, client).filter(|()| world.broker.state.refs.cells.len() < MOST_CELLS)?;
+    can_wait(world, client)
+        .filter(|()| world.broker.state.objects.refs().table.len() < MOST_CELLS)?;
     let count = world.dice.rarely(20, &[0, u32::MAX]).unwrap_or(world.dice.of(&[1, 2, 4]));
     let request =
         Request::Promise { count, spare: world.dice.one_in(5), timeout: world.dice.timeout() };

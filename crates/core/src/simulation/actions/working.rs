@@ -54,7 +54,7 @@ fn submit(world: &mut World, client: ClientId) -> Option<()> {
 /// Sound tasks, some of which wait for others. The first promise becomes an alias of a result,
 /// which may close a cycle.
 fn submit_graph(world: &mut World, client: ClientId) -> Option<()> {
-    (world.broker.state.refs.cells.len() < MOST_CELLS).then_some(())?;
+    (world.broker.state.objects.refs().table.len() < MOST_CELLS).then_some(())?;
     let request = Request::Promise { count: 7, spare: false, timeout: Some(Duration::ZERO) };
     world.ask(client, Purpose::Hold(Kind::Promise), request);
     world.turn();

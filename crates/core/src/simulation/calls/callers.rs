@@ -7,7 +7,7 @@ use brokerd_protocol::{Event, Handle, Post, Request};
 
 use super::{SERVICES, World, handle_of};
 use crate::ClientId;
-use crate::client::Caller;
+use crate::ids::Caller;
 use crate::simulation::host::Output;
 
 /// A call that its caller has not finished with.

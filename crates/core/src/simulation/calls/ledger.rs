@@ -6,7 +6,7 @@ use brokerd_protocol::calls::{STREAM_ITEMS, Step};
 use brokerd_protocol::{Event, Headers};
 
 use crate::ClientId;
-use crate::client::Caller;
+use crate::ids::Caller;
 use crate::simulation::host::{FakeHost, Output, tag_of};
 
 pub fn response_tag(call: u64, number: u64) -> u64 {

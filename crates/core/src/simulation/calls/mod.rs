@@ -16,12 +16,11 @@ use self::callers::Made;
 use self::handlers::{Accept, Job};
 use self::ledger::Ledger;
 use super::dice::Dice;
-use super::host::{FakeHost, Output, payload};
-use super::state::save_and_restore;
+use super::host::{Output, payload};
 use super::tape::{Move, Tape};
 use super::{for_each_seed, seeds};
-use crate::memory::OBJECT_COST;
-use crate::{Broker, ClientId, Peer, Time};
+use crate::simulation::rig::Rig;
+use crate::{ClientId, Peer, Time};
 
 const ACTIONS_PER_RUN: usize = 800;
 const SERVICES: [&str; 2] = ["a", "b"];
@@ -34,6 +33,7 @@ const ACTIONS: &[(u64, Action)] = &[
     (3, World::borrow),
     (3, World::pass_time),
     (1, World::die),
+    (1, World::hand_over),
     (10, World::call),
     (8, World::read_any),
     (1, World::poll_any),
@@ -60,7 +60,7 @@ struct Party {
 }
 
 struct World {
-    broker: Broker<FakeHost>,
+    broker: Rig,
     dice: Dice,
     now: Time,
     parties: BTreeMap<ClientId, Party>,
@@ -98,8 +98,7 @@ impl World {
         let (mapped, rings) =
             self.dice.of(&[(false, false), (true, false), (true, true), (true, true)]);
         let peer = Peer { mapped, rings, ..Peer::default() };
-        let (client, _) = self.broker.connect(peer.clone(), self.now);
-        self.broker.host.record(|| Move::Connect(client, peer.clone(), self.now));
+        let (client, _) = self.broker.connect(&peer, self.now);
         self.parties.insert(client, Party { peer, ..Party::default() });
         client
     }
@@ -147,10 +146,9 @@ impl World {
                 println!("{:.300}", format!("{client:?} #{id} {request:?}"));
             }
             self.broker.host.record(|| Move::Send(client, vec![frame.clone()], self.now));
-            self.broker.handle(client, id, &mut { request }, self.now);
+            self.broker.handle(client, id, request, self.now);
             self.check();
         }
-        self.broker.host.record(|| Move::Flush(self.now));
         self.broker.flush(self.now);
         self.check();
     }
@@ -168,12 +166,9 @@ impl World {
         }
         for extent in mem::take(&mut self.broker.host.trimming) {
             self.broker.host.record(|| Move::Trimmed);
-            self.broker.trimmed(extent);
+            self.broker.state.trimmed(extent);
         }
-        let state = &self.broker.state;
-        state.audit_calls();
-        let objects = state.objects.len() as u64 * OBJECT_COST;
-        assert_eq!(state.memory.books, objects + state.cost_of_calls());
+        self.broker.audit();
     }
 
     fn hear(&mut self, client: ClientId) -> Option<()> {
@@ -204,6 +199,14 @@ impl World {
         Some(())
     }
 
+    fn hand_over(&mut self, _: ClientId) -> Option<()> {
+        self.broker.take_back_all(self.now);
+        self.check();
+        self.broker.hand_over(self.now);
+        self.check();
+        Some(())
+    }
+
     fn die(&mut self, client: ClientId) -> Option<()> {
         self.dice.one_in(3).then(|| self.hang_up(client))
     }
@@ -215,10 +218,8 @@ impl World {
         }
         self.parties.remove(&client);
         self.ledger.bury(client);
-        self.broker.host.record(|| Move::HangUp(client));
-        if self.broker.disconnect(client) {
-            self.broker.host.record(|| Move::Unmap(client));
-            self.broker.unmapped(client);
+        if self.broker.hang_up(client) {
+            self.broker.unmap(client);
         }
         self.check();
     }
@@ -257,8 +258,8 @@ impl World {
             self.hang_up(client);
         }
         self.turn();
-        let memory = &self.broker.state.memory;
-        assert_eq!((memory.used(), memory.live), (0, 0));
+        let memory = &self.broker.state.objects;
+        assert_eq!((memory.used(), memory.usage().live), (0, 0));
     }
 }
 
@@ -278,10 +279,10 @@ fn play(seed: u64, actions: usize, restore_every: usize, is_recorded: bool) -> W
     for &(weight, action) in ACTIONS {
         menu.extend((0..weight * dice.of(&[0, 1, 1, 1, 1, 1, 4])).map(|_| action));
     }
-    let mut host = FakeHost::new(Broker::<FakeHost>::arena_len(budget));
-    host.tape = is_recorded.then(|| Tape::new(budget, seed, now).into());
+    let mut broker = Rig::new(budget, seed, now);
+    broker.host.tape = is_recorded.then(|| Tape::new(budget, seed, now).into());
     let mut world = World {
-        broker: Broker::new(host, budget, seed, now),
+        broker,
         dice,
         now,
         parties: BTreeMap::new(),
@@ -299,7 +300,7 @@ fn play(seed: u64, actions: usize, restore_every: usize, is_recorded: bool) -> W
             world.turn();
         }
         if count % restore_every == 0 {
-            save_and_restore(&mut world.broker);
+            world.broker.save_and_restore();
         }
     }
     world.wind_down();

@@ -5,7 +5,7 @@ use brokerd_protocol::{Delivery, ErrorKind, Event, Handle, Request};
 
 use super::{Contents, Fate, Ledger};
 use crate::Time;
-use crate::client::Caller;
+use crate::ids::Caller;
 use crate::simulation::host::{Output, number_in, payload};
 
 /// A fetch or a wait that has not been answered.

@@ -12,13 +12,13 @@ use brokerd_protocol::tasks::{Fulfilment, Job, Value, header};
 use brokerd_protocol::{ErrorKind, Handle, Headers, Payload, Request};
 
 use self::answers::Query;
-use super::host::{FakeHost, Output};
+use super::host::Output;
 use super::model::Cause;
-use super::state::payload_of;
-use crate::client::Caller;
-use crate::holds::Held;
-use crate::refs::{CellState, Owner};
-use crate::{Broker, ClientId};
+use crate::ClientId;
+use crate::ids::Caller;
+use crate::ids::Held;
+use crate::objects::{Owner, RefState};
+use crate::simulation::rig::Rig;
 
 /// A value, whose bytes follow from its tag and its length.
 #[derive(Clone, Debug, PartialEq)]
@@ -85,33 +85,33 @@ pub struct Ledger {
     queries: BTreeMap<Caller, Query>,
 }
 
-fn survey(broker: &Broker<FakeHost>) -> BTreeMap<Handle, Fate> {
-    let refs = &broker.state.refs;
-    let fate = |root| match &refs.cells[root].state {
-        CellState::Promised { owner: Owner::Client(maker), .. } => {
+fn survey(broker: &Rig) -> BTreeMap<Handle, Fate> {
+    let objects = &broker.state.objects;
+    let fate = |root| match &objects.reference(root).state {
+        RefState::Promised { owner: Owner::Client(maker), .. } => {
             Fate::Open(Held::Ref(root).handle(), Some(*maker))
         }
-        CellState::Settled { value, .. } => {
+        RefState::Settled { value, .. } => {
             let contained = value.refs().iter().map(|held| held.handle()).collect();
-            Fate::Settled(Contents::new(payload_of(broker, value), value.headers(), contained))
+            Fate::Settled(Contents::new(broker.payload_of(value), value.headers(), contained))
         }
         _ => Fate::Open(Held::Ref(root).handle(), None),
     };
-    let held = refs.cells.iter().filter(|(_, cell)| cell.holds > 0);
-    held.map(|(id, _)| (Held::Ref(id).handle(), fate(refs.root(id)))).collect()
+    let held = objects.refs().table.iter().filter(|(_, it)| it.holds.all > 0);
+    held.map(|(id, _)| (Held::Ref(id).handle(), fate(objects.root(id)))).collect()
 }
 
 impl Ledger {
     pub fn follow(
         &mut self,
-        broker: &Broker<FakeHost>,
+        broker: &Rig,
         cause: &Cause<'_>,
         outputs: &[Output],
         is_flushed: bool,
     ) {
         self.before = std::mem::replace(&mut self.fates, survey(broker));
         if let &Cause::Request(caller, request, _) = cause {
-            self.note_query(caller, request, broker.state.now);
+            self.note_query(caller, request, broker.state.clock.now());
             if let Request::Submit { job } = request
                 && broker.state.scheduler.submitted() > self.orders.len() as u64
             {
@@ -135,9 +135,9 @@ impl Ledger {
                 Some(settled) => assert_eq!(fate, settled, "{handle} has changed"),
             }
         }
-        outputs.iter().for_each(|output| self.observe(output, broker.state.now));
+        outputs.iter().for_each(|output| self.observe(output, broker.state.clock.now()));
         if is_flushed {
-            self.assert_nobody_waits_in_vain(broker.state.now);
+            self.assert_nobody_waits_in_vain(broker.state.clock.now());
         }
     }
 
@@ -171,7 +171,7 @@ impl Ledger {
 /// Judges what one step has done to promises.
 struct Step<'a> {
     ledger: &'a Ledger,
-    broker: &'a Broker<FakeHost>,
+    broker: &'a Rig,
     cause: &'a Cause<'a>,
 }
 
@@ -198,8 +198,8 @@ impl Step<'_> {
     }
 
     fn is_held_by(&self, client: ClientId, handle: Handle) -> bool {
-        let both = self.broker.state.clients.get(client).zip(Held::from_handle(handle));
-        both.is_some_and(|(client, held)| client.holds.contains_key(&held))
+        let both = self.broker.state.clients.all().get(client).zip(Held::from_handle(handle));
+        both.is_some_and(|(_, held)| self.broker.state.objects.is_held_by(client, held))
     }
 
     fn allows_result(&self, order: &Order, result: Handle, fate: &Fate) -> bool {
@@ -250,7 +250,7 @@ impl Step<'_> {
         // Queues and blocks too may have gone while the request was on its way.
         let is_gone = |handle: &Handle| match Held::from_handle(*handle) {
             Some(Held::Ref(_)) => !self.ledger.fates.contains_key(handle),
-            _ => self.broker.find_public(*handle).is_err(),
+            _ => self.broker.state.objects.find_public(*handle).is_err(),
         };
         match (given.alias, fate.error()) {
             (Some(target), error) if !self.ledger.before.contains_key(&target) => {

@@ -4,10 +4,10 @@ use brokerd_protocol::{Delivery, ErrorKind, Event, Get, Order, Until, WhenFull};
 
 use super::queue::{Mark, Stage, Verdict};
 use super::{Model, Pending, Wish};
-use crate::client::Caller;
-use crate::queue::Phase;
+use crate::ids::Caller;
+use crate::ids::QueueId;
 use crate::simulation::host::{Output, tag_of};
-use crate::table::QueueId;
+use brokerd_log::Phase;
 
 impl Model {
     pub(super) fn observe(&mut self, output: &Output) {

@@ -7,18 +7,18 @@ use brokerd_protocol::{Event, Handle, Request};
 
 use super::queue::{Arrival, Entry, Lapse, Letter, Mark, Stage, wanted_by};
 use super::{Model, Pending, Wish};
-use crate::client::Caller;
-use crate::holds::Held;
-use crate::queue::Phase;
-use crate::simulation::host::FakeHost;
-use crate::table::QueueId;
-use crate::{Broker, ClientId, Time};
+use crate::ids::Caller;
+use crate::ids::Held;
+use crate::ids::QueueId;
+use crate::simulation::rig::Rig;
+use crate::{ClientId, Time};
+use brokerd_log::Phase;
 
 impl Model {
     /// `answer` is the one that came in the same step, if any.
     pub(super) fn apply(
         &mut self,
-        broker: &Broker<FakeHost>,
+        broker: &Rig,
         caller: Caller,
         request: &Request<'_>,
         letters: VecDeque<Letter>,
@@ -37,8 +37,7 @@ impl Model {
         match *request {
             Request::Put { queue, timeout, ticket, .. } => {
                 let id = self.find(queue)?;
-                let is_parked =
-                    broker.state.clients[caller.client].waiting.contains_key(&caller.id);
+                let is_parked = broker.state.clients[caller.client].parked.contains_key(&caller.id);
                 if ticket.is_some() && answer.is_none() && !is_parked {
                     let first = self.queues[&id].putters.front().map(|by| &self.pending[by].wish);
                     let is_mid_batch = matches!(first, Some(Wish::Put { accepted: Some(1..), .. }));

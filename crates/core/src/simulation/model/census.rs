@@ -8,13 +8,15 @@ use brokerd_protocol::{Event, WhenFull};
 use super::direct_rings::serial_at;
 use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
 use super::{CANCELLATIONS, Model};
-use crate::client::Caller;
-use crate::message::Message;
-use crate::queue::{DEAD_SUFFIX, Phase};
-use crate::simulation::host::{FakeHost, Output, tag_of};
-use crate::simulation::state::payload_of;
-use crate::table::QueueId;
-use crate::{Broker, Time};
+use crate::Time;
+use crate::ids::QueueId;
+use crate::ids::{Caller, Held};
+use crate::names::DEAD_SUFFIX;
+use crate::objects::Message;
+use crate::queues::message_of;
+use crate::simulation::host::{Output, tag_of};
+use crate::simulation::rig::Rig;
+use brokerd_log::Phase;
 
 /// A [`Stage`], as far as the broker's state shows it.
 #[derive(Debug, PartialEq)]
@@ -46,23 +48,24 @@ pub struct Census {
 }
 
 impl Census {
-    fn take(&mut self, broker: &Broker<FakeHost>, unmodelled: &BTreeSet<QueueId>) {
+    fn take(&mut self, broker: &Rig, unmodelled: &BTreeSet<QueueId>) {
         let (state, host) = (&broker.state, &broker.host);
         *self = Self { orphans: mem::take(&mut self.orphans), ..Self::default() };
         let mut sight = |id, message: &Message, place| {
-            let tag = tag_of(message.headers(), payload_of(broker, message));
+            let tag = tag_of(message.headers(), broker.payload_of(message));
             let (serial, segment, failures) = (message.serial, message.segment, message.failures);
             let sighting = Sighting { place, serial, segment, failures };
             assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
         };
-        for (id, queue) in state.queues.iter().filter(|(id, _)| !unmodelled.contains(id)) {
-            queue.backlog.iter().for_each(|message| sight(id, message, Place::Ready));
-            for (&(due, _), message) in &queue.delayed {
+        for (id, queue) in state.queues.table().iter().filter(|(id, _)| !unmodelled.contains(id)) {
+            queue.messages.backlog.iter().for_each(|message| sight(id, message, Place::Ready));
+            for (&(due, _), message) in &queue.messages.delayed {
                 sight(id, message, Place::Delayed(due));
             }
-            for lane in &queue.lanes {
+            for lane in queue.gets.lanes.iter() {
                 let (first, client) = (lane.tickets.next(), lane.caller.client);
-                for (count, &(claim, ref message)) in (first.count()..).zip(&lane.offers) {
+                for (count, offer) in (first.count()..).zip(&lane.offers) {
+                    let (claim, message) = (offer.claim, &offer.message);
                     if count >= host.count(client, first) {
                         sight(id, message, Place::Offered(lane.caller));
                     } else if lane.terms.claim {
@@ -71,29 +74,29 @@ impl Census {
                     }
                 }
             }
-            let mut items = queue.direct.map(|key| host.peek(key).items).unwrap_or_default();
-            if broker.front_key(id).is_some() {
-                let left = queue.front.iter().rev().take(mem::take(&mut items).len());
+            let mut items = queue.direct.ring.map(|key| host.peek(key).items).unwrap_or_default();
+            if broker.state.queues.front_key(id).is_some() {
+                let left = queue.direct.front.iter().rev().take(mem::take(&mut items).len());
                 left.for_each(|message| sight(id, message, Place::Ready));
             }
             for (position, item) in items.into_iter().enumerate() {
-                let mut message = Message::from_item(item);
-                (message.serial, message.segment) = (serial_at(position), queue.segments.last());
+                let mut message = message_of(item);
+                (message.serial, message.segment) =
+                    (serial_at(position), queue.messages.segments.last());
                 sight(id, &message, Place::Ready);
             }
             // Queues that only hold each other are closed.
-            if queue.phase != Phase::Closed || queue.clients > 0 || !queue.is_anonymous() {
-                self.passed.insert(id, queue.segments.passed());
+            let is_held = state.objects.holds_on(Held::Queue(id)).is_some_and(|it| it.clients > 0);
+            if queue.phase != Phase::Closed || is_held || !queue.is_anonymous() {
+                self.passed.insert(id, queue.messages.segments.passed());
             }
         }
-        for (client, owner) in state.clients.iter() {
-            for (&id, claim) in owner.claims.iter() {
-                match state.queues.get(claim.queue) {
-                    Some(_) => {
-                        sight(claim.queue, &claim.message, Place::Claimed(Caller { client, id }))
-                    }
-                    None => drop(self.orphans.insert(Caller { client, id })),
+        for (client, id, claim) in state.queues.claims() {
+            match state.queues.table().get(claim.queue) {
+                Some(_) => {
+                    sight(claim.queue, &claim.message, Place::Claimed(Caller { client, id }))
                 }
+                None => drop(self.orphans.insert(Caller { client, id })),
             }
         }
     }
@@ -106,20 +109,21 @@ impl Census {
 
 impl Model {
     /// Learns of new queues, and of what the broker has come to.
-    pub(super) fn begin_step(&mut self, broker: &Broker<FakeHost>) {
-        let cancellations = broker.state.queue_names.get(CANCELLATIONS).copied();
+    pub(super) fn begin_step(&mut self, broker: &Rig) {
+        let cancellations = broker.state.queues.names().get(CANCELLATIONS).copied();
         self.unmodelled.extend(broker.state.scheduler.inboxes().chain(cancellations));
         self.census.take(broker, &self.unmodelled);
-        for (id, real) in broker.state.queues.iter().filter(|(id, _)| !self.unmodelled.contains(id))
+        for (id, real) in
+            broker.state.queues.table().iter().filter(|(id, _)| !self.unmodelled.contains(id))
         {
             let queue = self.queues.entry(id).or_insert_with(|| {
                 self.ever_seen.push(id);
-                Queue::new(real.rules.clone(), real.subscribers().is_some(), real.topic())
+                Queue::new(real.rules.clone(), real.subscriptions().is_some(), real.topic())
             });
             let named =
-                |name| broker.state.queue_names.get(&format!("{name}{DEAD_SUFFIX}")).copied();
+                |name| broker.state.queues.names().get(&format!("{name}{DEAD_SUFFIX}")).copied();
             queue.dead_letters = real.name.as_ref().map_or(real.dead_letters, named);
-            queue.awaits_puts = real.reserved.items > 0;
+            queue.awaits_puts = real.puts.reserved.items > 0;
             queue.crowd = queue.load(|_| true);
         }
     }
@@ -167,21 +171,21 @@ impl Model {
         }
     }
 
-    pub(super) fn end_step(&mut self, broker: &Broker<FakeHost>) {
+    pub(super) fn end_step(&mut self, broker: &Rig) {
         self.census.delivered.clear();
         for (name, &id) in &self.groups {
             assert!(!self.census.has_abandoned(id), "group {name:?} has gone without a deletion");
         }
         let ids: Vec<QueueId> = self.queues.keys().copied().collect();
-        for (id, real) in broker.state.queues.iter().filter(|(id, _)| ids.contains(id)) {
-            if let Some(putter) = real.putters.front() {
-                self.admit(id, putter.caller, putter.letters.len());
+        for (id, real) in broker.state.queues.table().iter().filter(|(id, _)| ids.contains(id)) {
+            if let Some(putter) = real.puts.waiting.front() {
+                self.admit(id, putter.caller, putter.messages.len());
             }
             self.catch_up(id);
         }
         self.lapse_claims(|_, _, _| true);
         for id in ids {
-            let Some(real) = broker.state.queues.get(id) else {
+            let Some(real) = broker.state.queues.table().get(id) else {
                 self.queues.remove(&id);
                 continue;
             };
@@ -189,10 +193,14 @@ impl Model {
                 self.queue(id).shut_down(true);
             }
             self.catch_up(id);
-            self.pass_marks(id, real.segments.passed());
+            self.pass_marks(id, real.messages.segments.passed());
             let queue = &self.queues[&id];
             assert_eq!(queue.phase, real.phase, "{id:?}");
-            assert_eq!(queue.marks.len(), real.segments.last() as usize, "marks of {id:?}");
+            assert_eq!(
+                queue.marks.len(),
+                real.messages.segments.last() as usize,
+                "marks of {id:?}"
+            );
             self.check_drops(id);
             self.compare(id);
         }

@@ -6,7 +6,7 @@ use brokerd_protocol::Handle;
 
 use super::queue::{Arrival, Letter};
 use super::{Model, Wish};
-use crate::client::Caller;
+use crate::ids::Caller;
 
 /// Stands for the serial of the message at `position` in a direct ring, with gaps for latecomers.
 pub fn serial_at(position: usize) -> u64 {

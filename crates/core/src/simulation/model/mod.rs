@@ -23,10 +23,12 @@ use self::census::Census;
 pub use self::queue::Letter;
 use self::queue::{Arrival, Entry, Lapse, Queue, Stage};
 use super::host::{FakeHost, Output};
-use crate::client::Caller;
-use crate::queue::{Load, Phase};
-use crate::table::QueueId;
-use crate::{Broker, ClientId, Time};
+use crate::ids::Caller;
+use crate::ids::QueueId;
+use crate::objects::Load;
+use crate::simulation::rig::Rig;
+use crate::{ClientId, Time};
+use brokerd_log::Phase;
 
 /// The queue on which workers hear of cancelled tasks.
 pub const CANCELLATIONS: &str = "cancellations";
@@ -100,14 +102,8 @@ impl Model {
         self.queues[&id].phase != Phase::Closed && self.queues[&id].ready().next().is_some()
     }
 
-    pub fn follow(
-        &mut self,
-        broker: &Broker<FakeHost>,
-        cause: Cause<'_>,
-        outputs: &[Output],
-        is_flushed: bool,
-    ) {
-        (self.now, self.is_flushed) = (broker.state.now, is_flushed);
+    pub fn follow(&mut self, broker: &Rig, cause: Cause<'_>, outputs: &[Output], is_flushed: bool) {
+        (self.now, self.is_flushed) = (broker.state.clock.now(), is_flushed);
         self.begin_step(broker);
         match cause {
             Cause::Request(caller, request, letters) => {

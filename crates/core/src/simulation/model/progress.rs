@@ -4,18 +4,18 @@ use brokerd_protocol::{Get, WhenFull};
 
 use super::queue::{Lapse, Stage, Verdict, wanted_by};
 use super::{Model, Pending, Wish};
-use crate::Broker;
-use crate::client::Caller;
-use crate::queue::{Load, Phase};
-use crate::simulation::host::FakeHost;
-use crate::table::QueueId;
+use crate::ids::Caller;
+use crate::ids::QueueId;
+use crate::objects::Load;
+use crate::simulation::rig::Rig;
+use brokerd_log::Phase;
 
 /// The most that the slab of a small block can add to its cost.
 const SLAB_SLACK: u64 = 16 << 10;
 
 impl Model {
     /// Call it only when the broker has seen every frame, and has flushed.
-    pub fn assert_nobody_waits_in_vain(&self, broker: &Broker<FakeHost>) {
+    pub fn assert_nobody_waits_in_vain(&self, broker: &Rig) {
         for (&caller, pending) in &self.pending {
             assert!(!self.is_owed_an_answer(broker, caller, pending), "{caller:?} waits in vain");
         }
@@ -35,7 +35,7 @@ impl Model {
         queue.can_pass_mark() || queue.judge(get, false, self.now) != Verdict::Wait
     }
 
-    fn is_owed_an_answer(&self, broker: &Broker<FakeHost>, by: Caller, pending: &Pending) -> bool {
+    fn is_owed_an_answer(&self, broker: &Rig, by: Caller, pending: &Pending) -> bool {
         let is_overdue = pending.deadline.is_some_and(|deadline| deadline <= self.now);
         let queue = pending.queue.map(|id| (id, &self.queues[&id]));
         let is_shut = queue.is_some_and(|(_, queue)| queue.phase != Phase::Open);
@@ -44,7 +44,7 @@ impl Model {
                 // Offers that others leave lying must come back in the end.
                 let is_offered = |stage| matches!(stage, Stage::Offered { .. });
                 let has_offers = queue.entries.iter().any(|entry| is_offered(entry.stage));
-                let has_timer = broker.state.queues[id].wake_at.is_some();
+                let has_timer = broker.state.queues.table()[id].wake_at.is_some();
                 self.has_news(id, get) || if has_offers { !has_timer } else { is_overdue }
             }
             _ if is_overdue => true,
@@ -52,10 +52,15 @@ impl Model {
                 let is_first = queue.putters.front() == Some(&by);
                 let size = letters.front().map_or(0, |letter| letter.payload.len() as u64);
                 let can_go = queue.rules.when_full == WhenFull::Refuse || self.has_room(id, size);
-                let lacks_memory =
-                    broker.no_memory(by).is_some() && !self.has_memory(broker, Some(id), &[size]);
+                let lacks_memory = broker.state.objects.wait_of(by).is_some()
+                    && !self.has_memory(broker, Some(id), &[size]);
                 // Takes from a front are looked for now and then.
-                let will_look = broker.front_key(id).and(broker.state.queues[id].wake_at).is_some();
+                let will_look = broker
+                    .state
+                    .queues
+                    .front_key(id)
+                    .and(broker.state.queues.table()[id].wake_at)
+                    .is_some();
                 is_shut || (is_first && can_go && !lacks_memory && !will_look)
             }
             (Wish::Loan { sizes }, _) => is_shut || self.has_memory(broker, pending.queue, sizes),
@@ -82,15 +87,15 @@ impl Model {
     }
 
     /// Whether blocks clearly fit, with nobody else in line for them.
-    fn has_memory(&self, broker: &Broker<FakeHost>, id: Option<QueueId>, sizes: &[u64]) -> bool {
-        let memory = &broker.state.memory;
+    fn has_memory(&self, broker: &Rig, id: Option<QueueId>, sizes: &[u64]) -> bool {
+        let memory = &broker.state.objects;
         let outlets = id.map(|id| self.outlets(id)).unwrap_or_default();
-        let may_add_to_tasks = id.is_none() && broker.state.scheduler.tasks.len() > 0;
+        let may_add_to_tasks = id.is_none() && broker.state.scheduler.count_tasks() > 0;
         let is_hungry =
             !may_add_to_tasks && outlets.iter().all(|id| self.queues[id].load(|_| true).items == 0);
-        let limit = if is_hungry { memory.budget } else { memory.backlog_limit() };
+        let limit = if is_hungry { memory.budget() } else { memory.backlog_limit() };
         let cost =
             sizes.iter().map(|size| size + SLAB_SLACK).sum::<u64>() + 1024 * outlets.len() as u64;
-        memory.line.len() <= 1 && memory.used() - memory.ahead + cost <= limit
+        memory.waitlist().len() <= 1 && memory.used() - memory.usage().ahead + cost <= limit
     }
 }

@@ -7,10 +7,12 @@ use std::time::Duration;
 use brokerd_protocol::{Get, Handle, Order, Payload, Request, Ticket, Until, WhenFull};
 
 use crate::Time;
-use crate::client::Caller;
-use crate::queue::{Load, Phase, Rules};
+use crate::ids::Caller;
+use crate::ids::QueueId;
+use crate::objects::Load;
+use crate::queues::Rules;
 use crate::simulation::host::{FakeHost, tag_of};
-use crate::table::QueueId;
+use brokerd_log::Phase;
 
 /// A message as it was put.
 #[derive(Clone)]

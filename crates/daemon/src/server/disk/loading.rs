@@ -17,7 +17,8 @@ const BOOKS_PER_MESSAGE: u64 = 512;
 pub(super) fn load(
     state_dir: &Path,
     namespace: &str,
-    broker: &mut Broker<impl Host>,
+    broker: &mut Broker,
+    host: &mut dyn Host,
 ) -> Result<Catalog<Directory>, Error> {
     let path = log_path(state_dir, namespace);
     let explain = |error| explain(state_dir, &error);
@@ -38,7 +39,7 @@ pub(super) fn load(
     };
 
     let mut restorer =
-        broker.restore(catalog.index.highest, &catalog.index.queues).map_err(refuse)?;
+        broker.restore(host, catalog.index.highest, &catalog.index.queues).map_err(refuse)?;
     let (clocks, mut buffer) = (Clocks::read(), Vec::new());
     for entry in entries {
         let (mut metadata, payload) = catalog.message(entry, &mut buffer).map_err(explain)?;

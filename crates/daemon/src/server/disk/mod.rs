@@ -45,8 +45,12 @@ impl Disk {
     /// A cold start: fills the broker with what the disk has kept.
     ///
     /// Once the broker's host has the result, call [`Broker::resend_unsynced`].
-    pub fn load(wiring: Wiring<'_>, broker: &mut Broker<impl Host>) -> Result<Self, Error> {
-        let catalog = loading::load(wiring.state_dir, wiring.namespace, broker)?;
+    pub fn load(
+        wiring: Wiring<'_>,
+        broker: &mut Broker,
+        host: &mut dyn Host,
+    ) -> Result<Self, Error> {
+        let catalog = loading::load(wiring.state_dir, wiring.namespace, broker, host)?;
         Self::start(wiring, Some(catalog))
     }
 

@@ -15,7 +15,6 @@ use crate::server::error::Context;
 use crate::server::namespace::Namespace;
 use crate::server::{Error, handshake, now, rehearsal};
 use crate::store::ring_version;
-use crate::store::snapshot::Form;
 
 impl EventLoop {
     /// Takes up the connections of the clients that the namespaces came with.
@@ -104,11 +103,12 @@ impl EventLoop {
 
     /// The loop goes on meanwhile, so a program that hangs holds up nobody.
     fn rehearse(&mut self) -> io::Result<()> {
-        let export = |namespace: &Namespace| {
+        let export = |namespace: &mut Namespace| {
+            namespace.take_back_all(now());
             let file = File::from(memfd_create("brokerd-rehearsal", MemfdFlags::CLOEXEC)?);
             namespace.export(&file).map(|()| file)
         };
-        let snapshots = self.namespaces.iter().map(export).collect::<io::Result<Vec<_>>>()?;
+        let snapshots = self.namespaces.iter_mut().map(export).collect::<io::Result<Vec<_>>>()?;
         let start_timeout =
             snapshots.iter().map(rehearsal::start_timeout).sum::<io::Result<_>>()?;
         self.manager.allow_successor(start_timeout);
@@ -138,8 +138,8 @@ impl EventLoop {
         {
             self.leave_rings(theirs);
         }
-        let snapshot = |namespace: &mut Namespace| namespace.snapshot(Form::Portable);
-        self.namespaces.iter_mut().try_for_each(snapshot).cannot("take a snapshot")
+        self.namespaces.iter_mut().for_each(|namespace| namespace.take_back_all(now()));
+        self.namespaces.iter_mut().try_for_each(Namespace::hand_over).cannot("hand over")
     }
 
     /// Only this build knows the layout of its rings, so it is this one that empties them.

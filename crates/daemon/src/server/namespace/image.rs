@@ -1,4 +1,4 @@
-//! Leaving a namespace for the next daemon.
+//! A namespace in a snapshot, from which this build goes on after a crash.
 
 use std::fs::File;
 use std::io;
@@ -13,19 +13,19 @@ use crate::server::host::PendingWork;
 use crate::server::manager::FdStore;
 use crate::server::outbox::Unsent;
 use crate::store::Journal;
-use crate::store::snapshot::{self, Form};
-use brokerd_core::{ClientId, State};
+use crate::store::snapshot::{self, Body, Form};
+use brokerd_core::{Broker, ClientId};
 
 /// The names under which its own descriptors are kept: the arena's, and then the journal's.
 pub(super) const FILES: [&str; 4] = ["mem", "even", "odd", "log"];
 
 /// A namespace in a snapshot.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Image<S> {
+pub(super) struct Image<B> {
     pub attributes: Attributes,
     pub sessions: Vec<SessionImage>,
     pub pending: PendingWork,
-    pub state: S,
+    pub broker: B,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,15 +40,24 @@ pub(super) struct SessionImage {
 
 /// Whether this build could take over from a snapshot.
 pub(in crate::server) fn can_read(file: &File) -> io::Result<()> {
-    snapshot::read::<Image<State>>(file).map(drop)
+    Image::read(file).map(drop)
+}
+
+impl Image<Broker> {
+    pub fn read(file: &File) -> io::Result<Self> {
+        match snapshot::read(file)? {
+            (Form::Private, body) => postcard::from_bytes(&body).map_err(io::Error::other),
+            (Form::Handover, body) => Self::import(&body),
+        }
+    }
 }
 
 impl Namespace {
     /// From now on it outlives the daemon.
     pub fn keep(&mut self, fd_store: FdStore) -> io::Result<()> {
-        self.broker.host.journal = Journal::create()?;
-        self.snapshot(Form::Private)?;
-        let host = &self.broker.host;
+        self.host.journal = Journal::create()?;
+        self.snapshot()?;
+        let host = &self.host;
         let files =
             [host.arena.as_fd()].into_iter().chain(host.journal.files().into_iter().flatten());
         for (name, file) in FILES.iter().zip(files) {
@@ -61,38 +70,44 @@ impl Namespace {
     /// Keeps the journal short.
     #[cold]
     pub(super) fn checkpoint(&mut self) {
-        if let Err(cause) = self.snapshot(Form::Private) {
+        if let Err(cause) = self.snapshot() {
             tracing::warn!("cannot take a snapshot of namespace {:?}: {cause}", self.name());
         }
     }
 
     /// Only between turns.
-    pub fn snapshot(&mut self, form: Form) -> io::Result<()> {
-        let mut journal = std::mem::take(&mut self.broker.host.journal);
-        let outcome = journal.snapshot(&self.image(), form, self.broker.uses_rings());
-        self.broker.host.journal = journal;
+    pub fn snapshot(&mut self) -> io::Result<()> {
+        self.replace_snapshot(Form::Private, |this, out| {
+            postcard::to_io(&this.image(), out).map(drop).map_err(io::Error::other)
+        })
+    }
+
+    pub(super) fn replace_snapshot(
+        &mut self,
+        form: Form,
+        body: fn(&Self, &mut Body) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut journal = std::mem::take(&mut self.host.journal);
+        let outcome = journal.snapshot(|file| {
+            snapshot::write(file, form, self.broker.uses_rings(), |out| body(self, out))
+        });
+        self.host.journal = journal;
         outcome
     }
 
-    /// Writes a portable snapshot for a rehearsal. It suits any version of the rings, since the
-    /// clients can still [leave](Self::leave_rings) them.
-    pub fn export(&self, file: &File) -> io::Result<()> {
-        snapshot::write(file, &self.image(), Form::Portable, false).map(drop)
-    }
-
-    fn image(&self) -> Image<&State> {
+    pub(super) fn image(&self) -> Image<&Broker> {
         let sessions = self.sessions.iter().map(|(client, session)| SessionImage {
             client,
             admission: session.admission.clone(),
             input: session.inbox.pending().into(),
             reader: session.reader,
-            output: self.broker.host.outboxes[client].unsent(),
+            output: self.host.outboxes[client].unsent(),
         });
         Image {
             attributes: self.attributes.clone(),
             sessions: sessions.collect(),
-            pending: self.broker.host.pending.clone(),
-            state: self.broker.state(),
+            pending: self.host.pending.clone(),
+            broker: &self.broker,
         }
     }
 }

@@ -49,7 +49,7 @@ impl Namespace {
         if let Some(region) = &session.link.region {
             session.reader.stay_awake(region.requests());
         }
-        self.broker.host.retry(client);
+        self.host.retry(client);
     }
 
     /// Has the client wake us for its next frame. False if one has come meanwhile.
@@ -94,7 +94,7 @@ impl Namespace {
         read(session);
         let input = &session.inbox.bytes[before..];
         if !input.is_empty() {
-            self.broker.host.journal.step(&Step::TakeIn { client }, input);
+            self.host.journal.step(&Step::TakeIn { client }, input);
             session.reader.skip(input.len());
         }
         !input.is_empty()
@@ -108,14 +108,11 @@ impl Namespace {
         now: Time,
         until: Time,
     ) -> Result<Option<Time>, Error> {
-        let (inbox, broker) = (&mut self.sessions[client].inbox, &mut self.broker);
+        let inbox = &mut self.sessions[client].inbox;
         if inbox.due(now)?.is_none() {
             return Ok(None);
         }
-        broker
-            .host
-            .journal
-            .step(&Step::Apply { client, now, until, overdue: inbox.overdue() }, &[]);
+        self.host.journal.step(&Step::Apply { client, now, until, overdue: inbox.overdue() }, &[]);
         self.has_worked = true;
         self.apply_noted(client, now, until)
     }
@@ -127,7 +124,7 @@ impl Namespace {
         now: Time,
         until: Time,
     ) -> Result<Option<Time>, Error> {
-        let (inbox, broker) = (&mut self.sessions[client].inbox, &mut self.broker);
+        let (inbox, host) = (&mut self.sessions[client].inbox, &mut self.host);
         while let Some(frame) = inbox.due(now)? {
             if frame.stamp > until {
                 return Ok(Some(frame.stamp));
@@ -139,12 +136,12 @@ impl Namespace {
             let is_answered = id != 0
                 && !matches!(request, Request::Put { ticket: Some(it), .. } if !is_permit(it));
             match decoded {
-                Ok(()) => broker.handle(client, id, &mut request, frame.stamp),
+                Ok(()) => self.broker.handle(host, client, id, &mut request, frame.stamp),
                 Err(fault) if id == 0 => return Err(fault),
-                Err(fault) => broker.host.send(client, id, &Event::failure(&fault)),
+                Err(fault) => host.send(client, id, &Event::failure(&fault)),
             }
             inbox.consume(frame.body.len());
-            if is_answered && broker.host.has_overflowed(client) {
+            if is_answered && host.has_overflowed(client) {
                 return Err(overflow());
             }
         }

@@ -43,8 +43,8 @@ impl Namespace {
                 Err(fault) => _ = faults.insert(client, fault),
             }
         }
-        self.broker.leave_rings();
-        self.broker.flush(now);
+        self.broker.leave_rings(&mut self.host, now);
+        self.broker.flush(&mut self.host, now);
         clients.into_iter().for_each(|client| self.move_to_socket(client));
         faults
     }
@@ -52,7 +52,7 @@ impl Namespace {
     /// Takes in the last of a client's ring, and makes all of its frames due.
     fn close_ring(&mut self, client: ClientId) -> Result<(), Error> {
         let session = &mut self.sessions[client];
-        let rest = self.broker.host.journal.long_reading(|| {
+        let rest = self.host.journal.long_reading(|| {
             let (ring, mut rest) = (session.link.region.as_ref()?.requests(), Vec::new());
             session.reader.close(ring, &mut rest).ok().map(|_| rest)
         });
@@ -65,7 +65,7 @@ impl Namespace {
     }
 
     fn move_to_socket(&mut self, client: ClientId) {
-        let (session, host) = (&mut self.sessions[client], &mut self.broker.host);
+        let (session, host) = (&mut self.sessions[client], &mut self.host);
         // If more steps followed, a replay cannot know what went through the socket in them.
         let is_lost = session.link.is_lost || host.journal.is_behind();
         if is_lost {

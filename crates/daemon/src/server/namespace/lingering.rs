@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use brokerd_handover as record;
 use serde::{Deserialize, Serialize};
 
 use super::{Namespace, Step};
@@ -32,6 +33,29 @@ impl Lingering {
     pub fn next_look(&self) -> Option<Time> {
         self.next_look
     }
+
+    pub fn export(&self) -> Vec<record::Lingering> {
+        let record = |it: &LingeringClient| record::Lingering {
+            client: it.client.0,
+            mapping: it.mapping_id.0,
+            gone_at: it.gone_at.0,
+        };
+        self.all.iter().map(record).collect()
+    }
+
+    /// Each is looked at in the first turn.
+    pub fn import(records: &[record::Lingering]) -> Self {
+        let client = |it: &record::Lingering| LingeringClient {
+            client: ClientId(it.client),
+            mapping_id: MappingId(it.mapping),
+            gone_at: Time(it.gone_at),
+            next_look: Time(0),
+        };
+        Self {
+            all: records.iter().map(client).collect(),
+            next_look: records.first().map(|_| Time(0)),
+        }
+    }
 }
 
 impl Namespace {
@@ -47,9 +71,9 @@ impl Namespace {
     /// Keeps the blocks of a client that has gone for as long as its description of the arena is
     /// open or mapped.
     pub(super) fn await_unmapping(&mut self, client: ClientId, mapping_id: MappingId) {
-        let host = &mut self.broker.host;
+        let host = &mut self.host;
         if host.journal.reading(|| host.arena.is_mapped(mapping_id).into()) == 0 {
-            return self.broker.unmapped(client);
+            return self.broker.unmapped(host, client);
         }
         let (lingering, next_look) = (&mut self.attributes.lingering, now() + FIRST_LOOK);
         lingering.all.push(LingeringClient { client, mapping_id, gone_at: now(), next_look });
@@ -67,7 +91,7 @@ impl Namespace {
         for gone in lingering.all.iter_mut().filter(|gone| gone.next_look <= now + RAREST_LOOK / 2)
         {
             gone.next_look = now + (now - gone.gone_at).clamp(FIRST_LOOK, RAREST_LOOK);
-            if !self.broker.host.arena.is_mapped(gone.mapping_id) {
+            if !self.host.arena.is_mapped(gone.mapping_id) {
                 unmapped.push(gone.client);
             }
         }
@@ -81,6 +105,6 @@ impl Namespace {
         let lingering = &mut self.attributes.lingering;
         lingering.all.retain(|gone| clients.binary_search(&gone.client).is_err());
         lingering.next_look = lingering.all.iter().map(|gone| gone.next_look).min();
-        clients.iter().for_each(|&client| self.broker.unmapped(client));
+        clients.iter().for_each(|&client| self.broker.unmapped(&mut self.host, client));
     }
 }

@@ -4,6 +4,7 @@
 //! the same methods. Each namespace has a journal of its own, and recovers by itself.
 
 mod durable;
+mod handover;
 mod image;
 mod input;
 mod leave_rings;
@@ -28,7 +29,6 @@ pub(super) use self::recovery::KeptNamespace;
 use self::sessions::Session;
 use self::step::Step;
 use super::arena::Arena;
-use super::by_client::ByClient;
 use super::disk::Disk;
 use super::host::{NamespaceHost, PendingWork};
 use super::manager::FdStore;
@@ -36,14 +36,16 @@ use super::outbox::SendError;
 use super::{now, sys};
 use crate::config::{Members, NamespaceConfig};
 use crate::store::Journal;
-use brokerd_core::{Broker, ClientId, Host, Time};
+use brokerd_core::ByClient;
+use brokerd_core::{Broker, ClientId, Host, Time, arena_len};
 
 /// The least fall in bookkeeping for which the heap's pages go back to the kernel.
 const HEAP_SLACK: u64 = 16 << 20;
 
 pub(super) struct Namespace {
     attributes: Attributes,
-    broker: Broker<NamespaceHost>,
+    broker: Broker,
+    host: NamespaceHost,
     sessions: ByClient<Session>,
     /// Where its descriptors wait for the next daemon, if there can be one.
     fd_store: Option<FdStore>,
@@ -74,7 +76,7 @@ impl Namespace {
     /// It admits only operators until it is [configured](Self::configure), and dies with the
     /// daemon until it is [kept](Self::keep).
     pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
-        let len = Broker::<NamespaceHost>::arena_len(budget);
+        let len = arena_len(budget);
         let arena = Arena::create(len, waker)?;
         let places = arena.places(len);
         let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default());
@@ -87,17 +89,16 @@ impl Namespace {
             lingering,
             state_dir,
         };
-        let mut broker = Broker::new(host, budget, random()?, now());
-        broker.limit_direct_rings(places);
-        Ok(Self::of(attributes, broker))
+        Ok(Self::of(attributes, Broker::new(budget, places, random()?, now()), host))
     }
 
-    fn of(attributes: Attributes, mut broker: Broker<NamespaceHost>) -> Self {
-        broker.host.members = attributes.members.clone();
+    fn of(attributes: Attributes, broker: Broker, mut host: NamespaceHost) -> Self {
+        host.members = attributes.members.clone();
         let sessions = ByClient::default();
         Self {
             attributes,
             broker,
+            host,
             sessions,
             fd_store: None,
             peak_bookkeeping: 0,
@@ -111,7 +112,7 @@ impl Namespace {
 
     /// See [`Arena::key`].
     pub fn key(&self) -> Option<String> {
-        self.broker.host.arena.key()
+        self.host.arena.key()
     }
 
     pub fn members(&self) -> &Members {
@@ -124,18 +125,18 @@ impl Namespace {
 
     #[inline]
     fn note(&mut self, step: &Step) {
-        self.broker.host.journal.step(step, &[]);
+        self.host.journal.step(step, &[]);
     }
 
     /// Applies all but the size.
     pub fn configure(&mut self, config: &NamespaceConfig) {
         // Settings leave out what is unset, so only a format with names can read them back.
         let encoded = rmp_serde::to_vec_named(config).expect("a config serializes");
-        self.broker.host.journal.step(&Step::Configure, &encoded);
+        self.host.journal.step(&Step::Configure, &encoded);
         self.set_members(config.members.clone());
-        self.broker.set_limits(config.limits);
-        for error in self.broker.declare(&config.queues) {
-            self.broker.host.warn(&format!("in namespace {:?}, {error}", self.attributes.name));
+        self.broker.set_limits(&mut self.host, config.limits);
+        for error in self.broker.declare(&mut self.host, &config.queues) {
+            self.host.warn(&format!("in namespace {:?}, {error}", self.attributes.name));
         }
     }
 
@@ -146,35 +147,35 @@ impl Namespace {
     }
 
     fn set_members(&mut self, members: Members) {
-        self.broker.host.members = members.clone();
+        self.host.members = members.clone();
         self.attributes.members = members;
     }
 
     pub fn collect_trimmed(&mut self) {
-        while self.broker.host.arena.next_trimmed().is_some() {
+        while self.host.arena.next_trimmed().is_some() {
             self.trimmed();
         }
     }
 
     fn trimmed(&mut self) {
         self.note(&Step::Trimmed);
-        if let Some(extent) = self.broker.host.pending.trims.pop_front() {
+        if let Some(extent) = self.host.pending.trims.pop_front() {
             self.broker.trimmed(extent);
         }
     }
 
     /// Who waits for a restart, and under which id.
     pub fn restarts(&self) -> &[(ClientId, u64)] {
-        &self.broker.host.pending.restarts
+        &self.host.pending.restarts
     }
 
     /// Answers all that `client` has asked for.
     pub fn answer_restarts(&mut self, client: ClientId, outcome: Result<(), &Error>) {
         self.note(&Step::AnswerRestarts { client, failure: outcome.err().map(Into::into) });
         let answer = outcome.map_or_else(Event::failure, |()| Event::Done { value: 0 });
-        let asked = self.broker.host.pending.restarts.extract_if(.., |asker| asker.0 == client);
+        let asked = self.host.pending.restarts.extract_if(.., |asker| asker.0 == client);
         for (_, id) in asked.filter(|&(_, id)| id != 0).collect::<Vec<_>>() {
-            self.broker.host.send(client, id, &answer);
+            self.host.send(client, id, &answer);
         }
     }
 
@@ -188,7 +189,7 @@ impl Namespace {
         self.check_lingering(now);
         loop {
             self.advance(now);
-            match self.broker.host.flush()? {
+            match self.host.flush()? {
                 (client, Ok(())) => self.relieve(client),
                 (client, Err(trouble)) => return Some((self.sessions[client].key, trouble)),
             }
@@ -197,25 +198,25 @@ impl Namespace {
 
     /// The processors of the clients that have been sent something since the last call, as bits.
     pub fn take_reached(&mut self) -> u64 {
-        std::mem::take(&mut self.broker.host.reached)
+        std::mem::take(&mut self.host.reached)
     }
 
     fn advance(&mut self, now: Time) {
         self.note(&Step::Advance { now });
-        self.broker.flush(now);
-        self.broker.host.disk.iter_mut().for_each(Disk::flush);
+        self.broker.flush(&mut self.host, now);
+        self.host.disk.iter_mut().for_each(Disk::flush);
     }
 
     fn relieve(&mut self, client: ClientId) {
         self.note(&Step::Relieve { client });
-        self.broker.host.outboxes[client].is_congested = false;
+        self.host.outboxes[client].is_congested = false;
         self.broker.relieve(client);
     }
 
     /// The last thing in a turn, which began at `began`.
     pub fn tidy(&mut self, began: Time) {
         // Only when a backlog has halved, so the cost is small beside that of its messages.
-        let bookkeeping = self.broker.books();
+        let bookkeeping = self.broker.bookkeeping();
         self.peak_bookkeeping = self.peak_bookkeeping.max(bookkeeping);
         let has_shrunk = self.peak_bookkeeping - bookkeeping > bookkeeping.max(HEAP_SLACK);
         if has_shrunk {
@@ -224,9 +225,9 @@ impl Namespace {
         }
         if self.fd_store.is_some() {
             if std::mem::take(&mut self.has_worked) {
-                self.broker.host.journal.add_work(now() - began);
+                self.host.journal.add_work(now() - began);
             }
-            if has_shrunk || self.broker.host.journal.wants_snapshot() {
+            if has_shrunk || self.host.journal.wants_snapshot() {
                 self.checkpoint();
             }
         }

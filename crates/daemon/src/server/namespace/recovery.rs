@@ -21,9 +21,9 @@ use crate::server::inbox::Inbox;
 use crate::server::link::{Link, hang_up};
 use crate::server::manager::FdStore;
 use crate::server::program::Files;
-use crate::store::snapshot::{self, Form, Header};
+use crate::store::snapshot::{Form, Header};
 use crate::store::{Journal, crash_point};
-use brokerd_core::{Broker, ClientId, State};
+use brokerd_core::{Broker, ClientId, Time};
 
 /// The files that an earlier daemon left of a namespace. Finding and loading it changes nothing.
 pub(in crate::server) struct KeptNamespace {
@@ -33,7 +33,7 @@ pub(in crate::server) struct KeptNamespace {
 }
 
 /// A kept namespace whose snapshot has been read.
-pub(in crate::server) struct Loaded(KeptNamespace, Image<State>);
+pub(in crate::server) struct Loaded(KeptNamespace, Image<Broker>);
 
 impl KeptNamespace {
     /// `None` if the daemon died while it was making the namespace.
@@ -49,7 +49,7 @@ impl KeptNamespace {
     }
 
     pub fn load(self) -> io::Result<Loaded> {
-        let image = snapshot::read(self.journal.last_snapshot().expect("it has files"))?;
+        let image = Image::read(self.journal.last_snapshot().expect("it has files"))?;
         Ok(Loaded(self, image))
     }
 }
@@ -68,8 +68,8 @@ impl Loaded {
         let mut unwanted: BTreeSet<String> = files.keys().cloned().collect();
         let host =
             NamespaceHost::new(Arena::open(arena, Arc::clone(&waker))?, journal, image.pending);
-        let mut namespace = Namespace::of(image.attributes, Broker::resume(host, image.state));
-        let mut links = Links { files, is_handover: header.form() == Form::Portable };
+        let mut namespace = Namespace::of(image.attributes, image.broker, host);
+        let mut links = Links { files, is_handover: header.form() == Form::Handover };
 
         let replay = AssertUnwindSafe(|| namespace.replay(image.sessions, &mut links));
         let Ok(replayed) = catch_unwind(replay) else {
@@ -84,7 +84,7 @@ impl Loaded {
         if links.is_handover {
             // Only its own build's entries may follow a snapshot, and the sockets are about to be
             // used.
-            namespace.snapshot(Form::Private)?;
+            namespace.snapshot()?;
         }
         let sessions = namespace.sessions.iter().map(|(_, session)| session.admission.name());
         sessions.chain(FILES.map(String::from)).for_each(|name| _ = unwanted.remove(&name));
@@ -92,6 +92,9 @@ impl Loaded {
         crash_point();
         namespace.fd_store = Some(fd_store);
         namespace.resume();
+        if namespace.broker.is_resuming() {
+            namespace.advance(Time(0));
+        }
         namespace.resume_disk(waker).map_err(io::Error::other)?;
         Ok(Some(namespace))
     }
@@ -138,12 +141,12 @@ impl Namespace {
             self.add_session(client, Session { admission, link, key: 0, inbox, reader }, output);
         }
         let mut input = Vec::new();
-        while let Some(step) = self.broker.host.journal.next_step(&mut input) {
+        while let Some(step) = self.host.journal.next_step(&mut input) {
             self.replay_step(step, &input, links)?;
-            self.broker.host.drop_repeats();
+            self.host.drop_repeats();
         }
         crash_point();
-        self.broker.host.journal.add_work(started.elapsed());
+        self.host.journal.add_work(started.elapsed());
         Ok(())
     }
 
@@ -156,7 +159,7 @@ impl Namespace {
             Step::Enter { admission, now } => {
                 let (link, rings) = links.take(&admission)?;
                 let (client, number) = self.enter(*admission, link, now);
-                if !self.broker.host.journal.is_behind() {
+                if !self.host.journal.is_behind() {
                     // The daemon may have died before the welcome. A client that has had one
                     // reads the second as wake-ups.
                     let arena = self.lend_arena(&self.sessions[client].admission)?;
@@ -174,8 +177,9 @@ impl Namespace {
             Step::Unmapped { clients } => self.unmapped(&clients),
             Step::LeaveRings { now } => {
                 self.leave_rings(now);
-                links.is_handover = !self.broker.host.journal.is_behind();
+                links.is_handover = !self.host.journal.is_behind();
             }
+            Step::TakeBackAll { now } => self.take_back_all(now),
             Step::Trimmed => self.trimmed(),
             Step::WarnOfLosses => self.warn_of_losses(""),
             Step::Stored { report } => self.stored(report),
@@ -188,7 +192,7 @@ impl Namespace {
 
     /// Does what the last daemon may have been about to do.
     fn resume(&mut self) {
-        let host = &mut self.broker.host;
+        let host = &mut self.host;
         host.pending.trims.iter().for_each(|&extent| host.arena.trim(extent));
         for (client, session) in self.sessions.iter() {
             host.outboxes[client].drop_repeats();
@@ -202,7 +206,7 @@ impl Namespace {
 
     /// Why a client that has come through a recovery cannot go on.
     pub fn fault_of(&self, client: ClientId) -> Option<Error> {
-        let is_impossible = self.broker.host.outboxes[client].is_impossible();
+        let is_impossible = self.host.outboxes[client].is_impossible();
         is_impossible.then(|| error!(Protocol, "the ring holds more than was ever sent"))
     }
 }

@@ -29,11 +29,11 @@ pub(in crate::server) struct Admission {
     pub credentials: Credentials,
     /// What the config allows it. `granted` is what is left of that within the namespace's limits.
     pub access: Access,
-    granted: Access,
+    pub(super) granted: Access,
     /// Whether the daemon could watch its process.
     pub is_watched: bool,
-    version: u32,
-    hello_id: u64,
+    pub(super) version: u32,
+    pub(super) hello_id: u64,
 }
 
 /// What a namespace has for one connected client.
@@ -105,9 +105,8 @@ impl Namespace {
     }
 
     pub(super) fn lend_arena(&self, admission: &Admission) -> io::Result<Option<OwnedFd>> {
-        let lend = || {
-            self.broker.host.arena.lend(admission.mapping_id(), admission.access == Access::Member)
-        };
+        let lend =
+            || self.host.arena.lend(admission.mapping_id(), admission.access == Access::Member);
         admission.peer.mapped.then(lend).transpose()
     }
 
@@ -115,8 +114,7 @@ impl Namespace {
     pub(super) fn enter(&mut self, admission: Admission, link: Link, now: Time) -> (ClientId, u64) {
         self.note(&Step::Enter { admission: Box::new(admission.clone()), now });
         self.attributes.admissions = admission.number;
-        let (client, number) = self.broker.connect(admission.peer.clone(), now);
-        self.broker.grant_access(client, admission.granted);
+        let (client, number) = self.broker.connect(admission.peer.clone(), admission.granted, now);
         let (inbox, reader) = (Inbox::new(admission.peer.rings), Reader::default());
         self.add_session(
             client,
@@ -127,7 +125,7 @@ impl Namespace {
     }
 
     pub(super) fn add_session(&mut self, client: ClientId, session: Session, unsent: Unsent) {
-        self.broker.host.outboxes.insert(client, Outbox::new(Rc::clone(&session.link), unsent));
+        self.host.outboxes.insert(client, Outbox::new(Rc::clone(&session.link), unsent));
         self.sessions.insert(client, session);
     }
 
@@ -154,13 +152,13 @@ impl Namespace {
         self.note(&Step::Dismiss { client, fault: fault.map(Into::into) });
         if let Some(fault) = fault {
             let (label, reason) = (self.broker.label(client), fault.message().escape_debug());
-            self.broker.host.warn(&format!("dropping {label}: {reason}"));
-            self.broker.host.send(client, 0, &Event::failure(fault));
+            self.host.warn(&format!("dropping {label}: {reason}"));
+            self.host.send(client, 0, &Event::failure(fault));
         }
-        self.broker.host.shut(client);
-        let lingers = self.broker.disconnect(client);
-        self.broker.host.outboxes.remove(client);
-        self.broker.host.pending.restarts.retain(|&(asker, _)| asker != client);
+        self.host.shut(client);
+        let lingers = self.broker.disconnect(&mut self.host, client);
+        self.host.outboxes.remove(client);
+        self.host.pending.restarts.retain(|&(asker, _)| asker != client);
         let Session { admission, link, .. } =
             self.sessions.remove(client).expect("the client has a session");
         if lingers {
@@ -178,8 +176,8 @@ impl Namespace {
     pub fn disconnect_all(&mut self, farewell: &Error) {
         self.warn_of_losses("the stop drops");
         for client in self.clients() {
-            self.broker.host.send(client, 0, &Event::failure(farewell));
-            self.broker.host.shut(client);
+            self.host.send(client, 0, &Event::failure(farewell));
+            self.host.shut(client);
             hang_up(&self.sessions[client].link.socket);
         }
     }

@@ -41,6 +41,9 @@ pub(super) enum Step {
     LeaveRings {
         now: Time,
     },
+    TakeBackAll {
+        now: Time,
+    },
     Trimmed,
     WarnOfLosses,
     Stored {

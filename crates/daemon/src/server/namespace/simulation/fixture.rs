@@ -1,4 +1,4 @@
-//! A portable snapshot with some of everything, which every later release must go on from.
+//! A handover with some of everything. The stored one shows when a change needs a new version.
 //!
 //! Its clients are on the plain socket, so that a test can take their places with new sockets. The
 //! numbers that they know are in the queue `notes`. Payloads are inline, as no arena comes with it.
@@ -21,11 +21,10 @@ use super::machine::Machine;
 use super::remote::Remote;
 use super::script::{Script, get, post};
 use crate::server::namespace::image::Image;
-use crate::store::snapshot;
 use brokerd_core::simulation::Move;
-use brokerd_core::{ClientId, State, Stored};
+use brokerd_core::{ClientId, Stored};
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/snapshot-1.bin");
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
 const HOUR: Duration = Duration::from_secs(3600);
 
 type Notes = BTreeMap<String, u64>;
@@ -265,16 +264,17 @@ fn write(file: &File) {
         Settings::new(),
         &serde_json::to_string(&notes).unwrap(),
     );
+    script.stage.machine.namespace().take_back_all(script.now);
     script.stage.machine.namespace().export(file).unwrap();
 }
 
 /// Has a daemon find `file` as its predecessor's last snapshot.
 fn take_over(file: &File) -> (Script, [ClientId; 2]) {
-    let image: Image<State> = snapshot::read(file).unwrap();
+    let image = Image::read(file).unwrap();
     let mut machine = Machine::new(&Script::blank_tape());
     let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
     file.read_exact_at(&mut bytes, 0).unwrap();
-    let slot = machine.namespace().broker.host.journal.last_snapshot().unwrap();
+    let slot = machine.namespace().host.journal.last_snapshot().unwrap();
     slot.write_all_at(&bytes, 0).unwrap();
     let fd_store = machine.manager().fd_store().unwrap().part(0);
     let remotes = ["ann", "bob"].map(|name| {
@@ -312,12 +312,24 @@ fn check(file: &File) {
 
 #[test]
 fn the_first_release_s_snapshot_is_refused() {
-    let refusal = crate::server::namespace::can_read(&File::open(FIXTURE).unwrap()).unwrap_err();
+    let refusal = crate::server::namespace::can_read(
+        &File::open(format!("{FIXTURES}/snapshot-1.bin")).unwrap(),
+    )
+    .unwrap_err();
     assert!(refusal.to_string().contains("version"), "{refusal}");
 }
 
 #[test]
-fn this_build_s_snapshot_goes_on() {
+fn a_stored_handover_of_this_version_goes_on() {
+    let path = format!("{FIXTURES}/handover-{}.bin", brokerd_handover::VERSION);
+    if std::env::var_os("BROKERD_WRITE_FIXTURE").is_some() {
+        write(&File::create_new(&path).expect("a fixture is written once"));
+    }
+    check(&File::open(path).unwrap());
+}
+
+#[test]
+fn this_build_s_handover_goes_on() {
     let file = tempfile::tempfile().unwrap();
     write(&file);
     check(&file);

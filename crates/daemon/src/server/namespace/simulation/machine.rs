@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use brokerd_protocol::limits::MAX_DIRECT_RINGS;
 use mio::{Poll, Token, Waker};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
@@ -17,10 +18,9 @@ use crate::server::inherited::Inherited;
 use crate::server::manager::{Manager, SUPERVISOR};
 use crate::server::namespace::{Attributes, Namespace};
 use crate::server::program::{Choice, Files};
-use crate::store::snapshot::Form;
 use crate::store::{Journal, fuse};
 use brokerd_core::simulation::{Dice, Tape};
-use brokerd_core::{Broker, ClientId};
+use brokerd_core::{Broker, ClientId, arena_len};
 
 pub struct Machine {
     /// `None` if the last recovery has given it up.
@@ -67,14 +67,14 @@ impl Machine {
     /// With a namespace whose broker begins as that of `tape` did.
     pub fn new(tape: &Tape) -> Self {
         let mut machine = Self::empty(tape.seed);
-        let len = Broker::<NamespaceHost>::arena_len(tape.budget);
+        let len = arena_len(tape.budget);
         let arena = Arena::create(len, Arc::clone(&machine.waker)).unwrap();
         let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default());
         let (name, members, lingering, state_dir) = Default::default();
         let attributes =
             Attributes { name, members, identity: 1, admissions: 0, lingering, state_dir };
-        let broker = Broker::new(host, tape.budget, tape.seed, tape.start);
-        let mut namespace = Namespace::of(attributes, broker);
+        let broker = Broker::new(tape.budget, MAX_DIRECT_RINGS, tape.seed, tape.start);
+        let mut namespace = Namespace::of(attributes, broker, host);
         namespace.keep(machine.manager().fd_store().unwrap().part(0)).unwrap();
         machine.namespace = Some(namespace);
         machine.hear();
@@ -156,9 +156,9 @@ impl Machine {
         }
     }
 
-    /// What `brokerctl restart` comes to.
+    /// The end of `brokerctl restart`. A death in a snapshot is the same as in any other.
     pub fn hand_over(&mut self) {
-        self.insist(|namespace| namespace.snapshot(Form::Portable).unwrap());
+        self.namespace().hand_over().unwrap();
         self.bury();
         while self.recover().is_none() {
             self.deaths += 1;
@@ -207,7 +207,7 @@ impl Machine {
 
     /// Waits for the trims under way, so that no run depends on how quick they are.
     pub fn await_trims(&mut self) {
-        let host = &self.namespace.as_ref().expect("it has been recovered").broker.host;
+        let host = &self.namespace.as_ref().expect("it has been recovered").host;
         wait_until("the trims are done", || {
             self.trims_done += std::iter::from_fn(|| host.arena.next_trimmed()).count();
             self.trims_done >= host.pending.trims.len()
@@ -217,7 +217,7 @@ impl Machine {
 
     /// Tells the namespace of the oldest trim.
     pub fn report_trim(&mut self) {
-        let pending = |namespace: &Namespace| namespace.broker.host.pending.trims.len();
+        let pending = |namespace: &Namespace| namespace.host.pending.trims.len();
         let before = pending(self.namespace());
         while pending(self.namespace()) == before {
             self.await_trims();

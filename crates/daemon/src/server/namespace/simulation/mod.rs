@@ -21,7 +21,6 @@ use self::machine::Machine;
 use self::script::Script;
 use self::stage::Stage;
 use super::Step;
-use crate::store::snapshot::Form;
 use brokerd_core::simulation::{Dice, Move, Tape, seeds};
 use brokerd_core::simulation::{record_calls, record_direct_rings, record_durable, record_queues};
 use brokerd_core::{ClientId, Time};
@@ -38,7 +37,6 @@ const ACTIONS_PER_RUN: usize = 150;
 enum Act<'a> {
     Play(&'a Move),
     Snapshot,
-    HandOver,
 }
 
 fn acts(tape: &Tape, snapshot_odds: u64) -> Vec<Act<'_>> {
@@ -46,7 +44,7 @@ fn acts(tape: &Tape, snapshot_odds: u64) -> Vec<Act<'_>> {
     for next in &tape.moves {
         acts.push(Act::Play(next));
         if dice.one_in(snapshot_odds) {
-            acts.push(if dice.one_in(4) { Act::HandOver } else { Act::Snapshot });
+            acts.push(Act::Snapshot);
         }
     }
     acts
@@ -55,8 +53,7 @@ fn acts(tape: &Tape, snapshot_odds: u64) -> Vec<Act<'_>> {
 fn perform(stage: &mut Stage, act: &Act<'_>) {
     match act {
         Act::Play(next) => stage.play(next),
-        Act::Snapshot => stage.machine.insist(|it| it.snapshot(Form::Private).unwrap()),
-        Act::HandOver => stage.machine.hand_over(),
+        Act::Snapshot => stage.machine.insist(|it| it.snapshot().unwrap()),
     }
 }
 
@@ -73,6 +70,9 @@ fn check(tape: &Tape, snapshot_odds: u64) {
         if let Act::Play(next) = act {
             reference.play(next);
         }
+        let namespace = reference.machine.namespace();
+        let is_lost = |&client: &ClientId| namespace.session(client).link.is_lost;
+        assert!(!namespace.clients().iter().any(is_lost), "a restart has cut a client off");
         states.push(reference.state());
     }
     assert!(reference.state() == tape.end, "the namespace has strayed from the tape");
@@ -122,20 +122,6 @@ fn compare(stage: &Stage, reference: &Stage, is_whole: bool, point: usize) {
     }
 }
 
-/// Restarts alone cost nobody anything.
-fn check_handovers(tape: &Tape) {
-    let (mut reference, mut stage) = (begin(tape), begin(tape));
-    for (index, next) in tape.moves.iter().enumerate() {
-        reference.play(next);
-        stage.play(next);
-        if index % 7 == 0 {
-            stage.machine.hand_over();
-        }
-    }
-    compare(&stage, &reference, true, 0);
-    assert!(stage.state() == reference.state());
-}
-
 fn check_recorded(record: fn(u64, usize) -> Tape) {
     let tapes = seeds(QUICK_SEEDS).map(|seed| record(seed, ACTIONS_PER_RUN));
     // Congestion would lead a recording astray. It has a tape of its own.
@@ -144,7 +130,6 @@ fn check_recorded(record: fn(u64, usize) -> Tape) {
     for tape in tapes {
         println!("BROKERD_SIM_SEEDS={}", tape.seed);
         check(&tape, [5, 15, 40][tape.seed as usize % 3]);
-        check_handovers(&tape);
     }
 }
 
@@ -174,7 +159,6 @@ fn a_congested_client_survives_a_death_at_every_point() {
     let tape = script::congestion();
     check(&tape, 4);
     check(&tape, u64::MAX);
-    check_handovers(&tape);
 }
 
 #[test]
@@ -182,7 +166,6 @@ fn a_direct_ring_survives_a_death_at_every_point() {
     let tape = script::direct();
     check(&tape, 4);
     check(&tape, u64::MAX);
-    check_handovers(&tape);
 }
 
 #[test]
@@ -229,7 +212,7 @@ fn leaving_the_rings_survives_a_death_at_every_point() {
             stage.machine.attempt(|namespace| assert!(namespace.leave_rings(now).is_empty()));
         }
         stage.machine.fuse = None;
-        stage.machine.hand_over();
+        stage.play(&Move::HandOver(now));
         assert!(*reference.get_or_insert_with(|| stage.state()) == stage.state(), "at {point:?}");
         // Only a second death, of a daemon that has finished the move, may cut the client off.
         let is_lost = stage.machine.namespace().session(client).link.is_lost;

@@ -139,13 +139,14 @@ pub fn congestion() -> Tape {
         script.ask(slow, Request::Peek { queue, count: count as u32 });
     }
     let waiting = script.ask(slow, Request::Get(Get { count: Some(2), ..get(queue) }));
-    let outboxes = &script.stage.machine.namespace().broker.host.outboxes;
+    let outboxes = &script.stage.machine.namespace().host.outboxes;
     assert!(outboxes[slow].is_congested);
     script.ask(other, Request::Get(Get { claim: true, count: Some(2), ..get(queue) }));
 
     script.play(Move::Declare("declared"));
     let restart = script.ask(other, Request::Restart {});
     script.ask(other, Request::Status {});
+    script.play(Move::HandOver(script.now));
     script.play(Move::AnswerRestarts(other));
     script.play(Move::Expel(other));
     assert_eq!(script.answers(other, restart), [Event::Done { value: 0 }]);
@@ -190,6 +191,7 @@ pub fn direct() -> Tape {
     script.call(consumer, Request::Describe { queue });
     script.play(Move::Reserve(producer, pass));
     script.call(consumer, Request::Peek { queue, count: 100 });
+    script.play(Move::HandOver(script.now));
     put(&mut script, b"too late");
     script.done(producer, Request::CloseDirect { number: pass.number });
     script.pass(Duration::from_secs(3));

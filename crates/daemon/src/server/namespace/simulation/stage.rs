@@ -24,7 +24,6 @@ use crate::config::{Credentials, NamespaceConfig};
 use crate::server::handshake::Applicant;
 use crate::server::namespace::Namespace;
 use crate::server::outbox::SendError;
-use crate::store::snapshot::Form;
 use brokerd_core::simulation::Move;
 use brokerd_core::{Access, ClientId, Peer, Time};
 
@@ -43,14 +42,14 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(mut machine: Machine) -> Self {
-        let arena = machine.namespace().broker.host.arena.as_fd().try_clone_to_owned().unwrap();
+        let arena = machine.namespace().host.arena.as_fd().try_clone_to_owned().unwrap();
         let (mapping, arena) = (MmapRaw::map_raw(&arena).unwrap(), arena.into());
         let (remotes, takes, tries, slots) = Default::default();
         Self { machine, remotes, takes, tries, arena, mapping, slots }
     }
 
     pub fn state(&mut self) -> Vec<u8> {
-        postcard::to_stdvec(self.machine.namespace().broker.state()).unwrap()
+        postcard::to_stdvec(&self.machine.namespace().broker).unwrap()
     }
 
     pub fn play(&mut self, next: &Move) {
@@ -79,10 +78,11 @@ impl Stage {
             Move::Fill(start, ref bytes) => self.arena.write_all_at(bytes, start).unwrap(),
             Move::Stall(client, is_stalled) => self.remote(client).is_stalled = is_stalled,
             Move::Flush(now) => self.flush(now),
+            Move::HandOver(now) => self.hand_over(now),
             Move::Trimmed => self.machine.report_trim(),
             Move::Mount => self.machine.insist(|namespace| {
-                namespace.broker.restore(0, &BTreeMap::new()).unwrap();
-                namespace.snapshot(Form::Private).unwrap();
+                namespace.broker.restore(&mut namespace.host, 0, &BTreeMap::new()).unwrap();
+                namespace.snapshot().unwrap();
             }),
             // The disk's thread reports again on whatever is sent to it again.
             Move::Stored(ref report) => self.machine.insist(|it| it.stored(report.clone())),
@@ -187,7 +187,7 @@ impl Stage {
             for client in self.machine.namespace().clients() {
                 let Some(remote) = self.remotes.get_mut(&client) else { continue };
                 let namespace = self.machine.namespace();
-                if remote.listen(&self.arena) && namespace.broker.host.outboxes[client].len() > 0 {
+                if remote.listen(&self.arena) && namespace.host.outboxes[client].len() > 0 {
                     namespace.note_activity(client);
                     has_news = true;
                 }
@@ -196,6 +196,15 @@ impl Stage {
                 return;
             }
         }
+    }
+
+    /// A second take-back would first offer everything anew, so it is repeated only if it was lost.
+    fn hand_over(&mut self, now: Time) {
+        CLOCK.set(Some(now));
+        let before = self.state();
+        while self.machine.attempt(|it| it.take_back_all(now)).is_none() && self.state() == before {
+        }
+        self.machine.hand_over();
     }
 
     fn dismiss(&mut self, client: ClientId, fault: Option<&Error>) {

@@ -1,0 +1,188 @@
+//! Which of the arena's places for direct rings are in use, and by whom.
+
+use std::collections::BTreeSet;
+
+use brokerd_handover::{self as record, Record};
+use brokerd_protocol::limits::MAX_DIRECT_RINGS;
+use brokerd_protocol::shared::direct::RingKey;
+use serde::{Deserialize, Serialize};
+
+use crate::Host;
+use crate::ids::{ClientId, QueueId};
+use crate::objects::MESSAGE_COST;
+use crate::time::Time;
+
+/// What is set aside for each slot, so that its message always fits the budget when it comes back.
+pub fn slot_cost(width: u64) -> u64 {
+    MESSAGE_COST + width
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct DirectRings {
+    places: Vec<Place>,
+    /// How many rings there have been.
+    opened: u64,
+    /// Clients that have left the rings in an upgrade. One may have been stopped in the middle of a
+    /// put, and goes on by the old layout. So no ring opens until they are all unmapped.
+    pub former_users: BTreeSet<ClientId>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Place {
+    Open(OpenRing),
+    /// It cannot be used again while these producers may still write to the ring with this number.
+    Closed {
+        number: u64,
+        writers: Vec<ClientId>,
+    },
+    /// It has given its pages back.
+    Clear,
+    /// The arena has no room for it.
+    Absent,
+}
+
+impl Place {
+    fn is_unused_but_warm(&self) -> bool {
+        matches!(self, Self::Closed { writers, .. } if writers.is_empty())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct OpenRing {
+    pub queue: QueueId,
+    pub key: RingKey,
+    /// Whether the queue is full when the ring is.
+    pub holds_all: bool,
+    /// Whether it is only for the [front](super::front) of its queue.
+    pub is_front: bool,
+    /// By seat.
+    pub members: Vec<ClientId>,
+    pub opened: Time,
+    /// How many messages had been taken at the last tidy.
+    pub taken: Option<u64>,
+}
+
+impl OpenRing {
+    pub fn cost(&self) -> u64 {
+        // The messages of a front are still charged for.
+        if self.is_front { 0 } else { u64::from(self.key.room) * slot_cost(self.key.width.into()) }
+    }
+}
+
+impl DirectRings {
+    /// The arena has only the last `count` places.
+    pub fn new(count: usize) -> Self {
+        Self {
+            places: (count..MAX_DIRECT_RINGS).map(|_| Place::Absent).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn open(&self) -> impl Iterator<Item = &OpenRing> {
+        self.places
+            .iter()
+            .filter_map(|it| if let Place::Open(ring) = it { Some(ring) } else { None })
+    }
+
+    pub fn get_mut(&mut self, key: RingKey) -> &mut OpenRing {
+        let Place::Open(ring) = &mut self.places[key.place as usize] else {
+            panic!("{key:?} is closed")
+        };
+        ring
+    }
+
+    pub fn is_front(&self, key: RingKey) -> bool {
+        matches!(&self.places[key.place as usize], Place::Open(ring) if ring.is_front)
+    }
+
+    /// One that still has its pages, if there is such a one.
+    pub fn vacant_place(&mut self) -> Option<usize> {
+        if !self.former_users.is_empty() {
+            return None;
+        }
+        let is_clear = |it: &Place| matches!(it, Place::Clear);
+        if self.places.len() < MAX_DIRECT_RINGS && !self.places.iter().any(is_clear) {
+            self.places.push(Place::Clear);
+        }
+        let warm = self.places.iter().position(Place::is_unused_but_warm);
+        warm.or_else(|| self.places.iter().position(is_clear))
+    }
+
+    pub fn next_key(&mut self, place: usize, room: u64, width: u64) -> RingKey {
+        self.opened += 1;
+        RingKey { place: place as u32, number: self.opened, room: room as u32, width: width as u32 }
+    }
+
+    pub fn insert(&mut self, ring: OpenRing) {
+        let place = ring.key.place as usize;
+        self.places[place] = Place::Open(ring);
+    }
+
+    /// The producers in `seats` are halfway through a put. Any member can have made those up.
+    pub fn close(&mut self, key: RingKey, seats: &[u32]) -> OpenRing {
+        let members = &self.get_mut(key).members;
+        let writers =
+            seats.iter().filter_map(|&seat| members.get(seat as usize)).copied().collect();
+        let closed = Place::Closed { number: key.number, writers };
+        let Place::Open(ring) = std::mem::replace(&mut self.places[key.place as usize], closed)
+        else {
+            unreachable!()
+        };
+        ring
+    }
+
+    pub fn clear_unused(&mut self, host: &mut dyn Host) {
+        for (index, place) in (0..).zip(&mut self.places).filter(|it| it.1.is_unused_but_warm()) {
+            *place = Place::Clear;
+            host.clear_direct_ring(index);
+        }
+    }
+
+    /// Whether a client may still be writing to a ring that has been closed.
+    pub fn awaits(&self, client: ClientId) -> bool {
+        let awaits =
+            |it: &Place| matches!(it, Place::Closed { writers, .. } if writers.contains(&client));
+        self.former_users.contains(&client) || self.places.iter().any(awaits)
+    }
+
+    /// A client writes no more to the closed rings whose numbers `chosen` picks.
+    pub fn release(&mut self, client: ClientId, chosen: impl Fn(u64) -> bool) {
+        for place in &mut self.places {
+            if let Place::Closed { number, writers } = place
+                && chosen(*number)
+            {
+                writers.retain(|&writer| writer != client);
+            }
+        }
+    }
+
+    /// All rings must be closed.
+    pub fn export(&self) -> Record<'_> {
+        let place = |place: &Place| match place {
+            Place::Closed { number, writers } => {
+                Some((*number, writers.iter().map(|it| it.0).collect()))
+            }
+            Place::Clear => Some((0, Vec::new())),
+            Place::Absent => None,
+            Place::Open(_) => panic!("a direct ring has not been taken back"),
+        };
+        let (opened, places) = (self.opened, self.places.iter().map(place).collect());
+        let former_users = self.former_users.iter().map(|it| it.0).collect();
+        Record::DirectRings(record::DirectRings { opened, places, former_users })
+    }
+
+    pub fn import(record: &record::DirectRings) -> Self {
+        let place = |place: &Option<(u64, Vec<u64>)>| match place {
+            &Some((number, ref writers)) => {
+                Place::Closed { number, writers: writers.iter().copied().map(ClientId).collect() }
+            }
+            None => Place::Absent,
+        };
+        let former_users = record.former_users.iter().copied().map(ClientId).collect();
+        Self {
+            places: record.places.iter().map(place).collect(),
+            opened: record.opened,
+            former_users,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The messages of one queue that wait, and the counts of all that are unfinished.
+
+use std::collections::BTreeMap;
+
+use brokerd_protocol::{Order, WhenFull};
+use serde::{Deserialize, Serialize};
+
+use super::backlog::Backlog;
+use super::rules::Rules;
+use super::segments::Segments;
+use crate::objects::{Load, Message};
+use crate::random::Random;
+use crate::time::Time;
+
+/// The resolution of a shuffle's draws. It leaves room for 2^43 messages.
+const DRAW_SCALE: f64 = (1 << 20) as f64;
+
+/// Where an unfinished message is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum State {
+    Delayed,
+    Ready,
+    Offered,
+    Claimed,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Messages {
+    pub backlog: Backlog,
+    /// By when they are due, and their serials.
+    pub delayed: BTreeMap<(Time, u64), Message>,
+    pub segments: Segments,
+    /// What counts against the queue's bounds: all but the claimed messages.
+    pub load: Load,
+    pub claimed: u64,
+    /// For a shuffle: what draws the ranks, and the highest rank that has been delivered.
+    pub shuffle: Option<(Random, i64)>,
+}
+
+impl Messages {
+    pub fn new(rules: &Rules, seed: u64) -> Self {
+        let is_ranked = rules.order != Order::Fifo;
+        let backlog = Backlog::new(is_ranked, rules.when_full == WhenFull::DropOldest);
+        let shuffle =
+            (rules.order == Order::Shuffle).then(|| (Random(rules.seed.unwrap_or(seed)), 0));
+        let (delayed, segments, load, claimed) = Default::default();
+        Self { backlog, delayed, segments, load, claimed, shuffle }
+    }
+
+    /// Counts a message into a state.
+    #[inline]
+    pub fn enter(&mut self, state: State, message: &Message) {
+        *self.count_of(state, message) += 1;
+        if state == State::Claimed {
+            self.claimed += 1
+        } else {
+            self.load += Load::one(message.size())
+        }
+    }
+
+    /// Counts a message out of a state.
+    #[inline]
+    pub fn leave(&mut self, state: State, message: &Message) {
+        *self.count_of(state, message) -= 1;
+        if state == State::Claimed {
+            self.claimed -= 1
+        } else {
+            self.load -= Load::one(message.size())
+        }
+    }
+
+    #[inline]
+    fn count_of(&mut self, state: State, message: &Message) -> &mut u64 {
+        let segment = self.segments.of(message.segment);
+        match state {
+            State::Delayed => &mut segment.delayed,
+            State::Ready => &mut segment.ready,
+            State::Offered => &mut segment.offered,
+            State::Claimed => &mut segment.claimed,
+        }
+    }
+
+    pub fn unfinished(&self) -> u64 {
+        self.load.items + self.claimed
+    }
+
+    /// Makes a message ready, in the place that its serial and its rank give it.
+    #[inline]
+    pub fn push(&mut self, mut message: Message) {
+        if let Some((random, last_draw)) = &mut self.shuffle {
+            // Exponential waits have no memory, so each message is equally likely to be next.
+            message.rank = last_draw.saturating_add((random.exponential() * DRAW_SCALE) as i64);
+        }
+        self.put_back(message);
+    }
+
+    /// Makes a message ready in the place that it had.
+    #[inline]
+    pub fn put_back(&mut self, message: Message) {
+        self.enter(State::Ready, &message);
+        self.backlog.insert(message);
+    }
+
+    pub fn push_delayed(&mut self, message: Message, due: Time) {
+        self.enter(State::Delayed, &message);
+        self.delayed.insert((due, message.serial), message);
+    }
+
+    /// The message that is next, unless a mark comes first.
+    #[inline]
+    pub fn next(&self) -> Option<&Message> {
+        self.backlog.first().filter(|_| self.segments.first().ready > 0)
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Message> {
+        let message = self.backlog.pop_first()?;
+        self.leave(State::Ready, &message);
+        if let Some((_, last_draw)) = &mut self.shuffle {
+            *last_draw = message.rank.max(*last_draw);
+        }
+        Some(message)
+    }
+
+    pub fn pop_expired(&mut self, now: Time) -> Option<Message> {
+        self.backlog.pop_expired(now).inspect(|message| self.leave(State::Ready, message))
+    }
+
+    /// The oldest that is ready, else the first that is delayed.
+    pub fn pop_oldest(&mut self) -> Option<Message> {
+        let ready = self.backlog.pop_oldest().inspect(|message| self.leave(State::Ready, message));
+        ready.or_else(|| self.pop_delayed(Time(u64::MAX)).map(|(_, message)| message))
+    }
+
+    /// A delayed message that is due by `now`, and when it was.
+    pub fn pop_delayed(&mut self, now: Time) -> Option<(Time, Message)> {
+        let first = self.delayed.first_entry().filter(|first| first.key().0 <= now)?;
+        let ((due, _), message) = first.remove_entry();
+        self.leave(State::Delayed, &message);
+        Some((due, message))
+    }
+
+    /// When the next delay or time to live ends.
+    pub fn next_due(&self) -> Option<Time> {
+        let delay = self.delayed.first_key_value().map(|(&(due, _), _)| due);
+        delay.into_iter().chain(self.backlog.next_expiry()).min()
+    }
+}

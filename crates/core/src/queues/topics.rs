@@ -1,0 +1,140 @@
+//! Topics, their subscriptions, and the groups that share one.
+//!
+//! A topic may have tens of thousands of subscriptions. A publication visits each of them, but
+//! nothing that concerns one subscription may visit the others.
+
+use std::time::Duration;
+
+use brokerd_protocol::{Handle, Settings, WhenFull, error};
+
+use super::{Phase, Queue, Queues, Role, Rules};
+use crate::Result;
+use crate::ids::{ClientId, QueueId};
+use crate::names::check_name;
+use crate::objects::{Context, Load, Message};
+
+impl Queues {
+    pub fn open_topic(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        name: &str,
+    ) -> Result<QueueId> {
+        check_name("topic name", name)?;
+        if let Some(&id) = self.topics.get(name) {
+            return Ok(id);
+        }
+        let role = Role::Topic { subscriptions: [].into(), last_found: None };
+        self.create_for(cx, client, Some(name), role, Rules::new(&Settings::new(), false))
+    }
+
+    pub fn subscribe(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        topic: Handle,
+        group: Option<&str>,
+        settings: &Settings,
+    ) -> Result<QueueId> {
+        let topic = self.find(topic)?;
+        if self.table[topic].subscriptions().is_none() {
+            return Err(error!(Invalid, "{} is not a topic", self.table[topic]));
+        }
+        self.table[topic].check_open()?;
+        group.map_or(Ok(()), |group| check_name("group name", group))?;
+        if let Some(&id) = group.and_then(|group| self.groups.get(&(topic, group.into()))) {
+            return self.table[id].rules.check_same(&self.table[id], settings).map(|()| id);
+        }
+        let rules = Rules::new(settings, false).check()?;
+        self.check_durable(None, &rules)?;
+        // The credit was given without regard to this subscriber's bounds.
+        self.take_back_credit_on(cx, topic);
+        self.create_for(
+            cx,
+            client,
+            None,
+            Role::Subscription { topic, group: group.map(Into::into) },
+            rules,
+        )
+    }
+
+    /// Gives each subscription that wants it a copy of a message.
+    pub(super) fn publish(
+        &mut self,
+        cx: &mut Context,
+        id: QueueId,
+        message: Message,
+        delay: Duration,
+    ) {
+        for subscription in self.subscriptions_of(id) {
+            if self.takes(cx, subscription, message.size()) {
+                cx.objects.add_holds_of(&message);
+                self.enqueue(cx, subscription, message.clone(), delay);
+            }
+        }
+        self.table[id].totals.put += 1;
+        cx.objects.drop_holds_of(&message);
+        self.mark_dirty(id);
+    }
+
+    /// Whether a subscription takes a message. If it only has no room, that counts as a drop.
+    fn takes(&mut self, cx: &mut Context, id: QueueId, size: u64) -> bool {
+        let refuses = |queue: &Queue| {
+            let is_full =
+                queue.rules.when_full == WhenFull::Refuse && !queue.has_room(Load::default(), size);
+            is_full || !queue.can_ever_hold(size)
+        };
+        if self.table[id].phase != Phase::Open {
+            return false;
+        }
+        if refuses(&self.table[id]) {
+            self.poll_lanes(cx, id, false);
+        }
+        let has_refused = refuses(&self.table[id]);
+        self.table[id].totals.dropped += u64::from(has_refused);
+        !has_refused
+    }
+
+    pub(super) fn subscriptions_of(&self, id: QueueId) -> Vec<QueueId> {
+        self.table[id].subscriptions().into_iter().flatten().copied().collect()
+    }
+
+    /// The queues in which a put on `id` lands: itself, or a topic's open subscriptions.
+    pub(super) fn targets(&self, id: QueueId) -> impl Iterator<Item = &Queue> {
+        let queue = &self.table[id];
+        let subscriptions = queue.subscriptions().into_iter().flatten().map(|&id| &self.table[id]);
+        let open = subscriptions.filter(|subscription| subscription.phase == Phase::Open);
+        queue.subscriptions().is_none().then_some(queue).into_iter().chain(open)
+    }
+
+    /// One of the [targets](Self::targets) that `holds_up` a put.
+    ///
+    /// A publisher that waits asks this whenever any subscriber moves. Each search goes on from
+    /// where the last one ended, so all of them together go round the subscriptions about once.
+    #[inline]
+    pub(super) fn find_target(
+        &mut self,
+        id: QueueId,
+        holds_up: impl Fn(&Queue) -> bool,
+    ) -> Option<QueueId> {
+        match &self.table[id] {
+            Queue { role: Role::Topic { .. }, .. } => self.find_subscription(id, &holds_up),
+            queue => holds_up(queue).then_some(id),
+        }
+    }
+
+    fn find_subscription(
+        &mut self,
+        id: QueueId,
+        holds_up: &dyn Fn(&Queue) -> bool,
+    ) -> Option<QueueId> {
+        let Role::Topic { subscriptions, last_found } = &self.table[id].role else { return None };
+        let start = last_found.unwrap_or(id);
+        let mut round = subscriptions.range(start..).chain(subscriptions.range(..start));
+        let &found = round.find(|&&it| self.is_open(it) && holds_up(&self.table[it]))?;
+        if let Role::Topic { last_found, .. } = &mut self.table[id].role {
+            *last_found = Some(found);
+        }
+        Some(found)
+    }
+}

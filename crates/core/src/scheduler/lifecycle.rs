@@ -1,0 +1,344 @@
+//! A task's life: submitted, then finished, cancelled, or failed by an input or a lost worker.
+
+use std::mem;
+use std::time::Duration;
+
+use brokerd_protocol::limits::MAX_BATCH;
+use brokerd_protocol::tasks::{Fulfilment, Job, Value, header};
+use brokerd_protocol::{Error, Handle, Headers, error};
+
+use super::promises::{keep_promise, receive_value};
+use super::{Scheduler, Stage, Task};
+use crate::Result;
+use crate::ids::{ClientId, Held, RefId, TaskId, TaskQueueId};
+use crate::objects::{Context, Message, Objects, Owner, TASK_COST, Watcher};
+use crate::queues::Queues;
+use crate::time::Clock;
+
+const DEFAULT_MAX_ATTEMPTS: u32 = 3;
+
+fn headers_of(job: &Job<'_>) -> Vec<u8> {
+    let numbers = [
+        (header::TASK, job.results.first().map(|handle| handle.0)),
+        (header::CODE, job.code.map(|handle| handle.0)),
+        (header::INPUTS, Some(job.inputs.len() as u64).filter(|&len| len > 0)),
+        (header::RETURNS, Some(job.results.len() as u64).filter(|&len| len > 1)),
+    ];
+    let texts = numbers.map(|(name, number)| Some((name, number?.to_string())));
+    let texts = texts.iter().flatten().map(|(name, text)| (*name, text.as_str()));
+    Headers::encode([(header::FUNCTION, job.function)].into_iter().chain(texts))
+}
+
+impl Task {
+    /// The references that its inputs stand for.
+    pub(super) fn inputs(&self, objects: &mut Objects) -> Vec<RefId> {
+        let root = |held: &Held| {
+            if let Held::Ref(input) = *held { Some(objects.resolve(input)) } else { None }
+        };
+        self.message.refs()[..self.inputs].iter().filter_map(root).collect()
+    }
+}
+
+impl Scheduler {
+    /// A task that is refused fails its results, so a submission needs no answer.
+    pub fn submit(
+        &mut self,
+        cx: &mut Context,
+        queues: &mut Queues,
+        client: ClientId,
+        job: Job,
+    ) -> Result<()> {
+        let results = job.results.clone();
+        self.accept_task(cx, queues, client, job).inspect_err(|error| {
+            for handle in results {
+                if let Ok(id) = cx.objects.find_promise(client, handle) {
+                    cx.objects.break_promise(id, error);
+                }
+            }
+        })
+    }
+
+    fn accept_task(
+        &mut self,
+        cx: &mut Context,
+        queues: &mut Queues,
+        client: ClientId,
+        job: Job,
+    ) -> Result<()> {
+        let (results, code, queue) = match self.check_job(cx.objects, client, &job) {
+            Ok(checked) => checked,
+            Err(error) => {
+                cx.objects.ignore(&cx.env, client, &job.arguments.into());
+                return Err(error);
+            }
+        };
+        let (headers, handle, inputs) = (headers_of(&job), job.results[0], job.inputs.len());
+        let refs = [job.inputs, job.arguments.refs].concat();
+        let message = receive_value(cx, queues, client, Value { refs, ..job.arguments }, &headers);
+        self.count_task(cx.objects, queue, job.function, message.is_ok().into());
+        let mut message = message?;
+        message.since = cx.env.now();
+        cx.objects.charge_message(&message);
+
+        // What a task submits goes first, newest first, so that few tasks wait for others at once.
+        let serial = cx.env.clock.next_serial() as i64;
+        let rank = if self.is_running_tasks(client) { -serial } else { serial };
+        let (max_attempts, stage) =
+            (job.max_attempts.unwrap_or(DEFAULT_MAX_ATTEMPTS), Stage::Waiting { missing: inputs });
+        self.totals.submitted += 1;
+        let task =
+            Task { handle, message, inputs, results, code, queue, rank, max_attempts, stage };
+        self.add_task(cx.objects, cx.env.clock, task);
+        Ok(())
+    }
+
+    /// Gives a task its results, and has it wait for its inputs unless it is assigned already.
+    pub(super) fn add_task(
+        &mut self,
+        objects: &mut Objects,
+        clock: &mut Clock,
+        task: Task,
+    ) -> TaskId {
+        objects.charge(None, TASK_COST);
+        task.code.inspect(|&code| objects.add_hold(Held::Ref(code)));
+        let (stage, id, mut may_wait_for_itself) = (task.stage, self.tasks.insert(task), false);
+        for &result in &self.tasks[id].results {
+            may_wait_for_itself |= !objects.reference(result).watchers().is_empty();
+            objects.pass_promise(result, id);
+        }
+        match stage {
+            Stage::Waiting { missing: 0 } => self.queue_task(clock, id),
+            Stage::Waiting { .. } => {
+                for input in self.tasks[id].inputs(objects) {
+                    may_wait_for_itself |=
+                        objects.reference(input).owner() == Some(Owner::Task(id));
+                    objects.watch(input, Watcher::Task(id), |it| self.is_there(it));
+                }
+            }
+            Stage::Queued | Stage::Assigned(_) => {}
+        }
+        if may_wait_for_itself {
+            self.suspect(clock, id);
+        }
+        id
+    }
+
+    /// Its results, its code and its task queue.
+    fn check_job(
+        &mut self,
+        objects: &mut Objects,
+        client: ClientId,
+        job: &Job,
+    ) -> Result<(Vec<RefId>, Option<RefId>, TaskQueueId)> {
+        let results = job.results.iter().map(|&handle| objects.find_promise(client, handle));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        let has_duplicates = || {
+            let mut sorted = results.clone();
+            sorted.sort_unstable();
+            sorted.windows(2).any(|pair| pair[0] == pair[1])
+        };
+        if results.is_empty() || (results.len() > 1 && has_duplicates()) {
+            return Err(error!(
+                Invalid,
+                "a task needs at least one result, and a promise for each"
+            ));
+        }
+        if job.max_attempts == Some(0) {
+            return Err(error!(
+                Invalid,
+                "max_attempts cannot be 0; give at least 1, or leave it unset"
+            ));
+        }
+        let refs = job.inputs.len() + job.arguments.refs.len();
+        if refs > MAX_BATCH {
+            let what = format!("a task with {refs} references");
+            return Err(error!(
+                Limit,
+                "{what} is over the limit of {MAX_BATCH}; store some in lists"
+            ));
+        }
+        job.inputs.iter().try_for_each(|&handle| objects.find_ref(handle).map(drop))?;
+        let code = job.code.map(|handle| objects.find_code(handle)).transpose()?;
+        Ok((results, code, self.queue_for(objects, job.function, job.pool)?))
+    }
+
+    pub(super) fn input_settled(&mut self, cx: &mut Context, id: TaskId, input: RefId) {
+        let Some(Task { stage: Stage::Waiting { missing }, results, .. }) = self.tasks.get_mut(id)
+        else {
+            return;
+        };
+        if cx.objects.reference(input).has_failed() {
+            for result in mem::take(results) {
+                // A reference that is settled leads to no other, so this is no cycle.
+                let _ = cx.objects.alias(result, input);
+                cx.objects.drop_hold(Held::Ref(result));
+            }
+            self.totals.failed += 1;
+            return self.remove_task(cx.objects, id);
+        }
+        *missing -= 1;
+        if *missing == 0 {
+            self.queue_task(cx.env.clock, id);
+        }
+    }
+
+    pub(super) fn queue_task(&mut self, clock: &mut Clock, id: TaskId) {
+        self.tasks[id].stage = Stage::Queued;
+        let Task { queue, rank, .. } = self.tasks[id];
+        self.task_queues[queue].queued.insert(rank, id);
+        self.queued += 1;
+        self.mark_dirty(queue);
+        self.suspect(clock, id);
+    }
+
+    /// The task that a worker of `client` runs under this handle.
+    pub(super) fn find_running(
+        &self,
+        objects: &Objects,
+        client: ClientId,
+        handle: Handle,
+    ) -> Result<TaskId> {
+        match objects.find_ref(handle).ok().and_then(|id| objects.reference(id).owner()) {
+            Some(Owner::Task(id)) if self.is_run_by(id, client) => Ok(id),
+            _ => Err(error!(Cancelled, "the task {handle} has been cancelled, or has ended")),
+        }
+    }
+
+    pub(super) fn is_run_by(&self, id: TaskId, client: ClientId) -> bool {
+        self.tasks
+            .get(id)
+            .is_some_and(|it| matches!(it.stage, Stage::Assigned(by) if by.client == client))
+    }
+
+    /// A worker has run a task, and says what has become of each result.
+    pub fn complete(
+        &mut self,
+        cx: &mut Context,
+        queues: &mut Queues,
+        client: ClientId,
+        [worker, task]: [Handle; 2],
+        results: Vec<Fulfilment>,
+        run_time: Option<Duration>,
+    ) -> Result<()> {
+        let id = self
+            .find_worker(client, worker)
+            .and_then(|it| self.unassign(cx, queues, it, task, run_time));
+        let (given, owed) =
+            (results.len(), id.as_ref().map_or(0, |&id| self.tasks[id].results.len()));
+        if given != owed || owed == 0 {
+            results.into_iter().for_each(|it| cx.objects.ignore(&cx.env, client, &it.value.into()));
+            // One that was cancelled owes none.
+            if owed == 0 {
+                return id.map(|id| self.remove_task(cx.objects, id));
+            }
+            let error = error!(Invalid, "a worker gave {given} results, not {owed}");
+            self.fail_task(cx.objects, id?, &error);
+            return Err(error);
+        }
+        let (id, mut failed) = (id?, false);
+        for (promise, result) in mem::take(&mut self.tasks[id].results).into_iter().zip(results) {
+            failed |= result.failure.is_some()
+                | keep_promise(cx, queues, client, promise, result).is_err();
+            cx.objects.drop_hold(Held::Ref(promise));
+        }
+        *if failed { &mut self.totals.failed } else { &mut self.totals.finished } += 1;
+        self.remove_task(cx.objects, id);
+        Ok(())
+    }
+
+    /// A worker gives a task up, as a failed attempt.
+    pub fn abandon(
+        &mut self,
+        cx: &mut Context,
+        queues: &mut Queues,
+        client: ClientId,
+        [worker, task]: [Handle; 2],
+    ) -> Result<()> {
+        let id = self.unassign(cx, queues, self.find_worker(client, worker)?, task, None)?;
+        self.retry_task(cx, id, client, "gave it up");
+        Ok(())
+    }
+
+    /// An attempt has ended because of what the worker's `client` `did`.
+    pub(super) fn retry_task(&mut self, cx: &mut Context, id: TaskId, client: ClientId, did: &str) {
+        let task = &mut self.tasks[id];
+        if task.results.is_empty() {
+            self.remove_task(cx.objects, id);
+        } else if task.is_last_attempt() {
+            let (function, worker, last) =
+                (task.function(), &cx.env.clients[client], task.max_attempts);
+            let what = format!("the worker that ran {function:?}, {worker},");
+            self.fail_task(
+                cx.objects,
+                id,
+                &error!(WorkerLost, "{what} {did} in attempt {last} of {last}"),
+            );
+        } else {
+            task.message.failures += 1;
+            self.totals.retried += 1;
+            self.queue_task(cx.env.clock, id);
+        }
+    }
+
+    /// Fails the task that owes a reference, unless it has begun and `running` ones are spared.
+    pub fn cancel_task(
+        &mut self,
+        cx: &mut Context,
+        queues: &mut Queues,
+        result: Handle,
+        running: bool,
+    ) -> Result<u64> {
+        let root = cx.objects.find_root(result)?;
+        let Some(Owner::Task(id)) = cx.objects.reference(root).owner() else { return Ok(0) };
+        if let Stage::Assigned(worker) = self.tasks[id].stage {
+            self.take_back_tasks(cx, queues, worker);
+        }
+        let Task { stage, handle, .. } = self.tasks[id];
+        if matches!(stage, Stage::Assigned(_)) && !running {
+            return Ok(0);
+        }
+        let error = error!(Cancelled, "the task {:?} was cancelled", self.tasks[id].function());
+        self.fail_results(cx.objects, id, &error);
+        self.fail_waits_of(cx, id, &error);
+        self.totals.cancelled += 1;
+        let Stage::Assigned(worker) = stage else {
+            return Ok(1).inspect(|_| self.remove_task(cx.objects, id));
+        };
+        if let Some(queue) = self.workers[&worker].cancellations.filter(|&it| queues.is_open(it)) {
+            let mut notice = Message::default();
+            notice.set_inline(handle.to_string().as_bytes());
+            queues.enqueue(cx, queue, notice, Duration::ZERO);
+        }
+        Ok(1)
+    }
+
+    /// Ends a task that no worker has.
+    pub(super) fn fail_task(&mut self, objects: &mut Objects, id: TaskId, error: &Error) {
+        self.totals.failed += 1;
+        self.fail_results(objects, id, error);
+        self.remove_task(objects, id);
+    }
+
+    fn fail_results(&mut self, objects: &mut Objects, id: TaskId, error: &Error) {
+        for result in mem::take(&mut self.tasks[id].results) {
+            objects.break_promise(result, error);
+            objects.drop_hold(Held::Ref(result));
+        }
+    }
+
+    /// Forgets a task that owes nothing and that no worker has.
+    pub(super) fn remove_task(&mut self, objects: &mut Objects, id: TaskId) {
+        let Some(task) = self.tasks.remove(id) else { return };
+        if task.stage == Stage::Queued {
+            self.task_queues[task.queue].queued.remove(&task.rank);
+            self.queued -= 1;
+        }
+        if self.task_queues[task.queue].workers.is_empty() {
+            self.mark_dirty(task.queue);
+        }
+        self.count_task(objects, task.queue, task.function(), -1);
+        objects.refund(None, TASK_COST);
+        objects.discard(task.message);
+        task.code.inspect(|&code| objects.drop_hold(Held::Ref(code)));
+    }
+}

@@ -1,0 +1,185 @@
+//! Tasks: messages that wait for their inputs, and whose consumers settle their results.
+//!
+//! A task that is ready waits in a *task queue*: its function's, or its pool's. A worker has an
+//! ordinary queue of its own, its *inbox*, on which the scheduler puts a copy of each task that it
+//! assigns. So tasks reach workers as any message does, ahead of their asking, and what is still in
+//! an inbox has not begun and can be taken back.
+
+#[cfg(any(test, feature = "simulation"))]
+mod audit;
+mod cycles;
+mod dispatch;
+mod handover;
+mod lifecycle;
+mod promises;
+mod reports;
+mod task_queues;
+mod waits;
+mod workers;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use brokerd_protocol::Handle;
+use brokerd_protocol::reports::TaskTotals;
+use brokerd_protocol::tasks::header;
+use serde::{Deserialize, Serialize};
+
+pub use self::promises::fulfil;
+use self::task_queues::TaskQueue;
+use self::waits::Wait;
+use crate::ids::{ClientId, QueueId, RefId, TaskId, TaskQueueId, WaitId};
+use crate::objects::{Context, Message, Watcher};
+use crate::queues::Queues;
+use crate::table::Table;
+use crate::time::{Clock, Time, Timer};
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Scheduler {
+    tasks: Table<TaskId, Task>,
+    task_queues: Table<TaskQueueId, TaskQueue>,
+    by_name: BTreeMap<String, TaskQueueId>,
+    /// How many names the task queues and their functions have, all together.
+    names: u64,
+    workers: BTreeMap<WorkerId, Worker>,
+    /// How many tasks are in task queues.
+    queued: usize,
+    totals: TaskTotals,
+    waits: Table<WaitId, Wait>,
+    /// The waits that running tasks make.
+    task_waits: BTreeSet<(TaskId, WaitId)>,
+    /// Where a task may have to be assigned.
+    dirty_queues: Vec<TaskQueueId>,
+    dirty_workers: BTreeSet<WorkerId>,
+    review_at: Option<Time>,
+    /// Every cycle of tasks runs through one of these.
+    suspects: BTreeSet<TaskId>,
+    next_cycle_search: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Task {
+    /// Its first result's.
+    handle: Handle,
+    /// The arguments. Its first contained handles are the inputs.
+    message: Message,
+    inputs: usize,
+    /// Those that it still owes.
+    results: Vec<RefId>,
+    code: Option<RefId>,
+    queue: TaskQueueId,
+    /// The smallest runs first.
+    rank: i64,
+    max_attempts: u32,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Stage {
+    Waiting { missing: usize },
+    Queued,
+    Assigned(WorkerId),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct WorkerId {
+    client: ClientId,
+    inbox: QueueId,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Worker {
+    task_queues: Vec<TaskQueueId>,
+    /// Where it is told of cancelled tasks.
+    cancellations: Option<QueueId>,
+    /// How many tasks it runs at once, and how many more it is assigned while they are quick.
+    slots: usize,
+    window: usize,
+    /// Those that are no longer in its inbox have begun, which several gets may do in any order.
+    assigned: VecDeque<TaskId>,
+    /// When it last finished a task, or stopped being idle.
+    progress_at: Time,
+    finished: u64,
+}
+
+impl Task {
+    fn function(&self) -> &str {
+        self.message.header(header::FUNCTION).unwrap_or_default()
+    }
+
+    /// Whether a message in an inbox is this task's copy. Its headers name it.
+    fn has_copy(&self, message: &Message) -> bool {
+        self.message.headers().encoded() == message.headers().encoded()
+    }
+
+    fn is_last_attempt(&self) -> bool {
+        self.message.failures + 1 >= self.max_attempts
+    }
+}
+
+impl Scheduler {
+    pub fn count_tasks(&self) -> usize {
+        self.tasks.len()
+    }
+
+    /// Assigns all that can be. False if nothing has changed since the last call.
+    #[inline]
+    pub fn advance(&mut self, cx: &mut Context, queues: &mut Queues) -> bool {
+        self.is_dirty().then(|| self.dispatch(cx, queues)).is_some()
+    }
+
+    #[inline]
+    fn is_dirty(&self) -> bool {
+        !self.dirty_queues.is_empty() || !self.dirty_workers.is_empty()
+    }
+
+    /// For [`Notice::Settled`](crate::objects::Notice::Settled).
+    pub fn settled(&mut self, cx: &mut Context, watcher: Watcher, reference: RefId) {
+        match watcher {
+            Watcher::Task(id) => self.input_settled(cx, id, reference),
+            Watcher::Wait(id) => self.wake_wait(cx, id),
+        }
+    }
+
+    /// For [`Timer::Tasks`].
+    pub fn review(&mut self, cx: &mut Context, queues: &mut Queues) {
+        self.review_at = None;
+        self.relieve_slow_workers(cx, queues);
+        self.review_unserved(cx);
+        self.break_cycles(cx);
+    }
+
+    fn plan_review(&mut self, clock: &mut Clock, within: Duration) {
+        clock.plan_by(&mut self.review_at, clock.now() + within, Timer::Tasks);
+    }
+
+    /// Whether memory for `client` would only add to tasks that wait. If those could take all of
+    /// it, none would be left for the results that free them.
+    pub fn has_backlog_for(&self, client: ClientId) -> bool {
+        let running: usize = self.workers.values().map(|it| it.assigned.len().min(it.slots)).sum();
+        (self.queued > 0 || (1..self.tasks.len()).contains(&running))
+            && !self.is_running_tasks(client)
+    }
+
+    #[track_caller]
+    fn worker(&mut self, id: WorkerId) -> &mut Worker {
+        self.workers.get_mut(&id).expect("the broker keeps no stale key")
+    }
+
+    fn workers_of(&self, client: ClientId) -> impl Iterator<Item = (&WorkerId, &Worker)> {
+        self.workers.range(
+            WorkerId { client, inbox: QueueId(0) }..=WorkerId { client, inbox: QueueId(u64::MAX) },
+        )
+    }
+
+    fn is_running_tasks(&self, client: ClientId) -> bool {
+        self.workers_of(client).any(|(_, worker)| !worker.assigned.is_empty())
+    }
+
+    fn is_there(&self, watcher: &Watcher) -> bool {
+        match *watcher {
+            Watcher::Task(id) => self.tasks.get(id).is_some(),
+            Watcher::Wait(id) => self.waits.get(id).is_some(),
+        }
+    }
+}

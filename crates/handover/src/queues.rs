@@ -1,0 +1,166 @@
+//! Queues, their messages, and what waits for the disk.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use brokerd_log::{Change, Phase};
+use brokerd_protocol::reports::Totals;
+use serde::{Deserialize, Serialize};
+
+use crate::clients::{Caller, Failure};
+use crate::objects::Message;
+
+#[derive(Serialize, Deserialize)]
+pub struct Queues {
+    /// For shuffles that have none of their own.
+    pub seed: u64,
+    /// With a disk: the number of the last change, and of the last that it has reported on.
+    pub changes: Option<(u64, u64)>,
+}
+
+/// All are closed.
+#[derive(Serialize, Deserialize)]
+pub struct DirectRings {
+    /// How many there have been.
+    pub opened: u64,
+    /// For each place that the arena has: its last ring's number, and who may still write to that.
+    pub places: Vec<Option<(u64, Vec<u64>)>>,
+    /// The clients that may still write to a ring of an earlier layout.
+    pub former_users: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Queue<'a> {
+    pub id: u64,
+    pub name: Option<&'a str>,
+    /// False if it has been deleted, and is only still held.
+    pub is_named: bool,
+    pub role: Role,
+    /// As the protocol encodes them.
+    #[serde(with = "serde_bytes")]
+    pub settings: &'a [u8],
+    pub phase: Phase,
+    pub account: Option<NonZeroU32>,
+    /// Its number there, or 0, and the last of the changes that made it durable.
+    pub on_disk: (u64, u64),
+    /// If it has no name.
+    pub dead_letters: Option<u64>,
+    pub marks: Marks,
+    /// The state of its random numbers, and the highest draw that it has delivered.
+    pub shuffle: Option<(u64, i64)>,
+    /// The client whose batch goes before all other puts, that batch, and when it last moved.
+    pub turn: Option<(u64, u64, u64)>,
+    pub producers_ever: u32,
+    pub lost_producer: Option<&'a str>,
+    /// Messages taken by `get`, less the `task_done` calls.
+    pub tasks: i64,
+    pub totals: Totals,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Role {
+    Queue,
+    Topic,
+    /// Its topic, and its group.
+    Subscription(u64, Option<String>),
+    Inbox,
+}
+
+/// The ends of epochs and the losses of producers that stand between a queue's messages.
+#[derive(Serialize, Deserialize)]
+pub struct Marks {
+    pub passed: u32,
+    pub pending: u32,
+    /// Runs of marks that are losses: how many marks precede the first and the last, and why.
+    pub losses: Vec<(u32, u32, String)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Queued<'a> {
+    pub queue: u64,
+    #[serde(borrow)]
+    pub message: Message<'a>,
+    /// If it is delayed.
+    pub due: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Claim<'a> {
+    pub client: u64,
+    pub number: u64,
+    /// It may be gone.
+    pub queue: u64,
+    #[serde(borrow)]
+    pub message: Message<'a>,
+    pub deadline: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Producer {
+    pub client: u64,
+    pub number: u64,
+    /// It may be gone.
+    pub queue: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WaitingPut<'a> {
+    pub caller: Caller,
+    pub queue: u64,
+    /// Each with its delay, and whether its payload was a fresh loan.
+    #[serde(borrow)]
+    pub messages: Vec<(Message<'a>, Duration, bool)>,
+    /// For a batch: how many have gone in.
+    pub accepted: Option<u64>,
+    /// The longer batch of which it is a part, and whether more follow.
+    pub part: Option<(u64, bool)>,
+    /// Its word, and the count that it should have.
+    pub permit: Option<(usize, u64)>,
+    pub timeout: Option<Duration>,
+}
+
+/// Puts that are in their producer's ring, and that it counts as done.
+#[derive(Serialize, Deserialize)]
+pub struct CreditedPuts {
+    pub client: u64,
+    pub queue: u64,
+    /// The word and the count of the first one's ticket.
+    pub first: (usize, u64),
+    pub len: u64,
+    /// The largest payload, where bytes are bounded.
+    pub size: Option<u64>,
+}
+
+/// A change that the disk has not confirmed.
+#[derive(Serialize, Deserialize)]
+pub struct Unsynced<'a> {
+    pub number: u64,
+    pub change: Change,
+    /// The block that the disk reads from.
+    pub block: Option<u64>,
+    #[serde(borrow)]
+    pub put: Option<UnsyncedPut<'a>>,
+}
+
+/// A message that joins its queue once it is synced.
+#[derive(Serialize, Deserialize)]
+pub struct UnsyncedPut<'a> {
+    pub queue: u64,
+    #[serde(borrow)]
+    pub message: Message<'a>,
+    pub delay: Duration,
+    /// `None` once an earlier message of its batch has failed.
+    pub caller: Option<Caller>,
+    /// How many messages of its batch came before it.
+    pub position: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    /// This value, unless the disk fails.
+    Changed(u64),
+    /// This queue, unless the disk fails.
+    Created(u64),
+    Done(u64),
+    Failed(Failure),
+}
