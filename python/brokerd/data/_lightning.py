@@ -25,6 +25,8 @@ class _Notes:
     """Our epoch less Lightning's, which can skip or repeat a number when it resumes."""
     taken: object = None
     """The checkpoint's list of states, once our loaders have been given theirs."""
+    looks_ahead: bool = False
+    """Whether it takes one batch ahead. What tells is gone by a checkpoint after the fit."""
 
 
 _notes: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
@@ -88,10 +90,9 @@ class Fit:
         self._notes = _notes.setdefault(loop, _Notes())
         self._batches = loop.epoch_loop.batch_progress
         self.is_training = _uses(loop, loader) and ("evaluation_loop", "run") not in callers
-
-    def looks_ahead(self) -> bool:
-        fetcher = self._loop._data_fetcher
-        return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
+        if (fetcher := loop._data_fetcher) is not None:
+            prefetches = bool(getattr(fetcher, "prefetch_batches", 0))
+            self._notes.looks_ahead = prefetches and fetcher.length is None
 
     def is_out_of_step(self) -> bool:
         self._load_forgotten_states()
@@ -136,7 +137,7 @@ class Fit:
         # An exception has ended the step, so its batch is to be delivered again.
         is_cut = self._batches.current.ready > self._batches.current.processed
         is_last = bool(self._batches.is_last_batch) and not is_cut
-        unused = 0 if is_last else self.looks_ahead() + is_cut
+        unused = 0 if is_last else self._notes.looks_ahead + is_cut
         state = portable(self._loader._history.save(self._loader, marks_back=unused))
         # With `limit_train_batches`, the epoch ends before the loader does.
         state["finished"] |= is_last
