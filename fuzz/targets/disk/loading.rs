@@ -5,7 +5,7 @@ use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Event, Get, Handle, Request};
 
-use brokerd_core::{Broker, Change, ClientId, Extent, Host, Peer, Time};
+use brokerd_core::{Access, Broker, Change, ClientId, Extent, Host, Peer, Time};
 use brokerd_log::Catalog;
 use brokerd_log::simulated::Simulated;
 
@@ -63,9 +63,9 @@ impl Host for Listener {
 }
 
 pub fn load_and_drain(catalog: &mut Catalog<Simulated>) {
-    let mut broker = Broker::new(Listener::default(), 1 << 20, 0, Time(2));
+    let (mut broker, mut host) = (Broker::new(1 << 20, 0, 0, Time(2)), Listener::default());
     // A name or a setting that no daemon writes stops the start.
-    let Ok(mut restorer) = broker.restore(catalog.index.highest, &catalog.index.queues) else {
+    let Ok(mut restorer) = broker.restore(&mut host, catalog.index.highest, &catalog.index.queues) else {
         return;
     };
     let mut buffer = Vec::new();
@@ -74,28 +74,28 @@ pub fn load_and_drain(catalog: &mut Catalog<Simulated>) {
         restorer.add(&metadata, payload).unwrap();
     }
 
-    let (client, _) = broker.connect(Peer::default(), Time(2));
+    let (client, _) = broker.connect(Peer::default(), Access::Member, Time(2));
     let mut id = 0;
-    let mut ask = |broker: &mut Broker<Listener>, mut request: Request<'_>, now| {
+    let mut ask = |host: &mut Listener, mut request: Request<'_>, now| {
         id += 1;
-        broker.handle(client, id, &mut request, now);
+        broker.handle(host, client, id, &mut request, now);
     };
     for definition in catalog.index.queues.values() {
         let (name, settings) = (Some(definition.name.as_str()), Box::default());
-        ask(&mut broker, Request::Open { name, settings, existing: true }, Time(2));
-        let queue = broker.host.queue;
+        ask(&mut host, Request::Open { name, settings, existing: true }, Time(2));
+        let queue = host.queue;
         let timeout = Some(Default::default());
         let get = Get { queue, timeout, claim: true, count: Some(100), ..Get::default() };
-        ask(&mut broker, Request::Get(get), Time(3));
-        for claim in std::mem::take(&mut broker.host.claims) {
+        ask(&mut host, Request::Get(get), Time(3));
+        for claim in std::mem::take(&mut host.claims) {
             ask(
-                &mut broker,
+                &mut host,
                 Request::Retry { claim, delay: Default::default(), reason: "" },
                 Time(4),
             );
         }
-        ask(&mut broker, Request::Purge { queue }, Time(9));
-        ask(&mut broker, Request::Size { queue }, Time(9));
-        assert_eq!(broker.host.value, 0, "a message is counted but cannot be reached");
+        ask(&mut host, Request::Purge { queue }, Time(9));
+        ask(&mut host, Request::Size { queue }, Time(9));
+        assert_eq!(host.value, 0, "a message is counted but cannot be reached");
     }
 }
