@@ -193,6 +193,14 @@ class Queue(_native.Endpoint[T], Generic[T]):
         """Whether it has been shut down, by any process."""
         return bool(self.info()["shut_down"])
 
+    @property
+    def unfinished_tasks(self) -> int:
+        """How many items `join` is waiting for."""
+        info = self.info()
+        if isinstance(self, JoinableQueue):
+            return int(info["unfinished_tasks"])
+        return int(info["ready"] + info["delayed"] + info["in_flight"])
+
     def info(self) -> dict[str, Any]:
         """Its settings, backlog and totals, as `brokerctl queue show --json` prints them."""
         return self._handle().info()

@@ -127,6 +127,20 @@ def test_a_killed_reader_of_a_simple_queue_holds_up_nobody(start):
             call()
 
 
+@pytest.mark.parametrize(("kind", "after_get"), [(mp.Queue, 99), (mp.JoinableQueue, 100)])
+def test_unfinished_tasks_counts_what_join_waits_for(kind, after_get, start):
+    jobs = kind()
+    jobs.put_many(range(100))
+    finish(start(jobs.get))
+    assert jobs.unfinished_tasks == after_get
+    with jobs.claim():
+        assert jobs.unfinished_tasks == after_get
+    assert jobs.unfinished_tasks == after_get - 1
+    if kind is mp.JoinableQueue:
+        jobs.task_done()
+        assert jobs.unfinished_tasks == 98
+
+
 def answer(table):
     jobs = table["jobs"]
     table["replies"][0].put(item=jobs.get() + 1)

@@ -91,6 +91,8 @@ reports! {
         pub delayed: u64,
         /// Messages that are claimed.
         pub in_flight: u64,
+        /// Messages that were put, and have been neither acknowledged nor counted by a `task_done`.
+        pub unfinished_tasks: u64,
         /// The payload bytes of the ready and delayed messages.
         pub bytes: u64,
         /// How long the message that is next to go has waited, in microseconds.

@@ -65,7 +65,8 @@ impl Host for Listener {
 pub fn load_and_drain(catalog: &mut Catalog<Simulated>) {
     let (mut broker, mut host) = (Broker::new(1 << 20, 0, 0, Time(2)), Listener::default());
     // A name or a setting that no daemon writes stops the start.
-    let Ok(mut restorer) = broker.restore(&mut host, catalog.index.highest, &catalog.index.queues) else {
+    let Ok(mut restorer) = broker.restore(&mut host, catalog.index.highest, &catalog.index.queues)
+    else {
         return;
     };
     let mut buffer = Vec::new();

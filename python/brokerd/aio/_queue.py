@@ -54,6 +54,10 @@ class Queue(Generic[T]):
     def is_shutdown(self) -> bool:
         return self.sync.is_shutdown
 
+    @property
+    def unfinished_tasks(self) -> int:
+        return self.sync.unfinished_tasks
+
     async def put(
         self, obj: T, *, timeout: float | None = None, **options: Unpack[PutOptions]
     ) -> None:

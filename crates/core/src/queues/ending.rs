@@ -14,7 +14,7 @@ use crate::names::shorten;
 use crate::objects::{Context, Message};
 
 impl Queue {
-    fn unfinished_tasks(&self) -> i64 {
+    pub(super) fn unfinished_tasks(&self) -> i64 {
         self.tasks + self.messages.unfinished() as i64
     }
 

@@ -64,6 +64,8 @@ impl Queues {
         }
         (info.delayed, info.in_flight) = (messages.delayed.len() as u64, messages.claimed);
         info.ready = messages.load.items - info.delayed + ring.items;
+        info.unfinished_tasks =
+            (queue.unfinished_tasks() + (ring.taken + ring.items) as i64).max(0) as u64;
         info.bytes = messages.load.bytes + ring.bytes;
         let next = queue.unclaimed().next().filter(|_| info.ready > 0);
         let oldest = next.map(|message| message.since).or(ring.oldest.map(Time));

@@ -80,9 +80,13 @@ impl Scheduler {
         message.since = cx.env.now();
         cx.objects.charge_message(&message);
 
-        // What a task submits goes first, newest first, so that few tasks wait for others at once.
+        // What a task submits to its own workers goes first, newest first, so that few of their tasks
+        // wait for others at once.
         let serial = cx.env.clock.next_serial() as i64;
-        let rank = if self.is_running_tasks(client) { -serial } else { serial };
+        let is_nested = self.workers_of(client).any(|(id, worker)| {
+            !worker.assigned.is_empty() && self.task_queues[queue].workers.contains(id)
+        });
+        let rank = if is_nested { -serial } else { serial };
         let (max_attempts, stage) =
             (job.max_attempts.unwrap_or(DEFAULT_MAX_ATTEMPTS), Stage::Waiting { missing: inputs });
         self.totals.submitted += 1;
