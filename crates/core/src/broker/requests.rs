@@ -186,8 +186,14 @@ impl Router<'_> {
                 }
                 Ok(0)
             }
-            CloseDirect { number } => done(Ok(queues.leave_ring(cx, client, number))),
-            Cancel { request: id } => done(Ok(self.cancel(Caller { client, id }))),
+            CloseDirect { number } => {
+                queues.leave_ring(cx, client, number);
+                Ok(0)
+            }
+            Cancel { request: id } => {
+                self.cancel(Caller { client, id });
+                Ok(0)
+            }
             Ack { claim, as_get } => {
                 done(queues.end_claim(cx, client, claim, Outcome::Ack { as_get }))
             }
@@ -269,9 +275,13 @@ impl Router<'_> {
                 return calls.call(cx, caller, service, request, &terms);
             }
             Pull { call: id, read, waiting, eager } => {
-                done(Ok(calls.pull(cx, Caller { client, id }, read, waiting, eager)))
+                calls.pull(cx, Caller { client, id }, read, waiting, eager);
+                Ok(0)
             }
-            Forget { call: id, read } => done(Ok(calls.forget(cx, Caller { client, id }, read))),
+            Forget { call: id, read } => {
+                calls.forget(cx, Caller { client, id }, read);
+                Ok(0)
+            }
             Serve { service, sequence_idle, about } => {
                 calls.serve(cx.objects, client, service, sequence_idle, about)
             }
@@ -328,7 +338,10 @@ impl Router<'_> {
                 return report(cx, caller, |_| Ok(Page { rows, next }));
             }
 
-            Restart {} => return Ok(cx.env.host.restart(client, caller.id)),
+            Restart {} => {
+                cx.env.host.restart(client, caller.id);
+                return Ok(());
+            }
             IsMember { uid, groups } => Ok(cx.env.host.is_member(uid, groups).into()),
             Status {} => {
                 let status = self.status();
