@@ -1,6 +1,6 @@
 """A budget that processes share, and that gets back whatever a dead process had taken.
 
-It keeps no books of its own. A *charge* is a stored value that holds the budget's *meter* once for
+It keeps no count of its own. A *charge* is a stored value that holds the budget's *meter* once for
 each unit, so the daemon's count of the meter's holds is what is in use. A charge ends when nothing
 holds it any more, be it by a get, the end of a queue or a `kill -9`.
 """

@@ -7,7 +7,7 @@
 //!
 //! | Part | Owns |
 //! |---|---|
-//! | `broker` | Nothing: it routes requests, and drives the parts until none has work |
+//! | `broker` | The other parts. It routes requests, and drives the parts until none has work |
 //! | `scheduler` | Tasks, workers, and requests that wait for references |
 //! | `calls` | Services, calls, and the room for their responses |
 //! | `queues` | Queues, topics, claims, the disk's view of them, and delivery to consumers |

@@ -60,10 +60,11 @@ impl Broker {
         }
     }
 
-    /// What a peer that is due `access` gets, now that it has as many connections as it has.
+    /// Applies the limits on connections to a new peer, to which the config gives `access`.
     pub fn access_within_limits(&self, peer: &Peer, access: Access) -> Result<Access> {
         match self.check_connections(peer, 1) {
-            // A fork at the limit must still be able to keep its views.
+            // A fork opens one more connection, only to keep its views valid. That one may pass the
+            // limit, up to twice the quota.
             Err(_) if peer.name == PIN_NAME => {
                 self.check_connections(peer, 2).map(|()| Access::PinOnly)
             }

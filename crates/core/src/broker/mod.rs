@@ -26,7 +26,8 @@ use crate::scheduler::Scheduler;
 use crate::time::{Clock, Time, Timer};
 use crate::{Host, Result};
 
-/// Credit, spare blocks, direct rings and warm pages go back after one to two of these without use.
+/// Credit, spare blocks, direct rings and warm pages are taken back once they have gone unused
+/// for between one and two of these intervals.
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// All that is known of one namespace.
@@ -111,7 +112,8 @@ impl Broker {
         queues.declare(&mut cx, declared)
     }
 
-    /// Gives it its disk, which has these queues and no key or number above `highest`.
+    /// Begins loading the durable queues in `definitions`. No message key or queue number on the
+    /// disk is above `highest`.
     pub fn restore<'a>(
         &'a mut self,
         host: &'a mut dyn Host,

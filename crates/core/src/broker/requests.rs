@@ -48,7 +48,8 @@ fn report<T: Serialize>(
 }
 
 impl Router<'_> {
-    /// What a stream consists of needs no answer, so its effects can pile up until the flush.
+    /// Applies a put on credit, or an ack or a release with id 0. These make up a steady stream and
+    /// need no answer, so their effects can pile up until the flush. `None` for any other request.
     #[inline]
     fn apply_to_stream(
         &mut self,
@@ -126,7 +127,7 @@ impl Router<'_> {
         }
     }
 
-    /// An `Ok` has been answered or parked.
+    /// On `Ok` the request has been answered or parked. An error is for the caller to send.
     pub(super) fn apply(&mut self, caller: Caller, request: Request<'_>) -> Result<()> {
         use Request::*;
         let client = caller.client;
@@ -242,7 +243,8 @@ impl Router<'_> {
                 let extent = cx.objects.writable(client, handle, offset, bytes.len() as u64);
                 done(extent.map(|extent| cx.env.host.write_arena(extent.start, bytes)))
             }
-            // Such a client outlives a crash, and the replay would read what the block holds by then.
+            // A client with rings outlives a crash of the daemon. The replay would then answer it
+            // with what the block holds by that time, which may be other bytes.
             Read { .. } if cx.env.clients[client].peer.rings => {
                 Err(error!(Invalid, "`read` is not for rings; use your mapping of the arena"))
             }
@@ -352,7 +354,8 @@ impl Router<'_> {
                 return report(&mut self.cx, caller, |_| Ok(page));
             }
         }?;
-        // A second purge has nothing to change, but it holds no better than the first.
+        // A request that manages a durable queue waits for the disk even if it changed nothing: a
+        // second purge must not report success while the first is still unsynced.
         match answer.filter(|_| self.queues.last_change() > last_change || manages_durable) {
             Some(answer) => self.queues.answer_after_sync(&mut self.cx, caller, answer(value)),
             None => self.cx.env.reply_done(caller, value),

@@ -181,7 +181,8 @@ impl Calls {
         self.count_as_running(id, client);
         let call = &mut self.calls[id];
         call.request.iter().for_each(|request| cx.objects.give_contents(&cx.env, client, request));
-        // Without tickets, giving it back is the only way not to take it.
+        // A handler on the socket has no tickets, so it declines a request by `give_up`. The request
+        // is kept for that case. One with rings has taken it for good.
         if cx.env.clients[client].peer.rings {
             call.drop_request(cx.objects);
         }

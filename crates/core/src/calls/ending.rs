@@ -53,7 +53,8 @@ impl Calls {
             return Err(error!(Invalid, "a request on offer is given back by `cancel`"));
         }
         let id = self.find_running(cx, client, number)?;
-        // A start that the handler has not looked at opens nothing.
+        // If the handler gives back the first request of a sequence unread, the sequence has not
+        // begun there, and may go to another handler.
         if let Some(step) = self.calls[id].step.filter(|step| step.start && !begun) {
             self.unbind_sequence(step.sequence);
         }
@@ -131,7 +132,8 @@ impl Calls {
         while let Some(&id) = self.users[client].running.first() {
             self.lose(cx, id, client, "went away");
         }
-        // So that the calls which end first set none of the others going.
+        // Each cancelled call frees room. Clearing this first keeps that room from being granted to
+        // calls that are about to be cancelled too.
         self.users[client].starved.clear();
         while let Some((&id, _)) = self.users[client].made.last_key_value() {
             self.cancel(cx, Caller { client, id });

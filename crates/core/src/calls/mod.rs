@@ -97,7 +97,8 @@ impl Calls {
 
     /// Whether a client's next request would wait behind others of its own.
     ///
-    /// Such ones get only the share of a backlog, or they could take the memory for responses.
+    /// Such a request may use only the part of the budget that is open to backlogs. Otherwise
+    /// waiting requests could take the memory that their own responses need.
     pub fn has_backlog(&self, objects: &Objects, client: ClientId) -> bool {
         let user = &self.users[client];
         user.request_bytes >= objects.budget() / 32

@@ -41,7 +41,7 @@ impl Calls {
         last: bool,
     ) -> Result<()> {
         let call = self.find_running(cx, client, number);
-        // Whatever became of the call, because a response always takes over its loan.
+        // The post is received even if the call is gone, since a response always takes over its loan.
         let forwarded = cx.objects.receive(&cx.env, client, post).and_then(|incoming| {
             let forwarded =
                 call.clone().and_then(|id| self.forward(cx, id, &incoming.message, last));
@@ -98,7 +98,8 @@ impl Calls {
         bytes: u64,
     ) -> Result<()> {
         let id = self.find_running(cx, client, number)?;
-        // A frame has less beside its payload than this adds, and no payload is over the budget.
+        // The client chose `bytes`, so cap it. No payload is over the budget, and a response's
+        // headers and handles take less than 2 MiB.
         let bytes = bytes.min(cx.objects.budget() + (2 << 20));
         if self.calls[id].is_open() && !self.calls[id].window.covers(bytes) {
             self.with_window(id, |window, _| window.need = Some(bytes));

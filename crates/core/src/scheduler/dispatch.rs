@@ -17,11 +17,12 @@ use crate::queues::Queues;
 /// A task that takes longer gains little from being sent ahead.
 const QUICK: Duration = Duration::from_micros(500);
 
-/// A worker that finishes nothing for this long is assigned no more in advance, and loses what it
-/// was if another is idle.
+/// A worker that finishes nothing for this long is assigned no more in advance. If another worker
+/// is idle, the tasks that it has not begun are taken back.
 pub(super) const STALLED: Duration = Duration::from_millis(3);
 
-/// After this long it loses that in any case, so that later tasks cannot pass it for ever.
+/// After this long they are taken back even if no worker is idle, so that later tasks cannot pass
+/// them for ever.
 const STUCK: Duration = Duration::from_millis(50);
 
 const MAX_WINDOW: usize = 64;
@@ -129,7 +130,8 @@ impl Scheduler {
         let worker = self.worker(id);
         let found = position.and_then(|position| worker.assigned.remove(position));
         let task = found.ok_or_else(|| error!(Stale, "this worker has no task {task}"))?;
-        // By the daemon's own clock, no task on a busy machine would look quick.
+        // The worker reports the time. The daemon's own measure would include waits for a processor,
+        // so on a busy machine no task would look quick.
         let was_quick = run_time.is_some_and(|run_time| run_time < QUICK);
         worker.window =
             if was_quick { (2 * worker.window + 1).min(MAX_WINDOW) } else { worker.window / 4 };

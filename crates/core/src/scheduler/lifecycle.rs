@@ -263,7 +263,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// An attempt has ended because of what the worker's `client` `did`.
+    /// Ends an attempt as failed. `did` says what the worker's `client` did, such as "gave it up",
+    /// for the error after the last attempt.
     pub(super) fn retry_task(&mut self, cx: &mut Context, id: TaskId, client: ClientId, did: &str) {
         let task = &mut self.tasks[id];
         if task.results.is_empty() {
