@@ -67,6 +67,11 @@ def chosen() -> Origin | None:
     return _chosen
 
 
+def inherit(origin: Origin | None) -> None:
+    """In a worker that multiprocessing has not started: use the daemon that its parent has."""
+    _worker_settings()["brokerd"] = origin
+
+
 def client_at(origin: Origin) -> Client:
     """The connection to the daemon that a handle came from."""
     socket, namespace, identity = origin

@@ -181,7 +181,7 @@ class _Pickler(script.Pickler):
 class _Pool(Dispatcher):
     def __init__(self, size: int, limits: dict[str, str], setup: Setup, key: object) -> None:
         variables = {os.fsencode(name): os.fsencode(value) for name, value in limits.items()}
-        context = launch.Interpreters(surroundings.environment() | variables)
+        context = launch.Interpreters(surroundings.environment() | variables, shares_tracker=True)
         super().__init__(context, setup)
         self.key, self.idle_seconds = key, _IDLE_SECONDS
         self.arrays = _SharedArrays(self.client, _SHARED_BATCHES * self.max_bytes)

@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import signal
 import time
+from multiprocessing import resource_sharer
 
 import brokerd
+import brokerd.multiprocessing
 import numpy as np
 import pytest
 from support import DEADLINE, MIB, in_arena, is_running, place_in_arena, wait_until
@@ -83,6 +85,42 @@ def test_an_initializer_sets_the_workers_up():
             "brokerd", initializer=lambda it: os.environ.update(X=it), initargs=[value]
         ):
             assert Parallel(2)([delayed(os.getenv)("X")]) == [value]
+
+
+def test_tasks_take_a_manager_s_proxies_and_a_pipe_s_ends():
+    with multiprocessing.Manager() as manager:
+        seen = manager.list()
+        Parallel(timeout=DEADLINE)(delayed(seen.append)(n) for n in range(3))
+        assert sorted(seen) == [0, 1, 2]
+    reader, writer = brokerd.multiprocessing.Pipe(False)
+    Parallel(timeout=DEADLINE)([delayed(writer.send)("word")])
+    assert reader.poll(DEADLINE) and reader.recv() == "word"
+    resource_sharer.stop(DEADLINE)
+
+
+def test_workers_use_the_daemon_that_the_program_has_connected_to(daemon, monkeypatch):
+    monkeypatch.delenv("BROKERD_SOCKET")
+    [status] = Parallel(timeout=DEADLINE)([delayed(brokerd.status)()])
+    assert status["pid"] == daemon.process.pid
+
+
+def test_shared_memory_outlives_a_worker_that_has_opened_it(programs):
+    output = programs.run("""
+        from multiprocessing.shared_memory import SharedMemory
+        import brokerd.joblib
+        from joblib import Parallel, delayed
+
+        def mark(memory):
+            memory.buf[0] += 1
+
+        memory = SharedMemory(create=True, size=1)
+        # Another number of jobs needs other workers.
+        for jobs in [2, 3]:
+            Parallel(jobs, "brokerd")([delayed(mark)(memory)])
+        print(memory.buf[0])
+        memory.unlink()
+    """)
+    assert output == "2"
 
 
 def test_idle_workers_end():

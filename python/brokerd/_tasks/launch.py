@@ -9,9 +9,11 @@ import subprocess
 import sys
 from collections.abc import Callable
 from io import BytesIO
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
+from .. import _connection
 from .surroundings import Environment
 
 _COMMAND = (
@@ -21,10 +23,13 @@ _COMMAND = (
 
 
 class Interpreters:
-    """As much of a multiprocessing context as a `Child` needs. Its workers get `environment`."""
+    """As much of a multiprocessing context as a `Child` needs. Its workers get `environment`.
 
-    def __init__(self, environment: Environment) -> None:
-        self._environment = environment
+    Unless it `shares_tracker`, a `SharedMemory` that a worker has opened is removed when that ends.
+    """
+
+    def __init__(self, environment: Environment, shares_tracker: bool = False) -> None:
+        self._environment, self._shares_tracker = environment, shares_tracker
 
     def get_start_method(self) -> str | None:
         # A frozen program's `sys.executable` is no interpreter, but the program itself.
@@ -32,20 +37,44 @@ class Interpreters:
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...], **options: Any) -> Any:
         if self.get_start_method() is None:
-            return _Interpreter(self._environment, target, args)
+            heritage = _Heritage(
+                bytes(multiprocessing.current_process().authkey),
+                _connection.chosen(),
+                resource_tracker.getfd() if self._shares_tracker else None,
+            )
+            return _Interpreter(self._environment, heritage, target, args)
         return multiprocessing.get_context("fork").Process(
             target=_run_forked, args=(self._environment, target, args), **options
         )
 
 
+class _Heritage(NamedTuple):
+    """What a spawned process would have of its parent."""
+
+    # Managers ask for it, and so do the senders of descriptors.
+    authkey: bytes
+    daemon: _connection.Origin | None
+    tracker: int | None
+
+
+def _begin(heritage: _Heritage) -> None:
+    """In a new interpreter. The work is unpickled last, since that may need the heritage."""
+    multiprocessing.current_process().authkey = heritage.authkey
+    _connection.inherit(heritage.daemon)
+    if heritage.tracker is not None:
+        vars(resource_tracker)["_resource_tracker"]._fd = heritage.tracker
+    target, args = pickle.load(sys.stdin.buffer)
+    target(*args)
+
+
 class _Interpreter:
     """As much of a multiprocessing process as a `Child` needs."""
 
-    def __init__(self, environment: Environment, *work: object) -> None:
-        self._environment, self._work = environment, work
+    def __init__(self, environment: Environment, heritage: _Heritage, *work: object) -> None:
+        self._environment, self._heritage, self._work = environment, heritage, work
 
     def start(self) -> None:
-        inherited = []
+        inherited = [] if self._heritage.tracker is None else [self._heritage.tracker]
 
         def inherit(end: Connection) -> tuple[Any, ...]:
             inherited.append(end.fileno())
@@ -53,6 +82,7 @@ class _Interpreter:
 
         orders = BytesIO()
         pickle.dump([entry for entry in sys.path if isinstance(entry, str)], orders)
+        pickle.dump((_begin, [self._heritage]), orders)
         pickler = pickle.Pickler(orders)
         pickler.dispatch_table = {**copyreg.dispatch_table, Connection: inherit}
         pickler.dump(self._work)
