@@ -1,5 +1,6 @@
 """The joblib backend."""
 
+import functools
 import multiprocessing
 import os
 import signal
@@ -85,6 +86,12 @@ def test_an_initializer_sets_the_workers_up():
             "brokerd", initializer=lambda it: os.environ.update(X=it), initargs=[value]
         ):
             assert Parallel(2)([delayed(os.getenv)("X")]) == [value]
+
+
+def test_an_initializer_and_its_arguments_may_be_closures():
+    setup = functools.partial(lambda make: os.environ.update(X=make()))
+    with joblib.parallel_config("brokerd", initializer=setup, initargs=[lambda: "made"]):
+        assert Parallel(2, timeout=DEADLINE)([delayed(os.getenv)("X")]) == ["made"]
 
 
 def test_tasks_take_a_manager_s_proxies_and_a_pipe_s_ends():

@@ -80,6 +80,37 @@ def test_calls_run_the_notebook_s_present_code(context, tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+INITIALIZER = """
+    import dataclasses, functools, multiprocessing, sys, brokerd
+    from brokerd.multiprocessing.pool import Pool
+
+    @dataclasses.dataclass
+    class Settings:
+        rate: int
+
+    model = None
+    def load(settings, scale, starts):
+        global model
+        model = settings, scale(settings.rate)
+        with starts.get_lock():
+            starts.value += 1
+    def look(): return model
+
+    context = multiprocessing.get_context(sys.argv[1])
+    starts = context.Value("i")
+    setup = functools.partial(load, Settings(2)), (lambda it: it * 10, starts)
+    with Pool(1, *setup, context=context) as pool, brokerd.Executor(1, context, *setup) as executor:
+        assert pool.apply(look) == executor.submit(look).result() == (Settings(2), 20)
+    assert starts.value == 2
+"""
+
+
+def test_an_initializer_s_parts_and_arguments_may_be_the_notebook_s_own(context):
+    command = [sys.executable, "-c", textwrap.dedent(INITIALIZER), context.get_start_method()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 SCRIPT = """
     import multiprocessing, sys, threading
     from brokerd.multiprocessing.pool import Pool

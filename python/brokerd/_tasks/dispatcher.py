@@ -20,7 +20,7 @@ from .._supervisor import Supervisor
 from . import runner
 from .callbacks import Callbacks
 from .runner import ATOMS, AWAITED, BY_VALUE, Deaths, Outcome, Setup
-from .script import ByValue, Copied, Pickler, Script
+from .script import ByValue, Completed, Pickler, Script
 
 # How often a call is started if deaths are retried.
 MAX_ATTEMPTS = 3
@@ -121,10 +121,8 @@ class Dispatcher:
 
     def _start_worker(self, number: int) -> None:
         station = runner.Station(self._name, self._outcomes, self._replies, self.max_bytes)
-        setup, is_pickled = self._setup, self._context.get_start_method() != "fork"
-        initializer = setup.initializer
-        if is_pickled and type(initializer) is FunctionType and not self._script.has(initializer):
-            setup = setup._replace(initializer=Copied(initializer))
+        is_forked = self._context.get_start_method() == "fork"
+        setup = self._setup if is_forked else Completed(self._setup, self._script)
         self.supervisor.start(number, None, runner.work, station, number, setup)
 
     def close(self) -> None:

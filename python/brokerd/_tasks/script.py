@@ -8,9 +8,11 @@ is newer than the workers goes by value, and so does one that uses such a one.
 import ast
 import contextlib
 import functools
+import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -182,17 +184,31 @@ def initialize(initializer: Callable[..., object], args: tuple[Any, ...]) -> Non
         scope.update(_initialized)
 
 
-class Copied:
-    """Among a new process's arguments, this arrives as a copy of `function`."""
+class Completed:
+    """Among a new process's arguments, this arrives as `value`, with the code that it needs."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
-        self._function = function
-
-    def __call__(self, *args: object) -> object:
-        return self._function(*args)
+    def __init__(self, value: object, script: Script) -> None:
+        self._value, self._script = value, script
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (_by_value.dumps(self._function),)
+        with io.BytesIO() as file:
+            _StartPickler(file, self._script).dump(self._value)
+            return pickle.loads, (file.getvalue(),)
+
+
+class _StartPickler(ForkingPickler):
+    """Locks, shared values and the like need the standard one."""
+
+    def __init__(self, file: io.BytesIO, script: Script) -> None:
+        super().__init__(file)
+        self._script = script
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        is_own_class = issubclass(kind, type) and value.__module__ in _MAIN_NAMES
+        if (kind is FunctionType or is_own_class) and not self._script.has(value):
+            return pickle.loads, (_by_value.dumps(value),)
+        return NotImplemented
 
 
 class ByValue:
