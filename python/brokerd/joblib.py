@@ -6,6 +6,7 @@ Its workers are new interpreters, which serve one `Parallel` after the other.
 import collections
 import contextlib
 import functools
+import math
 import operator
 import os
 import sys
@@ -69,12 +70,15 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
                 self._pool = _take_pool(self._size, limits, self._options)
             return self._pool
 
-    def submit(self, batch: Any, callback: Callable[[Any], object]) -> Call:
+    def submit(self, batch: Any, callback: Callable[[Any], object]) -> "_Batch":
         pool = self._open()
-        call = _Batch(pool, callback)
-        args = operator.call, batch.items, *self.get_nested_backend()
-        pool.submit(call, pool.route(_run_batch), args, {}, IN_PARTS | BY_VALUE)
-        return call
+        sent = _Batch(pool, len(batch.items), self.get_nested_backend(), callback)
+        try:
+            sent.send(0, batch.items, math.inf)
+        except BaseException:
+            sent.abandon()
+            raise
+        return sent
 
     def retrieve_result_callback(self, outcome: tuple[bool, Any]) -> Any:
         if outcome[0]:
@@ -115,12 +119,54 @@ def _run_batch(items: list[Any], nested: Any, n_jobs: int | None) -> Iterator[An
             yield function(*args, **kwargs)
 
 
-class _Batch(Call):
-    def __init__(self, pool: "_Pool", callback: Callable[[Any], object]) -> None:
-        self._pool, self._callback = pool, callback
+class _Batch:
+    """joblib sizes it by time alone, so one that is too large goes as several calls."""
+
+    def __init__(
+        self, pool: "_Pool", count: int, nested: tuple[Any, ...], callback: Callable[[Any], object]
+    ) -> None:
+        self._pool, self._nested, self._callback = pool, nested, callback
+        self._lock = threading.Lock()
+        self._results: list[Any] = [None] * count
+        # 0 once it has been reported.
+        self._missing = count
         pool.count_batch(1)
 
-    def settle(self, is_success: bool, value: Any) -> None:
+    def send(self, start: int, items: list[Any], whole: float) -> None:
+        """`whole` is the size of what `items` are one half of."""
+        if not self._missing:
+            return
+        pool, piece = self._pool, _Piece(self, start)
+        route, args = pool.route(_run_batch), (operator.call, items, *self._nested)
+        pool.arrays.begin_call()
+        if (item := pool.encode(piece, route, args, {}, IN_PARTS | BY_VALUE)) is None:
+            return
+        # Halving is no use if most of it is one object that all items share.
+        if (half := len(items) // 2) and pool.max_bytes < item.size < 0.75 * whole:
+            pool.arrays.discard_call()
+            self.send(start, items[:half], item.size)
+            self.send(start + half, items[half:], item.size)
+        else:
+            pool.send(piece, route, item)
+
+    def abandon(self) -> None:
+        """It will never be whole, so the pool's next user must not wait for it."""
+        with self._lock:
+            missing, self._missing = self._missing, 0
+        if missing:
+            self._pool.count_batch(-1)
+
+    def receive(self, start: int, is_success: bool, value: Any) -> None:
+        with self._lock:
+            if not self._missing:
+                return
+            if is_success:
+                self._results[start : start + len(value)] = value
+                self._missing -= len(value)
+                if self._missing:
+                    return
+                value = self._results
+            self._results, self._missing = [], 0
         self._pool.callbacks.run(self._report, is_success, value)
 
     def _report(self, is_success: bool, value: Any) -> None:
@@ -130,6 +176,14 @@ class _Batch(Call):
         finally:
             self._pool.count_batch(-1)
             del self._callback
+
+
+class _Piece(Call):
+    def __init__(self, batch: _Batch, start: int) -> None:
+        self._batch, self._start = batch, start
+
+    def settle(self, is_success: bool, value: Any) -> None:
+        self._batch.receive(self._start, is_success, value)
 
 
 class _SharedArrays:
@@ -142,6 +196,16 @@ class _SharedArrays:
         # With the array, so that no other can take its id. The oldest comes first.
         self._stored: collections.OrderedDict[int, tuple[Any, _native.Ref[Any]]]
         self._stored = collections.OrderedDict()
+        self._call = threading.local()
+
+    def begin_call(self) -> None:
+        """This thread is about to pickle one."""
+        self._call.new_ids = []
+
+    def discard_call(self) -> None:
+        """It will not be sent, so its arrays have not come up yet."""
+        for number in self._call.new_ids:
+            self._seen.pop(number, None)
 
     def ref_of(self, array: Any) -> _native.Ref[Any] | None:
         if self.min_bytes is None or array.nbytes <= self.min_bytes or array.dtype.hasobject:
@@ -150,6 +214,7 @@ class _SharedArrays:
             return stored[1]
         if id(array) not in self._seen:
             self._seen[id(array)] = array
+            self._call.new_ids.append(id(array))
             return None
         room = self._capacity - array.nbytes
         while self._stored and sum(it.nbytes for it, _ in list(self._stored.values())) > room:

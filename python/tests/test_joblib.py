@@ -191,6 +191,37 @@ def test_arrays_are_shared_mapped_or_read_in_place(tmp_path):
             assert all(in_arena(array) and array.flags.writeable for _, array in results)
 
 
+@pytest.mark.arena("16MiB")
+def test_a_batch_may_exceed_the_arena():
+    def last(array):
+        array += 1
+        return int(array[-1])
+
+    arrays = (np.full(2 * MIB, n, np.uint8) for n in range(40))
+    parallel = Parallel(batch_size=10, pre_dispatch="all", timeout=DEADLINE)
+    assert parallel(map(delayed(last), arrays)) == list(range(1, 41))
+    with pytest.raises(brokerd.TooLarge):
+        parallel(delayed(last)(np.ones(size, np.uint8)) for size in [1, 32 * MIB] * 2)
+
+
+def test_ctrl_c_while_a_batch_is_pickled_does_not_hold_up_the_next_call(programs):
+    output = programs.run("""
+        import signal
+        import brokerd.joblib
+        from joblib import Parallel, delayed
+
+        class Slow:
+            def __reduce__(self):
+                signal.raise_signal(signal.SIGINT)
+
+        try:
+            Parallel(2, "brokerd")([delayed(id)(Slow())])
+        except KeyboardInterrupt:
+            print(Parallel(2, "brokerd")([delayed(abs)(-1)]))
+    """)
+    assert output == "[1]"
+
+
 def test_scikit_learn_s_cross_validation_gives_the_same_scores():
     pytest.importorskip("sklearn")
     from sklearn.datasets import make_classification
