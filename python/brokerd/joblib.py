@@ -111,6 +111,9 @@ class Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[mi
         if (pool := self._pool) is not None:
             pool.arrays.clear()
 
+    # It may also have changed those that an unfinished generator has stored.
+    start_call = stop_call
+
 
 def _run_batch(items: list[Any], nested: Any, n_jobs: int | None) -> Iterator[Any]:
     """In a worker. Each result is on its way before the next is made, unless they are small."""

@@ -191,6 +191,14 @@ def test_arrays_are_shared_mapped_or_read_in_place(tmp_path):
             assert all(in_arena(array) and array.flags.writeable for _, array in results)
 
 
+def test_a_call_sees_changes_to_an_array_that_an_unfinished_one_shares():
+    table = np.zeros(MIB)
+    earlier = Parallel(return_as="generator", batch_size=1)([delayed(np.max)(table)] * 3)
+    table[0] = 1
+    assert Parallel(timeout=DEADLINE)([delayed(np.max)(table)]) == [1]
+    assert list(earlier) == [0] * 3
+
+
 @pytest.mark.arena("16MiB")
 def test_a_batch_may_exceed_the_arena():
     def last(array):
