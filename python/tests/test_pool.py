@@ -128,6 +128,13 @@ def test_one_imap_can_feed_another_and_close_lets_both_finish(pool):
     assert list(results) == [str(it**2) for it in range(3000)]
 
 
+def test_imap_gives_a_partial_its_item_in_the_right_place(pool):
+    cases = {functools.partial(str.format, "{}{}", "a"): "ab"}
+    if hasattr(functools, "Placeholder"):
+        cases[functools.partial(str.format, "{}{}", functools.Placeholder, "a")] = "ba"
+    assert {it: pool.imap(it, "b").next(DEADLINE) for it in cases} == cases
+
+
 def spoil_and_die(attempts, array, deaths):
     array += 1
     attempts.put(os.getpid())

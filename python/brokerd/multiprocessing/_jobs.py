@@ -42,7 +42,7 @@ class Job(Call):
         """Returns what sends a call for each item."""
         function, args, keywords = self._function, (), {}
         # Its function can then be sent just once.
-        if type(self._function) is functools.partial:
+        if type(self._function) is functools.partial and not _has_gaps(self._function):
             whole: Any = self._function
             function, args, keywords = whole.func, whole.args, whole.keywords
         route, submit = self._dispatcher.route(function, is_reused=True), self._dispatcher.submit
@@ -130,6 +130,11 @@ class Job(Call):
         if self._settled == self._sent:
             gatherer, self._gatherer = self._gatherer, _Ended()
             gatherer.end()
+
+
+def _has_gaps(function: "functools.partial[Any]") -> bool:
+    """Since Python 3.14, the item may belong among its arguments, and not after them."""
+    return sys.version_info >= (3, 14) and any(it is functools.Placeholder for it in function.args)
 
 
 class _Ended(Gatherer):
