@@ -53,6 +53,10 @@ def split_pickle(
     token = _packing.current.set(packing)
     try:
         pickler.dump(item)
+    except BaseException:
+        for undo in packing.finishers.get(_packing.Undoing, ()):
+            undo()
+        raise
     finally:
         _packing.current.reset(token)
     for finisher in packing.finishers.values():

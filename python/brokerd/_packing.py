@@ -1,5 +1,6 @@
 """What a pickle leaves out of band, for reducers to add to."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from pickle import PickleBuffer
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,13 @@ class Finisher(Protocol):
 
 
 F = TypeVar("F", bound=Finisher)
+
+
+class Undoing(list[Callable[[], object]]):
+    """What to call if the item cannot be pickled, for reducers that have set something aside."""
+
+    def finish(self) -> None:
+        self.clear()
 
 
 class Packing:

@@ -239,6 +239,25 @@ def test_an_end_with_unread_messages_can_be_sent_and_then_closed(carrier, start)
     resource_sharer.stop(DEADLINE)
 
 
+def test_an_end_in_a_pickle_that_has_failed_is_not_kept_open():
+    with mp.Pool(1) as pool:
+        reader, writer = mp.Pipe(False)
+        with pytest.raises(TypeError):
+            mp.Queue().put([writer, threading.Lock()])
+        # The lambda makes the pool pickle these arguments a second time, by value.
+        pool.apply(send_result, [writer, lambda: "word"])
+        writer.close()
+        assert reader.recv() == "word" and reader.poll(DEADLINE)
+        with pytest.raises(EOFError):
+            reader.recv()
+    resource_sharer.stop(DEADLINE)
+
+
+def send_result(end, function):
+    with end:
+        end.send(function())
+
+
 def test_a_message_holds_the_queue_in_it():
     reader, writer = mp.Pipe()
     jobs = mp.Queue()

@@ -10,7 +10,7 @@ from multiprocessing.connection import Client, Connection, Listener, wait
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import _native
+from .. import _native, _packing
 from .._queue import Queue
 from . import _standard
 from ._slots import Slots, reserve_pair
@@ -168,7 +168,15 @@ class _EndInTransit(resource_sharer.DupFd):
             os.close(duplicate)
             held.clear()
 
-        self._id = vars(resource_sharer)["_resource_sharer"].register(send, close)
+        def withdraw() -> None:
+            if sharer._cache.pop(self._id[1], None) is not None:
+                close()
+
+        sharer = vars(resource_sharer)["_resource_sharer"]
+        self._id = sharer.register(send, close)
+        # Nobody would fetch it, and the other end would never see the pipe close.
+        if (packing := _packing.current.get(None)) is not None:
+            packing.finisher(_packing.Undoing).append(withdraw)
 
 
 def _rebuild(duplicate: Any, readable: bool, writable: bool, shared: _Shared) -> PipeEnd:
