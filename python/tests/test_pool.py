@@ -269,6 +269,21 @@ def test_a_callback_may_wait_for_the_pool_or_raise(pool):
     assert result.get(DEADLINE) == 2 and seen == ["2"]
 
 
+def test_all_callbacks_run_in_one_thread_that_is_not_the_caller_s(pool):
+    threads = []
+
+    def note(_):
+        threads.append(threading.current_thread())
+
+    pool.apply_async(abs, [1], callback=note)
+    # These two fail before any worker has them.
+    pool.apply_async(id, [threading.Lock()], error_callback=note)
+    pool.map_async(id, [threading.Lock()], error_callback=note)
+    pool.close()
+    wait_until(lambda: len(threads) == 3)
+    assert len(set(threads)) == 1 and threading.current_thread() not in threads
+
+
 def test_threads_share_it(pool):
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda it: pool.apply(abs, [-it]), range(400))) == list(range(400))

@@ -13,7 +13,8 @@ from typing import Any
 class Callbacks:
     def __init__(self, is_daemonic: bool) -> None:
         self.thread: threading.Thread | None = None
-        self._is_daemonic = is_daemonic
+        self._is_daemonic, self._is_finished = is_daemonic, False
+        self._lock = threading.RLock()
         self._spared: threading.Thread | None = None
         self._due: queue.SimpleQueue[tuple[Callable[..., object], Any] | None] = queue.SimpleQueue()
 
@@ -21,18 +22,29 @@ class Callbacks:
         self._spared = threading.current_thread()
 
     def run(self, callback: Callable[..., object], *args: object) -> None:
-        if threading.current_thread() is not self._spared:
+        """Call it now, unless this is the thread to spare."""
+        if threading.current_thread() is self._spared:
+            self.defer(callback, *args)
+        else:
             callback(*args)
-            return
-        self._due.put((callback, args))
-        if self.thread is None:
-            self.thread = threading.Thread(
-                target=self._work, name="brokerd-callbacks", daemon=self._is_daemonic
-            )
-            self.thread.start()
+
+    def defer(self, callback: Callable[..., object], *args: object) -> None:
+        """Call it in the callbacks' thread, or now if that has been finished."""
+        with self._lock:
+            if not self._is_finished:
+                self._due.put((callback, args))
+                if self.thread is None:
+                    self.thread = threading.Thread(
+                        target=self._work, name="brokerd-callbacks", daemon=self._is_daemonic
+                    )
+                    self.thread.start()
+                return
+        callback(*args)
 
     def finish(self) -> None:
         """Wait for the callbacks that are due."""
+        with self._lock:
+            self._is_finished = True
         if self.thread is not None:
             self._due.put(None)
             self.thread.join()

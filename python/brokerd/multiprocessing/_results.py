@@ -57,7 +57,7 @@ class ApplyResult(standard.ApplyResult[Any], Call):
         if callback is None or (not is_success and isinstance(value, Terminated)):
             self._finish(None, is_success, value)
         else:
-            self._callbacks.run(self._finish, callback, is_success, value)
+            self._callbacks.defer(self._finish, callback, is_success, value)
 
     def _finish(self, callback: Callback, is_success: bool, value: Any) -> None:
         try:
