@@ -30,7 +30,7 @@ def test_every_other_public_name_is_the_standard_one():
     assert differing == OURS
 
 
-@pytest.mark.parametrize("name", ["connection", "context", "managers", "queues"])
+@pytest.mark.parametrize("name", ["connection", "context", "managers", "pool", "queues"])
 def test_a_replaced_submodule_has_all_the_standard_names(name):
     standard = importlib.import_module(f"multiprocessing.{name}")
     replaced = importlib.import_module(f"brokerd.multiprocessing.{name}")

@@ -22,12 +22,12 @@ from multiprocessing.pool import (  # type: ignore[attr-defined]
     ThreadPool,
 )
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _children
 from .._tasks.dispatcher import Dispatcher
 from .._tasks.runner import Deaths, Setup, each, each_unpacked
-from . import _results
+from . import _results, _standard
 from ._jobs import Job, Mapper, Sender
 from ._results import Callback
 
@@ -48,6 +48,9 @@ __all__ = [
     "ThreadPool",
     "TimeoutError",
 ]
+
+if not TYPE_CHECKING:
+    __getattr__ = _standard.names_of(standard)
 
 Function = Callable[..., Any]
 
