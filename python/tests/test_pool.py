@@ -111,6 +111,19 @@ def test_chunks_of_arguments_and_results_may_exceed_the_arena(pool):
         pool.apply(np.ones, [4 * MIB])
 
 
+@pytest.mark.arena("16MiB")
+def test_a_worker_can_join_while_the_program_waits_for_memory():
+    def start_late():
+        wait_until(lambda: brokerd.status()["arena"]["waiting"] > 0)
+
+    def submit_all(submit):
+        return [submit(np.ones(2 * MIB, np.uint8)) for _ in range(12)]
+
+    with ThreadPoolExecutor(1) as threads, Pool(1, start_late) as pool:
+        results = threads.submit(submit_all, lambda it: pool.apply_async(len, [it]))
+        assert [it.get(DEADLINE) for it in results.result(DEADLINE)] == [2 * MIB] * 12
+
+
 def test_imap_reads_only_so_far_ahead():
     numbers, gate = itertools.count(), brokerd.Queue()
     with Pool(1, gate.get) as pool:

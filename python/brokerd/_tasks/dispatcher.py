@@ -72,7 +72,7 @@ class Dispatcher:
         # Held by the one thread that waits for a reply.
         self._awaiting = threading.Lock()
         self._lock = threading.RLock()
-        self._lives: dict[int, Ref[None]] = {}
+        self._lives: dict[int, Queue[None]] = {}
         self._retired: set[int] = set()
         self._searches = 0
         self.supervisor = Supervisor(context, **options)
@@ -368,7 +368,7 @@ class Dispatcher:
             raise WorkerLost(f"the worker {child.process.pid} {child.fate()}")
         elif life is not None:
             with contextlib.suppress(BrokerError):
-                _native.fetch([life], True, None)
+                life.get()
             self._find_failed()
         elif self.supervisor.is_hopeless():
             raise WorkerLost("the pool's workers die as they start; see their errors above")

@@ -100,9 +100,11 @@ class _Runner:
 
     def run(self, number: int, max_tasks: int | None) -> None:
         outcomes = self._station.outcomes
-        # It breaks when the daemon has seen this process end, and has dealt with its task.
-        life: _native.Promise[None] = _native.Promise()
-        outcomes.put((JOINED, number, life.ref))
+        # It ends when the daemon has seen this process end, and has dealt with its task. A promise
+        # would wait for memory, behind the very calls that wait for this worker.
+        life: Queue[None] = Queue._around(self._client.queue(None, {}), None)
+        self._living = life.producer()
+        outcomes.put((JOINED, number, life))
         worker = _native.Worker(self._client, [], self._station.pool, 1, None)
         report_ready()
         for _ in itertools.count() if max_tasks is None else range(max_tasks):
