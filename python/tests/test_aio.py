@@ -135,7 +135,9 @@ def test_loops_leave_no_descriptors():
     q = aio.Queue()
 
     def count_after_a_loop():
-        asyncio.run(q.join())
+        # It must really wait, or the client's own descriptors would come with a later loop.
+        with pytest.raises(queue.Empty):
+            asyncio.run(q.get(timeout=0.05))
         gc.collect()
         return len(os.listdir("/proc/self/fd"))
 
