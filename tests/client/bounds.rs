@@ -1,4 +1,4 @@
-//! Full queues: the three policies, and bounds that stay exact under credit and look-ahead.
+//! Full queues: the three policies, and bounds that stay exact under credit and direct rings.
 
 use crate::kit::*;
 
@@ -7,7 +7,8 @@ on_both_transports!(
     an_empty_queue_honours_the_timeout,
     bytes_bound_a_queue,
     unused_credit_never_makes_a_queue_full,
-    a_take_of_a_message_sent_ahead_unblocks_the_producer,
+    a_take_at_a_direct_ring_unblocks_the_producer,
+    claims_that_return_leave_no_room_behind,
     blocked_producers_go_in_turn,
     a_loan_that_was_not_sent_comes_back,
     a_refusing_queue_fails_at_once,
@@ -22,6 +23,21 @@ fn a_full_queue_blocks_and_honours_the_timeout(daemon: &Daemon) {
     fails(Full, queue.put_timeout(item(9), BRIEF));
     assert!(started.elapsed() >= BRIEF);
     assert_eq!(drain(&queue), range(0..3));
+}
+
+fn claims_that_return_leave_no_room_behind(daemon: &Daemon) {
+    let queue = daemon.queue_with(Settings::new().max_items(8));
+    for is_busy in [false, true] {
+        if is_busy {
+            warm_up(&queue, &queue, by_claim);
+        }
+        fill(&queue, 0..8);
+        let claims = queue.claim_many(8).unwrap();
+        fill(&queue, 8..9);
+        claims.into_iter().for_each(|claim| claim.release().unwrap());
+        fails(Full, queue.try_put(item(10)));
+        assert_eq!(drain(&queue), range(0..9));
+    }
 }
 
 fn an_empty_queue_honours_the_timeout(daemon: &Daemon) {
@@ -57,7 +73,7 @@ fn unused_credit_never_makes_a_queue_full(daemon: &Daemon) {
     assert_eq!(drain(&consumer), range(0..64));
 }
 
-fn a_take_of_a_message_sent_ahead_unblocks_the_producer(daemon: &Daemon) {
+fn a_take_at_a_direct_ring_unblocks_the_producer(daemon: &Daemon) {
     let (producer, consumer) = (daemon.queue_with(Settings::new().max_items(4)), daemon.queue());
     warm_up(&producer, &consumer, by_get);
     fill(&producer, 0..4);

@@ -15,7 +15,7 @@ on_both_transports!(
     every_consumer_sees_an_epoch_end_once,
     an_epoch_ends_only_when_its_claims_have,
     epochs_of_several_producers_never_mix,
-    a_consumer_that_waits_for_messages_sent_ahead_hears_of_every_end,
+    a_consumer_that_waits_at_a_direct_ring_hears_of_every_end,
 );
 
 fn after_a_shutdown_puts_fail_and_gets_drain(daemon: &Daemon) {
@@ -199,7 +199,7 @@ fn epochs_of_several_producers_never_mix(daemon: &Daemon) {
     });
 }
 
-fn a_consumer_that_waits_for_messages_sent_ahead_hears_of_every_end(daemon: &Daemon) {
+fn a_consumer_that_waits_at_a_direct_ring_hears_of_every_end(daemon: &Daemon) {
     let (producer, consumer) = (daemon.queue(), daemon.queue());
     let [lost, last] = [(); 2].map(|()| producer.producer().unwrap());
     let endings: [(_, Box<dyn FnOnce() -> _>); 3] = [

@@ -62,7 +62,7 @@ fn idle_tasks_are_not_polled(daemon: &Daemon) {
 fn a_message_wakes_one_of_its_queues_consumers(daemon: &Daemon) {
     const TASKS: u32 = 200;
     let (producer, consumer, polls) = (daemon.queue(), daemon.queue(), Arc::default());
-    // The consumer is sent messages ahead, which all of its tasks could wait for.
+    // The queue has a direct ring, which all of its tasks could wait at.
     warm_up(&producer, &consumer, by_get);
     Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
         let take = |queue: Queue| async move { queue.get_async(None).await.unwrap() };

@@ -106,8 +106,8 @@ pub fn drain_until(end: brokerd_client::ErrorKind, queue: &Queue) -> Vec<u32> {
     }
 }
 
-/// Streams for a while, so that the producer has credit and spare blocks, and the consumer is sent
-/// messages ahead. It leaves the queue empty.
+/// Streams for a while, so that the queue has a direct ring, or its producer credit and spare
+/// blocks. It leaves the queue empty.
 pub fn warm_up(producer: &Queue, consumer: &Queue, take: fn(&Queue)) {
     for round in 0..20 {
         fill(producer, 2 * round..2 * round + 2);

@@ -6,7 +6,7 @@ on_both_transports!(
     a_blocked_get_never_blocks_a_put,
     threads_share_one_client,
     competing_clients_get_each_message_once,
-    a_second_consumer_gets_what_was_sent_ahead_to_the_first,
+    a_second_consumer_gets_what_was_on_offer_to_the_first,
     timeouts_that_race_with_puts_lose_nothing,
     closing_wakes_every_thread,
     a_waiter_outlasts_another_handle_on_its_queue,
@@ -95,7 +95,7 @@ fn competing_clients_get_each_message_once(daemon: &Daemon) {
     crowd(|| daemon.queue_with(Settings::new().max_items(32)));
 }
 
-fn a_second_consumer_gets_what_was_sent_ahead_to_the_first(daemon: &Daemon) {
+fn a_second_consumer_gets_what_was_on_offer_to_the_first(daemon: &Daemon) {
     let [producer, first, second] = [(); 3].map(|()| daemon.queue());
     warm_up(&producer, &first, by_get);
     fill(&producer, 0..100);
@@ -144,7 +144,7 @@ fn a_waiter_outlasts_another_handle_on_its_queue(daemon: &Daemon) {
         thread::scope(|scope| {
             scope.spawn(|| assert_eq!(number(consumer.get().unwrap()), next));
             await_consumers(&producer, 1);
-            // Dropping a handle gives back its client's credit and look-ahead on that queue.
+            // Dropping a handle gives back its client's credit and seat on that queue.
             drop([&producer, &consumer].map(|queue| queue.client().queue("q").unwrap()));
             producer.put(item(next)).unwrap();
         });

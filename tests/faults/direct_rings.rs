@@ -260,9 +260,7 @@ fn a_peek_does_not_reorder_what_rivals_get() {
         };
         let rivals = [(); 3].map(|()| scope.spawn(consume));
         while !queue.peek(1).unwrap().is_empty() {}
-        // One that is slow to take the last offers may lose them to another, as a stopped one
-        // would.
-        assert!(rivals.into_iter().all(|rival| rival.join().unwrap() <= 2));
+        assert!(rivals.into_iter().all(|rival| rival.join().unwrap() == 0));
     });
 }
 

@@ -2,7 +2,7 @@
 
 use crate::kit::*;
 
-/// Streams until it has credit, spare blocks and look-ahead, and then sits on a message and a claim.
+/// Streams until it has credit, spare blocks and a direct ring, and then sits on a message and a claim.
 #[test]
 #[ignore = "a role for child processes"]
 fn hoarder() {

@@ -25,7 +25,7 @@ fn fragile_worker() {
 
 #[test]
 fn the_job_that_kills_its_workers_is_the_only_dead_letter() {
-    // A sole worker dies with the jobs that were sent ahead to it.
+    // A sole worker dies with the jobs that were on offer to it.
     for pool_size in [1, 3] {
         let daemon = Daemon::start();
         let client = daemon.client();

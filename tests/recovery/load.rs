@@ -3,9 +3,13 @@
 //! In each pair the source goes on until a file named `stop` appears. Both then say how many items
 //! they have seen.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
 
 use brokerd_client::{Claim, Client, Error, ErrorKind, Queue, Settings};
 
@@ -135,6 +139,57 @@ fn claimer() {
             Claim::ack_many(claims).unwrap();
         }
     });
+}
+
+/// Three producers, which between them send each number once, in loans where it is large.
+#[test]
+#[ignore = "a role for child processes"]
+fn competing_producers() {
+    work(|client, name, line, tally| {
+        let (queue, next) = (open(client, name, line), AtomicU32::new(0));
+        compete(client, name, |queue| {
+            while !is_stopped() {
+                let item = item(next.fetch_add(1, Ordering::Relaxed));
+                if item.len() <= 512 {
+                    queue.put(item).unwrap();
+                } else {
+                    let mut loan = queue.loan(item.len()).unwrap();
+                    loan.copy_from_slice(&item);
+                    loan.send().unwrap();
+                }
+            }
+        });
+        tally.add(next.into_inner());
+        queue.shutdown().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "a role for child processes"]
+fn competing_claimers() {
+    work(|client, name, line, tally| {
+        let (_queue, shared) = (open(client, name, line), Mutex::new((tally, BTreeSet::new())));
+        compete(client, name, |queue| {
+            while let Some(claim) = until_shut_down(queue.claim()) {
+                let number = u32::from_le_bytes(*claim.first_chunk().unwrap());
+                assert_is(&claim, number);
+                assert_eq!(claim.attempt(), 1, "a claim has not lasted");
+                claim.ack().unwrap();
+                // The tally counts up to the first number that is missing.
+                let (tally, early) = &mut *shared.lock().unwrap();
+                assert!(number >= tally.count && early.insert(number), "{number} is repeated");
+                while early.remove(&tally.count) {
+                    tally.add(1);
+                }
+            }
+        });
+    });
+}
+
+/// Runs `role` in three threads, each with a client of its own.
+fn compete(client: &Client, name: &str, role: impl Fn(Queue) + Sync) {
+    let open = || Client::connect(client.socket()).unwrap().queue(name).unwrap();
+    thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| role(open())))));
 }
 
 /// An empty message is its last.
@@ -280,6 +335,7 @@ impl Load {
         Self(vec![
             Pair::start(daemon, "gets", producer, getter),
             Pair::start(daemon, "claims", producer, claimer),
+            Pair::start(daemon, "competing", competing_producers, competing_claimers),
             Pair::start(daemon, DURABLE, producer, claimer),
             Pair::start(daemon, "topic", publisher, subscriber),
             Pair::start(daemon, "calls", caller, handler),

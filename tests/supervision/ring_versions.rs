@@ -66,7 +66,7 @@ fn by_claim(queue: &Queue) -> u32 {
     number
 }
 
-/// The first kind earns a direct ring. The others use credit, spare blocks and messages sent ahead.
+/// Short ones go in the cells of a direct ring, and the others in blocks.
 const STREAMS: [Stream; 4] = [
     (|n| item(2 * n), |queue| next(queue) / 2),
     (|n| item(2 * n), |queue| by_claim(queue) / 2),
@@ -154,7 +154,7 @@ fn a_stopped_client_holds_up_nobody_and_goes_on_later() {
     child.process.pause();
     upgrade(&daemon);
 
-    // Neither what was sent ahead to it nor what its gets wait for is bound to it.
+    // Neither what was on offer to it nor what its gets wait for is bound to it.
     (20..30).for_each(|n| assert_eq!(next(&ahead), n));
     empty.put(item(3)).unwrap();
     assert_eq!(next(&empty), 3);

@@ -9,10 +9,9 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, ptr};
 
-use brokerd_protocol::shared::blocking_ring::BlockingRing;
-use brokerd_protocol::shared::cache::fetch_line;
+use brokerd_protocol::Block;
+use brokerd_protocol::shared::direct::{DirectRing, RingKey};
 use brokerd_protocol::shared::direct_area;
-use brokerd_protocol::{Block, DirectAccess};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
@@ -54,30 +53,25 @@ impl Arena {
         Ok(Self { map, file, unlocked: OnceLock::new(), is_writable, mapped: Mutex::default() })
     }
 
+    #[inline]
+    pub fn contains(&self, block: &Block) -> bool {
+        let len = self.map.len() as u64;
+        block.offset <= len && block.len <= len - block.offset
+    }
+
     /// Where a block starts.
     ///
     /// # Panics
     /// If the daemon named bytes outside the arena.
     #[inline]
     pub fn start_of(&self, block: &Block) -> *mut u8 {
-        let len = self.map.len() as u64;
-        assert!(
-            block.offset <= len && block.len <= len - block.offset,
-            "{block:?} is outside the arena"
-        );
+        assert!(self.contains(block), "{block:?} is outside the arena");
         self.map.as_mut_ptr().wrapping_add(block.offset as usize)
     }
 
-    /// Starts fetching the start of a block that is about to be read, and with it its page.
     #[inline]
-    pub fn fetch_for_reading(&self, block: &Block) {
-        fetch_line(self.map.as_ptr().wrapping_add(block.offset as usize));
-    }
-
-    /// The direct ring that `access` is for.
-    #[inline]
-    pub fn direct_ring(&self, access: &DirectAccess) -> &BlockingRing {
-        direct_area::place(&self.map, access.place)
+    pub fn direct_ring(&self, key: RingKey) -> &DirectRing {
+        direct_area::place(&self.map, key.place)
     }
 
     /// Maps a loan's pages, if they are new to this process. A fault for each costs far more.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use brokerd_protocol::Request;
 use brokerd_protocol::limits::MAX_REASON_BYTES;
+use brokerd_protocol::shared::direct::Stub;
 use serde::Deserialize;
 
 use crate::connection::Parcel;
@@ -62,8 +63,13 @@ impl Claim {
     #[inline(always)]
     pub(crate) fn adopt(queue: &Arc<Hold>, parcel: &mut Parcel, has_deadline: bool) -> Self {
         parcel.shared = true;
-        let lease =
-            Lease { queue: Arc::clone(queue), claim: parcel.claim, has_deadline, open: true };
+        let lease = Lease {
+            queue: Arc::clone(queue),
+            claim: parcel.claim,
+            stub: parcel.claim_stub,
+            has_deadline,
+            open: true,
+        };
         Self {
             message_id: parcel.message_id,
             is_durable: parcel.durable,
@@ -169,6 +175,8 @@ impl Claim {
 pub struct Lease {
     queue: Arc<Hold>,
     claim: u64,
+    /// If it can be acknowledged at a direct ring.
+    stub: Option<Stub>,
     has_deadline: bool,
     open: bool,
 }
@@ -215,16 +223,17 @@ impl Lease {
         self.queue.connection().request(&request).await?.done()
     }
 
-    /// Sends an acknowledgement that needs no answer: one that cannot fail, and has room in the ring.
+    /// Acknowledges without an answer: at a direct ring, or by a frame that cannot fail and has room.
     #[inline]
     fn ack_unanswered(&mut self) -> Option<Result<()>> {
         let connection = self.queue.connection();
-        if self.has_deadline {
-            return None;
-        }
-        let request = Request::Ack { claim: self.claim, as_get: false };
         let acked = connection.if_own(|session| {
-            (session.has_rings() && session.make_room()).then(|| session.tell_timeless(&request))
+            if self.stub.is_some_and(|stub| session.is_open() && connection.settle(stub)) {
+                return Some(Ok(()));
+            }
+            let request = Request::Ack { claim: self.claim, as_get: false };
+            (!self.has_deadline && session.has_rings() && session.make_room())
+                .then(|| session.tell_timeless(&request))
         });
         self.open = acked.is_none();
         acked
@@ -250,8 +259,8 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if self.open {
             let _ = self.queue.connection().with(|session| {
-                // The message goes back in front of those that were sent ahead.
-                session.close_lane_ahead(self.queue.handle());
+                // The message goes back in front of those in a direct ring.
+                session.leave_direct_ring(self.queue.handle());
                 let reason = "its consumer dropped the claim";
                 session.tell(&Request::Retry { claim: self.claim, delay: Duration::ZERO, reason })
             });

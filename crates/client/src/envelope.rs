@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use brokerd_protocol::limits::MAX_HEADERS_BYTES;
+use brokerd_protocol::limits::{MAX_HEADERS_BYTES, MAX_LIGHT_BYTES};
+use brokerd_protocol::shared::direct::Item;
 use brokerd_protocol::{Encoding, Handle, Headers, Payload, Post, error};
 use serde::Serialize;
 
@@ -171,12 +172,23 @@ impl Envelope {
         }
     }
 
-    /// Its encoding, if it has nothing else.
+    /// Whether a direct ring can carry it, beside so many bytes of payload in the cell.
     #[inline(always)]
-    pub(crate) fn sole_encoding(&self) -> Option<Encoding> {
-        let Self { encoding, headers, refs, priority, delay, ttl, receipt, follow: _ } = self;
-        let is_bare = headers.is_empty() && refs.is_empty() && delay.is_zero() && ttl.is_none();
-        (is_bare && *priority == 0 && *receipt == 0).then_some(*encoding)
+    pub(crate) fn suits_direct_ring(&self, inline_len: usize) -> bool {
+        let Self { encoding: _, headers, refs, priority, delay, ttl, receipt, follow: _ } = self;
+        let is_plain =
+            refs.is_empty() && delay.is_zero() && ttl.is_none() && *priority == 0 && *receipt == 0;
+        is_plain && inline_len + headers.len() <= MAX_LIGHT_BYTES
+    }
+
+    #[inline(always)]
+    pub(crate) fn direct_item<'a>(&'a self, payload: Payload<'a>) -> Item<'a> {
+        Item {
+            payload,
+            headers: Headers::from_encoded(&self.headers),
+            encoding: self.encoding,
+            since: 0,
+        }
     }
 
     /// Without a `Result` around it, a post is built right in its request.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use brokerd_protocol::shared::direct::Stub;
 use brokerd_protocol::{Handle, Request};
 
 use crate::connection::Connection;
@@ -20,6 +21,8 @@ pub(crate) enum Release {
     InOrder,
     /// No other client can name what is held, so none can tell when it goes.
     Timeless,
+    /// It is a block of a direct ring. The daemon hears of it only if that has been closed.
+    AtRing(Stub),
     /// A put has taken the hold over.
     None,
 }
@@ -48,7 +51,8 @@ impl Drop for Hold {
         let request = Request::Release { handle: self.handle };
         // If the connection has ended, the daemon releases everything anyway.
         let _ = match self.release {
-            Release::InOrder => self.connection.tell(&request),
+            Release::AtRing(stub) if self.connection.settle(stub) => Ok(()),
+            Release::InOrder | Release::AtRing(_) => self.connection.tell(&request),
             Release::Timeless => self.connection.tell_timeless(&request),
             Release::None => Ok(()),
         };

@@ -8,8 +8,9 @@ use brokerd_protocol::{Block, Error, ErrorKind, Handle, Payload, Request};
 
 use crate::connection::{Connection, Deadline, Pending};
 use crate::hold::Hold;
+use crate::queue::direct;
 use crate::view::{Body, View};
-use crate::{CopyOnWrite, Envelope, Result, bytes_of};
+use crate::{CopyOnWrite, Envelope, Result, bytes_of, out_of_line};
 
 /// Borrows a block, which is meant for `queue` if there is one.
 #[inline]
@@ -70,19 +71,9 @@ impl Sent<'_> {
     }
 }
 
+/// With `or_direct`, such a message would have been put at the queue's direct ring if it could.
 #[inline(always)]
 pub(crate) fn send<'q>(
-    queue: &'q Hold,
-    envelope: &Envelope,
-    load: Load<'_>,
-    timeout: Option<Duration>,
-) -> Sent<'q> {
-    send_or_refer(queue, envelope, load, timeout, false)
-}
-
-/// With `or_direct`, the daemon may refer the put to the queue's direct ring.
-#[inline(always)]
-pub(crate) fn send_or_refer<'q>(
     queue: &'q Hold,
     envelope: &Envelope,
     load: Load<'_>,
@@ -96,7 +87,11 @@ pub(crate) fn send_or_refer<'q>(
     let post = match &load {
         &Load::Plain(payload) => envelope.unchecked_post(payload, false),
         Load::Loan(view) => envelope.unchecked_post(Payload::Block(view.block()), false),
-        Load::Kept(view) => envelope.unchecked_post(Payload::Block(view.block()), true),
+        Load::Kept(view) => {
+            // Or it could be given back to its direct ring before the daemon has read the frame.
+            view.stub().into_iter().for_each(|stub| connection.surrender(stub));
+            envelope.unchecked_post(Payload::Block(view.block()), true)
+        }
     };
     let mut request = Request::Put { queue, post, timeout, ticket: None, or_direct };
     let awaited = connection.with(|session| session.put(&mut request));
@@ -146,9 +141,22 @@ impl Loan {
     /// Puts the payload on the queue that lent it, and waits for room there.
     #[inline]
     pub fn send(self) -> Result<()> {
-        match self.body {
-            Body::View(view) => send(&self.queue, &self.envelope, Load::Loan(view), None).wait(),
-            Body::Owned(_) => self.queue.connection().block_on(self.send_and_keep(None)),
+        let (queue, envelope) = (&self.queue, &self.envelope);
+        match (self.body.view().map(|view| direct::try_send(queue, envelope, view)), self.body) {
+            (Some(Ok(())), Body::View(view)) => {
+                view.hand_over();
+                Ok(())
+            }
+            (Some(Err(refusal)), Body::View(view)) if direct::is_final(refusal) => {
+                let or_direct = direct::suits(envelope, view.bytes().len());
+                send(queue, envelope, Load::Loan(view), None, or_direct).wait()
+            }
+            (_, body) => out_of_line(|| {
+                let connection = Arc::clone(self.queue.connection());
+                connection.block_on(
+                    Self { body, queue: self.queue, envelope: self.envelope }.send_or_discard(None),
+                )
+            }),
         }
     }
 
@@ -165,7 +173,12 @@ impl Loan {
 
     /// [`send`](Self::send) as a future. If it is dropped, the payload may or may not be sent.
     pub async fn send_async(mut self, timeout: Option<Duration>) -> Result<(), SendError> {
-        let Err(error) = self.send_and_keep(timeout).await else { return Ok(()) };
+        let deadline = Deadline::after(timeout);
+        let sent = match self.send_at_ring(deadline).await {
+            Ok(false) => self.send_and_keep(deadline.remaining(), self.suits_ring().await).await,
+            sent => sent.map(drop),
+        };
+        let Err(error) = sent else { return Ok(()) };
         // After any error but a full queue's, a consumer may be reading the block.
         if let Body::View(view) = &mut self.body
             && error.kind() != ErrorKind::Full
@@ -178,13 +191,40 @@ impl Loan {
     /// [`send_async`](Self::send_async) for a caller that does not want the loan back.
     ///
     /// The consumer can then always write to the payload without a copy.
-    pub async fn send_or_discard(self, timeout: Option<Duration>) -> Result<()> {
+    pub async fn send_or_discard(mut self, timeout: Option<Duration>) -> Result<()> {
+        let deadline = Deadline::after(timeout);
+        if self.send_at_ring(deadline).await? {
+            return Ok(());
+        }
+        let (timeout, or_direct) = (deadline.remaining(), self.suits_ring().await);
         match self.body {
             Body::View(view) => {
-                send(&self.queue, &self.envelope, Load::Loan(view), timeout).finish().await
+                send(&self.queue, &self.envelope, Load::Loan(view), timeout, or_direct)
+                    .finish()
+                    .await
             }
-            Body::Owned(_) => self.send_and_keep(timeout).await,
+            Body::Owned(_) => self.send_and_keep(timeout, or_direct).await,
         }
+    }
+
+    /// Whether such a loan would be one of the queue's direct ring, if that had a block for it.
+    async fn suits_ring(&self) -> bool {
+        direct::suits(&self.envelope, self.len()) && self.queue.connection().is_blocked_on().await
+    }
+
+    /// False if it is for the daemon. After true, the loan has no bytes any more.
+    async fn send_at_ring(&mut self, deadline: Deadline) -> Result<bool> {
+        let (queue, Body::View(view)) = (&self.queue, &self.body) else { return Ok(false) };
+        let is_sent =
+            direct::persist(queue, deadline, || direct::try_send(queue, &self.envelope, view))
+                .await?
+                .is_some();
+        if is_sent
+            && let Body::View(view) = std::mem::replace(&mut self.body, Body::Owned(Box::default()))
+        {
+            view.hand_over();
+        }
+        Ok(is_sent)
     }
 
     /// Sends the payload, and keeps its bytes as they are until the loan is dropped.
@@ -195,7 +235,7 @@ impl Loan {
     /// A consumer may be reading the bytes from now on, so the caller must not write to them.
     #[allow(unsafe_code)]
     pub async unsafe fn send_in_place(&self, timeout: Option<Duration>) -> Result<()> {
-        self.send_and_keep(timeout).await
+        self.send_and_keep(timeout, false).await
     }
 
     /// See [`Message::copy_on_write`](crate::Message::copy_on_write).
@@ -208,7 +248,7 @@ impl Loan {
     }
 
     /// The daemon delivers a block that its producer still holds as shared, so nobody writes to it.
-    async fn send_and_keep(&self, timeout: Option<Duration>) -> Result<()> {
+    async fn send_and_keep(&self, timeout: Option<Duration>, or_direct: bool) -> Result<()> {
         let (queue, deadline) = (&self.queue, Deadline::after(timeout));
         let load = match &self.body {
             Body::View(view) => Load::Kept(view),
@@ -219,7 +259,7 @@ impl Loan {
                 Load::Loan(view)
             }
         };
-        send(queue, &self.envelope, load, deadline.remaining()).finish().await
+        send(queue, &self.envelope, load, deadline.remaining(), or_direct).finish().await
     }
 }
 

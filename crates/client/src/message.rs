@@ -39,9 +39,11 @@ impl Message {
         let body = match parcel.contents {
             Contents::Bytes(ref mut bytes) => Body::Owned(std::mem::take(bytes)),
             Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
-                Body::View(View::shared(connection, block))
+                Body::View(View::shared(connection, block).at_ring(parcel.view_stub))
             }
-            Contents::Block(block) => Body::View(View::exclusive(connection, block)),
+            Contents::Block(block) => {
+                Body::View(View::exclusive(connection, block).at_ring(parcel.view_stub))
+            }
         };
         let extras = parcel.extras.take().map(|extras| adopt_extras(connection, *extras));
         let Parcel { encoding, failures, tight, .. } = *parcel;
@@ -76,7 +78,7 @@ impl Message {
         CopyOnWrite::of(self.body.view()?)
     }
 
-    /// Whether the payload is read in the arena. Those of up to 4 KiB may arrive as copies.
+    /// Whether the payload is read in the arena. Those of up to 512 bytes may arrive as copies.
     pub fn is_in_arena(&self) -> bool {
         !matches!(self.body, Body::Owned(_))
     }

@@ -76,7 +76,7 @@ impl Select {
         let enter = |position: usize, timeout| {
             (position % len, Box::pin(take(&self.queues[position % len], timeout)))
         };
-        // A queue whose messages are sent ahead would win every race against one that must be asked.
+        // A queue with a direct ring would win every race against one that must be asked.
         if len > 1 {
             self.first.store((first + 1) % len, Ordering::Relaxed);
             match take(&self.queues[first], Some(Duration::ZERO)).await {

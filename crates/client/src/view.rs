@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{mem, slice};
 
 use brokerd_protocol::Block;
+use brokerd_protocol::shared::direct::Stub;
 
 use crate::connection::Connection;
 use crate::hold::{Hold, Release};
@@ -49,6 +50,18 @@ impl View {
         let entry = connection.ranges().lock().insert(start..start + len as usize, kind);
         let is_shared = kind == Kind::Shared;
         Self { hold: Hold::adopt(connection, handle), offset, len, entry, is_shared }
+    }
+
+    /// The same view, of a block that belongs to a direct ring if there is a `stub`.
+    #[inline]
+    pub fn at_ring(mut self, stub: Option<Stub>) -> Self {
+        self.hold.release = stub.map_or(self.hold.release, Release::AtRing);
+        self
+    }
+
+    #[inline]
+    pub fn stub(&self) -> Option<Stub> {
+        if let Release::AtRing(stub) = self.hold.release { Some(stub) } else { None }
     }
 
     /// Gives up writing, because others may read the block.

@@ -2,8 +2,8 @@
 
 use brokerd_log::Change;
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
-use brokerd_protocol::{Event, Extent};
+use brokerd_protocol::shared::direct::{Gate, Inventory, RingKey, SHELVES, Span, Taker, Watch};
+use brokerd_protocol::{Block, Event, Extent};
 
 use crate::ids::ClientId;
 
@@ -19,8 +19,8 @@ pub trait Host {
         false
     }
 
-    /// Reads one of a client's words. With `watch`, the client will report its next move.
-    fn read_word(&mut self, client: ClientId, word: usize, watch: bool) -> u64;
+    /// Reads one of a client's words.
+    fn read_word(&mut self, client: ClientId, word: usize) -> u64;
 
     /// Sets one of a client's words, and returns what it was.
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64;
@@ -31,14 +31,33 @@ pub trait Host {
         true
     }
 
-    /// Sets up a direct ring, with these messages in it.
-    fn open_direct_ring(&mut self, key: RingKey, items: &[Item]);
+    /// These are the daemon's steps at a [`DirectRing`](brokerd_protocol::shared::direct::DirectRing).
+    fn open_direct_ring(&mut self, key: RingKey);
 
-    /// Counts what an open direct ring holds.
-    fn survey_direct_ring(&mut self, key: RingKey) -> Survey;
+    fn stock_direct_ring(
+        &mut self,
+        key: RingKey,
+        shelf: usize,
+        len: usize,
+        blocks: &[Block],
+        is_complete: bool,
+    );
 
-    /// Ends a direct ring, wakes those who wait there, and returns what it held.
-    fn close_direct_ring(&mut self, key: RingKey) -> Leftovers;
+    fn look_at_direct_ring(&mut self, key: RingKey) -> Option<Span>;
+
+    /// Sets a watch, and then looks.
+    fn watch_direct_ring(&mut self, key: RingKey, watch: Watch) -> Option<Span>;
+
+    fn set_direct_gate(&mut self, key: RingKey, gate: Gate) -> bool;
+
+    /// Each of `ends` is where one delivery ends in `frames`.
+    fn append_to_direct_ring(&mut self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]);
+
+    fn collect_from_direct_ring(&mut self, key: RingKey, counts: &[u32]) -> Vec<Option<Taker>>;
+
+    fn survey_direct_ring(&mut self, key: RingKey, lens: &[usize; SHELVES]) -> Inventory;
+
+    fn close_direct_ring(&mut self, key: RingKey, lens: &[usize; SHELVES]) -> Inventory;
 
     /// Gives the pages of a closed direct ring back to the kernel.
     fn clear_direct_ring(&mut self, place: u32);

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use crate::Error;
-use crate::limits::{
-    MAX_CREDITS, MAX_LOOK_AHEADS, MAX_STOCKS, MAX_WAITING_REQUESTS, PERMITS, WORDS,
-};
+use crate::limits::{MAX_CREDITS, MAX_STOCKS, MAX_WAITING_REQUESTS, PERMITS, WORDS};
 use crate::wire::{Field, record};
 
 /// How long a request waits for its service to have a handler, unless it says otherwise.
@@ -41,7 +39,7 @@ pub const MAX_HANDLERS: usize = 1024;
 pub const MAX_ACCEPTS: usize = 256;
 
 const _: () = {
-    let for_queues = MAX_WAITING_REQUESTS + MAX_LOOK_AHEADS + MAX_CREDITS + MAX_STOCKS;
+    let for_queues = MAX_WAITING_REQUESTS + MAX_CREDITS + MAX_STOCKS;
     assert!(for_queues + MAX_ACCEPTS + PERMITS < WORDS);
 };
 

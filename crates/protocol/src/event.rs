@@ -30,16 +30,16 @@ frames! {
         7 => Data { bytes: &'a [u8] },
         /// Answers a request for a report.
         8 => Report { map: Rest<'a> },
-        /// Rings only: messages are on offer under the id `lane`. If `ahead`, more will follow.
-        9 hot => Offered { lane: u64, ahead: bool },
-        /// Rings only: no more messages will follow under this id.
+        /// Rings only: the messages under this id are on offer.
+        9 => Offered {},
+        /// Rings only: the offers under this id have been taken back.
         10 => Closed {},
         /// Rings only: every ticket before `end` is good for one put of at most `size` bytes.
         11 hot => Credit { queue: Handle, end: Ticket, size: u64 },
         /// Rings only: a block loaned ahead, to whoever takes the ticket.
         12 hot => Spare { block: Block, ticket: Ticket },
-        /// Rings only: the put or get has done nothing, and is to be made on the queue's direct
-        /// ring.
+        /// Rings only: the queue has a direct ring. As an answer, it means that the get has done
+        /// nothing, and is to be tried there.
         13 => Direct(access: DirectAccess),
 
         /// Part of the answer to `Accept`: the next message is the request of this call.
@@ -105,7 +105,8 @@ record! {
         pub claim: u64,
         /// How to read the payload.
         pub encoding: Encoding,
-        /// Rings only: whether taking the ticket is to be reported with `Took`.
+        /// Rings only: whether taking the ticket is to be reported with `Took`. In a direct ring:
+        /// whether a claim has to be settled by a frame.
         pub report: bool,
         /// Whether others may read the block, so that it must not be written.
         pub shared: bool,
@@ -129,6 +130,14 @@ record! {
     }
 }
 
+impl Delivery<'_> {
+    /// Appends it, as the daemon offers it at a direct ring.
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        self.write(out);
+    }
+}
+
 record! {
     /// What lets one client use the [direct ring](crate::shared::direct) of a queue.
     #[derive(Copy)]
@@ -139,18 +148,14 @@ record! {
         pub place: u32,
         /// See [`RingKey::number`].
         pub number: u64,
-        /// See [`RingKey::room`].
+        /// How many messages producers may fill it with.
         pub room: u32,
-        /// See [`RingKey::width`].
-        pub width: u32,
-        /// The client's number at this direct ring, with which it marks a slot while it writes
-        /// there.
-        pub seat: u32,
-        /// Whether the queue is full when the direct ring is, so that a producer may wait there.
+        /// Whether the queue is full when the ring is, so that a producer may wait there.
         pub holds_all: bool,
-        /// Whether it has only the front of the queue. Then it takes no puts, and nobody waits
-        /// there.
-        pub is_front: bool,
+        /// The client's number at the ring, with which it marks the cells that it has.
+        pub seat: u32,
+        /// How long the claims of that seat may last.
+        pub deadline: Option<Duration>,
         /// How many marks a consumer must have passed.
         pub cursor: u32,
     }
@@ -160,7 +165,7 @@ impl DirectAccess {
     /// The opening that it is good for.
     #[inline]
     pub fn key(&self) -> RingKey {
-        RingKey { place: self.place, number: self.number, room: self.room, width: self.width }
+        RingKey { place: self.place, number: self.number }
     }
 }
 

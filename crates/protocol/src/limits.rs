@@ -68,8 +68,7 @@ pub const TURN_BYTES: usize = 256 * KIB;
 /// The size of each of a client's two rings.
 pub const RING_BYTES: usize = 256 * KIB;
 
-/// The shared words of one client: one for each waiting `get`, look-ahead, credit and size of
-/// spare block.
+/// The shared words of one client: one for each waiting `get`, credit and size of spare block.
 pub const WORDS: usize = 4096;
 
 /// One client's waiting puts that it can withdraw from a daemon which does not answer.
@@ -78,14 +77,12 @@ pub const PERMITS: usize = 512;
 /// How long a batch of several frames may stand still while other producers wait behind it.
 pub const TURN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The most messages sent ahead to a consumer, and the most puts on one credit.
+/// The most puts on one credit, and the most spare blocks of one size.
 pub const MAX_WINDOW: u64 = 1024;
 
-/// The largest message, counting inline payload, headers and handles, that goes ahead or on credit.
+/// The largest message, counting inline payload, headers and handles, that goes on credit or in a
+/// direct ring.
 pub const MAX_LIGHT_BYTES: usize = 640;
-
-/// The queues on which one client may have look-ahead at the same time.
-pub const MAX_LOOK_AHEADS: usize = 32;
 
 /// The queues on which one client may have credit at the same time.
 pub const MAX_CREDITS: usize = 1024;
@@ -94,11 +91,11 @@ pub const MAX_CREDITS: usize = 1024;
 pub const MAX_STOCKS: usize = 16;
 
 /// The queues of a namespace that may have a direct ring at the same time.
-pub const MAX_DIRECT_RINGS: usize = 64;
+pub const MAX_DIRECT_RINGS: usize = 128;
 
-/// The largest payload in a direct ring. Copying a larger one twice costs more than the daemon
-/// does.
-pub const MAX_DIRECT_BYTES: usize = 4 * KIB;
+/// The largest payload that a producer puts in a direct ring by itself. Beside the work on a larger
+/// one, the way through the daemon costs little.
+pub const MAX_DIRECT_BYTES: usize = 2 * MIB;
 
 /// The most messages in one direct ring.
 pub const DIRECT_SLOTS: usize = 1024;
@@ -125,7 +122,6 @@ const _: () = {
     assert!(RING_BYTES.is_power_of_two() && WORDS.is_power_of_two());
     assert!(MAX_INLINE_BYTES < MAX_LIGHT_BYTES);
     assert!(MAX_CHUNK_BYTES + MAX_HEADERS_BYTES + 9 * MAX_BATCH < MAX_FRAME_BYTES);
-    // A stopped client is never dropped for what it was sent unasked, plus one reply.
-    let ahead = MAX_LOOK_AHEADS * MAX_WINDOW as usize * (MAX_LIGHT_BYTES + 64);
-    assert!(ahead + CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
+    // A stopped client is never dropped for one reply.
+    assert!(CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
 };

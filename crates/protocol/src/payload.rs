@@ -62,6 +62,14 @@ pub enum Payload<'a> {
     Block(Block),
 }
 
+impl Payload<'_> {
+    /// How many of its bytes are in the frame.
+    #[inline]
+    pub fn inline_len(&self) -> usize {
+        if let Self::Bytes(bytes) = self { bytes.len() } else { 0 }
+    }
+}
+
 impl Default for Payload<'_> {
     fn default() -> Self {
         Self::Bytes(&[])

@@ -36,20 +36,9 @@ impl Post<'_> {
     /// The bytes that travel in the frame and so live outside the arena.
     #[inline]
     pub fn weight(&self) -> usize {
-        let inline = match self.payload {
-            Payload::Bytes(bytes) => bytes.len(),
-            Payload::Block(_) => 0,
-        };
-        inline + self.headers.encoded().len() + self.refs.len() * Self::REF_WEIGHT
-    }
-
-    /// Whether it has a payload and its encoding, and nothing more, as a direct ring can carry.
-    #[inline]
-    pub fn is_plain(&self) -> bool {
-        !self.keep
-            && self.headers.encoded().is_empty()
-            && self.refs.is_empty()
-            && (self.priority, self.delay, self.ttl, self.receipt) == (0, Duration::ZERO, None, 0)
+        self.payload.inline_len()
+            + self.headers.encoded().len()
+            + self.refs.len() * Self::REF_WEIGHT
     }
 
     /// The most that one contained handle adds to a frame.

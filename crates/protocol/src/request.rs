@@ -20,7 +20,7 @@ frames! {
         2 => Open { name: Option<&'a str>, settings: Box<Settings>, existing: bool },
         /// Puts a message on a queue or topic. With a `ticket` of credit, success is not answered.
         /// The ticket may be a [permit](crate::shared::permit) instead.
-        /// With `or_direct`, the answer may be access to the queue's direct ring.
+        /// With `or_direct`, the client would put such a message in a direct ring if it could.
         3 hot => Put {
             queue: Handle,
             post: Post<'a>,
@@ -185,6 +185,11 @@ frames! {
 
         /// Keeps a named queue on disk from now on, with the messages that it has.
         80 => MakeDurable { queue: Handle },
+
+        /// Rings only: the direct ring at this place has passed a count that the daemon watches.
+        81 hot => Moved { place: u32 },
+        /// Rings only: a put has found no cell on this shelf of a direct ring, or else no room in it.
+        82 => Crowded { place: u32, shelf: Option<u32> },
     }
 }
 

@@ -4,7 +4,7 @@
 //! lock. The others follow. Whoever brings news wakes those that it concerns.
 //!
 //! A thread that is blocked on a direct ring alone sleeps there instead. Whoever else would have to
-//! wait at one has the daemon close it, and asks the daemon.
+//! wait at one waits with the daemon, which the ring's other clients then keep informed.
 
 use std::future::poll_fn;
 use std::mem;
@@ -13,20 +13,22 @@ use std::sync::{MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use brokerd_protocol::shared::blocking_ring::Side;
+use brokerd_protocol::error;
+use brokerd_protocol::shared::direct::{BRIEF_WAIT, Wait};
 use brokerd_protocol::shared::notifier::WaitOutcome;
 use brokerd_protocol::shared::spin::Contention;
-use brokerd_protocol::{Handle, error};
 use rustix::event::PollFlags;
 
 use super::deadline::Deadline;
-use super::interest::{BLOCKING, DirectWait, Interest, is_blocking};
+use super::interest::{
+    BLOCKING, DirectWait, Interest, are_direct_waits_declined, decline_direct_waits, is_blocking,
+};
 use super::session::Session;
 use super::shared::Connection;
 use crate::Result;
 
-/// The longest sleep at a direct ring. It bounds how long a peer that stops or dies at a bad moment
-/// holds others up.
+/// After this long at a direct ring, a thread waits with the daemon, which serves in order and whose
+/// death it would notice. It also bounds how long a sleeper that dies as it is woken holds others up.
 const MAX_DIRECT_SLEEP: Duration = Duration::from_millis(40);
 
 impl Connection {
@@ -107,9 +109,11 @@ impl Connection {
         timeout: Option<Duration>,
     ) -> bool {
         match interest {
-            Interest::DirectRing(wait) => return self.sleep_at_direct_ring(wait, timeout),
-            Interest::RingAndMore(queue) => {
-                self.leave_direct_ring(queue);
+            Interest::DirectRing(wait, what) => {
+                return self.sleep_at_direct_ring(wait, what, timeout);
+            }
+            Interest::RingAndMore => {
+                decline_direct_waits();
                 return true;
             }
             Interest::Reply(_) | Interest::AnyNews => {}
@@ -210,59 +214,56 @@ impl Connection {
         poll_fn(|context| Poll::Ready(is_blocking(context))).await
     }
 
-    /// For one who was blocked at a queue's direct ring. When this is done, it is worth trying
-    /// again.
-    pub async fn await_direct_ring(&self, wait: &mut DirectWait) {
-        // Only the daemon says "full" or "empty".
-        if !self.is_blocked_on().await || wait.deadline.remaining() == Some(Duration::ZERO) {
-            return self.leave_direct_ring(wait.queue);
+    /// Waits at a queue's direct ring until it is worth trying again. False if the daemon has to be
+    /// asked instead.
+    pub async fn await_direct_ring(&self, wait: &mut DirectWait, what: Wait) -> bool {
+        if !self.is_blocked_on().await || wait.deadline.has_passed() {
+            return false;
         }
-        wait.began.get_or_insert_with(Instant::now);
-        Interest::DirectRing(*wait).note();
+        let now = Instant::now();
+        if now - *wait.began.get_or_insert(now) >= MAX_DIRECT_SLEEP {
+            return false;
+        }
+        Interest::DirectRing(*wait, what).note();
         // The thread sleeps between these two polls.
         let mut next = Poll::Pending;
-        poll_fn(|_| mem::replace(&mut next, Poll::Ready(()))).await
-    }
-
-    fn leave_direct_ring(&self, queue: Handle) {
-        self.change(|session| session.leave_direct_ring(queue));
+        poll_fn(|_| mem::replace(&mut next, Poll::Ready(()))).await;
+        !are_direct_waits_declined()
     }
 
     /// False if the sleep ended for want of time or by a signal.
-    fn sleep_at_direct_ring(&self, wait: DirectWait, timeout: Option<Duration>) -> bool {
-        let DirectWait { queue, side, deadline, began } = wait;
-        let session = self.lock();
-        let Some(&access) = session.direct_access(queue) else { return true };
+    fn sleep_at_direct_ring(
+        &self,
+        wait: DirectWait,
+        what: Wait,
+        timeout: Option<Duration>,
+    ) -> bool {
+        let mut session = self.lock();
+        let Some(access) = session.direct_access(wait.queue) else { return true };
         // Tasks may be a part of the same future, and nobody would bring them their news.
-        let can_wait = session.waiters.tasks.is_empty()
-            && !access.is_front
-            && (side == Side::Consumer || access.holds_all);
+        if !session.waiters.tasks.is_empty() {
+            decline_direct_waits();
+            return true;
+        }
         let mut spin = session.direct_ring_spin;
         drop(session);
 
-        let (ring, key) = (self.arena().direct_ring(&access), access.key());
-        let limit = [timeout, deadline.remaining()]
-            .into_iter()
-            .flatten()
-            .fold(MAX_DIRECT_SLEEP, Duration::min);
-        let outcome = can_wait.then(|| ring.wait(key, side, &mut spin, limit));
-        self.lock().direct_ring_spin = spin;
-
-        // After a long wait it is better to ask the daemon, which serves producers in order, and
-        // can skip the slot of one that has stopped in the middle of a put.
-        let is_stuck = || {
-            side == Side::Producer
-                || (ring.direct().is_empty(key) && ring.survey(key).is_being_written)
+        let longest = if matches!(what, Wait::Gate | Wait::Consumers) {
+            BRIEF_WAIT
+        } else {
+            MAX_DIRECT_SLEEP
         };
-        if !can_wait
-            || (began.is_some_and(|began| began.elapsed() >= MAX_DIRECT_SLEEP) && is_stuck())
-        {
-            self.leave_direct_ring(queue);
+        let limit =
+            [timeout, wait.deadline.remaining()].into_iter().flatten().fold(longest, Duration::min);
+        let outcome = self.arena().direct_ring(access.key()).wait(&access, what, &mut spin, limit);
+        self.lock().direct_ring_spin = spin;
+        if outcome == WaitOutcome::TimedOut && limit == longest {
+            decline_direct_waits();
         }
         match outcome {
-            Some(WaitOutcome::Interrupted) => false,
-            Some(WaitOutcome::TimedOut) => timeout != Some(limit),
-            Some(WaitOutcome::Notified) | None => true,
+            WaitOutcome::Interrupted => false,
+            WaitOutcome::TimedOut => timeout != Some(limit),
+            WaitOutcome::Notified => true,
         }
     }
 }

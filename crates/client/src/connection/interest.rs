@@ -8,7 +8,7 @@ use std::task::{Context, Wake, Waker};
 use std::time::Instant;
 
 use brokerd_protocol::Handle;
-use brokerd_protocol::shared::blocking_ring::Side;
+use brokerd_protocol::shared::direct::Wait;
 
 use super::deadline::Deadline;
 
@@ -26,18 +26,17 @@ pub(super) fn is_blocking(context: &Context<'_>) -> bool {
     context.waker().data() == BLOCKING.data()
 }
 
-/// One operation's wait at a direct ring, which may take many rounds.
+/// One operation's waiting at a direct ring, which may take many rounds.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct DirectWait {
-    pub(super) queue: Handle,
-    pub(super) side: Side,
-    pub(super) deadline: Deadline,
+    pub queue: Handle,
+    pub deadline: Deadline,
     pub(super) began: Option<Instant>,
 }
 
 impl DirectWait {
-    pub fn new(queue: Handle, side: Side, deadline: Deadline) -> Self {
-        Self { queue, side, deadline, began: None }
+    pub fn new(queue: Handle, deadline: Deadline) -> Self {
+        Self { queue, deadline, began: None }
     }
 }
 
@@ -46,13 +45,14 @@ impl DirectWait {
 pub(super) enum Interest {
     Reply(u64),
     AnyNews,
-    DirectRing(DirectWait),
-    /// This queue's direct ring, and something else. No one sleep can end on either.
-    RingAndMore(Handle),
+    DirectRing(DirectWait, Wait),
+    /// A direct ring, and something else. No one sleep can end on either.
+    RingAndMore,
 }
 
 thread_local! {
     static NOTED: Cell<Option<Interest>> = const { Cell::new(None) };
+    static IS_DECLINED: Cell<bool> = const { Cell::new(false) };
     static DUE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -61,23 +61,27 @@ pub(super) fn note_due(due: Option<Instant>) {
     DUE.set(DUE.get().into_iter().chain(due).min());
 }
 
+/// Has the next poll on this thread stop waiting at direct rings, and turn to the daemon.
+pub(super) fn decline_direct_waits() {
+    IS_DECLINED.set(true);
+}
+
+pub(super) fn are_direct_waits_declined() -> bool {
+    IS_DECLINED.get()
+}
+
 impl Interest {
     /// Adds to the interest of the future that this thread is polling.
     pub fn note(self) {
         NOTED.set(Some(match NOTED.get().filter(|&noted| noted != self) {
             None => self,
-            Some(noted) => {
-                noted.direct().or(self.direct()).map_or(Self::AnyNews, Self::RingAndMore)
-            }
+            Some(noted) if noted.has_ring() || self.has_ring() => Self::RingAndMore,
+            Some(_) => Self::AnyNews,
         }));
     }
 
-    fn direct(self) -> Option<Handle> {
-        match self {
-            Self::DirectRing(wait) => Some(wait.queue),
-            Self::RingAndMore(queue) => Some(queue),
-            Self::Reply(_) | Self::AnyNews => None,
-        }
+    fn has_ring(self) -> bool {
+        matches!(self, Self::DirectRing(..) | Self::RingAndMore)
     }
 
     /// Runs a poll, and gathers what is noted in it.
@@ -85,6 +89,7 @@ impl Interest {
     pub fn of<T>(poll: impl FnOnce() -> T) -> (T, Self, Option<Instant>) {
         let outer = (NOTED.take(), DUE.take());
         let polled = poll();
+        IS_DECLINED.set(false);
         (polled, NOTED.replace(outer.0).unwrap_or(Self::AnyNews), DUE.replace(outer.1))
     }
 }

@@ -3,6 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
+use brokerd_protocol::shared::direct::{Stub, Taken};
 use brokerd_protocol::{Block, Delivery, Encoding, Handle, Payload, Ticket};
 
 /// A [`Delivery`] that has outlived its frame.
@@ -18,6 +19,9 @@ pub(crate) struct Parcel {
     pub durable: bool,
     pub failures: u32,
     pub extras: Option<Box<Extras<Handle>>>,
+    /// If it is from a direct ring.
+    pub claim_stub: Option<Stub>,
+    pub view_stub: Option<Stub>,
 }
 
 pub(crate) enum Contents {
@@ -46,11 +50,15 @@ impl Parcel {
         durable: false,
         failures: 0,
         extras: None,
+        claim_stub: None,
+        view_stub: None,
     };
 
-    #[inline]
-    pub(super) fn plain(bytes: Box<[u8]>, encoding: Encoding) -> Self {
-        Self { contents: Contents::Bytes(bytes), encoding, ..Self::BLANK }
+    #[inline(always)]
+    pub(super) fn taken(Taken { mut delivery, claim, view }: Taken<'_>) -> Self {
+        let mut parcel = Self { claim_stub: claim, view_stub: view, ..Self::BLANK };
+        parcel.fill(&mut delivery);
+        parcel
     }
 
     pub(super) fn new(delivery: &mut Delivery<'_>) -> Self {

@@ -19,10 +19,7 @@ pub(crate) enum Reply {
     Refs(Vec<Handle>),
     Ready(Vec<u32>),
     Report(Vec<u8>),
-    Offered {
-        lane: u64,
-        ahead: bool,
-    },
+    Offered,
     /// Nothing has been done, and it is to be tried at the direct ring.
     DirectRing,
 }

@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 use std::thread;
 use std::time::Duration;
 
+use brokerd_protocol::shared::direct::Stub;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::{Error, Request, error};
 
@@ -195,6 +196,19 @@ impl Connection {
             });
             polled.map(|outcome| outcome.map(|()| found.expect("the look has found it")))
         })
+    }
+
+    /// Ends a claim, a view or a loan at a direct ring. False if a frame must do that.
+    #[inline]
+    pub fn settle(&self, stub: Stub) -> bool {
+        !self.is_inherited() && self.arena.direct_ring(stub.key()).settle(stub)
+    }
+
+    /// Has a loan from a direct ring end by a frame, however it ends.
+    pub fn surrender(&self, stub: Stub) {
+        if !self.is_inherited() {
+            self.arena.direct_ring(stub.key()).surrender(stub);
+        }
     }
 
     /// Sends a request that is not answered.

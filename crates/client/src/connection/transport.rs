@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
 use brokerd_protocol::shared::region::{Region, SharedRing};
 use brokerd_protocol::shared::ring::{Reader, RingError, Writer};
-use brokerd_protocol::shared::ticket::{Taken, Word};
+use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::shared::{END_OF_RINGS, STAMP_BYTES, now, permit};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Error, Handle, Request, Ticket, error};
@@ -103,8 +103,8 @@ impl Transport {
 
     /// Takes `len` tickets from `first` on, unless the daemon has taken them back.
     #[inline]
-    pub fn take_tickets(&self, first: Ticket, len: u64) -> Option<Taken> {
-        self.word(first)?.take(first.count(), len)
+    pub fn take_tickets(&self, first: Ticket, len: u64) -> bool {
+        self.word(first).is_some_and(|word| word.take(first.count(), len))
     }
 
     /// The ring that carries requests, unless the socket does.
@@ -220,7 +220,10 @@ impl Transport {
             *or_direct = false;
         }
         match &mut request {
-            Request::Took { .. } | Request::CloseDirect { .. } => return,
+            Request::Took { .. }
+            | Request::CloseDirect { .. }
+            | Request::Moved { .. }
+            | Request::Crowded { .. } => return,
             // Without tickets, only a claim can be given back if the caller stops waiting.
             Request::Get(get) => get.claim = true,
             Request::Put { queue, ticket, .. } | Request::PutMany { queue, ticket, .. } => {

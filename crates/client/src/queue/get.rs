@@ -3,13 +3,12 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use brokerd_protocol::limits::MAX_BATCH;
-use brokerd_protocol::shared::blocking_ring::Side;
-use brokerd_protocol::shared::direct::TryError;
+use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_BATCH};
+use brokerd_protocol::shared::direct::{Gate, Wait};
 use brokerd_protocol::{Get, Request, Until, error};
 
 use super::{Batch, Queue};
-use crate::connection::{Ahead, Deadline, DirectWait, Mode, Parcel, Reply};
+use crate::connection::{Deadline, DirectWait, Miss, Parcel, Reply};
 use crate::{Claim, Message, Result, blocking_forms};
 
 impl Queue {
@@ -21,21 +20,17 @@ impl Queue {
 
     #[inline(always)]
     fn get_at_once(&self, _: Option<Duration>) -> Option<Result<Message>> {
-        let (connection, queue, cursor) = (self.connection(), self.handle(), self.marks_passed());
-        let mode = Mode { claim: false, cursor: Some(cursor) };
+        self.take_at_once(false)
+            .map(|mut parcel| Ok(Message::adopt(self.connection(), &mut parcel)))
+    }
+
+    /// The next message, if the queue's direct ring has one.
+    #[inline(always)]
+    fn take_at_once(&self, claim: bool) -> Option<Parcel> {
+        let (connection, get) = (self.connection(), self.get_request(claim, None, None));
         connection.if_own(
             #[inline(always)]
-            |session| match session.take_from_direct_ring(connection.arena(), queue, cursor) {
-                Ok(mut parcel) => Some(Ok(Message::adopt(connection, &mut parcel))),
-                Err(TryError::Blocked) => None,
-                Err(TryError::Closed) => session.take_next_ahead(
-                    connection.arena(),
-                    queue,
-                    mode,
-                    #[inline(always)]
-                    |parcel| Ok(Message::adopt(connection, parcel)),
-                ),
-            },
+            |session| session.take_at_ring(connection.arena(), &get).ok(),
         )
     }
 
@@ -73,22 +68,7 @@ impl Queue {
 
     #[inline(always)]
     fn claim_at_once(&self, _: Option<Duration>) -> Option<Result<Claim>> {
-        if self.claim_deadline.is_some() {
-            return None;
-        }
-        let mode = Mode { claim: true, cursor: Some(self.marks_passed()) };
-        self.connection().if_own(
-            #[inline(always)]
-            |session| {
-                session.take_next_ahead(
-                    self.connection().arena(),
-                    self.handle(),
-                    mode,
-                    #[inline(always)]
-                    |parcel| Ok(self.lease(parcel)),
-                )
-            },
-        )
+        self.take_at_once(true).map(|mut parcel| Ok(self.lease(&mut parcel)))
     }
 
     /// [`claim`](Self::claim) as a future.
@@ -139,6 +119,7 @@ impl Queue {
         Ok(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)).collect())
     }
 
+    #[inline(always)]
     fn get_request(&self, claim: bool, batch: Option<Batch>, timeout: Option<Duration>) -> Get {
         Get {
             queue: self.handle(),
@@ -182,67 +163,69 @@ impl Queue {
 
     /// Takes messages in the same poll that returns, so that a dropped future has taken none.
     async fn receive(&self, mut get: Get, mut sink: impl FnMut(Parcel)) -> Result<()> {
-        let deadline = Deadline::after(get.timeout);
-        let is_plain = get.until == Until::Any && get.deadline.is_none() && get.count != Some(0);
-        let suits_direct_ring = is_plain && !get.claim && get.count.is_none_or(|count| count == 1);
+        let (connection, deadline) = (self.connection(), Deadline::after(get.timeout));
+        let suits_ring =
+            get.until == Until::Any && (1..=DIRECT_SLOTS as u32).contains(&get.count.unwrap_or(1));
+        let (mut wait, mut is_referred) = (DirectWait::new(get.queue, deadline), false);
         loop {
-            if suits_direct_ring && self.receive_from_direct_ring(&get, deadline, &mut sink).await?
-            {
-                return Ok(());
+            let taken = match suits_ring {
+                true => connection.with(|session| {
+                    Ok(session.take_batch_at_ring(connection.arena(), &get, is_referred, &mut sink))
+                })?,
+                false => Err(Miss::NoRing),
+            };
+            is_referred = false;
+            match taken {
+                Ok(()) => return Ok(()),
+                Err(Miss::Empty(Gate::Open)) if deadline.has_passed() => return Err(self.empty()),
+                Err(Miss::Empty(_))
+                    if connection.await_direct_ring(&mut wait, Wait::Message).await =>
+                {
+                    continue;
+                }
+                Err(_) => {}
             }
             get.timeout = deadline.remaining();
-            if is_plain
-                && let Ahead::Taken =
-                    self.connection().until(|session| session.take_ahead(&get, &mut sink)).await?
-            {
-                return Ok(());
-            }
-            if self.ask(&get, &mut sink).await? {
-                return Ok(());
+            match self.ask(&get, &mut sink).await? {
+                Answer::Taken => return Ok(()),
+                Answer::Referred => {
+                    (wait, is_referred) = (DirectWait::new(get.queue, deadline), true)
+                }
+                Answer::TakenBack => {}
             }
         }
     }
 
-    /// False if the queue has no direct ring, or has none any more.
-    async fn receive_from_direct_ring(
-        &self,
-        get: &Get,
-        deadline: Deadline,
-        sink: &mut impl FnMut(Parcel),
-    ) -> Result<bool> {
-        let (connection, cursor) = (self.connection(), get.cursor.unwrap_or(0));
-        let mut wait = DirectWait::new(get.queue, Side::Consumer, deadline);
-        loop {
-            match connection.with(|session| {
-                Ok(session.take_from_direct_ring(connection.arena(), get.queue, cursor))
-            })? {
-                Ok(parcel) => break sink(parcel),
-                Err(TryError::Closed) => return Ok(false),
-                Err(TryError::Blocked) => connection.await_direct_ring(&mut wait).await,
-            }
+    #[cold]
+    fn empty(&self) -> crate::Error {
+        match self.name() {
+            Some(name) => error!(Empty, "queue {name:?} has no message"),
+            None => error!(Empty, "an anonymous queue has no message"),
         }
-        Ok(true)
     }
 
-    /// False if the daemon has pointed to a direct ring, or took its answer back for a quicker
-    /// consumer.
-    async fn ask(&self, get: &Get, sink: &mut impl FnMut(Parcel)) -> Result<bool> {
+    async fn ask(&self, get: &Get, sink: &mut impl FnMut(Parcel)) -> Result<Answer> {
         let pending = self.connection().ask(&Request::Get(*get))?;
-        let (lane, ahead) = match pending.reply().await? {
-            Reply::Offered { lane, ahead } => (lane, ahead),
-            Reply::Done(_) => (pending.id(), false),
-            Reply::DirectRing => return Ok(false),
+        match pending.reply().await? {
+            Reply::Offered | Reply::Done(_) => {}
+            Reply::DirectRing => return Ok(Answer::Referred),
             Reply::Failed { error, cursor: Some(cursor) } => {
                 self.cursor.fetch_max(cursor, Ordering::Relaxed);
                 return Err(error);
             }
             other => return Err(other.into_error()),
-        };
-        let taken =
-            self.connection().with(|session| Ok(session.take_offered(get, lane, ahead, sink)))?;
-        if ahead && lane == pending.id() {
-            pending.leave_open();
         }
-        Ok(taken)
+        let is_taken =
+            self.connection().with(|session| Ok(session.take(pending.id(), usize::MAX, sink)))?;
+        Ok(if is_taken { Answer::Taken } else { Answer::TakenBack })
     }
+}
+
+/// What has come of asking the daemon for messages.
+enum Answer {
+    Taken,
+    /// They are to be had at the queue's direct ring.
+    Referred,
+    /// It has given them to a quicker consumer.
+    TakenBack,
 }

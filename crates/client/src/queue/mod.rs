@@ -1,6 +1,7 @@
 //! Queues: opening them, asking about them and ending them.
 
 mod batch;
+pub(crate) mod direct;
 mod get;
 mod put;
 mod put_many;
@@ -189,7 +190,11 @@ impl Queue {
 
     /// Reports the work on one message from `get` as done. More reports than messages is an error.
     pub fn task_done(&self) -> Result<()> {
-        self.connection().call(&Request::TaskDone { queue: self.handle() })?.done()
+        let (connection, queue) = (self.connection(), self.handle());
+        if connection.with(|session| Ok(session.task_done_at_ring(connection.arena(), queue)))? {
+            return Ok(());
+        }
+        connection.call(&Request::TaskDone { queue })?.done()
     }
 
     /// Makes puts fail. Consumers drain the queue, retries included, and are then told of its end.

@@ -3,18 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_DIRECT_BYTES, MAX_INLINE_BYTES};
-use brokerd_protocol::shared::blocking_ring::Side;
-use brokerd_protocol::shared::direct::TryError;
+use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{Payload, error};
 use serde::Serialize;
 
-use super::Queue;
-use crate::connection::{Deadline, DirectWait, Pending, Reply};
+use super::{Queue, direct};
+use crate::connection::Deadline;
 use crate::envelope::in_one_piece;
 use crate::loan::{Load, Sent};
 use crate::view::View;
-use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan, out_of_line};
+use crate::{Envelope, Loan, Object, Outgoing, Result, blocking_forms, loan};
 
 impl Queue {
     blocking_forms! {
@@ -28,39 +26,17 @@ impl Queue {
     /// A blocking put, unless it would have to wait at a direct ring or ask for a block.
     #[inline(always)]
     fn put_at_once(&self, item: &impl Outgoing, timeout: Option<Duration>) -> Option<Result<()>> {
-        match self.put_in_direct_ring(item) {
-            Ok(()) => return Some(Ok(())),
-            Err(TryError::Blocked) => return None,
-            Err(TryError::Closed) => {}
+        let or_direct = direct::suits(item.envelope(), item.size());
+        match or_direct.then(|| direct::try_put(&self.shared.hold, item, &mut None)) {
+            Some(Ok(())) => return Some(Ok(())),
+            Some(Err(refusal)) if !direct::is_final(refusal) => return None,
+            _ => {}
         }
         let loan = match item.size() {
             ..=MAX_INLINE_BYTES => None,
             size => Some(loan::take_spare(self.connection(), size)?),
         };
-        Some(match self.send(item, loan, timeout, true).0 {
-            Ok(Some(pending)) => out_of_line(|| {
-                self.connection().block_on(self.put_until_done(item, Some(pending), timeout))
-            }),
-            sent => sent.map(drop),
-        })
-    }
-
-    #[inline(always)]
-    fn put_in_direct_ring(&self, item: &impl Outgoing) -> Result<(), TryError> {
-        let encoding = item.envelope().sole_encoding().filter(|_| item.size() <= MAX_DIRECT_BYTES);
-        let (encoding, bytes) = (encoding.ok_or(TryError::Closed)?, in_one_piece(item));
-        let put = self.connection().if_own(
-            #[inline(always)]
-            |session| {
-                Some(session.put_in_direct_ring(
-                    self.connection().arena(),
-                    self.handle(),
-                    &bytes,
-                    encoding,
-                ))
-            },
-        );
-        put.unwrap_or(Err(TryError::Closed))
+        Some(self.send(item, loan, timeout, or_direct).wait())
     }
 
     /// Without a loan, the payload travels inline.
@@ -76,54 +52,37 @@ impl Queue {
         let Some(mut loan) = loan else {
             let bytes = in_one_piece(item);
             let load = Load::Plain(Payload::Bytes(&bytes));
-            return loan::send_or_refer(queue, envelope, load, timeout, or_direct);
+            return loan::send(queue, envelope, load, timeout, or_direct);
         };
         item.write_to(loan.bytes_mut());
-        loan::send_or_refer(queue, envelope, Load::Loan(loan), timeout, or_direct)
+        loan::send(queue, envelope, Load::Loan(loan), timeout, or_direct)
     }
 
     /// [`put`](Self::put) as a future. If it is dropped, the message may or may not be put.
     #[inline]
     pub async fn put_async(&self, item: impl Outgoing, timeout: Option<Duration>) -> Result<()> {
-        self.put_until_done(&item, None, timeout).await
-    }
-
-    /// Goes back and forth between the direct ring and the daemon, which may have been `asked`
-    /// already.
-    #[inline]
-    async fn put_until_done<'q>(
-        &'q self,
-        item: &impl Outgoing,
-        mut asked: Option<Pending<'q>>,
-        timeout: Option<Duration>,
-    ) -> Result<()> {
-        let (connection, deadline) = (self.connection(), Deadline::after(timeout));
-        let mut wait = DirectWait::new(self.handle(), Side::Producer, deadline);
-        // Tasks' puts stay in the order of their first polls, which a second try would not keep.
-        let or_direct = connection.is_blocked_on().await;
-        loop {
-            if let Some(pending) = asked.take() {
-                match pending.finish().await? {
-                    Reply::DirectRing => {}
-                    reply => return reply.done(),
-                }
-            }
-            match if or_direct { self.put_in_direct_ring(item) } else { Err(TryError::Closed) } {
-                Ok(()) => return Ok(()),
-                Err(TryError::Blocked) => connection.await_direct_ring(&mut wait).await,
-                Err(TryError::Closed) => {
-                    let (queue, timeout) = (Some(self.handle()), deadline.remaining());
-                    let loan = match item.size() {
-                        ..=MAX_INLINE_BYTES => None,
-                        size => Some(loan::borrow(connection, queue, size, timeout).await?),
-                    };
-                    asked = self.send(item, loan, deadline.remaining(), or_direct).0?;
-                    if asked.is_none() {
-                        return Ok(());
-                    }
-                }
+        let (connection, queue, deadline) =
+            (self.connection(), &self.shared.hold, Deadline::after(timeout));
+        let or_direct = direct::suits(item.envelope(), item.size());
+        // Tasks' puts stay in the order of their first polls.
+        let is_next = connection.is_blocked_on().await
+            || !connection.with(|session| Ok(session.has_unanswered_puts()))?;
+        if or_direct && is_next {
+            let mut filled = None;
+            if direct::persist(queue, deadline, || direct::try_put(queue, &item, &mut filled))
+                .await?
+                .is_some()
+            {
+                return Ok(());
             }
         }
+        let loan = match item.size() {
+            ..=MAX_INLINE_BYTES => None,
+            size => Some(
+                loan::borrow(connection, Some(self.handle()), size, deadline.remaining()).await?,
+            ),
+        };
+        self.send(&item, loan, deadline.remaining(), or_direct).finish().await
     }
 
     /// Puts a value as MessagePack, for [`Message::value`](crate::Message::value).
@@ -147,7 +106,7 @@ impl Queue {
             ));
         }
         let load = Load::Plain(Payload::Block(object.view().block()));
-        loan::send(&self.shared.hold, &Envelope::new(), load, timeout).finish().await
+        loan::send(&self.shared.hold, &Envelope::new(), load, timeout, false).finish().await
     }
 
     blocking_forms! {
@@ -157,14 +116,32 @@ impl Queue {
 
     #[inline(always)]
     fn loan_at_once(&self, len: &usize, _: Option<Duration>) -> Option<Result<Loan>> {
-        let view = loan::take_spare(self.connection(), *len)?;
+        let view = match direct::try_loan(&self.shared.hold, *len, false) {
+            Ok(view) => view,
+            Err(refusal) if direct::is_final(refusal) => loan::take_spare(self.connection(), *len)?,
+            Err(_) => return None,
+        };
         Some(Ok(Loan::new(view, Arc::clone(&self.shared.hold))))
     }
 
     /// [`loan`](Self::loan) as a future.
     #[inline]
     pub async fn loan_async(&self, len: usize, timeout: Option<Duration>) -> Result<Loan> {
-        let view = loan::borrow(self.connection(), Some(self.handle()), len, timeout).await?;
-        Ok(Loan::new(view, Arc::clone(&self.shared.hold)))
+        let (connection, queue, deadline) =
+            (self.connection(), &self.shared.hold, Deadline::after(timeout));
+        // A task could not wait for room at a direct ring, and a block of one cannot wait elsewhere.
+        let at_ring = match connection.is_blocked_on().await {
+            true => {
+                direct::persist(queue, deadline, || direct::try_loan(queue, len, false)).await?
+            }
+            false => None,
+        };
+        let view = match at_ring {
+            Some(view) => view,
+            None => {
+                loan::borrow(connection, Some(self.handle()), len, deadline.remaining()).await?
+            }
+        };
+        Ok(Loan::new(view, Arc::clone(queue)))
     }
 }

@@ -55,7 +55,7 @@ impl Broker {
     pub fn set_limits(&mut self, host: &mut dyn Host, limits: Limits) {
         let Router { mut cx, queues, .. } = self.router(host);
         if cx.objects.limits() != limits {
-            queues.reclaim(&mut cx);
+            queues.take_back_all(&mut cx);
             cx.objects.set_limits(&cx.env, limits);
         }
     }
@@ -130,6 +130,7 @@ impl Router<'_> {
             .find(|(_, it)| (it.number, it.peer.pid, it.peer.uid) == (number, *pid, *uid));
         let (source, _) =
             source.ok_or_else(|| error!(Stale, "this process has no client {number}"))?;
+        self.queues.close_rings_of(&mut self.cx, source);
         self.poll_client(source);
         self.cx.objects.pin(&self.cx.env, id, source);
         Ok(())

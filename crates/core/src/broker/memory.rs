@@ -93,6 +93,7 @@ impl Router<'_> {
         if !self.try_grant(demand, &sizes) {
             let is_starved = self.is_starved(demand);
             self.cx.objects.wait(&mut self.cx.env, demand, sizes, is_starved);
+            self.queues.await_takes();
         }
     }
 

@@ -200,7 +200,7 @@ impl Router<'_> {
     /// Catches up with the tickets that a client has taken without saying so.
     fn poll_client(&mut self, client: ClientId) {
         self.cx.objects.poll_spares(&mut self.cx.env, client);
-        self.queues.poll_lanes_of(&mut self.cx, client);
+        self.queues.poll_takes_of(&mut self.cx, client);
         self.calls.poll_lanes_of(&mut self.cx, client);
     }
 }

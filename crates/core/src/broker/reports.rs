@@ -53,7 +53,7 @@ impl Router<'_> {
     pub(super) fn status(&mut self) -> Status {
         let (cx, mut status) = (&mut self.cx, Status::default());
         status.services = self.calls.list(cx);
-        self.queues.poll_all_lanes(cx);
+        self.queues.poll_all_takes(cx);
         cx.objects.poll_all_spares(&mut cx.env);
         let (in_rings, objects) = (self.queues.bytes_in_rings(cx), &cx.objects);
         status.clients = cx.env.clients.all().values().filter(|it| it.is_connected).count() as u64;
@@ -82,6 +82,7 @@ impl Router<'_> {
 
     fn client_info(&mut self, id: ClientId) -> ClientInfo {
         self.poll_client(id);
+        let (claims, blocks) = self.queues.held_in_rings(&mut self.cx, id);
         let (client, now, mut info) =
             (&self.cx.env.clients[id], self.cx.env.now(), ClientInfo::default());
         (info.id, info.name, info.pid, info.uid) =
@@ -89,7 +90,8 @@ impl Router<'_> {
         let transport = if client.peer.rings { "rings" } else { "socket" };
         info.transport = if client.is_connected { transport } else { "gone" }.into();
         (info.age_us, info.waiting) = (micros(now - client.since), client.parked.len() as u64);
-        info.claims = self.queues.count_claims(id) as u64;
+        (info.held_objects, info.held_bytes) = (blocks.items, blocks.bytes);
+        info.claims = claims + self.queues.count_claims(id) as u64;
         for (len, since) in self.cx.objects.blocks_held_by(id) {
             (info.held_objects, info.held_bytes) = (info.held_objects + 1, info.held_bytes + len);
             info.oldest_hold_us = info.oldest_hold_us.max(Some(micros(now - since)));

@@ -90,7 +90,7 @@ impl Router<'_> {
         {
             return Ok(());
         }
-        self.poll_client(client);
+        self.poll_for_handle(client, handle);
         self.cx.objects.release_by_handle(&self.cx.env, client, handle)
     }
 
@@ -104,7 +104,15 @@ impl Router<'_> {
 
     fn poll_for_block(&mut self, client: ClientId, handle: Handle) {
         if self.cx.objects.block_held_by(client, handle).is_none() {
-            self.poll_client(client);
+            self.poll_for_handle(client, handle);
+        }
+    }
+
+    fn poll_for_handle(&mut self, client: ClientId, handle: Handle) {
+        self.poll_client(client);
+        if Held::from_handle(handle).is_some_and(|it| !self.cx.objects.is_held_by(client, it)) {
+            // It may be a block of a direct ring.
+            self.queues.close_rings_of(&mut self.cx, client);
         }
     }
 
@@ -181,7 +189,6 @@ impl Router<'_> {
             Get(get) => return queues.get(cx, caller, get),
             Peek { queue, count } => queues.peek(cx, caller, queue, count),
             Took { lane } => {
-                // Taking a ticket ends the watch on its word, so the queue must decide anew.
                 if let Some(&Source::Queue(id)) = cx.env.clients[client].lanes.get(&lane) {
                     queues.recheck(id);
                 }
@@ -189,6 +196,14 @@ impl Router<'_> {
             }
             CloseDirect { number } => {
                 queues.leave_ring(cx, client, number);
+                Ok(0)
+            }
+            Moved { place } => {
+                queues.note_move(client, place);
+                Ok(0)
+            }
+            Crowded { place, shelf } => {
+                queues.relieve_ring(cx, client, place, shelf);
                 Ok(0)
             }
             Cancel { request: id } => {

@@ -41,7 +41,7 @@ impl Router<'_> {
         }
         self.fail(caller, &error!(Cancelled, "the request was cancelled"));
         match self.cx.env.clients[caller.client].lanes.get(&caller.id) {
-            Some(&Source::Queue(id)) => self.queues.close_lane(&mut self.cx, id, caller),
+            Some(&Source::Queue(id)) => self.queues.close_lane(&mut self.cx, id),
             Some(&Source::Service(id)) => self.calls.close_lane(&mut self.cx, id, caller),
             None => {}
         }

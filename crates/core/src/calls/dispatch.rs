@@ -140,13 +140,12 @@ impl Calls {
             return cx.env.reply_done(caller, calls.len() as u64);
         }
         self.users[caller.client].accepts += 1;
-        let lane =
-            self.services[id].lanes.open(&mut cx.env, Source::Service(id), caller, handler, false);
+        let lane = self.services[id].lanes.open(&mut cx.env, Source::Service(id), caller, handler);
         for call in calls {
             let (ticket, _) = self.services[id].lanes.offer(lane, call);
             self.send_request(cx, call, caller, Some(ticket));
         }
-        cx.env.reply(caller, &Event::Offered { lane: caller.id, ahead: false });
+        cx.env.reply(caller, &Event::Offered {});
     }
 
     /// Sends a request to a handler, with the room for its first responses.
@@ -223,7 +222,7 @@ impl Calls {
     pub(super) fn poll_lane(&mut self, cx: &mut Context, id: ServiceId, accept: Caller) {
         let lanes = &mut self.services[id].lanes;
         if let Some(position) = lanes.position(accept)
-            && let taken @ 1.. = lanes.poll(&mut cx.env, position, false)
+            && let taken @ 1.. = lanes.poll(&mut cx.env, position)
         {
             self.end_lane(cx, id, position, taken);
         }

@@ -66,7 +66,7 @@ impl Env<'_> {
     /// Answers a parked request that counts on a lane with an empty one, so that it asks again.
     pub fn offer_nothing(&mut self, caller: Caller) {
         self.unpark(caller);
-        self.reply(caller, &Event::Offered { lane: caller.id, ahead: false });
+        self.reply(caller, &Event::Offered {});
     }
 
     /// Lets a parked request, whose time is up, wait this much longer.
@@ -88,17 +88,13 @@ impl Env<'_> {
     }
 
     /// Records that a request's id stays in use for a lane, and returns the lane's tickets.
-    pub fn open_lane(&mut self, caller: Caller, source: Source, is_ahead: bool) -> Tickets {
-        let client = &mut self.clients.0[caller.client];
-        client.lanes.insert(caller.id, source);
-        client.lanes_ahead += usize::from(is_ahead);
+    pub fn open_lane(&mut self, caller: Caller, source: Source) -> Tickets {
+        self.clients.0[caller.client].lanes.insert(caller.id, source);
         self.open_tickets(caller.client)
     }
 
-    pub fn close_lane(&mut self, caller: Caller, tickets: &Tickets, was_ahead: bool) {
-        let client = &mut self.clients.0[caller.client];
-        client.lanes.remove(&caller.id);
-        client.lanes_ahead -= usize::from(was_ahead);
+    pub fn close_lane(&mut self, caller: Caller, tickets: &Tickets) {
+        self.clients.0[caller.client].lanes.remove(&caller.id);
         self.close_tickets(tickets);
     }
 }

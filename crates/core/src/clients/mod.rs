@@ -78,8 +78,6 @@ pub struct Client {
     pub parked: BTreeMap<u64, Parked>,
     /// The requests that have been answered with offers, by their ids.
     pub lanes: BTreeMap<u64, Source>,
-    /// How many of those stay open for messages that it has not asked for.
-    pub lanes_ahead: usize,
     parked_bytes: usize,
     words: Words,
 }
@@ -161,7 +159,7 @@ impl Clients {
             let advice = "a request that may wait needs its own";
             return Err(error!(Invalid, "id {id} is 0 or in use; {advice}"));
         }
-        if client.parked.len() + client.lanes.len() - client.lanes_ahead >= MAX_WAITING_REQUESTS
+        if client.parked.len() + client.lanes.len() >= MAX_WAITING_REQUESTS
             || client.parked_bytes + bytes > MAX_WAITING_BYTES
         {
             return Err(error!(

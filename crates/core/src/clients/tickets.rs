@@ -70,10 +70,9 @@ impl Tickets {
         self.taken += 1;
     }
 
-    /// How many more have been taken since the last poll. With `watch`, the client will report
-    /// its next take.
-    pub fn poll(&mut self, host: &mut dyn Host, watch: bool) -> u64 {
-        let count = host.read_word(self.client, self.word, watch);
+    /// How many more have been taken since the last poll.
+    pub fn poll(&mut self, host: &mut dyn Host) -> u64 {
+        let count = host.read_word(self.client, self.word);
         self.newly_taken(count)
     }
 

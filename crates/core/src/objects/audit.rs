@@ -20,6 +20,8 @@ pub struct Tally<'a> {
     /// What is charged for their own records, and what is set aside for puts.
     pub bookkeeping: u64,
     pub set_aside: u64,
+    /// The size of the blocks that direct rings have in stock.
+    pub stocked: u64,
 }
 
 impl Objects {
@@ -98,7 +100,10 @@ impl Objects {
 
     fn audit_usage(&self, tally: &Tally<'_>) {
         let (usage, messages) = (self.usage, || tally.messages.iter().copied());
-        assert_eq!(usage.ahead, tally.set_aside + self.spare_blocks().map(|it| it.1).sum::<u64>());
+        assert_eq!(
+            usage.ahead,
+            tally.set_aside + tally.stocked + self.spare_blocks().map(|it| it.1).sum::<u64>()
+        );
         assert!(usage.ahead <= self.budget / 16, "{} bytes are handed out ahead", usage.ahead);
 
         let refs = self.refs.table.values().map(|it| REF_COST + it.owner().map_or(0, Owner::room));

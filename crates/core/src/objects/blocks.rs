@@ -73,7 +73,7 @@ impl Objects {
     }
 
     /// Makes a new block a client's loan of `len` bytes.
-    pub(super) fn lend(&mut self, env: &Env, client: ClientId, id: BlockId, len: u64) {
+    pub fn lend(&mut self, env: &Env, client: ClientId, id: BlockId, len: u64) {
         self.resize(id, len);
         self.blocks[id].writer = Some(client);
         self.give(env, client, Held::Block(id));
@@ -113,7 +113,7 @@ impl Objects {
 
     /// How many blocks there are, beside the spare ones.
     pub fn count_blocks(&self) -> usize {
-        self.blocks.len() - self.spare_blocks().count()
+        self.blocks.len() - self.spare_blocks().count() - self.stocked
     }
 
     /// Whether a block, which may be gone, is a loan that has yet to be put or sealed.

@@ -100,11 +100,21 @@ impl Objects {
         event: impl FnOnce(Delivery<'_>) -> Event<'_>,
     ) {
         let copy = self.copied_extent(env, to.client, message).map(|it| env.host.read_arena(it));
+        let mut delivery = self.delivery(message);
+        if let Some(copy) = &copy {
+            (delivery.payload, delivery.shared) = (Payload::Bytes(copy), false);
+        }
+        env.host.send(to.client, to.id, &event(delivery));
+    }
+
+    /// A message as it reaches a client that maps the arena.
+    #[inline]
+    pub fn delivery<'m>(&self, message: &'m Message) -> Delivery<'m> {
         let block = message.block().map(|id| &self.blocks[id]);
-        let delivery = Delivery {
-            payload: copy.as_deref().map_or_else(|| self.payload(message), Payload::Bytes),
+        Delivery {
+            payload: self.payload(message),
             // Anyone but the one message that carries the block may be looking at it.
-            shared: copy.is_none() && block.is_some_and(|it| it.is_public || it.holds.all > 1),
+            shared: block.is_some_and(|it| it.is_public || it.holds.all > 1),
             // Clients would hold more than half of the budget.
             tight: block.is_some_and(|it| {
                 let more = if it.holds.clients == 0 { it.len } else { 0 };
@@ -114,8 +124,7 @@ impl Objects {
             headers: message.headers(),
             refs: message.refs().iter().map(|held| held.handle()).collect(),
             ..Delivery::default()
-        };
-        env.host.send(to.client, to.id, &event(delivery));
+        }
     }
 
     #[inline]

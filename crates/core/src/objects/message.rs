@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use std::ops::{AddAssign, Deref, DerefMut, SubAssign};
 use std::time::Duration;
 
-use brokerd_protocol::limits::{MAX_DIRECT_BYTES, MAX_LIGHT_BYTES, MAX_WINDOW};
+use brokerd_protocol::limits::{MAX_LIGHT_BYTES, MAX_WINDOW};
 use brokerd_protocol::tasks::header;
 use brokerd_protocol::{Encoding, Error, ErrorKind, Headers, Post};
 use serde::{Deserialize, Serialize};
@@ -267,13 +267,5 @@ impl Message {
     #[inline]
     pub fn cost(&self) -> u64 {
         MESSAGE_COST + self.weight() as u64 + if self.extras.is_some() { EXTRAS_COST } else { 0 }
-    }
-
-    /// Whether it has a short payload and its encoding, and nothing more, as a direct ring carries.
-    #[inline]
-    pub fn is_plain(&self) -> bool {
-        self.size() <= MAX_DIRECT_BYTES as u64
-            && self.extras.is_none()
-            && (self.rank, self.failures, self.payer) == (0, 0, None)
     }
 }

@@ -74,6 +74,8 @@ pub struct Objects {
     holders: ByClient<Holder>,
     /// The clients with spare blocks, so that taking those back visits no others.
     with_spares: BTreeSet<ClientId>,
+    /// How many blocks direct rings have in stock.
+    stocked: usize,
     /// The size of a huge block that has been freed since the last flush.
     freed_huge: Option<u64>,
     waitlist: Waitlist,
@@ -150,6 +152,7 @@ impl Objects {
             queue_holds,
             holders,
             with_spares,
+            stocked: 0,
             freed_huge,
             waitlist,
             notices,

@@ -7,11 +7,11 @@ use brokerd_protocol::limits::{MAX_STOCKS, MAX_WINDOW};
 use brokerd_protocol::{Block, Event};
 use serde::{Deserialize, Serialize};
 
-use super::Objects;
 use super::allocator::size_class;
 use super::blocks::HUGE_BYTES;
+use super::{Body, Objects};
 use crate::clients::{Env, Tickets};
-use crate::ids::{BlockId, ClientId};
+use crate::ids::{BlockId, ClientId, Held};
 
 /// About how much a client has of one size. More would only spread a stream over colder memory.
 const BYTES_PER_SIZE: u64 = 2 * HUGE_BYTES;
@@ -63,7 +63,7 @@ impl Objects {
     fn poll_and_refill(&mut self, env: &mut Env, client: ClientId, refills: impl Fn(u64) -> bool) {
         let mut sizes = 0..;
         while let Some((&size, spares)) = self.holders[client].spares.range_mut(sizes).next() {
-            let taken = spares.tickets.poll(env.host, false);
+            let taken = spares.tickets.poll(env.host);
             spares.is_active |= taken > 0;
             for _ in 0..taken {
                 let id = self.spares(client, size).blocks.pop_front().expect("one for each ticket");
@@ -135,6 +135,30 @@ impl Objects {
         if self.holders[client].spares.is_empty() {
             self.with_spares.remove(&client);
         }
+    }
+
+    /// A block for a direct ring to lend out again and again. The ring holds it.
+    pub fn stock(&mut self, size: u64) -> Option<BlockId> {
+        let id = self.allocate(size, None)?;
+        (self.usage.ahead, self.stocked) = (self.usage.ahead + size, self.stocked + 1);
+        self.add_hold(Held::Block(id));
+        Some(id)
+    }
+
+    /// Makes such a block the payload of `len` bytes that a producer has put, and returns the body
+    /// of its message.
+    pub fn mark_sent(&mut self, id: BlockId, len: u64) -> Body {
+        self.resize(id, len);
+        let block = &mut self.blocks[id];
+        block.is_sent = true;
+        self.allocator.shrink(&mut block.allocation, len);
+        Body::Block { id, len }
+    }
+
+    /// Ends a ring's hold on a block of its stock.
+    pub fn unstock(&mut self, id: BlockId, size: u64) {
+        (self.usage.ahead, self.stocked) = (self.usage.ahead - size, self.stocked - 1);
+        self.drop_hold(Held::Block(id));
     }
 
     /// Each spare block, and its size.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use brokerd_log::Change;
+use brokerd_protocol::shared::direct::{Gate, shelf_capacity};
 
 use super::{Phase, Queue, Queues, Role};
 use crate::clients::{Clients, Source};
@@ -48,7 +49,13 @@ impl Queues {
         tally.holds.extend(self.unsynced_puts().map(|(id, _)| Held::Queue(id)));
         tally.holds.extend(self.disk.unsynced.iter().filter_map(|it| it.block).map(Held::Block));
         tally.holds.extend(self.names.values().chain(self.groups()).map(|&id| Held::Queue(id)));
-        tally.set_aside += self.rings.open().map(|ring| ring.cost()).sum::<u64>();
+        for ring in self.table.values().filter_map(|queue| queue.direct.ring.as_ref()) {
+            tally.set_aside += ring.cost();
+            for (index, shelf) in ring.shelves.iter().enumerate() {
+                tally.holds.extend(shelf.blocks.iter().copied().map(Held::Block));
+                tally.stocked += shelf.blocks.len() as u64 * shelf_capacity(index);
+            }
+        }
         for queue in self.table.values() {
             tally.messages.extend(queue.unclaimed());
             tally
@@ -69,7 +76,7 @@ impl Queues {
             self.audit_credit(id, queue);
             self.audit_ring(id, queue);
         }
-        assert!(self.rings.open().all(|ring| self.table[ring.queue].direct.ring == Some(ring.key)));
+        assert!(self.rings.queues().all(|id| self.table[id].direct.ring.is_some()));
     }
 
     /// Topics and their subscriptions know each other, and each name leads to what bears it.
@@ -110,7 +117,7 @@ impl Queues {
         let first = messages.segments.first();
         assert_eq!(first.ready, count(&mut messages.backlog.iter()), "{id:?}");
         assert_eq!(first.delayed, count(&mut messages.delayed.values()), "{id:?}");
-        assert_eq!(first.offered, count(&mut queue.offered().chain(&queue.direct.front)), "{id:?}");
+        assert_eq!(first.offered, count(&mut queue.offered()), "{id:?}");
         assert_eq!(first.claimed, count(&mut claimed()), "{id:?}");
     }
 
@@ -133,10 +140,7 @@ impl Queues {
         for (id, Queue { gets, .. }) in self.table.iter() {
             assert_eq!(self.with_lanes.contains(&id), !gets.lanes.is_empty(), "{id:?}");
             for lane in gets.lanes.iter() {
-                assert!(
-                    !lane.is_ahead || gets.lanes.len() == 1,
-                    "a lane ahead has company in {id:?}"
-                );
+                assert_eq!(gets.lanes.len(), 1, "{id:?}");
                 let tickets = lane.tickets.end().count() - lane.tickets.next().count();
                 assert_eq!(tickets, lane.offers.len() as u64, "{id:?}");
                 listed.insert((lane.caller.client, lane.caller.id, id));
@@ -152,14 +156,15 @@ impl Queues {
         assert!(listed.is_empty(), "their clients do not know of the lanes {listed:?}");
     }
 
-    /// A queue with a direct ring has no other way out, nor in unless the ring is for its front.
-    fn audit_ring(&self, id: QueueId, queue @ Queue { gets, puts, .. }: &Queue) {
-        let Some(key) = queue.direct.ring else { return };
-        assert!(self.rings.open().any(|ring| (ring.queue, ring.key) == (id, key)), "{id:?}");
-        assert!(gets.waiting.is_empty() && gets.lanes.is_empty(), "{id:?}");
-        if self.front_key(id).is_none() {
-            assert!(queue.suits_ring() && queue.messages.unfinished() == 0, "{id:?}");
+    /// A queue with a direct ring has no other way out, nor in while its gate is open.
+    fn audit_ring(&self, id: QueueId, Queue { gets, puts, messages, direct, .. }: &Queue) {
+        let Some(ring) = &direct.ring else { return };
+        assert_eq!(self.rings.queue_at(ring.key.place), Some(id));
+        assert!(gets.lanes.is_empty(), "{id:?}");
+        if ring.gate == Gate::Open {
+            assert_eq!(messages.load.items, ring.offers.len() as u64, "{id:?}");
             assert!(puts.waiting.is_empty() && puts.credit.is_empty(), "{id:?}");
+            assert_eq!(messages.segments.marks(), 0, "{id:?}");
         }
     }
 }

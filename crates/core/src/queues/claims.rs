@@ -6,7 +6,7 @@ use brokerd_protocol::{Fate, Handle, Headers, Order, error};
 
 use super::messages::State;
 use super::waiting::Offer;
-use super::{Claim, Phase, Queues, send_receipt};
+use super::{Claim, Phase, Queue, Queues, send_receipt};
 use crate::Result;
 use crate::ids::{ClientId, QueueId};
 use crate::names::shorten;
@@ -80,8 +80,11 @@ impl Queues {
     #[inline]
     fn remove_claim(&mut self, cx: &mut Context, client: ClientId, number: u64) -> Result<Claim> {
         let claim = self.users[client].claims.remove(&number).or_else(|| {
-            // The client may have taken its ticket without saying so.
-            self.poll_lanes_of(cx, client);
+            // The client may have taken an offer without saying so, or another client's direct put.
+            self.poll_takes_of(cx, client);
+            if !self.users[client].claims.contains_key(&number) {
+                self.close_ring_with(cx, client, number);
+            }
             self.users[client].claims.remove(&number)
         });
         claim.ok_or_else(|| {
@@ -175,6 +178,7 @@ impl Queues {
         if let Outcome::Retry { delay, .. } = why
             && !delay.is_zero()
         {
+            self.crowd(cx, id);
             let due = cx.env.now() + delay;
             message.serial = cx.env.clock.next_serial();
             self.store_move(cx, id, &message, Some(due));
@@ -185,12 +189,21 @@ impl Queues {
         }
     }
 
-    /// Returns a message to its old place, which is before any that were sent ahead.
+    /// Returns a message to its old place, which is before those in a direct ring.
     fn bring_back(&mut self, cx: &mut Context, id: QueueId, message: Message) {
-        self.close_lanes(cx, id, |lane| lane.is_ahead);
+        self.close_ring(cx, id);
+        self.crowd(cx, id);
         self.table[id].messages.put_back(message);
-        // A direct ring would not keep the id by which its consumer knows it.
-        self.table[id].direct.traffic.interrupt();
+    }
+
+    /// A message is about to join a queue whatever its bounds. So the room that producers count on
+    /// may no longer be there.
+    fn crowd(&mut self, cx: &mut Context, id: QueueId) {
+        self.pause_producers(cx, id);
+        let queue @ Queue { rules, .. } = &self.table[id];
+        if queue.bounds_puts() && (rules.max_items.is_some() || rules.max_bytes.is_some()) {
+            self.take_back_credit_on(cx, queue.topic().unwrap_or(id));
+        }
     }
 
     /// Moves a message to the dead letters, over their bounds if need be.
@@ -205,6 +218,7 @@ impl Queues {
             message.rank = 0;
         }
         let dead_letters = self.dead_letters(cx, id, None);
+        self.crowd(cx, dead_letters);
         self.enqueue(cx, dead_letters, message, Duration::ZERO);
     }
 
@@ -213,8 +227,7 @@ impl Queues {
         let id = self.find_managed(queue)?;
         self.table[id].check_open()?;
         let Some(from) = self.find_dead_letters(id) else { return Ok(0) };
-        self.close_ring(cx, from);
-        self.close_lanes(cx, from, |_| true);
+        self.take_back_offers(cx, from);
         let (dead, to) = (&self.table[from], &self.table[id]);
         if dead.rules.durable && !to.rules.durable && dead.messages.load.items > 0 {
             return Err(error!(
@@ -225,6 +238,7 @@ impl Queues {
             ));
         }
         let mut moved = 0;
+        self.crowd(cx, id);
         while count.is_none_or(|count| moved < count)
             && let Some(mut message) = self.table[from].messages.pop_oldest()
         {

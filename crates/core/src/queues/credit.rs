@@ -39,6 +39,9 @@ impl Queues {
         client: ClientId,
         size: u64,
     ) {
+        if !self.table[id].gives_credit(cx) {
+            return;
+        }
         if self.table[id].puts.credit.get(&client).is_some_and(|credit| !credit.covers(size)) {
             self.take_back_credit(cx, id, client);
         }
@@ -113,17 +116,22 @@ impl Queues {
         if *phase != Phase::Open || !puts.waiting.is_empty() || puts.turn.is_some() {
             return false;
         }
-        let (size, rivals) = (credit.size, puts.credit.len() as u64);
+        let (size, producers) = (credit.size, puts.credit.len() as u64);
+        // Each turn feeds a ring with more than it lets in, so quick consumers can catch up.
+        let most = match self.table[id].direct.ring {
+            Some(_) => (MAX_WINDOW / 2 / producers).max(FIRST_WINDOW),
+            None => MAX_WINDOW,
+        };
         let affordable = cx.objects.room_ahead(credit.payer) / credit.cost;
         let room =
             if affordable == 0 { 0 } else { self.room_for_credit(cx, id, size.unwrap_or(0)) };
 
         let puts = &mut self.table[id].puts;
         let Some(credit) = puts.credit.get_mut(&client) else { return true };
-        let window = (2 * credit.window).min(MAX_WINDOW);
-        let len = (window - credit.left).min(room.min(affordable).div_ceil(rivals));
+        let window = (2 * credit.window).min(most);
+        let len = window.saturating_sub(credit.left).min(room.min(affordable).div_ceil(producers));
+        credit.window = if len > 0 { window } else { credit.window.min(most) };
         if len > 0 {
-            credit.window = window;
             credit.tickets.issue(len);
             reserve(cx.objects, &mut puts.reserved, credit, len);
             let (queue, end) = (Held::Queue(id).handle(), credit.tickets.end());
@@ -143,13 +151,13 @@ impl Queues {
         // While one subscription is full, the others need no visit.
         while let Some(full) = self.find_target(id, |queue| room(queue) == 0) {
             if full != id {
-                self.poll_lanes(cx, full, false);
+                self.poll_takes(cx, full);
             }
             if room(&self.table[full]) == 0 {
                 return 0;
             }
         }
-        self.subscriptions_of(id).into_iter().for_each(|it| self.poll_lanes(cx, it, false));
+        self.subscriptions_of(id).into_iter().for_each(|it| self.poll_takes(cx, it));
         self.targets(id).map(room).min().unwrap_or(u64::MAX)
     }
 

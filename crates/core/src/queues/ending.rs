@@ -41,7 +41,6 @@ impl Queues {
         tasks: bool,
     ) -> Result<()> {
         let id = self.find_source(queue)?;
-        self.close_ring(cx, id);
         cx.env.park(caller, Awaits::Join(id), timeout)?;
         self.table[id].joins.push(WaitingJoin { caller, tasks });
         self.mark_dirty(id);
@@ -50,8 +49,8 @@ impl Queues {
 
     pub fn task_done(&mut self, cx: &mut Context, queue: Handle) -> Result<()> {
         let id = self.find_source(queue)?;
-        self.close_ring(cx, id);
-        self.poll_lanes(cx, id, false);
+        self.close_ring_for_task(cx, id);
+        self.poll_takes(cx, id);
         let queue = &mut self.table[id];
         if queue.unfinished_tasks() <= 0 {
             let cause = format!("{queue} has no unfinished task");
@@ -64,7 +63,8 @@ impl Queues {
 
     pub(super) fn serve_joins(&mut self, cx: &mut Context, id: QueueId) {
         let queue = &mut self.table[id];
-        if queue.joins.is_empty() {
+        // A ring is closed as soon as it is empty.
+        if queue.joins.is_empty() || queue.direct.ring.is_some() {
             return;
         }
         let (no_messages, no_tasks) =
@@ -128,7 +128,6 @@ impl Queues {
             let what = format!("{MAX_PRODUCERS} registered producers");
             return Err(error!(Limit, "this client has {what}, which is the limit"));
         }
-        self.close_ring(cx, id);
         let (producers, number) = (&mut self.table[id].producers, cx.env.clock.next_serial());
         producers.active += 1;
         producers.ever_registered = producers.ever_registered.saturating_add(1);
@@ -145,7 +144,12 @@ impl Queues {
     ) -> Result<()> {
         let id = self.users[client].producers.remove(&number);
         let id = id.ok_or_else(|| error!(Stale, "this client has no producer {number}"))?;
-        let Some(queue) = self.table.get_mut(id) else { return Ok(()) };
+        if self.table.get(id).is_none() {
+            return Ok(());
+        }
+        // A mark may follow, which comes after what has been put there.
+        self.close_ring(cx, id);
+        let queue = &mut self.table[id];
         if let Some(caller) = queue.producers.at_barrier.remove(&number) {
             cx.env.fail(caller, &error!(Cancelled, "the request was cancelled"));
         }
@@ -218,8 +222,7 @@ impl Queues {
 
     /// Removes the messages that no consumer has taken, oldest first. They are still charged for.
     pub fn take_all(&mut self, cx: &mut Context, id: QueueId) -> Vec<Message> {
-        self.close_ring(cx, id);
-        self.close_lanes(cx, id, |_| true);
+        self.take_back_offers(cx, id);
         self.mark_dirty(id);
         std::iter::from_fn(|| self.table[id].messages.pop_oldest()).collect()
     }

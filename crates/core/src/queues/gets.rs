@@ -89,15 +89,13 @@ impl Queues {
         }
         let terms = Terms { claim, deadline: deadline.filter(|_| claim), cursor };
         let get = WaitingGet { caller, terms, count, until, linger, overdue: None };
-        if self.redirect_get(cx, id, &get) || self.serve_from_lane_ahead(cx, id, &get) {
-            return Ok(());
-        }
         cx.env.park(caller, Awaits::Messages(id), timeout)?;
         let queue = &mut self.table[id];
         queue.gets.lanes.note_request(caller.client);
         queue.gets.waiting.push(get);
-        if let verdict @ Verdict::Mark(..) = queue.judge(&get, cx.env.now()) {
-            self.carry_out(cx, id, &get, verdict);
+        match queue.judge(&get, cx.env.now()) {
+            verdict @ Verdict::Mark(..) => _ = self.carry_out(cx, id, &get, verdict),
+            _ => self.close_ring_unless_it_serves(cx, id, &get),
         }
         self.mark_dirty(id);
         // The queue may be starved now, which entitles a put to more memory.
@@ -115,29 +113,29 @@ impl Queues {
         let segments = &mut self.table[id].messages.segments;
         if segments.pass_mark() {
             while segments.pass_mark() {}
-            self.close_lanes(cx, id, |lane| lane.is_ahead);
+            self.close_ring(cx, id);
             self.judge_gets(cx, id, true);
         }
     }
 
     pub(super) fn serve_gets(&mut self, cx: &mut Context, id: QueueId) {
         if self.table[id].has_ended() {
-            self.close_lanes(cx, id, |_| true);
+            self.close_lane(cx, id);
         }
-        if !self.table[id].gets.waiting.is_empty() {
+        if !self.table[id].gets.waiting.is_empty() && self.announce_messages(cx, id) {
             self.judge_gets(cx, id, false);
             self.take_back_stalled_offers(cx, id);
         }
     }
 
-    /// Once the messages have run out, it looks only at overdue gets, unless `everyone` has news.
+    /// Once no message can be delivered, it looks only at overdue gets, unless `everyone` has news.
     fn judge_gets(&mut self, cx: &mut Context, id: QueueId, everyone: bool) {
         let mut position = 0;
         while let Some(&get) = self.table[id].gets.waiting.get(position) {
             if !self.carry_out(cx, id, &get, self.table[id].judge(&get, cx.env.now())) {
                 let queue = &self.table[id];
                 position += 1;
-                if !everyone && queue.available() == 0 {
+                if !everyone && (queue.available() == 0 || !queue.gets.lanes.is_empty()) {
                     let Some(overdue) = queue.gets.waiting.next_overdue(position) else { return };
                     position = overdue;
                 }
@@ -160,6 +158,7 @@ impl Queues {
                 self.wake_by(cx, id, due);
                 return false;
             }
+            Verdict::Deliver(_) if !self.table[id].gets.lanes.is_empty() => return false,
             // A large answer on top of others could get the client dropped, with its messages.
             Verdict::Deliver(_) if cx.env.host.is_congested(caller.client) => return false,
             Verdict::Deliver(len) => (self.gather(cx, id, get, len as usize), None),
@@ -169,7 +168,10 @@ impl Queues {
         self.table[id].gets.waiting.remove(caller);
         cx.env.unpark(caller);
         match outcome {
-            Ok(all) if cx.env.clients[caller.client].peer.rings => self.open_lane(cx, id, get, all),
+            Ok(all) if cx.env.clients[caller.client].peer.rings => {
+                self.table[id].direct.note_get(cx.env.now());
+                self.open_lane(cx, id, get, all);
+            }
             Ok(all) => self.deliver(cx, id, get, all),
             Err(error) => {
                 let (code, message) = (error.kind().code(), error.message());
@@ -237,7 +239,6 @@ impl Queues {
     ) {
         cx.objects.give_contents(&cx.env, to, &offer.message);
         let queue = &mut self.table[id];
-        queue.gets.newest_taken = offer.message.serial.max(queue.gets.newest_taken);
         if terms.claim {
             let deadline = terms.deadline.map(|deadline| cx.env.now() + deadline);
             self.begin_claim(cx.env.clock, id, to, offer, deadline);
@@ -261,10 +262,7 @@ impl Queues {
         if caller.id == 0 {
             return Err(error!(Invalid, "a peek needs an id"));
         }
-        // An offer may have promised its consumer the only view. One that cannot come back in order
-        // is as good as taken.
-        self.close_ring(cx, id);
-        self.close_lanes(cx, id, |lane| lane.is_ahead);
+        // An offer may have promised its consumer the only view.
         self.take_back_offers(cx, id);
         let upcoming =
             || self.table[id].messages.backlog.iter().take(MAX_BATCH.min(count as usize));

@@ -5,7 +5,7 @@ use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Get, Request, Ticket};
 
 use super::credit::reserve;
-use super::direct::DirectRings;
+use super::direct::Places;
 use super::durable::{Disk, HeldAnswer, Unsynced, UnsyncedPut};
 use super::queue::OnDisk;
 use super::segments::Segments;
@@ -130,7 +130,7 @@ impl Queues {
                 (self.seeds, self.disk.is_present) = (Random(seed), changes.is_some());
                 (self.disk.last, self.disk.reported) = changes.unwrap_or_default();
             }
-            Record::DirectRings(ref rings) => self.rings = DirectRings::import(rings),
+            Record::DirectRings(ref rings) => self.rings = Places::import(rings),
             Record::Declared(name, settings) => {
                 _ = self.declared.insert(name.into(), rules_of(settings))
             }
@@ -188,16 +188,8 @@ impl Queues {
                     it.timeout,
                     messages.iter().map(|it| it.message.cost() as usize).sum(),
                 );
-                let (messages, or_direct, has_overtime) = (messages.into(), false, false);
-                let put = WaitingPut {
-                    caller,
-                    messages,
-                    accepted,
-                    part,
-                    or_direct,
-                    permit,
-                    has_overtime,
-                };
+                let (messages, has_overtime) = (messages.into(), false);
+                let put = WaitingPut { caller, messages, accepted, part, permit, has_overtime };
                 self.table[id].puts.waiting.push_back(put);
             }
             Record::CreditedPuts(record::CreditedPuts {

@@ -24,8 +24,6 @@ pub struct Lane<K, T> {
     pub terms: K,
     /// Those that are not known to be taken, oldest first.
     pub offers: VecDeque<T>,
-    /// Whether it stays open for offers that the consumer has not asked for.
-    pub is_ahead: bool,
     pub opened: Time,
     pub tickets: Tickets,
 }
@@ -54,16 +52,9 @@ impl<K, T> Deref for Lanes<K, T> {
 }
 
 impl<K, T> Lanes<K, T> {
-    pub fn open(
-        &mut self,
-        env: &mut Env,
-        from: Source,
-        to: Caller,
-        terms: K,
-        is_ahead: bool,
-    ) -> usize {
-        let (tickets, offers) = (env.open_lane(to, from, is_ahead), VecDeque::new());
-        self.open.push(Lane { caller: to, terms, offers, is_ahead, opened: env.now(), tickets });
+    pub fn open(&mut self, env: &mut Env, from: Source, to: Caller, terms: K) -> usize {
+        let (tickets, offers) = (env.open_lane(to, from), VecDeque::new());
+        self.open.push(Lane { caller: to, terms, offers, opened: env.now(), tickets });
         self.open.len() - 1
     }
 
@@ -79,11 +70,10 @@ impl<K, T> Lanes<K, T> {
         (tickets.issue(1), &offers[offers.len() - 1])
     }
 
-    /// How many more offers have been taken, each of which must then be [popped](Self::pop). With
-    /// `watch`, the consumer will report its next take.
-    pub fn poll(&mut self, env: &mut Env, position: usize, watch: bool) -> u64 {
+    /// How many more offers have been taken, each of which must then be [popped](Self::pop).
+    pub fn poll(&mut self, env: &mut Env, position: usize) -> u64 {
         let lane = &mut self.open[position];
-        let taken = if lane.offers.is_empty() { 0 } else { lane.tickets.poll(env.host, watch) };
+        let taken = if lane.offers.is_empty() { 0 } else { lane.tickets.poll(env.host) };
         self.note_taken(taken)
     }
 
@@ -109,7 +99,7 @@ impl<K, T> Lanes<K, T> {
     /// Ends a lane whose offers have all been taken or taken back, and returns it with the latter.
     pub fn close(&mut self, env: &mut Env, position: usize) -> Lane<K, T> {
         let lane = self.open.remove(position);
-        env.close_lane(lane.caller, &lane.tickets, lane.is_ahead);
+        env.close_lane(lane.caller, &lane.tickets);
         lane
     }
 

@@ -41,10 +41,10 @@ pub use self::claims::Outcome;
 pub use self::declared::check_declaration;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::direct::message_of;
-use self::direct::{DirectRings, may_use_rings};
+use self::direct::{Places, may_use_rings};
 use self::durable::Disk;
 pub use self::durable::{Answer, Restorer};
-pub use self::lanes::{Lane, Lanes};
+pub use self::lanes::Lanes;
 pub use self::opening::max_queues;
 use self::queue::{Claim, Queue, Role};
 pub use self::rules::Rules;
@@ -73,7 +73,7 @@ pub struct Queues {
     /// Where things have been handed out ahead, so that taking them back visits nothing else.
     with_lanes: BTreeSet<QueueId>,
     with_credit: BTreeSet<QueueId>,
-    rings: DirectRings,
+    rings: Places,
     disk: Disk,
     seeds: Random,
 }
@@ -85,12 +85,14 @@ struct User {
     claims: Lookup<u64, Claim>,
     producers: BTreeMap<u64, QueueId>,
     credit_on: BTreeSet<QueueId>,
+    /// The queues at whose direct rings it has a seat.
+    rings: BTreeSet<QueueId>,
 }
 
 impl Queues {
     /// The arena has the last `places` places for direct rings.
     pub fn new(seed: u64, places: usize) -> Self {
-        Self { seeds: Random(seed), rings: DirectRings::new(places), ..Self::default() }
+        Self { seeds: Random(seed), rings: Places::new(places), ..Self::default() }
     }
 
     pub fn add_client(&mut self, client: ClientId) {
@@ -149,18 +151,21 @@ impl Queues {
 
     /// A step that may enable an earlier one marks the queue dirty again.
     fn advance_queue(&mut self, cx: &mut Context, id: QueueId) {
-        self.poll_lanes(cx, id, self.awaits_takes(cx.objects, id));
+        self.poll_takes(cx, id);
         self.pass_time(cx, id);
         self.table[id].is_dirty = false;
 
         self.admit_puts(cx, id);
+        self.close_spent_ring(cx, id);
         self.pass_marks(cx, id);
         self.consider_ring(cx, id);
+        self.feed_ring(cx, id);
+        self.adjust_gate(cx, id);
         self.serve_gets(cx, id);
-        self.feed_lane_ahead(cx, id, 0);
         self.top_up_credit(cx, id);
         self.serve_joins(cx, id);
-        self.watch_front(cx, id);
+        self.watch_ring(cx, id);
+        self.review_deadlines(cx, id);
 
         if let Some(due) = self.table[id].messages.next_due() {
             self.wake_by(cx, id, due);
@@ -171,15 +176,12 @@ impl Queues {
         }
     }
 
-    /// Whether anyone waits for a consumer to take what is on offer.
+    /// Whether anyone waits for the room or the memory that a take would free.
     fn awaits_takes(&self, objects: &Objects, id: QueueId) -> bool {
         let queue = &self.table[id];
         !queue.puts.waiting.is_empty()
-            || !queue.joins.is_empty()
             || !objects.waitlist().is_empty()
             || queue.topic().is_some_and(|topic| !self.table[topic].puts.waiting.is_empty())
-            // The consumer must hear of a mark or the end as soon as it has taken the last message.
-            || (queue.is_sealed() && queue.messages.segments.first().ready == 0)
     }
 
     /// Makes delayed messages ready, and drops those that have outlived their time to live.
@@ -244,16 +246,22 @@ impl Queues {
 
     /// Takes back all memory that was handed out ahead, and counts what consumers have taken.
     pub fn reclaim(&mut self, cx: &mut Context) {
-        self.close_rings(cx);
+        self.close_stocked_rings(cx);
         cx.objects.take_back_all_spares(&mut cx.env);
         self.with_credit.clone().into_iter().for_each(|id| self.take_back_credit_on(cx, id));
-        self.with_lanes.clone().into_iter().for_each(|id| self.poll_lanes(cx, id, true));
+        self.poll_all_takes(cx);
     }
 
-    /// The same, and also every offer.
+    /// A request has begun to wait for memory, so takes from rings must be reported from now on.
+    pub fn await_takes(&mut self) {
+        self.rings.queues().collect::<Vec<_>>().into_iter().for_each(|id| self.mark_dirty(id));
+    }
+
+    /// [Reclaims](Self::reclaim) memory, and takes back every offer.
     pub fn take_back_all(&mut self, cx: &mut Context) {
         self.reclaim(cx);
-        self.with_lanes.clone().into_iter().for_each(|id| self.close_lanes(cx, id, |_| true));
+        self.close_rings(cx);
+        self.with_lanes.clone().into_iter().for_each(|id| self.close_lane(cx, id));
     }
 
     /// Ends all that a client expects of its shared words, after [`Self::take_back_all`].
@@ -282,7 +290,7 @@ impl Queues {
                 let queues = self.users[other].credit_on.clone();
                 queues.into_iter().for_each(|id| self.take_back_credit(cx, id, other));
             }
-            self.poll_all_lanes(cx);
+            self.poll_all_takes(cx);
             cx.objects.check_quota(client, cost)
         })
     }
@@ -290,7 +298,7 @@ impl Queues {
     /// Takes back what has not been used since the last call. Says whether more may follow.
     pub fn tidy(&mut self, cx: &mut Context) -> bool {
         self.retry_declared_durability(cx);
-        self.poll_all_lanes(cx);
+        self.poll_all_takes(cx);
         self.close_idle_rings(cx);
         self.with_credit.clone().into_iter().for_each(|id| self.end_idle_credit(cx, id));
         !self.with_credit.is_empty() || self.has_rings() || !self.dirty.is_empty()

@@ -7,13 +7,12 @@ use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::shared::permit;
 use brokerd_protocol::{Error, ErrorKind, Fate, Handle, Post, Ticket, WhenFull, error};
 
-use super::direct::may_use_rings;
 use super::waiting::WaitingPut;
 use super::{Answer, Phase, PutTerms, Queue, Queues};
 use crate::Result;
 use crate::clients::Awaits;
 use crate::ids::{Caller, ClientId, Held, QueueId};
-use crate::objects::{Context, Demand, Incoming, Message, Objects, Receipt};
+use crate::objects::{Context, Demand, Incoming, Load, Message, Objects, Receipt};
 
 #[inline]
 fn receive(cx: &mut Context, producer: ClientId, post: &Post<'_>) -> Result<Incoming> {
@@ -42,12 +41,9 @@ impl Queues {
         self.redeem(cx, id, by, ticket, post).then(|| {
             let incoming = receive(cx, by.client, post)?;
             self.accept(cx, id, incoming);
-            let queue = &mut self.table[id];
-            if !or_direct {
-                queue.direct.traffic.interrupt();
-            }
+            self.note_put(id, or_direct);
             // It was on its way when the queue dropped its backlog.
-            if queue.phase == Phase::Closed {
+            if self.table[id].phase == Phase::Closed {
                 self.purge(cx, id);
             }
             Ok(())
@@ -64,11 +60,7 @@ impl Queues {
         terms: PutTerms,
     ) -> Result<()> {
         let (PutTerms { timeout, part, .. }, mut target) = (terms, self.find_sink(queue));
-        let or_direct = terms.or_direct && posts[0].is_plain() && may_use_rings(cx, caller.client);
         match (&target, part) {
-            (&Ok(id), None) if or_direct && self.redirect_put(cx, id, caller, &posts[0]) => {
-                return Ok(());
-            }
             (&Ok(id), Some(part)) if !posts.is_empty() => {
                 target = self.table[id].check_turn(caller.client, part).map(|()| id);
             }
@@ -96,7 +88,13 @@ impl Queues {
             cx.env.clients.park(cx.env.clock, caller, Awaits::Room(id), timeout, bytes).map(|()| id)
         });
         let id = parked.inspect_err(|_| drop_all(cx.objects, &messages))?;
-        self.close_ring_for_put(cx, id);
+        self.pause_producers(cx, id);
+        if !terms.is_batch {
+            self.note_put(id, terms.or_direct);
+        }
+        if terms.or_direct {
+            self.invite(cx, id, caller.client);
+        }
         let waiting = &mut self.table[id].puts.waiting;
         // The parts of the batch that has the turn go first, in their own order.
         let has_turn =
@@ -107,8 +105,7 @@ impl Queues {
         };
         let (accepted, permit) =
             (terms.is_batch.then_some(0), terms.permit.map(|it| (it.index(), it.count())));
-        let put =
-            WaitingPut { caller, messages, accepted, part, or_direct, permit, has_overtime: false };
+        let put = WaitingPut { caller, messages, accepted, part, permit, has_overtime: false };
         waiting.insert(position, put);
         self.mark_dirty(id);
         Ok(())
@@ -166,10 +163,11 @@ impl Queues {
         while let reserved = self.table[id].puts.reserved
             && let Some(target) = self.find_target(id, |queue| is_full(queue, reserved))
         {
-            self.poll_front(cx, id);
             self.take_back_credit_on(cx, id);
+            // The queue itself has been polled as it began to advance.
             if target != id {
-                self.poll_lanes(cx, target, true);
+                self.poll_takes(cx, target);
+                self.watch_ring(cx, target);
             }
             if is_full(&self.table[target], self.table[id].puts.reserved) {
                 return false;
@@ -213,6 +211,7 @@ impl Queues {
                     Vec::new(),
                     self.is_starved(id, caller.client),
                 );
+                self.await_takes();
             }
             block = blocks?.pop();
         }
@@ -246,9 +245,6 @@ impl Queues {
         cx.env.unpark(caller);
         if let Some(part) = put.part {
             self.continue_turn(cx, id, caller.client, part);
-        }
-        if !put.or_direct {
-            self.table[id].direct.traffic.interrupt();
         }
         if let (Some(size), None, false) = (size, accepted, self.table[id].rules.durable) {
             // Before the answer, so that the next put finds it.
@@ -323,9 +319,12 @@ impl Queues {
         mut message: Message,
         delay: Duration,
     ) {
-        self.close_ring_for_put(cx, id);
+        self.pause_producers(cx, id);
+        let queue = &self.table[id];
+        if queue.rules.when_full == WhenFull::DropOldest && queue.room(Load::default(), 0) == 0 {
+            self.close_ring(cx, id);
+        }
         let queue = &mut self.table[id];
-        queue.direct.traffic.note_message(message.is_plain() && delay.is_zero(), message.size());
         queue.stamp(&mut message, cx.env.clock.next_serial());
         debug_assert!(queue.rules.durable || message.key().is_none(), "no move leaves the disk");
         if queue.rules.durable {
@@ -399,6 +398,9 @@ impl Queue {
     /// For a queue that drops: its oldest message, if it is over its bounds. Offers do not count,
     /// since dropping those could keep a consumer from ever winning one.
     fn pop_excess(&mut self) -> Option<Message> {
+        if self.direct.ring.is_some() {
+            return None;
+        }
         let items = self.messages.load.items - self.offered().count() as u64;
         let bytes = self.messages.load.bytes - self.offered().map(Message::size).sum::<u64>();
         let is_over =

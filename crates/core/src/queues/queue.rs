@@ -105,18 +105,25 @@ impl Queue {
     }
 
     pub fn offered(&self) -> impl Iterator<Item = &Message> {
-        self.gets.lanes.iter().flat_map(|lane| &lane.offers).map(|offer| &offer.message)
+        let in_ring = self.direct.ring.iter().flat_map(|ring| &ring.offers).map(|(_, it)| it);
+        self.gets.lanes.iter().flat_map(|lane| &lane.offers).map(|it| &it.message).chain(in_ring)
     }
 
     /// Every message that it keeps. The claimed ones are kept by their clients.
     pub fn unclaimed(&self) -> impl Iterator<Item = &Message> {
         let Messages { backlog, delayed, .. } = &self.messages;
-        self.offered().chain(&self.direct.front).chain(backlog.iter()).chain(delayed.values())
+        self.offered().chain(backlog.iter()).chain(delayed.values())
+    }
+
+    /// What counts against its bounds. A queue whose bytes are bounded has no direct puts.
+    #[inline]
+    fn load(&self) -> Load {
+        Load { items: self.messages.load.items + self.direct.unseen(), ..self.messages.load }
     }
 
     /// How many more messages of `size` bytes fit within its bounds, beside those `reserved`.
     pub fn room(&self, reserved: Load, size: u64) -> u64 {
-        let (Load { items, bytes }, rules) = (self.messages.load, &self.rules);
+        let (Load { items, bytes }, rules) = (self.load(), &self.rules);
         let by_items = rules.max_items.map(|max| max.saturating_sub(items + reserved.items));
         let free_bytes = rules.max_bytes.map(|max| max.saturating_sub(bytes + reserved.bytes));
         let by_bytes = free_bytes.and_then(|free| free.checked_div(size));
@@ -133,7 +140,7 @@ impl Queue {
     }
 
     pub fn has_room(&self, reserved: Load, size: u64) -> bool {
-        self.room(reserved, size) > 0 || self.messages.load.items + reserved.items < self.wanted()
+        self.room(reserved, size) > 0 || self.load().items + reserved.items < self.wanted()
     }
 
     /// Whether its bounds can hold a put back or fail it.
@@ -163,7 +170,7 @@ impl Queue {
 
     /// What it holds, and what will join it as soon as it is synced.
     fn expected_load(&self) -> Load {
-        let mut load = self.messages.load;
+        let mut load = self.load();
         load += if self.rules.durable { self.puts.reserved } else { Load::default() };
         load
     }

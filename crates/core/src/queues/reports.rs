@@ -10,7 +10,6 @@ use super::{Phase, Queue, Queues, Role};
 use crate::Result;
 use crate::ids::{ClientId, Held, QueueId};
 use crate::objects::{Context, Load, Message, Objects};
-use crate::time::Time;
 
 /// How many loans wait for memory, by their queue. One pass serves a whole page.
 fn waiting_loans(objects: &Objects) -> BTreeMap<Option<QueueId>, usize> {
@@ -28,8 +27,8 @@ impl Queues {
 
     /// How many messages wait in a queue.
     pub fn size(&mut self, cx: &mut Context, id: QueueId) -> u64 {
-        self.poll_lanes(cx, id, false);
-        self.survey_ring(cx, id).items + self.table[id].messages.load.items
+        self.poll_takes(cx, id);
+        self.count_unseen(cx, id) + self.table[id].messages.load.items
     }
 
     pub fn size_of(&mut self, cx: &mut Context, queue: Handle) -> Result<u64> {
@@ -51,7 +50,7 @@ impl Queues {
         id: QueueId,
         loans: &BTreeMap<Option<QueueId>, usize>,
     ) -> QueueInfo {
-        self.poll_lanes(cx, id, false);
+        self.poll_takes(cx, id);
         let (ring, mut info) = (self.survey_ring(cx, id), QueueInfo::default());
         let queue @ Queue { messages, gets, puts, rules, .. } = &self.table[id];
         (info.handle, info.name, info.kind) =
@@ -62,17 +61,15 @@ impl Queues {
         } else if let Some(subscriptions) = queue.subscriptions() {
             (info.kind, info.subscribers) = ("topic".into(), subscriptions.len() as u64);
         }
-        (info.delayed, info.in_flight) = (messages.delayed.len() as u64, messages.claimed);
-        info.ready = messages.load.items - info.delayed + ring.items;
-        info.unfinished_tasks =
-            (queue.unfinished_tasks() + (ring.taken + ring.items) as i64).max(0) as u64;
-        info.bytes = messages.load.bytes + ring.bytes;
+        (info.delayed, info.in_flight) =
+            (messages.delayed.len() as u64, messages.claimed + ring.claimed);
+        info.ready = messages.load.items - info.delayed + ring.ready.items;
+        info.unfinished_tasks = (queue.unfinished_tasks() + ring.tasks).max(0) as u64;
+        info.bytes = messages.load.bytes + ring.ready.bytes;
         let next = queue.unclaimed().next().filter(|_| info.ready > 0);
-        let oldest = next.map(|message| message.since).or(ring.oldest.map(Time));
+        let oldest = next.map(|message| message.since).into_iter().chain(ring.oldest).min();
         info.oldest_age_us = oldest.map(|since| micros(cx.env.now() - since));
-        let idle_lanes = gets.lanes.iter().filter(|lane| lane.offers.is_empty()).count();
-        info.waiting_consumers =
-            (gets.waiting.len() + idle_lanes) as u64 + u64::from(ring.consumers);
+        info.waiting_consumers = gets.waiting.len() as u64 + u64::from(ring.consumers);
         let producers = puts.waiting.len() + loans.get(&Some(id)).unwrap_or(&0);
         info.waiting_producers = producers as u64 + u64::from(ring.producers);
         (info.producers, info.producer_lost) =
@@ -83,8 +80,8 @@ impl Queues {
             (rules.order, rules.when_full, rules.ttl.map(micros));
         (info.max_attempts, info.min_after_dequeue) = (rules.max_attempts, rules.min_after_dequeue);
         info.totals = queue.totals.clone();
-        info.totals.put += ring.taken + ring.items;
-        info.totals.done += ring.taken;
+        info.totals.put += ring.put;
+        info.totals.done += ring.put.saturating_sub(ring.ready.items + ring.claimed);
         info
     }
 
@@ -117,7 +114,7 @@ impl Queues {
     /// The unfinished messages that the disk does not have, claimed ones included.
     pub fn in_memory_only(&mut self, cx: &mut Context) -> Vec<(QueueId, Load)> {
         self.close_rings(cx);
-        self.poll_all_lanes(cx);
+        self.poll_all_takes(cx);
         let queued = self.ids().flat_map(|id| self.messages(id).map(move |it| (id, it)));
         let claimed = self.claims().map(|(.., claim)| (claim.queue, &claim.message));
         // What a worker's inbox has is counted among the tasks.

@@ -88,7 +88,7 @@ impl Queues {
             return false;
         }
         if refuses(&self.table[id]) {
-            self.poll_lanes(cx, id, false);
+            self.poll_takes(cx, id);
         }
         let has_refused = refuses(&self.table[id]);
         self.table[id].totals.dropped += u64::from(has_refused);

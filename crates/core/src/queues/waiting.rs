@@ -34,7 +34,7 @@ impl Puts {
 pub struct PutTerms {
     pub timeout: Option<Duration>,
     pub permit: Option<Ticket>,
-    /// Whether it can be sent to a direct ring instead.
+    /// Whether its producer would put such a message in a direct ring.
     pub or_direct: bool,
     /// Whether it is answered with a count, and which longer batch it is a part of.
     pub is_batch: bool,
@@ -48,7 +48,6 @@ pub struct WaitingPut {
     /// For a batch: how many have gone in.
     pub accepted: Option<u64>,
     pub part: Option<Part>,
-    pub or_direct: bool,
     /// The word and the count of its [permit](brokerd_protocol::shared::permit).
     pub permit: Option<(usize, u64)>,
     /// Whether its timeout has been put off, because another batch had the turn.
@@ -97,13 +96,6 @@ pub struct Gets {
     pub waiting: WaitingGets,
     /// Messages on offer still count as queued.
     pub lanes: Lanes<Terms, Offer>,
-    /// Who was last offered messages, and how many it has taken in a row in the same way.
-    pub last_consumer: Option<(ClientId, Terms)>,
-    pub streak: u64,
-    /// How many offers have been made since one that asked for a report.
-    pub unreported: u64,
-    /// The highest serial of the messages that consumers have taken.
-    pub newest_taken: u64,
 }
 
 #[derive(Serialize, Deserialize)]

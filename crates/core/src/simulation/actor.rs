@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use brokerd_protocol::shared::direct::Reservation;
+use brokerd_protocol::shared::direct::{Seat, Stub};
 use brokerd_protocol::tasks::header;
-use brokerd_protocol::{Block, Delivery, DirectAccess, Event, Handle, Payload, Ticket};
+use brokerd_protocol::{Block, Delivery, Event, Handle, Payload, Ticket};
 
 use super::host::{FakeHost, Output, number_in, payload, tag_of};
 use crate::Peer;
@@ -17,7 +17,7 @@ pub enum Life {
     Stopped,
     /// It has published the put with this id, and is about to take its ticket.
     Putting(u64, Ticket),
-    /// It has reserved a slot of a direct ring, and is about to fill it.
+    /// It has taken a cell of a direct ring, and is about to fill it.
     Writing,
     /// It has scribbled on its words, and will do nothing more but die.
     Rogue,
@@ -35,6 +35,9 @@ pub enum Kind {
     Sealed,
     /// The payload of a message.
     Received,
+    /// A block of a direct ring, on loan or as a payload. It has a stub.
+    Borrowed,
+    Viewed,
     /// A handle that came in a message.
     Contained,
     /// A reference that it has yet to keep.
@@ -59,6 +62,7 @@ pub struct Hold {
     pub block: Block,
     /// What the block must go on reading as, if the client maps it.
     pub view: Option<Rc<[u8]>>,
+    pub stub: Option<Stub>,
 }
 
 /// A message, or the offer of one.
@@ -69,14 +73,13 @@ pub struct Parcel {
     pub report: bool,
     /// Its block, if the client has been told that nobody else looks at it.
     pub exclusive: Option<Handle>,
-    holds: Vec<Hold>,
+    pub holds: Vec<Hold>,
     duty: Option<Duty>,
 }
 
 #[derive(Default)]
 pub struct Lane {
     pub offers: VecDeque<Parcel>,
-    pub is_ahead: bool,
 }
 
 /// What the client makes of an answer.
@@ -104,8 +107,10 @@ pub struct Actor {
     /// By queue: the end of the tickets, and the largest payload.
     pub credits: BTreeMap<Handle, (Ticket, u64)>,
     pub spares: BTreeMap<u64, VecDeque<(Block, Ticket)>>,
-    pub passes: BTreeMap<Handle, DirectAccess>,
-    pub writing: Option<(DirectAccess, Reservation)>,
+    pub seats: BTreeMap<Handle, Seat>,
+    pub writing: Option<(Seat, Stub)>,
+    /// For the claims that it can acknowledge at a direct ring.
+    pub claim_stubs: BTreeMap<u64, Stub>,
     /// The workers whose gets had these ids.
     pub inboxes: BTreeMap<u64, Handle>,
     pub duties: Vec<Duty>,
@@ -113,7 +118,7 @@ pub struct Actor {
 
 impl Hold {
     fn of(kind: Kind, handle: Handle) -> Self {
-        Self { kind, block: Block { handle, ..Block::default() }, view: None }
+        Self { kind, block: Block { handle, ..Block::default() }, view: None, stub: None }
     }
 }
 
@@ -133,7 +138,8 @@ impl Actor {
             open_lanes: BTreeSet::new(),
             credits: BTreeMap::new(),
             spares: BTreeMap::new(),
-            passes: BTreeMap::new(),
+            seats: BTreeMap::new(),
+            claim_stubs: BTreeMap::new(),
             writing: None,
             inboxes: BTreeMap::new(),
             duties: Vec::new(),
@@ -161,6 +167,16 @@ impl Actor {
             Event::Spare { block, ticket } => {
                 self.spares.entry(block.len).or_default().push_back((block, ticket));
             }
+            Event::Direct(access) => {
+                assert!(
+                    id == 0 || self.unanswered.remove(&id).is_some(),
+                    "nobody awaits {access:?}"
+                );
+                match self.seats.get_mut(&access.queue) {
+                    Some(seat) if seat.access.key() == access.key() => seat.access = access,
+                    _ => drop(self.seats.insert(access.queue, Seat::new(access))),
+                }
+            }
             answer => {
                 let purpose = self.unanswered.remove(&id);
                 let purpose = purpose.unwrap_or_else(|| panic!("nobody awaits {answer:?}"));
@@ -187,11 +203,7 @@ impl Actor {
             (Purpose::Messages(queue), Event::Failed { cursor: Some(cursor), .. }) => {
                 self.cursors.insert(queue, cursor);
             }
-            (_, Event::Direct(pass)) => drop(self.passes.insert(pass.queue, pass)),
-            (_, Event::Offered { lane, ahead }) if lane == id => {
-                self.lanes.entry(id).or_default().is_ahead = ahead;
-                self.open_lanes.insert(id);
-            }
+            (_, Event::Offered {}) => drop(self.open_lanes.insert(id)),
             (Purpose::Producer(queue), Event::Done { value }) => {
                 self.producers.push((value, queue));
             }
@@ -205,15 +217,20 @@ impl Actor {
             host.fill(block.offset, &payload(block.handle.0, block.len));
         }
         let view = self.peer.mapped.then(|| host.bytes(block).into());
-        self.holds.push(Hold { kind, block, view });
+        self.holds.push(Hold { kind, block, view, stub: None });
     }
 
-    fn pack(&self, id: u64, delivery: &Delivery<'_>, payload: &Rc<[u8]>) -> Parcel {
+    pub fn pack(&self, id: u64, delivery: &Delivery<'_>, payload: &Rc<[u8]>) -> Parcel {
         let mut holds: Vec<Hold> =
             delivery.refs.iter().map(|&handle| Hold::of(Kind::Contained, handle)).collect();
         let mut exclusive = None;
         if let Payload::Block(block) = delivery.payload {
-            holds.push(Hold { kind: Kind::Received, block, view: Some(payload.clone()) });
+            holds.push(Hold {
+                kind: Kind::Received,
+                block,
+                view: Some(payload.clone()),
+                stub: None,
+            });
             exclusive = (!delivery.shared).then_some(block.handle);
         }
         let Delivery { ticket, claim, report, .. } = *delivery;

@@ -73,8 +73,10 @@ fn direct_rings(world: &World) {
     let state = &world.broker.state;
     if state.queues.has_rings() {
         assert!(state.tidy_at.is_some(), "a direct ring would never close");
+        let mut rings = state.queues.table().values().filter_map(|it| it.direct.ring.as_ref());
+        let keeps_memory = rings.any(|ring| ring.cost() > 0);
         assert!(
-            state.objects.waitlist().is_empty(),
+            !keeps_memory || state.objects.waitlist().is_empty(),
             "a direct ring keeps memory that is waited for"
         );
     }

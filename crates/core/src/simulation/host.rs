@@ -2,18 +2,19 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::direct::{
-    DirectRing, Item, Leftovers, Reservation, RingKey, Survey, TryError,
+    DirectRing, Gate, Inventory, RingKey, SHELVES, Seat, Span, Stub, Taker, Watch,
 };
 use brokerd_protocol::shared::direct_area::{DIRECT_AREA_BYTES, place};
-use brokerd_protocol::shared::ticket::{Taken, Word};
+use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
-use brokerd_protocol::{Block, DirectAccess, Event, Headers, Payload, Ticket};
+use brokerd_protocol::{Block, Delivery, Event, Headers, Payload, Ticket};
 use memmap2::{MmapMut, MmapRaw};
 
 use super::tape::{Move, Tape};
@@ -112,40 +113,44 @@ impl FakeHost {
         self.words[&(client, ticket.index())].count()
     }
 
-    pub fn take(&self, client: ClientId, first: Ticket, len: usize) -> Option<Taken> {
+    pub fn take(&self, client: ClientId, first: Ticket, len: usize) -> bool {
         self.record(|| Move::Take(client, first, len as u64));
         self.words[&(client, first.index())].take(first.count(), len as u64)
     }
 
-    fn direct(&self, key: RingKey) -> &DirectRing {
-        let direct_area =
-            self.direct_area.get_or_init(|| MmapMut::map_anon(DIRECT_AREA_BYTES).unwrap().into());
-        place(direct_area, key.place).direct()
+    /// A frame as it reaches a client now.
+    pub fn output(&self, to: Caller, frame: Vec<u8>) -> Output {
+        let mut output = Output { to, frame, payload: Rc::default(), is_forfeit: false };
+        if let Event::Message(Delivery { payload, ticket, .. }) = output.event() {
+            let is_forfeit = ticket.is_some_and(|it| self.count(to.client, it) > it.count());
+            (output.payload, output.is_forfeit) = (self.contents(payload).into(), is_forfeit);
+        }
+        output
     }
 
-    pub fn peek(&self, key: RingKey) -> Leftovers {
-        self.direct(key).peek(key)
+    pub fn ring(&self, key: RingKey) -> &DirectRing {
+        let map = || MmapMut::map_anon(DIRECT_AREA_BYTES).unwrap().into();
+        place(self.direct_area.get_or_init(map), key.place)
     }
 
-    pub fn reserve(&self, client: ClientId, pass: DirectAccess) -> Result<Reservation, TryError> {
-        self.record(|| Move::Reserve(client, pass));
-        self.direct(pass.key()).reserve(pass.key(), pass.seat)
-    }
-
-    pub fn fill_slot(
+    /// A client takes a step at the ring of its seat.
+    pub fn at_ring<T: Debug>(
         &self,
-        client: ClientId,
-        pass: DirectAccess,
-        slot: Reservation,
-        item: &Item,
-    ) -> Result<(), TryError> {
-        self.record(|| Move::FillSlot(client, pass, item.clone()));
-        self.direct(pass.key()).fill(pass.key(), slot, &item.borrowed())
+        seat: &mut Seat,
+        step: impl Fn(&DirectRing, &mut Seat) -> T + Send + Sync + 'static,
+    ) -> T {
+        let before = seat.clone();
+        let outcome = step(self.ring(seat.access.key()), seat);
+        self.record(|| {
+            Move::at_ring(seat.access.key(), move |ring| step(ring, &mut before.clone()))
+        });
+        outcome
     }
 
-    pub fn take_from_direct_ring(&self, pass: DirectAccess) -> Result<Vec<u8>, TryError> {
-        self.record(|| Move::TakeFromRing(pass));
-        Ok(self.direct(pass.key()).take(pass.key())?.1.bytes.into())
+    /// A client takes a step with a stub.
+    pub fn with_stub<T: Debug + 'static>(&self, stub: Stub, step: fn(&DirectRing, Stub) -> T) -> T {
+        self.record(|| Move::at_ring(stub.key(), move |ring| step(ring, stub)));
+        step(self.ring(stub.key()), stub)
     }
 }
 
@@ -155,17 +160,11 @@ impl Host for FakeHost {
         event.encode(id, &mut frame);
         (client.slot(), &frame[..frame.len().min(256)]).hash(&mut self.digest);
         self.tape.iter().for_each(|tape| tape.borrow_mut().count_output(frame.len()));
-        let (payload, ticket) = match event {
-            Event::Message(delivery) => (self.contents(delivery.payload).into(), delivery.ticket),
-            _ => (Rc::default(), None),
-        };
-        let is_forfeit = ticket.is_some_and(|ticket| self.count(client, ticket) > ticket.count());
-        self.outputs.push(Output { to: Caller { client, id }, frame, payload, is_forfeit });
+        self.outputs.push(self.output(Caller { client, id }, frame));
     }
 
-    fn read_word(&mut self, client: ClientId, word: usize, watch: bool) -> u64 {
-        let word = &self.words[&(client, word)];
-        if watch { word.watch() } else { word.count() }
+    fn read_word(&mut self, client: ClientId, word: usize) -> u64 {
+        self.words[&(client, word)].count()
     }
 
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64 {
@@ -173,16 +172,49 @@ impl Host for FakeHost {
         self.words.entry((client, word)).or_default().skip_to(count)
     }
 
-    fn open_direct_ring(&mut self, key: RingKey, items: &[Item]) {
-        self.direct(key).open(key, items);
+    fn open_direct_ring(&mut self, key: RingKey) {
+        self.ring(key).open(key);
     }
 
-    fn survey_direct_ring(&mut self, key: RingKey) -> Survey {
-        self.direct(key).survey(key)
+    fn stock_direct_ring(
+        &mut self,
+        key: RingKey,
+        shelf: usize,
+        len: usize,
+        blocks: &[Block],
+        is_complete: bool,
+    ) {
+        self.ring(key).stock(key, shelf, len, blocks, is_complete);
     }
 
-    fn close_direct_ring(&mut self, key: RingKey) -> Leftovers {
-        self.direct(key).close(key)
+    fn look_at_direct_ring(&mut self, key: RingKey) -> Option<Span> {
+        self.ring(key).span(key)
+    }
+
+    fn watch_direct_ring(&mut self, key: RingKey, watch: Watch) -> Option<Span> {
+        self.ring(key).watch(watch);
+        self.ring(key).span(key)
+    }
+
+    fn set_direct_gate(&mut self, key: RingKey, gate: Gate) -> bool {
+        self.ring(key).set_gate(key, gate)
+    }
+
+    fn append_to_direct_ring(&mut self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]) {
+        frames.hash(&mut self.digest);
+        self.ring(key).append(key, first, frames, ends);
+    }
+
+    fn collect_from_direct_ring(&mut self, key: RingKey, counts: &[u32]) -> Vec<Option<Taker>> {
+        self.ring(key).collect(key, counts)
+    }
+
+    fn survey_direct_ring(&mut self, key: RingKey, lens: &[usize; SHELVES]) -> Inventory {
+        self.ring(key).survey(key, lens, false)
+    }
+
+    fn close_direct_ring(&mut self, key: RingKey, lens: &[usize; SHELVES]) -> Inventory {
+        self.ring(key).close(key, lens)
     }
 
     fn clear_direct_ring(&mut self, place: u32) {

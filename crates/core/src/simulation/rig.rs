@@ -90,7 +90,12 @@ impl Rig {
                     self.host.count(lane.caller.client, first).saturating_sub(first.count());
                 lane.offers.iter().skip(taken as usize).map(|offer| &offer.message)
             });
-            offers.chain(queues.table()[id].messages.backlog.iter()).collect()
+            let in_ring = queues.table()[id].direct.ring.iter().flat_map(|ring| {
+                let is_untaken =
+                    |it: &&(u32, _)| self.host.ring(ring.key).taker_of(ring.key, it.0).is_none();
+                ring.offers.iter().filter(is_untaken).map(|(_, message)| message)
+            });
+            offers.chain(in_ring).chain(queues.table()[id].messages.backlog.iter()).collect()
         });
     }
 }

@@ -1,8 +1,11 @@
 //! All that went into a run's broker, so that it can be played into a real namespace.
 
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use brokerd_protocol::Ticket;
 use brokerd_protocol::limits::CONGESTION_BYTES;
-use brokerd_protocol::shared::direct::Item;
-use brokerd_protocol::{DirectAccess, Ticket};
+use brokerd_protocol::shared::direct::{DirectRing, RingKey};
 
 use crate::simulation::rig::Rig;
 use crate::{ClientId, Peer, Stored, Time};
@@ -15,11 +18,8 @@ pub enum Move {
     Send(ClientId, Vec<Vec<u8>>, Time),
     /// The client tries to take so many tickets.
     Take(ClientId, Ticket, u64),
-    /// The client tries for a slot of a direct ring.
-    Reserve(ClientId, DirectAccess),
-    /// It fills that slot.
-    FillSlot(ClientId, DirectAccess, Item),
-    TakeFromRing(DirectAccess),
+    /// A client takes a step at a direct ring, and says how that has ended.
+    AtRing(RingKey, Arc<dyn Fn(&DirectRing) -> String + Send + Sync>),
     /// The client sets one of its words.
     Scribble(ClientId, usize, u64),
     /// A client writes into a loan, from this offset of the arena.
@@ -41,6 +41,15 @@ pub enum Move {
     /// The client is dropped for a fault.
     Expel(ClientId),
     AnswerRestarts(ClientId),
+}
+
+impl Move {
+    pub fn at_ring<T: Debug>(
+        key: RingKey,
+        step: impl Fn(&DirectRing) -> T + Send + Sync + 'static,
+    ) -> Self {
+        Self::AtRing(key, Arc::new(move |ring| format!("{:?}", step(ring))))
+    }
 }
 
 #[derive(Clone, Default)]

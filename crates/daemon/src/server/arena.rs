@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::{Arc, Once, mpsc};
 use std::thread;
 
-use brokerd_protocol::shared::blocking_ring::BlockingRing;
+use brokerd_protocol::shared::direct::DirectRing;
 use brokerd_protocol::shared::direct_area::{self, DIRECT_AREA_BYTES, PLACE_BYTES};
 use brokerd_protocol::shared::region::sealed_memory;
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -136,7 +136,7 @@ impl Arena {
         self.file.write_all_at(bytes, start)
     }
 
-    pub fn place(&self, index: u32) -> &BlockingRing {
+    pub fn place(&self, index: u32) -> &DirectRing {
         direct_area::place(&self.direct_area, index)
     }
 

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use brokerd_protocol::Event;
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
+use brokerd_protocol::shared::direct::{Gate, Inventory, RingKey, SHELVES, Span, Taker, Watch};
 use brokerd_protocol::shared::permit;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::wire::micros;
+use brokerd_protocol::{Block, Event};
 use serde::{Deserialize, Serialize};
 
 use super::arena::Arena;
@@ -109,6 +109,15 @@ fn word(outboxes: &ByClient<Outbox>, client: ClientId, index: usize) -> Option<&
     Some(outboxes.get(client)?.link.region.as_ref()?.word(index))
 }
 
+/// A span as one number, which the journal notes more quickly than a struct.
+fn bits(span: Option<Span>) -> u64 {
+    span.map_or(u64::MAX, |Span { head, tail }| u64::from(head) << 32 | u64::from(tail))
+}
+
+fn span(bits: u64) -> Option<Span> {
+    (bits != u64::MAX).then_some(Span { head: (bits >> 32) as u32, tail: bits as u32 })
+}
+
 impl Host for NamespaceHost {
     #[inline]
     fn send(&mut self, client: ClientId, id: u64, event: &Event<'_>) {
@@ -128,9 +137,8 @@ impl Host for NamespaceHost {
         is_congested
     }
 
-    fn read_word(&mut self, client: ClientId, index: usize, watch: bool) -> u64 {
-        let read = if watch { Word::watch } else { Word::count };
-        self.journal.reading(|| word(&self.outboxes, client, index).map_or(0, read))
+    fn read_word(&mut self, client: ClientId, index: usize) -> u64 {
+        self.journal.reading(|| word(&self.outboxes, client, index).map_or(0, Word::count))
     }
 
     fn swap_word(&mut self, client: ClientId, index: usize, count: u64) -> u64 {
@@ -148,16 +156,52 @@ impl Host for NamespaceHost {
         self.journal.reading(|| word.is_none_or(|word| permit::advance(word, from, to)).into()) != 0
     }
 
-    fn open_direct_ring(&mut self, key: RingKey, items: &[Item]) {
-        self.journal.once(|| self.arena.place(key.place).open(key, items));
+    fn open_direct_ring(&mut self, key: RingKey) {
+        self.journal.once(|| self.arena.place(key.place).open(key));
     }
 
-    fn survey_direct_ring(&mut self, key: RingKey) -> Survey {
-        self.journal.long_reading(|| self.arena.place(key.place).survey(key))
+    fn stock_direct_ring(
+        &mut self,
+        key: RingKey,
+        shelf: usize,
+        len: usize,
+        blocks: &[Block],
+        is_complete: bool,
+    ) {
+        self.journal
+            .once(|| self.arena.place(key.place).stock(key, shelf, len, blocks, is_complete));
     }
 
-    fn close_direct_ring(&mut self, key: RingKey) -> Leftovers {
-        self.journal.long_reading(|| self.arena.place(key.place).close(key))
+    fn look_at_direct_ring(&mut self, key: RingKey) -> Option<Span> {
+        span(self.journal.reading(|| bits(self.arena.place(key.place).span(key))))
+    }
+
+    fn watch_direct_ring(&mut self, key: RingKey, watch: Watch) -> Option<Span> {
+        span(self.journal.reading(|| {
+            let ring = self.arena.place(key.place);
+            ring.watch(watch);
+            bits(ring.span(key))
+        }))
+    }
+
+    fn set_direct_gate(&mut self, key: RingKey, gate: Gate) -> bool {
+        self.journal.reading(|| self.arena.place(key.place).set_gate(key, gate).into()) != 0
+    }
+
+    fn append_to_direct_ring(&mut self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]) {
+        self.journal.once(|| self.arena.place(key.place).append(key, first, frames, ends));
+    }
+
+    fn collect_from_direct_ring(&mut self, key: RingKey, counts: &[u32]) -> Vec<Option<Taker>> {
+        self.journal.long_reading(|| self.arena.place(key.place).collect(key, counts))
+    }
+
+    fn survey_direct_ring(&mut self, key: RingKey, lens: &[usize; SHELVES]) -> Inventory {
+        self.journal.long_reading(|| self.arena.place(key.place).survey(key, lens, false))
+    }
+
+    fn close_direct_ring(&mut self, key: RingKey, lens: &[usize; SHELVES]) -> Inventory {
+        self.journal.long_reading(|| self.arena.place(key.place).close(key, lens))
     }
 
     fn clear_direct_ring(&mut self, place: u32) {

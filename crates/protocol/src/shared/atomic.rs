@@ -1,14 +1,32 @@
-//! The atomics of the rings, the tickets and the direct ring. The loom models compile those against
-//! their own.
+//! The atomics and futexes of the rings, the tickets and the direct ring. The loom models compile
+//! those against their own.
 //!
 //! Bytes in shared memory are copied as atomic words too, since a peer may write to them at any
 //! time.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
-pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::time::Duration;
+
+use rustix::thread::{futex, sched_getcpu};
 
 const WORD: usize = size_of::<AtomicU64>();
+
+/// Sleeps for up to `limit` if `word` is `expected`.
+pub fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) -> rustix::io::Result<()> {
+    futex::wait(word, futex::Flags::empty(), expected, limit.try_into().ok().as_ref())
+}
+
+pub fn futex_wake(word: &AtomicU32, sleepers: u32) {
+    let _ = futex::wake(word, futex::Flags::empty(), sleepers);
+}
+
+/// The processor that this thread runs on.
+#[inline]
+pub fn processor() -> u32 {
+    sched_getcpu() as u32
+}
 
 /// Copies `bytes` into `words` from the byte `at` on, in no order. The other bytes stay as they
 /// are.

@@ -13,13 +13,3 @@ pub fn claim_line(_line: *const u8) {
         std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
-
-/// Starts fetching a cache line that is about to be read.
-#[inline(always)]
-pub fn fetch_line(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as in `claim_line`.
-    unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
-    }
-}

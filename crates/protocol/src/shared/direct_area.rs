@@ -4,14 +4,14 @@
 
 use memmap2::MmapRaw;
 
-use super::blocking_ring::BlockingRing;
-use super::direct::SEATS;
-use crate::limits::{MAX_CLIENTS, MAX_DIRECT_RINGS};
+use super::direct::DirectRing;
+use crate::limits::MAX_DIRECT_RINGS;
 
-const _: () = assert!(MAX_CLIENTS <= SEATS);
+// A stub names its place in one byte.
+const _: () = assert!(MAX_DIRECT_RINGS <= 256);
 
 /// How far apart the places are: whole pages, of every usual size.
-pub const PLACE_BYTES: usize = size_of::<BlockingRing>().next_multiple_of(64 << 10);
+pub const PLACE_BYTES: usize = size_of::<DirectRing>().next_multiple_of(64 << 10);
 
 /// How much the arena's file is longer than its blocks need. An arena that has to fit a limit
 /// lacks the first places, which its daemon never names.
@@ -32,9 +32,9 @@ pub fn distance_from_end(index: u32) -> usize {
 /// # Panics
 /// If there is no such place, or the mapping has no room for it.
 #[inline]
-pub fn place(map: &MmapRaw, index: u32) -> &BlockingRing {
+pub fn place(map: &MmapRaw, index: u32) -> &DirectRing {
     let start = map.len().checked_sub(distance_from_end(index)).expect("the place is mapped");
-    let place = map.as_ptr().wrapping_add(start).cast::<BlockingRing>();
+    let place = map.as_ptr().wrapping_add(start).cast::<DirectRing>();
     assert!(place.is_aligned());
     // SAFETY: the place is aligned and within the mapping, as just checked, and the file is sealed
     // against shrinking. It holds only atomic integers, which others may set to anything.

@@ -1,12 +1,11 @@
 //! The fast transport: memory that clients share with the daemon, and with each other.
 //!
 //! Two [rings](ring) carry the same frames as the socket, and [words](ticket) decide races for what
-//! the daemon hands out ahead of time. Through a [direct ring](direct), small messages go past the
-//! daemon altogether. The daemon never waits for a client to let go of anything, so anyone may stop
+//! the daemon hands out ahead of time. Through a [direct ring](direct), the messages of a busy queue
+//! go past the daemon altogether. The daemon never waits for a client to let go of anything, so anyone may stop
 //! or die at any instruction.
 
 mod atomic;
-pub mod blocking_ring;
 pub mod cache;
 mod clock;
 pub mod direct;

@@ -1,10 +1,10 @@
 //! How one side of a direct ring sleeps until the other has moved, with no daemon between them.
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::thread::{futex, sched_getcpu};
+
+use super::atomic::{AtomicU32, Ordering, fence, futex_wait, futex_wake, processor};
 
 /// The unit of the count of resets. It is more than there can be sleepers.
 const RESET: u32 = 1 << 23;
@@ -14,6 +14,7 @@ const RESET: u32 = 1 << 23;
 /// A notification wakes one sleeper, and further ones are skipped until that one has woken. It must
 /// then notify the next, if there is more to do. If it dies in between, the others sleep until
 /// their time limit.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub struct Notifier {
     /// The futex: how many wake-ups there have been.
@@ -41,7 +42,7 @@ impl Notifier {
     /// Wakes a sleeper. It must follow a sequentially consistent change.
     #[inline]
     pub fn notify(&self) {
-        let processor = sched_getcpu() as u32;
+        let processor = processor();
         if self.processor.load(Ordering::Relaxed) != processor {
             self.processor.store(processor, Ordering::Relaxed);
         }
@@ -60,15 +61,17 @@ impl Notifier {
         }
     }
 
-    /// Wakes every sleeper.
+    /// Wakes every sleeper. It must follow a sequentially consistent change.
     pub fn notify_all(&self) {
-        self.wake(i32::MAX as u32);
+        if self.sleepers.load(Ordering::SeqCst) % RESET > 0 {
+            self.wake(i32::MAX as u32);
+        }
     }
 
     #[cold]
     fn wake(&self, count: u32) {
         self.wake_ups.fetch_add(1, Ordering::SeqCst);
-        let _ = futex::wake(&self.wake_ups, futex::Flags::empty(), count);
+        futex_wake(&self.wake_ups, count);
     }
 
     fn arm(&self) {
@@ -83,15 +86,7 @@ impl Notifier {
         let wake_ups = self.wake_ups.load(Ordering::SeqCst);
         let resets = self.sleepers.fetch_add(1, Ordering::SeqCst) / RESET;
         self.arm();
-        let wait = || {
-            futex::wait(
-                &self.wake_ups,
-                futex::Flags::empty(),
-                wake_ups,
-                limit.try_into().ok().as_ref(),
-            )
-        };
-        let slept = if is_blocked() { wait() } else { Ok(()) };
+        let slept = if is_blocked() { futex_wait(&self.wake_ups, wake_ups, limit) } else { Ok(()) };
         let leave =
             |word: u32| (word / RESET == resets && !word.is_multiple_of(RESET)).then(|| word - 1);
         let left = self.sleepers.fetch_update(Ordering::SeqCst, Ordering::SeqCst, leave);
@@ -108,7 +103,7 @@ impl Notifier {
     /// Whether the last [`notify`](Self::notify) ran on another processor than the caller does.
     #[inline]
     pub fn is_notified_from_elsewhere(&self) -> bool {
-        self.processor.load(Ordering::Relaxed) != sched_getcpu() as u32
+        self.processor.load(Ordering::Relaxed) != processor()
     }
 
     /// How many sleep.

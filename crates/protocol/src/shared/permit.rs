@@ -34,7 +34,7 @@ pub fn voided(count: u64) -> u64 {
 /// For the daemon: moves a word from one count to another, unless the client has frozen it first.
 pub fn advance(word: &Word, from: u64, to: u64) -> bool {
     // The word is at `to` already if a daemon moved it, and died before it could journal that.
-    word.take(from, to.saturating_sub(from)).is_some() || word.count() == to
+    word.take(from, to.saturating_sub(from)) || word.count() == to
 }
 
 /// How far a put had got when it was withdrawn.

@@ -36,6 +36,9 @@ impl Contention {
 const MIN_BACKOFF: u64 = 2_000_000;
 const MAX_BACKOFF: u64 = 500_000_000;
 
+/// A waiter whose waits begin further apart than this has little to gain from spinning.
+const BUSY_INTERVAL: u64 = 400_000;
+
 /// After `n` spins in vain in a row, the next `2^n - 1` waits sleep at once.
 const MAX_MISSES: u32 = 6;
 
@@ -46,9 +49,17 @@ pub struct SpinPolicy {
     waits_to_skip: u32,
     backoff: u64,
     backoff_until: u64,
+    last_wait: u64,
 }
 
 impl SpinPolicy {
+    /// Notes that a wait begins, and says whether the last one began only just before. If not, it
+    /// is better to sleep at once: one yield to a busy process would cost many times what it saves.
+    pub fn is_busy(&mut self) -> bool {
+        let start = now();
+        start - std::mem::replace(&mut self.last_wait, start) < BUSY_INTERVAL
+    }
+
     /// Polls `ready` without yielding, for a moment or not at all. After false, try
     /// [`spin`](Self::spin).
     pub fn busy_wait(&self, mut ready: impl FnMut() -> bool) -> bool {

@@ -1,6 +1,6 @@
 //! Tickets: how the daemon hands something out ahead of time, and takes it back without help.
 //!
-//! Each message sent ahead, block loaned ahead and put on credit has a ticket, which is a count on
+//! Each message on offer, block loaned ahead and put on credit has a ticket, which is a count on
 //! one shared word. The client takes a ticket by moving the word past it with compare-and-swap.
 //! The daemon takes back all that are left by freezing the word and then moving it past the last.
 //! A word only grows, so exactly one side wins each ticket and an old one can never be taken.
@@ -36,21 +36,13 @@ impl Ticket {
     }
 }
 
-/// One shared word: the count of the next ticket, above two flags that the daemon sets.
+/// One shared word: the count of the next ticket, above a flag that the daemon sets.
 #[derive(Default)]
 #[repr(transparent)]
 pub struct Word(AtomicU64);
 
-const WATCHED: u64 = 1;
-const FROZEN: u64 = 2;
-const FLAG_BITS: u32 = 2;
-
-/// A client won its tickets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Taken {
-    /// The daemon waits for these tickets to be taken, and must be sent `Took`.
-    pub watched: bool,
-}
+const FROZEN: u64 = 1;
+const FLAG_BITS: u32 = 1;
 
 impl Word {
     /// The count of the next ticket.
@@ -61,16 +53,9 @@ impl Word {
 
     /// For the client: takes `len` tickets from `count` on, unless the daemon took them back.
     #[inline]
-    pub fn take(&self, count: u64, len: u64) -> Option<Taken> {
+    pub fn take(&self, count: u64, len: u64) -> bool {
         let (from, to) = (count << FLAG_BITS, (count + len) << FLAG_BITS);
-        let next = |word: u64| (word & !WATCHED == from).then_some(to);
-        let before = self.0.fetch_update(Ordering::AcqRel, Ordering::Acquire, next).ok()?;
-        Some(Taken { watched: before & WATCHED != 0 })
-    }
-
-    /// For the daemon: the count, with a request to be told when it next moves.
-    pub fn watch(&self) -> u64 {
-        self.0.fetch_or(WATCHED, Ordering::AcqRel) >> FLAG_BITS
+        self.0.compare_exchange(from, to, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
     /// For the daemon: lets no more tickets be taken, and returns how far the client got.

@@ -52,7 +52,7 @@ impl Spares {
     pub fn take(&mut self, len: u64, transport: &Transport) -> Option<Block> {
         for (_, blocks) in self.0.range_mut(len..=len.saturating_add(len / 4 + 64)) {
             while let Some((block, ticket)) = blocks.pop_front() {
-                if transport.take_tickets(ticket, 1).is_some() {
+                if transport.take_tickets(ticket, 1) {
                     return Some(Block { len, ..block });
                 }
             }

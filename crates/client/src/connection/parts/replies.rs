@@ -71,6 +71,8 @@ pub struct Replies {
     timed: BTreeMap<u64, (Instant, Expiry)>,
     /// Those that have been given up, and whose answers are still to come.
     overdue: BTreeSet<u64>,
+    /// The puts that have not been answered, whether or not anyone still waits on them.
+    puts: BTreeSet<u64>,
     /// Until when an answer may still be queued behind the last large piece of input.
     backlog_until: Option<Instant>,
 }
@@ -79,6 +81,8 @@ impl Replies {
     /// Starts waiting on a request that has just been sent.
     pub fn expect(&mut self, id: u64, request: &Request<'_>) {
         self.awaited.insert(id, None);
+        self.puts
+            .extend(matches!(request, Request::Put { .. } | Request::PutMany { .. }).then_some(id));
         self.undos.extend(undo_for(request).map(|undo| (id, undo)));
         if let Some((timeout, expiry)) = timeout_of(request) {
             self.limit(id, Some(timeout), expiry);
@@ -93,6 +97,11 @@ impl Replies {
         matches!(self.awaited.get(&id), Some(None))
     }
 
+    #[inline]
+    pub fn has_unanswered_puts(&self) -> bool {
+        !self.puts.is_empty()
+    }
+
     /// When to give a request up, and how.
     pub fn expiry(&self, id: u64) -> Option<(Instant, Expiry)> {
         self.timed.get(&id).copied()
@@ -101,6 +110,7 @@ impl Replies {
     /// Keeps a reply for whoever waits on it, or else gives back what it has brought.
     pub fn receive(&mut self, id: u64, reply: Reply, returns: &mut Returns) {
         self.overdue.remove(&id);
+        self.puts.remove(&id);
         match self.awaited.get_mut(&id) {
             Some(slot) => *slot = Some(reply),
             None => self.give_back(id, reply, returns),
@@ -119,7 +129,7 @@ impl Replies {
     pub fn abandon(&mut self, id: u64, returns: &mut Returns) -> bool {
         self.timed.remove(&id);
         match self.awaited.remove(&id) {
-            Some(None | Some(Reply::Offered { .. })) => return true,
+            Some(None | Some(Reply::Offered)) => return true,
             Some(Some(reply)) => self.give_back(id, reply, returns),
             None => {}
         }

@@ -4,9 +4,10 @@
 //! operations that need several parts, or a look at the input.
 
 mod calls;
+mod direct;
 mod queues;
 mod requests;
 mod state;
 
-pub(crate) use self::queues::Ahead;
+pub(crate) use self::direct::Miss;
 pub(crate) use self::state::Session;

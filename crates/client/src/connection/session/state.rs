@@ -34,6 +34,8 @@ pub(crate) struct Session {
     pub(in crate::connection) has_event_loop: bool,
     pub(super) mailbox: Mailbox,
     pub(super) promises: SparePromises,
+    /// What a take copies out of a direct ring.
+    pub(super) scratch: Vec<u8>,
     /// The monotonic clock at the kernel's last tick before the lock was taken, in nanoseconds.
     pub(super) rough_time: u64,
     /// Whether sends were blocked when the lock was last let go.
@@ -69,6 +71,7 @@ impl Session {
             has_event_loop: false,
             mailbox: Mailbox::default(),
             promises: SparePromises::default(),
+            scratch: Vec::new(),
             rough_time: 0,
             was_blocked: false,
             last_id: 0,
@@ -85,6 +88,11 @@ impl Session {
     #[inline]
     pub fn ensure_open(&self) -> Result<()> {
         self.transport.ensure_open()
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.transport.is_open()
     }
 
     /// Whether requests go through a ring, which orders them before what other clients do later.
@@ -159,7 +167,7 @@ impl Session {
         self.waiters.take_wake_ups()
     }
 
-    /// Credit, look-ahead and direct rings need no answer, so without this a dead daemon could go
+    /// Credit and direct rings need no answer, so without this a dead daemon could go
     /// unnoticed.
     #[inline]
     pub(in crate::connection) fn check_liveness(&mut self) {
@@ -232,6 +240,7 @@ impl Session {
                     (_, &mut Event::Credit { queue, end, size }) => {
                         mailbox.credits.receive(queue, end, size)
                     }
+                    (0, &mut Event::Direct(access)) => mailbox.direct_rings.receive(access),
                     (id, _) => {
                         if !waiters.tasks.is_empty() {
                             waiters.tasks.wake(mailbox.calling.reader_of(id));
@@ -321,7 +330,7 @@ impl Mailbox {
             Event::Refs { handles } => Reply::Refs(handles),
             Event::Ready { positions } => Reply::Ready(positions),
             Event::Report { map } => Reply::Report(map.0.to_vec()),
-            Event::Offered { lane, ahead } => Reply::Offered { lane, ahead },
+            Event::Offered {} => Reply::Offered,
             Event::Direct(access) => {
                 self.direct_rings.receive(access);
                 Reply::DirectRing

@@ -1,217 +1,272 @@
-//! [Direct rings](brokerd_protocol::shared::direct): leaving a busy queue to its clients, and
-//! taking it back.
+//! [Direct rings](brokerd_protocol::shared::direct): leaving the front of a busy queue to its
+//! clients.
 //!
-//! While a queue has one, all of its messages are there, unless the ring is only for its [front],
-//! and the broker hears nothing of their coming and going. It answers a plain put or get with
-//! access to the ring. Anything else but a report first closes the ring.
+//! Such a queue is its ring, followed by its backlog. The broker [feeds](feeding) the ring from the
+//! backlog, and keeps those messages as offers to whoever takes them. While there is no backlog,
+//! [producers] put in the ring by themselves, and the broker hears nothing of those messages.
+//!
+//! Whatever the ring cannot do, such as a retry or a peek, first [closes](closing) it. A ring that
+//! has been worth its cost is opened again at once.
 
-mod front;
-mod opening;
+mod closing;
+mod feeding;
 mod places;
-mod traffic;
+mod producers;
+mod ring;
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
-use brokerd_protocol::shared::direct::{Item, RingKey, SEATS, Survey};
-use brokerd_protocol::{DirectAccess, Encoding, Event, Payload, Post, Until};
+use brokerd_protocol::limits::DIRECT_SLOTS;
+use brokerd_protocol::shared::direct::{Gate, Inventory, SEATS, Use};
+use brokerd_protocol::{DirectAccess, Event, Order, Until, WhenFull};
 use serde::{Deserialize, Serialize};
 
-pub use self::places::DirectRings;
-use self::places::OpenRing;
-use self::traffic::Traffic;
-use super::Queues;
+#[cfg(any(test, feature = "simulation"))]
+pub use self::closing::message_of;
+pub use self::places::Places;
+use self::ring::{Ring, Seat};
 use super::waiting::WaitingGet;
+use super::{Phase, Queue, Queues};
 use crate::clients::Access;
 use crate::ids::{Caller, ClientId, Held, QueueId};
-use crate::objects::{Body, Context, Message};
+use crate::objects::{Context, Load};
 use crate::time::Time;
 
-/// A ring has repaid its opening and closing if it has passed many messages, or a few and lasted.
-const MANY: u64 = 4096;
-const FEW: u64 = 16;
-const LASTING: Duration = Duration::from_millis(100);
+/// A queue gets a ring once it has served so many gets within [`SOON`].
+const BUSY_GETS: u32 = 8;
+const SOON: Duration = Duration::from_secs(2);
 
-/// Whoever sleeps at a ring wakes now and then by itself, so a crowd is better off with the broker.
-const MAX_WAITERS: usize = 64;
+/// A ring has been worth its cost once it has passed so many messages. After one that was not, it
+/// takes half as many gets to open the next.
+const WORTHWHILE: u32 = 128;
+
+/// The claims at a ring are looked over sixteen times within their deadline, so one that is shorter
+/// than this would keep the broker busy.
+const SHORTEST_DEADLINE: Duration = Duration::from_millis(16);
 
 /// One queue's use of a direct ring.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Direct {
-    pub ring: Option<RingKey>,
-    /// The first messages, while copies of them are on offer in the ring.
-    pub front: VecDeque<Message>,
-    pub traffic: Traffic,
+    pub ring: Option<Box<Ring>>,
+    /// How many gets open a ring, how many there have been in a row, and since when.
+    needed_gets: u32,
+    gets: u32,
+    since: Time,
+    /// It rises with each put that could not have been direct, and falls with every other.
+    detours: u32,
 }
 
-/// A reader cannot write to a ring, and nobody could count its messages against a quota.
+impl Default for Direct {
+    fn default() -> Self {
+        Self { ring: None, needed_gets: BUSY_GETS, gets: 0, since: Time(0), detours: 0 }
+    }
+}
+
+impl Direct {
+    /// A get has been served without a ring.
+    pub fn note_get(&mut self, now: Time) {
+        if self.gets == 0 || now - self.since > SOON {
+            (self.gets, self.since) = (0, now);
+        }
+        self.gets = self.gets.saturating_add(1);
+    }
+
+    /// How many messages that only the ring knows were there when the broker last looked.
+    #[inline]
+    pub fn unseen(&self) -> u64 {
+        self.ring.as_ref().map_or(0, |ring| ring.unseen())
+    }
+}
+
+/// A reader cannot write to the arena, where the rings are.
 pub fn may_use_rings(cx: &Context, id: ClientId) -> bool {
     let client = &cx.env.clients[id];
-    client.peer.rings
-        && client.peer.mapped
-        && client.access == Access::Member
-        && cx.objects.payer(id).is_none()
+    client.peer.rings && client.peer.mapped && client.access == Access::Member
 }
 
-pub fn message_of(Item { bytes, encoding, since }: Item) -> Message {
-    let mut message = Message::default();
-    (message.body, message.encoding, message.since) =
-        (Body::Inline(bytes), Encoding(encoding), Time(since));
-    message
-}
-
-impl Queues {
-    /// Whether a get wants one message for good, as a ring can give.
-    fn get_suits_ring(&self, cx: &Context, id: QueueId, get: &WaitingGet) -> bool {
-        (!get.terms.claim && get.count == 1 && get.until == Until::Any)
-            && get.terms.cursor.is_none_or(|it| it == self.table[id].messages.segments.passed())
+impl Queue {
+    /// Whether a get can be made at a ring.
+    fn can_refer(&self, cx: &Context, get: &WaitingGet) -> bool {
+        (get.until == Until::Any && get.count <= DIRECT_SLOTS as u64)
+            && get.terms.deadline.is_none_or(|deadline| deadline >= SHORTEST_DEADLINE)
+            && get.terms.cursor.is_none_or(|cursor| cursor == self.messages.segments.passed())
             && may_use_rings(cx, get.caller.client)
     }
 
-    /// Sends a get to the queue's ring if it has one that will do. Otherwise closes any ring.
-    pub(super) fn redirect_get(&mut self, cx: &mut Context, id: QueueId, get: &WaitingGet) -> bool {
-        let is_plain = self.get_suits_ring(cx, id, get);
-        let is_redirected = is_plain && self.redirect(cx, id, get.caller);
-        if !is_redirected {
-            self.close_ring(cx, id);
-            self.table[id].direct.traffic.note_get(is_plain);
-        }
-        is_redirected
+    /// Whether a later put can never change which message is next, unless it closes the ring.
+    pub fn suits_ring(&self, cx: &Context) -> bool {
+        let rules = &self.rules;
+        (rules.order == Order::Fifo && rules.min_after_dequeue == 0 && rules.ttl.is_none())
+            && (self.phase != Phase::Closed && self.tasks >= 0)
+            && (rules.when_full != WhenFull::DropOldest || !self.diverts_puts(cx))
+    }
+}
+
+/// What a report must add to the broker's own counts of a queue.
+#[derive(Default)]
+pub struct Unseen {
+    pub ready: Load,
+    pub oldest: Option<Time>,
+    pub claimed: u64,
+    pub put: u64,
+    pub tasks: i64,
+    /// How many sleep at the ring.
+    pub consumers: u32,
+    pub producers: u32,
+}
+
+impl Queues {
+    fn ring(&mut self, id: QueueId) -> &mut Ring {
+        self.table[id].direct.ring.as_mut().expect("the queue has a direct ring")
     }
 
-    /// Sends a plain put to the queue's ring, if it fits. That takes over its loan all the same.
-    pub(super) fn redirect_put(
+    /// For a get that has just come.
+    pub(super) fn close_ring_unless_it_serves(
         &mut self,
         cx: &mut Context,
         id: QueueId,
-        by: Caller,
-        post: &Post,
-    ) -> bool {
-        let fits = self.table[id].direct.ring.is_some_and(|key| post.size() <= key.width.into());
-        if !(fits && self.front_key(id).is_none() && self.redirect(cx, id, by)) {
-            return false;
-        }
-        if let Payload::Block(block) = post.payload
-            && let Some(loan) = cx.objects.borrowed_by(by.client, block.handle)
-        {
-            cx.objects.release(&cx.env, by.client, Held::Block(loan));
-        }
-        true
-    }
-
-    /// Answers a request with access to the queue's ring. False if it has none, or no seat is left.
-    fn redirect(&mut self, cx: &mut Context, id: QueueId, caller: Caller) -> bool {
-        let Some(key @ RingKey { place, number, room, width }) = self.table[id].direct.ring else {
-            return false;
-        };
-        let OpenRing { holds_all, is_front, ref mut members, .. } = *self.rings.get_mut(key);
-        let seat = members.iter().position(|&it| it == caller.client).unwrap_or(members.len());
-        if seat == SEATS || caller.id == 0 {
-            return false;
-        }
-        members.extend((seat == members.len()).then_some(caller.client));
-        let (queue, seat, cursor) =
-            (Held::Queue(id).handle(), seat as u32, self.table[id].messages.segments.passed());
-        let access =
-            DirectAccess { queue, place, number, room, width, seat, holds_all, is_front, cursor };
-        cx.env.reply(caller, &Event::Direct(access));
-        true
-    }
-
-    /// A message is about to join the queue, which it can do behind a ring for the front.
-    #[inline]
-    pub(super) fn close_ring_for_put(&mut self, cx: &mut Context, id: QueueId) {
-        if self.table[id].direct.ring.is_some() && self.front_key(id).is_none() {
+        get: &WaitingGet,
+    ) {
+        if !self.table[id].can_refer(cx, get) {
             self.close_ring(cx, id);
+            self.table[id].direct.gets = 0;
         }
     }
 
-    /// Brings a queue's messages back to the broker, if they are in a ring.
-    pub(super) fn close_ring(&mut self, cx: &mut Context, id: QueueId) {
-        let Some(key) = self.table[id].direct.ring.take() else { return };
-        let (left, now) = (cx.env.host.close_direct_ring(key), cx.env.now());
-        let ring = self.rings.close(key, &left.writers);
-        cx.objects.end_set_aside(None, ring.cost());
-        self.mark_dirty(id);
-        let queue = &mut self.table[id];
-        // Competing consumers that have emptied a front get the next one at once.
-        if !(ring.is_front && left.items.is_empty() && ring.members.len() > 1) {
-            queue.direct.traffic.forget_gets();
+    /// Sends access to the queue's ring. False if no seat is left.
+    fn refer(
+        &mut self,
+        cx: &mut Context,
+        id: QueueId,
+        to: Caller,
+        deadline: Option<Duration>,
+    ) -> bool {
+        let queue = &self.table[id];
+        let (room, holds_all, cursor) =
+            (queue.ring_room(), queue.ring_holds_all(), queue.messages.segments.passed());
+        let (ring, wanted) = (self.ring(id), Seat { client: to.client, deadline });
+        let seat = ring.seats.iter().position(|&it| it == wanted).unwrap_or(ring.seats.len());
+        if seat == SEATS {
+            return false;
         }
-        if ring.is_front {
-            return self.take_back_front(cx, id, key, left.taken);
+        let (place, number, is_new) = (ring.key.place, ring.key.number, seat == ring.seats.len());
+        if is_new {
+            ring.seats.push(wanted);
+            self.users[to.client].rings.insert(id);
+            // A deadline needs a timer.
+            self.mark_dirty(id);
         }
-        queue.direct.traffic.interrupt();
-        queue
-            .direct
-            .traffic
-            .note_closing(left.taken >= if now - ring.opened >= LASTING { FEW } else { MANY });
-        queue.totals.put += left.taken + left.items.len() as u64;
-        queue.totals.done += left.taken;
-        queue.tasks += left.taken as i64;
-        for mut message in left.items.into_iter().map(message_of) {
-            queue.stamp(&mut message, cx.env.clock.next_serial());
-            (message.segment, message.since) =
-                (queue.messages.segments.last(), message.since.min(now));
-            cx.objects.charge_message(&message);
-            queue.messages.push(message);
+        let (queue, seat) = (Held::Queue(id).handle(), seat as u32);
+        let access = DirectAccess { queue, place, number, room, holds_all, seat, deadline, cursor };
+        cx.env.host.send(to.client, to.id, &Event::Direct(access));
+        true
+    }
+
+    /// Opens a ring for a busy queue, as soon as that can be done.
+    #[inline]
+    pub(super) fn consider_ring(&mut self, cx: &mut Context, id: QueueId) {
+        let queue @ Queue { direct, gets, .. } = &self.table[id];
+        let is_due = direct.gets >= direct.needed_gets && !gets.waiting.is_empty();
+        if !(is_due && direct.ring.is_none() && gets.lanes.is_empty()) {
+            return;
+        }
+        let suits = queue.suits_ring(cx)
+            && !queue.has_no_more_for_ring()
+            && gets.waiting.len() < SEATS
+            && gets.waiting.iter().all(|get| queue.can_refer(cx, get));
+        if suits && queue.rules.when_full == WhenFull::DropOldest {
+            self.take_back_credit_on(cx, id);
+            // Puts that are on their way will make it dirty again.
+            if !self.table[id].puts.credit.is_empty() {
+                return;
+            }
+        }
+        match suits.then(|| self.rings.open(id)).flatten() {
+            Some(key) => {
+                cx.env.host.open_direct_ring(key);
+                self.table[id].direct.ring = Some(Box::new(Ring::new(key)));
+            }
+            None => self.table[id].direct.gets = 0,
         }
     }
 
     pub fn has_rings(&self) -> bool {
-        self.rings.open().next().is_some()
+        self.rings.queues().next().is_some()
     }
 
-    fn close_rings_if(&mut self, cx: &mut Context, chosen: impl Fn(&OpenRing) -> bool) {
-        let ids: Vec<QueueId> =
-            self.rings.open().filter(|it| chosen(it)).map(|it| it.queue).collect();
-        ids.into_iter().for_each(|id| self.close_ring(cx, id));
+    /// The ring at this place, if it is open and the client has a seat there.
+    fn ring_at(&self, client: ClientId, place: u32) -> Option<QueueId> {
+        self.rings.queue_at(place).filter(|id| self.users[client].rings.contains(id))
     }
 
-    pub(super) fn close_rings(&mut self, cx: &mut Context) {
-        self.close_rings_if(cx, |_| true);
-    }
-
-    /// The client may have been in the middle of a put, which would hold up all later ones.
-    pub(super) fn close_rings_of(&mut self, cx: &mut Context, client: ClientId) {
-        self.close_rings_if(cx, |ring| ring.members.contains(&client));
-    }
-
-    /// A client wants more of a queue than its ring can do, or has found that closed.
-    pub fn leave_ring(&mut self, cx: &mut Context, client: ClientId, number: u64) {
-        self.close_rings_if(cx, |ring| ring.key.number == number && ring.members.contains(&client));
-        self.rings.release(client, |other| other == number);
-    }
-
-    /// What a report must add to the broker's own counts of a queue, which this may change.
-    pub(super) fn survey_ring(&mut self, cx: &mut Context, id: QueueId) -> Survey {
-        if self.front_key(id).is_some() {
-            self.poll_front(cx, id);
-            return Survey::default();
+    /// A client says that a ring has passed a count that the broker watches.
+    pub fn note_move(&mut self, client: ClientId, place: u32) {
+        if let Some(id) = self.ring_at(client, place) {
+            self.mark_dirty(id);
         }
-        let survey = self.table[id].direct.ring.map(|key| cx.env.host.survey_direct_ring(key));
-        survey.filter(|survey| survey.is_exact).unwrap_or_else(|| {
-            self.close_ring(cx, id);
-            Survey::default()
-        })
     }
 
-    /// The payload bytes that are only in rings.
-    pub fn bytes_in_rings(&mut self, cx: &mut Context) -> u64 {
-        let ids: Vec<QueueId> = self.rings.open().map(|ring| ring.queue).collect();
-        ids.into_iter().map(|id| self.survey_ring(cx, id).bytes).sum()
+    /// The exact number of messages that only the ring knows.
+    pub(super) fn count_unseen(&mut self, cx: &mut Context, id: QueueId) -> u64 {
+        match self.table[id].direct.ring.as_ref().map(|ring| ring.gate) {
+            Some(Gate::Open) => self.pause_producers(cx, id),
+            _ => self.poll_ring(cx, id),
+        }
+        self.table[id].direct.unseen()
     }
 
-    /// Closes the rings that have hardly been used since the last call, and frees their pages.
-    pub(super) fn close_idle_rings(&mut self, cx: &mut Context) {
-        for (id, key) in self.rings.open().map(|ring| (ring.queue, ring.key)).collect::<Vec<_>>() {
-            let survey = cx.env.host.survey_direct_ring(key);
-            let before = self.rings.get_mut(key).taken.replace(survey.taken);
-            let is_idle = before.is_some_and(|before| survey.taken < before + FEW);
-            if is_idle || survey.consumers as usize > MAX_WAITERS {
-                self.close_ring(cx, id);
+    fn survey(&mut self, cx: &mut Context, id: QueueId) -> Option<Inventory> {
+        let ring = self.table[id].direct.ring.as_ref()?;
+        Some(cx.env.host.survey_direct_ring(ring.key, &ring.shelf_lens()))
+    }
+
+    pub(super) fn survey_ring(&mut self, cx: &mut Context, id: QueueId) -> Unseen {
+        let items = self.count_unseen(cx, id);
+        let Some(inventory) = self.survey(cx, id) else { return Unseen::default() };
+        let (put, ready) = (self.ring(id).direct_puts(), Load { items, bytes: 0 });
+        let Inventory { consumers, producers, claims, tasks_done, .. } = inventory;
+        let mut unseen = Unseen { ready, put, consumers, producers, ..Unseen::default() };
+        for occupant in &inventory.occupants {
+            match occupant.usage {
+                Use::Queued(_) => {
+                    unseen.ready.bytes += occupant.len;
+                    unseen.oldest = unseen.oldest.into_iter().chain([Time(occupant.since)]).min();
+                }
+                Use::Taken(_, taker) => unseen.claimed += u64::from(taker.has_claim),
+                Use::Loaned(_) | Use::Writing(_) => {}
             }
         }
-        self.rings.clear_unused(cx.env.host);
+        unseen.tasks = (put + unseen.claimed).saturating_sub(claims) as i64 - i64::from(tasks_done);
+        unseen
+    }
+
+    /// The payload bytes that only rings know of.
+    pub fn bytes_in_rings(&mut self, cx: &mut Context) -> u64 {
+        let ids: Vec<QueueId> = self.rings.queues().collect();
+        let inventories = ids.into_iter().filter_map(|id| self.survey(cx, id));
+        let occupants = inventories.flat_map(|inventory| inventory.occupants);
+        occupants
+            .filter(|it| !matches!(it.usage, Use::Writing(_) | Use::Loaned(_)))
+            .map(|it| it.len)
+            .sum()
+    }
+
+    /// The claims and the blocks that a client has at rings.
+    pub fn held_in_rings(&mut self, cx: &mut Context, client: ClientId) -> (u64, Load) {
+        let (mut claims, mut blocks) = (0, Load::default());
+        for id in self.users[client].rings.clone() {
+            for occupant in self.survey(cx, id).unwrap_or_default().occupants {
+                let (seat, has_claim, has_block) = match occupant.usage {
+                    Use::Taken(_, taker) => (taker.seat, taker.has_claim, taker.has_view),
+                    Use::Loaned(seat) => (seat, false, true),
+                    Use::Queued(_) | Use::Writing(_) => continue,
+                };
+                if self.ring(id).seat(seat).is_some_and(|it| it.client == client) {
+                    claims += u64::from(has_claim);
+                    blocks += if has_block { Load::one(occupant.len) } else { Load::default() };
+                }
+            }
+        }
+        (claims, blocks)
     }
 }

@@ -9,16 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Host;
 use crate::ids::{ClientId, QueueId};
-use crate::objects::MESSAGE_COST;
-use crate::time::Time;
-
-/// What is set aside for each slot, so that its message always fits the budget when it comes back.
-pub fn slot_cost(width: u64) -> u64 {
-    MESSAGE_COST + width
-}
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct DirectRings {
+pub struct Places {
     places: Vec<Place>,
     /// How many rings there have been.
     opened: u64,
@@ -29,7 +22,7 @@ pub struct DirectRings {
 
 #[derive(Serialize, Deserialize)]
 enum Place {
-    Open(OpenRing),
+    Open(QueueId),
     /// It cannot be used again while these producers may still write to the ring with this number.
     Closed {
         number: u64,
@@ -47,29 +40,7 @@ impl Place {
     }
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct OpenRing {
-    pub queue: QueueId,
-    pub key: RingKey,
-    /// Whether the queue is full when the ring is.
-    pub holds_all: bool,
-    /// Whether it is only for the [front](super::front) of its queue.
-    pub is_front: bool,
-    /// By seat.
-    pub members: Vec<ClientId>,
-    pub opened: Time,
-    /// How many messages had been taken at the last tidy.
-    pub taken: Option<u64>,
-}
-
-impl OpenRing {
-    pub fn cost(&self) -> u64 {
-        // The messages of a front are still charged for.
-        if self.is_front { 0 } else { u64::from(self.key.room) * slot_cost(self.key.width.into()) }
-    }
-}
-
-impl DirectRings {
+impl Places {
     /// The arena has only the last `count` places.
     pub fn new(count: usize) -> Self {
         Self {
@@ -78,25 +49,17 @@ impl DirectRings {
         }
     }
 
-    pub fn open(&self) -> impl Iterator<Item = &OpenRing> {
-        self.places
-            .iter()
-            .filter_map(|it| if let Place::Open(ring) = it { Some(ring) } else { None })
+    /// The queues that have a ring.
+    pub fn queues(&self) -> impl Iterator<Item = QueueId> {
+        (0..self.places.len() as u32).filter_map(|place| self.queue_at(place))
     }
 
-    pub fn get_mut(&mut self, key: RingKey) -> &mut OpenRing {
-        let Place::Open(ring) = &mut self.places[key.place as usize] else {
-            panic!("{key:?} is closed")
-        };
-        ring
+    pub fn queue_at(&self, place: u32) -> Option<QueueId> {
+        if let Some(&Place::Open(id)) = self.places.get(place as usize) { Some(id) } else { None }
     }
 
-    pub fn is_front(&self, key: RingKey) -> bool {
-        matches!(&self.places[key.place as usize], Place::Open(ring) if ring.is_front)
-    }
-
-    /// One that still has its pages, if there is such a one.
-    pub fn vacant_place(&mut self) -> Option<usize> {
+    /// Gives a queue a place: one that still has its pages, if there is such a one.
+    pub fn open(&mut self, id: QueueId) -> Option<RingKey> {
         if !self.former_users.is_empty() {
             return None;
         }
@@ -105,30 +68,14 @@ impl DirectRings {
             self.places.push(Place::Clear);
         }
         let warm = self.places.iter().position(Place::is_unused_but_warm);
-        warm.or_else(|| self.places.iter().position(is_clear))
+        let place = warm.or_else(|| self.places.iter().position(is_clear))?;
+        (self.places[place], self.opened) = (Place::Open(id), self.opened + 1);
+        Some(RingKey { place: place as u32, number: self.opened })
     }
 
-    pub fn next_key(&mut self, place: usize, room: u64, width: u64) -> RingKey {
-        self.opened += 1;
-        RingKey { place: place as u32, number: self.opened, room: room as u32, width: width as u32 }
-    }
-
-    pub fn insert(&mut self, ring: OpenRing) {
-        let place = ring.key.place as usize;
-        self.places[place] = Place::Open(ring);
-    }
-
-    /// The producers in `seats` are halfway through a put. Any member can have made those up.
-    pub fn close(&mut self, key: RingKey, seats: &[u32]) -> OpenRing {
-        let members = &self.get_mut(key).members;
-        let writers =
-            seats.iter().filter_map(|&seat| members.get(seat as usize)).copied().collect();
-        let closed = Place::Closed { number: key.number, writers };
-        let Place::Open(ring) = std::mem::replace(&mut self.places[key.place as usize], closed)
-        else {
-            unreachable!()
-        };
-        ring
+    /// The `writers` are halfway through a put.
+    pub fn close(&mut self, key: RingKey, writers: Vec<ClientId>) {
+        self.places[key.place as usize] = Place::Closed { number: key.number, writers };
     }
 
     pub fn clear_unused(&mut self, host: &mut dyn Host) {

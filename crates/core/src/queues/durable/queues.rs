@@ -90,7 +90,7 @@ impl Queues {
         self.close_ring(cx, id);
         self.take_back_credit_on(cx, id);
         // An offer may have let its consumer write to a block that the disk is about to read.
-        self.close_lanes(cx, id, |_| true);
+        self.close_lane(cx, id);
         let queue = &mut self.table[id];
         (queue.on_disk.number, queue.rules.durable) = (cx.env.clock.next_serial(), true);
         self.store_queue(cx, id);

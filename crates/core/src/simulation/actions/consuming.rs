@@ -19,7 +19,7 @@ pub const ALL: Family = &[
     (1, extend),
 ];
 
-/// A get as this client always makes it, so that it can become a queue's sole consumer.
+/// A get as this client always makes it.
 fn usual(world: &World, client: ClientId, queue: Handle) -> Get {
     let actor = &world.actors[&client];
     let (claim, cursor) = (actor.number.is_multiple_of(2), actor.cursors.get(&queue).copied());
@@ -50,7 +50,7 @@ fn consume(world: &mut World, client: ClientId) -> Option<()> {
     world.held(client, &[Kind::Queue]).map(|queue| consume_from(world, client, queue))
 }
 
-/// Streams through one queue for long enough to earn credit and look-ahead.
+/// Streams through one queue for long enough to earn credit and a direct ring.
 fn relay(world: &mut World, client: ClientId) -> Option<()> {
     let queue = world.held(client, &[Kind::Queue]).filter(|_| !is_swamped(world, client))?;
     for _ in 0..2 {
@@ -62,12 +62,14 @@ fn relay(world: &mut World, client: ClientId) -> Option<()> {
     Some(())
 }
 
-/// A loop of gets, each of which first looks at what was sent ahead.
+/// A loop of gets, each of which first looks at what is on offer.
 fn consume_from(world: &mut World, client: ClientId, queue: Handle) {
     let purpose = Purpose::Messages(queue);
     for _ in 0..world.dice.below(10) {
         let is_waiting = world.actors[&client].unanswered.values().any(|other| *other == purpose);
-        if take(world, client).is_none() && !is_waiting {
+        if take(world, client).or_else(|| super::direct::take(world, client)).is_none()
+            && !is_waiting
+        {
             let (count, timeout) = (world.dice.rarely(6, &[4]), world.dice.timeout());
             let get = Get { count, timeout, ..usual(world, client, queue) };
             world.ask(client, purpose, Request::Get(get));
@@ -81,15 +83,14 @@ pub fn take(world: &mut World, client: ClientId) -> Option<()> {
     let lanes = &mut world.actors.get_mut(&client)?.lanes;
     let (&id, lane) =
         world.dice.pick(lanes.iter_mut().filter(|(_, lane)| !lane.offers.is_empty()))?;
-    let wanted = if lane.is_ahead { world.dice.of(&[1, 1, 1, 4]) } else { usize::MAX };
-    let len = wanted.min(lane.offers.len());
-    let Some(taken) = world.broker.host.take(client, lane.offers[0].ticket?, len) else {
+    let len = lane.offers.len();
+    if !world.broker.host.take(client, lane.offers[0].ticket?, len) {
         lanes.remove(&id);
         return None;
-    };
+    }
     let parcels: Vec<Parcel> = lane.offers.drain(..len).collect();
-    world.trace(format_args!("{client:?} takes {len} of #{id}: {taken:?}"));
-    if taken.watched || parcels.iter().any(|parcel| parcel.report) {
+    world.trace(format_args!("{client:?} takes {len} of #{id}"));
+    if parcels.iter().any(|parcel| parcel.report) {
         world.tell(client, Request::Took { lane: id });
     }
     for parcel in parcels {
@@ -105,7 +106,7 @@ pub fn take(world: &mut World, client: ClientId) -> Option<()> {
 }
 
 /// Whoever gets a block that is not shared may write to it.
-fn assert_has_no_other_reader(world: &World, handle: Handle) {
+pub fn assert_has_no_other_reader(world: &World, handle: Handle) {
     for (client, actor) in &world.actors {
         let is_reader = actor.holds.iter().any(|hold| hold.block.handle == handle);
         assert!(!is_reader, "{handle} is given away while {client:?} reads it");

@@ -43,11 +43,11 @@ pub fn carry_on(world: &mut World) -> Option<()> {
         }
         Life::Putting(..) => take_put_ticket(world, client),
         _ if !world.dice.one_in(5) => {}
-        Life::Writing => finish_writing(world, client, false),
+        Life::Writing => finish_writing(world, client),
         Life::Running | Life::Stopped => world.actor(client).life = Life::Running,
         Life::Rogue => world.hang_up(client),
         Life::Ghost => {
-            finish_writing(world, client, false);
+            finish_writing(world, client);
             world.unmap(client);
         }
     }

@@ -29,7 +29,7 @@ struct Draft {
 }
 
 impl Draft {
-    /// `is_plain` keeps a stream fit to be sent ahead.
+    /// `is_plain` keeps a stream fit for a direct ring.
     fn new(world: &mut World, client: ClientId, len: u64, is_plain: bool) -> Self {
         world.last_tag += 1;
         let odds = if is_plain { u64::MAX } else { 10 };
@@ -96,7 +96,7 @@ pub fn send(world: &mut World, client: ClientId, queue: Handle, post: Post<'_>) 
 pub fn take_put_ticket(world: &mut World, client: ClientId) {
     let Life::Putting(id, ticket) = world.actors[&client].life else { return };
     world.actor(client).life = Life::Running;
-    if world.broker.host.take(client, ticket, 1).is_some() {
+    if world.broker.host.take(client, ticket, 1) {
         world.trace(format_args!("{client:?} takes the ticket of #{id}"));
         let awaited = world.actor(client).unanswered.remove(&id);
         assert!(awaited.is_some(), "put {id} of {client:?} has both a ticket and an answer");
@@ -144,7 +144,7 @@ fn loan(world: &mut World, client: ClientId) -> Option<()> {
     let (actor, host) = (world.actors.get_mut(&client)?, &mut world.broker.host);
     let stocks = actor.spares.range_mut(len..=len + len / 4 + 64);
     let spare = (stocks.flat_map(|(_, stock)| std::iter::from_fn(|| stock.pop_front())))
-        .find(|&(_, ticket)| host.take(client, ticket, 1).is_some());
+        .find(|&(_, ticket)| host.take(client, ticket, 1));
     if let Some((block, _)) = spare {
         actor.map(Kind::Loan, Block { len, ..block }, host);
         world.trace(format_args!("{client:?} takes the spare {block:?}"));

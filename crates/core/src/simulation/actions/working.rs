@@ -114,10 +114,10 @@ fn enlist(world: &mut World, client: ClientId) -> Option<()> {
     Some(())
 }
 
-/// Takes what was sent ahead, or else asks for a task.
+/// Takes what is on offer, or else asks for a task.
 fn begin(world: &mut World, client: ClientId) -> Option<()> {
     let Some(queue) = world.held(client, &[Kind::Worker]) else { return enlist(world, client) };
-    take(world, client).or_else(|| {
+    take(world, client).or_else(|| super::direct::take(world, client)).or_else(|| {
         let purpose = Purpose::Messages(queue);
         world.actors[&client].unanswered.values().all(|it| *it != purpose).then_some(())?;
         let get = Get { queue, timeout: world.dice.timeout(), ..Get::default() };

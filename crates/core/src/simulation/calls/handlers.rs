@@ -108,8 +108,7 @@ impl World {
 
     pub(super) fn take(&mut self, client: ClientId) -> Option<()> {
         let (_, Accept { handler, offers, ticket, .. }) = self.pop_accept(client, true)?;
-        if ticket.is_some_and(|first| self.broker.host.take(client, first, offers.len()).is_none())
-        {
+        if ticket.is_some_and(|first| !self.broker.host.take(client, first, offers.len())) {
             return Some(());
         }
         for (call, job) in offers {

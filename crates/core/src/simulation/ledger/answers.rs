@@ -41,7 +41,7 @@ impl Ledger {
         );
     }
 
-    pub(super) fn observe(&mut self, output: &Output, now: Time) {
+    pub fn observe(&mut self, output: &Output, now: Time) {
         match (output.event(), self.queries.remove(&output.to)) {
             (Event::Message(delivery), Some(mut query)) => {
                 let (handle, value) = (query.refs[query.delivered.len()], read(output, &delivery));

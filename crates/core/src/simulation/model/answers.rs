@@ -1,6 +1,6 @@
 //! Whether the broker was right to send a frame.
 
-use brokerd_protocol::{Delivery, ErrorKind, Event, Get, Order, Until, WhenFull};
+use brokerd_protocol::{Delivery, ErrorKind, Event, Get, Until, WhenFull};
 
 use super::queue::{Mark, Stage, Verdict};
 use super::{Model, Pending, Wish};
@@ -17,9 +17,8 @@ impl Model {
                 self.deliver(output, &delivery);
             }
             Event::Message(_) | Event::Credit { .. } | Event::Spare { .. } => {}
-            Event::Direct(_) => self.withdraw(to),
+            Event::Direct(_) => self.refer(to),
             Event::Closed {} => {
-                self.lanes_ahead.remove(&to);
                 for entry in self.queues.values_mut().flat_map(|queue| &mut queue.entries) {
                     if matches!(entry.stage, Stage::Offered { lane, .. } if lane == to) {
                         (entry.stage, entry.is_just_back) = (Stage::Ready, true);
@@ -41,18 +40,10 @@ impl Model {
 
         let is_exact = self.knows_all_of(id);
         let queue = &self.queues[&id];
-        let position = queue.position(tag).expect("passing marks drops nothing");
+        let position = queue.check_next(tag, &output.payload, delivery);
         let entry = &queue.entries[position];
-        assert_eq!(entry.stage, Stage::Ready, "message {tag}");
-        assert!(output.payload == entry.letter.payload, "message {tag} has changed");
-        assert_eq!((delivery.failures, &delivery.refs), (entry.failures, &entry.letter.refs));
-        if queue.rules.order == Order::Priority {
-            assert_eq!(delivery.priority, entry.letter.priority);
-        }
+        queue.check_no_offer_but_to(Some(to));
         assert!(get.cursor.is_none_or(|cursor| entry.segment <= cursor), "epochs mix in {id:?}");
-        if let Some(other) = queue.ready().find(|other| queue.goes_before(other, entry)) {
-            panic!("message {tag} overtakes {} in {id:?}", other.letter.tag);
-        }
 
         if let Some(Pending { wish: Wish::Get { owed, sent, .. }, deadline, .. }) =
             self.pending.get_mut(&to)
@@ -134,9 +125,6 @@ impl Model {
         match (wish, failure) {
             (Wish::Get { get, .. }, Some(kind)) => self.check_refusal(id, &get, kind, answer),
             (Wish::Get { get, owed, sent }, None) => {
-                if let Event::Offered { lane, ahead: true } = *answer {
-                    self.lanes_ahead.insert(Caller { id: lane, ..caller });
-                }
                 let count = get.count.unwrap_or(1) as usize;
                 assert!(sent <= count && (get.until != Until::Full || sent == count), "{caller:?}");
                 assert!(owed.is_none_or(|owed| owed == sent), "{caller:?} is owed {owed:?}");
@@ -171,12 +159,7 @@ impl Model {
                 Verdict::End
             }
             (ErrorKind::ShortBatch, _) => Verdict::Short,
-            (ErrorKind::Empty, _) => {
-                let is_ahead = |stage| matches!(stage, Stage::Offered { lane, .. } if self.lanes_ahead.contains(&lane));
-                let mut entries = self.queues[&id].entries.iter();
-                assert!(!entries.any(|entry| is_ahead(entry.stage)), "{id:?} is not empty");
-                Verdict::Wait
-            }
+            (ErrorKind::Empty, _) => Verdict::Wait,
             _ => return,
         };
         if matches!(expected, Verdict::End | Verdict::Short) {

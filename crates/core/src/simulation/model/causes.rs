@@ -207,7 +207,7 @@ impl Model {
         self.pending.insert(by, Pending { queue, deadline, wish });
     }
 
-    pub(super) fn find(&self, handle: Handle) -> Option<QueueId> {
+    pub fn find(&self, handle: Handle) -> Option<QueueId> {
         match Held::from_handle(handle) {
             Some(Held::Queue(id)) if self.queues.contains_key(&id) => Some(id),
             _ => None,

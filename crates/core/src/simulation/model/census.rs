@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
+use brokerd_protocol::shared::direct::{Taker, Use};
 use brokerd_protocol::{Event, WhenFull};
 
-use super::direct_rings::serial_at;
 use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
 use super::{CANCELLATIONS, Model};
 use crate::Time;
 use crate::ids::QueueId;
 use crate::ids::{Caller, Held};
 use crate::names::DEAD_SUFFIX;
-use crate::objects::Message;
+use crate::objects::{Body, Message};
 use crate::queues::message_of;
 use crate::simulation::host::{Output, tag_of};
 use crate::simulation::rig::Rig;
@@ -20,7 +20,7 @@ use brokerd_log::Phase;
 
 /// A [`Stage`], as far as the broker's state shows it.
 #[derive(Debug, PartialEq)]
-enum Place {
+enum Sighted {
     Delayed(Time),
     Ready,
     Offered(Caller),
@@ -28,7 +28,7 @@ enum Place {
 }
 
 struct Sighting {
-    place: Place,
+    place: Sighted,
     serial: u64,
     segment: u32,
     failures: u32,
@@ -58,32 +58,54 @@ impl Census {
             assert!(self.messages.insert((id, tag), sighting).is_none(), "{id:?} has {tag} twice");
         };
         for (id, queue) in state.queues.table().iter().filter(|(id, _)| !unmodelled.contains(id)) {
-            queue.messages.backlog.iter().for_each(|message| sight(id, message, Place::Ready));
+            queue.messages.backlog.iter().for_each(|message| sight(id, message, Sighted::Ready));
             for (&(due, _), message) in &queue.messages.delayed {
-                sight(id, message, Place::Delayed(due));
+                sight(id, message, Sighted::Delayed(due));
             }
             for lane in queue.gets.lanes.iter() {
                 let (first, client) = (lane.tickets.next(), lane.caller.client);
                 for (count, offer) in (first.count()..).zip(&lane.offers) {
                     let (claim, message) = (offer.claim, &offer.message);
                     if count >= host.count(client, first) {
-                        sight(id, message, Place::Offered(lane.caller));
+                        sight(id, message, Sighted::Offered(lane.caller));
                     } else if lane.terms.claim {
-                        sight(id, message, Place::Claimed(Caller { client, id: claim }));
+                        sight(id, message, Sighted::Claimed(Caller { client, id: claim }));
                         self.unsettled.insert(Caller { client, id: claim });
                     }
                 }
             }
-            let mut items = queue.direct.ring.map(|key| host.peek(key).items).unwrap_or_default();
-            if broker.state.queues.front_key(id).is_some() {
-                let left = queue.direct.front.iter().rev().take(mem::take(&mut items).len());
-                left.for_each(|message| sight(id, message, Place::Ready));
-            }
-            for (position, item) in items.into_iter().enumerate() {
-                let mut message = message_of(item);
-                (message.serial, message.segment) =
-                    (serial_at(position), queue.messages.segments.last());
-                sight(id, &message, Place::Ready);
+            if let Some(ring) = &queue.direct.ring {
+                let (key, real) = (ring.key, host.ring(ring.key));
+                let mut sight_taken = |message: &Message, count, taker: Option<Taker>| match taker {
+                    None => sight(id, message, Sighted::Ready),
+                    Some(Taker { has_claim: true, seat, .. }) => {
+                        let by = Caller {
+                            client: ring.seat(seat).unwrap().client,
+                            id: key.claim(count),
+                        };
+                        sight(id, message, Sighted::Claimed(by));
+                        self.unsettled.insert(by);
+                    }
+                    Some(_) => {}
+                };
+                for &(count, ref message) in &ring.offers {
+                    sight_taken(message, count, real.taker_of(key, count));
+                }
+                for occupant in real.survey(key, &ring.shelf_lens(), true).occupants {
+                    let (count, taker) = match occupant.usage {
+                        Use::Queued(count) => (count, None),
+                        Use::Taken(count, taker) => (count, Some(taker)),
+                        Use::Loaned(_) | Use::Writing(_) => continue,
+                    };
+                    let body = match ring.shelves[occupant.shelf].blocks.get(occupant.position) {
+                        Some(&id) => Body::Block { id, len: occupant.len },
+                        None => Body::Inline(occupant.bytes.clone()),
+                    };
+                    let mut message = message_of(key, count, &occupant, body);
+                    message.serial = ring.serial_of(count).unwrap_or(key.claim(count));
+                    message.segment = queue.messages.segments.passed();
+                    sight_taken(&message, count, taker);
+                }
             }
             // Queues that only hold each other are closed.
             let is_held = state.objects.holds_on(Held::Queue(id)).is_some_and(|it| it.clients > 0);
@@ -94,7 +116,7 @@ impl Census {
         for (client, id, claim) in state.queues.claims() {
             match state.queues.table().get(claim.queue) {
                 Some(_) => {
-                    sight(claim.queue, &claim.message, Place::Claimed(Caller { client, id }))
+                    sight(claim.queue, &claim.message, Sighted::Claimed(Caller { client, id }))
                 }
                 None => drop(self.orphans.insert(Caller { client, id })),
             }
@@ -201,6 +223,14 @@ impl Model {
                 real.messages.segments.last() as usize,
                 "marks of {id:?}"
             );
+            // Credit that can still be used must be for room that is there.
+            let may_be_used = real.puts.credit.values().any(|it| it.is_open && it.left > 0);
+            let most = queue.rules.max_items.filter(|_| may_be_used && real.bounds_puts());
+            let promised = queue.load(|_| true).items + real.puts.reserved.items;
+            assert!(
+                most.is_none_or(|most| promised <= most.max(queue.stretch)),
+                "{id:?} promises too much"
+            );
             self.check_drops(id);
             self.compare(id);
         }
@@ -235,22 +265,22 @@ impl Model {
             let seen = census.messages.remove(&(id, tag));
             let seen = seen.unwrap_or_else(|| panic!("{id:?} has lost {tag}: {:?}", entry.stage));
             let place = match &mut entry.stage {
-                Stage::Delayed(due, _) => Place::Delayed(*due),
-                Stage::Ready => Place::Ready,
-                Stage::Offered { lane, .. } => Place::Offered(*lane),
+                Stage::Delayed(due, _) => Sighted::Delayed(*due),
+                Stage::Ready => Sighted::Ready,
+                Stage::Offered { lane, .. } => Sighted::Offered(*lane),
                 Stage::Claimed { by, lapse } => {
                     if let Lapse::After(term) = *lapse
                         && !census.unsettled.contains(by)
                     {
                         *lapse = Lapse::At(self.now + term);
                     }
-                    Place::Claimed(*by)
+                    Sighted::Claimed(*by)
                 }
             };
             let expected = (&place, entry.segment, entry.failures);
             assert_eq!((&seen.place, seen.segment, seen.failures), expected, "{tag} of {id:?}");
             entry.is_just_back = false;
-            if !matches!(place, Place::Delayed(_)) {
+            if !matches!(place, Sighted::Delayed(_)) {
                 let arrival = mem::replace(&mut entry.arrival, Arrival::Earlier(seen.serial));
                 arrivals.push((seen.serial, arrival));
             } else {

@@ -1,54 +1,80 @@
-//! Puts and takes of which the broker hears nothing.
+//! What clients do at direct rings, of which the broker hears nothing.
 
 use std::time::Duration;
 
-use brokerd_protocol::Handle;
+use brokerd_protocol::{Delivery, Handle};
 
-use super::queue::{Arrival, Letter};
+use super::queue::{Lapse, Letter, Stage};
 use super::{Model, Wish};
 use crate::ids::Caller;
-
-/// Stands for the serial of the message at `position` in a direct ring, with gaps for latecomers.
-pub fn serial_at(position: usize) -> u64 {
-    2 * position as u64 + 2
-}
+use crate::simulation::host::{Output, tag_of};
 
 impl Model {
-    /// A put that began before others has its `position` among them. Any other must come last.
-    pub fn put_in_direct_ring(
+    pub fn put_at_ring(&mut self, queue: Handle, tag: u64, bytes: &[u8]) {
+        let id = self.find(queue).expect("a direct ring has a queue");
+        assert!(self.queues[&id].putters.is_empty(), "{tag} jumps the line");
+        let (payload, refs, delay) = (bytes.into(), Vec::new(), Duration::ZERO);
+        let queue = &self.queues[&id];
+        assert!(
+            queue.rules.max_items.is_none_or(|max| queue.load(|_| true).items < max),
+            "{id:?} is full"
+        );
+        self.accept(id, &Letter { tag, payload, refs, priority: 0, delay, ttl: None }, false);
+    }
+
+    /// A producer has found a ring of this much `room` full.
+    pub fn refuse_at_ring(&self, queue: Handle, room: u32) {
+        let id = self.find(queue).expect("a direct ring has a queue");
+        assert!(self.queues[&id].load(|_| true).items >= room.into(), "{id:?} has room");
+    }
+
+    /// A consumer has found a ring empty, with its gate open.
+    pub fn find_nothing_at_ring(&self, queue: Handle) {
+        let id = self.find(queue).expect("a direct ring has a queue");
+        assert_eq!(self.queues[&id].load(|_| true).items, 0, "{id:?} is not empty");
+    }
+
+    pub fn take_at_ring(
         &mut self,
         queue: Handle,
-        tag: u64,
-        bytes: &[u8],
-        position: Option<usize>,
+        output: &Output,
+        delivery: &Delivery<'_>,
+        deadline: Option<Duration>,
     ) {
-        let id = self.find(queue).expect("a direct ring has a queue");
-        let (payload, refs, delay) = (bytes.into(), Vec::new(), Duration::ZERO);
-        self.accept(id, &Letter { tag, payload, refs, priority: 0, delay, ttl: None }, false);
-        if let (Some(position), Some(entry)) = (position, self.queue(id).entries.last_mut()) {
-            entry.arrival = Arrival::Earlier(serial_at(position) - 1);
+        let Some(id) = self.find(queue) else { return };
+        let (queue, tag) = (self.queue(id), tag_of(delivery.headers, &output.payload));
+        let position = queue.check_next(tag, &output.payload, delivery);
+        queue.check_no_offer_but_to(None);
+        assert!(queue.entries[position].segment <= queue.passed, "epochs mix in {id:?}");
+        if delivery.claim == 0 {
+            queue.entries.remove(position);
+            queue.tasks += 1;
+        } else {
+            let (by, lapse) = (
+                Caller { id: delivery.claim, ..output.to },
+                deadline.map_or(Lapse::Never, Lapse::After),
+            );
+            queue.entries[position].stage = Stage::Claimed { by, lapse };
         }
     }
 
-    pub fn take_from_direct_ring(&mut self, queue: Handle, tag: u64, bytes: &[u8]) {
-        let id = self.find(queue).expect("a direct ring has a queue");
-        let queue = self.queue(id);
-        let position = queue.position(tag).unwrap_or_else(|| panic!("{id:?} has no message {tag}"));
-        let entry = queue.entries.remove(position);
-        assert!(*entry.letter.payload == *bytes, "message {tag} has changed");
-        assert!(!queue.ready().any(|other| queue.goes_before(other, &entry)), "{tag} overtakes");
-        queue.tasks += 1;
+    pub fn acknowledge_at_ring(&mut self, claim: Caller) {
+        assert!(self.end_claim(claim).is_some(), "{claim:?} had ended already");
     }
 
-    /// A request that is answered with a pass must have done nothing.
-    pub(super) fn withdraw(&mut self, caller: Caller) {
-        let pending = self.pending.remove(&caller).expect("a pass answers a request");
-        let is_untouched = match pending.wish {
-            Wish::Put { letters, accepted: None } => letters.len() == 1,
-            Wish::Get { get, sent, .. } => sent == 0 && !get.claim,
-            _ => false,
-        };
-        assert!(is_untouched, "{caller:?} cannot be done at a direct ring");
-        self.queues.values_mut().for_each(|queue| queue.putters.retain(|&it| it != caller));
+    pub fn finish_task_at_ring(&mut self, queue: Handle) {
+        if let Some(id) = self.find(queue) {
+            assert!(!self.queues[&id].is_joined(true), "{id:?} has no unfinished task");
+            self.queue(id).tasks -= 1;
+        }
+    }
+
+    /// A get that is sent to a ring must have done nothing.
+    pub(super) fn refer(&mut self, caller: Caller) {
+        let wish = self.pending.remove(&caller).map(|pending| pending.wish);
+        assert!(
+            matches!(wish, None | Some(Wish::Get { sent: 0, .. })),
+            "{caller:?} has been served"
+        );
     }
 }

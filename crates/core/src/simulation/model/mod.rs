@@ -81,7 +81,6 @@ pub struct Model {
     pending: BTreeMap<Caller, Pending>,
     /// Every get there has been, since its id goes on to name its lane.
     gets: BTreeMap<Caller, (QueueId, Get)>,
-    lanes_ahead: BTreeSet<Caller>,
     /// By client and number.
     producers: BTreeMap<Caller, QueueId>,
     last_number: u64,
@@ -128,10 +127,6 @@ impl Model {
             self.queues.get(&id).and_then(|queue| Some(&queue.entries[queue.position(tag)?]));
         match entry.map(|entry| entry.stage) {
             Some(Stage::Offered { lane: to, claim, .. }) if to == lane => {
-                let queue = &self.queues[&id];
-                let is_overtaken = |other| entry.is_some_and(|it| queue.goes_before(other, it));
-                let is_stale = self.lanes_ahead.contains(&lane) && queue.ready().any(is_overtaken);
-                assert!(!is_stale, "message {tag} was sent ahead, but is no longer the next");
                 self.hand_over(lane, tag, claim);
             }
             stage => panic!("{lane:?} has taken message {tag}, which is {stage:?}"),

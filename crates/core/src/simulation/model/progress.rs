@@ -19,15 +19,16 @@ impl Model {
         for (&caller, pending) in &self.pending {
             assert!(!self.is_owed_an_answer(broker, caller, pending), "{caller:?} waits in vain");
         }
-        for lane in &self.lanes_ahead {
-            let (id, get) = self.gets[lane];
-            let has_offers = (self.queues[&id].entries.iter())
-                .any(|entry| matches!(entry.stage, Stage::Offered { .. }));
-            assert!(has_offers || !self.has_news(id, &get), "{lane:?} looks ahead in vain");
+        for (&id, queue) in &self.queues {
+            let is_unnoticed =
+                |stage| matches!(stage, Stage::Claimed { lapse: Lapse::After(_), .. });
+            let real = &broker.state.queues.table()[id];
+            let will_look = real.direct.ring.is_some() && real.wake_at.is_some();
+            assert!(
+                will_look || !queue.entries.iter().any(|entry| is_unnoticed(entry.stage)),
+                "a deadline has not begun"
+            );
         }
-        let mut entries = self.queues.values().flat_map(|queue| &queue.entries);
-        let is_unnoticed = |stage| matches!(stage, Stage::Claimed { lapse: Lapse::After(_), .. });
-        assert!(!entries.any(|entry| is_unnoticed(entry.stage)), "a deadline has not begun");
     }
 
     fn has_news(&self, id: QueueId, get: &Get) -> bool {
@@ -41,11 +42,21 @@ impl Model {
         let is_shut = queue.is_some_and(|(_, queue)| queue.phase != Phase::Open);
         match (&pending.wish, queue) {
             (Wish::Get { get, .. }, Some((id, queue))) => {
-                // Offers that others leave lying must come back in the end.
+                // What others leave lying, on offer or at a ring, must come to it in the end.
+                let real = &broker.state.queues.table()[id];
                 let is_offered = |stage| matches!(stage, Stage::Offered { .. });
-                let has_offers = queue.entries.iter().any(|entry| is_offered(entry.stage));
-                let has_timer = broker.state.queues.table()[id].wake_at.is_some();
-                self.has_news(id, get) || if has_offers { !has_timer } else { is_overdue }
+                let is_left_to_others = match real.direct.ring {
+                    Some(_) => queue.ready().next().is_some() && !is_overdue,
+                    None => queue.entries.iter().any(|entry| is_offered(entry.stage)),
+                };
+                let is_refused = !matches!(
+                    queue.judge(get, false, self.now),
+                    Verdict::Wait | Verdict::Deliver(_)
+                );
+                match is_left_to_others {
+                    true => is_refused || real.wake_at.is_none(),
+                    false => is_overdue || self.has_news(id, get),
+                }
             }
             _ if is_overdue => true,
             (Wish::Put { letters, .. }, Some((id, queue))) => {
@@ -54,14 +65,7 @@ impl Model {
                 let can_go = queue.rules.when_full == WhenFull::Refuse || self.has_room(id, size);
                 let lacks_memory = broker.state.objects.wait_of(by).is_some()
                     && !self.has_memory(broker, Some(id), &[size]);
-                // Takes from a front are looked for now and then.
-                let will_look = broker
-                    .state
-                    .queues
-                    .front_key(id)
-                    .and(broker.state.queues.table()[id].wake_at)
-                    .is_some();
-                is_shut || (is_first && can_go && !lacks_memory && !will_look)
+                is_shut || (is_first && can_go && !lacks_memory)
             }
             (Wish::Loan { sizes }, _) => is_shut || self.has_memory(broker, pending.queue, sizes),
             (Wish::Join { tasks }, Some((_, queue))) => queue.is_joined(*tasks),

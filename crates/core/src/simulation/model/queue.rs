@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use brokerd_protocol::{Get, Handle, Order, Payload, Request, Ticket, Until, WhenFull};
+use brokerd_protocol::{Delivery, Get, Handle, Order, Payload, Request, Ticket, Until, WhenFull};
 
 use crate::Time;
 use crate::ids::Caller;
@@ -319,6 +319,31 @@ impl Queue {
         };
         let is_ordered = self.rules.order != Order::Shuffle;
         key(a) < key(b) || (key(a) == key(b) && is_ordered && a.arrival.is_before(b.arrival))
+    }
+
+    /// Checks that a message is intact and the next to go, and returns its position.
+    pub fn check_next(&self, tag: u64, payload: &[u8], delivery: &Delivery<'_>) -> usize {
+        let position = self.position(tag).unwrap_or_else(|| panic!("there is no message {tag}"));
+        let entry = &self.entries[position];
+        assert_eq!(entry.stage, Stage::Ready, "message {tag}");
+        assert!(*payload == *entry.letter.payload, "message {tag} has changed");
+        assert_eq!((delivery.failures, &delivery.refs), (entry.failures, &entry.letter.refs));
+        if self.rules.order == Order::Priority {
+            assert_eq!(delivery.priority, entry.letter.priority);
+        }
+        if let Some(other) = self.ready().find(|other| self.goes_before(other, entry)) {
+            panic!("message {tag} overtakes {}", other.letter.tag);
+        }
+        position
+    }
+
+    /// An offer may yet return to its place, so nothing may go to anyone else meanwhile.
+    pub fn check_no_offer_but_to(&self, consumer: Option<Caller>) {
+        let is_other =
+            |it: &&Entry| matches!(it.stage, Stage::Offered { lane, .. } if Some(lane) != consumer);
+        if let Some(other) = self.entries.iter().find(is_other) {
+            panic!("a message overtakes {}, which is on offer", other.letter.tag);
+        }
     }
 
     pub fn is_joined(&self, tasks: bool) -> bool {

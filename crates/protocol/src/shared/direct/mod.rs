@@ -1,289 +1,214 @@
-//! A direct ring: a queue of small messages that producers and consumers work by themselves.
+//! A direct ring: the front of one busy queue, in memory that its clients share.
 //!
-//! The daemon opens one for a busy queue, and closes it as soon as anything else is wanted of that
-//! queue. It is a ring of slots, each with a word that says whose turn it is:
+//! Each message lies in a *cell*. The ring itself is the *order*: entry `n` names the cell of the
+//! message with the count `n`. A cell's state says who has it:
 //!
 //! ```text
-//! free for message n ──► being written ──► full ──► free for message n + room
+//!            ┌─────────────── put ───────────────┐   ┌──────── get of a copy ────────┐
+//! free ──────┴── loan ──► loaned ── send ──────► full ── take ──► claimed or viewed ──┴──► free
 //! ```
 //!
-//! Clients move a word with compare-and-swap, and the daemon closes the direct ring by freezing
-//! every word. So each message is either taken by one consumer or found by the daemon, and a client
-//! that stops or dies halfway has done nothing.
+//! A put takes effect with one compare-and-swap on the order, once its cell has been written. A take
+//! is one compare-and-swap on the cell, which also records who took it. So a client that stops
+//! anywhere holds nobody up, and a claim may last for any number of laps.
+//!
+//! The entry after the last message is the [`Gate`], by which the daemon keeps producers out while it
+//! adds messages of its own. To end the ring, it freezes every cell and reads who had what. A client
+//! that finds its cell frozen goes on by frames, with what has become an ordinary claim or hold.
 
-mod key;
-mod slot;
-
-use std::ops::Range;
+mod cell;
+mod client;
+mod daemon;
+mod waiting;
+mod words;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::key::{Item, RingKey, SEATS};
-use self::slot::{FREE, FROZEN, FULL, Overflow, Slot, WRITING, Word};
+use self::cell::Cell;
+pub use self::cell::{Item, MAX_FRAME_BYTES, SHELVES, shelf_capacity, shelf_cells, shelf_for};
+pub use self::client::{Refusal, Seat, Stub, Taken};
+pub use self::daemon::{Inventory, Occupant, Span, Taker, Use, Watch};
+pub use self::waiting::{BRIEF_WAIT, Wait};
+use self::words::{Entry, State};
+pub use self::words::{Gate, SEATS};
 use super::atomic::{AtomicU64, Ordering};
+use super::notifier::Notifier;
 use crate::limits::DIRECT_SLOTS;
 
-/// A direct ring is of no more use after this many messages, so that its counts fit its words.
-const LAST_COUNT: u64 = 1 << 31;
+/// There are more entries than messages, so the gate never overwrites one that is in use.
+const ENTRIES: usize = 2 * DIRECT_SLOTS;
 
-/// How many slots ahead of itself each side fetches.
-const AHEAD: u64 = 4;
+/// A ring is closed after this many messages, so that its counts fit its words.
+const LAST_COUNT: u32 = 1 << 31;
 
-const SURVEY_ATTEMPTS: usize = 8;
+/// A search that takes more steps has met a damaged ring.
+const MAX_STEPS: usize = 4 * ENTRIES;
 
-/// Why a put or a take has done nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TryError {
-    /// The direct ring is full, or has no message ready.
-    Blocked,
-    /// The daemon has to be asked.
-    Closed,
+/// Names one opening of a direct ring. It fits no later one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RingKey {
+    /// Which of the arena's direct rings.
+    pub place: u32,
+    /// Counts the openings, from 1.
+    pub number: u64,
 }
 
-/// What an open direct ring holds.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Survey {
-    /// False if both ends kept moving, so that its messages could not be counted.
-    pub is_exact: bool,
-    /// How many messages have been taken.
-    pub taken: u64,
-    /// How many wait.
-    pub items: u64,
-    /// Their payload bytes.
-    pub bytes: u64,
-    /// When the first of them was put.
-    pub oldest: Option<u64>,
-    /// Whether a producer is in the middle of a put.
-    pub is_being_written: bool,
-    /// How many consumers sleep until there is a message.
-    pub consumers: u32,
-    /// How many producers sleep until there is room.
-    pub producers: u32,
+impl RingKey {
+    /// The number of a claim on the message with this count. If a client put that message, this is
+    /// its id too. The numbers that the daemon counts out stay below these.
+    #[inline]
+    pub fn claim(self, count: u32) -> u64 {
+        1 << 63 | self.number << 32 | u64::from(count)
+    }
+
+    /// Whether a claim was made at this ring.
+    pub fn has_claim(self, claim: u64) -> bool {
+        self.claim(claim as u32) == claim
+    }
 }
 
-/// What a direct ring held when it was closed.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Leftovers {
-    /// How many messages had been taken.
-    pub taken: u64,
-    /// The others, in order.
-    pub items: Vec<Item>,
-    /// The seats of the producers that were in the middle of a put, and may write on.
-    pub writers: Vec<u32>,
-}
-
-/// A value on cache lines of its own.
+/// Words that one side writes, on cache lines of their own.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Padded(AtomicU64);
+struct Apart<T>(T);
+
+/// What only the daemon writes.
+#[derive(Default)]
+struct Header {
+    number: AtomicU64,
+    /// The counts from which it wants to hear of a put, and of a take.
+    watched_put: AtomicU64,
+    watched_take: AtomicU64,
+    /// How many cells each shelf has, above a bit that says whether it will get no more.
+    shelves: [AtomicU64; SHELVES],
+}
+
+/// Where producers start to search. Hints can lag, but are never ahead.
+#[derive(Default)]
+struct ProducerHints {
+    tail: AtomicU64,
+    next_cell: [AtomicU64; SHELVES],
+}
 
 /// The shared memory of one direct ring. All zeros is a closed one.
 #[repr(C)]
 pub struct DirectRing {
-    number: Padded,
-    /// Hints of where to put and to take. They can lag, but are never ahead.
-    tail: Padded,
-    head: Padded,
-    slots: [Slot; DIRECT_SLOTS],
-    overflows: [Overflow; DIRECT_SLOTS],
+    header: Apart<Header>,
+    producers: Apart<ProducerHints>,
+    head: Apart<AtomicU64>,
+    /// How often `task_done` has been called here, as an [`Entry`] whose gate the closing shuts.
+    tasks_done: Apart<AtomicU64>,
+    /// Consumers sleep on this.
+    filled: Notifier,
+    /// Producers sleep on this until there is any room.
+    freed: Notifier,
+    /// Or briefly on this, until a count is a multiple of `batch`.
+    batch_freed: Notifier,
+    batch: Apart<AtomicU64>,
+    order: [AtomicU64; ENTRIES],
+    cells: [Cell; cell::CELLS],
 }
 
 impl Default for DirectRing {
     fn default() -> Self {
-        let (number, tail, head) = Default::default();
-        let slots = std::array::from_fn(|_| Slot::default());
-        Self { number, tail, head, slots, overflows: std::array::from_fn(|_| Overflow::default()) }
+        let (header, producers, head, tasks_done) = Default::default();
+        let (filled, freed, batch_freed, batch) = Default::default();
+        let order = std::array::from_fn(|_| AtomicU64::default());
+        let cells = std::array::from_fn(|_| Cell::default());
+        Self {
+            header,
+            producers,
+            head,
+            tasks_done,
+            filled,
+            freed,
+            batch_freed,
+            batch,
+            order,
+            cells,
+        }
     }
 }
 
-/// A slot that a producer has reserved.
-#[derive(Clone, Copy)]
-pub struct Reservation(Word);
+/// What the order has for one count.
+enum Spot {
+    Message(usize),
+    /// No message yet, and the entry that a put would replace.
+    End(Gate, Entry),
+    /// A later lap has got as far as this count.
+    Lapped(u32),
+}
+
+/// The first message that has not been taken.
+struct Head {
+    count: u32,
+    /// Its cell and the state of that. If there is no such message, the gate.
+    found: Result<(usize, State), Gate>,
+}
 
 impl DirectRing {
     #[inline]
-    fn slot(&self, key: RingKey, count: u64) -> &Slot {
-        &self.slots[(count as u32 % key.room) as usize]
+    fn is_open_as(&self, key: RingKey) -> bool {
+        self.header.0.number.load(Ordering::Acquire) == key.number
     }
 
     #[inline]
-    fn overflow(&self, key: RingKey, count: u64) -> &Overflow {
-        &self.overflows[(count as u32 % key.room) as usize]
+    fn entry(&self, count: u32) -> &AtomicU64 {
+        &self.order[count as usize % ENTRIES]
     }
 
-    /// The next slot to put into (`FREE`) or to take from (`FULL`), searching from `hint`.
-    /// `Blocked` if that slot has not reached `state` yet.
     #[inline]
-    fn find(&self, key: RingKey, hint: &Padded, state: u64) -> Result<(&Slot, Word), TryError> {
-        if self.number.0.load(Ordering::Acquire) != key.number {
-            return Err(TryError::Closed);
-        }
-        match self.seek(key, hint, state).ok_or(TryError::Closed)? {
-            (count, slot, word) if (word.count(), word.state()) == (count, state) => {
-                Ok((slot, word))
-            }
-            _ => Err(TryError::Blocked),
+    fn spot(&self, key: RingKey, count: u32) -> Spot {
+        let entry = Entry(self.entry(count).load(Ordering::Acquire));
+        match entry.count() {
+            _ if !entry.fits(key) || count >= LAST_COUNT => Spot::End(Gate::Closed, entry),
+            other if other > count => Spot::Lapped(other),
+            other if other < count => Spot::End(Gate::Open, entry),
+            _ if entry.cell() < cell::CELLS => Spot::Message(entry.cell()),
+            _ => Spot::End(entry.gate(), entry),
         }
     }
 
-    /// The first message from `hint` on that has not gone beyond `state`, with its slot and the
-    /// word there. `None` if the direct ring is closed or damaged, or has outrun us by far.
+    /// A slow client of an earlier opening can have overwritten a hint.
     #[inline]
-    fn seek(&self, key: RingKey, hint: &Padded, state: u64) -> Option<(u64, &Slot, Word)> {
-        let mut count = Self::start(key, hint);
-        for _ in 0..4 * DIRECT_SLOTS {
-            let slot = self.slot(key, count);
-            let word = slot.word();
-            if !word.fits(key) || word.0 & FROZEN != 0 || count >= LAST_COUNT {
-                return None;
-            }
-            if (word.count(), word.state()) <= (count, state) {
-                return Some((count, slot, word));
-            }
-            // The slot may be laps ahead, and then so are all before it.
-            count = 1 + count.max(word.count().saturating_sub(key.room.into()));
-        }
-        None
+    fn hinted(key: RingKey, hint: &AtomicU64) -> u32 {
+        Some(Entry(hint.load(Ordering::Acquire))).filter(|it| it.fits(key)).map_or(0, Entry::count)
     }
 
     #[inline]
-    fn start(key: RingKey, hint: &Padded) -> u64 {
-        // A slow client of an earlier opening can have overwritten the hint.
-        Some(Word(hint.0.load(Ordering::Acquire))).filter(|it| it.fits(key)).map_or(0, Word::count)
+    fn hint(key: RingKey, hint: &AtomicU64, count: u32) {
+        hint.store(Entry::end(key, count, Gate::Open).0, Ordering::Release);
     }
 
-    /// For a producer: the first half of a put. Until the second, later messages cannot be taken.
+    /// The count of the next put, the gate, and the entry there.
     #[inline]
-    pub fn reserve(&self, key: RingKey, seat: u32) -> Result<Reservation, TryError> {
-        loop {
-            let (slot, free) = self.find(key, &self.tail, FREE)?;
-            let writing = Word::new(key, free.count(), WRITING).signed(seat);
-            if slot.turn(free, writing) {
-                self.tail.0.store(Word::new(key, free.count() + 1, 0).0, Ordering::Release);
-                return Ok(Reservation(writing));
+    fn find_tail(&self, key: RingKey) -> (u32, Gate, Entry) {
+        let mut count = Self::hinted(key, &self.producers.0.tail);
+        for _ in (0..MAX_STEPS).take_while(|_| self.is_open_as(key)) {
+            match self.spot(key, count) {
+                Spot::Message(_) => count += 1,
+                Spot::Lapped(later) => count = later,
+                Spot::End(gate, entry) => return (count, gate, entry),
             }
         }
+        (count, Gate::Closed, Entry(0))
     }
 
-    /// The second half. After `Closed`, the daemon must be told that the writing is over.
-    ///
-    /// # Panics
-    /// If the payload is longer than the key's width.
     #[inline]
-    pub fn fill(
-        &self,
-        key: RingKey,
-        slot: Reservation,
-        item: &Item<&[u8]>,
-    ) -> Result<(), TryError> {
-        assert!(item.bytes.len() <= key.width as usize);
-        let Reservation(writing) = slot;
-        let slot = self.slot(key, writing.count());
-        self.slot(key, writing.count() + AHEAD).fetch(item.bytes.len());
-        slot.write(self.overflow(key, writing.count()), item);
-        slot.turn(writing, Word::new(key, writing.count(), FULL))
-            .then_some(())
-            .ok_or(TryError::Closed)
-    }
-
-    /// For a consumer: removes the next message, and says how many have gone before it.
-    #[inline]
-    pub fn take(&self, key: RingKey) -> Result<(u32, Item), TryError> {
-        loop {
-            let (slot, full) = self.find(key, &self.head, FULL)?;
-            // The copy comes first, since the slot is a producer's as soon as it is free.
-            let item = slot.read(self.overflow(key, full.count()), key);
-            self.slot(key, full.count() + AHEAD).fetch(item.bytes.len());
-            if slot.turn(full, Word::new(key, full.count() + u64::from(key.room), FREE)) {
-                self.head.0.store(Word::new(key, full.count() + 1, 0).0, Ordering::Release);
-                return Ok((full.count() as u32, item));
+    fn find_head(&self, key: RingKey) -> Head {
+        let mut count = Self::hinted(key, &self.head.0);
+        for _ in (0..MAX_STEPS).take_while(|_| self.is_open_as(key)) {
+            match self.spot(key, count) {
+                Spot::Message(cell) => match self.cells[cell].state() {
+                    state if state.mark(key) > count => count += 1,
+                    state => return Head { count, found: Ok((cell, state)) },
+                },
+                Spot::Lapped(later) => {
+                    count = (count + 1).max(later - DIRECT_SLOTS.min(later as usize) as u32)
+                }
+                Spot::End(gate, _) => return Head { count, found: Err(gate) },
             }
         }
-    }
-
-    /// Whether it is open, and one of the next `len` puts would be blocked.
-    #[inline]
-    pub fn lacks_room(&self, key: RingKey, len: u32) -> bool {
-        match self.find(key, &self.tail, FREE) {
-            Ok((_, next)) => {
-                let last = next.count() + u64::from(len) - 1;
-                self.slot(key, last).word().count() < last
-            }
-            Err(error) => error == TryError::Blocked,
-        }
-    }
-
-    /// Whether [`take`](Self::take) would be blocked.
-    #[inline]
-    pub fn is_empty(&self, key: RingKey) -> bool {
-        self.find(key, &self.head, FULL).err() == Some(TryError::Blocked)
-    }
-
-    /// For the daemon: starts it with `items`. No producer may still be writing to it.
-    pub fn open(&self, key: RingKey, items: &[Item]) {
-        self.number.0.store(key.number, Ordering::Release);
-        for (count, slot) in self.slots[..key.room as usize].iter().enumerate() {
-            let write = |item: &&Item| slot.write(&self.overflows[count], &item.borrowed());
-            let state = items.get(count).inspect(write).map_or(FREE, |_| FULL);
-            slot.word.store(Word::new(key, count as u64, state).0, Ordering::Release);
-        }
-        for hint in [&self.tail, &self.head] {
-            hint.0.store(Word::new(key, 0, 0).0, Ordering::Release);
-        }
-    }
-
-    /// Counts what it holds.
-    pub fn survey(&self, key: RingKey) -> Survey {
-        let Some(span) = (0..SURVEY_ATTEMPTS).find_map(|_| self.span(key)) else {
-            return Survey { taken: Self::start(key, &self.head), ..Survey::default() };
-        };
-        let mut survey = Survey { is_exact: true, taken: span.start, ..Survey::default() };
-        for count in span.take(key.room as usize) {
-            let slot = self.slot(key, count);
-            let word = slot.word();
-            if (word.count(), word.state()) == (count, WRITING) {
-                survey.is_being_written = true;
-            } else {
-                survey.items += 1;
-                survey.bytes += slot.len(key) as u64;
-                survey.oldest.get_or_insert_with(|| slot.since());
-            }
-        }
-        survey
-    }
-
-    /// The counts of the messages that it held at one instant. That is known only if one end stands
-    /// still while the other is read.
-    fn span(&self, key: RingKey) -> Option<Range<u64>> {
-        let head = || self.seek(key, &self.head, FULL).map(|found| found.0);
-        let tail = || self.seek(key, &self.tail, FREE).map(|found| found.0);
-        let (early_tail, early_head, tail, head) = (tail()?, head()?, tail()?, head()?);
-        (early_tail == tail || early_head == head).then_some(early_head..tail)
-    }
-
-    /// For the daemon: ends all putting and taking. A second call finds the same.
-    pub fn close(&self, key: RingKey) -> Leftovers {
-        self.collect(key, |slot| Word(slot.word.fetch_or(FROZEN, Ordering::SeqCst)))
-    }
-
-    /// What [`close`](Self::close) would find, provided that no client moves meanwhile.
-    pub fn peek(&self, key: RingKey) -> Leftovers {
-        self.collect(key, Slot::word)
-    }
-
-    fn collect(&self, key: RingKey, read: impl Fn(&Slot) -> Word) -> Leftovers {
-        let words: Vec<Word> = self.slots[..key.room as usize].iter().map(read).collect();
-        let counts = words.iter().filter(|word| word.fits(key)).map(|word| word.count());
-        let taken = counts.min().unwrap_or(0);
-        let mut leftovers = Leftovers { taken, ..Leftovers::default() };
-        for count in taken..taken + u64::from(key.room) {
-            let word = words[(count % u64::from(key.room)) as usize];
-            if word.0 == Word::new(key, count, FULL).0 | word.0 & FROZEN {
-                leftovers.items.push(self.slot(key, count).read(self.overflow(key, count), key));
-            } else if word.fits(key) && word.state() == WRITING {
-                leftovers.writers.push(word.seat());
-            }
-        }
-        leftovers
+        Head { count, found: Err(Gate::Closed) }
     }
 }

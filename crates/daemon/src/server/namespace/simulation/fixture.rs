@@ -143,7 +143,7 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
     notes.insert("subscription".into(), script.done(bob, subscribe));
     script.put(ann, topic, post(b"old"));
 
-    // One with credit, look-ahead and a loan, and one that has gone but still has a view.
+    // One with credit, an offer and a loan, and one that has gone but still has a view.
     let [ringed, gone] = ["ringed", "ghost"].map(|name| script.connect(name, true));
     let queue = fill(script, ringed, "ahead", new(), "a b c d");
     script.ask(ringed, Request::Get(get(queue)));

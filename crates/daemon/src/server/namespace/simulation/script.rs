@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::{CONGESTION_BYTES, MAX_HEADERS_BYTES, RING_BYTES};
-use brokerd_protocol::shared::direct::Item;
+use brokerd_protocol::shared::direct::{DirectRing, Item, Seat};
 use brokerd_protocol::tasks::Fulfilment;
-use brokerd_protocol::{Block, Event, Get, Handle, Headers, Payload, Post, Request, Settings};
+use brokerd_protocol::{
+    Block, Delivery, Event, Get, Handle, Headers, Payload, Post, Request, Settings,
+};
 
 use super::machine::Machine;
 use super::stage::Stage;
@@ -158,44 +160,58 @@ pub fn congestion() -> Tape {
     script.finish()
 }
 
-/// A direct ring opens, is reported on, closes around a put that is halfway, and gives its pages
-/// back.
+/// A direct ring opens, is fed, stocked and reported on, closes around a claim and a put that is
+/// halfway, and gives its pages back.
 pub fn direct() -> Tape {
     let mut script = Script::new();
     let [producer, consumer] = ["producer", "consumer"].map(|name| script.connect(name, true));
     let queue = script.open(producer, "q", Settings::new());
-    script.ask(consumer, Request::Get(Get { timeout: Some(Duration::ZERO), ..get(queue) }));
-    let pass = (0..100).find_map(|number| {
-        let bytes = [number];
-        let put = Request::Put {
-            queue,
-            post: post(&bytes),
-            timeout: None,
-            ticket: None,
-            or_direct: true,
-        };
-        match script.call(producer, put).last() {
-            Some(&Event::Direct(pass)) => Some(pass),
-            _ => None,
-        }
-    });
-    let pass = pass.expect("a run of plain messages earns a direct ring");
-    let put = |script: &mut Script, bytes: &[u8]| {
-        let item = Item { bytes: bytes.into(), encoding: 0, since: script.now.0 };
-        script.play(Move::FillSlot(producer, pass, item));
+    let put_by_frame = |script: &mut Script, bytes: &[u8]| {
+        let put =
+            Request::Put { queue, post: post(bytes), timeout: None, ticket: None, or_direct: true };
+        script.done(producer, put);
     };
-    let len = script.done(consumer, Request::Size { queue });
-    script.play(Move::TakeFromRing(pass));
-    script.play(Move::Reserve(producer, pass));
-    put(&mut script, b"whole");
+    // The last messages stay in the ring.
+    let refer = |script: &mut Script, client| loop {
+        put_by_frame(script, b"offered");
+        let answer = script.call(client, Request::Get(get(queue)));
+        match answer[..] {
+            [Event::Direct(access)] => break Seat::new(access),
+            [Event::Message(Delivery { ticket: Some(ticket), .. }), _] => {
+                script.play(Move::Take(client, ticket, 1));
+            }
+            _ => panic!("the answer is {answer:?}"),
+        }
+    };
+    let [taker, seat] = [consumer, producer].map(|client| refer(&mut script, client));
+    let key = seat.access.key();
+    let step = |script: &mut Script, seat: &Seat, step: fn(&DirectRing, &mut Seat) -> bool| {
+        let seat = seat.clone();
+        script.play(Move::at_ring(key, move |ring| step(ring, &mut seat.clone())));
+        assert_eq!(script.stage.tries.last().unwrap(), "true");
+    };
+    let claim = |ring: &DirectRing, seat: &mut Seat| ring.take(seat, true, &mut Vec::new()).is_ok();
+    let put = |ring: &DirectRing, seat: &mut Seat| {
+        ring.put(seat, &Item { payload: Payload::Bytes(b"direct"), ..Item::default() }).is_ok()
+    };
+    for shelf in [0, 1] {
+        script.done(producer, Request::Crowded { place: key.place, shelf: Some(shelf) });
+    }
+    step(&mut script, &seat, put);
+    step(&mut script, &seat, put);
+    step(&mut script, &seat, |ring, seat| ring.loan(seat, 1, 1000).is_ok());
+    (0..3).for_each(|_| step(&mut script, &taker, claim));
+    put_by_frame(&mut script, b"offered later");
     script.call(consumer, Request::Describe { queue });
-    script.play(Move::Reserve(producer, pass));
+    step(&mut script, &seat, |ring, seat| ring.begin_put(seat).is_ok());
     script.call(consumer, Request::Peek { queue, count: 100 });
     script.play(Move::HandOver(script.now));
-    put(&mut script, b"too late");
-    script.done(producer, Request::CloseDirect { number: pass.number });
+    script.done(producer, Request::CloseDirect { number: key.number });
+    for count in 0..3 {
+        script.done(consumer, Request::Ack { claim: key.claim(count), as_get: false });
+    }
     script.pass(Duration::from_secs(3));
-    assert_eq!(script.done(consumer, Request::Purge { queue }), len);
+    assert_eq!(script.done(consumer, Request::Purge { queue }), 2);
     script.finish()
 }
 

@@ -11,9 +11,9 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 
-use brokerd_protocol::shared::direct::{Reservation, TryError};
+use brokerd_protocol::shared::direct::{DirectRing, RingKey};
 use brokerd_protocol::shared::direct_area::place;
-use brokerd_protocol::shared::ticket::{Taken, Word};
+use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::{Error, Settings, VERSION, error};
 use memmap2::MmapRaw;
 
@@ -32,20 +32,19 @@ pub struct Stage {
     /// Those that have gone stay here.
     pub remotes: BTreeMap<ClientId, Remote>,
     /// How each try to take tickets has ended.
-    pub takes: Vec<Option<Taken>>,
-    /// How each try at a direct ring has ended, with the payload of a take.
-    pub tries: Vec<Result<Vec<u8>, TryError>>,
+    pub takes: Vec<bool>,
+    /// How each try at a direct ring has ended.
+    pub tries: Vec<String>,
     pub arena: File,
     mapping: MmapRaw,
-    slots: BTreeMap<ClientId, Reservation>,
 }
 
 impl Stage {
     pub fn new(mut machine: Machine) -> Self {
         let arena = machine.namespace().host.arena.as_fd().try_clone_to_owned().unwrap();
         let (mapping, arena) = (MmapRaw::map_raw(&arena).unwrap(), arena.into());
-        let (remotes, takes, tries, slots) = Default::default();
-        Self { machine, remotes, takes, tries, arena, mapping, slots }
+        let (remotes, takes, tries) = Default::default();
+        Self { machine, remotes, takes, tries, arena, mapping }
     }
 
     pub fn state(&mut self) -> Vec<u8> {
@@ -59,21 +58,7 @@ impl Stage {
             Move::Take(client, first, len) => {
                 self.takes.push(self.word(client, first.index()).take(first.count(), len));
             }
-            Move::Reserve(client, pass) => {
-                let slot = place(&self.mapping, pass.place).direct().reserve(pass.key(), pass.seat);
-                self.slots.extend(slot.ok().map(|slot| (client, slot)));
-                self.tries.push(slot.map(|_| Vec::new()));
-            }
-            Move::FillSlot(client, pass, ref item) => {
-                let (direct, slot) =
-                    (place(&self.mapping, pass.place).direct(), self.slots[&client]);
-                self.tries
-                    .push(direct.fill(pass.key(), slot, &item.borrowed()).map(|()| Vec::new()));
-            }
-            Move::TakeFromRing(pass) => {
-                let taken = place(&self.mapping, pass.place).take(pass.key());
-                self.tries.push(taken.map(|item| item.bytes.into()));
-            }
+            Move::AtRing(key, ref step) => self.tries.push(step(self.ring(key))),
             Move::Scribble(client, index, count) => _ = self.word(client, index).skip_to(count),
             Move::Fill(start, ref bytes) => self.arena.write_all_at(bytes, start).unwrap(),
             Move::Stall(client, is_stalled) => self.remote(client).is_stalled = is_stalled,
@@ -105,6 +90,10 @@ impl Stage {
         }
         self.machine.hear();
         self.machine.await_trims();
+    }
+
+    pub fn ring(&self, key: RingKey) -> &DirectRing {
+        place(&self.mapping, key.place)
     }
 
     fn remote(&mut self, client: ClientId) -> &mut Remote {
