@@ -256,6 +256,8 @@ impl Parts {
             Request::DescribeScheduler {},
             Request::ListTasks { from: a },
             Request::MakeDurable { queue },
+            Request::Moved { place: a as u32 },
+            Request::Crowded { place: a as u32, shelf: self.maybe(0, b as u32) },
         ]
     }
 
@@ -294,7 +296,7 @@ impl Parts {
             Event::Blocks { blocks: vec![self.block(); a as usize % 3] },
             Event::Data { bytes: &self.bytes },
             Event::report(&self.report),
-            Event::Offered { lane: a, ahead: flag },
+            Event::Offered {},
             Event::Closed {},
             Event::Credit { queue: Handle(a), end: self.ticket(), size: b },
             Event::Spare { block: self.block(), ticket: self.ticket() },

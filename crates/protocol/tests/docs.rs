@@ -37,7 +37,7 @@ fn every_limit_is_documented_with_its_value() {
     }
     let mut values = values! {
         MAX_BATCH, MAX_BUDGET_BYTES, MAX_CHUNK_BYTES, MAX_CLIENTS, MAX_CREDITS, MAX_FRAME_BYTES,
-        MAX_HEADERS_BYTES, MAX_HELLO_BYTES, MAX_INLINE_BYTES, MAX_LIGHT_BYTES, MAX_LOOK_AHEADS,
+        MAX_HEADERS_BYTES, MAX_HELLO_BYTES, MAX_INLINE_BYTES, MAX_LIGHT_BYTES,
         MAX_MARKS, MAX_NAME_BYTES, MAX_NAMESPACES, MAX_PAGE_ROWS, MAX_PRODUCERS, MAX_QUEUES,
         MAX_REASON_BYTES, MAX_REPLY_BYTES, MAX_STOCKS, MAX_UNREAD_BYTES, MAX_WAITING_BYTES,
         MAX_WAITING_REQUESTS, MAX_WINDOW, MIN_BUDGET_BYTES, RING_BYTES, TURN_BYTES, WORDS,
@@ -94,7 +94,9 @@ fn documented_frames(header: &str) -> BTreeMap<u8, (String, Vec<String>)> {
 fn every_public_request_is_documented_with_its_fields() {
     let request = |opcode| Some((opcode, outline(Request::decode(&[0x92, opcode, 1]).1.ok()?)));
     let mut requests: BTreeMap<_, _> = (0..128).filter_map(request).collect();
-    requests.retain(|_, (name, _)| !["pin", "took", "closedirect"].contains(&name.as_str()));
+    requests.retain(|_, (name, _)| {
+        !["pin", "took", "closedirect", "moved", "crowded"].contains(&name.as_str())
+    });
     requests.values_mut().for_each(|(_, fields)| {
         fields.retain(|field| !["ticket", "or_direct"].contains(&field.as_str()))
     });
