@@ -63,7 +63,7 @@ impl Notifier {
 
     /// Wakes every sleeper. It must follow a sequentially consistent change.
     pub fn notify_all(&self) {
-        if self.sleepers.load(Ordering::SeqCst) % RESET > 0 {
+        if !self.sleepers.load(Ordering::SeqCst).is_multiple_of(RESET) {
             self.wake(i32::MAX as u32);
         }
     }
