@@ -15,9 +15,8 @@ fn each_message_sent_ahead_is_taken_or_taken_back() {
         let word = Arc::new(Word::default());
         let client = thread::spawn({
             let word = Arc::clone(&word);
-            move || [word.take(0, 1).map(|_| 1), word.take(1, 2).map(|_| 2)]
+            move || [word.take(0, 1).then_some(1), word.take(1, 2).then_some(2)]
         });
-        word.watch();
         let reached = word.skip_to(4);
         let taken: u64 = client.join().unwrap().into_iter().flatten().sum();
         assert_eq!(taken, reached);
@@ -31,25 +30,11 @@ fn an_old_ticket_is_no_good_when_its_word_is_used_again() {
         let word = Arc::new(Word::default());
         let client = thread::spawn({
             let word = Arc::clone(&word);
-            move || word.take(0, 1).is_some()
+            move || word.take(0, 1)
         });
         let reached = word.skip_to(1);
         assert_eq!(word.skip_to(2), 1, "the second offer was never sent, so it was not taken");
         assert_eq!(client.join().unwrap(), reached == 1);
-    });
-}
-
-#[test]
-fn the_daemon_sees_a_take_or_is_told_of_it() {
-    loom::model(|| {
-        let word = Arc::new(Word::default());
-        let client = thread::spawn({
-            let word = Arc::clone(&word);
-            move || [0, 1].map(|count| word.take(count, 1).unwrap().watched)
-        });
-        let seen = word.watch();
-        let told = client.join().unwrap();
-        assert_eq!(told, [seen == 0, seen == 1], "only the first take after the watch is told");
     });
 }
 
@@ -61,7 +46,7 @@ fn credit(publish_first: bool) {
         move || {
             let ((ring, word), mut writer) = (&*shared, Writer::default());
             let put = |&count: &u8| {
-                let take = || word.take(count.into(), 1).is_some();
+                let take = || word.take(count.into(), 1);
                 let taken_early = !publish_first && take();
                 writer.write(ring, &[count]).unwrap();
                 taken_early || publish_first && take()
