@@ -151,11 +151,14 @@ impl DirectRing {
     pub fn set_gate(&self, key: RingKey, gate: Gate) -> bool {
         for _ in 0..MAX_STEPS {
             let (tail, before, Entry(entry)) = self.find_tail(key);
-            if before == gate || before == Gate::Closed {
+            if before == Gate::Closed {
                 return before == gate;
             }
             let (word, Entry(shut)) = (self.entry(tail), Entry::end(key, tail, gate));
-            if word.compare_exchange(entry, shut, Ordering::SeqCst, Ordering::Relaxed).is_ok() {
+            // A daemon that has set it already may have died before it woke anyone.
+            if before == gate
+                || word.compare_exchange(entry, shut, Ordering::SeqCst, Ordering::Relaxed).is_ok()
+            {
                 if gate != Gate::Paused {
                     self.freed.notify_all();
                     self.batch_freed.notify_all();
@@ -169,11 +172,12 @@ impl DirectRing {
     /// Adds encoded deliveries from the count `first` on, where the gate is shut. Each of `ends` is
     /// where one of them ends in `frames`.
     pub fn append(&self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]) {
-        let starts = [0].iter().chain(ends);
+        let (starts, mut is_repeat) = ([0].iter().chain(ends), false);
         for (count, frame) in
             (first..).zip(starts.zip(ends).map(|(&start, &end)| &frames[start..end]))
         {
             let Spot::End(gate @ (Gate::Paused | Gate::Diverted), _) = self.spot(key, count) else {
+                is_repeat = true;
                 continue;
             };
             let index = count as usize % DIRECT_SLOTS;
@@ -185,7 +189,8 @@ impl DirectRing {
             Self::hint(key, &self.producers.0.tail, count + 1);
         }
         fence(Ordering::SeqCst);
-        self.filled.notify();
+        // A daemon that has died within `notify` has used up the next wake-up, and woken nobody.
+        if is_repeat { self.filled.notify_all() } else { self.filled.notify() }
     }
 
     /// Freezes the cells of the appended messages with these counts, and says who has taken each.

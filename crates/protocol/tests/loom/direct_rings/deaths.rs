@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Opening, join, model, queued, uses};
 use crate::atomic::{Memory, dies_after, use_memory};
-use crate::direct::Use;
+use crate::direct::{Gate, Refusal, Use};
 
 /// Runs a step as far as the process gets, and says whether it has died.
 type Mortal<'a> = &'a dyn Fn(&mut dyn FnMut()) -> bool;
@@ -79,6 +79,28 @@ fn a_repeated_closing_wakes_a_consumer() {
         let consumer = ring.spawn(1, |it| it.await_get());
         repeat(mortal, || ring.end());
         assert_eq!(join(consumer), None);
+    });
+}
+
+#[test]
+fn a_repeated_append_wakes_a_consumer() {
+    use_memory(Memory::Fenced);
+    with_each_death(1, |mortal| {
+        let ring = Opening::with_offers(&[]);
+        let consumer = ring.spawn(1, |it| it.await_get());
+        repeat(mortal, || ring.offer(0, &[1]));
+        assert_eq!(join(consumer), Some(1));
+    });
+}
+
+#[test]
+fn a_repeated_diversion_wakes_a_producer() {
+    use_memory(Memory::Fenced);
+    with_each_death(1, |mortal| {
+        let ring = Opening::with_puts(1, 1, &[1]);
+        let producer = ring.spawn(1, |it| it.await_put(2));
+        assert!(repeat(mortal, || ring.set_gate(ring.key, Gate::Diverted)));
+        assert_eq!(join(producer), Err(Refusal::Gate(Gate::Diverted)));
     });
 }
 
