@@ -4,7 +4,7 @@
 //! Every step must end without a panic, and return nothing beyond the bounds of a cell. An opening
 //! that nobody has scribbled on must be a sound queue, whatever was done to the one before.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
@@ -28,7 +28,7 @@ const PLACE: u32 = MAX_DIRECT_RINGS as u32 - 1;
 const CELL_BYTES: usize = 24 + MAX_FRAME_BYTES;
 const CELLS: usize = size_of::<DirectRing>() - shelf_cells(SHELVES - 1).end * CELL_BYTES;
 const ENTRIES: usize = 2 * DIRECT_SLOTS;
-const ORDER: usize = CELLS - 8 * ENTRIES;
+pub const ORDER: usize = CELLS - 8 * ENTRIES;
 
 const BYTES: [u8; MAX_INLINE_BYTES] = [7; MAX_INLINE_BYTES];
 
@@ -222,7 +222,11 @@ impl<'r> Opening<'r> {
     }
 
     fn check(&self, inventory: &Inventory) {
+        let mut counts = BTreeSet::new();
         for it in &inventory.occupants {
+            if let Use::Queued(count) | Use::Taken(count, _) = it.usage {
+                assert!(counts.insert(count), "two messages would have one id and one serial");
+            }
             assert!(it.position < self.lens[it.shelf] && it.len <= shelf_capacity(it.shelf));
             assert!(it.bytes.len() + it.headers.len() <= MAX_LIGHT_BYTES);
             // The daemon will send these headers to other clients.

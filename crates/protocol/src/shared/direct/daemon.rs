@@ -3,6 +3,8 @@
 //! It trusts nothing that it reads here. A daemon that dies in one of these steps takes it again,
 //! so each can be repeated, whatever clients have done in between.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::super::atomic::{Ordering, fence};
@@ -229,7 +231,7 @@ impl DirectRing {
                 inventory.tail = inventory.tail.max(entry.count().saturating_add(1));
             }
         }
-        let mut buffer = Vec::new();
+        let (mut buffer, mut found) = (Vec::new(), BTreeSet::new());
         for (shelf, position, index) in Self::stocked(lens) {
             let (cell, state) = (&self.cells[index], self.cells[index].state());
             inventory.claims += u64::from(state.claims());
@@ -242,6 +244,10 @@ impl DirectRing {
                 }
                 _ => continue,
             };
+            // A message's id and its place in the backlog come from its count.
+            if matches!(usage, Use::Queued(count) | Use::Taken(count, _) if !found.insert(count)) {
+                continue;
+            }
             let (mut len, since) = cell.len_and_time(shelf_capacity(shelf));
             let item = if contents {
                 cell.copy(index, &mut buffer).item(&buffer)
