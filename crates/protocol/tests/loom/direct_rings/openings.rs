@@ -29,6 +29,23 @@ fn a_take_must_compare_the_state_as_it_swaps() {
     model(1, slow_consumer);
 }
 
+/// The marks of the later opening start one above the old ones, so its state passes for an old one.
+#[test]
+fn a_slow_consumer_does_not_rely_on_the_marks_alone() {
+    const INVERSE_OF_MARK_FACTOR: u64 = 0x0e8b_2f51;
+    model(1, || {
+        let mut old = Opening::with_puts(1, 1, &[1]);
+        assert_eq!((old.drain(), old.client(0).put(2)), (vec![1], Ok(())));
+        let slow = old.spawn(1, |it| it.get().ok());
+        let left = queued(&old.end());
+        old.key.number += INVERSE_OF_MARK_FACTOR - 1;
+        let new = old.next();
+        assert_eq!(new.client(2).put(3), Ok(()), "{HARMED}");
+        assert_eq!(Vec::from_iter(join(slow).into_iter().chain(left)), [2], "{HARMED}");
+        assert_eq!(new.drain(), [3], "{HARMED}");
+    });
+}
+
 fn slow_producer(heeds_writers: bool) {
     let old = Opening::new(1, [1, 0]);
     let slow = old.spawn(1, |it| it.put(1).is_ok());
