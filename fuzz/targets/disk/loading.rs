@@ -1,9 +1,9 @@
 //! A cold start of the real broker, and a client that takes all that has come back.
 
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::direct::{Item, Leftovers, RingKey, Survey};
+use brokerd_protocol::shared::direct::{Gate, Inventory, RingKey, SHELVES, Span, Taker, Watch};
 use brokerd_protocol::wire::PREFIX_BYTES;
-use brokerd_protocol::{Event, Get, Handle, Request};
+use brokerd_protocol::{Block, Event, Get, Handle, Request};
 
 use brokerd_core::{Access, Broker, Change, ClientId, Extent, Host, Peer, Time};
 use brokerd_log::Catalog;
@@ -30,7 +30,7 @@ impl Host for Listener {
         }
     }
 
-    fn read_word(&mut self, _: ClientId, _: usize, _: bool) -> u64 {
+    fn read_word(&mut self, _: ClientId, _: usize) -> u64 {
         unreachable!("the client has no rings")
     }
 
@@ -38,15 +38,39 @@ impl Host for Listener {
         unreachable!("the client has no rings")
     }
 
-    fn open_direct_ring(&mut self, _: RingKey, _: &[Item]) {
+    fn open_direct_ring(&mut self, _: RingKey) {
         unreachable!("the client has no rings")
     }
 
-    fn survey_direct_ring(&mut self, _: RingKey) -> Survey {
+    fn stock_direct_ring(&mut self, _: RingKey, _: usize, _: usize, _: &[Block], _: bool) {
         unreachable!("no direct ring is open")
     }
 
-    fn close_direct_ring(&mut self, _: RingKey) -> Leftovers {
+    fn look_at_direct_ring(&mut self, _: RingKey) -> Option<Span> {
+        unreachable!("no direct ring is open")
+    }
+
+    fn watch_direct_ring(&mut self, _: RingKey, _: Watch) -> Option<Span> {
+        unreachable!("no direct ring is open")
+    }
+
+    fn set_direct_gate(&mut self, _: RingKey, _: Gate) -> bool {
+        unreachable!("no direct ring is open")
+    }
+
+    fn append_to_direct_ring(&mut self, _: RingKey, _: u32, _: &[u8], _: &[usize]) {
+        unreachable!("no direct ring is open")
+    }
+
+    fn collect_from_direct_ring(&mut self, _: RingKey, _: &[u32]) -> Vec<Option<Taker>> {
+        unreachable!("no direct ring is open")
+    }
+
+    fn survey_direct_ring(&mut self, _: RingKey, _: &[usize; SHELVES]) -> Inventory {
+        unreachable!("no direct ring is open")
+    }
+
+    fn close_direct_ring(&mut self, _: RingKey, _: &[usize; SHELVES]) -> Inventory {
         unreachable!("no direct ring is open")
     }
 
