@@ -28,7 +28,8 @@ use super::shared::Connection;
 use crate::Result;
 
 /// After this long at a direct ring, a thread waits with the daemon, which serves in order and whose
-/// death it would notice. It also bounds how long a sleeper that dies as it is woken holds others up.
+/// death it would notice. It also bounds how long a client that stops in the middle of a wake-up, or
+/// does not act on one, holds others up.
 const MAX_DIRECT_SLEEP: Duration = Duration::from_millis(40);
 
 impl Connection {

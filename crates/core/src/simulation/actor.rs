@@ -22,7 +22,7 @@ pub enum Life {
     /// It has scribbled on its words, and will do nothing more but die.
     Rogue,
     /// It has hung up, but still maps the arena.
-    Ghost,
+    Lingering,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -154,7 +154,7 @@ impl Actor {
     pub fn receive(&mut self, output: &Output, host: &mut FakeHost) {
         let id = output.to.id;
         match output.event() {
-            _ if matches!(self.life, Life::Rogue | Life::Ghost) => {}
+            _ if matches!(self.life, Life::Rogue | Life::Lingering) => {}
             Event::Message(delivery) => {
                 let parcel = self.pack(id, &delivery, &output.payload);
                 match parcel.ticket {

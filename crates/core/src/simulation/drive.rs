@@ -329,7 +329,7 @@ impl World {
     /// With every queue deleted, neither memory nor the disk keeps anything.
     fn empty_out(&mut self) {
         for client in self.actors.keys().copied().collect::<Vec<_>>() {
-            if self.actors[&client].life != Life::Ghost {
+            if self.actors[&client].life != Life::Lingering {
                 self.hang_up(client);
             }
             if self.actors.contains_key(&client) {

@@ -24,7 +24,7 @@ impl World {
             if life == Life::Running {
                 self.give_everything_back(client);
             }
-            if life != Life::Ghost {
+            if life != Life::Lingering {
                 self.hang_up(client);
             }
             if self.actors.contains_key(&client) {

@@ -187,7 +187,7 @@ impl World {
         self.handle_frames(last.map_or(0, |last| last + 1));
         self.trace(format_args!("{client:?} hangs up"));
         let actor = self.actor(client);
-        actor.life = Life::Ghost;
+        actor.life = Life::Lingering;
         actor.holds.retain(|hold| hold.view.is_some());
         let has_views = !actor.holds.is_empty() || actor.writing.is_some();
         if !self.broker.hang_up(client) {

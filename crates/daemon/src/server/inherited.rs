@@ -51,7 +51,8 @@ impl Inherited {
                 }
                 kept.load().map_err(|cause| {
                     let reason = format!(
-                        "this one cannot read it: {cause}; to upgrade, run `brokerctl restart`"
+                        "this one cannot read it: {cause}; to upgrade, run `brokerctl restart`, and \
+                         if that is refused, follow the steps in the changelog"
                     );
                     make_way(&fd_store, manager, build, &reason);
                     let advice = "to start afresh, stop the service and empty its descriptor store";

@@ -1,6 +1,7 @@
 //! What the broker knows of one open ring.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use brokerd_protocol::shared::direct::{Gate, RingKey, SHELVES, Span, Watch};
@@ -30,9 +31,9 @@ pub struct Ring {
     pub(super) announced: (u32, Time),
 
     pub shelves: [Shelf; SHELVES],
-    /// The serials that are kept for the producers' messages. Each run of those has the count after
-    /// its last one, and that one's serial.
-    pub(super) serials: Vec<(u32, u64)>,
+    /// The serials that are kept for the producers' messages: the counts of each run of those, and
+    /// its first serial.
+    pub(super) serials: Vec<(Range<u32>, u64)>,
     /// Every message before this count has a serial.
     pub(super) numbered: u32,
     /// Whether producers are so far ahead of consumers that they must go through the broker.
@@ -113,16 +114,17 @@ impl Ring {
 
     /// Keeps serials for what producers have put, so that the broker's next messages come after it.
     pub(super) fn keep_serials(&mut self, clock: &mut Clock) {
-        let tail = self.span.tail;
-        if let len @ 1.. = tail.saturating_sub(std::mem::replace(&mut self.numbered, tail)) {
-            clock.skip_serials(clock.serial() + u64::from(len));
-            self.serials.push((tail, clock.serial()));
+        let run = std::mem::replace(&mut self.numbered, self.span.tail)..self.span.tail;
+        if !run.is_empty() {
+            let first = clock.serial() + 1;
+            clock.skip_serials(clock.serial() + run.len() as u64);
+            self.serials.push((run, first));
         }
     }
 
     /// The serial that has been kept for a producer's message, unless its count is made up.
     pub fn serial_of(&self, count: u32) -> Option<u64> {
-        let &(end, last) = self.serials.get(self.serials.partition_point(|run| run.0 <= count))?;
-        last.checked_sub((end - 1 - count).into())
+        let (run, first) = self.serials.get(self.serials.partition_point(|it| it.0.end <= count))?;
+        Some(first + u64::from(count.checked_sub(run.start)?))
     }
 }

@@ -160,7 +160,7 @@ pub fn finish_writing(world: &mut World, client: ClientId) {
         ring.finish_put(seat, stub, &Item { payload, headers, since, ..Item::default() })
     });
     world.trace(format_args!("{client:?} puts {tag} at {:?}: {outcome:?}", seat.access));
-    if world.actors[&client].life == Life::Ghost {
+    if world.actors[&client].life == Life::Lingering {
         return assert_eq!(outcome, Err(Refusal::Gate(Gate::Closed)), "a ring outlasts a member");
     }
     world.actor(client).life = Life::Running;

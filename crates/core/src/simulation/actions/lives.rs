@@ -46,7 +46,7 @@ pub fn carry_on(world: &mut World) -> Option<()> {
         Life::Writing => finish_writing(world, client),
         Life::Running | Life::Stopped => world.actor(client).life = Life::Running,
         Life::Rogue => world.hang_up(client),
-        Life::Ghost => {
+        Life::Lingering => {
             finish_writing(world, client);
             world.unmap(client);
         }
@@ -55,7 +55,7 @@ pub fn carry_on(world: &mut World) -> Option<()> {
 }
 
 fn die(world: &mut World, _: ClientId) -> Option<()> {
-    world.someone(|actor| actor.life != Life::Ghost).map(|victim| world.hang_up(victim))
+    world.someone(|actor| actor.life != Life::Lingering).map(|victim| world.hang_up(victim))
 }
 
 fn stop(world: &mut World, client: ClientId) -> Option<()> {

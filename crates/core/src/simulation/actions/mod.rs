@@ -58,7 +58,7 @@ impl Menu {
     }
 
     pub fn act(&self, world: &mut World) {
-        let connected = world.actors.values().filter(|actor| actor.life != Life::Ghost).count();
+        let connected = world.actors.values().filter(|actor| actor.life != Life::Lingering).count();
         if connected < self.clients {
             lives::connect(world);
         }

@@ -12,7 +12,7 @@ use brokerd_log::{Catalog, Directory, ReadError};
 use brokerd_units::format_size;
 
 /// More than a message's bookkeeping, beside what its record shows.
-const BOOKS_PER_MESSAGE: u64 = 512;
+const MESSAGE_OVERHEAD: u64 = 512;
 
 pub(super) fn load(
     state_dir: &Path,
@@ -27,7 +27,7 @@ pub(super) fn load(
     let (messages, bytes) = (entries.len() as u64, catalog.index.live);
     let refuse = |error: brokerd_protocol::Error| match error.kind() {
         ErrorKind::ArenaFull => {
-            let enough = (bytes * 2 + messages * BOOKS_PER_MESSAGE).next_multiple_of(1 << 20);
+            let enough = (bytes * 2 + messages * MESSAGE_OVERHEAD).next_multiple_of(1 << 20);
             let [bytes, budget, enough] = [bytes, budget, enough].map(format_size);
             Error::new(format!(
                 "the durable queues of namespace {namespace:?} have a backlog of {messages} \
