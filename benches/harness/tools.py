@@ -74,7 +74,8 @@ class Tools:
         # One at a time, so that a peer that does not install costs only its own rows.
         for requirement in (BENCHES / "requirements.txt").read_text().split():
             subprocess.run([*install, requirement], stdout=sys.stderr, check=False)
-        path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+        # Where the base has maturin, pip installs none, and its program is beside the base's.
+        path = os.pathsep.join([str(python.parent), os.environ["PATH"], os.path.dirname(base)])
         _run(*install, "--no-build-isolation", "--no-deps", "--force-reinstall", ROOT, PATH=path)
         return python
 
