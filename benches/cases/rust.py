@@ -13,6 +13,11 @@ BLOCKING, POLLING = "iceoryx2-blocking", "iceoryx2-polling"
 CLAIMS = "brokerd-ack"
 """Claims always pass through the daemon, where plain gets of small messages come to go past it."""
 
+SHAQ = ("shaq-blocking", "shaq-polling")
+SEQPACKET = "seqpacket"
+SEQPACKET_ROOM = MIB
+"""Enough for 64 messages of 16 KiB."""
+
 STREAM, ROUND_TRIP = ("produce", "consume"), ("echo", "ping")
 
 
@@ -35,6 +40,8 @@ def prepare(transport: str, trial: Trial) -> str:
     if transport.startswith("brokerd"):
         trial.start_brokerd()
         return str(trial.socket)
+    if transport == SEQPACKET:
+        return trial.share_socket_pair(SEQPACKET_ROOM)
     if transport == "pipe":
         for channel in ("out", "back"):
             os.mkfifo(trial.directory / channel)
@@ -74,7 +81,8 @@ CASES = [
         "rust",
         "rust-64b",
         "a stream of 64 B, one put and one get each",
-        {"brokerd": pair(STREAM, "brokerd-put"), **iceoryx2(STREAM)},
+        {"brokerd": pair(STREAM, "brokerd-put"), **iceoryx2(STREAM)}
+        | {name: pair(STREAM, name) for name in SHAQ},
         [RATE, CPU, MEMORY],
         [Target(RATE, POLLING, at_least=2)],
     ),
@@ -100,7 +108,8 @@ CASES = [
         "rust-round-trip",
         "64 B there and back",
         {"brokerd": pair(ROUND_TRIP, "brokerd-put"), CLAIMS: pair(ROUND_TRIP, CLAIMS)}
-        | iceoryx2(ROUND_TRIP),
+        | iceoryx2(ROUND_TRIP)
+        | {name: pair(ROUND_TRIP, name) for name in ("pipe", *SHAQ)},
         [P50, P99, CPU, MEMORY],
         [Target(P50, BLOCKING, at_most=1 / 8), Target(P50, BLOCKING, subject=CLAIMS)],
     ),

@@ -49,6 +49,7 @@ class Trial:
         """Processes whose time and memory do not count."""
         self._log = self.directory / "log"
         self._started: list[subprocess.Popen[bytes]] = []
+        self._inherited: list[socket.socket] = []
         self._strangers = processes.descendants()
         self._cores = os.sched_getaffinity(0)
 
@@ -57,6 +58,8 @@ class Trial:
 
     def __exit__(self, *_: object) -> None:
         self.end_processes()
+        for end in self._inherited:
+            end.close()
         os.sched_setaffinity(0, self._cores)
         shutil.rmtree(self.directory)
         for leftover in Path("/dev/shm").glob(f"{self.prefix}*"):
@@ -65,6 +68,16 @@ class Trial:
     def confine(self, cores: int) -> None:
         """Keeps every process that starts from now on to that many cores."""
         os.sched_setaffinity(0, sorted(self._cores)[:cores])
+
+    def share_socket_pair(self, room: int) -> str:
+        """Gives the descriptors of a `SOCK_SEQPACKET` pair that later processes inherit.
+
+        The first end can send `room` bytes ahead, or as many as the kernel allows.
+        """
+        ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._inherited += ends
+        ends[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, room)
+        return ",".join(str(end.fileno()) for end in ends)
 
     def start(self, *command: str | Path) -> subprocess.Popen[bytes]:
         """Starts a process that must stay until the trial ends it."""
@@ -77,6 +90,7 @@ class Trial:
                 stderr=log,
                 cwd=self.directory,
                 env=self.environment,
+                pass_fds=[end.fileno() for end in self._inherited],
             )
         self._started.append(process)
         return process

@@ -59,7 +59,7 @@ impl<'a> Broker<'a> {
 impl Transport for Broker<'_> {
     fn sender(&self, channel: &str) -> Result<impl FnMut(u64) -> Result> {
         let (queue, job) = (self.queue(channel)?, self.job);
-        let loans = job.transport == Kind::BrokerdLoan;
+        let loans = matches!(job.transport, Kind::BrokerdLoan | Kind::BrokerdLoanAck);
         let mut buffer = vec![0; job.size];
         Ok(move |sequence| {
             let size = job.size_of(sequence);
@@ -79,7 +79,7 @@ impl Transport for Broker<'_> {
         let (queue, job) = (self.queue(channel)?, self.job);
         let mut batch = Vec::<Message>::new().into_iter();
         Ok(move || match job.transport {
-            Kind::BrokerdAck => {
+            Kind::BrokerdAck | Kind::BrokerdLoanAck => {
                 let claim = queue.claim()?;
                 let number = payload::read(&claim, job)?;
                 claim.ack()?;

@@ -98,6 +98,7 @@ pub enum Kind {
     BrokerdPut,
     BrokerdLoan,
     BrokerdAck,
+    BrokerdLoanAck,
     BrokerdBatches,
     BrokerdDurable,
     BrokerdUnbounded,
@@ -106,6 +107,9 @@ pub enum Kind {
     Jetstream,
     Pipe,
     Redis,
+    Seqpacket,
+    ShaqBlocking,
+    ShaqPolling,
 }
 
 /// A way to move numbered messages over named, one-way channels.

@@ -3,6 +3,8 @@
 mod iceoryx;
 mod pipe;
 mod redis;
+mod seqpacket;
+mod shaq;
 
 use bench_common::{Job, Kind, Result, play};
 
@@ -11,6 +13,8 @@ fn main() -> Result {
     match job.transport {
         Kind::Pipe => play(&job, &pipe::Pipe(&job)),
         Kind::Redis => play(&job, &redis::Redis(&job)),
+        Kind::Seqpacket => play(&job, &seqpacket::Seqpacket(&job)),
+        Kind::ShaqBlocking | Kind::ShaqPolling => play(&job, &shaq::Shaq(&job)),
         _ => play(&job, &iceoryx::Iceoryx::open(&job)?),
     }
 }
