@@ -46,9 +46,17 @@ BUSY_TIME = Metric("busy_time", "busy processes' CPU time, %", 100)
 LOAD = Metric("cores", "CPU, ms/s", 1e3)
 
 
-def crowd(producers: int, consumers: int, language: Language, name: str, trial: Trial) -> Figures:
+def crowd(
+    producers: int,
+    consumers: int,
+    language: Language,
+    name: str,
+    trial: Trial,
+    size: int = 64,
+    **job: object,
+) -> Figures:
     tally = Tally(trial.directory, consumers + producers)
-    language.start_crowd(trial, name.removesuffix(DEALT), producers, consumers)
+    language.start_crowd(trial, name.removesuffix(DEALT), producers, consumers, size, **job)
     trial.wait_until(tally.is_ready)
     time.sleep(WARM_UP_SECONDS)
 

@@ -30,7 +30,9 @@ class Language(Protocol):
     ) -> Popen[bytes]:
         """Starts both ends, and returns the process that keeps the time."""
 
-    def start_crowd(self, trial: Trial, contender: str, producers: int, consumers: int) -> None:
+    def start_crowd(
+        self, trial: Trial, contender: str, producers: int, consumers: int, size: int, **job: object
+    ) -> None:
         """Starts processes that count in the tally, where consumers come first."""
 
     def bursts(
@@ -55,9 +57,11 @@ class Rust(Language):
         start(role=other, **job)
         return start(role=timer, **job)
 
-    def start_crowd(self, trial: Trial, contender: str, producers: int, consumers: int) -> None:
-        start = self._workers(trial, contender, 64)
-        job = {"producers": producers, "consumers": consumers, "dealt": contender in self.dealing}
+    def start_crowd(
+        self, trial: Trial, contender: str, producers: int, consumers: int, size: int, **job: object
+    ) -> None:
+        start = self._workers(trial, contender, size)
+        job |= {"producers": producers, "consumers": consumers, "dealt": contender in self.dealing}
         for role, count in [("drain", consumers), ("feed", producers)]:
             for index in range(count):
                 start(role=role, index=index, **job)
@@ -87,9 +91,12 @@ class Python(Language):
         self._prepare(trial, contender)
         return python.start(trial, "pair", contender, size, pattern=pattern, **job)
 
-    def start_crowd(self, trial: Trial, contender: str, producers: int, consumers: int) -> None:
+    def start_crowd(
+        self, trial: Trial, contender: str, producers: int, consumers: int, size: int, **job: object
+    ) -> None:
         self._prepare(trial, contender)
-        python.start(trial, "crowd", contender, producers=producers, consumers=consumers)
+        job |= {"producers": producers, "consumers": consumers}
+        python.start(trial, "crowd", contender, size, **job)
 
     def bursts(
         self, trial: Trial, contender: str, size: int, count: int

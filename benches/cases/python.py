@@ -24,11 +24,17 @@ from harness.trial import Trial
 from .rust import BLOCKING, POLLING, depth
 
 STANDARD, PIPE = "multiprocessing", "multiprocessing.Pipe"
+JOINABLE = "multiprocessing-joinable"
 MODULES = {
     "brokerd": "brokerd",
     "brokerd-batches": "brokerd",
     "brokerd-unbounded": "brokerd",
+    "brokerd-ack": "brokerd",
+    "brokerd-asyncio": "brokerd",
+    "brokerd-joinable": "brokerd",
+    "brokerd-priority": "brokerd",
     STANDARD: "multiprocessing",
+    JOINABLE: "multiprocessing",
     PIPE: "multiprocessing",
     "faster-fifo": "faster_fifo",
     "pyzmq": "zmq",

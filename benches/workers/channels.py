@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import multiprocessing
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +27,10 @@ class Channel:
     queue: Any
     copies = True
     """Whether `put` is done with the item when it returns."""
+    awaits = False
+    """Whether what `get` returns is to be awaited."""
+    has_priorities = False
+    """Whether `put` takes a `priority`."""
     consumer = 0
     """Which of the consumers this process is."""
 
@@ -81,6 +85,57 @@ class BrokerdBatches(Brokerd):
         return _one_by_one(partial(self.queue.get_many, BATCH))
 
 
+class BrokerdAck(Brokerd):
+    def getter(self) -> Get:
+        def claimed() -> Iterator[Any]:
+            """The consumer's work on an item falls inside the block."""
+            queue = self.queue
+            while True:
+                with queue.claim() as item:
+                    yield item
+
+        return claimed().__next__
+
+
+class BrokerdAsyncio(Brokerd):
+    """The producers block, and the consumers await."""
+
+    awaits = True
+
+    def getter(self) -> Get:
+        from brokerd import aio
+
+        return aio.Queue.wrap(self.queue).get
+
+
+class BrokerdPriority(Channel):
+    has_priorities = True
+
+    def create(self) -> None:
+        import brokerd
+
+        self.queue = brokerd.Queue(self.depth, order="priority")
+
+
+class Joinable(Channel):
+    def getter(self) -> Get:
+        def tasks() -> Iterator[Any]:
+            """The consumer's work on an item comes before its `task_done`."""
+            queue = self.queue
+            while True:
+                yield queue.get()
+                queue.task_done()
+
+        return tasks().__next__
+
+
+class BrokerdJoinable(Joinable):
+    def create(self) -> None:
+        import brokerd
+
+        self.queue = brokerd.JoinableQueue(self.depth)
+
+
 class BrokerdLoan(Brokerd):
     def sender(self) -> Step:
         loan, size = self.queue.loan, self.size
@@ -97,6 +152,13 @@ class Standard(Channel):
 
     def create(self) -> None:
         self.queue = multiprocessing.Queue(self.depth)
+
+
+class StandardJoinable(Joinable):
+    copies = False
+
+    def create(self) -> None:
+        self.queue = multiprocessing.JoinableQueue(self.depth)
 
 
 class Pipe(Channel):
@@ -310,7 +372,12 @@ CHANNELS: dict[str, Callable[[SimpleNamespace, str], Channel]] = {
     "brokerd-loan": BrokerdLoan,
     "brokerd-batches": BrokerdBatches,
     "brokerd-unbounded": BrokerdUnbounded,
+    "brokerd-ack": BrokerdAck,
+    "brokerd-asyncio": BrokerdAsyncio,
+    "brokerd-joinable": BrokerdJoinable,
+    "brokerd-priority": BrokerdPriority,
     "multiprocessing": Standard,
+    "multiprocessing-joinable": StandardJoinable,
     "multiprocessing.Pipe": Pipe,
     "torch": Torch,
     "faster-fifo": FasterFifo,
