@@ -6,6 +6,7 @@ from . import (
     conditions,
     daemon,
     durable,
+    fast,
     loader,
     pipe,
     polling,
@@ -18,6 +19,7 @@ from . import (
 )
 
 CASES = [
+    *fast.CASES,
     *rust.CASES,
     *daemon.CASES,
     *polling.CASES,

@@ -18,6 +18,26 @@ class Row:
 # Where brokerd loses at something that users do, keep a row for it.
 # fmt: off
 ROWS = {
+    "The safe ways, in Rust": [
+        Row("64 B claims, 8 to 8", "fast-rust-claims-8-to-8", "pipe", "brokerd-ack"),
+        Row("The same, 1 to 8", "fast-rust-claims-1-to-8", "pipe", "brokerd-ack"),
+        Row("16 KiB loans, claimed", "fast-rust-claimed-loans", "seqpacket", "brokerd-loan-ack"),
+        Row("Claims there and back", "fast-rust-claims-round-trip", "pipe", "brokerd-ack"),
+        Row("The same, paced, busy machine", "fast-rust-claims-busy", "pipe", "brokerd-ack"),
+        Row("Plain gets, 1 to 1", "fast-rust-gets", "shaq-polling"),
+        Row("Unbounded, 8 to 8", "fast-rust-unbounded", "pipe", "brokerd-unbounded"),
+        Row("4 KiB loans, 1 to 1", "fast-rust-loans", "iceoryx2-polling", "brokerd-loan"),
+    ],
+    "The safe ways, in Python, 4 to 4": [
+        Row("`with q.claim()`", "fast-python-claims", "multiprocessing", "brokerd-ack"),
+        Row("`task_done`", "fast-python-joinable", "multiprocessing-joinable", "brokerd-joinable"),
+        Row("`await q.get()`", "fast-python-asyncio", "multiprocessing", "brokerd-asyncio"),
+        Row("16 KiB arrays", "fast-python-arrays", "multiprocessing"),
+        Row("64 B, every 50th an array", "fast-python-mixed", "multiprocessing"),
+        Row("A priority queue", "fast-python-priority", "multiprocessing", "brokerd-priority"),
+        Row("Plain gets", "fast-python-gets", "multiprocessing"),
+        Row("1 MiB loans, 1 to 1", "fast-python-loans", "iceoryx2-blocking"),
+    ],
     "Python queues": [
         Row("64 B stream", "python-64b", "multiprocessing"),
         Row("64 B stream", "python-64b", "pyzmq"),
