@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use brokerd_client::{Claim, Envelope};
+use brokerd_client::{Claim, Envelope, Order};
 
 use crate::kit::*;
 
@@ -244,4 +244,68 @@ fn a_stopped_or_killed_consumer_holds_nobody_up_and_loses_nothing() {
         assert!(all.into_iter().eq(0..600), "in round {round}");
         assert!(first_tries.iter().all(|(number, _)| !noted.contains(number)), "in round {round}");
     }
+}
+
+/// A queue with the items below 500, of which a consumer has got the first 100.
+fn half_drained(daemon: &Daemon, settings: Settings) -> [Queue; 2] {
+    let ends = [(); 2].map(|()| daemon.client().queue_with("q", &settings).unwrap());
+    (0..500).for_each(|next| ends[0].put(item(next)).unwrap());
+    (0..100).for_each(|_| drop(ends[1].get().unwrap()));
+    ends
+}
+
+#[test]
+fn a_priority_queue_drains_without_the_daemon_and_an_urgent_put_still_goes_first() {
+    let daemon = Daemon::with_arena("2GiB");
+    let [producer, consumer] = half_drained(&daemon, Settings::new().order(Order::Priority));
+    without_daemon(&daemon, || {
+        (100..200).for_each(|next| assert_eq!(number(&consumer.try_get().unwrap()), next));
+    });
+    for next in 200..500 {
+        if next % 70 == 0 {
+            producer.put(Envelope::new().priority(-1).wrap(item(1000 + next))).unwrap();
+            assert_eq!(number(&consumer.get().unwrap()), 1000 + next);
+        }
+        assert_eq!(number(&consumer.get().unwrap()), next);
+    }
+}
+
+#[test]
+fn a_shuffle_keeps_back_its_share_and_gives_the_order_of_its_seed_on_any_transport() {
+    let orders = [false, true].map(|socket_only| {
+        let daemon = Daemon::with_arena("2GiB");
+        let client = Client::options().socket_only(socket_only).socket(&daemon.socket).connect();
+        let settings = Settings::new().order(Order::Shuffle).seed(7).min_after_dequeue(50);
+        let queue = client.unwrap().queue_with("q", &settings).unwrap();
+        let mut order = Vec::new();
+        for round in 0..4 {
+            (0..300).for_each(|next| queue.put(item(300 * round + next)).unwrap());
+            order.extend((0..200).map(|_| number(&queue.get().unwrap())));
+        }
+        order.extend(rest_of(&queue).into_iter().map(|(number, _)| number));
+        assert_eq!(order.len(), 1200 - 50);
+        order
+    });
+    assert_eq!(orders[0], orders[1]);
+}
+
+#[test]
+fn a_message_that_has_expired_is_not_taken_even_while_the_daemon_is_stopped() {
+    let daemon = Daemon::with_arena("2GiB");
+    let hour = Duration::from_secs(3600);
+    let [producer, consumer] = half_drained(&daemon, Settings::new().ttl(hour));
+    without_daemon(&daemon, || {
+        for next in 100..500 {
+            let message = consumer.try_get().unwrap();
+            assert!(number(&message) == next && message.ttl().is_some_and(|ttl| ttl < hour));
+        }
+    });
+    producer.put(Envelope::new().ttl(4 * BRIEF).wrap(item(500))).unwrap();
+    producer.info().unwrap();
+    let expiry = Instant::now() + 4 * BRIEF;
+    without_daemon(&daemon, || {
+        wait_until("it has expired", || Instant::now() > expiry);
+        fails(Empty, consumer.try_get());
+    });
+    assert_eq!(producer.info().unwrap().totals.expired, 1);
 }

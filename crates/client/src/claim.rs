@@ -66,7 +66,7 @@ impl Claim {
         let lease = Lease {
             queue: Arc::clone(queue),
             claim: parcel.claim,
-            stub: parcel.claim_stub,
+            stub: parcel.stubs.claim,
             has_deadline,
             open: true,
         };

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use brokerd_protocol::shared::direct::Stub;
 use brokerd_protocol::{Handle, Request};
 
 use crate::connection::Connection;
@@ -21,9 +20,7 @@ pub(crate) enum Release {
     InOrder,
     /// No other client can name what is held, so none can tell when it goes.
     Timeless,
-    /// It is a block of a direct ring. The daemon hears of it only if that has been closed.
-    AtRing(Stub),
-    /// A put has taken the hold over.
+    /// A put has taken the hold over, or it has ended at a direct ring.
     None,
 }
 
@@ -51,8 +48,7 @@ impl Drop for Hold {
         let request = Request::Release { handle: self.handle };
         // If the connection has ended, the daemon releases everything anyway.
         let _ = match self.release {
-            Release::AtRing(stub) if self.connection.settle(stub) => Ok(()),
-            Release::InOrder | Release::AtRing(_) => self.connection.tell(&request),
+            Release::InOrder => self.connection.tell(&request),
             Release::Timeless => self.connection.tell_timeless(&request),
             Release::None => Ok(()),
         };

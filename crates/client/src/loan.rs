@@ -1,15 +1,15 @@
 //! Space in the arena that a producer fills in place.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, mem};
 
 use brokerd_protocol::{Block, Error, ErrorKind, Handle, Payload, Request};
 
 use crate::connection::{Connection, Deadline, Pending};
 use crate::hold::Hold;
 use crate::queue::direct;
-use crate::view::{Body, View};
+use crate::view::View;
 use crate::{CopyOnWrite, Envelope, Result, bytes_of, out_of_line};
 
 /// Borrows a block, which is meant for `queue` if there is one.
@@ -114,13 +114,56 @@ pub(crate) fn send<'q>(
 /// # brokerd_client::Result::<()>::Ok(())
 /// ```
 pub struct Loan {
-    /// A copy only once it has been written to after a send that failed.
     body: Body,
     queue: Arc<Hold>,
     envelope: Envelope,
 }
 
 bytes_of!(mut Loan.body);
+
+/// A loan's bytes.
+enum Body {
+    /// A copy, once it has been written to after a send that failed.
+    Owned(Box<[u8]>),
+    View(View),
+}
+
+impl Body {
+    #[inline]
+    fn view(&self) -> Option<&View> {
+        match self {
+            Self::Owned(_) => None,
+            Self::View(view) => Some(view),
+        }
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::View(view) => view.bytes(),
+        }
+    }
+
+    /// Copies the payload first, if it is shared.
+    #[inline]
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        if self.view().is_some_and(View::is_shared) {
+            *self = Self::Owned(self.bytes().into());
+        }
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::View(view) => view.bytes_mut(),
+        }
+    }
+
+    fn truncate(&mut self, len: usize) {
+        match self {
+            Self::Owned(bytes) => *bytes = mem::take(bytes).into_iter().take(len).collect(),
+            Self::View(view) => view.truncate(len),
+        }
+    }
+}
 
 impl Loan {
     #[inline]
@@ -220,7 +263,7 @@ impl Loan {
                 .await?
                 .is_some();
         if is_sent
-            && let Body::View(view) = std::mem::replace(&mut self.body, Body::Owned(Box::default()))
+            && let Body::View(view) = mem::replace(&mut self.body, Body::Owned(Box::default()))
         {
             view.hand_over();
         }

@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use brokerd_protocol::{Encoding, Handle, Headers, error};
+use brokerd_protocol::{Delivery, Encoding, Handle, Headers, Payload, error};
 use serde::Deserialize;
 
-use crate::connection::{Connection, Contents, Extras, Parcel};
+use crate::connection::{Connection, Contents, Extras, Parcel, has_extras};
 use crate::hold::Hold;
-use crate::view::{Body, View};
+use crate::view::View;
 use crate::{CopyOnWrite, Result, bytes_of};
 
 fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Extras<Hold>> {
@@ -23,12 +23,51 @@ fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Ext
 /// or the daemon. Until then they count against the arena's budget.
 pub struct Message {
     body: Body,
-    encoding: Encoding,
-    failures: u32,
-    tight: bool,
+    facts: Facts,
     extras: Option<Box<Extras<Hold>>>,
-    /// What [`value`](Self::value) borrows from, if the payload is in the arena.
+}
+
+// A stream spends much of its time on moving messages, so they are short, and of whole words.
+
+/// From the top: 32 bits of failures, 24 for whether the arena was tight, and the encoding.
+#[derive(Clone, Copy)]
+struct Facts(u64);
+
+impl Facts {
+    #[inline(always)]
+    fn new(failures: u32, is_tight: bool, encoding: Encoding) -> Self {
+        Self(u64::from(failures) << 32 | u64::from(is_tight) << 8 | u64::from(encoding.0))
+    }
+}
+
+enum Body {
+    /// A small payload that came as a copy, or a copy of a shared one.
+    Owned(Box<[u8]>),
+    InArena(Box<InArena>),
+}
+
+struct InArena {
+    view: View,
+    /// What [`Message::value`] borrows from.
     decoded: OnceLock<Box<[u8]>>,
+}
+
+impl Body {
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::InArena(it) => it.view.bytes(),
+        }
+    }
+
+    #[inline]
+    fn view(&self) -> Option<&View> {
+        match self {
+            Self::Owned(_) => None,
+            Self::InArena(it) => Some(&it.view),
+        }
+    }
 }
 
 bytes_of!(Message.body);
@@ -38,16 +77,27 @@ impl Message {
     pub(crate) fn adopt(connection: &Arc<Connection>, parcel: &mut Parcel) -> Self {
         let body = match parcel.contents {
             Contents::Bytes(ref mut bytes) => Body::Owned(std::mem::take(bytes)),
-            Contents::Block(block) if parcel.shared || !connection.arena().is_writable => {
-                Body::View(View::shared(connection, block).at_ring(parcel.view_stub))
-            }
             Contents::Block(block) => {
-                Body::View(View::exclusive(connection, block).at_ring(parcel.view_stub))
+                let view = match parcel.shared || !connection.arena().is_writable {
+                    true => View::shared(connection, block),
+                    false => View::exclusive(connection, block),
+                };
+                let (view, decoded) = (view.at_ring(parcel.stubs.view), OnceLock::new());
+                Body::InArena(Box::new(InArena { view, decoded }))
             }
         };
         let extras = parcel.extras.take().map(|extras| adopt_extras(connection, *extras));
-        let Parcel { encoding, failures, tight, .. } = *parcel;
-        Self { body, encoding, failures, tight, extras, decoded: OnceLock::new() }
+        Self { body, facts: Facts::new(parcel.failures, parcel.tight, parcel.encoding), extras }
+    }
+
+    /// The message of a delivery that is only bytes, which needs no [`Parcel`].
+    #[inline(always)]
+    pub(crate) fn of_bytes(delivery: &Delivery<'_>) -> Option<Self> {
+        let (Payload::Bytes(bytes), false) = (delivery.payload, has_extras(delivery)) else {
+            return None;
+        };
+        let facts = Facts::new(delivery.failures, delivery.tight, delivery.encoding);
+        Some(Self { body: Body::Owned(bytes.into()), facts, extras: None })
     }
 
     #[inline]
@@ -58,8 +108,16 @@ impl Message {
     /// The payload for writing. It is copied first if others may read it, or if this client is only
     /// a reader.
     pub fn make_mut(&mut self) -> &mut [u8] {
-        self.decoded.take();
-        self.body.bytes_mut()
+        if self.is_shared() {
+            self.body = Body::Owned(self.bytes().into());
+        }
+        match &mut self.body {
+            Body::Owned(bytes) => bytes,
+            Body::InArena(it) => {
+                it.decoded.take();
+                it.view.bytes_mut()
+            }
+        }
     }
 
     /// Whether [`make_mut`](Self::make_mut) would copy the payload.
@@ -92,7 +150,7 @@ impl Message {
     ///
     /// A reader that may keep its results for long should then copy this one, and drop the message.
     pub fn is_arena_tight(&self) -> bool {
-        self.tight
+        self.facts.0 & 1 << 8 != 0
     }
 
     /// Decodes a MessagePack payload, such as [`Queue::put_value`](crate::Queue::put_value) sends.
@@ -102,7 +160,7 @@ impl Message {
     pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         let bytes = match &self.body {
             Body::Owned(bytes) => bytes,
-            Body::View(view) => self.decoded.get_or_init(|| view.bytes().into()),
+            Body::InArena(it) => it.decoded.get_or_init(|| it.view.bytes().into()),
         };
         rmp_serde::from_slice(bytes).map_err(|cause| {
             let (len, wanted) = (self.len(), std::any::type_name::<T>());
@@ -115,12 +173,12 @@ impl Message {
 
     /// How the producer says that the payload is to be read.
     pub fn encoding(&self) -> Encoding {
-        self.encoding
+        Encoding(self.facts.0 as u8)
     }
 
     /// Which attempt this is, from 1.
     pub fn attempt(&self) -> u32 {
-        self.failures.saturating_add(1)
+        ((self.facts.0 >> 32) as u32).saturating_add(1)
     }
 
     /// The priority that it was put with.

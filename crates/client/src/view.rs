@@ -1,8 +1,8 @@
 //! Views: the bytes of blocks that this client holds.
 #![allow(unsafe_code)]
 
+use std::slice;
 use std::sync::Arc;
-use std::{mem, slice};
 
 use brokerd_protocol::Block;
 use brokerd_protocol::shared::direct::Stub;
@@ -14,6 +14,8 @@ use crate::ranges::{Kind, inner_pages};
 /// The bytes of a held block.
 pub(crate) struct View {
     hold: Hold,
+    /// If the block is a direct ring's. The daemon hears of its release only if that has closed.
+    stub: Option<Stub>,
     offset: u64,
     len: u64,
     /// Its place in the connection's table of ranges.
@@ -49,19 +51,19 @@ impl View {
         let start = connection.arena().start_of(&block).expose_provenance();
         let entry = connection.ranges().lock().insert(start..start + len as usize, kind);
         let is_shared = kind == Kind::Shared;
-        Self { hold: Hold::adopt(connection, handle), offset, len, entry, is_shared }
+        Self { hold: Hold::adopt(connection, handle), stub: None, offset, len, entry, is_shared }
     }
 
     /// The same view, of a block that belongs to a direct ring if there is a `stub`.
     #[inline]
     pub fn at_ring(mut self, stub: Option<Stub>) -> Self {
-        self.hold.release = stub.map_or(self.hold.release, Release::AtRing);
+        self.stub = stub;
         self
     }
 
     #[inline]
     pub fn stub(&self) -> Option<Stub> {
-        if let Release::AtRing(stub) = self.hold.release { Some(stub) } else { None }
+        self.stub
     }
 
     /// Gives up writing, because others may read the block.
@@ -93,7 +95,7 @@ impl View {
     /// Ends the view without a release, because a put has taken the hold over.
     #[inline]
     pub fn hand_over(mut self) {
-        self.hold.release = Release::None;
+        (self.hold.release, self.stub) = (Release::None, None);
     }
 
     #[inline]
@@ -120,56 +122,13 @@ impl Drop for View {
     fn drop(&mut self) {
         let connection = self.hold.connection();
         let entry = connection.ranges().lock().remove(self.entry);
-        if entry.kind == Kind::Detached && !connection.is_inherited() {
+        // If this fails, the block's next message would not show through, so there must be none.
+        let is_lost = entry.kind == Kind::Detached
+            && !connection.is_inherited()
             // SAFETY: the pages were this view's alone, and it has ended.
-            if !unsafe { connection.arena().attach(inner_pages(&entry.bytes)) } {
-                // The block's next message would not show through, so there must be none.
-                self.hold.release = Release::None;
-            }
-        }
-    }
-}
-
-/// A payload, in the arena or not.
-pub(crate) enum Body {
-    /// A small payload that came in its frame, or a copy of a shared one.
-    Owned(Box<[u8]>),
-    View(View),
-}
-
-impl Body {
-    #[inline]
-    pub fn view(&self) -> Option<&View> {
-        match self {
-            Self::Owned(_) => None,
-            Self::View(view) => Some(view),
-        }
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Owned(bytes) => bytes,
-            Self::View(view) => view.bytes(),
-        }
-    }
-
-    /// Copies the payload first, if it is shared.
-    #[inline]
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        if self.view().is_some_and(View::is_shared) {
-            *self = Self::Owned(self.bytes().into());
-        }
-        match self {
-            Self::Owned(bytes) => bytes,
-            Self::View(view) => view.bytes_mut(),
-        }
-    }
-
-    pub fn truncate(&mut self, len: usize) {
-        match self {
-            Self::Owned(bytes) => *bytes = mem::take(bytes).into_iter().take(len).collect(),
-            Self::View(view) => view.truncate(len),
+            && !unsafe { connection.arena().attach(inner_pages(&entry.bytes)) };
+        if is_lost || self.stub.is_some_and(|stub| connection.settle(stub)) {
+            self.hold.release = Release::None;
         }
     }
 }

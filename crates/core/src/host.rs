@@ -2,7 +2,9 @@
 
 use brokerd_log::Change;
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::direct::{Gate, Inventory, RingKey, SHELVES, Span, Taker, Watch};
+use brokerd_protocol::shared::direct::{
+    Gate, Inventory, Offered, RingKey, SHELVES, Span, Taker, Watch,
+};
 use brokerd_protocol::{Block, Event, Extent};
 
 use crate::ids::ClientId;
@@ -51,7 +53,13 @@ pub trait Host {
     fn set_direct_gate(&mut self, key: RingKey, gate: Gate) -> bool;
 
     /// Each of `ends` is where one delivery ends in `frames`.
-    fn append_to_direct_ring(&mut self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]);
+    fn append_to_direct_ring(
+        &mut self,
+        key: RingKey,
+        first: u32,
+        frames: &[u8],
+        offers: &[Offered],
+    );
 
     fn collect_from_direct_ring(&mut self, key: RingKey, counts: &[u32]) -> Vec<Option<Taker>>;
 

@@ -19,7 +19,8 @@ fn sources(path: &Path) -> Vec<(String, String)> {
 
 /// The words of what follows a `crate::`: one name, or a list in braces.
 fn named_at_the_root(rest: &str) -> Vec<&str> {
-    let mut words = rest.split(';').next().unwrap().split(|it: char| !it.is_alphanumeric() && it != '_');
+    let mut words =
+        rest.split(';').next().unwrap().split(|it: char| !it.is_alphanumeric() && it != '_');
     if rest.starts_with('{') { words.collect() } else { words.next().into_iter().collect() }
 }
 

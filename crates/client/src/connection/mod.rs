@@ -33,7 +33,7 @@ pub use self::deadline::GRACE;
 pub(crate) use self::deadline::{Deadline, due_after, unanswered};
 pub(crate) use self::destination::Destination;
 pub(crate) use self::interest::DirectWait;
-pub(crate) use self::parcel::{Contents, Extras, Parcel};
+pub(crate) use self::parcel::{Contents, Extras, Parcel, has_extras};
 pub(crate) use self::parts::calling::{Failure, Next};
 pub use self::parts::serving::Step;
 pub(crate) use self::parts::serving::{CallInfo, Notice};

@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use brokerd_protocol::shared::direct::{Stub, Taken};
+use brokerd_protocol::shared::direct::Stubs;
 use brokerd_protocol::{Block, Delivery, Encoding, Handle, Payload, Ticket};
 
 /// A [`Delivery`] that has outlived its frame.
@@ -20,8 +20,7 @@ pub(crate) struct Parcel {
     pub failures: u32,
     pub extras: Option<Box<Extras<Handle>>>,
     /// If it is from a direct ring.
-    pub claim_stub: Option<Stub>,
-    pub view_stub: Option<Stub>,
+    pub stubs: Stubs,
 }
 
 pub(crate) enum Contents {
@@ -37,6 +36,12 @@ pub(crate) struct Extras<Ref> {
     pub ttl: Option<Duration>,
 }
 
+#[inline(always)]
+pub(crate) fn has_extras(delivery: &Delivery<'_>) -> bool {
+    let Delivery { headers, refs, priority, ttl, .. } = delivery;
+    !headers.encoded().is_empty() || !refs.is_empty() || *priority != 0 || ttl.is_some()
+}
+
 impl Parcel {
     pub(super) const BLANK: Self = Self {
         contents: Contents::Block(Block { handle: Handle(0), len: 0, offset: 0 }),
@@ -50,15 +55,12 @@ impl Parcel {
         durable: false,
         failures: 0,
         extras: None,
-        claim_stub: None,
-        view_stub: None,
+        stubs: Stubs { claim: None, view: None },
     };
 
-    #[inline(always)]
-    pub(super) fn taken(Taken { mut delivery, claim, view }: Taken<'_>) -> Self {
-        let mut parcel = Self { claim_stub: claim, view_stub: view, ..Self::BLANK };
-        parcel.fill(&mut delivery);
-        parcel
+    /// Moves it out, and leaves a blank one.
+    pub fn take(&mut self) -> Self {
+        mem::replace(self, Self::BLANK)
     }
 
     pub(super) fn new(delivery: &mut Delivery<'_>) -> Self {
@@ -67,8 +69,19 @@ impl Parcel {
         parcel
     }
 
-    /// Overwrites a blank one in place. Building one and then moving it would stall the processor,
-    /// which cannot forward the narrow stores to the wide loads of the move.
+    /// Lends one to `adopt`. Moving a new one would stall the processor, which cannot forward the
+    /// narrow stores to the wide loads of the move.
+    #[inline(always)]
+    pub fn lend<T>(
+        delivery: &mut Delivery<'_>,
+        stubs: Stubs,
+        adopt: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let mut parcel = Self { stubs, ..Self::BLANK };
+        parcel.fill(delivery);
+        adopt(&mut parcel)
+    }
+
     #[inline(always)]
     pub(super) fn fill(&mut self, delivery: &mut Delivery<'_>) {
         match delivery.payload {
@@ -87,9 +100,9 @@ impl Parcel {
             failures: self.failures,
             ..
         } = *delivery;
-        let (headers, priority, ttl) =
-            (delivery.headers.encoded(), delivery.priority, delivery.ttl);
-        if !headers.is_empty() || !delivery.refs.is_empty() || priority != 0 || ttl.is_some() {
+        if has_extras(delivery) {
+            let (headers, priority, ttl) =
+                (delivery.headers.encoded(), delivery.priority, delivery.ttl);
             let refs = mem::take(&mut delivery.refs);
             self.extras = Some(Box::new(Extras { headers: headers.into(), refs, priority, ttl }));
         }

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_BATCH};
-use brokerd_protocol::shared::direct::{Gate, Wait};
-use brokerd_protocol::{Get, Request, Until, error};
+use brokerd_protocol::shared::direct::{Gate, Stubs, Wait};
+use brokerd_protocol::{Delivery, Get, Request, Until, error};
 
 use super::{Batch, Queue};
 use crate::connection::{Deadline, DirectWait, Miss, Parcel, Reply};
@@ -20,18 +20,40 @@ impl Queue {
 
     #[inline(always)]
     fn get_at_once(&self, _: Option<Duration>) -> Option<Result<Message>> {
-        self.take_at_once(false)
-            .map(|mut parcel| Ok(Message::adopt(self.connection(), &mut parcel)))
+        self.take_at_once(
+            false,
+            #[inline(always)]
+            |delivery, stubs| match Message::of_bytes(delivery) {
+                Some(message) => message,
+                None => Parcel::lend(delivery, stubs, |it| Message::adopt(self.connection(), it)),
+            },
+        )
+        .map(Ok)
     }
 
     /// The next message, if the queue's direct ring has one.
     #[inline(always)]
-    fn take_at_once(&self, claim: bool) -> Option<Parcel> {
+    fn take_at_once<T>(
+        &self,
+        claim: bool,
+        adopt: impl FnOnce(&mut Delivery<'_>, Stubs) -> T,
+    ) -> Option<T> {
         let (connection, get) = (self.connection(), self.get_request(claim, None, None));
+        let mut taken = None;
         connection.if_own(
             #[inline(always)]
-            |session| session.take_at_ring(connection.arena(), &get).ok(),
-        )
+            |session| {
+                session
+                    .take_at_ring(
+                        connection.arena(),
+                        &get,
+                        #[inline(always)]
+                        |delivery, stubs| taken = Some(adopt(delivery, stubs)),
+                    )
+                    .ok()
+            },
+        );
+        taken
     }
 
     /// [`get`](Self::get) as a future.
@@ -68,7 +90,18 @@ impl Queue {
 
     #[inline(always)]
     fn claim_at_once(&self, _: Option<Duration>) -> Option<Result<Claim>> {
-        self.take_at_once(true).map(|mut parcel| Ok(self.lease(&mut parcel)))
+        self.take_at_once(
+            true,
+            #[inline(always)]
+            |delivery, stubs| {
+                Ok(Parcel::lend(
+                    delivery,
+                    stubs,
+                    #[inline(always)]
+                    |it| self.lease(it),
+                ))
+            },
+        )
     }
 
     /// [`claim`](Self::claim) as a future.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use brokerd_log::Change;
+use brokerd_protocol::Order;
 use brokerd_protocol::shared::direct::{Gate, shelf_capacity};
 
 use super::{Phase, Queue, Queues, Role};
@@ -157,10 +158,13 @@ impl Queues {
     }
 
     /// A queue with a direct ring has no other way out, nor in while its gate is open.
-    fn audit_ring(&self, id: QueueId, Queue { gets, puts, messages, direct, .. }: &Queue) {
+    fn audit_ring(&self, id: QueueId, Queue { gets, puts, messages, direct, rules, .. }: &Queue) {
         let Some(ring) = &direct.ring else { return };
         assert_eq!(self.rings.queue_at(ring.key.place), Some(id));
         assert!(gets.lanes.is_empty(), "{id:?}");
+        if rules.order != Order::Fifo {
+            assert!(ring.gate == Gate::Diverted && puts.credit.is_empty(), "{id:?}");
+        }
         if ring.gate == Gate::Open {
             assert_eq!(messages.load.items, ring.offers.len() as u64, "{id:?}");
             assert!(puts.waiting.is_empty() && puts.credit.is_empty(), "{id:?}");

@@ -239,6 +239,7 @@ impl Queues {
     ) {
         cx.objects.give_contents(&cx.env, to, &offer.message);
         let queue = &mut self.table[id];
+        queue.messages.note_delivery(&offer.message);
         if terms.claim {
             let deadline = terms.deadline.map(|deadline| cx.env.now() + deadline);
             self.begin_claim(cx.env.clock, id, to, offer, deadline);

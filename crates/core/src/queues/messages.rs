@@ -114,12 +114,15 @@ impl Messages {
 
     #[inline]
     pub fn pop(&mut self) -> Option<Message> {
-        let message = self.backlog.pop_first()?;
-        self.leave(State::Ready, &message);
+        self.backlog.pop_first().inspect(|message| self.leave(State::Ready, message))
+    }
+
+    /// A consumer has taken the message. An offer alone must not change a shuffle's later draws.
+    #[inline]
+    pub fn note_delivery(&mut self, message: &Message) {
         if let Some((_, last_draw)) = &mut self.shuffle {
             *last_draw = message.rank.max(*last_draw);
         }
-        Some(message)
     }
 
     pub fn pop_expired(&mut self, now: Time) -> Option<Message> {

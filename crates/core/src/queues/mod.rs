@@ -155,7 +155,9 @@ impl Queues {
         self.pass_time(cx, id);
         self.table[id].is_dirty = false;
 
-        self.admit_puts(cx, id);
+        if !self.defers_puts(cx, id) {
+            self.admit_puts(cx, id);
+        }
         self.close_spent_ring(cx, id);
         self.pass_marks(cx, id);
         self.consider_ring(cx, id);
@@ -167,7 +169,8 @@ impl Queues {
         self.watch_ring(cx, id);
         self.review_deadlines(cx, id);
 
-        if let Some(due) = self.table[id].messages.next_due() {
+        let Queue { messages, direct, .. } = &self.table[id];
+        if let Some(due) = messages.next_due().into_iter().chain(direct.first_expiry()).min() {
             self.wake_by(cx, id, due);
         }
         if let Some(topic) = self.table[id].topic().filter(|&it| self.table[it].puts.awaits_room())
@@ -190,8 +193,10 @@ impl Queues {
         while let Some((due, mut message)) = self.table[id].messages.pop_delayed(now) {
             (message.serial, message.since) = (cx.env.clock.next_serial(), due);
             self.store_move(cx, id, &message, None);
+            self.close_ring_if_ranked(cx, id);
             self.table[id].messages.push(message);
         }
+        self.close_ring_if_expired(cx, id);
         while let Some(message) = self.table[id].messages.pop_expired(now) {
             self.table[id].totals.expired += 1;
             self.discard(cx, message, Fate::Dropped);

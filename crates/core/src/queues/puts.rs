@@ -342,6 +342,7 @@ impl Queues {
         mut message: Message,
         delay: Duration,
     ) {
+        self.close_ring_if_ranked(cx, id);
         let (queue, now) = (&mut self.table[id], cx.env.now());
         (message.segment, message.since) = (queue.messages.segments.last(), now);
         queue.totals.put += 1;

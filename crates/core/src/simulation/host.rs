@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use brokerd_protocol::reports::Status;
 use brokerd_protocol::shared::direct::{
-    DirectRing, Gate, Inventory, RingKey, SHELVES, Seat, Span, Stub, Taker, Watch,
+    DirectRing, Gate, Inventory, Offered, RingKey, SHELVES, Seat, Span, Stub, Taker, Watch,
 };
 use brokerd_protocol::shared::direct_area::{DIRECT_AREA_BYTES, place};
 use brokerd_protocol::shared::ticket::Word;
@@ -200,9 +200,15 @@ impl Host for FakeHost {
         self.ring(key).set_gate(key, gate)
     }
 
-    fn append_to_direct_ring(&mut self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]) {
+    fn append_to_direct_ring(
+        &mut self,
+        key: RingKey,
+        first: u32,
+        frames: &[u8],
+        offers: &[Offered],
+    ) {
         frames.hash(&mut self.digest);
-        self.ring(key).append(key, first, frames, ends);
+        self.ring(key).append(key, first, frames, offers);
     }
 
     fn collect_from_direct_ring(&mut self, key: RingKey, counts: &[u32]) -> Vec<Option<Taker>> {

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::direct::{Gate, Inventory, RingKey, SHELVES, Span, Taker, Watch};
+use brokerd_protocol::shared::direct::{
+    Gate, Inventory, Offered, RingKey, SHELVES, Span, Taker, Watch,
+};
 use brokerd_protocol::shared::permit;
 use brokerd_protocol::shared::region::Region;
 use brokerd_protocol::shared::ticket::Word;
@@ -188,8 +190,14 @@ impl Host for NamespaceHost {
         self.journal.reading(|| self.arena.place(key.place).set_gate(key, gate).into()) != 0
     }
 
-    fn append_to_direct_ring(&mut self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]) {
-        self.journal.once(|| self.arena.place(key.place).append(key, first, frames, ends));
+    fn append_to_direct_ring(
+        &mut self,
+        key: RingKey,
+        first: u32,
+        frames: &[u8],
+        offers: &[Offered],
+    ) {
+        self.journal.once(|| self.arena.place(key.place).append(key, first, frames, offers));
     }
 
     fn collect_from_direct_ring(&mut self, key: RingKey, counts: &[u32]) -> Vec<Option<Taker>> {

@@ -22,6 +22,16 @@ pub fn futex_wake(word: &AtomicU32, sleepers: u32) {
     let _ = futex::wake(word, futex::Flags::empty(), sleepers);
 }
 
+/// Pauses for about a microsecond, after a lost race. The winner then gets several steps done on
+/// cache lines that it has to itself, where taking turns would move them back and forth each time.
+#[cold]
+pub fn back_off() {
+    let end = super::clock::now() + 1000;
+    while super::clock::now() < end {
+        std::hint::spin_loop();
+    }
+}
+
 /// The processor that this thread runs on.
 #[inline]
 pub fn processor() -> u32 {
@@ -63,7 +73,8 @@ pub fn load_bytes(words: &[AtomicU64], at: usize, len: usize, out: &mut Vec<u8>)
     let (first_whole, count) = (at.div_ceil(WORD), whole.len());
     load_within_word(words, at, head);
     for (word, bytes) in words[first_whole..][..count].iter().zip(whole) {
-        *bytes = word.load(Relaxed).to_le_bytes().map(MaybeUninit::new);
+        // SAFETY: `bytes` is room for one word. `array::map` would not be inlined.
+        unsafe { bytes.as_mut_ptr().cast::<u64>().write_unaligned(word.load(Relaxed).to_le()) }
     }
     load_within_word(words, (first_whole + count) * WORD, tail);
     // SAFETY: the head, the whole words and the tail are `len` bytes, and have all been written.

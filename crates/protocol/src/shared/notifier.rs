@@ -23,7 +23,7 @@ pub struct Notifier {
     is_armed: AtomicU32,
     /// How many sleep, below a count of the resets.
     sleepers: AtomicU32,
-    /// The processor of the last [`notify`](Self::notify).
+    /// The processor of a recent [`notify`](Self::notify).
     processor: AtomicU32,
 }
 
@@ -39,11 +39,14 @@ pub enum WaitOutcome {
 }
 
 impl Notifier {
-    /// Wakes a sleeper. It must follow a sequentially consistent change.
-    #[inline]
-    pub fn notify(&self) {
-        let processor = processor();
-        if self.processor.load(Ordering::Relaxed) != processor {
+    /// Wakes a sleeper. It must follow a sequentially consistent change, which is the `count`th.
+    #[inline(always)]
+    pub fn notify(&self, count: u32) {
+        // Asking for the processor every time would add a sixth to a put.
+        if count.is_multiple_of(8)
+            && let processor = processor()
+            && self.processor.load(Ordering::Relaxed) != processor
+        {
             self.processor.store(processor, Ordering::Relaxed);
         }
         self.notify_if(|| true);
@@ -100,7 +103,7 @@ impl Notifier {
         }
     }
 
-    /// Whether the last [`notify`](Self::notify) ran on another processor than the caller does.
+    /// Whether a recent [`notify`](Self::notify) ran on another processor than the caller does.
     #[inline]
     pub fn is_notified_from_elsewhere(&self) -> bool {
         self.processor.load(Ordering::Relaxed) != processor()

@@ -39,6 +39,13 @@ const MAX_BACKOFF: u64 = 500_000_000;
 /// A waiter whose waits begin further apart than this has little to gain from spinning.
 const BUSY_INTERVAL: u64 = 400_000;
 
+/// A consumer that keeps up with a stream lets messages gather before it looks again, since each look
+/// takes a cache line from the producer. It does so briefly if it has just waited, and for longer
+/// while that brings it a batch.
+const GATHER_BRIEFLY: u64 = 2_000;
+const GATHER: u64 = 10_000;
+const BATCH: u32 = 8;
+
 /// After `n` spins in vain in a row, the next `2^n - 1` waits sleep at once.
 const MAX_MISSES: u32 = 6;
 
@@ -50,6 +57,10 @@ pub struct SpinPolicy {
     backoff: u64,
     backoff_until: u64,
     last_wait: u64,
+    gather: u64,
+    /// What it has done since its last wait.
+    takes: u32,
+    has_put: bool,
 }
 
 impl SpinPolicy {
@@ -57,7 +68,25 @@ impl SpinPolicy {
     /// is better to sleep at once: one yield to a busy process would cost many times what it saves.
     pub fn is_busy(&mut self) -> bool {
         let start = now();
-        start - std::mem::replace(&mut self.last_wait, start) < BUSY_INTERVAL
+        let interval = start - std::mem::replace(&mut self.last_wait, start);
+        self.gather = match (std::mem::take(&mut self.has_put), std::mem::take(&mut self.takes)) {
+            (false, BATCH..) if interval < 10 * GATHER => GATHER,
+            (false, _) if interval < GATHER_BRIEFLY => GATHER_BRIEFLY,
+            _ => 0,
+        };
+        interval < BUSY_INTERVAL
+    }
+
+    /// The waiter has put a message, so it may soon wait for an answer to that.
+    #[inline]
+    pub fn note_put(&mut self) {
+        self.has_put = true;
+    }
+
+    /// The waiter has taken a message.
+    #[inline]
+    pub fn note_take(&mut self) {
+        self.takes = self.takes.saturating_add(1);
     }
 
     /// Polls `ready` without yielding, for a moment or not at all. After false, try
@@ -67,8 +96,11 @@ impl SpinPolicy {
         if start < self.backoff_until || self.waits_to_skip > 0 {
             return false;
         }
+        while now() - start < self.gather {
+            std::hint::spin_loop();
+        }
         while !ready() {
-            if now() - start > BUSY_WAIT {
+            if now() - start > self.gather + BUSY_WAIT {
                 return false;
             }
         }

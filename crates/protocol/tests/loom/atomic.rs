@@ -294,6 +294,8 @@ pub fn futex_wake(word: &AtomicU32, sleepers: u32) {
     asleep.drain(..woken).for_each(|thread| thread.unpark());
 }
 
+pub fn back_off() {}
+
 pub fn processor() -> u32 {
     0
 }

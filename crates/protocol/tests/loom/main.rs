@@ -50,6 +50,10 @@ mod wire {
 
     pub trait Field<'a>: Sized {
         fn read(input: &mut &'a [u8]) -> Result<Self, ()>;
+
+        fn read_into(&mut self, input: &mut &'a [u8]) -> Result<(), ()> {
+            Self::read(input).map(|value| *self = value)
+        }
     }
 
     impl<'a> Field<'a> for Delivery<'a> {

@@ -13,8 +13,8 @@ use brokerd_protocol::limits::{
     DIRECT_SLOTS, MAX_DIRECT_BYTES, MAX_DIRECT_RINGS, MAX_INLINE_BYTES, MAX_LIGHT_BYTES,
 };
 use brokerd_protocol::shared::direct::{
-    DirectRing, Gate, Inventory, Item, MAX_FRAME_BYTES, RingKey, SHELVES, Seat, Stub, Use, Wait,
-    Watch, shelf_capacity, shelf_cells,
+    DirectRing, Gate, Inventory, Item, MAX_FRAME_BYTES, Offered, RingKey, SHELVES, Seat, Stub, Use,
+    Wait, Watch, shelf_capacity, shelf_cells,
 };
 use brokerd_protocol::shared::direct_area::{PLACE_BYTES, place};
 use brokerd_protocol::shared::region::sealed_memory;
@@ -204,7 +204,7 @@ impl<'r> Opening<'r> {
         for count in self.tail..self.tail + messages.min(room) {
             let (payload, encoding) = (Payload::Bytes(&BYTES[..len]), self.next_encoding());
             Delivery { payload, encoding, ..Delivery::default() }.encode(&mut frames);
-            ends.push(frames.len());
+            ends.push(Offered { end: frames.len(), expiry: 0 });
             self.offers.push(count);
             self.note_put(encoding);
         }
@@ -286,19 +286,24 @@ impl Client {
     }
 
     fn take(&mut self, opening: &mut Opening<'_>, is_claim: bool) {
-        let mut buffer = Vec::new();
-        let taken = opening.ring.take(&mut self.seat, is_claim, &mut buffer).ok();
+        let taken = opening.ring.take(
+            &mut self.seat,
+            is_claim,
+            &mut Vec::new(),
+            || 1,
+            |delivery, stubs| {
+                // One of the daemon's messages can name any block, which a client checks against its arena.
+                if let (Payload::Block(block), Some(_)) = (delivery.payload, stubs.view) {
+                    assert!(block.len <= MAX_DIRECT_BYTES as u64);
+                }
+                assert!(delivery.headers.iter().count() < MAX_FRAME_BYTES);
+                self.stubs.extend(stubs.claim.into_iter().chain(stubs.view));
+                delivery.encoding
+            },
+        );
         if let Some(queue) = &mut opening.queue {
             let is_current = self.seat.access.key() == opening.key;
-            let expected = if is_current { queue.pop_front() } else { None };
-            assert_eq!(taken.as_ref().map(|it| it.delivery.encoding), expected);
+            assert_eq!(taken.ok(), if is_current { queue.pop_front() } else { None });
         }
-        let Some(taken) = taken else { return };
-        // One of the daemon's messages can name any block, which a client checks against its arena.
-        if let (Payload::Block(block), Some(_)) = (taken.delivery.payload, taken.view) {
-            assert!(block.len <= MAX_DIRECT_BYTES as u64);
-        }
-        assert!(taken.delivery.headers.iter().count() < MAX_FRAME_BYTES);
-        self.stubs.extend(taken.claim.into_iter().chain(taken.view));
     }
 }

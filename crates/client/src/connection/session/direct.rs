@@ -1,7 +1,8 @@
 //! Single tries at a queue's direct ring.
 
-use brokerd_protocol::shared::direct::{DirectRing, Gate, Item, Refusal, Seat, Stub};
-use brokerd_protocol::{Block, DirectAccess, Get, Handle, Payload, Request};
+use brokerd_protocol::shared::direct::{DirectRing, Gate, Item, Refusal, Seat, Stub, Stubs};
+use brokerd_protocol::shared::now;
+use brokerd_protocol::{Block, Delivery, DirectAccess, Get, Handle, Payload, Request};
 
 use super::state::Session;
 use crate::arena::Arena;
@@ -70,6 +71,7 @@ impl Session {
         item: Item<'_>,
         loan: Option<Stub>,
     ) -> Result<(), Refusal> {
+        self.direct_ring_spin.note_put();
         let item = Item { since: self.transport.daemon_time(self.rough_time), ..item };
         self.produce(
             arena,
@@ -114,29 +116,47 @@ impl Session {
 
     /// Takes the next message for a get, of which only the queue and the terms count.
     #[inline(always)]
-    pub fn take_at_ring(&mut self, arena: &Arena, get: &Get) -> Result<Parcel, Miss> {
+    pub fn take_at_ring(
+        &mut self,
+        arena: &Arena,
+        get: &Get,
+        adopt: impl FnOnce(&mut Delivery<'_>, Stubs),
+    ) -> Result<(), Miss> {
         let suits = |it: &&mut Seat| {
             Some(it.access.cursor) == get.cursor
                 && (!get.claim || it.access.deadline == get.deadline)
         };
         let seat = self.mailbox.direct_rings.seat(get.queue).filter(suits).ok_or(Miss::NoRing)?;
         let key = seat.access.key();
-        let taken = match arena.direct_ring(key).take(seat, get.claim, &mut self.scratch) {
-            Ok(taken) => match taken.delivery.payload {
+        let taken = arena.direct_ring(key).take(
+            seat,
+            get.claim,
+            &mut self.scratch,
+            || self.transport.daemon_time(now()),
+            #[inline(always)]
+            |delivery: &mut Delivery<'_>, stubs: Stubs| {
                 // Any member can have made the block up.
-                Payload::Block(block) if !arena.contains(&block) => Err(Miss::NoRing),
-                _ => Ok(Parcel::taken(taken)),
+                if matches!(&delivery.payload, Payload::Block(block) if !arena.contains(block)) {
+                    return false;
+                }
+                adopt(delivery, stubs);
+                true
             },
-            Err(Gate::Closed) => Err(Miss::NoRing),
-            Err(gate) => Err(Miss::Empty(gate)),
-        };
+        );
         if seat.take_report() {
             self.report_move(key.place);
         }
-        if matches!(taken, Err(Miss::NoRing)) {
-            self.leave_direct_ring(get.queue);
+        match taken {
+            Ok(true) => {
+                self.direct_ring_spin.note_take();
+                Ok(())
+            }
+            Ok(false) | Err(Gate::Closed) => {
+                self.leave_direct_ring(get.queue);
+                Err(Miss::NoRing)
+            }
+            Err(gate) => Err(Miss::Empty(gate)),
         }
-        taken
     }
 
     /// Takes as many messages as a get asks for, or all that the queue has. After the daemon has
@@ -146,7 +166,7 @@ impl Session {
         arena: &Arena,
         get: &Get,
         is_referred: bool,
-        sink: &mut impl FnMut(Parcel),
+        sink: &mut dyn FnMut(Parcel),
     ) -> Result<(), Miss> {
         let count = get.count.unwrap_or(1);
         if let Some(seat) =
@@ -155,8 +175,14 @@ impl Session {
         {
             return Err(Miss::Short);
         }
-        sink(self.take_at_ring(arena, get)?);
-        (1..count).map_while(|_| self.take_at_ring(arena, get).ok()).for_each(sink);
+        for taken in 0..count {
+            let adopt = |it: &mut Delivery<'_>, stubs| sink(Parcel::lend(it, stubs, Parcel::take));
+            match self.take_at_ring(arena, get, adopt) {
+                Ok(()) => {}
+                Err(miss) if taken == 0 => return Err(miss),
+                Err(_) => break,
+            }
+        }
         Ok(())
     }
 

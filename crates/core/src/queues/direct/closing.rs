@@ -7,6 +7,7 @@ use brokerd_protocol::shared::direct::{Inventory, Occupant, RingKey, Use, shelf_
 use brokerd_protocol::{Headers, Post};
 
 use super::ring::Ring;
+use super::shifts::PRODUCERS_SHIFT;
 use super::{BUSY_GETS, WORTHWHILE};
 use crate::ids::{ClientId, Held, QueueId};
 use crate::objects::{Body, Context, Message};
@@ -50,9 +51,10 @@ impl Queues {
         }
         ring.seats.iter().for_each(|seat| _ = self.users[seat.client].rings.remove(&id));
 
+        let least_gets = if self.table[id].is_ranked() { PRODUCERS_SHIFT } else { 0 };
         let direct = &mut self.table[id].direct;
         let taken = u64::from(ring.span.tail).saturating_sub(queued + untaken as u64);
-        direct.needed_gets = if taken >= WORTHWHILE.into() { 0 } else { WORTHWHILE / 2 };
+        direct.needed_gets = if taken >= WORTHWHILE.into() { least_gets } else { WORTHWHILE / 2 };
         direct.gets = 0;
     }
 

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_LIGHT_BYTES};
-use brokerd_protocol::shared::direct::{Span, Taker, Use, Watch};
-use brokerd_protocol::{Delivery, Fate};
+use brokerd_protocol::shared::direct::{Offered, Span, Taker, Use, Watch};
+use brokerd_protocol::{Delivery, Fate, Order};
 
 use super::Direct;
 use super::ring::Ring;
@@ -14,6 +14,7 @@ use crate::objects::{Context, Message};
 use crate::queues::messages::State;
 use crate::queues::waiting::{Offer, Terms};
 use crate::queues::{Queue, Queues};
+use crate::time::Time;
 
 /// How long a message may lie untaken, after a get has been told of it, before another is told.
 const GRACE: Duration = Duration::from_millis(10);
@@ -23,7 +24,7 @@ const MAX_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Whether a message may be offered to consumers that have not asked for it.
 fn fits_ring(message: &Message) -> bool {
-    message.weight() <= MAX_LIGHT_BYTES && message.ttl().is_none() && !message.is_suspect
+    message.weight() <= MAX_LIGHT_BYTES && !message.is_suspect
 }
 
 fn is_urgent(message: &Message) -> bool {
@@ -33,10 +34,14 @@ fn is_urgent(message: &Message) -> bool {
 impl Queue {
     /// Whether what comes after the messages in its ring is for the broker to deliver or to say.
     pub(super) fn has_no_more_for_ring(&self) -> bool {
-        match self.messages.next() {
+        match self.next_available() {
             Some(next) => !fits_ring(next),
-            None => self.is_sealed() || !self.joins.is_empty(),
+            None => self.is_ranked() || self.is_sealed() || !self.joins.is_empty(),
         }
+    }
+
+    fn next_available(&self) -> Option<&Message> {
+        self.messages.next().filter(|_| self.available() > 0)
     }
 }
 
@@ -88,6 +93,7 @@ impl Queues {
             match taker.and_then(|taker| Some((taker, ring.seat(taker.seat)?))) {
                 None => untaken.push(message),
                 Some((Taker { was_claim: true, has_claim: false, .. }, _)) => {
+                    queue.messages.note_delivery(&message);
                     queue.totals.done += 1;
                     self.discard(cx, message, Fate::Done);
                 }
@@ -134,10 +140,13 @@ impl Queues {
     /// Offers as much of the backlog as the ring has room for. The gate is shut while there is any.
     pub(in crate::queues) fn feed_ring(&mut self, cx: &mut Context, id: QueueId) {
         let queue = &mut self.table[id];
-        let is_shared = queue.topic().is_some();
+        let (is_shared, is_shuffle) =
+            (queue.topic().is_some(), queue.rules.order == Order::Shuffle);
+        let available = queue.available();
         let (Some(ring), messages) = (&mut queue.direct.ring, &mut queue.messages) else { return };
-        let (first, mut frames, mut ends) = (ring.span.tail, Vec::new(), Vec::new());
+        let (first, mut frames, mut offers) = (ring.span.tail, Vec::new(), Vec::new());
         while (ring.len() as usize) < DIRECT_SLOTS
+            && (offers.len() as u64) < available
             && messages.next().is_some_and(fits_ring)
             && let Some(message) = messages.pop()
         {
@@ -147,28 +156,30 @@ impl Queues {
                 // The broker must hear at once of an acknowledgement that frees more than the cell.
                 report: message.block().is_some() || message.extras.is_some(),
                 failures: message.failures,
-                priority: message.rank,
+                priority: if is_shuffle { 0 } else { message.rank },
                 message_id: message.id,
                 durable: message.key().is_some(),
                 ..it
             }
             .encode(&mut frames);
-            ends.push(frames.len());
+            let expiry = message.expiry();
+            offers.push(Offered { end: frames.len(), expiry: expiry.map_or(0, |it| it.0) });
+            ring.first_expiry = ring.first_expiry.into_iter().chain(expiry).min();
             messages.enter(State::Offered, &message);
             ring.urgent += usize::from(is_urgent(&message));
             ring.offers.push_back((ring.span.tail, message));
             (ring.span.tail, ring.offered) = (ring.span.tail + 1, ring.offered + 1);
             ring.numbered = ring.span.tail;
         }
-        if !ends.is_empty() {
-            cx.env.host.append_to_direct_ring(ring.key, first, &frames, &ends);
+        if !offers.is_empty() {
+            cx.env.host.append_to_direct_ring(ring.key, first, &frames, &offers);
         }
     }
 
     /// Sends waiting gets to the ring: one for each message there, and all whose time is up.
     /// False if no get can be answered in any other way.
     pub(in crate::queues) fn announce_messages(&mut self, cx: &mut Context, id: QueueId) -> bool {
-        let (has_backlog, now) = (self.table[id].messages.next().is_some(), cx.env.now());
+        let (has_backlog, now) = (self.table[id].next_available().is_some(), cx.env.now());
         let Queue { direct, gets, .. } = &mut self.table[id];
         let Some(ring) = &mut direct.ring else { return true };
         let (Span { head, tail }, (announced, since)) = (ring.span, ring.announced);
@@ -208,12 +219,14 @@ impl Queues {
         let queue = &self.table[id];
         let Some(ring) = &queue.direct.ring else { return };
         let Span { head, tail } = ring.span;
-        let take = if ring.urgent > 0 || self.awaits_takes(cx.objects, id) {
+        let is_awaited = self.awaits_takes(cx.objects, id)
+            && queue.end_of_consumers_shift(cx.env.now()).is_none();
+        let take = if ring.urgent > 0 || is_awaited {
             Some(head)
         } else if queue.has_no_more_for_ring() {
             Some(tail.saturating_sub(1).max(head))
         } else {
-            queue.messages.next().map(|_| head + (tail - head) / 2)
+            queue.next_available().map(|_| head + (tail - head) / 2)
         };
         let watch = Watch { put: (!queue.gets.waiting.is_empty()).then_some(tail), take };
         let ring = self.ring(id);
@@ -225,6 +238,19 @@ impl Queues {
         if span.is_none_or(|it| has_passed(watch.put, it.tail) || has_passed(watch.take, it.head)) {
             // That is for the next turn, or quick clients could keep this one from ever ending.
             self.wake_by(cx, id, cx.env.now() + Duration::from_nanos(1));
+        }
+    }
+
+    /// Closes a ring in which a message has outlived its time to live, so that it can be dropped.
+    #[inline]
+    pub(in crate::queues) fn close_ring_if_expired(&mut self, cx: &mut Context, id: QueueId) {
+        let Some(ring) = &mut self.table[id].direct.ring else { return };
+        let has_come = |expiry: Option<Time>| expiry.is_some_and(|it| it <= cx.env.now());
+        if has_come(ring.first_expiry) {
+            ring.first_expiry = ring.offers.iter().filter_map(|(_, it)| it.expiry()).min();
+            if has_come(ring.first_expiry) {
+                self.close_ring(cx, id);
+            }
         }
     }
 

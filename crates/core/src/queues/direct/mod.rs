@@ -5,6 +5,8 @@
 //! backlog, and keeps those messages as offers to whoever takes them. While there is no backlog,
 //! [producers] put in the ring by themselves, and the broker hears nothing of those messages.
 //!
+//! A priority queue or a shuffle has a ring only in [shifts].
+//!
 //! Whatever the ring cannot do, such as a retry or a peek, first [closes](closing) it. A ring that
 //! has been worth its cost is opened again at once.
 
@@ -13,12 +15,13 @@ mod feeding;
 mod places;
 mod producers;
 mod ring;
+mod shifts;
 
 use std::time::Duration;
 
 use brokerd_protocol::limits::DIRECT_SLOTS;
 use brokerd_protocol::shared::direct::{Gate, Inventory, SEATS, Use};
-use brokerd_protocol::{DirectAccess, Event, Order, Until, WhenFull};
+use brokerd_protocol::{DirectAccess, Event, Until, WhenFull};
 use serde::{Deserialize, Serialize};
 
 #[cfg(any(test, feature = "simulation"))]
@@ -71,6 +74,11 @@ impl Direct {
         self.gets = self.gets.saturating_add(1);
     }
 
+    /// None of the messages in the ring expires before this.
+    pub fn first_expiry(&self) -> Option<Time> {
+        self.ring.as_ref()?.first_expiry
+    }
+
     /// How many messages that only the ring knows were there when the broker last looked.
     #[inline]
     pub fn unseen(&self) -> u64 {
@@ -93,10 +101,11 @@ impl Queue {
             && may_use_rings(cx, get.caller.client)
     }
 
-    /// Whether a later put can never change which message is next, unless it closes the ring.
+    /// Whether its next message stays the next, but for what closes the ring.
     pub fn suits_ring(&self, cx: &Context) -> bool {
         let rules = &self.rules;
-        (rules.order == Order::Fifo && rules.min_after_dequeue == 0 && rules.ttl.is_none())
+        // A topic's credit is not a subscription's to take back.
+        !(self.is_ranked() && self.topic().is_some())
             && (self.phase != Phase::Closed && self.tasks >= 0)
             && (rules.when_full != WhenFull::DropOldest || !self.diverts_puts(cx))
     }
@@ -166,7 +175,8 @@ impl Queues {
     #[inline]
     pub(super) fn consider_ring(&mut self, cx: &mut Context, id: QueueId) {
         let queue @ Queue { direct, gets, .. } = &self.table[id];
-        let is_due = direct.gets >= direct.needed_gets && !gets.waiting.is_empty();
+        let is_due = (direct.gets >= direct.needed_gets && !gets.waiting.is_empty())
+            && (!queue.is_ranked() || queue.available() >= shifts::LEAST_BACKLOG);
         if !(is_due && direct.ring.is_none() && gets.lanes.is_empty()) {
             return;
         }
@@ -174,7 +184,7 @@ impl Queues {
             && !queue.has_no_more_for_ring()
             && gets.waiting.len() < SEATS
             && gets.waiting.iter().all(|get| queue.can_refer(cx, get));
-        if suits && queue.rules.when_full == WhenFull::DropOldest {
+        if suits && (queue.is_ranked() || queue.rules.when_full == WhenFull::DropOldest) {
             self.take_back_credit_on(cx, id);
             // Puts that are on their way will make it dirty again.
             if !self.table[id].puts.credit.is_empty() {
@@ -184,7 +194,7 @@ impl Queues {
         match suits.then(|| self.rings.open(id)).flatten() {
             Some(key) => {
                 cx.env.host.open_direct_ring(key);
-                self.table[id].direct.ring = Some(Box::new(Ring::new(key)));
+                self.table[id].direct.ring = Some(Box::new(Ring::new(key, cx.env.now())));
             }
             None => self.table[id].direct.gets = 0,
         }

@@ -41,15 +41,18 @@ impl Queue {
         let Self { rules, messages, .. } = self;
         let Limits { per_client, per_user } = cx.objects.limits();
         (matches!(self.role, Role::Queue) && self.phase == Phase::Open)
-            && (!rules.durable && rules.max_bytes.is_none())
+            && (!self.is_ranked()
+                && !rules.durable
+                && rules.max_bytes.is_none()
+                && rules.ttl.is_none())
             && (messages.segments.marks() == 0 && messages.delayed.is_empty())
             && (per_client.bytes.is_none() && per_user.bytes.is_none())
             && cx.objects.waitlist().is_empty()
     }
 
-    /// Credit would keep the gate of a ring shut.
+    /// Credit would keep the gate of a ring shut, or let a put that outranks its messages go unseen.
     pub(in crate::queues) fn gives_credit(&self, cx: &Context) -> bool {
-        self.direct.ring.is_none() || self.diverts_puts(cx)
+        self.direct.ring.is_none() || (self.diverts_puts(cx) && !self.is_ranked())
     }
 
     /// Whether its puts go through the broker for more than the moment.

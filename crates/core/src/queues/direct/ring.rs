@@ -14,6 +14,7 @@ use crate::time::{Clock, Time};
 #[derive(Serialize, Deserialize)]
 pub struct Ring {
     pub key: RingKey,
+    pub(super) opened: Time,
     pub(super) seats: Vec<Seat>,
     pub gate: Gate,
     /// Where its ends were at the last look. The tail stays there unless the gate is open.
@@ -27,6 +28,8 @@ pub struct Ring {
     pub(super) gets: i64,
     /// How many of `offers` have an end that a producer or the disk must hear of at once.
     pub(super) urgent: usize,
+    /// None of `offers` expires before this.
+    pub(super) first_expiry: Option<Time>,
     /// Parked gets have been told of the messages before this count, at this time.
     pub(super) announced: (u32, Time),
 
@@ -61,9 +64,10 @@ pub struct Shelf {
 }
 
 impl Ring {
-    pub fn new(key: RingKey) -> Self {
+    pub fn new(key: RingKey, opened: Time) -> Self {
         Self {
             key,
+            opened,
             seats: Vec::new(),
             gate: Gate::Diverted,
             span: Span::default(),
@@ -72,6 +76,7 @@ impl Ring {
             offered: 0,
             gets: 0,
             urgent: 0,
+            first_expiry: None,
             announced: Default::default(),
             shelves: Default::default(),
             serials: Vec::new(),
@@ -124,7 +129,8 @@ impl Ring {
 
     /// The serial that has been kept for a producer's message, unless its count is made up.
     pub fn serial_of(&self, count: u32) -> Option<u64> {
-        let (run, first) = self.serials.get(self.serials.partition_point(|it| it.0.end <= count))?;
+        let (run, first) =
+            self.serials.get(self.serials.partition_point(|it| it.0.end <= count))?;
         Some(first + u64::from(count.checked_sub(run.start)?))
     }
 }

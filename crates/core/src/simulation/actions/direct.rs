@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brokerd_protocol::shared::direct::{Gate, Item, Refusal, Seat, Stub, shelf_for};
+use brokerd_protocol::shared::direct::{Gate, Item, Refusal, Seat, Stubs, shelf_for};
 use brokerd_protocol::{
     Block, Event, Get, Handle, Headers, Order, Payload, Post, Request, Settings,
 };
@@ -33,7 +33,15 @@ pub const ALL: Family = &[
 fn open(world: &mut World, client: ClientId) -> Option<()> {
     let mut settings = Box::new(Settings::new());
     settings.max_items = world.dice.of(&[None, Some(1), Some(2), Some(5), Some(40)]);
-    let name = world.dice.of(&[Some("c"), Some("c"), Some("a.dead"), None]);
+    let mut name = world.dice.of(&[Some("c"), Some("c"), Some("a.dead"), None]);
+    if world.dice.one_in(3) {
+        let order = world.dice.of(&[Order::Priority, Order::Priority, Order::Shuffle]);
+        *settings = Settings::new().order(order);
+        settings.min_after_dequeue = Some(3).filter(|_| order == Order::Shuffle);
+        name = Some(if order == Order::Shuffle { "shuffled" } else { "ranked" });
+    } else if world.dice.one_in(5) {
+        (settings.ttl_us, name) = (Some(world.dice.of(&[30_000, 3_000_000])), None);
+    }
     world.ask(
         client,
         Purpose::Hold(Kind::Queue),
@@ -49,22 +57,25 @@ fn rush(world: &mut World, client: ClientId) -> Option<()> {
     let id = world.broker.state.queues.find(queue).ok()?;
     let deadline = world.dice.rarely(5, &[Duration::from_millis(50)]);
     for _ in 0..world.dice.of(&[10, 10, 70]) {
-        let real =
-            world.broker.state.queues.table().get(id).filter(|it| it.rules.order == Order::Fifo)?;
+        let real = world.broker.state.queues.table().get(id)?;
         let (ring, actor) = (real.direct.ring.as_ref().map(|it| it.key), &world.actors[&client]);
         if ring.is_some() && actor.seats.get(&queue).map(|seat| seat.access.key()) == ring {
             break;
         }
         (actor.unanswered.len() < 8 && real.check_open().is_ok()).then_some(())?;
         let (cursor, timeout) = (actor.cursors.get(&queue).copied(), Some(Duration::ZERO));
-        if real.available() == 0 {
+        // Only a backlog earns one for a priority queue or a shuffle.
+        let wanted: u64 = if real.rules.order == Order::Fifo { 1 } else { 36 };
+        let is_roomy = real.rules.max_items.is_none() || wanted == 1;
+        for _ in 0..wanted.saturating_sub(is_roomy.then_some(real.available())?).min(6) {
+            let priority = if wanted == 1 { 0 } else { world.dice.below(5) as i64 };
             world.last_tag += 1;
             let bytes = payload(world.last_tag, 16);
             put_by_frame(
                 world,
                 client,
                 queue,
-                Post { payload: Payload::Bytes(&bytes), ..Post::default() },
+                Post { payload: Payload::Bytes(&bytes), priority, ..Post::default() },
             );
             take_put_ticket(world, client);
         }
@@ -241,17 +252,24 @@ pub fn take(world: &mut World, client: ClientId) -> Option<()> {
         .scheduler
         .inboxes()
         .any(|id| world.broker.state.queues.find(queue) == Ok(id));
-    let is_claim = !is_inbox && !world.dice.one_in(3);
+    let (is_claim, now) = (!is_inbox && !world.dice.one_in(3), world.now.0);
     let outcome = world.broker.host.at_ring(&mut seat, move |ring, seat| {
-        let (mut buffer, mut frame) = (Vec::new(), Vec::new());
-        let taken = ring.take(seat, is_claim, &mut buffer)?;
-        Event::Message(taken.delivery).encode(0, &mut frame);
-        Ok((frame, taken.claim, taken.view))
+        ring.take(
+            seat,
+            is_claim,
+            &mut Vec::new(),
+            || now,
+            |delivery, stubs| {
+                let mut frame = Vec::new();
+                Event::Message(delivery.clone()).encode(0, &mut frame);
+                (frame, stubs)
+            },
+        )
     });
     match outcome {
-        Ok((frame, claim, view)) => {
+        Ok((frame, stubs)) => {
             let output = world.broker.host.output(Caller { client, id: 0 }, frame);
-            receive(world, queue, &output, deadline, [claim, view]);
+            receive(world, queue, &output, deadline, stubs);
             follow_up(world, client, seat, None);
             Some(())
         }
@@ -270,7 +288,7 @@ fn receive(
     queue: Handle,
     output: &Output,
     deadline: Option<Duration>,
-    [claim, view]: [Option<Stub>; 2],
+    Stubs { claim, view }: Stubs,
 ) {
     let (client, Event::Message(delivery)) = (output.to.client, output.event()) else {
         unreachable!()

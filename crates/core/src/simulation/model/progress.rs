@@ -1,6 +1,8 @@
 //! No request waits that could be served.
 
-use brokerd_protocol::{Get, WhenFull};
+use std::time::Duration;
+
+use brokerd_protocol::{Get, Order, WhenFull};
 
 use super::queue::{Lapse, Stage, Verdict, wanted_by};
 use super::{Model, Pending, Wish};
@@ -65,7 +67,11 @@ impl Model {
                 let can_go = queue.rules.when_full == WhenFull::Refuse || self.has_room(id, size);
                 let lacks_memory = broker.state.objects.wait_of(by).is_some()
                     && !self.has_memory(broker, Some(id), &[size]);
-                is_shut || (is_first && can_go && !lacks_memory)
+                // The consumers of a priority queue or a shuffle may have their shift at a ring.
+                let real = &broker.state.queues.table()[id];
+                let is_deferred = (queue.rules.order != Order::Fifo && real.direct.ring.is_some())
+                    && real.wake_at.is_some_and(|it| it <= self.now + Duration::from_millis(1));
+                is_shut || (is_first && can_go && !lacks_memory && !is_deferred)
             }
             (Wish::Loan { sizes }, _) => is_shut || self.has_memory(broker, pending.queue, sizes),
             (Wish::Join { tasks }, Some((_, queue))) => queue.is_joined(*tasks),

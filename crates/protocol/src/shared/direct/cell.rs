@@ -64,6 +64,7 @@ pub struct Item<'a> {
 #[repr(C, align(64))]
 pub struct Cell {
     pub state: AtomicU64,
+    /// When a producer's message was put, or when one of the daemon's expires.
     since: AtomicU64,
     /// From the top: 32 bits of the payload's length, 24 of the headers' length, and the encoding.
     shape: AtomicU64,
@@ -98,13 +99,14 @@ impl Cell {
 
     #[inline]
     pub fn block(&self, len: u64) -> Block {
-        let [handle, offset] = [0, 1].map(|word| self.data[word].load(Ordering::Relaxed));
+        let (handle, offset) =
+            (self.data[0].load(Ordering::Relaxed), self.data[1].load(Ordering::Relaxed));
         Block { handle: Handle(handle), len, offset }
     }
 
     /// # Panics
     /// If the item is heavier than [`MAX_LIGHT_BYTES`].
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, item: &Item<'_>) {
         let headers = item.headers.encoded();
         let (len, headers_at) = match item.payload {
@@ -120,6 +122,12 @@ impl Cell {
         let shape = len << 32 | (headers.len() as u64) << 8 | u64::from(item.encoding.0);
         self.shape.store(shape, Ordering::Relaxed);
         self.since.store(item.since, Ordering::Relaxed);
+    }
+
+    /// For one of the daemon's cells.
+    #[inline]
+    pub fn expiry(&self) -> Option<u64> {
+        Some(self.since.load(Ordering::Relaxed)).filter(|&expiry| expiry != 0)
     }
 
     /// The length of the payload, which is at most `most`, and when it was put.

@@ -1,15 +1,19 @@
 //! What producers and consumers do at a direct ring. None of it waits.
 
-use super::super::atomic::{AtomicU64, Ordering};
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use super::super::atomic::{AtomicU64, Ordering, back_off};
+use super::super::cache::claim_line;
 use super::cell::{Cell, FIRST_BLOCK_CELL, Item, shelf_cells};
 use super::words::{CLAIMED, Entry, FROZEN, FULL, Gate, LOANED, State, VIEWED};
 use super::{DirectRing, Head, RingKey, Spot};
 use crate::limits::DIRECT_SLOTS;
 use crate::wire::Field;
-use crate::{Block, Delivery, DirectAccess, Payload};
+use crate::{Block, Delivery, DirectAccess};
 
 /// How many cells ahead of itself each side fetches.
-const AHEAD: u32 = 4;
+const AHEAD: u32 = 12;
 
 /// One client's place at one opening of a ring, and what it remembers of that.
 #[derive(Clone, Debug)]
@@ -42,30 +46,18 @@ pub enum Refusal {
 }
 
 /// By this a client ends its claim, view or loan of a cell, unless the daemon has taken that over.
+///
+/// It is two whole words, since narrow fields would make every move of a message stall.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stub {
     number: u64,
-    mark: u32,
-    cell: u16,
-    place: u8,
-    flag: Flag,
+    /// From the top: the cell's mark, its index, the ring's place, and the flag that it is for.
+    bits: NonZeroU64,
 }
 
-/// What a stub is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-enum Flag {
-    Loan = LOANED as u8,
-    Put = FULL as u8,
-    Claim = CLAIMED as u8,
-    View = VIEWED as u8,
-}
-
-/// A message that has been taken.
-#[derive(Debug)]
-pub struct Taken<'b> {
-    /// The message. Its claim is not 0 if it was claimed.
-    pub delivery: Delivery<'b>,
+/// How to end what a take has brought.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stubs {
     /// For the claim, unless that has to be settled by a frame.
     pub claim: Option<Stub>,
     /// For the block, unless that has to be released by a frame.
@@ -74,15 +66,31 @@ pub struct Taken<'b> {
 
 impl Stub {
     #[inline]
-    fn new(key: RingKey, cell: usize, state: State, flag: Flag) -> Self {
-        let (number, mark, place) = (key.number, state.mark(key), key.place as u8);
-        Self { number, mark, cell: cell as u16, place, flag }
+    fn new(key: RingKey, cell: usize, state: State, flag: u64) -> Self {
+        let (mark, place) = (u64::from(state.mark(key)), u64::from(key.place as u8));
+        let bits = NonZeroU64::new(mark << 32 | (cell as u64) << 16 | place << 8 | flag);
+        Self { number: key.number, bits: bits.expect("a stub has a flag") }
     }
 
     /// The opening that it is from.
     #[inline]
     pub fn key(self) -> RingKey {
-        RingKey { place: self.place.into(), number: self.number }
+        RingKey { place: ((self.bits.get() >> 8) as u8).into(), number: self.number }
+    }
+
+    #[inline]
+    fn mark(self) -> u32 {
+        (self.bits.get() >> 32) as u32
+    }
+
+    #[inline]
+    fn cell(self) -> usize {
+        ((self.bits.get() >> 16) as u16).into()
+    }
+
+    #[inline]
+    fn flag(self) -> u64 {
+        self.bits.get() & 0xff
     }
 }
 
@@ -110,7 +118,7 @@ impl Seat {
 
 impl DirectRing {
     /// Where the next message would go, and the entry that it would replace.
-    #[inline]
+    #[inline(always)]
     fn vacancy(&self, seat: &mut Seat) -> Result<(u32, Entry), Refusal> {
         let (key, room) = (seat.access.key(), seat.access.room);
         let (tail, gate, entry) = self.find_tail(key);
@@ -137,7 +145,7 @@ impl DirectRing {
     }
 
     /// Takes a free cell of a shelf, and starts fetching `len` bytes of one that comes soon.
-    #[inline]
+    #[inline(always)]
     fn acquire<T>(
         &self,
         seat: &Seat,
@@ -171,7 +179,7 @@ impl DirectRing {
     ///
     /// # Panics
     /// If it is heavier than a cell holds.
-    #[inline]
+    #[inline(always)]
     pub fn put(&self, seat: &mut Seat, item: &Item<'_>) -> Result<(), Refusal> {
         let (vacancy, len) = (self.vacancy(seat)?, item.payload.inline_len());
         let (cell, state, ()) = self.acquire(seat, 0, FULL, len, |_| ())?;
@@ -184,12 +192,12 @@ impl DirectRing {
     pub fn begin_put(&self, seat: &mut Seat) -> Result<Stub, Refusal> {
         self.vacancy(seat)?;
         let (cell, state, ()) = self.acquire(seat, 0, FULL, 0, |_| ())?;
-        Ok(Stub::new(seat.access.key(), cell, state, Flag::Put))
+        Ok(Stub::new(seat.access.key(), cell, state, FULL))
     }
 
     /// See [`begin_put`](Self::begin_put).
     pub fn finish_put(&self, seat: &mut Seat, stub: Stub, item: &Item<'_>) -> Result<(), Refusal> {
-        let cell = usize::from(stub.cell);
+        let cell = stub.cell();
         let state = self.cells[cell].state();
         self.cells[cell].write(item);
         let published = self.vacancy(seat).and_then(|vacancy| self.publish(seat, cell, vacancy));
@@ -205,13 +213,13 @@ impl DirectRing {
         }
         // The block is read first, since the cell may name another once the ring has ended.
         let (cell, state, block) = self.acquire(seat, shelf, LOANED, 0, |cell| cell.block(len))?;
-        Ok((block, Stub::new(key, cell, state, Flag::Loan)))
+        Ok((block, Stub::new(key, cell, state, LOANED)))
     }
 
     /// Puts an item whose payload is a [`loan`](Self::loan). After a refusal it is still on loan.
     #[inline]
     pub fn send(&self, seat: &mut Seat, loan: Stub, item: &Item<'_>) -> Result<(), Refusal> {
-        let (cell, vacancy) = (usize::from(loan.cell), self.vacancy(seat)?);
+        let (cell, vacancy) = (loan.cell(), self.vacancy(seat)?);
         // A cell that is full is not used again under its writer, even if the ring ends.
         let state =
             self.change(loan, |state| state.with(FULL)).ok_or(Refusal::Gate(Gate::Closed))?;
@@ -220,7 +228,7 @@ impl DirectRing {
             .map_err(|refusal| self.retract(cell, state, LOANED, refusal))
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(
         &self,
         seat: &mut Seat,
@@ -234,11 +242,13 @@ impl DirectRing {
             if entry.compare_exchange(before, message, Ordering::SeqCst, Ordering::Relaxed).is_ok()
             {
                 Self::hint(key, &self.producers.0.tail, count + 1);
+                claim_line(std::ptr::from_ref(self.entry(count + 16)).cast());
                 seat.heed(0, &self.header.0.watched_put, count + 1);
-                self.filled.notify();
+                self.filled.notify(count);
                 self.freed.notify_if(|| self.vacancy(seat).is_ok());
                 return Ok(());
             }
+            back_off();
             vacancy = self.vacancy(seat)?;
         }
     }
@@ -250,36 +260,70 @@ impl DirectRing {
         if is_retracted { refusal } else { Refusal::Gate(Gate::Closed) }
     }
 
-    /// Gets or claims the next message, by way of `buffer`. If there is none, says what the gate is.
+    /// Gets or claims the next message by way of `buffer`, and passes it to `adopt`. If there is
+    /// none, says what the gate is. One that has expired by the daemon's `clock` ends the ring.
+    ///
+    /// It is passed and not returned, since moving it would cost as much as all the rest.
     #[inline(always)]
-    pub fn take<'b>(
+    pub fn take<T>(
         &self,
         seat: &mut Seat,
         is_claim: bool,
-        buffer: &'b mut Vec<u8>,
-    ) -> Result<Taken<'b>, Gate> {
+        buffer: &mut Vec<u8>,
+        clock: impl Fn() -> u64,
+        adopt: impl FnOnce(&mut Delivery<'_>, Stubs) -> T,
+    ) -> Result<T, Gate> {
         let key = seat.access.key();
-        loop {
+        let (count, cell, taken, contents, ttl) = loop {
             let Head { count, found } = self.find_head(key);
-            let (cell, full) = found.inspect_err(|&gate| {
-                // The consumer that should have asked for more may have stopped.
-                if gate != Gate::Closed {
+            let (cell, full) = match found {
+                Ok(found) => found,
+                Err(Gate::Closed) => return Err(Gate::Closed),
+                Err(gate) => {
+                    // The consumer that should have asked for more may have stopped.
                     seat.heed(1, &self.header.0.watched_take, count);
+                    return Err(gate);
                 }
-            })?;
+            };
             let flags = if is_claim { CLAIMED } else { 0 }
                 | if cell >= FIRST_BLOCK_CELL { VIEWED } else { 0 };
             // The copy comes first, since the cell is a producer's as soon as it is free.
-            let copy = self.cells[cell].copy(cell, buffer);
-            let is_ready = full.flags() == FULL && self.is_open_as(key);
+            let contents = self.cells[cell].copy(cell, buffer);
+            let expiry = if cell < DIRECT_SLOTS { self.cells[cell].expiry() } else { None };
+            let ttl = expiry.map(|expiry| expiry.saturating_sub(clock()));
+            let is_ready = full.flags() == FULL && self.is_open_as(key) && ttl != Some(0);
             let taken = full.taken(key, count, seat.access.seat, flags).filter(|_| is_ready);
             let taken = taken.ok_or(Gate::Closed)?;
             if self.cells[cell].swap(full, taken) {
-                self.after_take(seat, count, buffer.len());
-                seat.tasks += u32::from(!is_claim);
-                return Self::unpack(key, count, cell, taken, copy.item(buffer));
+                break (count, cell, taken, contents, ttl);
             }
+            back_off();
+        };
+        self.after_take(seat, count, buffer.len());
+        seat.tasks += u32::from(!is_claim);
+
+        let (id, stub) = (key.claim(count), |flag| Stub::new(key, cell, taken, flag));
+        let (claim, claim_stub) = if is_claim { (id, Some(stub(CLAIMED))) } else { (0, None) };
+        if cell < DIRECT_SLOTS {
+            let mut delivery = Delivery::default();
+            delivery.read_into(&mut &buffer[..]).map_err(|_| Gate::Closed)?;
+            (delivery.claim, delivery.ttl) = (claim, ttl.map(Duration::from_nanos));
+            let stubs = Stubs { claim: claim_stub.filter(|_| !delivery.report), view: None };
+            return Ok(adopt(&mut delivery, stubs));
         }
+        let Item { payload, headers, encoding, .. } = contents.item(buffer);
+        let stubs = Stubs { claim: claim_stub, view: taken.has(VIEWED).then(|| stub(VIEWED)) };
+        Ok(adopt(
+            &mut Delivery {
+                payload,
+                headers,
+                encoding,
+                claim,
+                message_id: id,
+                ..Delivery::default()
+            },
+            stubs,
+        ))
     }
 
     #[inline(always)]
@@ -290,41 +334,11 @@ impl DirectRing {
             self.cells[soon].fetch(len);
         }
         seat.heed(1, &self.header.0.watched_take, count + 1);
-        self.freed.notify();
+        self.freed.notify(count);
         self.filled.notify_if(|| self.find_head(key).found.is_ok());
         self.batch_freed.notify_if(|| {
             u64::from(count + 1).is_multiple_of(self.batch.0.load(Ordering::Relaxed))
         });
-    }
-
-    #[inline(always)]
-    fn unpack(
-        key: RingKey,
-        count: u32,
-        cell: usize,
-        taken: State,
-        item: Item<'_>,
-    ) -> Result<Taken<'_>, Gate> {
-        let Item { payload, headers, encoding, .. } = item;
-        let mut delivery = match payload {
-            Payload::Bytes(mut frame) if cell < DIRECT_SLOTS => {
-                Delivery::read(&mut frame).map_err(|_| Gate::Closed)?
-            }
-            _ => Delivery {
-                payload,
-                headers,
-                encoding,
-                message_id: key.claim(count),
-                ..Delivery::default()
-            },
-        };
-        let stub = |flag| taken.has(flag as u64).then(|| Stub::new(key, cell, taken, flag));
-        delivery.claim = if taken.has(CLAIMED) { key.claim(count) } else { 0 };
-        Ok(Taken {
-            claim: stub(Flag::Claim).filter(|_| !delivery.report),
-            view: stub(Flag::View),
-            delivery,
-        })
     }
 
     /// Whether it has some of a batch of `len`, and the daemon may have more.
@@ -338,7 +352,7 @@ impl DirectRing {
     /// Acknowledges a claim, or ends a view or a loan. False if a frame must do that.
     #[inline]
     pub fn settle(&self, stub: Stub) -> bool {
-        self.change(stub, |state| state.with(state.flags() & !(stub.flag as u64))).is_some()
+        self.change(stub, |state| state.with(state.flags() & !stub.flag())).is_some()
     }
 
     /// Leaves a loan to the daemon, before a frame names it. It cannot be settled here after that.
@@ -349,10 +363,10 @@ impl DirectRing {
     /// Changes the state of a cell that is still as its stub says, and returns the new one.
     #[inline]
     fn change(&self, stub: Stub, change: impl Fn(State) -> State) -> Option<State> {
-        let (key, cell) = (stub.key(), &self.cells[usize::from(stub.cell)]);
+        let (key, cell) = (stub.key(), &self.cells[stub.cell()]);
         loop {
             let state = cell.state();
-            let is_ours = state.mark(key) == stub.mark && state.has(stub.flag as u64);
+            let is_ours = state.mark(key) == stub.mark() && state.has(stub.flag());
             if !is_ours || state.has(FROZEN) || !self.is_open_as(key) {
                 return None;
             }

@@ -102,6 +102,15 @@ fn freeze(cell: &Cell) -> State {
     State(cell.state.fetch_or(FROZEN, Ordering::SeqCst))
 }
 
+/// One of the deliveries that the daemon adds to a ring.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Offered {
+    /// Where its frame ends.
+    pub end: usize,
+    /// When its time to live ends, on the daemon's clock, or 0.
+    pub expiry: u64,
+}
+
 impl DirectRing {
     /// Starts it empty, with its gate [diverted](Gate::Diverted). No producer may still be writing
     /// to it.
@@ -171,20 +180,23 @@ impl DirectRing {
         false
     }
 
-    /// Adds encoded deliveries from the count `first` on, where the gate is shut. Each of `ends` is
-    /// where one of them ends in `frames`.
-    pub fn append(&self, key: RingKey, first: u32, frames: &[u8], ends: &[usize]) {
-        let (starts, mut is_repeat) = ([0].iter().chain(ends), false);
-        for (count, frame) in
-            (first..).zip(starts.zip(ends).map(|(&start, &end)| &frames[start..end]))
-        {
+    /// Adds encoded deliveries from the count `first` on, where the gate is shut. They lie in
+    /// `frames`, one after the other.
+    pub fn append(&self, key: RingKey, first: u32, frames: &[u8], offers: &[Offered]) {
+        let (mut start, mut is_repeat) = (0, false);
+        for (count, &Offered { end, expiry }) in (first..).zip(offers) {
+            let frame = &frames[std::mem::replace(&mut start, end)..end];
             let Spot::End(gate @ (Gate::Paused | Gate::Diverted), _) = self.spot(key, count) else {
                 is_repeat = true;
                 continue;
             };
             let index = count as usize % DIRECT_SLOTS;
             self.cells[(index + 4) % DIRECT_SLOTS].fetch(frame.len());
-            self.cells[index].write(&Item { payload: Payload::Bytes(frame), ..Item::default() });
+            self.cells[index].write(&Item {
+                payload: Payload::Bytes(frame),
+                since: expiry,
+                ..Item::default()
+            });
             self.cells[index].state.store(State::new(key, count, FULL).0, Ordering::Release);
             self.entry(count + 1).store(Entry::end(key, count + 1, gate).0, Ordering::Release);
             self.entry(count).store(Entry::message(key, count, index).0, Ordering::Release);
@@ -192,7 +204,7 @@ impl DirectRing {
         }
         fence(Ordering::SeqCst);
         // A daemon that has died within `notify` has used up the next wake-up, and woken nobody.
-        if is_repeat { self.filled.notify_all() } else { self.filled.notify() }
+        if is_repeat { self.filled.notify_all() } else { self.filled.notify(0) }
     }
 
     /// Freezes the cells of the appended messages with these counts, and says who has taken each.

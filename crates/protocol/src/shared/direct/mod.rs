@@ -26,8 +26,8 @@ use serde::{Deserialize, Serialize};
 
 use self::cell::Cell;
 pub use self::cell::{Item, MAX_FRAME_BYTES, SHELVES, shelf_capacity, shelf_cells, shelf_for};
-pub use self::client::{Refusal, Seat, Stub, Taken};
-pub use self::daemon::{Inventory, Occupant, Span, Taker, Use, Watch};
+pub use self::client::{Refusal, Seat, Stub, Stubs};
+pub use self::daemon::{Inventory, Occupant, Offered, Span, Taker, Use, Watch};
 pub use self::waiting::{BRIEF_WAIT, Wait};
 use self::words::{Entry, State};
 pub use self::words::{Gate, SEATS};
@@ -157,7 +157,7 @@ impl DirectRing {
         &self.order[count as usize % ENTRIES]
     }
 
-    #[inline]
+    #[inline(always)]
     fn spot(&self, key: RingKey, count: u32) -> Spot {
         let entry = Entry(self.entry(count).load(Ordering::Acquire));
         match entry.count() {
@@ -181,7 +181,7 @@ impl DirectRing {
     }
 
     /// The count of the next put, the gate, and the entry there.
-    #[inline]
+    #[inline(always)]
     fn find_tail(&self, key: RingKey) -> (u32, Gate, Entry) {
         let mut count = Self::hinted(key, &self.producers.0.tail);
         for _ in (0..MAX_STEPS).take_while(|_| self.is_open_as(key)) {
@@ -192,6 +192,16 @@ impl DirectRing {
             }
         }
         (count, Gate::Closed, Entry(0))
+    }
+
+    /// Whether a message that has been put has been taken too. Unlike the search for the head, this
+    /// reads nothing that consumers write to before they come to that message.
+    #[inline]
+    fn is_taken(&self, key: RingKey, count: u32) -> bool {
+        match self.spot(key, count) {
+            Spot::Message(cell) => self.cells[cell].state().mark(key) > count,
+            Spot::Lapped(_) | Spot::End(..) => true,
+        }
     }
 
     #[inline]

@@ -65,7 +65,7 @@ impl DirectRing {
             return WaitOutcome::TimedOut;
         }
         let batch = if wait == Wait::Room && len < 64 { 1 } else { (len / 4).max(1) };
-        let is_short_of = |len: u32| self.find_head(key).count < head + len && gate() == Gate::Open;
+        let is_short_of = |len: u32| !self.is_taken(key, head + len - 1) && gate() == Gate::Open;
         let is_full = || len >= access.room && is_short_of(1);
         if (wait == Wait::Room && !is_full()) || comes_soon(&self.freed, &|| !is_short_of(batch)) {
             return WaitOutcome::Notified;

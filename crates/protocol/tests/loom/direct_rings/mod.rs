@@ -19,7 +19,7 @@ use loom::cell::Cell;
 use loom::thread::{self, JoinHandle};
 
 use crate::direct::{
-    DirectRing, Gate, Inventory, Item, Refusal, RingKey, SHELVES, Seat, Stub, Use, Wait,
+    DirectRing, Gate, Inventory, Item, Offered, Refusal, RingKey, SHELVES, Seat, Stub, Use, Wait,
 };
 use crate::spin::SpinPolicy;
 use crate::{Block, DirectAccess, Encoding, Handle, Payload};
@@ -137,7 +137,7 @@ impl Opening {
 
     fn offer(&self, first: u32, bytes: &[u8]) {
         let frames = Vec::from_iter(bytes.iter().flat_map(|&byte| [byte; 2]));
-        let ends = Vec::from_iter((1..=bytes.len()).map(|len| 2 * len));
+        let ends = Vec::from_iter((1..=bytes.len()).map(|len| Offered { end: 2 * len, expiry: 0 }));
         self.append(self.key, first, &frames, &ends);
     }
 
@@ -218,16 +218,22 @@ impl Client {
     }
 
     fn take(&mut self, is_claim: bool) -> Result<Message, Gate> {
-        let mut buffer = Vec::new();
-        let taken = self.ring.take(&mut self.seat, is_claim, &mut buffer)?;
-        let byte = match taken.delivery.payload {
-            Payload::Bytes(bytes) => whole(bytes, taken.delivery.encoding),
-            Payload::Block(block) => {
-                assert_eq!(block, self.ring.block(), "a message is torn");
-                whole(&[self.ring.arena.block.get()], taken.delivery.encoding)
-            }
-        };
-        Ok(Message { byte, claim: taken.claim, view: taken.view })
+        self.ring.take(
+            &mut self.seat,
+            is_claim,
+            &mut Vec::new(),
+            || 1,
+            |delivery, stubs| {
+                let byte = match delivery.payload {
+                    Payload::Bytes(bytes) => whole(bytes, delivery.encoding),
+                    Payload::Block(block) => {
+                        assert_eq!(block, self.ring.block(), "a message is torn");
+                        whole(&[self.ring.arena.block.get()], delivery.encoding)
+                    }
+                };
+                Message { byte, claim: stubs.claim, view: stubs.view }
+            },
+        )
     }
 
     fn get(&mut self) -> Result<u8, Gate> {

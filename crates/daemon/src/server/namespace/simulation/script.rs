@@ -190,7 +190,9 @@ pub fn direct() -> Tape {
         script.play(Move::at_ring(key, move |ring| step(ring, &mut seat.clone())));
         assert_eq!(script.stage.tries.last().unwrap(), "true");
     };
-    let claim = |ring: &DirectRing, seat: &mut Seat| ring.take(seat, true, &mut Vec::new()).is_ok();
+    let claim = |ring: &DirectRing, seat: &mut Seat| {
+        ring.take(seat, true, &mut Vec::new(), || 0, |_, _| ()).is_ok()
+    };
     let put = |ring: &DirectRing, seat: &mut Seat| {
         ring.put(seat, &Item { payload: Payload::Bytes(b"direct"), ..Item::default() }).is_ok()
     };
