@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use brokerd_client::{Batch, Error, ErrorKind, Select};
+use brokerd_client::{Batch, Error, ErrorKind, Outgoing, Select};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
@@ -109,11 +109,11 @@ impl Endpoint {
         let (handle, timeout) = Self::for_get(slf, block, timeout)?;
         if block != Block::Later {
             let (py, from) = (slf.py(), handle.get());
-            return finish(
-                py,
-                from,
-                blocking(from.client.bind(py), from.queue.get_async(timeout))?,
-            );
+            let message = match from.queue.get_direct() {
+                Some(message) => message,
+                None => blocking(from.client.bind(py), from.queue.get_async(timeout))?,
+            };
+            return finish(py, from, message);
         }
         let owned = handle.clone().unbind();
         let taken = async move { Ok((owned.get().queue.get_async(timeout).await?, owned)) };
@@ -177,9 +177,18 @@ impl Endpoint {
             && block != Block::Later
         {
             let to = handle.get();
-            return nothing(py, blocking(to.client.bind(py), to.queue.put_async(bytes, timeout))?);
+            if !to.queue.put_direct(&bytes) {
+                blocking(to.client.bind(py), to.queue.put_async(bytes, timeout))?;
+            }
+            return Ok(py.None());
         }
         let item = Item::for_queue(obj, envelope(priority, delay, ttl, headers)?, &handle)?;
+        if block != Block::Later
+            && item.size() <= SHORT_BYTES
+            && handle.get().queue.put_direct(&item)
+        {
+            return Ok(py.None());
+        }
         let owned = handle.clone().unbind();
         let put = async move { owned.get().queue.put_async(item, timeout).await };
         block.run(handle.get().client.bind(slf.py()), put, nothing)
@@ -306,6 +315,12 @@ impl Endpoint {
         deadline: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
         let (handle, timeout) = Self::for_get(slf, block, timeout)?;
+        if block != Block::Later
+            && deadline.is_none()
+            && let Some(claim) = handle.get().queue.claim_direct()
+        {
+            return Claim::create(slf.py(), handle.get(), claim).map(Py::into_any);
+        }
         let (queue, owned) = (claiming(handle.get(), deadline)?, handle.clone().unbind());
         let claimed = async move {
             let claim = queue.claim_async(timeout).await;

@@ -52,7 +52,6 @@ pub trait Host {
 
     fn set_direct_gate(&mut self, key: RingKey, gate: Gate) -> bool;
 
-    /// Each of `ends` is where one delivery ends in `frames`.
     fn append_to_direct_ring(
         &mut self,
         key: RingKey,

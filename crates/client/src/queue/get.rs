@@ -20,6 +20,14 @@ impl Queue {
 
     #[inline(always)]
     fn get_at_once(&self, _: Option<Duration>) -> Option<Result<Message>> {
+        self.get_direct().map(Ok)
+    }
+
+    /// Gets a message if that takes neither a wait nor the daemon. `None` says nothing of the queue.
+    ///
+    /// This is for bindings, to which polling [`get_async`](Self::get_async) would add a third.
+    #[inline(always)]
+    pub fn get_direct(&self) -> Option<Message> {
         self.take_at_once(
             false,
             #[inline(always)]
@@ -28,7 +36,6 @@ impl Queue {
                 None => Parcel::lend(delivery, stubs, |it| Message::adopt(self.connection(), it)),
             },
         )
-        .map(Ok)
     }
 
     /// The next message, if the queue's direct ring has one.
@@ -90,16 +97,22 @@ impl Queue {
 
     #[inline(always)]
     fn claim_at_once(&self, _: Option<Duration>) -> Option<Result<Claim>> {
+        self.claim_direct().map(Ok)
+    }
+
+    /// As [`get_direct`](Self::get_direct), but a claim.
+    #[inline(always)]
+    pub fn claim_direct(&self) -> Option<Claim> {
         self.take_at_once(
             true,
             #[inline(always)]
             |delivery, stubs| {
-                Ok(Parcel::lend(
+                Parcel::lend(
                     delivery,
                     stubs,
                     #[inline(always)]
                     |it| self.lease(it),
-                ))
+                )
             },
         )
     }

@@ -39,6 +39,13 @@ impl Queue {
         Some(self.send(item, loan, timeout, or_direct).wait())
     }
 
+    /// As [`get_direct`](Self::get_direct), but a put. False says nothing of the queue.
+    #[inline(always)]
+    pub fn put_direct(&self, item: &impl Outgoing) -> bool {
+        direct::suits(item.envelope(), item.size())
+            && direct::try_put(&self.shared.hold, item, &mut None).is_ok()
+    }
+
     /// Without a loan, the payload travels inline.
     #[inline(always)]
     fn send(
