@@ -1,8 +1,8 @@
 //! A consumer that stops or gives up as it is served does not change the order for the others.
 
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
-use brokerd_client::Order;
+use brokerd_client::{Envelope, Order};
 
 use crate::kit::*;
 
@@ -59,6 +59,36 @@ fn behind_a_stopped_waiter_for_a_consumer_on_the_socket() {
         put_three(&queue);
         let queue = plain.queue(queue.name().unwrap()).unwrap();
         assert_eq!([(); 3].map(|()| number(&queue.get().unwrap())), [1, 2, 3], "{queue:?}");
+    }
+}
+
+#[test]
+fn in_a_deep_priority_queue_or_a_shuffle_beside_gets_that_are_cancelled() {
+    let daemon = Daemon::with_arena("2GiB");
+    let drain = |settings: &Settings, name: &str, cancels: bool| {
+        let [queue, other] = [(); 2].map(|()| daemon.client().queue_with(name, settings).unwrap());
+        (0..300).for_each(|it| {
+            queue.put(Envelope::new().priority(it * 7 % 5).wrap(item(it as u32))).unwrap()
+        });
+        let mut order = Vec::new();
+        while order.len() < 300 {
+            let mut get = Box::pin(other.get_async(None));
+            let polled =
+                cancels.then(|| get.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+            let message = match polled {
+                Some(Poll::Ready(message)) => message,
+                _ => {
+                    drop(get);
+                    queue.get()
+                }
+            };
+            order.push(number(&message.unwrap()));
+        }
+        order
+    };
+    let shuffle = Settings::new().order(Order::Shuffle).seed(3);
+    for (name, settings) in [("p", Settings::new().order(Order::Priority)), ("s", shuffle)] {
+        assert_eq!(drain(&settings, name, true), drain(&settings, &name.repeat(2), false));
     }
 }
 

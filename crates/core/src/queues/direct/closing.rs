@@ -7,7 +7,7 @@ use brokerd_protocol::shared::direct::{Inventory, Occupant, RingKey, Use, shelf_
 use brokerd_protocol::{Headers, Post};
 
 use super::ring::Ring;
-use super::shifts::PRODUCERS_SHIFT;
+use super::shifts::next_producers_shift;
 use super::{BUSY_GETS, WORTHWHILE};
 use crate::ids::{ClientId, Held, QueueId};
 use crate::objects::{Body, Context, Message};
@@ -51,10 +51,13 @@ impl Queues {
         }
         ring.seats.iter().for_each(|seat| _ = self.users[seat.client].rings.remove(&id));
 
-        let least_gets = if self.table[id].is_ranked() { PRODUCERS_SHIFT } else { 0 };
-        let direct = &mut self.table[id].direct;
+        let (is_ranked, direct) = (self.table[id].is_ranked(), &mut self.table[id].direct);
         let taken = u64::from(ring.span.tail).saturating_sub(queued + untaken as u64);
-        direct.needed_gets = if taken >= WORTHWHILE.into() { least_gets } else { WORTHWHILE / 2 };
+        direct.needed_gets = match taken >= WORTHWHILE.into() {
+            was_worthwhile if is_ranked => next_producers_shift(direct.needed_gets, was_worthwhile),
+            true => 0,
+            false => WORTHWHILE / 2,
+        };
         direct.gets = 0;
     }
 

@@ -4,6 +4,7 @@
 //! to a queue that has fallen behind, consumers and producers work in shifts: the ring opens while no
 //! producer has credit, and puts then wait for a moment.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use brokerd_protocol::Order;
@@ -19,8 +20,14 @@ pub(super) const LEAST_BACKLOG: u64 = 32;
 /// The longest that it keeps a put waiting.
 const CONSUMERS_SHIFT: Duration = Duration::from_millis(1);
 
-/// The producers' shift lasts for at least so many gets, which the broker serves one by one.
-pub(super) const PRODUCERS_SHIFT: u32 = 16;
+/// The producers' shift lasts for so many gets, which the broker serves one by one.
+const PRODUCERS_SHIFT: RangeInclusive<u32> = 16..=1024;
+
+/// The length of the producers' next shift. It grows while the consumers make little of theirs.
+pub(super) fn next_producers_shift(last: u32, was_worthwhile: bool) -> u32 {
+    let wanted = if was_worthwhile { 0 } else { 4 * last };
+    wanted.clamp(*PRODUCERS_SHIFT.start(), *PRODUCERS_SHIFT.end())
+}
 
 impl Queue {
     #[inline]
@@ -36,13 +43,14 @@ impl Queue {
 }
 
 impl Queues {
-    /// Whether a queue's puts must wait for the end of the consumers' shift.
+    /// Whether a queue's puts must wait for the end of the consumers' shift. A consumer's own put
+    /// ends that, since it would keep the consumer from its next get.
     #[inline]
     pub(in crate::queues) fn defers_puts(&mut self, cx: &mut Context, id: QueueId) -> bool {
-        let queue = &self.table[id];
-        let end = queue.end_of_consumers_shift(cx.env.now());
-        let end = end.filter(|_| !queue.puts.waiting.is_empty());
-        end.inspect(|&end| self.wake_by(cx, id, end)).is_some()
+        let Some(end) = self.table[id].end_of_consumers_shift(cx.env.now()) else { return false };
+        self.wake_by(cx, id, end);
+        let mut puts = self.table[id].puts.waiting.iter();
+        puts.all(|put| !self.users[put.caller.client].rings.contains(&id))
     }
 
     /// Before a message joins a queue's backlog.
