@@ -214,19 +214,13 @@ class Queue(_native.Endpoint[T], Generic[T]):
         """Whether `qsize()` is 0."""
         if self._closed and self._has_put():
             raise OSError("handle is closed")
-        return self.qsize() == 0
+        handle = self._handle_even_if_closed()
+        return handle is None or handle.is_empty()
 
     def full(self) -> bool:
         """Whether it has reached `maxsize` or `max_bytes`."""
         handle = self._handle_even_if_closed()
-        if handle is None:
-            return False
-        info = handle.info()
-        usage = (
-            (info["ready"] + info["delayed"], info["max_items"]),
-            (info["bytes"], info["max_bytes"]),
-        )
-        return any(bound is not None and used >= bound for used, bound in usage)
+        return handle is not None and handle.is_full()
 
     def put_nowait(self, obj: T) -> None:
         """`put(obj, False)`."""

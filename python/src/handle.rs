@@ -57,6 +57,14 @@ impl Handle {
         ask(py, || self.queue.len())
     }
 
+    fn is_empty(&self, py: Python<'_>) -> PyResult<bool> {
+        ask(py, || self.queue.is_empty())
+    }
+
+    fn is_full(&self, py: Python<'_>) -> PyResult<bool> {
+        ask(py, || self.queue.is_full())
+    }
+
     fn info<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         msgpack::report(py, &ask(py, || self.queue.info())?)
     }

@@ -57,6 +57,8 @@ fn claims_loans_headers_and_refusals_need_no_daemon() {
             producer.put(Envelope::new().header("a", "b").wrap(item(next))).unwrap();
         }
         assert!(!fails(Full, producer.try_put(item(0))).is_unanswered());
+        assert_eq!((producer.len().unwrap(), consumer.is_empty().unwrap()), (2, false));
+        assert!(producer.is_full().unwrap());
         for message in consumer.get_many(8).unwrap() {
             assert_eq!(message.header("a"), Some("b"));
             consumer.task_done().unwrap();
@@ -308,4 +310,16 @@ fn a_message_that_has_expired_is_not_taken_even_while_the_daemon_is_stopped() {
         fails(Empty, consumer.try_get());
     });
     assert_eq!(producer.info().unwrap().totals.expired, 1);
+}
+
+#[test]
+fn a_deadline_may_be_any_duration() {
+    let daemon = Daemon::with_arena("2GiB");
+    let [_, consumer] = half_drained(&daemon, Settings::new());
+    for next in 100..500 {
+        let deadline = Duration::from_secs(3600) + Duration::from_nanos(333 * u64::from(next / 3));
+        let claim = consumer.with_claim_deadline(deadline).claim().unwrap();
+        assert_eq!(number(&claim), next);
+        claim.ack().unwrap();
+    }
 }

@@ -133,7 +133,14 @@ pub(crate) async fn fetch(
         if parcels.is_empty() {
             return Err(error!(Protocol, "the daemon answered without a value"));
         }
-        values.extend(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)));
+        for parcel in &mut parcels {
+            let mut value = Message::adopt(connection, parcel);
+            // More views could leave no room for the next values. A copy lets this one spill.
+            if value.is_arena_tight() {
+                value.make_mut();
+            }
+            values.push(value);
+        }
     }
     Ok(values)
 }

@@ -27,7 +27,8 @@ fn convert(file: File, directory: &Path, config: &mut Config) -> Result<(), Mist
         config.socket = if is_file { directory.join(socket) } else { socket };
     }
     config.state_dir = file.state_dir.map(|path| directory.join(path));
-    config.arena_size = file.arena_size;
+    config.spill_dir = file.spill_dir.map(|path| directory.join(path));
+    (config.arena_size, config.spill_size) = (file.arena_size, file.spill_size);
     config.log_format = file.log_format;
 
     let Table(namespaces) = file.namespaces;

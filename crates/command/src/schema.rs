@@ -24,7 +24,15 @@ pub struct Section {
 
 pub const TOP: Section = Section {
     place: "at the top, before any [heading]",
-    keys: &["socket", "state_dir", "arena_size", "log_format", "namespaces"],
+    keys: &[
+        "socket",
+        "state_dir",
+        "arena_size",
+        "spill_dir",
+        "spill_size",
+        "log_format",
+        "namespaces",
+    ],
 };
 
 #[derive(Default, Deserialize)]
@@ -36,6 +44,10 @@ pub struct File {
     pub state_dir: Option<PathBuf>,
     #[serde(deserialize_with = "budget")]
     pub arena_size: Option<u64>,
+    #[serde(deserialize_with = "directory_or_auto")]
+    pub spill_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "size_or_auto")]
+    pub spill_size: Option<u64>,
     #[serde(deserialize_with = "log_format")]
     pub log_format: LogFormat,
     pub namespaces: Named<Namespace>,
@@ -168,6 +180,14 @@ fn socket<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Err
 
 fn directory<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
     read(input, |value| value.unless("none", path))
+}
+
+fn directory_or_auto<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+    read(input, |value| value.unless("auto", path))
+}
+
+fn size_or_auto<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    read(input, |value| value.unless("auto", Value::size))
 }
 
 fn budget<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {

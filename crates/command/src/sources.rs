@@ -52,6 +52,16 @@ pub struct Sources {
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
+    /// Where to spill when memory is tight [default: $BROKERD_SPILL_DIR, else the config's, else the
+    /// state directory, else a temporary directory on a disk]
+    #[arg(long, value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+
+    /// The most to spill, or 0 for nothing [default: $BROKERD_SPILL_SIZE, else the config's, else
+    /// half of the disk's free space]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    spill_size: Option<u64>,
+
     /// How to write the log [default: $BROKERD_LOG_FORMAT, else the config's, else text]
     #[arg(long, value_name = "FORMAT", ignore_case = true)]
     log_format: Option<Format>,
@@ -105,6 +115,8 @@ impl Sources {
                 .map_err(|_| format!("{text:?} is not a log format; choose text or json"))
         })?;
         fall_back(&mut self.arena_size, "BROKERD_ARENA_SIZE", parse_size)?;
+        fall_back(&mut self.spill_size, "BROKERD_SPILL_SIZE", parse_size)?;
+        self.spill_dir = self.spill_dir.take().or(path_in("BROKERD_SPILL_DIR"));
         if let (Some(path), None) = (&self.config, &self.piped)
             && path.metadata().is_ok_and(|file| file.file_type().is_fifo())
         {
@@ -128,6 +140,8 @@ impl Sources {
         let of_unit = path_in("STATE_DIRECTORY").and_then(|paths| env::split_paths(&paths).next());
         let of_unit = of_unit.filter(|_| !self.private);
         config.state_dir = self.state_dir.clone().or(config.state_dir).or(of_unit);
+        config.spill_dir = self.spill_dir.clone().or(config.spill_dir);
+        config.spill_size = self.spill_size.or(config.spill_size);
         config.log_format = self.log_format.map_or(config.log_format, Into::into);
         if let Some(size) = self.arena_size {
             config.arena_size = Some(check_budget(size)?);

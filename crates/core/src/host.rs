@@ -8,6 +8,7 @@ use brokerd_protocol::shared::direct::{
 use brokerd_protocol::{Block, Event, Extent};
 
 use crate::ids::ClientId;
+use crate::objects::{Transfer, Transferred};
 
 /// Of the answers that a host gives, only the readings of shared words, of direct rings and of
 /// congestion affect the broker's state.
@@ -77,6 +78,16 @@ pub trait Host {
 
     /// Gives pages back to the kernel, and later calls [`Broker::trimmed`](crate::Broker::trimmed).
     fn trim(&mut self, extent: Extent);
+
+    /// Moves bytes to or from the spill file, and later calls
+    /// [`Broker::transferred`](crate::Broker::transferred) with this `number`.
+    fn transfer(&mut self, number: u64, transfer: Transfer);
+
+    /// Waits for a transfer to end, which is then not reported again. Only a cold start does this.
+    fn await_transfer(&mut self) -> Transferred;
+
+    /// Frees a part of the spill file, before any later write to it.
+    fn free_spilled(&mut self, extent: Extent);
 
     /// Replaces the daemon, and answers request `id` when that is done or has failed.
     fn restart(&mut self, _client: ClientId, _id: u64) {}

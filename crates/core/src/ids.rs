@@ -22,7 +22,7 @@ macro_rules! keys {
     )*};
 }
 
-keys!(ClientId, BlockId, SlabId, RefId, QueueId);
+keys!(ClientId, BlockId, BundleId, SlabId, RefId, QueueId);
 keys!(CallId, HandlerId, SequenceId, ServiceId, WaitId, TaskId, TaskQueueId);
 
 impl ClientId {

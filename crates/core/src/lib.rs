@@ -11,7 +11,7 @@
 //! | `scheduler` | Tasks, workers, and requests that wait for references |
 //! | `calls` | Services, calls, and the room for their responses |
 //! | `queues` | Queues, topics, claims, the disk's view of them, and delivery to consumers |
-//! | `objects` | Blocks, references, holds and the budget |
+//! | `objects` | Blocks, references, holds, the budget and what is spilled |
 //! | `clients` | Who is connected, and which of their requests wait |
 //!
 //! A part never calls upward. It queues a notice, which the broker passes on.
@@ -49,7 +49,10 @@ pub use self::clients::{Access, Peer};
 pub use self::host::Host;
 pub use self::ids::ClientId;
 pub use self::names::check_name;
-pub use self::objects::{Limits, Quota, arena_len, budget_within};
+pub use self::objects::{
+    Limits, Quota, SPARSENESS, SPILL_ADDRESS, Spilled, Transfer, Transferred, arena_len,
+    budget_within,
+};
 pub use self::queues::{Restorer, check_declaration, max_queues};
 pub use self::time::Time;
 

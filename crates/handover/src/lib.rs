@@ -57,6 +57,7 @@ pub enum Record<'a> {
     /// The name and the settings of a queue in the config.
     Declared(&'a str, #[serde(with = "serde_bytes")] &'a [u8]),
     Queue(Box<Queue<'a>>),
+    Bundle(Box<Bundle<'a>>),
     Queued(Queued<'a>),
     Claim(Claim<'a>),
     Producer(Producer),

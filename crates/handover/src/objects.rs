@@ -15,6 +15,18 @@ pub struct Memory {
     pub touched: u64,
     /// Pages that are being given back to the kernel, oldest first.
     pub trimming: Vec<Extent>,
+    /// The most that may be spilled, and the offset in the spill file beyond which nothing has been.
+    #[serde(default)]
+    pub spill_size: u64,
+    #[serde(default)]
+    pub spill_end: u64,
+}
+
+/// Some bytes in the spill file, and their CRC-32.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Spilled {
+    pub extent: Extent,
+    pub checksum: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +49,7 @@ pub struct Quota {
 pub struct Block {
     pub id: u64,
     pub start: u64,
+    /// 0 if it is only on the disk.
     pub capacity: u64,
     pub len: u64,
     pub account: Option<NonZeroU32>,
@@ -44,6 +57,8 @@ pub struct Block {
     pub writer: Option<u64>,
     pub is_sent: bool,
     pub is_public: bool,
+    #[serde(default)]
+    pub copy: Option<Spilled>,
 }
 
 /// Unless a client has promised it, a later record gives it a value, a target or its task.

@@ -75,6 +75,48 @@ pub struct Marks {
     pub losses: Vec<(u32, u32, String)>,
 }
 
+/// A run of a queue's messages that has been spilled. A queue's bundles come in their order, and
+/// before its other messages.
+#[derive(Serialize, Deserialize)]
+pub struct Bundle<'a> {
+    pub queue: u64,
+    pub messages: u64,
+    pub bytes: u64,
+    pub marks_before: u32,
+    /// The priorities and the serials of the first and the last message, and when the first was put.
+    pub first: (i64, u64),
+    pub last: (i64, u64),
+    pub since: u64,
+    /// The handles that its messages hold, and the keys of those that are durable.
+    pub holds: Vec<u64>,
+    pub keys: Vec<u64>,
+    /// One [`Bundled`] after the other. They are either here or in the spill file.
+    #[serde(with = "serde_bytes")]
+    pub contents: &'a [u8],
+    pub copy: Option<crate::Spilled>,
+}
+
+/// A [`Message`] in a bundle, in postcard's encoding. That has no names, so any change here needs a
+/// new [`VERSION`](crate::VERSION).
+#[derive(Serialize, Deserialize)]
+pub struct Bundled<'a> {
+    #[serde(with = "serde_bytes")]
+    pub bytes: &'a [u8],
+    pub block: Option<(u64, u64)>,
+    pub encoding: u8,
+    #[serde(with = "serde_bytes")]
+    pub headers: &'a [u8],
+    pub refs: Vec<u64>,
+    pub priority: i64,
+    /// The bits in which the id differs from the serial.
+    pub id: u64,
+    pub serial: u64,
+    pub since: u64,
+    pub failures: u32,
+    pub is_suspect: bool,
+    pub key: u64,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Queued<'a> {
     pub queue: u64,

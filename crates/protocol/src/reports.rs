@@ -71,6 +71,10 @@ reports! {
         pub resident_bytes: u64,
         /// Requests that wait for memory.
         pub waiting: u64,
+        /// What is on the disk for want of memory.
+        pub spilled_bytes: u64,
+ /// The bound on `spilled_bytes`. With 0, nothing spills.
+ pub spill_size_bytes: u64,
     }
 
     /// A queue or topic: its settings, its backlog and what has passed through it.

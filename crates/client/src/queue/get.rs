@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_BATCH};
 use brokerd_protocol::shared::direct::{Gate, Stubs, Wait};
+use brokerd_protocol::wire::micros;
 use brokerd_protocol::{Delivery, Get, Request, Until, error};
 
 use super::{Batch, Queue};
@@ -149,7 +150,8 @@ impl Queue {
     /// Without one, a claim lasts as long as its process, however slow or stopped that is.
     #[must_use]
     pub fn with_claim_deadline(&self, deadline: Duration) -> Self {
-        Self { claim_deadline: Some(deadline), ..self.clone() }
+        // As the daemon will have it, or no seat at a direct ring would ever suit this handle.
+        Self { claim_deadline: Some(Duration::from_micros(micros(deadline))), ..self.clone() }
     }
 
     /// The next `count` messages, or as many as are ready. They stay queued.

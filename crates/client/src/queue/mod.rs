@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use brokerd_protocol::shared::direct::{DirectRing, Seat};
 use brokerd_protocol::{Handle, Request, Settings, error};
 
 pub use self::batch::Batch;
@@ -147,12 +148,37 @@ impl Queue {
 
     /// Exactly how many messages wait in it, delayed ones included and claimed ones not.
     pub fn len(&self) -> Result<u64> {
-        self.connection().call(&Request::Size { queue: self.handle() })?.value()
+        match self.look_at_ring(DirectRing::count).flatten() {
+            Some(len) => Ok(len.into()),
+            None => self.connection().call(&Request::Size { queue: self.handle() })?.value(),
+        }
+    }
+
+    fn look_at_ring<T>(&self, look: fn(&DirectRing, &Seat) -> T) -> Option<T> {
+        let connection = self.connection();
+        connection.if_own(|session| {
+            // A put of a task's may not have arrived yet.
+            (!session.has_unanswered_puts())
+                .then(|| session.look_at_ring(connection.arena(), self.handle(), look))?
+        })
     }
 
     /// Whether [`len`](Self::len) is 0.
     pub fn is_empty(&self) -> Result<bool> {
-        Ok(self.len()? == 0)
+        Ok(self.look_at_ring(DirectRing::has_message) != Some(true) && self.len()? == 0)
+    }
+
+    /// Whether it has reached its `max_items` or its `max_bytes`.
+    pub fn is_full(&self) -> Result<bool> {
+        let at_ring = self.look_at_ring(|ring, seat| {
+            let is_ring_full = ring.count(seat)? >= seat.access.room;
+            (seat.access.holds_all || !is_ring_full).then_some(is_ring_full)
+        });
+        at_ring.flatten().map(Ok).unwrap_or_else(|| {
+            let info = self.info()?;
+            let usage = [(info.ready + info.delayed, info.max_items), (info.bytes, info.max_bytes)];
+            Ok(usage.iter().any(|&(used, bound)| bound.is_some_and(|bound| used >= bound)))
+        })
     }
 
     /// Its settings, backlog and totals.

@@ -59,7 +59,7 @@ impl Broker {
         self.objects.export_things(out);
         self.queues.export_things(out);
         self.objects.export_holds(out);
-        self.queues.export_holds(out);
+        self.queues.export_holds(&self.objects, out);
         self.calls.export(out);
         self.scheduler.export(out);
         out.record(Record::End);
@@ -96,6 +96,7 @@ impl Router<'_> {
     #[cold]
     pub(super) fn resume(&mut self, requests: Vec<(ClientId, ByteBuf)>) {
         self.cx.objects.trim_to_budget(&mut self.cx.env);
+        self.cx.objects.set_spill_size(&self.cx.env, self.cx.objects.spill_size());
         for (client, frame) in requests {
             let (id, request) = Request::decode(&frame);
             if let Err(error) =

@@ -89,7 +89,9 @@ impl Router<'_> {
         if self.try_grant(demand, &sizes) {
             return;
         }
-        self.queues.reclaim(&mut self.cx);
+        if !self.cx.objects.make_room(&mut self.cx.env, demand.cost) {
+            self.queues.reclaim(&mut self.cx);
+        }
         if !self.try_grant(demand, &sizes) {
             let is_starved = self.is_starved(demand);
             self.cx.objects.wait(&mut self.cx.env, demand, sizes, is_starved);
@@ -158,11 +160,18 @@ impl Router<'_> {
         let (starved, now) =
             (demands.into_iter().map(|it| self.is_starved(it)).collect(), self.cx.env.now());
         self.cx.objects.review_waitlist(&mut self.cx.env, starved);
+        // Those who began to wait while the disk was making room have left what is handed out ahead.
+        if self.cx.objects.is_short() && self.cx.objects.spill_size() > 0 {
+            self.queues.reclaim(&mut self.cx);
+            self.queues.await_takes();
+        }
 
         let is_deadlocked = |&&MemoryWait { demand, progress_at, .. }: &&MemoryWait| {
             let is_private =
                 |id| self.queues.is_private_to(self.cx.objects, id, demand.caller.client);
-            now - progress_at >= DEADLOCK_AFTER && demand.queue.is_some_and(is_private)
+            now - progress_at >= DEADLOCK_AFTER
+                && self.cx.objects.is_short()
+                && demand.queue.is_some_and(is_private)
         };
         if let Some(wait) = self.cx.objects.waitlist().iter().find(is_deadlocked) {
             let error = error!(
@@ -193,6 +202,7 @@ impl Router<'_> {
         if wait.demand.queue.is_some_and(|id| self.queues.has_backlog(id)) {
             text += ", and a backlog may fill only three quarters";
         }
+        text += &format!("; {}", objects.why_no_spill());
         // Finding the holders takes a while, and a `try_` call may come in a tight loop.
         if self.cx.env.now() > wait.since {
             text += &format!("; the largest holders are {}", self.largest_holders());

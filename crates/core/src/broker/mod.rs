@@ -20,7 +20,7 @@ use crate::calls::Calls;
 use crate::clients::{Clients, Env};
 use crate::collector::collect_cycles;
 use crate::ids::ClientId;
-use crate::objects::{Context, Notice, Objects};
+use crate::objects::{Context, Notice, Objects, Transferred};
 use crate::queues::{Queues, Restorer};
 use crate::scheduler::Scheduler;
 use crate::time::{Clock, Time, Timer};
@@ -102,6 +102,24 @@ impl Broker {
         self.objects.trimmed(extent);
     }
 
+    /// Sets the most bytes that may be spilled. The host must have a file for that.
+    pub fn set_spill_size(&mut self, host: &mut dyn Host, size: u64) {
+        let Context { env, objects } = self.router(host).cx;
+        objects.set_spill_size(&env, size);
+    }
+
+    /// Takes the host's report on a [transfer](Host::transfer).
+    pub fn transferred(&mut self, host: &mut dyn Host, transferred: Transferred) {
+        let mut router = self.router(host);
+        router.cx.objects.transferred(&mut router.cx.env, transferred);
+        router.plan_tidy();
+    }
+
+    /// Asks again for every transfer that is not known to have ended, for a host that is new.
+    pub fn resend_transfers(&self, host: &mut dyn Host) {
+        self.objects.resend_transfers(host);
+    }
+
     /// Creates or adjusts the queues of the config, and returns why any is not as declared.
     pub fn declare(
         &mut self,
@@ -141,6 +159,7 @@ impl Router<'_> {
     /// Each round does the first thing that there is to do, which may give an earlier part work.
     fn flush(&mut self) {
         while self.cx.objects.pop_notice().map(|notice| self.pass_on(notice)).is_some()
+            || self.cx.objects.take_recall_news().then(|| self.wake_readers()).is_some()
             || self.queues.advance(&mut self.cx)
             || self.calls.advance(&mut self.cx)
             || self.cx.objects.advance(&mut self.cx.env)
@@ -152,6 +171,11 @@ impl Router<'_> {
         {
             self.plan_tidy();
         }
+    }
+
+    fn wake_readers(&mut self) {
+        self.queues.wake_readers();
+        self.scheduler.wake_readers(&mut self.cx);
     }
 
     fn pass_on(&mut self, notice: Notice) {

@@ -59,8 +59,11 @@ impl Router<'_> {
         status.clients = cx.env.clients.all().values().filter(|it| it.is_connected).count() as u64;
         (status.queues, status.objects) = (self.queues.len() as u64, objects.count_blocks() as u64);
         (status.arena.budget_bytes, status.arena.used_bytes) = (objects.budget(), objects.used());
-        status.arena.live_bytes =
-            objects.usage().live.saturating_sub(objects.code_bytes()) + in_rings;
+        status.arena.live_bytes = (objects.usage().live - objects.absent_bytes())
+            .saturating_sub(objects.code_bytes())
+            + in_rings;
+        status.arena.spilled_bytes = objects.spilled_bytes();
+        status.arena.spill_size_bytes = objects.spill_size();
         status.arena.waiting = objects.waitlist().len() as u64;
         cx.env.host.complete_status(&mut status);
         status

@@ -187,7 +187,7 @@ impl Router<'_> {
                 );
             }
             Get(get) => return queues.get(cx, caller, get),
-            Peek { queue, count } => queues.peek(cx, caller, queue, count),
+            Peek { queue, count } => return queues.peek(cx, caller, queue, count),
             Took { lane } => {
                 if let Some(&Source::Queue(id)) = cx.env.clients[client].lanes.get(&lane) {
                     queues.recheck(id);
@@ -221,7 +221,7 @@ impl Router<'_> {
             }
             ReleaseClaim { claim } => done(queues.end_claim(cx, client, claim, Outcome::Release)),
             Extend { claim, deadline } => done(queues.extend_claim(cx, client, claim, deadline)),
-            Requeue { queue, count } => queues.requeue(cx, queue, count),
+            Requeue { queue, count } => return queues.requeue(cx, caller, queue, count),
             Join { queue, timeout, tasks } => {
                 return queues.join(cx, caller, queue, timeout, tasks);
             }
@@ -286,6 +286,7 @@ impl Router<'_> {
 
             Call { service, post, terms } => {
                 let request = cx.objects.receive(&cx.env, client, &post)?.message;
+                cx.objects.keep_resident(&request);
                 queues
                     .check_quota(cx, client, request.cost())
                     .inspect_err(|_| cx.objects.drop_holds_of(&request))?;
@@ -406,11 +407,9 @@ fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
 fn managed_queue(request: &Request<'_>) -> Option<Handle> {
     use Request::*;
     match *request {
-        Requeue { queue, .. }
-        | MakeDurable { queue }
-        | Shutdown { queue, .. }
-        | Purge { queue }
-        | Delete { queue } => Some(queue),
+        MakeDurable { queue } | Shutdown { queue, .. } | Purge { queue } | Delete { queue } => {
+            Some(queue)
+        }
         _ => None,
     }
 }

@@ -1,14 +1,31 @@
 //! How a parked request ends unserved, in whichever part it waits.
 
+use std::time::Duration;
+
 use brokerd_protocol::{Error, error};
 
 use super::Router;
 use crate::clients::{Awaits, Source};
 use crate::ids::Caller;
+use crate::objects::MemoryWait;
+
+/// How long a request that was not to wait may still wait for a spill.
+const SPILL_TIME: Duration = Duration::from_secs(1);
 
 impl Router<'_> {
     pub(super) fn time_out(&mut self, caller: Caller) {
         let cx = &mut self.cx;
+        // An unbounded queue must not be full just because the disk has yet to make room.
+        let needs_room = |wait: &MemoryWait| match cx.env.clients.awaits(caller) {
+            Some(Awaits::Room(id)) => wait.demand.queue == Some(id),
+            _ => wait.demand.caller == caller,
+        };
+        if cx.objects.is_spilling()
+            && cx.objects.waitlist().iter().any(needs_room)
+            && cx.env.postpone_try(caller, SPILL_TIME)
+        {
+            return;
+        }
         let full = match cx.env.clients.awaits(caller) {
             None | Some(Awaits::Disk(_)) => return,
             Some(Awaits::Messages(id)) => {

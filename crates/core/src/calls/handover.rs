@@ -146,7 +146,11 @@ impl Calls {
             since: Time(it.since),
             stage: if it.progress == Progress::Over { Stage::Over } else { Stage::InSequence },
             reading: it.reading,
-            request: it.request.as_ref().map(|request| objects.import_message(request)),
+            request: it
+                .request
+                .as_ref()
+                .map(|request| objects.import_message(request))
+                .inspect(|it| objects.keep_resident(it)),
             request_bytes: it.request_bytes,
             request_id: it.request_id.into(),
             step,

@@ -77,6 +77,15 @@ impl Env<'_> {
         }
     }
 
+    /// [Postpones](Self::postpone) the timeout of a request that was not to wait at all, once.
+    pub fn postpone_try(&mut self, caller: Caller, by: Duration) -> bool {
+        let parked = self.clients.0[caller.client].parked.get_mut(&caller.id);
+        parked
+            .is_some_and(|it| std::mem::take(&mut it.is_try))
+            .then(|| self.postpone(caller, by))
+            .is_some()
+    }
+
     /// Begins a run of tickets on one of a client's words.
     pub fn open_tickets(&mut self, client: ClientId) -> Tickets {
         self.clients.0[client].words.open(self.host, client)

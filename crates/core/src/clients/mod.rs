@@ -62,6 +62,8 @@ pub enum Source {
 pub struct Parked {
     pub awaits: Awaits,
     pub deadline: Option<Time>,
+    /// Its timeout is zero.
+    is_try: bool,
     bytes: usize,
 }
 
@@ -170,7 +172,10 @@ impl Clients {
         }
         let (mut deadline, due) = (None, timeout.map(|timeout| clock.now() + timeout));
         clock.plan(&mut deadline, due, Timer::Request(caller));
-        client.parked.insert(id, Parked { awaits, deadline, bytes });
+        client.parked.insert(
+            id,
+            Parked { awaits, deadline, is_try: timeout == Some(Duration::ZERO), bytes },
+        );
         client.parked_bytes += bytes;
         Ok(())
     }

@@ -22,6 +22,9 @@ pub struct Tally<'a> {
     pub set_aside: u64,
     /// The size of the blocks that direct rings have in stock.
     pub stocked: u64,
+    /// One entry for each pin, and how many bundles there are.
+    pub pins: Vec<BlockId>,
+    pub bundles: usize,
 }
 
 impl Objects {
@@ -47,8 +50,15 @@ impl Objects {
         tally.messages.extend(self.refs.table.values().filter_map(|reference| reference.value()));
         self.audit_holds(&tally);
         self.audit_usage(&tally);
-        assert!(self.blocks.values().all(|block| block.len <= block.allocation.extent.len));
-        self.allocator.audit(self.budget, self.blocks.values().map(|it| it.allocation), trimming);
+        self.audit_spill(&tally);
+        assert!(
+            self.blocks
+                .values()
+                .all(|block| block.allocation.is_none_or(|it| block.len <= it.extent.len))
+        );
+        let places =
+            self.blocks.values().filter_map(|it| it.allocation).chain(self.places_of_recalls());
+        self.allocator.audit(self.budget, places, trimming);
         assert!(self.allocator.used() + self.allocator.warm() <= self.budget);
         for (client, holder) in self.holders.iter() {
             assert_eq!(self.with_spares.contains(&client), !holder.spares.is_empty(), "{client:?}");
@@ -110,6 +120,7 @@ impl Objects {
         let own = self.queue_holds.len() as u64 * QUEUE_COST
             + self.blocks.len() as u64 * BLOCK_COST
             + self.refs.names.len() as u64 * NAME_COST
+            + self.bytes_of_bundles()
             + refs.chain(messages().map(Message::cost)).sum::<u64>();
         assert_eq!(usage.bookkeeping, own + tally.bookkeeping + tally.set_aside);
 

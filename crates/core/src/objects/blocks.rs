@@ -5,7 +5,7 @@ use brokerd_protocol::{Block, Event, Extent, Handle, error};
 use brokerd_units::format_size;
 
 use super::holds::{QUEUE_COST, not_held};
-use super::{BlockEntry, Body, HoldCount, MESSAGE_COST, Objects, Payer};
+use super::{BlockEntry, Body, HoldCount, MESSAGE_COST, Objects, Payer, Residency};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{BlockId, Caller, ClientId, Held};
@@ -37,17 +37,20 @@ impl Objects {
 
     /// Allocates a block that nobody holds yet, and that has no live bytes until it is resized.
     pub(super) fn allocate(&mut self, capacity: u64, payer: Option<Payer>) -> Option<BlockId> {
-        let allocation = self.allocator.allocate(capacity)?;
+        let (allocation, residency) =
+            (Some(self.allocator.allocate(capacity)?), Residency::default());
         self.charge(payer, BLOCK_COST);
         let (holds, writer, is_sent, is_public) = (HoldCount::default(), None, false, false);
-        let block = BlockEntry { allocation, len: 0, holds, payer, writer, is_sent, is_public };
+        let block =
+            BlockEntry { allocation, residency, len: 0, holds, payer, writer, is_sent, is_public };
         Some(self.blocks.insert(block))
     }
 
     /// Frees a block that nobody holds.
     pub fn free_block(&mut self, id: BlockId) {
         let Some(block) = self.blocks.remove(id) else { return };
-        self.allocator.free(block.allocation);
+        block.allocation.into_iter().for_each(|it| self.allocator.free(it));
+        self.forget_spilled(&block);
         self.usage.live -= block.len;
         self.accounts.refund(block.payer, block.len);
         self.refund(block.payer, BLOCK_COST);
@@ -66,8 +69,10 @@ impl Objects {
         self.accounts.charge(block.payer, len);
         // A block that is only a little too large is worth more whole, for the next of its size.
         // One that a forked child has pinned is still mapped there at its full length.
-        if len < block.allocation.extent.len / 2 && block.holds.all <= 1 {
-            self.allocator.shrink(&mut block.allocation, len);
+        if let Some(allocation) = &mut block.allocation
+            && (len < allocation.extent.len / 2 && block.holds.all <= 1)
+        {
+            self.allocator.shrink(allocation, len);
             self.recheck_waitlist();
         }
     }
@@ -94,21 +99,33 @@ impl Objects {
         self.resize(id, bytes.len() as u64);
         self.add_hold(Held::Block(id));
         env.host.write_arena(self.block(id).offset, bytes);
+        self.blocks[id].is_sent = true;
+        self.note_idle(env.now(), id);
         Body::Block { id, len: bytes.len() as u64 }
+    }
+
+    /// For a cold start, where nobody is held up by waiting for the disk.
+    pub fn make_room_now(&mut self, env: &mut Env, cost: u64) {
+        while self.make_room(env, cost) && self.used() + cost > self.backlog_limit() {
+            let transferred = env.host.await_transfer();
+            self.transferred(env, transferred);
+        }
     }
 
     /// [`fill`](Self::fill) for a cold start, where bookkeeping may run over the budget.
     pub fn load(&mut self, env: &mut Env, bytes: &[u8], payer: Option<Payer>) -> Option<Body> {
         let len = Some(bytes.len() as u64).filter(|&len| len <= self.budget)?;
+        self.make_room_now(env, len);
         let id = self.allocate(len, payer).filter(|_| self.allocator.used() <= self.budget)?;
         Some(self.fill(env, id, bytes))
     }
 
-    /// How the protocol names a block.
+    /// How the protocol names a block, which must be in memory.
     #[inline]
     pub fn block(&self, id: BlockId) -> Block {
         let BlockEntry { len, allocation, .. } = self.blocks[id];
-        Block { handle: Held::Block(id).handle(), len, offset: allocation.extent.start }
+        let offset = allocation.expect("the block is in memory").extent.start;
+        Block { handle: Held::Block(id).handle(), len, offset }
     }
 
     /// How many blocks there are, beside the spare ones.

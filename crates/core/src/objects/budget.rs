@@ -9,6 +9,11 @@ use super::{Limits, Message, Objects, Payer, Usage};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::ClientId;
+use crate::time::Time;
+
+/// Up to so much bookkeeping counts once. The rest counts four times: a daemon also has it in two
+/// snapshots, or in one and the copy that it recovers from, and has as much in its journal.
+const CHEAP_BOOKKEEPING: u64 = 4 << 20;
 
 impl Objects {
     pub fn budget(&self) -> u64 {
@@ -20,8 +25,32 @@ impl Objects {
     }
 
     /// How much of the budget is in use.
+    #[inline]
     pub fn used(&self) -> u64 {
+        self.used_once() + 3 * self.real_bookkeeping().saturating_sub(CHEAP_BOOKKEEPING)
+    }
+
+    /// The same, without the copies that let the daemon recover.
+    #[inline]
+    pub fn used_once(&self) -> u64 {
         self.allocator.used() + self.usage.bookkeeping
+    }
+
+    /// Roughly without the room that is only set aside.
+    #[inline]
+    fn real_bookkeeping(&self) -> u64 {
+        self.usage.bookkeeping.saturating_sub(self.usage.ahead)
+    }
+
+    /// Whether long backlogs should go to the disk.
+    #[inline]
+    pub fn has_much_bookkeeping(&self) -> bool {
+        self.real_bookkeeping() > self.budget / 16 && self.spill_size() > 0
+    }
+
+    /// Whether so much is in use that more would soon spill or wait.
+    pub fn is_tight(&self) -> bool {
+        self.used() > self.budget / 2
     }
 
     pub fn fits(&self, cost: u64) -> bool {
@@ -47,15 +76,35 @@ impl Objects {
         self.budget / 4 * 3
     }
 
+    /// The same for a demand of this `cost`. A large one may take all, if it can spill afterwards.
+    #[inline]
+    pub(super) fn limit_of_backlogs_for(&self, now: Time, cost: u64) -> u64 {
+        let is_large = cost > self.backlog_limit() / 2 && self.can_spill(now, cost);
+        if is_large { self.budget } else { self.backlog_limit() }
+    }
+
     /// How much more may be handed out ahead: a small share in all, and none while anyone waits.
     pub fn room_ahead(&self, payer: Option<Payer>) -> u64 {
-        if !self.waitlist().is_empty() {
-            return 0;
+        if self.waitlist().is_empty() {
+            self.room_ahead_within(payer, self.backlog_limit())
+        } else {
+            0
         }
+    }
+
+    /// The same for a queue with this `backlog`. A short one is not held back while others spill.
+    pub fn room_ahead_for(&self, payer: Option<Payer>, backlog: u64) -> u64 {
+        match self.is_spilling() && backlog <= self.budget / 32 {
+            true => self.room_ahead_within(payer, self.budget / 8 * 7),
+            false => self.room_ahead(payer),
+        }
+    }
+
+    fn room_ahead_within(&self, payer: Option<Payer>, limit: u64) -> u64 {
         let share = (self.budget / 16).saturating_sub(self.usage.ahead);
         // The rest of a quota is left to the user's other clients.
         let quota = payer.map_or(u64::MAX, |payer| self.accounts.room(payer) / 4);
-        share.min(quota).min(self.backlog_limit().saturating_sub(self.used()))
+        share.min(quota).min(limit.saturating_sub(self.used()))
     }
 
     /// Counts bookkeeping against the budget, and against the quotas of its `payer`.

@@ -70,6 +70,7 @@ impl Objects {
         match (block, post.payload) {
             (Some(id), _) => {
                 self.extent_of(id, 0, len)?;
+                self.drop_stale_copy(id);
                 if is_loan {
                     self.blocks[id].is_sent = true;
                     self.resize(id, len);
@@ -135,20 +136,13 @@ impl Objects {
         }
     }
 
-    /// Where a message's payload lies, unless it is inline.
-    #[inline]
-    pub fn extent(&self, message: &Message) -> Option<Extent> {
-        let Body::Block { id, len } = message.body else { return None };
-        Some(Extent { start: self.block(id).offset, len })
-    }
-
-    /// The same, if this client gets a copy of the payload in the frame.
+    /// Where a message's payload lies, if this client gets a copy of it in the frame.
     #[inline]
     fn copied_extent(&self, env: &Env, client: ClientId, message: &Message) -> Option<Extent> {
         let is_copied = message.block().is_some()
             && !env.clients[client].peer.mapped
             && message.size() <= MAX_CHUNK_BYTES as u64;
-        is_copied.then(|| self.extent(message))?
+        is_copied.then(|| self.address_of(message))?
     }
 
     /// What a client comes to hold by taking a message.

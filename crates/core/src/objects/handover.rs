@@ -76,14 +76,31 @@ impl Objects {
         let (limits, accounts) = (self.limits(), self.accounts.export());
         let (touched, trimming) =
             (self.allocator.touched(), self.allocator.trimming().clone().into());
-        out.record(Record::Memory(record::Memory { limits, accounts, touched, trimming }));
+        out.record(Record::Memory(record::Memory {
+            limits,
+            accounts,
+            touched,
+            trimming,
+            spill_size: self.spill_size(),
+            spill_end: self.spill_end(),
+        }));
         out.record(Record::Numbering(Kind::Blocks, self.blocks.numbering()));
         for (BlockId(id), block) in self.blocks.iter() {
             let &BlockEntry { len, is_sent, is_public, .. } = block;
-            let Extent { start, len: capacity } = block.allocation.extent;
+            let Extent { start, len: capacity } =
+                block.allocation.map_or(Extent { start: 0, len: 0 }, |it| it.extent);
             let (account, writer) = (block.payer.map(|it| it.0), block.writer.map(|it| it.0));
-            let it =
-                record::Block { id, start, capacity, len, account, writer, is_sent, is_public };
+            let it = record::Block {
+                id,
+                start,
+                capacity,
+                len,
+                account,
+                writer,
+                is_sent,
+                is_public,
+                copy: block.residency.copy(),
+            };
             out.record(Record::Block(it));
         }
         out.record(Record::Numbering(Kind::References, self.refs.table.numbering()));
@@ -152,18 +169,29 @@ impl Objects {
                 self.accounts.limits = memory.limits;
                 self.accounts.import(&memory.accounts);
                 self.allocator.resume(memory.touched, &memory.trimming);
+                self.resume_spill(memory.spill_size, memory.spill_end);
             }
             Record::Numbering(Kind::Blocks, ref keys) => self.blocks = Table::numbered(keys),
             Record::Numbering(Kind::References, ref keys) => {
                 self.refs.table = Table::numbered(keys)
             }
             Record::Block(ref it @ record::Block { len, is_sent, is_public, .. }) => {
-                let allocation = self.allocator.adopt(Extent { start: it.start, len: it.capacity });
+                let extent = Extent { start: it.start, len: it.capacity };
+                let allocation = (it.capacity > 0).then(|| self.allocator.adopt(extent));
                 let (payer, writer) = (it.account.map(Payer), it.writer.map(ClientId));
-                let holds = HoldCount::default();
-                let block =
-                    BlockEntry { allocation, len, holds, payer, writer, is_sent, is_public };
+                let (holds, residency) = Default::default();
+                let block = BlockEntry {
+                    allocation,
+                    residency,
+                    len,
+                    holds,
+                    payer,
+                    writer,
+                    is_sent,
+                    is_public,
+                };
                 self.blocks.restore(BlockId(it.id), block);
+                it.copy.into_iter().for_each(|copy| self.adopt_copy(BlockId(it.id), copy));
                 self.charge(payer, BLOCK_COST);
                 self.accounts.charge(payer, len);
                 self.usage.live += len;

@@ -156,6 +156,9 @@ impl Objects {
             Held::Queue(_) => {}
         }
         self.drop_hold(held);
+        if let Held::Block(id) = held {
+            self.note_unviewed(env.now(), id);
+        }
     }
 
     /// Releases all but the blocks of a client that has hung up. Says whether it may have views.

@@ -1,4 +1,5 @@
-//! Objects: the blocks of the arena, references to values, who holds what, and the budget.
+//! Objects: the blocks of the arena, references to values, who holds what, the budget, and what
+//! [spills](spill) to the disk.
 //!
 //! Everything with a handle lives while a client, a message, a name or another object holds it.
 //! This part counts the holds on queues too, since messages and values may contain queues.
@@ -9,6 +10,7 @@ mod allocator;
 mod audit;
 mod blocks;
 mod budget;
+mod extents;
 mod frames;
 mod handover;
 mod holds;
@@ -16,6 +18,7 @@ mod message;
 mod names;
 mod refs;
 mod spares;
+mod spill;
 mod waitlist;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -36,6 +39,8 @@ pub use self::message::{Body, EXTRAS_COST, LIGHT_COST, Load, MESSAGE_COST, Messa
 pub use self::refs::{Owner, PROMISE_COST, RefState, TASK_COST, Watcher};
 use self::refs::{Reference, Refs};
 use self::spares::Spares;
+pub use self::spill::{Bundle, Reader, SPARSENESS, SPILL_ADDRESS, Spilled, Transfer, Transferred};
+use self::spill::{Residency, Spill};
 use self::waitlist::Waitlist;
 pub use self::waitlist::{Demand, MemoryWait, Urgency};
 use crate::by_client::ByClient;
@@ -79,6 +84,7 @@ pub struct Objects {
     /// The size of a huge block that has been freed since the last flush.
     freed_huge: Option<u64>,
     waitlist: Waitlist,
+    spill: Spill,
     notices: VecDeque<Notice>,
     may_have_cycles: bool,
     #[serde(skip)]
@@ -108,7 +114,9 @@ pub struct HoldCount {
 
 #[derive(Serialize, Deserialize)]
 pub struct BlockEntry {
-    pub allocation: Allocation,
+    /// `None` while it is only on the disk.
+    pub allocation: Option<Allocation>,
+    residency: Residency,
     pub len: u64,
     pub holds: HoldCount,
     payer: Option<Payer>,
@@ -155,6 +163,7 @@ impl Objects {
             stocked: 0,
             freed_huge,
             waitlist,
+            spill: Spill::default(),
             notices,
             may_have_cycles: false,
             recycler,
@@ -179,13 +188,14 @@ impl Objects {
     /// Does one round of what has been put off, if there is any. All notices must have been dealt
     /// with, since they may name references that nothing holds.
     pub fn advance(&mut self, env: &mut Env) -> bool {
-        self.free_unheld_refs() || self.pass_on_huge_block(env)
+        self.free_unheld_refs() || self.pass_on_huge_block(env) || self.advance_spill(env)
     }
 
     /// Gives back what has not been used since the last call. Says whether more may follow.
     pub fn tidy(&mut self, env: &mut Env) -> bool {
         self.recycler = Recycler::default();
         self.take_back_idle_spares(env);
+        self.stop_awaiting(env.now());
         let idle = self.allocator.take_idle();
         self.trim(env, idle);
         !self.with_spares.is_empty() || self.allocator.warm() > 0

@@ -151,14 +151,15 @@ impl Objects {
         self.resize(id, len);
         let block = &mut self.blocks[id];
         block.is_sent = true;
-        self.allocator.shrink(&mut block.allocation, len);
+        block.allocation.iter_mut().for_each(|it| self.allocator.shrink(it, len));
         Body::Block { id, len }
     }
 
     /// Ends a ring's hold on a block of its stock.
-    pub fn unstock(&mut self, id: BlockId, size: u64) {
+    pub fn unstock(&mut self, env: &Env, id: BlockId, size: u64) {
         (self.usage.ahead, self.stocked) = (self.usage.ahead - size, self.stocked - 1);
         self.drop_hold(Held::Block(id));
+        self.note_idle(env.now(), id);
     }
 
     /// Each spare block, and its size.

@@ -77,6 +77,7 @@ impl Objects {
     #[inline]
     pub fn recheck_waitlist(&mut self) {
         self.waitlist.needs_recheck = !self.waitlist.waits.is_empty();
+        self.recheck_recalls();
     }
 
     pub fn take_recheck(&mut self) -> bool {
@@ -85,7 +86,13 @@ impl Objects {
 
     /// How far a demand may fill the budget, if it is within that and it is its turn.
     pub fn limit_for(&self, env: &Env, demand: Demand, urgency: Urgency) -> Option<u64> {
-        let limit = if urgency == Urgency::Starved { self.budget } else { self.backlog_limit() };
+        let limit = match urgency {
+            Urgency::Starved => self.budget,
+            Urgency::Shallow if self.is_spilling() => self.budget / 8 * 7,
+            // What is on the disk comes back before more is added.
+            Urgency::Deep if self.recall_lacks_memory() => return None,
+            _ => self.limit_of_backlogs_for(env.now(), demand.cost),
+        };
         let oldest = self.waitlist().front().filter(|first| first.demand.caller != demand.caller);
         let must_wait = oldest.is_some_and(|oldest| {
             urgency == Urgency::Deep
@@ -107,9 +114,10 @@ impl Objects {
         let ids: Vec<BlockId> = sizes.iter().map_while(|&it| self.allocate(it, payer)).collect();
         // A small block may have needed a whole new slab.
         if ids.len() < sizes.len() || self.used() > limit {
-            let needed_recheck = self.waitlist.needs_recheck;
+            // That frees nothing which was not free, so nobody needs to look again.
+            let before = (self.waitlist.needs_recheck, self.spill.has_news);
             ids.into_iter().for_each(|id| self.free_block(id));
-            self.waitlist.needs_recheck = needed_recheck;
+            (self.waitlist.needs_recheck, self.spill.has_news) = before;
             return None;
         }
         self.stop_waiting(demand.caller);
@@ -122,7 +130,12 @@ impl Objects {
         let (since, progress_at, least_used) = (env.now(), env.now(), self.used());
         let wait = MemoryWait { demand, sizes, since, progress_at, least_used, is_starved };
         self.waitlist.waits.push_back(wait);
-        env.clock.plan_by(&mut self.waitlist.review_at, since + REVIEW_INTERVAL, Timer::Memory);
+        self.plan_review(env);
+    }
+
+    pub(super) fn plan_review(&mut self, env: &mut Env) {
+        let due = env.now() + REVIEW_INTERVAL;
+        env.clock.plan_by(&mut self.waitlist.review_at, due, Timer::Memory);
     }
 
     /// Tells the waitlist what a put costs by now. False if it is not on the list.
@@ -152,6 +165,9 @@ impl Objects {
             (wait.least_used, wait.progress_at) =
                 (wait.least_used, wait.progress_at).min((used, now));
             wait.is_starved = is_starved;
+        }
+        if self.is_short() {
+            self.stop_awaiting(now);
         }
         self.recheck_waitlist();
         let next = self.waitlist().front().map(|_| now + REVIEW_INTERVAL);

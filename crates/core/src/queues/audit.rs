@@ -49,6 +49,8 @@ impl Queues {
         tally.messages.extend(self.unsynced_puts().map(|(_, message)| message));
         tally.holds.extend(self.unsynced_puts().map(|(id, _)| Held::Queue(id)));
         tally.holds.extend(self.disk.unsynced.iter().filter_map(|it| it.block).map(Held::Block));
+        tally.pins.extend(self.disk.unsynced.iter().filter_map(|it| it.block));
+        tally.pins.extend(self.unsynced_puts().filter_map(|it| it.1.block()));
         tally.holds.extend(self.names.values().chain(self.groups()).map(|&id| Held::Queue(id)));
         for ring in self.table.values().filter_map(|queue| queue.direct.ring.as_ref()) {
             tally.set_aside += ring.cost();
@@ -59,6 +61,12 @@ impl Queues {
         }
         for queue in self.table.values() {
             tally.messages.extend(queue.unclaimed());
+            tally.pins.extend(queue.offered().filter_map(Message::block));
+            for bundle in queue.messages.backlog.bundles() {
+                tally.holds.extend(&bundle.holds);
+                (tally.bundles, tally.bookkeeping) =
+                    (tally.bundles + 1, tally.bookkeeping + bundle.cost());
+            }
             tally
                 .holds
                 .extend(queue.topic().into_iter().chain(queue.dead_letters).map(Held::Queue));
@@ -101,22 +109,21 @@ impl Queues {
     }
 
     fn audit_counts(&self, id: QueueId, queue: &Queue) {
-        let (items, bytes) =
-            (queue.unclaimed().count() as u64, queue.unclaimed().map(Message::size).sum());
+        let (bundles, mut load) = (queue.messages.backlog.bundles(), Load::default());
+        let loads = queue.unclaimed().map(|it| Load::one(it.size()));
+        loads.chain(bundles.iter().map(|it| it.load)).for_each(|it| load += it);
         let claimed = || self.claims().filter(|it| it.2.queue == id).map(|it| &it.2.message);
         let messages = &queue.messages;
-        assert_eq!(
-            (messages.load, messages.claimed),
-            (Load { items, bytes }, claimed().count() as u64),
-            "{id:?}"
-        );
+        assert_eq!((messages.load, messages.claimed), (load, claimed().count() as u64), "{id:?}");
 
         // A wrong count for a later segment shows once that is the first.
         let count = |all: &mut dyn Iterator<Item = &Message>| {
             all.filter(|it| it.segment <= messages.segments.passed()).count() as u64
         };
         let first = messages.segments.first();
-        assert_eq!(first.ready, count(&mut messages.backlog.iter()), "{id:?}");
+        let bundled = bundles.iter().filter(|it| it.segment <= messages.segments.passed());
+        let bundled = bundled.map(|it| it.load.items).sum::<u64>();
+        assert_eq!(first.ready, bundled + count(&mut messages.backlog.iter()), "{id:?}");
         assert_eq!(first.delayed, count(&mut messages.delayed.values()), "{id:?}");
         assert_eq!(first.offered, count(&mut queue.offered()), "{id:?}");
         assert_eq!(first.claimed, count(&mut claimed()), "{id:?}");

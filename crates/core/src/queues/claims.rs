@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brokerd_protocol::{Fate, Handle, Headers, Order, error};
+use brokerd_protocol::{Fate, Headers, Order, error};
 
 use super::messages::State;
 use super::waiting::Offer;
@@ -34,7 +34,7 @@ pub enum Outcome<'a> {
 }
 
 /// Starts a message afresh, with these headers of the broker's in place of any that it had.
-fn relabel(message: &mut Message, labels: &[(&str, &str)]) {
+pub(super) fn relabel(message: &mut Message, labels: &[(&str, &str)]) {
     let is_users = |(name, _): &(&str, &str)| ![REASON_HEADER, ATTEMPTS_HEADER].contains(name);
     let headers =
         Headers::encode(message.headers().iter().filter(is_users).chain(labels.iter().copied()));
@@ -198,7 +198,7 @@ impl Queues {
 
     /// A message is about to join a queue whatever its bounds. So the room that producers count on
     /// may no longer be there.
-    fn crowd(&mut self, cx: &mut Context, id: QueueId) {
+    pub(super) fn crowd(&mut self, cx: &mut Context, id: QueueId) {
         self.pause_producers(cx, id);
         let queue @ Queue { rules, .. } = &self.table[id];
         if queue.bounds_puts() && (rules.max_items.is_some() || rules.max_bytes.is_some()) {
@@ -220,36 +220,5 @@ impl Queues {
         let dead_letters = self.dead_letters(cx, id, None);
         self.crowd(cx, dead_letters);
         self.enqueue(cx, dead_letters, message, Duration::ZERO);
-    }
-
-    /// Moves dead letters back to their queue, and says how many.
-    pub fn requeue(&mut self, cx: &mut Context, queue: Handle, count: Option<u64>) -> Result<u64> {
-        let id = self.find_managed(queue)?;
-        self.table[id].check_open()?;
-        let Some(from) = self.find_dead_letters(id) else { return Ok(0) };
-        self.take_back_offers(cx, from);
-        let (dead, to) = (&self.table[from], &self.table[id]);
-        if dead.rules.durable && !to.rules.durable && dead.messages.load.items > 0 {
-            return Err(error!(
-                Conflict,
-                "{dead} is durable and {to} is not, so a stop would lose what is moved there; \
-                 nothing was moved. Make {to} durable first, with `brokerctl queue update NAME \
-                 --durable`"
-            ));
-        }
-        let mut moved = 0;
-        self.crowd(cx, id);
-        while count.is_none_or(|count| moved < count)
-            && let Some(mut message) = self.table[from].messages.pop_oldest()
-        {
-            self.table[from].totals.done += 1;
-            cx.objects.refund_message(&message);
-            message.extras_mut().receipt.iter_mut().for_each(|it| it.is_dead_letter = false);
-            relabel(&mut message, &[]);
-            self.enqueue(cx, id, message, Duration::ZERO);
-            moved += 1;
-        }
-        self.mark_dirty(from);
-        Ok(moved)
     }
 }

@@ -122,7 +122,11 @@ impl Queues {
             Some(_) => (MAX_WINDOW / 2 / producers).max(FIRST_WINDOW),
             None => MAX_WINDOW,
         };
-        let affordable = cx.objects.room_ahead(credit.payer) / credit.cost;
+        let backlog = match cx.objects.is_spilling() {
+            true => self.targets(id).map(Queue::backlog_cost).max().unwrap_or(0),
+            false => 0,
+        };
+        let affordable = cx.objects.room_ahead_for(credit.payer, backlog) / credit.cost;
         let room =
             if affordable == 0 { 0 } else { self.room_for_credit(cx, id, size.unwrap_or(0)) };
 

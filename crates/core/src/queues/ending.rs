@@ -213,14 +213,15 @@ impl Queues {
     }
 
     pub(super) fn purge(&mut self, cx: &mut Context, id: QueueId) -> u64 {
-        let messages = self.take_all(cx, id);
-        let len = messages.len() as u64;
+        let (bundled, messages) = (self.purge_bundles(cx, id), self.take_all(cx, id));
+        let len = bundled + messages.len() as u64;
         messages.into_iter().for_each(|message| self.discard(cx, message, Fate::Dropped));
         self.table[id].totals.dropped += len;
         len
     }
 
-    /// Removes the messages that no consumer has taken, oldest first. They are still charged for.
+    /// Removes the messages that no consumer has taken, oldest first, from a queue without bundles.
+    /// They are still charged for.
     pub fn take_all(&mut self, cx: &mut Context, id: QueueId) -> Vec<Message> {
         self.take_back_offers(cx, id);
         self.mark_dirty(id);

@@ -1,14 +1,14 @@
 //! Which consumer gets which messages, and when.
 
 use brokerd_protocol::limits::{MAX_BATCH, MAX_REPLY_BYTES};
-use brokerd_protocol::{Delivery, Error, Event, Fate, Get, Handle, Order, Payload, Until, error};
+use brokerd_protocol::{Delivery, Error, Event, Fate, Get, Order, Payload, Until, error};
 
 use super::waiting::{Offer, Terms, WaitingGet};
 use super::{Queue, Queues};
 use crate::Result;
 use crate::clients::Awaits;
 use crate::ids::{Caller, ClientId, QueueId};
-use crate::objects::{Context, Message};
+use crate::objects::{Context, Message, Reader};
 use crate::time::Time;
 
 enum Verdict {
@@ -75,7 +75,9 @@ impl Queue {
     fn oldest_ready(&self) -> Time {
         let ready = self.messages.segments.first().ready as usize;
         let candidates = if self.rules.order == Order::Fifo { 1 } else { ready };
-        self.messages.backlog.iter().take(candidates).map(|it| it.since).min().unwrap_or_default()
+        let bundled = self.messages.backlog.bundles().front().map(|it| it.since);
+        let times = self.messages.backlog.upcoming().take(candidates).map(|it| it.since);
+        times.chain(bundled).min().unwrap_or_default()
     }
 }
 
@@ -161,7 +163,15 @@ impl Queues {
             Verdict::Deliver(_) if !self.table[id].gets.lanes.is_empty() => return false,
             // A large answer on top of others could get the client dropped, with its messages.
             Verdict::Deliver(_) if cx.env.host.is_congested(caller.client) => return false,
-            Verdict::Deliver(len) => (self.gather(cx, id, get, len as usize), None),
+            Verdict::Deliver(len) => {
+                let least =
+                    if matches!(get.until, Until::Full | Until::FullOrEnd) { len } else { 1 };
+                let by = Reader { client: caller.client, is_overdue: get.overdue.is_some() };
+                match self.recall_next(cx, id, (least as usize, len as usize), by).transpose() {
+                    Some(len) => (len.and_then(|len| self.gather(cx, id, get, len)), None),
+                    None => return false,
+                }
+            }
             Verdict::Fail(error) => (Err(error), None),
             Verdict::Mark(error, cursor) => (Err(error), Some(cursor)),
         };
@@ -190,7 +200,7 @@ impl Queues {
         len: usize,
     ) -> Result<Vec<Message>> {
         let messages = &mut self.table[id].messages;
-        let upcoming = || messages.backlog.iter().take(len);
+        let upcoming = || messages.backlog.upcoming().take(len);
         let mut fitting = cx.objects.fitting_in_reply(&cx.env, get.caller.client, upcoming());
         if matches!(get.until, Until::Full | Until::FullOrEnd) {
             if fitting < len {
@@ -218,7 +228,14 @@ impl Queues {
         cx.env.reply_done(get.caller, len);
     }
 
-    fn send(&self, cx: &mut Context, id: QueueId, to: Caller, offer: &Offer, is_peek: bool) {
+    pub(super) fn send(
+        &self,
+        cx: &mut Context,
+        id: QueueId,
+        to: Caller,
+        offer: &Offer,
+        is_peek: bool,
+    ) {
         let (queue, now) = (&self.table[id], cx.env.now());
         let (is_shared, is_shuffle) =
             (is_peek || queue.topic().is_some(), queue.rules.order == Order::Shuffle);
@@ -250,29 +267,6 @@ impl Queues {
         // The queue may be starved now.
         cx.objects.recheck_waitlist();
         self.mark_dirty(id);
-    }
-
-    pub fn peek(
-        &mut self,
-        cx: &mut Context,
-        caller: Caller,
-        queue: Handle,
-        count: u32,
-    ) -> Result<u64> {
-        let id = self.find_source(queue)?;
-        if caller.id == 0 {
-            return Err(error!(Invalid, "a peek needs an id"));
-        }
-        // An offer may have promised its consumer the only view.
-        self.take_back_offers(cx, id);
-        let upcoming =
-            || self.table[id].messages.backlog.iter().take(MAX_BATCH.min(count as usize));
-        let len = cx.objects.fitting_in_reply(&cx.env, caller.client, upcoming());
-        for message in upcoming().take(len) {
-            self.send(cx, id, caller, &Offer { claim: 0, message: message.clone() }, true);
-            cx.objects.give_contents(&cx.env, caller.client, message);
-        }
-        Ok(len as u64)
     }
 }
 

@@ -67,9 +67,12 @@ impl Queues {
         }
     }
 
-    pub fn export_holds(&self, out: &mut Export) {
+    pub fn export_holds(&self, objects: &Objects, out: &mut Export) {
         for (id, queue) in self.table.iter() {
             assert!(queue.gets.lanes.is_empty(), "an offer has not been taken back");
+            for bundle in queue.messages.backlog.bundles() {
+                out.record(Record::Bundle(Box::new(objects.export_bundle(id.0, bundle))));
+            }
             let delayed = queue.messages.delayed.iter().map(|(&(due, _), it)| (it, Some(due.0)));
             for (message, due) in queue.messages.backlog.iter().map(|it| (it, None)).chain(delayed)
             {
@@ -142,6 +145,9 @@ impl Queues {
                 self.link(objects, id, it.is_named);
                 self.mark_dirty(id);
             }
+            Record::Bundle(ref it) => {
+                self.table[QueueId(it.queue)].messages.push_bundle(objects.import_bundle(it));
+            }
             Record::Queued(ref it) => {
                 let (messages, message) = (
                     &mut self.table[QueueId(it.queue)].messages,
@@ -208,6 +214,7 @@ impl Queues {
             }
             Record::Unsynced(ref it) => {
                 let block = it.block.map(BlockId).inspect(|&id| objects.add_hold(Held::Block(id)));
+                objects.pin_block(block);
                 let put =
                     it.put.as_ref().map(|put @ &record::UnsyncedPut { delay, position, .. }| {
                         let (queue, message) =
@@ -304,6 +311,7 @@ fn export_requests(out: &mut Export, id: QueueId, it: &Queue) {
             Request::Get(Get { queue, timeout, claim, count, until, linger, deadline, cursor }),
         );
     }
+    it.errands.iter().for_each(|errand| out.request(errand.caller, errand.request(id)));
     for join in &it.joins {
         out.request(
             join.caller,

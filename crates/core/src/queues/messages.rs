@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::backlog::Backlog;
 use super::rules::Rules;
 use super::segments::Segments;
-use crate::objects::{Load, Message};
+use crate::objects::{Bundle, Load, Message};
 use crate::random::Random;
 use crate::time::Time;
 
@@ -106,7 +106,7 @@ impl Messages {
         self.delayed.insert((due, message.serial), message);
     }
 
-    /// The message that is next, unless a mark comes first.
+    /// The message that is next, unless a mark or a bundle comes first.
     #[inline]
     pub fn next(&self) -> Option<&Message> {
         self.backlog.first().filter(|_| self.segments.first().ready > 0)
@@ -141,6 +141,21 @@ impl Messages {
         let ((due, _), message) = first.remove_entry();
         self.leave(State::Delayed, &message);
         Some((due, message))
+    }
+
+    pub fn push_bundle(&mut self, bundle: Bundle) {
+        self.segments.of(bundle.segment).ready += bundle.load.items;
+        self.load += bundle.load;
+        self.backlog.push_bundle(bundle);
+    }
+
+    pub fn take_bundles(&mut self) -> Vec<Bundle> {
+        let bundles = self.backlog.take_bundles();
+        for bundle in &bundles {
+            self.segments.of(bundle.segment).ready -= bundle.load.items;
+            self.load -= bundle.load;
+        }
+        bundles
     }
 
     /// When the next delay or time to live ends.

@@ -16,6 +16,7 @@ mod declared;
 mod direct;
 mod durable;
 mod ending;
+mod errands;
 mod gets;
 mod handover;
 mod lanes;
@@ -27,6 +28,7 @@ mod queue;
 mod reports;
 mod rules;
 mod segments;
+mod spilling;
 mod topics;
 mod waiting;
 
@@ -73,6 +75,8 @@ pub struct Queues {
     /// Where things have been handed out ahead, so that taking them back visits nothing else.
     with_lanes: BTreeSet<QueueId>,
     with_credit: BTreeSet<QueueId>,
+    /// Those that wait for something to come from the spill file, or to go there.
+    awaiting_disk: BTreeSet<QueueId>,
     rings: Places,
     disk: Disk,
     seeds: Random,
@@ -158,6 +162,8 @@ impl Queues {
         if !self.defers_puts(cx, id) {
             self.admit_puts(cx, id);
         }
+        self.recall_ahead(cx, id);
+        self.run_errands(cx, id);
         self.close_spent_ring(cx, id);
         self.pass_marks(cx, id);
         self.consider_ring(cx, id);
@@ -168,6 +174,7 @@ impl Queues {
         self.serve_joins(cx, id);
         self.watch_ring(cx, id);
         self.review_deadlines(cx, id);
+        self.spill_backlog(cx, id);
 
         let Queue { messages, direct, .. } = &self.table[id];
         if let Some(due) = messages.next_due().into_iter().chain(direct.first_expiry()).min() {
@@ -183,7 +190,7 @@ impl Queues {
     fn awaits_takes(&self, objects: &Objects, id: QueueId) -> bool {
         let queue = &self.table[id];
         !queue.puts.waiting.is_empty()
-            || !objects.waitlist().is_empty()
+            || objects.is_short()
             || queue.topic().is_some_and(|topic| !self.table[topic].puts.waiting.is_empty())
     }
 
@@ -217,7 +224,13 @@ impl Queues {
     pub fn fail(&mut self, cx: &mut Context, caller: Caller, error: &Error) {
         match cx.env.clients.awaits(caller) {
             Some(Awaits::Room(id)) => return self.withdraw_put(cx, id, caller, error),
-            Some(Awaits::Messages(id)) => self.table[id].gets.waiting.remove(caller),
+            Some(Awaits::Messages(id)) => {
+                self.table[id].gets.waiting.remove(caller);
+                self.table[id].errands.retain(|errand| errand.caller != caller);
+                if !self.table[id].errands.is_empty() {
+                    self.mark_dirty(id);
+                }
+            }
             Some(Awaits::Join(id)) => self.table[id].joins.retain(|join| join.caller != caller),
             Some(Awaits::Producers(id)) => {
                 self.table[id].producers.at_barrier.retain(|_, other| *other != caller);
@@ -251,7 +264,11 @@ impl Queues {
 
     /// Takes back all memory that was handed out ahead, and counts what consumers have taken.
     pub fn reclaim(&mut self, cx: &mut Context) {
-        self.close_stocked_rings(cx);
+        match cx.objects.can_spill(cx.env.now(), 1) {
+            // What is on offer in a ring cannot spill.
+            true => self.close_rings(cx),
+            false => self.close_stocked_rings(cx),
+        }
         cx.objects.take_back_all_spares(&mut cx.env);
         self.with_credit.clone().into_iter().for_each(|id| self.take_back_credit_on(cx, id));
         self.poll_all_takes(cx);
@@ -276,7 +293,9 @@ impl Queues {
         for (caller, awaits) in cx.env.clients.parked_by(client) {
             match awaits {
                 Awaits::Room(id) => self.void_permit(cx, id, caller),
-                Awaits::Messages(id) => {
+                Awaits::Messages(id)
+                    if self.table[id].errands.iter().all(|it| it.caller != caller) =>
+                {
                     self.table[id].gets.waiting.remove(caller);
                     cx.env.offer_nothing(caller);
                 }
@@ -329,7 +348,9 @@ impl Queues {
     /// The queues and references that a queue keeps alive.
     pub fn holds_of(&self, id: QueueId) -> impl Iterator<Item = Held> {
         let contained = self.messages(id).flat_map(Message::refs).copied();
-        contained.chain(self.table[id].dead_letters.map(Held::Queue))
+        let bundled =
+            self.table[id].messages.backlog.bundles().iter().flat_map(|it| &it.holds).copied();
+        contained.chain(bundled).chain(self.table[id].dead_letters.map(Held::Queue))
     }
 }
 

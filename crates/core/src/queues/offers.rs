@@ -30,6 +30,7 @@ impl Queues {
         for message in messages {
             let claim = if terms.claim { cx.env.clock.next_serial() } else { 0 };
             queue.messages.enter(State::Offered, &message);
+            cx.objects.pin_block(message.block());
             let (ticket, offer) = queue.gets.lanes.offer(position, Offer { claim, message });
             cx.objects.send(&mut cx.env, caller, &offer.message, |it| {
                 let it = delivery(it, offer, is_shared, is_shuffle, now);
@@ -80,6 +81,7 @@ impl Queues {
             let queue = &mut self.table[id];
             let offer = queue.gets.lanes.pop(0);
             queue.messages.leave(State::Offered, &offer.message);
+            cx.objects.unpin_block(cx.env.now(), offer.message.block());
             self.hand_over(cx, id, client, terms, offer);
         }
     }
@@ -96,6 +98,7 @@ impl Queues {
         cx.env.reply(lane.caller, &Event::Closed {});
         for Offer { message, .. } in lane.offers.into_iter().rev() {
             queue.messages.leave(State::Offered, &message);
+            cx.objects.unpin_block(cx.env.now(), message.block());
             queue.messages.put_back(message);
         }
         self.mark_dirty(id);

@@ -271,6 +271,7 @@ impl Queues {
         let queue = &self.table[id];
         let error = error!(ShutDown, "{queue} is gone, because nobody held it any more");
         let gets = queue.gets.waiting.iter().map(|get| get.caller);
+        let gets = gets.chain(queue.errands.iter().map(|errand| errand.caller));
         for caller in gets.chain(queue.joins.iter().map(|join| join.caller)) {
             cx.env.fail(caller, &error);
         }

@@ -201,7 +201,9 @@ impl Queues {
                 cx.objects.obtain(&mut cx.env, demand, urgency, block_len.as_slice())
             };
             let blocks = obtain(self, cx).or_else(|| {
-                self.reclaim(cx);
+                if !cx.objects.make_room(&mut cx.env, demand.cost) {
+                    self.reclaim(cx);
+                }
                 obtain(self, cx)
             });
             if blocks.is_none() && cx.objects.wait_of(caller).is_none() {
@@ -347,6 +349,7 @@ impl Queues {
         (message.segment, message.since) = (queue.messages.segments.last(), now);
         queue.totals.put += 1;
         cx.objects.charge_message(&message);
+        cx.objects.note_queued(&message, queue.messages.load.bytes);
         if delay.is_zero() {
             queue.messages.push(message)
         } else {

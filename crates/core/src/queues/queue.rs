@@ -1,6 +1,6 @@
 //! One queue, and what can be decided from it alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 
 use brokerd_log::Phase;
@@ -9,6 +9,7 @@ use brokerd_protocol::{Error, WhenFull, error};
 use serde::{Deserialize, Serialize};
 
 use super::direct::Direct;
+use super::errands::Errand;
 use super::messages::Messages;
 use super::rules::Rules;
 use super::waiting::{Gets, Producers, Puts, WaitingJoin};
@@ -70,6 +71,7 @@ pub struct Queue {
     pub direct: Direct,
     pub producers: Producers,
     pub joins: Vec<WaitingJoin>,
+    pub errands: VecDeque<Errand>,
     /// Messages taken by `get`, less the `task_done` calls.
     pub tasks: i64,
     pub totals: Totals,
@@ -97,6 +99,7 @@ impl Queue {
             direct,
             producers,
             joins,
+            errands: VecDeque::new(),
             tasks,
             totals,
             is_dirty,
@@ -109,7 +112,7 @@ impl Queue {
         self.gets.lanes.iter().flat_map(|lane| &lane.offers).map(|it| &it.message).chain(in_ring)
     }
 
-    /// Every message that it keeps. The claimed ones are kept by their clients.
+    /// Every message that it keeps, outside bundles. The claimed ones are kept by their clients.
     pub fn unclaimed(&self) -> impl Iterator<Item = &Message> {
         let Messages { backlog, delayed, .. } = &self.messages;
         self.offered().chain(backlog.iter()).chain(delayed.values())

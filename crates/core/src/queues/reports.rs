@@ -67,7 +67,9 @@ impl Queues {
         info.unfinished_tasks = (queue.unfinished_tasks() + ring.tasks).max(0) as u64;
         info.bytes = messages.load.bytes + ring.ready.bytes;
         let next = queue.unclaimed().next().filter(|_| info.ready > 0);
-        let oldest = next.map(|message| message.since).into_iter().chain(ring.oldest).min();
+        let bundled = messages.backlog.bundles().front().map(|bundle| bundle.since);
+        let oldest =
+            next.map(|message| message.since).into_iter().chain(ring.oldest).chain(bundled).min();
         info.oldest_age_us = oldest.map(|since| micros(cx.env.now() - since));
         info.waiting_consumers = gets.waiting.len() as u64 + u64::from(ring.consumers);
         let producers = puts.waiting.len() + loans.get(&Some(id)).unwrap_or(&0);
@@ -125,6 +127,11 @@ impl Queues {
         let mut loads = BTreeMap::<QueueId, Load>::new();
         for (id, message) in queued.chain(claimed).filter(is_counted) {
             *loads.entry(id).or_default() += Load::one(message.size());
+        }
+        for (id, queue) in self.table.iter() {
+            for bundle in queue.messages.backlog.bundles().iter().filter(|it| it.keys.is_empty()) {
+                *loads.entry(id).or_default() += bundle.load;
+            }
         }
         loads.into_iter().collect()
     }

@@ -69,6 +69,12 @@ impl Scheduler {
         self.queued -= 1;
         task.stage = Stage::Assigned(id);
 
+        if cx.objects.absent_bytes() > 0 {
+            let inputs = task.inputs(cx.objects).into_iter();
+            let blocks: Vec<_> =
+                inputs.filter_map(|it| cx.objects.reference(it).value()?.block()).collect();
+            cx.objects.recall_ahead(&mut cx.env, task.message.block().into_iter().chain(blocks));
+        }
         let copy = task.message.clone();
         cx.objects.add_holds_of(&copy);
         // The last attempt takes the arguments with it, so that the worker may write to them.

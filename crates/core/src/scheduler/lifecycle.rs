@@ -167,7 +167,8 @@ impl Scheduler {
     }
 
     pub(super) fn input_settled(&mut self, cx: &mut Context, id: TaskId, input: RefId) {
-        let Some(Task { stage: Stage::Waiting { missing }, results, .. }) = self.tasks.get_mut(id)
+        let Some(Task { stage: Stage::Waiting { missing }, results, rank, .. }) =
+            self.tasks.get_mut(id)
         else {
             return;
         };
@@ -182,6 +183,10 @@ impl Scheduler {
         }
         *missing -= 1;
         if *missing == 0 {
+            // When memory is tight, a task that uses values up goes before those that only add some.
+            if cx.objects.is_tight() {
+                *rank = -rank.abs();
+            }
             self.queue_task(cx.env.clock, id);
         }
     }

@@ -48,6 +48,8 @@ pub struct Scheduler {
     waits: Table<WaitId, Wait>,
     /// The waits that running tasks make.
     task_waits: BTreeSet<(TaskId, WaitId)>,
+    /// The waits whose next value is on the disk.
+    awaiting_disk: BTreeSet<WaitId>,
     /// Where a task may have to be assigned.
     dirty_queues: Vec<TaskQueueId>,
     dirty_workers: BTreeSet<WorkerId>,

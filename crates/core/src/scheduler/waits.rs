@@ -10,7 +10,7 @@ use super::Scheduler;
 use crate::Result;
 use crate::clients::Awaits;
 use crate::ids::{Caller, ClientId, RefId, TaskId, WaitId};
-use crate::objects::{Context, Objects, Watcher};
+use crate::objects::{Context, Message, Objects, Reader, Watcher};
 use crate::queues::Queues;
 use crate::time::Clock;
 
@@ -23,6 +23,8 @@ pub(super) struct Wait {
     /// The running task in whose name it waits.
     pub task: Option<TaskId>,
     has_timeout: bool,
+    /// Its time ran out while it waited for the disk.
+    is_overdue: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -116,7 +118,8 @@ impl Scheduler {
         let task =
             task.map(|task| self.find_running(cx.objects, caller.client, task)).transpose()?;
         let (bytes, has_timeout) = (refs.len() * size_of::<(Handle, Watcher)>(), timeout.is_some());
-        let id = self.waits.insert(Wait { caller, refs, goal, task, has_timeout });
+        let id =
+            self.waits.insert(Wait { caller, refs, goal, task, has_timeout, is_overdue: false });
         self.task_waits.extend(task.map(|task| (task, id)));
         let parked = cx.env.clients.park(cx.env.clock, caller, Awaits::Refs(id), timeout, bytes);
         parked.map(|()| id).inspect_err(|_| _ = self.remove_wait(id))
@@ -124,6 +127,7 @@ impl Scheduler {
 
     fn remove_wait(&mut self, id: WaitId) -> Wait {
         let wait = self.waits.remove(id).expect("a wait ends once");
+        self.awaiting_disk.remove(&id);
         wait.task.inspect(|&task| _ = self.task_waits.remove(&(task, id)));
         wait
     }
@@ -167,7 +171,15 @@ impl Scheduler {
         }
     }
 
+    /// Something has come from the disk, or there may be room for it now.
+    pub fn wake_readers(&mut self, cx: &mut Context) {
+        std::mem::take(&mut self.awaiting_disk).into_iter().for_each(|id| self.wake_wait(cx, id));
+    }
+
     pub fn time_out_wait(&mut self, cx: &mut Context, queues: &mut Queues, id: WaitId) {
+        if self.awaiting_disk.contains(&id) {
+            return self.waits[id].is_overdue = true;
+        }
         let Goal::Values { next } = self.waits[id].goal else {
             return self.reply_readiness(cx, id);
         };
@@ -203,7 +215,18 @@ impl Scheduler {
             }
         }
         let roots = self.waits[id].refs[..next].iter().map(|&handle| cx.objects.find_root(handle));
-        let (roots, caller) = (roots.collect::<Result<Vec<_>>>()?, self.remove_wait(id).caller);
+        let (mut roots, Wait { caller, is_overdue, .. }) =
+            (roots.collect::<Result<Vec<_>>>()?, &self.waits[id]);
+        if cx.objects.absent_bytes() > 0 && !roots.is_empty() {
+            let by = Reader { client: caller.client, is_overdue: *is_overdue };
+            roots.truncate(recall_values(cx, &roots, by)?);
+            if roots.is_empty() {
+                self.waits[id].goal = Goal::Values { next: 0 };
+                self.awaiting_disk.insert(id);
+                return Ok(());
+            }
+        }
+        let caller = self.remove_wait(id).caller;
         let values = roots.iter().filter_map(|&root| cx.objects.reference(root).value());
         let len = cx.objects.fitting_in_reply(&cx.env, caller.client, values);
         roots[..len].iter().for_each(|&root| send_value(cx, caller, root));
@@ -213,13 +236,31 @@ impl Scheduler {
     }
 }
 
+/// How many of some values can be sent now. Those that come next are sent for.
+fn recall_values(cx: &mut Context, roots: &[RefId], by: Reader) -> Result<usize> {
+    let blocks: Vec<_> = roots
+        .iter()
+        .map(|&root| cx.objects.reference(root).value().and_then(Message::block))
+        .collect();
+    let is_resident = |root: &&RefId| {
+        cx.objects.reference(**root).value().is_none_or(|it| cx.objects.is_resident(it))
+    };
+    let at_hand = roots.iter().take_while(is_resident).count();
+    if at_hand == 0 {
+        cx.objects.recall(&mut cx.env, blocks[0], by)?;
+    }
+    cx.objects.recall_ahead(&mut cx.env, blocks[at_hand..].iter().flatten().copied());
+    Ok(at_hand)
+}
+
 fn send_value(cx: &mut Context, to: Caller, id: RefId) {
     let Some(value) = cx.objects.reference(id).value() else { return };
-    // The reference keeps its value, so a copy would free nothing.
+    // The reference keeps its value, so a copy frees memory only if the value can then spill.
+    let can_spill = cx.objects.can_spill(cx.env.now(), value.size());
     cx.objects.send(&mut cx.env, to, value, |it| {
         Event::Message(Delivery {
             shared: matches!(it.payload, Payload::Block(_)),
-            tight: false,
+            tight: it.tight && can_spill,
             ..it
         })
     });

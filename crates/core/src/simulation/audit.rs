@@ -35,10 +35,13 @@ fn views(world: &World) {
         for hold in &actor.holds {
             let block = hold.block;
             let extent = match Held::from_handle(block.handle).expect("a handle is well formed") {
-                Held::Block(id) => objects.blocks().get(id).map(|it| Some(it.allocation.extent)),
+                Held::Block(id) => {
+                    objects.blocks().get(id).map(|it| it.allocation.map(|it| it.extent))
+                }
                 held => objects.find_public(held.handle()).ok().map(|_| None),
             };
             let extent = extent.unwrap_or_else(|| panic!("{client:?} has lost {block:?}"));
+            assert!(hold.view.is_none() || extent.is_some(), "{block:?} has spilled under a view");
             if let (Some(view), Some(extent)) = (&hold.view, extent) {
                 assert!(
                     block.offset == extent.start && block.len <= extent.len,
@@ -76,7 +79,7 @@ fn direct_rings(world: &World) {
         let mut rings = state.queues.table().values().filter_map(|it| it.direct.ring.as_ref());
         let keeps_memory = rings.any(|ring| ring.cost() > 0);
         assert!(
-            !keeps_memory || state.objects.waitlist().is_empty(),
+            !keeps_memory || state.objects.waitlist().is_empty() || state.objects.spill_size() > 0,
             "a direct ring keeps memory that is waited for"
         );
     }

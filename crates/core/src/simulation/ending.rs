@@ -31,10 +31,17 @@ impl World {
                 self.unmap(client);
             }
         }
+        // With a file that small, one queue may have to drain before another can.
+        let Broker { objects, .. } = &self.broker.state;
+        if (1..objects.budget()).contains(&objects.spill_size()) {
+            let size = 4 * objects.budget();
+            self.broker.state.set_spill_size(&mut self.broker.host, size);
+        }
         self.free_named_objects();
         self.drain_named_queues();
         for _ in 0..8 {
             self.pass(LONG);
+            self.finish_transfers();
             while !self.broker.host.trimming.is_empty() {
                 self.finish_trim(0);
             }
@@ -47,7 +54,25 @@ impl World {
             [objects.used(), objects.usage().live, objects.usage().ahead, objects.warm()],
             [0; 4]
         );
+        assert!(
+            self.broker.host.spill_file.chunks_exact(4096).flatten().all(|&it| it == 0)
+                && objects.spilled_bytes() == 0,
+            "the spill file is not empty"
+        );
         assert_eq!(self.broker.state.next_deadline(), None, "an idle broker sets no timer");
+    }
+
+    /// Gives what has spilled the time to come back.
+    fn await_answers(&mut self, client: ClientId) {
+        for _ in 0..30 {
+            self.finish_transfers();
+            if self.actors[&client].unanswered.is_empty()
+                || !self.broker.state.objects.awaits_disk()
+            {
+                return;
+            }
+            self.pass(Duration::from_millis(100));
+        }
     }
 
     /// Shows that the client and the broker agree on what it has.
@@ -94,6 +119,7 @@ impl World {
                 let get = Get { queue, count: Some(1000), ..Get::default() };
                 self.ask(client, Purpose::Nothing, Request::Get(get));
                 self.turn();
+                self.await_answers(client);
                 assert!(self.actors[&client].unanswered.is_empty(), "{id:?} does not drain");
             }
             self.ask(client, Purpose::Nothing, Request::Delete { queue });

@@ -19,7 +19,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use super::tape::{Move, Tape};
 use crate::ids::Caller;
-use crate::{Change, ClientId, Extent, Host};
+use crate::{Change, ClientId, Extent, Host, Spilled, Transfer, Transferred};
 
 /// The header that names a message whose payload cannot.
 pub const TAG_HEADER: &str = "tag";
@@ -67,6 +67,9 @@ pub struct FakeHost {
     pub outputs: Vec<Output>,
     /// The ranges that it has been asked to trim, and has not reported back.
     pub trimming: Vec<Extent>,
+    pub spill_file: Vec<u8>,
+    /// The transfers that it has not carried out yet.
+    pub transfers: Vec<(u64, Transfer)>,
     /// The changes that it has been given for the disk, and their numbers.
     pub changes: Vec<(u64, Change)>,
     /// If the run is being recorded.
@@ -90,6 +93,34 @@ impl FakeHost {
     pub fn fill(&mut self, start: u64, bytes: &[u8]) {
         self.record(|| Move::Fill(start, bytes.into()));
         self.write_arena(start, bytes);
+    }
+
+    /// Does one of the transfers. One that `fails` leaves rubbish where it was to write.
+    pub fn carry_out(&mut self, index: usize, fails: bool) -> Transferred {
+        let range = |it: Extent| it.start as usize..it.end() as usize;
+        let (number, transfer) = self.transfers.remove(index);
+        let recalled =
+            |from: Spilled| (self.spill_file[range(from.extent)].to_vec(), Some(from.checksum));
+        let ((mut bytes, expected), to) = match transfer {
+            Transfer::SpillBlock { from, to } => {
+                ((self.arena[range(from)].to_vec(), None), Some(to))
+            }
+            Transfer::SpillBytes { bytes, to } => ((bytes, None), Some(to)),
+            Transfer::RecallBlock { from, to } => (recalled(from), Some(to)),
+            Transfer::RecallBytes { from } => (recalled(from), None),
+        };
+        let checksum = crc32fast::hash(&bytes);
+        bytes.iter_mut().filter(|_| fails).for_each(|byte| *byte = !*byte);
+        if let Some(start) = to.map(|it| it as usize) {
+            let target = if expected.is_some() { &mut self.arena } else { &mut self.spill_file };
+            target.resize(target.len().max(start + bytes.len()), 0);
+            target[start..][..bytes.len()].copy_from_slice(&std::mem::take(&mut bytes));
+        }
+        let is_good = !fails && expected.is_none_or(|it| it == checksum);
+        Transferred {
+            number,
+            outcome: is_good.then(|| (checksum, bytes.into())).ok_or("it failed".into()),
+        }
     }
 
     /// Stands for everything that the broker has sent, swapped and trimmed.
@@ -239,6 +270,20 @@ impl Host for FakeHost {
         (extent.start, extent.len).hash(&mut self.digest);
         self.write_arena(extent.start, &vec![0; extent.len as usize]);
         self.trimming.push(extent);
+    }
+
+    fn transfer(&mut self, number: u64, transfer: Transfer) {
+        number.hash(&mut self.digest);
+        self.transfers.push((number, transfer));
+    }
+
+    fn await_transfer(&mut self) -> Transferred {
+        self.carry_out(0, false)
+    }
+
+    fn free_spilled(&mut self, extent: Extent) {
+        let len = self.spill_file.len();
+        self.spill_file[len.min(extent.start as usize)..len.min(extent.end() as usize)].fill(0);
     }
 
     fn store(&mut self, number: u64, change: &Change) {

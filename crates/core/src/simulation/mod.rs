@@ -122,6 +122,13 @@ fn direct_rings_agree_with_the_model() {
 }
 
 #[test]
+fn spilling_agrees_with_the_model() {
+    for_each_seed(seeds(QUICK_SEEDS / 3), |seed| {
+        play(World::spilling(seed), Menu::with_spilling, ACTIONS_PER_RUN, Some(37));
+    });
+}
+
+#[test]
 fn a_restored_broker_gives_the_same_outputs() {
     for_each_seed(seeds(QUICK_SEEDS / 10), |seed| {
         let outputs = |restore_every| run(seed, restore_every).broker.host.digest();

@@ -5,8 +5,9 @@ use brokerd_protocol::Request;
 
 use super::host::FakeHost;
 use super::tape::Move;
+use crate::ids::QueueId;
 use crate::objects::{Message, Tally};
-use crate::{Access, Broker, ClientId, Peer, Time, arena_len};
+use crate::{Access, Broker, ClientId, Extent, Peer, SPILL_ADDRESS, Time, arena_len};
 
 pub struct Rig {
     pub state: Broker,
@@ -47,13 +48,37 @@ impl Rig {
 
     /// A message's payload, wherever it lies.
     pub fn payload_of<'a>(&'a self, message: &'a Message) -> &'a [u8] {
-        self.host.contents(self.state.objects.payload(message))
+        let Some(Extent { start, len }) = self.state.objects.address_of(message) else {
+            return message.inline();
+        };
+        let (file, start) = match start.checked_sub(SPILL_ADDRESS) {
+            Some(start) => (&self.host.spill_file, start),
+            None => (&self.host.arena, start),
+        };
+        &file[start as usize..][..len as usize]
+    }
+
+    /// Copies of the messages in the bundles of a queue.
+    pub fn bundled_in(&self, id: QueueId) -> Vec<Message> {
+        let bundles = self.state.queues.table()[id].messages.backlog.bundles().iter();
+        bundles.flat_map(|it| self.state.objects.look_into(it, &self.host.spill_file)).collect()
+    }
+
+    /// A new daemon's host has none of the last one's transfers.
+    fn resend_transfers(&mut self) {
+        self.host.transfers.clear();
+        self.state.resend_transfers(&mut self.host);
     }
 
     /// As after a crash: the broker is read back from a snapshot.
     pub fn save_and_restore(&mut self) {
         let saved = postcard::to_stdvec(&self.state).expect("the state serializes");
         self.state = postcard::from_bytes(&saved).expect("the state deserializes");
+        if self.state.objects.has_transfers() {
+            // The last daemon may have done some without hearing of it.
+            self.host.carry_out(0, false);
+            self.resend_transfers();
+        }
     }
 
     /// The first half of a restart.
@@ -70,6 +95,7 @@ impl Rig {
             record => next.as_mut().expect("the start is first").import(record),
         });
         self.state = next.expect("there is a start");
+        self.resend_transfers();
         self.state.flush(&mut self.host, now);
     }
 

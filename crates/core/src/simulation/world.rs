@@ -50,6 +50,14 @@ impl World {
         Self::with_budgets(seed, &[256 << 10, 1 << 20, 1 << 20])
     }
 
+    /// One that is short of memory, and has a spill file of some size.
+    pub fn spilling(seed: u64) -> Self {
+        let mut world = Self::with_budgets(seed, &[64 << 10, 64 << 10, 256 << 10]);
+        let size = world.broker.state.budget() * world.dice.of(&[1, 8, 8, 64]) / 2;
+        world.broker.state.set_spill_size(&mut world.broker.host, size);
+        world
+    }
+
     fn with_budgets(seed: u64, budgets: &[u64]) -> Self {
         let mut dice = Dice::new(seed);
         let budget = dice.of(budgets);
@@ -137,7 +145,14 @@ impl World {
         for _ in 0..len {
             let Some((client, frame)) = self.frames.front().cloned() else { return };
             let (id, request) = Request::decode(&frame[PREFIX_BYTES..]);
-            let request = request.expect("the clients' frames decode");
+            let mut request = request.expect("the clients' frames decode");
+            // The model's requeue is one step, and one that waits for the disk is several.
+            let queues = self.broker.state.queues.table();
+            if matches!(request, Request::Requeue { .. })
+                && queues.values().any(|it| !it.messages.backlog.bundles().is_empty())
+            {
+                request = Request::Status {};
+            }
             let is_streamed = id == 0 || matches!(request, Request::Put { ticket: Some(_), .. });
             if !is_streamed {
                 // The broker would do so itself, but the model wants one cause at a time.
@@ -179,6 +194,25 @@ impl World {
         host.record(|| Move::Trimmed);
         self.broker.state.trimmed(extent);
         self.check(Cause::Other, false);
+    }
+
+    pub fn finish_transfer(&mut self, index: usize, fails: bool) {
+        self.trace(format_args!("{:?} ends; fails: {fails}", self.broker.host.transfers[index].0));
+        let report = self.broker.host.carry_out(index, fails);
+        self.broker.state.transferred(&mut self.broker.host, report);
+        self.check(Cause::Other, false);
+    }
+
+    /// Lets the disk work, until it has nothing to do.
+    pub fn finish_transfers(&mut self) {
+        for _ in 0..10_000 {
+            self.flush();
+            if self.broker.host.transfers.is_empty() {
+                return;
+            }
+            self.finish_transfer(0, false);
+        }
+        panic!("bytes go to the disk and back for ever");
     }
 
     /// Ends a connection, whose last frames are handled first.
@@ -250,7 +284,12 @@ impl World {
     /// Also due when a client has taken a ticket and sent nothing, as it may if nobody waits.
     fn check_progress(&self) {
         let has_rogue = self.actors.values().any(|actor| actor.life == Life::Rogue);
-        if self.is_flushed && self.frames.is_empty() && !has_rogue && self.drive.is_none() {
+        if self.is_flushed
+            && self.frames.is_empty()
+            && !has_rogue
+            && self.drive.is_none()
+            && !self.broker.state.objects.awaits_disk()
+        {
             self.model.assert_nobody_waits_in_vain(&self.broker);
         }
     }

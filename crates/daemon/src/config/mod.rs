@@ -36,6 +36,11 @@ pub struct Config {
     #[doc(hidden)]
     pub state_dir: Option<PathBuf>,
     #[doc(hidden)]
+    pub spill_dir: Option<PathBuf>,
+    /// What the namespaces split.
+    #[doc(hidden)]
+    pub spill_size: Option<u64>,
+    #[doc(hidden)]
     pub log_format: LogFormat,
     #[doc(hidden)]
     pub namespaces: BTreeMap<String, NamespaceConfig>,
@@ -81,6 +86,8 @@ impl Config {
             arena_size: None,
             room: None,
             state_dir: None,
+            spill_dir: None,
+            spill_size: None,
             log_format: LogFormat::default(),
             namespaces: [(DEFAULT_NAMESPACE.into(), NamespaceConfig::default())].into(),
             private: false,
@@ -101,6 +108,14 @@ impl Config {
     #[must_use]
     pub fn state_dir(mut self, path: impl Into<PathBuf>) -> Self {
         self.state_dir = Some(path.into());
+        self
+    }
+
+    /// Sets the most bytes that spill to the disk when memory is tight. The default is half of the
+    /// disk's free space, and with 0 nothing spills.
+    #[must_use]
+    pub fn spill_size(mut self, bytes: u64) -> Self {
+        self.spill_size = Some(bytes);
         self
     }
 

@@ -1,6 +1,7 @@
 //! The world as the broker sees it: outboxes, shared words and the arena, all through the journal.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::reports::Status;
@@ -18,14 +19,16 @@ use super::arena::Arena;
 use super::disk::Disk;
 use super::now;
 use super::outbox::{Outbox, SendError, overflow};
+use super::spill::Spill;
 use crate::config::{Credentials, Members};
 use crate::store::{Journal, crash_point};
 use brokerd_core::ByClient;
-use brokerd_core::{Access, Change, ClientId, Extent, Host, Time};
+use brokerd_core::{Access, Change, ClientId, Extent, Host, Time, Transfer, Transferred};
 
 pub(super) struct NamespaceHost {
     pub arena: Arena,
     pub disk: Option<Disk>,
+    pub spill: Spill,
     pub journal: Journal,
     pub outboxes: ByClient<Outbox>,
     pub pending: PendingWork,
@@ -48,10 +51,26 @@ pub(super) struct PendingWork {
 }
 
 impl NamespaceHost {
-    pub fn new(arena: Arena, journal: Journal, pending: PendingWork) -> Self {
+    pub fn new(
+        arena: Arena,
+        journal: Journal,
+        pending: PendingWork,
+        waker: Arc<mio::Waker>,
+    ) -> Self {
         let (outboxes, members, listed, reached) = Default::default();
-        let started = now();
-        Self { arena, disk: None, journal, outboxes, pending, members, listed, reached, started }
+        let (spill, started) = (Spill::new(arena.share(), waker), now());
+        Self {
+            arena,
+            disk: None,
+            spill,
+            journal,
+            outboxes,
+            pending,
+            members,
+            listed,
+            reached,
+            started,
+        }
     }
 
     /// Sends what can be sent at once, and takes no more. The client's words stay within reach.
@@ -230,6 +249,22 @@ impl Host for NamespaceHost {
         self.pending.trims.push_back(extent);
         if !self.journal.is_replaying() {
             self.arena.trim(extent);
+        }
+    }
+
+    fn transfer(&mut self, number: u64, transfer: Transfer) {
+        if !self.journal.is_replaying() {
+            self.spill.transfer(number, transfer);
+        }
+    }
+
+    fn await_transfer(&mut self) -> Transferred {
+        self.spill.await_report()
+    }
+
+    fn free_spilled(&mut self, extent: Extent) {
+        if !self.journal.is_replaying() {
+            self.spill.free(extent);
         }
     }
 

@@ -21,6 +21,7 @@ mod progress;
 pub(crate) mod rehearsal;
 mod screening;
 mod socket_file;
+mod spill;
 mod supervisor;
 pub(crate) mod sys;
 

@@ -189,7 +189,8 @@ impl Journal {
         let old_len = std::mem::replace(&mut self.last_len, 2 * files.entries.contents().len());
         self.last_len = written?;
         files.entries.flip(self.last_len);
-        if old_len > 2 * self.last_len + LEAST_BYTES {
+        // The budget has room for a second large snapshot only while that is written.
+        if old_len > LEAST_BYTES {
             files.snapshots[last].set_len(0)?;
         }
         Ok(())

@@ -186,6 +186,17 @@ impl Session {
         Ok(())
     }
 
+    /// What `look` finds at the queue's ring, if this client has a seat there.
+    pub fn look_at_ring<T>(
+        &mut self,
+        arena: &Arena,
+        queue: Handle,
+        look: fn(&DirectRing, &Seat) -> T,
+    ) -> Option<T> {
+        let seat = self.mailbox.direct_rings.seat(queue)?;
+        Some(look(arena.direct_ring(seat.access.key()), seat))
+    }
+
     /// False if the daemon has to be told.
     #[inline]
     pub fn task_done_at_ring(&mut self, arena: &Arena, queue: Handle) -> bool {

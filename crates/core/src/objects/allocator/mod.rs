@@ -6,7 +6,6 @@
 
 #[cfg(any(test, feature = "simulation"))]
 mod audit;
-mod extents;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
-use self::extents::Extents;
+use super::extents::Extents;
 use crate::Extent;
 use crate::ids::SlabId;
 use crate::table::Table;

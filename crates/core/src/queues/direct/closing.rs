@@ -47,7 +47,10 @@ impl Queues {
         self.rings.close(ring.key, writers.collect());
         let queued = self.adopt(cx, id, &ring, inventory);
         for (index, shelf) in ring.shelves.iter().enumerate() {
-            shelf.blocks.iter().for_each(|&block| cx.objects.unstock(block, shelf_capacity(index)));
+            shelf
+                .blocks
+                .iter()
+                .for_each(|&block| cx.objects.unstock(&cx.env, block, shelf_capacity(index)));
         }
         ring.seats.iter().for_each(|seat| _ = self.users[seat.client].rings.remove(&id));
 

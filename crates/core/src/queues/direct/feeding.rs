@@ -90,6 +90,8 @@ impl Queues {
             ring.urgent -= usize::from(is_urgent(&message));
             let queue = &mut self.table[id];
             queue.messages.leave(State::Offered, &message);
+            cx.objects.unpin_block(cx.env.now(), message.block());
+            ring.offered_bytes -= message.size();
             match taker.and_then(|taker| Some((taker, ring.seat(taker.seat)?))) {
                 None => untaken.push(message),
                 Some((Taker { was_claim: true, has_claim: false, .. }, _)) => {
@@ -143,11 +145,15 @@ impl Queues {
         let (is_shared, is_shuffle) =
             (queue.topic().is_some(), queue.rules.order == Order::Shuffle);
         let available = queue.available();
+        // What is on offer cannot spill.
+        let most_bytes =
+            if cx.objects.spill_size() > 0 { cx.objects.budget() / 8 } else { u64::MAX };
         let (Some(ring), messages) = (&mut queue.direct.ring, &mut queue.messages) else { return };
         let (first, mut frames, mut offers) = (ring.span.tail, Vec::new(), Vec::new());
         while (ring.len() as usize) < DIRECT_SLOTS
             && (offers.len() as u64) < available
-            && messages.next().is_some_and(fits_ring)
+            && (ring.offers.is_empty() || ring.offered_bytes < most_bytes)
+            && messages.next().is_some_and(|it| fits_ring(it) && cx.objects.is_resident(it))
             && let Some(message) = messages.pop()
         {
             let it = cx.objects.delivery(&message);
@@ -166,6 +172,8 @@ impl Queues {
             offers.push(Offered { end: frames.len(), expiry: expiry.map_or(0, |it| it.0) });
             ring.first_expiry = ring.first_expiry.into_iter().chain(expiry).min();
             messages.enter(State::Offered, &message);
+            cx.objects.pin_block(message.block());
+            ring.offered_bytes += message.size();
             ring.urgent += usize::from(is_urgent(&message));
             ring.offers.push_back((ring.span.tail, message));
             (ring.span.tail, ring.offered) = (ring.span.tail + 1, ring.offered + 1);

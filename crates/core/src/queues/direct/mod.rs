@@ -106,7 +106,7 @@ impl Queue {
         let rules = &self.rules;
         // A topic's credit is not a subscription's to take back.
         !(self.is_ranked() && self.topic().is_some())
-            && (self.phase != Phase::Closed && self.tasks >= 0)
+            && (self.phase != Phase::Closed && self.tasks >= 0 && self.errands.is_empty())
             && (rules.when_full != WhenFull::DropOldest || !self.diverts_puts(cx))
     }
 }

@@ -47,7 +47,7 @@ impl Queue {
                 && rules.ttl.is_none())
             && (messages.segments.marks() == 0 && messages.delayed.is_empty())
             && (per_client.bytes.is_none() && per_user.bytes.is_none())
-            && cx.objects.waitlist().is_empty()
+            && !cx.objects.is_short()
     }
 
     /// Credit would keep the gate of a ring shut, or let a put that outranks its messages go unseen.
@@ -90,7 +90,7 @@ impl Queues {
 
     /// Lets producers at the ring once the broker has nothing to add to it.
     pub(in crate::queues) fn adjust_gate(&mut self, cx: &mut Context, id: QueueId) {
-        let has_backlog = self.table[id].messages.backlog.first().is_some();
+        let has_backlog = !self.table[id].messages.backlog.is_empty();
         let Some(ring) = &mut self.table[id].direct.ring else { return };
         ring.is_crowded = has_backlog || (ring.is_crowded && ring.len() > CAUGHT_UP);
         if self.table[id].diverts_puts(cx) {
@@ -146,7 +146,7 @@ impl Queues {
     /// Adds cells, as far as the queue can use them and the budget allows. False if it cannot.
     fn extend_shelf(&mut self, cx: &mut Context, id: QueueId, index: usize) -> bool {
         let (room, capacity) = (u64::from(self.table[id].ring_room()), shelf_capacity(index));
-        let ring = self.ring(id);
+        let (backlog, ring) = (self.table[id].backlog_cost(), self.ring(id));
         let (key, seats, shelf) = (ring.key, ring.seats.len() as u64, &mut ring.shelves[index]);
         let (len, has_blocks) = (shelf.len as u64, index > 0);
         let (wanted, cost, most) = match has_blocks {
@@ -158,7 +158,7 @@ impl Queues {
             false => ((4 * len).max(FEW_CELLS), LIGHT_COST, u64::MAX),
         };
         // Each client may have some in hand. Several rings share what can be handed out ahead.
-        let affordable = (cx.objects.room_ahead(None) + len * cost) / 4 / cost;
+        let affordable = (cx.objects.room_ahead_for(None, backlog) + len * cost) / 4 / cost;
         let limits = [room + FEW_CELLS.max(4 * seats), affordable, shelf_cells(index).len() as u64];
         let most = limits.into_iter().fold(most, u64::min);
         let mut blocks: Vec<Block> = Vec::new();

@@ -23,6 +23,7 @@ pub struct Ring {
 
     /// The broker's messages in it that are not known to be taken, with their counts.
     pub offers: VecDeque<(u32, Message)>,
+    pub(super) offered_bytes: u64,
     /// How many offers there have been, and how many of them gets have taken.
     pub(super) offered: u32,
     pub(super) gets: i64,
@@ -73,6 +74,7 @@ impl Ring {
             span: Span::default(),
             watch: Watch::default(),
             offers: VecDeque::new(),
+            offered_bytes: 0,
             offered: 0,
             gets: 0,
             urgent: 0,

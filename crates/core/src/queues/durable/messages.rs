@@ -49,7 +49,7 @@ impl Queue {
         may_fail: bool,
     ) -> Change {
         let contents = objects
-            .extent(message)
+            .address_of(message)
             .map_or_else(|| Contents::Bytes(message.inline().into()), Contents::Arena);
         Change::Put(Box::new(Arrival {
             metadata: self.metadata(objects, message, due),
@@ -69,6 +69,7 @@ impl super::Disk {
         due: Option<Time>,
     ) {
         message.block().inspect(|&id| cx.objects.add_hold(Held::Block(id)));
+        cx.objects.pin_block(message.block());
         self.store(cx, queue.arrival(cx.objects, message, due, false)).block = message.block();
     }
 }
@@ -102,10 +103,12 @@ impl Queues {
     pub(in crate::queues) fn begin_unsynced(&mut self, objects: &mut Objects, put: &UnsyncedPut) {
         self.table[put.queue].puts.reserved += Load::one(put.message.size());
         objects.charge_message(&put.message);
+        objects.pin_block(put.message.block());
         objects.add_hold(Held::Queue(put.queue));
     }
 
-    fn end_unsynced(&mut self, objects: &mut Objects, put: &UnsyncedPut) {
+    fn end_unsynced(&mut self, Context { env, objects }: &mut Context, put: &UnsyncedPut) {
+        objects.unpin_block(env.now(), put.message.block());
         self.table[put.queue].puts.reserved -= Load::one(put.message.size());
         objects.refund_message(&put.message);
         objects.drop_hold(Held::Queue(put.queue));
@@ -113,7 +116,7 @@ impl Queues {
     }
 
     pub(super) fn let_in(&mut self, cx: &mut Context, put: UnsyncedPut) {
-        self.end_unsynced(cx.objects, &put);
+        self.end_unsynced(cx, &put);
         if put.caller.is_none() {
             self.store_end(cx, &put.message);
             return cx.objects.drop_holds_of(&put.message);
@@ -125,7 +128,7 @@ impl Queues {
     }
 
     pub(super) fn refuse(&mut self, cx: &mut Context, put: UnsyncedPut, cause: &str) {
-        self.end_unsynced(cx.objects, &put);
+        self.end_unsynced(cx, &put);
         cx.objects.drop_holds_of(&put.message);
         let Some(caller) = put.caller else { return };
         let error =

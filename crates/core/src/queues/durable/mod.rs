@@ -61,7 +61,7 @@ impl Disk {
     }
 
     /// Hands a change to the disk, and returns its record.
-    fn store(&mut self, cx: &mut Context, change: Change) -> &mut Unsynced {
+    pub(super) fn store(&mut self, cx: &mut Context, change: Change) -> &mut Unsynced {
         self.last += 1;
         cx.env.host.store(self.last, &change);
         self.unsynced.push_back(Unsynced { number: self.last, change, block: None, put: None });
@@ -114,6 +114,7 @@ impl Queues {
         while !self.disk.is_synced_through(through)
             && let Some(Unsynced { block, put, .. }) = self.disk.unsynced.pop_front()
         {
+            cx.objects.unpin_block(cx.env.now(), block);
             block.into_iter().for_each(|id| cx.objects.drop_hold(Held::Block(id)));
             put.into_iter().for_each(|put| self.let_in(cx, *put));
         }

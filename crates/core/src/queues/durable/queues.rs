@@ -67,6 +67,14 @@ impl Queues {
         if queue.rules.durable {
             return Ok(());
         }
+        let is_spilled = |id: QueueId| !self.table[id].messages.backlog.bundles().is_empty();
+        if is_spilled(id) || self.find_dead_letters(id).is_some_and(is_spilled) {
+            return Err(error!(
+                ArenaFull,
+                "{queue} stays as it is, because it has more messages or dead letters than memory keeps; \
+                 let consumers catch up, and try again"
+            ));
+        }
         let plain = queue.unclaimed().filter(|message| message.extras.is_none()).count() as u64;
         let cost = (plain + queue.messages.claimed) * EXTRAS_COST;
         let free = cx.objects.budget().saturating_sub(cx.objects.used() - cx.objects.usage().ahead);
@@ -126,6 +134,14 @@ impl Queues {
                 .get_mut(number)
                 .into_iter()
                 .for_each(|it| add_key(&mut it.message));
+        }
+        if let bundled @ 1.. =
+            queue.messages.backlog.bundles().iter().map(|it| it.load.items).sum::<u64>()
+        {
+            cx.env.host.warn(&format!(
+                "{queue} is durable now, but {bundled} of its messages had been spilled, and would not \
+                 outlast a stop"
+            ));
         }
         if left_out > 0 {
             cx.env.host.warn(&format!(

@@ -102,6 +102,7 @@ impl Restorer<'_> {
         cx.objects.charge_message(&message);
 
         let queue = &mut queues.table[id];
+        cx.objects.note_queued(&message, queue.messages.load.bytes);
         queue.totals.put += 1;
         if stored.is_delayed {
             queue.messages.push_delayed(message, Time(stored.since))
@@ -109,8 +110,10 @@ impl Restorer<'_> {
             queue.messages.push(message)
         }
         queues.mark_dirty(id);
+        queues.spill_backlog(cx, id);
+        cx.objects.make_room_now(&mut cx.env, 0);
         // Bookkeeping may run a little over the budget, and what fitted before must fit again.
         let budget = cx.objects.budget();
-        if cx.objects.used() > budget + budget / 16 { Err(full()) } else { Ok(()) }
+        if cx.objects.used_once() > budget + budget / 16 { Err(full()) } else { Ok(()) }
     }
 }

@@ -27,6 +27,7 @@ pub const ALL: Family = &[
     (8, acknowledge),
     (5, let_go),
     (3, task_done),
+    (4, count),
     (1, leave),
 ];
 
@@ -116,6 +117,13 @@ fn follow_up(world: &mut World, client: ClientId, mut seat: Seat, refusal: Optio
         _ => {}
     }
     world.check_again();
+}
+
+fn count(world: &mut World, client: ClientId) -> Option<()> {
+    let seat = seat(world, client).filter(|it| world.model.find(it.access.queue).is_some())?;
+    let ring = world.broker.host.ring(seat.access.key());
+    world.model.count_at_ring(seat.access.queue, ring.count(&seat), ring.has_message(&seat));
+    Some(())
 }
 
 fn leave(world: &mut World, client: ClientId) -> Option<()> {

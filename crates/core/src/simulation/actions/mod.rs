@@ -6,6 +6,7 @@ mod lives;
 mod managing;
 mod nonsense;
 mod producing;
+mod spilling;
 mod storing;
 mod working;
 
@@ -53,6 +54,15 @@ impl Menu {
         let mut menu = Self::new(dice);
         for &(weight, action) in direct::ALL {
             menu.actions.extend((0..weight * 12).map(|_| action));
+        }
+        menu
+    }
+
+    /// A mix in which backlogs outgrow memory, and the disk is slow and sometimes fails.
+    pub fn with_spilling(dice: &mut Dice) -> Self {
+        let mut menu = Self::new(dice);
+        for &(weight, action) in spilling::ALL {
+            menu.actions.extend((0..weight * dice.of(&[1, 4, 4])).map(|_| action));
         }
         menu
     }

@@ -76,7 +76,7 @@ impl Ledger {
         match answer {
             Event::Done { value } => {
                 let has_failed = delivered.last().is_some_and(|last| last.error.is_some());
-                *value == delivered.len() as u64 && (has_failed || delivered.len() == refs.len())
+                *value == delivered.len() as u64 && (has_failed || delivered.len() == refs.len() || (self.has_spilled && *value > 0))
             }
             Event::Ready { positions } => {
                 let is_right = |(position, handle): (u32, &Handle)| match (
@@ -95,6 +95,7 @@ impl Ledger {
                 ErrorKind::TimedOut => query.count.is_none() && query.is_overdue(now),
                 ErrorKind::Stale => self.has_lost_one(query),
                 ErrorKind::Invalid => query.count > Some(refs.len()) || query.may_be_stuck,
+                ErrorKind::Storage | ErrorKind::ArenaFull => self.has_spilled,
                 kind => kind == ErrorKind::Cancelled,
             },
             _ => false,

@@ -83,6 +83,8 @@ pub struct Ledger {
     /// For each result: its task's place among the orders.
     makers: BTreeMap<Handle, usize>,
     queries: BTreeMap<Caller, Query>,
+    /// Whether any block has been on the disk alone. A fetch ends before such a value.
+    has_spilled: bool,
 }
 
 fn survey(broker: &Rig) -> BTreeMap<Handle, Fate> {
@@ -110,6 +112,7 @@ impl Ledger {
         is_flushed: bool,
     ) {
         self.before = std::mem::replace(&mut self.fates, survey(broker));
+        self.has_spilled |= broker.state.objects.absent_bytes() > 0;
         if let &Cause::Request(caller, request, _) = cause {
             self.note_query(caller, request, broker.state.clock.now());
             if let Request::Submit { job } = request
@@ -136,7 +139,7 @@ impl Ledger {
             }
         }
         outputs.iter().for_each(|output| self.observe(output, broker.state.clock.now()));
-        if is_flushed {
+        if is_flushed && !broker.state.objects.awaits_disk() {
             self.assert_nobody_waits_in_vain(broker.state.clock.now());
         }
     }

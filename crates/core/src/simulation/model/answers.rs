@@ -55,7 +55,8 @@ impl Model {
                 let Verdict::Deliver(len) = queue.judge(&get, is_overdue, self.now) else {
                     panic!("{to:?} is served too early");
                 };
-                *owed = Some(len).filter(|_| !(has_suspect && may_be_cut));
+                *owed =
+                    Some(len).filter(|_| !((has_suspect || self.may_have_spilled) && may_be_cut));
             }
             let is_in_company = *sent > 0 && entry.is_suspect && get.claim && may_be_cut;
             assert!(!is_in_company, "the suspect {tag} is claimed with others");

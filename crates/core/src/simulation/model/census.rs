@@ -59,6 +59,7 @@ impl Census {
         };
         for (id, queue) in state.queues.table().iter().filter(|(id, _)| !unmodelled.contains(id)) {
             queue.messages.backlog.iter().for_each(|message| sight(id, message, Sighted::Ready));
+            broker.bundled_in(id).iter().for_each(|message| sight(id, message, Sighted::Ready));
             for (&(due, _), message) in &queue.messages.delayed {
                 sight(id, message, Sighted::Delayed(due));
             }

@@ -34,6 +34,15 @@ impl Model {
         assert_eq!(self.queues[&id].load(|_| true).items, 0, "{id:?} is not empty");
     }
 
+    pub fn count_at_ring(&self, queue: Handle, count: Option<u32>, has_message: bool) {
+        let id = self.find(queue).expect("a direct ring has a queue");
+        let len = self.queues[&id].load(|_| true).items;
+        assert!(
+            count.is_none_or(|it| u64::from(it) == len) && (len > 0 || !has_message),
+            "{id:?} has {len}"
+        );
+    }
+
     pub fn take_at_ring(
         &mut self,
         queue: Handle,

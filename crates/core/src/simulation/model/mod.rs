@@ -89,6 +89,8 @@ pub struct Model {
     is_flushed: bool,
     /// Claims lapse in this step, so the model may be behind the broker until its end.
     is_behind: bool,
+    /// A batch then ends at the first message that is on the disk.
+    may_have_spilled: bool,
 }
 
 impl Model {
@@ -103,6 +105,7 @@ impl Model {
 
     pub fn follow(&mut self, broker: &Rig, cause: Cause<'_>, outputs: &[Output], is_flushed: bool) {
         (self.now, self.is_flushed) = (broker.state.clock.now(), is_flushed);
+        self.may_have_spilled = broker.state.objects.spill_size() > 0;
         self.begin_step(broker);
         match cause {
             Cause::Request(caller, request, letters) => {

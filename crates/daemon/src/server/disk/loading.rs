@@ -31,8 +31,9 @@ pub(super) fn load(
             let [bytes, budget, enough] = [bytes, budget, enough].map(format_size);
             Error::new(format!(
                 "the durable queues of namespace {namespace:?} have a backlog of {messages} \
-                 messages ({bytes}), which does not fit in its budget of {budget}; nothing has \
-                 been changed, so start again with a larger arena size, such as {enough}"
+                 messages ({bytes}), which does not fit in its budget of {budget} and \
+                 cannot spill; nothing has been changed, so start again with a larger spill_size, or \
+                 a larger arena size, such as {enough}"
             ))
         }
         _ => Error::new(format!("cannot load {path:?}: {error}")),

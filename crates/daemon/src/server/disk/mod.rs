@@ -20,6 +20,7 @@ pub(super) use self::state_dir::StateDir;
 use self::worker::{Batch, Worker};
 use super::Error;
 use super::error::Context;
+use super::spill::SharedFile;
 use brokerd_core::{Broker, Change, Host, Stored};
 use brokerd_log::{Catalog, Directory};
 
@@ -37,6 +38,7 @@ pub(super) struct Wiring<'a> {
     pub state_dir: &'a Path,
     pub namespace: &'a str,
     pub arena: Arc<File>,
+    pub spill: SharedFile,
     /// Wakes the loop after each report.
     pub waker: Arc<mio::Waker>,
 }
@@ -64,12 +66,12 @@ impl Disk {
 
     fn start(wiring: Wiring<'_>, catalog: Option<Catalog<Directory>>) -> Result<Self, Error> {
         let ((batches, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
-        let Wiring { state_dir, namespace, arena, waker } = wiring;
+        let Wiring { state_dir, namespace, arena, spill, waker } = wiring;
         let report = move |stored| {
             let _ = outbox.send(stored);
             let _ = waker.wake();
         };
-        let worker = Worker::new(state_dir::log_path(state_dir, namespace), catalog, arena);
+        let worker = Worker::new(state_dir::log_path(state_dir, namespace), catalog, arena, spill);
         let thread = thread::Builder::new().name("brokerd-disk".into());
         let thread = thread.spawn(move || worker.run(&inbox, report)).cannot("start a thread")?;
         let (batches, thread) = (Some(batches), Some(thread));

@@ -25,7 +25,9 @@ fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
     let waker = Arc::new(mio::Waker::new(poll.registry(), mio::Token(0)).unwrap());
     for numbers in [0..4, 1..5] {
         let (arena, waker) = (Arc::clone(&arena), Arc::clone(&waker));
-        let mut disk = Disk::resume(Wiring { state_dir, namespace: "a", arena, waker }).unwrap();
+        let mut disk =
+            Disk::resume(Wiring { state_dir, namespace: "a", arena, spill: Arc::default(), waker })
+                .unwrap();
         numbers.clone().for_each(|number| disk.store(number as u64 + 1, &changes[number]));
         disk.flush();
         poll.poll(&mut mio::Events::with_capacity(1), Some(Duration::from_secs(60))).unwrap();

@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::loading::warn_of_torn_tail;
+use crate::server::spill::SharedFile;
+use brokerd_core::SPILL_ADDRESS;
 use brokerd_core::{Change, Stored};
 use brokerd_log::{Catalog, Directory, Failure, Log, Pace, SEGMENT_BYTES, is_lack_of_room};
 
@@ -38,6 +40,7 @@ pub(super) struct Worker {
     /// `None` until it has been read.
     log: Option<Log<Directory>>,
     arena: Arc<File>,
+    spill: SharedFile,
     /// What is to be written next. Changes stay here only while the log cannot be read.
     batch: Batch,
     last_group: Option<Group>,
@@ -67,12 +70,18 @@ pub(super) fn continue_log(catalog: Catalog<Directory>) -> Log<Directory> {
 }
 
 impl Worker {
-    pub fn new(path: PathBuf, catalog: Option<Catalog<Directory>>, arena: Arc<File>) -> Self {
+    pub fn new(
+        path: PathBuf,
+        catalog: Option<Catalog<Directory>>,
+        arena: Arc<File>,
+        spill: SharedFile,
+    ) -> Self {
         let log = catalog.map(continue_log);
         Self {
             path,
             log,
             arena,
+            spill,
             batch: Batch::default(),
             last_group: None,
             reported_at: Instant::now(),
@@ -165,9 +174,18 @@ impl Worker {
 
     /// Says whether all is synced.
     fn commit(&mut self, report: &impl Fn(Stored)) -> bool {
-        let (arena, mut changes) =
-            (Arc::clone(&self.arena), std::mem::take(&mut self.batch.changes));
-        let read = |start, bytes: &mut [u8]| arena.read_exact_at(bytes, start);
+        let (arena, spill, mut changes) = (
+            Arc::clone(&self.arena),
+            Arc::clone(&self.spill),
+            std::mem::take(&mut self.batch.changes),
+        );
+        let read = |start: u64, bytes: &mut [u8]| match start
+            .checked_sub(SPILL_ADDRESS)
+            .zip(spill.get())
+        {
+            Some((start, file)) => file.read_exact_at(bytes, start),
+            None => arena.read_exact_at(bytes, start),
+        };
         let outcome = match self.log() {
             Ok(log) => log.commit(changes, &read),
             Err(cause) => {

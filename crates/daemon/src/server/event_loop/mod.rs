@@ -3,6 +3,7 @@
 mod admission;
 mod reload;
 mod restart;
+mod spilling;
 mod state_dir;
 
 use std::cmp::Reverse;
@@ -221,6 +222,7 @@ impl EventLoop {
         if std::mem::take(&mut self.is_woken) {
             self.namespaces.iter_mut().for_each(Namespace::collect_trimmed);
             self.namespaces.iter_mut().for_each(Namespace::collect_stored);
+            self.namespaces.iter_mut().for_each(Namespace::collect_transferred);
             self.apply_reloads();
         }
         self.flush(now);

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use brokerd_protocol::error;
 
-use super::EventLoop;
+use super::{EventLoop, spilling};
 use crate::config::{Config, Plan};
 use crate::server::connection::Connection;
 use crate::server::namespace::Namespace;
@@ -43,7 +43,7 @@ impl EventLoop {
 
     pub(super) fn reconfigure(&mut self, config: &Config) -> Result<(), String> {
         let plans = config.plans()?;
-        self.add_namespaces(&plans)?;
+        self.add_namespaces(&plans, config)?;
         if config.socket != self.config.socket {
             let path = &self.listener.path;
             tracing::warn!("socket cannot change until the daemon is stopped, and stays {path:?}");
@@ -55,6 +55,11 @@ impl EventLoop {
         }
         if let Some(state_dir) = &self.state_dir {
             state_dir.warn_of_others(self.namespaces.iter().map(Namespace::name));
+        }
+        if config.spill_dir != self.config.spill_dir
+            && self.namespaces.iter().any(|it| it.spill_file().is_some())
+        {
+            tracing::warn!("spill_dir cannot change until the daemon is stopped");
         }
         if config.log_format != self.config.log_format {
             tracing::warn!("log_format cannot change without a restart");
@@ -76,6 +81,7 @@ impl EventLoop {
                      instead of {wanted}"
                 );
             }
+            spilling::arrange(namespace, config);
             namespace.configure(plan.config);
         }
         self.listener.open_to(config.audience());
@@ -84,7 +90,7 @@ impl EventLoop {
     }
 
     /// Creates those that are new.
-    fn add_namespaces(&mut self, plans: &[Plan<'_>]) -> Result<(), String> {
+    fn add_namespaces(&mut self, plans: &[Plan<'_>], config: &Config) -> Result<(), String> {
         // A namespace that a reload adds may load a long log, while the watchdog goes unfed.
         let is_reload = self.reloads.is_some() && self.state_dir.is_some();
         let _progress = is_reload.then(|| self.manager.extend_start());
@@ -93,6 +99,7 @@ impl EventLoop {
         let create = |plan: &Plan<'_>| {
             let mut namespace = Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
                 .map_err(|cause| cannot(plan.name, cause))?;
+            spilling::arrange(&mut namespace, config);
             if let Some(state_dir) = &self.state_dir {
                 let loaded = namespace.load(&state_dir.path, Arc::clone(&self.waker));
                 loaded.map_err(|error| error.to_string())?;

@@ -17,7 +17,13 @@ impl Namespace {
     /// Brings back the durable queues that a state directory has for it, and lets it make more.
     pub fn load(&mut self, state_dir: &Path, waker: Arc<mio::Waker>) -> Result<(), Error> {
         let (namespace, arena) = (&self.attributes.name, self.host.arena.share());
-        let wiring = Wiring { state_dir, namespace, arena, waker };
+        let wiring = Wiring {
+            state_dir,
+            namespace,
+            arena,
+            spill: Arc::clone(self.host.spill.file()),
+            waker,
+        };
         self.host.disk = Some(Disk::load(wiring, &mut self.broker, &mut self.host)?);
         self.attributes.state_dir = Some(state_dir.into());
         self.broker.resend_unsynced(&mut self.host);
@@ -29,7 +35,13 @@ impl Namespace {
     pub(super) fn resume_disk(&mut self, waker: Arc<mio::Waker>) -> Result<(), Error> {
         let Some(state_dir) = self.state_dir() else { return Ok(()) };
         let (namespace, arena) = (self.name(), self.host.arena.share());
-        self.host.disk = Some(Disk::resume(Wiring { state_dir, namespace, arena, waker })?);
+        self.host.disk = Some(Disk::resume(Wiring {
+            state_dir,
+            namespace,
+            arena,
+            spill: Arc::clone(self.host.spill.file()),
+            waker,
+        })?);
         self.broker.resend_unsynced(&mut self.host);
         Ok(())
     }

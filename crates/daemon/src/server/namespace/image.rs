@@ -8,6 +8,7 @@ use brokerd_protocol::shared::ring::Reader;
 use serde::{Deserialize, Serialize};
 
 use super::sessions::Admission;
+use super::spilling::SPILL_FILE;
 use super::{Attributes, Namespace};
 use crate::server::host::PendingWork;
 use crate::server::manager::FdStore;
@@ -60,6 +61,8 @@ impl Namespace {
         let host = &self.host;
         let files =
             [host.arena.as_fd()].into_iter().chain(host.journal.files().into_iter().flatten());
+        // First, since a namespace that has the others is whole.
+        self.spill_file().map_or(Ok(()), |file| fd_store.keep(SPILL_FILE, &[file.as_fd()]))?;
         for (name, file) in FILES.iter().zip(files) {
             fd_store.keep(name, &[file])?;
         }

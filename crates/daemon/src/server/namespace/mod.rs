@@ -13,6 +13,7 @@ mod recovery;
 mod sessions;
 #[cfg(test)]
 pub(super) mod simulation;
+mod spilling;
 mod step;
 
 use std::ffi::OsString;
@@ -77,9 +78,9 @@ impl Namespace {
     /// daemon until it is [kept](Self::keep).
     pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
         let len = arena_len(budget);
-        let arena = Arena::create(len, waker)?;
+        let arena = Arena::create(len, Arc::clone(&waker))?;
         let places = arena.places(len);
-        let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default());
+        let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default(), waker);
         let (members, lingering, state_dir) = Default::default();
         let attributes = Attributes {
             name: name.into(),

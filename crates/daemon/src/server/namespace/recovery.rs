@@ -14,6 +14,7 @@ use rustix::fs::{FileType, fstat};
 
 use super::image::{FILES, Image, SessionImage};
 use super::sessions::{Admission, Session};
+use super::spilling::SPILL_FILE;
 use super::{Namespace, Step};
 use crate::server::arena::Arena;
 use crate::server::host::NamespaceHost;
@@ -59,15 +60,22 @@ impl Loaded {
     /// daemon may have at the same place: its clients are then let go, since another try would too.
     pub fn recover(
         self,
-        files: Files,
+        mut files: Files,
         fd_store: FdStore,
         waker: Arc<mio::Waker>,
     ) -> io::Result<Option<Namespace>> {
         let Self(KeptNamespace { header, arena, journal }, image) = self;
         let name = image.attributes.name.clone();
         let mut unwanted: BTreeSet<String> = files.keys().cloned().collect();
-        let host =
-            NamespaceHost::new(Arena::open(arena, Arc::clone(&waker))?, journal, image.pending);
+        let host = NamespaceHost::new(
+            Arena::open(arena, Arc::clone(&waker))?,
+            journal,
+            image.pending,
+            Arc::clone(&waker),
+        );
+        if let Some(file) = files.remove(SPILL_FILE).and_then(|mut files| files.pop()) {
+            host.spill.file().get_or_init(|| file.into());
+        }
         let mut namespace = Namespace::of(image.attributes, image.broker, host);
         let mut links = Links { files, is_handover: header.form() == Form::Handover };
 
@@ -87,7 +95,9 @@ impl Loaded {
             namespace.snapshot()?;
         }
         let sessions = namespace.sessions.iter().map(|(_, session)| session.admission.name());
-        sessions.chain(FILES.map(String::from)).for_each(|name| _ = unwanted.remove(&name));
+        sessions
+            .chain(FILES.into_iter().chain([SPILL_FILE]).map(String::from))
+            .for_each(|name| _ = unwanted.remove(&name));
         unwanted.iter().for_each(|name| fd_store.forget(name));
         crash_point();
         namespace.fd_store = Some(fd_store);
@@ -181,6 +191,8 @@ impl Namespace {
             }
             Step::TakeBackAll { now } => self.take_back_all(now),
             Step::Trimmed => self.trimmed(),
+            Step::SetSpillSize { size } => self.set_spill_size(size),
+            Step::Transferred { report } => self.transferred(report),
             Step::WarnOfLosses => self.warn_of_losses(""),
             Step::Stored { report } => self.stored(report),
             Step::AnswerRestarts { client, failure } => {
@@ -194,6 +206,7 @@ impl Namespace {
     fn resume(&mut self) {
         let host = &mut self.host;
         host.pending.trims.iter().for_each(|&extent| host.arena.trim(extent));
+        self.broker.resend_transfers(host);
         for (client, session) in self.sessions.iter() {
             host.outboxes[client].drop_repeats();
             host.retry(client);

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::sessions::Admission;
-use brokerd_core::{ClientId, Failure, Stored, Time};
+use brokerd_core::{ClientId, Failure, Stored, Time, Transferred};
 
 /// Each is named after the method of the namespace that journals it and carries it out.
 #[derive(Serialize, Deserialize)]
@@ -45,6 +45,12 @@ pub(super) enum Step {
         now: Time,
     },
     Trimmed,
+    SetSpillSize {
+        size: u64,
+    },
+    Transferred {
+        report: Transferred,
+    },
     WarnOfLosses,
     Stored {
         report: Stored,

@@ -341,6 +341,28 @@ impl DirectRing {
         });
     }
 
+    /// How many messages the queue has, if the ring has them all and producers leave time to count.
+    pub fn count(&self, seat: &Seat) -> Option<u32> {
+        let key = seat.access.key();
+        (0..8).find_map(|_| {
+            let (tail, gate, _) = self.find_tail(key);
+            let head = self.find_head(key).count;
+            // A pause leaves the tail alone unless the daemon adds something.
+            let (later, later_gate, _) = self.find_tail(key);
+            let is_steady = later == tail && [gate, later_gate] == [Gate::Open; 2];
+            is_steady.then(|| tail.saturating_sub(head))
+        })
+    }
+
+    /// Whether a message is there that cannot have expired.
+    pub fn has_message(&self, seat: &Seat) -> bool {
+        let key = seat.access.key();
+        self.find_head(key).found.is_ok_and(|(cell, state)| {
+            let may_expire = cell < DIRECT_SLOTS && self.cells[cell].expiry().is_some();
+            state.flags() == FULL && !may_expire && self.is_open_as(key)
+        })
+    }
+
     /// Whether it has some of a batch of `len`, and the daemon may have more.
     pub fn may_cut_short(&self, seat: &Seat, len: u32) -> bool {
         let key = seat.access.key();

@@ -27,7 +27,6 @@ impl Extents {
         self.by_len.last().map(|&(len, start)| Extent { start, len })
     }
 
-    #[cfg(any(test, feature = "simulation"))]
     pub fn iter(&self) -> impl Iterator<Item = Extent> {
         self.len_by_start.iter().map(|(&start, &len)| Extent { start, len })
     }

@@ -1,0 +1,172 @@
+//! A backlog that is larger than memory: its middle goes to the disk, and its front comes back.
+
+use brokerd_log::Change;
+use brokerd_protocol::WhenFull;
+use brokerd_protocol::limits::DIRECT_SLOTS;
+
+use super::{Queue, Queues, Role};
+use crate::Result;
+use crate::ids::QueueId;
+use crate::objects::{Bundle, Context, Message, Objects, Reader};
+
+/// How many bundles are made in one go, which bounds the pause, and how many are recalled ahead.
+const BUNDLES_AT_ONCE: usize = 4;
+
+/// The payloads of so many messages are recalled ahead, at most.
+const MESSAGES_AHEAD: usize = 256;
+
+/// How many messages a backlog's first bundles have. Later ones have up to sixteen times as many.
+fn least_bundle(objects: &Objects) -> usize {
+    (objects.budget() >> 19).clamp(2, 1024) as usize
+}
+
+impl Queue {
+    /// The most messages that a request waits to have at once.
+    fn largest_batch(&self) -> usize {
+        self.gets.waiting.largest_batch().max(self.errands.front().map_or(0, |it| it.wanted())) as usize
+    }
+
+    /// How many messages could go to the disk, if that is worth beginning.
+    fn spare_messages(&self, objects: &Objects) -> Option<usize> {
+        // The others may have to give up any message at once.
+        let may_wait =
+            self.rules.when_full != WhenFull::DropOldest && !matches!(self.role, Role::Inbox);
+        let backlog = &self.messages.backlog;
+        let len = backlog.bundleable_len().filter(|_| may_wait && backlog.bundles().is_empty())?;
+        Some(len).filter(|&len| len >= 4 * least_bundle(objects) + self.largest_batch())
+    }
+}
+
+impl Queues {
+    /// Something has come from the disk, or there may be room for it now.
+    pub fn wake_readers(&mut self) {
+        for id in std::mem::take(&mut self.awaiting_disk) {
+            if self.table.get(id).is_some() {
+                self.mark_dirty(id);
+            }
+        }
+    }
+
+    /// Spills the new part of a backlog that has bundles. When bookkeeping takes much of the budget,
+    /// it begins with the longest backlog of all.
+    #[inline]
+    pub(super) fn spill_backlog(&mut self, cx: &mut Context, id: QueueId) {
+        let (queue, objects) = (&self.table[id], &*cx.objects);
+        if !queue.messages.backlog.bundles().is_empty() {
+            self.add_bundles(cx, id);
+        } else if objects.has_much_bookkeeping()
+            && queue.spare_messages(objects).is_some()
+            && objects.can_spill(cx.env.now(), objects.budget() / 256)
+            && let lens =
+                self.table.iter().filter_map(|(id, it)| Some((it.spare_messages(objects)?, id)))
+            && let Some((_, longest)) = lens.max()
+        {
+            self.add_bundles(cx, longest);
+        }
+    }
+
+    fn add_bundles(&mut self, cx: &mut Context, id: QueueId) {
+        let (least, most_bytes) = (least_bundle(cx.objects), cx.objects.budget() / 256);
+        let (front, queue) = (2 * least + self.table[id].largest_batch(), &mut self.table[id]);
+        for _ in 0..BUNDLES_AT_ONCE {
+            let backlog = &mut queue.messages.backlog;
+            // Larger ones keep the list of a very long backlog short.
+            let len = least * (1 + backlog.bundles().len() / 64).min(16);
+            let has_room = cx.objects.can_spill(cx.env.now(), most_bytes);
+            let bundle = |messages| cx.objects.bundle(&mut cx.env, messages);
+            if !(has_room && backlog.add_bundle(front, len, most_bytes as usize, bundle)) {
+                return;
+            }
+        }
+        self.awaiting_disk.insert(id);
+    }
+
+    /// Opens the bundles that have come back, and sends for what consumers will need next.
+    #[inline]
+    pub(super) fn recall_ahead(&mut self, cx: &mut Context, id: QueueId) {
+        if cx.objects.has_spilled() {
+            self.recall_bundles(cx, id);
+            self.recall_payloads(cx, id);
+        }
+    }
+
+    fn recall_bundles(&mut self, cx: &mut Context, id: QueueId) {
+        let queue = &mut self.table[id];
+        let asked = queue.largest_batch();
+        // A ring is fed with many at a time.
+        let least = least_bundle(cx.objects);
+        let wanted = asked.max(if queue.direct.ring.is_some() {
+            DIRECT_SLOTS.min(4 * least)
+        } else {
+            least
+        });
+        let backlog = &mut queue.messages.backlog;
+        while !backlog.bundles().is_empty() && backlog.front_len() < wanted {
+            let next = backlog.bundles().iter().take(BUNDLES_AT_ONCE);
+            let are_back: Vec<bool> =
+                next.map(|it| cx.objects.recall_bundle(&mut cx.env, it)).collect();
+            if !are_back[0] {
+                self.awaiting_disk.insert(id);
+                return;
+            }
+            backlog.open_bundle(|bundle| cx.objects.unbundle(bundle));
+        }
+    }
+
+    fn recall_payloads(&mut self, cx: &mut Context, id: QueueId) {
+        let Queue { messages, gets, direct, .. } = &self.table[id];
+        if cx.objects.absent_bytes() == 0 || (gets.waiting.is_empty() && direct.ring.is_none()) {
+            return;
+        }
+        let blocks = messages.backlog.upcoming().take(MESSAGES_AHEAD).filter_map(Message::block);
+        if cx.objects.recall_ahead(&mut cx.env, blocks) {
+            self.awaiting_disk.insert(id);
+        }
+    }
+
+    /// How many of the next `len` messages can be sent now, unless that is fewer than `least`. Then
+    /// those are sent for, and the queue is dirty again when there is news.
+    #[inline]
+    pub(super) fn recall_next(
+        &mut self,
+        cx: &mut Context,
+        id: QueueId,
+        (least, len): (usize, usize),
+        by: Reader,
+    ) -> Result<Option<usize>> {
+        if !cx.objects.has_spilled() {
+            return Ok(Some(len));
+        }
+        let backlog = &self.table[id].messages.backlog;
+        let at_hand =
+            backlog.upcoming().take(len).take_while(|it| cx.objects.is_resident(it)).count();
+        if at_hand >= least {
+            return Ok(Some(at_hand));
+        }
+        self.awaiting_disk.insert(id);
+        let needed: Vec<&Message> = backlog.upcoming().take(least).collect();
+        if let Some(bundle) = backlog.bundles().front().filter(|_| needed.len() < least) {
+            cx.objects.check_recall(bundle)?;
+            cx.objects.recall_bundle(&mut cx.env, bundle);
+            return Ok(None);
+        }
+        let sizes: Vec<u64> =
+            needed.iter().filter(|it| it.block().is_some()).map(|it| it.size()).collect();
+        cx.objects.cost_of_blocks(&sizes)?;
+        needed
+            .iter()
+            .try_for_each(|it| cx.objects.recall(&mut cx.env, it.block(), by).map(drop))?;
+        Ok(None)
+    }
+
+    /// Drops the messages of a queue that are in bundles, and says how many.
+    pub(super) fn purge_bundles(&mut self, cx: &mut Context, id: QueueId) -> u64 {
+        let bundles: Vec<Bundle> = self.table[id].messages.take_bundles();
+        let len = bundles.iter().map(|bundle| bundle.load.items).sum();
+        for bundle in bundles {
+            bundle.keys.iter().for_each(|&key| _ = self.disk.store(cx, Change::Finish(key)));
+            cx.objects.discard_bundle(bundle);
+        }
+        len
+    }
+}
