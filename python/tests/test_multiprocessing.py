@@ -186,6 +186,38 @@ def test_a_managers_end_is_noticed_as_with_a_standard_one(start):
         jobs.put(1)
 
 
+def poll_until_the_manager_ends(jobs, begun):
+    jobs.get()
+    begun.put(None)
+    with pytest.raises(BrokenPipeError):
+        jobs.join(DEADLINE)
+    for ask in [jobs.empty, jobs.qsize, jobs.full, jobs.task_done]:
+        with pytest.raises(BrokenPipeError):
+            ask()
+
+
+def test_an_ended_managers_queue_does_not_look_drained(ours):
+    begun = ours.Queue()
+    with ours.Manager() as manager:
+        jobs = manager.Queue()
+        jobs.put(1)
+        jobs.put(2)
+        child = ours.Process(target=poll_until_the_manager_ends, args=[jobs, begun])
+        child.start()
+        begun.get(timeout=DEADLINE)
+    finish(child)
+    with pytest.raises(BrokenPipeError):
+        jobs.empty()
+
+
+def test_a_managers_queue_that_the_program_shut_down_still_answers():
+    with mp.Manager() as manager:
+        jobs = manager.Queue()
+        jobs.shutdown()
+        jobs.join(DEADLINE)
+        assert jobs.empty() and not jobs.full()
+
+
 def test_gymnasiums_vector_environment_gives_the_same_results(programs):
     pytest.importorskip("gymnasium")
     output = programs.run("""
