@@ -1,5 +1,6 @@
 """`Pool`: CPython's own tests of it, and what those leave out."""
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -295,6 +296,30 @@ def test_all_callbacks_run_in_one_thread_that_is_not_the_caller_s(pool):
     pool.close()
     wait_until(lambda: len(threads) == 3)
     assert len(set(threads)) == 1 and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("ender", ["program", "callback", "exception"])
+def test_no_callback_runs_once_terminate_has_returned(ender):
+    seen, all_due = [], threading.Event()
+
+    def first(value):
+        all_due.wait(DEADLINE)
+        if ender == "callback":
+            pool.terminate()
+        wait_until(lambda: not is_running(worker))
+        seen.append(value)
+
+    with contextlib.suppress(KeyboardInterrupt), Pool(1) as pool:
+        pool.apply_async(abs, [0], callback=first)
+        later = [pool.apply_async(abs, [it], callback=seen.append) for it in range(1, 9)]
+        worker = pool.apply_async(os.getpid).get(DEADLINE)
+        all_due.set()
+        if ender == "callback":
+            later[-1].wait(DEADLINE)
+        elif ender == "exception":
+            raise KeyboardInterrupt
+    assert seen == (list(range(9)) if ender == "program" else [0])
+    assert {it.successful() for it in later} == {ender == "program"}
 
 
 def test_threads_share_it(pool):

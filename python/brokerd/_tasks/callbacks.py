@@ -14,6 +14,8 @@ class Callbacks:
     def __init__(self, is_daemonic: bool) -> None:
         self.thread: threading.Thread | None = None
         self._is_daemonic, self._is_finished = is_daemonic, False
+        # Once set, a pool's results fail with it and do not call the callbacks that are still due.
+        self.refusal: BaseException | None = None
         self._lock = threading.RLock()
         self._spared: threading.Thread | None = None
         self._due: queue.SimpleQueue[tuple[Callable[..., object], Any] | None] = queue.SimpleQueue()
@@ -45,9 +47,9 @@ class Callbacks:
         """Wait for the callbacks that are due."""
         with self._lock:
             self._is_finished = True
-        if self.thread is not None:
+        if (thread := self.thread) is not None:
             self._due.put(None)
-            self.thread.join()
+            thread.join()
         self.thread = self._spared = None
 
     def _work(self) -> None:

@@ -61,7 +61,9 @@ class ApplyResult(standard.ApplyResult[Any], Call):
 
     def _finish(self, callback: Callback, is_success: bool, value: Any) -> None:
         try:
-            if callback is not None:
+            if callback is not None and self._callbacks.refusal is not None:
+                is_success, value = False, self._callbacks.refusal
+            elif callback is not None:
                 callback(value)
         finally:
             self._outcome = is_success, value

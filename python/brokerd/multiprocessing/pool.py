@@ -3,6 +3,8 @@
 import functools
 import operator
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import TimeoutError, util
 from multiprocessing import pool as standard
@@ -25,7 +27,7 @@ from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from .. import _children
-from .._tasks.dispatcher import Dispatcher
+from .._tasks.dispatcher import Dispatcher, Terminated
 from .._tasks.runner import Deaths, Setup, each, each_unpacked
 from . import _results, _standard
 from ._jobs import Job, Mapper, Sender
@@ -217,9 +219,19 @@ class Pool(standard.Pool):
             self._dispatcher.close()
 
     def terminate(self) -> None:
-        """End the workers at once. The results that are not ready raise `WorkerLost`."""
+        """End the workers at once. The results that are not ready raise `WorkerLost`.
+
+        It waits for the callbacks of results that have arrived. A callback, or a program that is
+        handling an exception, wants to stop early, so then those that have not begun are dropped.
+        """
         self._state = TERMINATE
+        callbacks = self._dispatcher.callbacks
+        is_callback = threading.current_thread() is callbacks.thread
+        if is_callback or sys.exception() is not None:
+            callbacks.refusal = Terminated("the pool was terminated")
         self._terminate()
+        if not is_callback:
+            callbacks.finish()
 
     def join(self) -> None:
         """Wait for the workers to end, after `close` or `terminate`."""
