@@ -14,6 +14,7 @@ from . import (
     python,
     rust,
     soak,
+    spill,
     supervision,
     tasks,
 )
@@ -24,6 +25,7 @@ CASES = [
     *daemon.CASES,
     *polling.CASES,
     *supervision.CASES,
+    *spill.CASES,
     *bridge.CASES,
     *durable.CASES,
     *python.CASES,

@@ -7,7 +7,7 @@ finds none gets a private one.
 from typing import TYPE_CHECKING
 
 # The extension calls `_codec`. Importing it now keeps that out of a put, where a fork may cut in.
-from . import _codec, _native  # noqa: F401
+from . import _codec, _native, _oversize  # noqa: F401
 from ._connection import connect, disconnect, status
 from ._errors import (
     ArenaFull,

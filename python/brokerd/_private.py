@@ -40,6 +40,9 @@ def connect(name: str) -> Client:
     socket = f"{_PREFIX}{os.geteuid()}-{_PROGRAM}"
     # `brokerctl daemons` reads this label.
     args = [f"brokerd for {name}[{os.getpid()}]", "--private", "--socket", socket]
+    if directory := os.environ.get("BROKERD_SPILL_DIR"):
+        # The daemon has another working directory.
+        args.append(f"--spill-dir={os.path.abspath(directory)}")
     return _native.connect_private(socket, name, _launcher(), [*args, f"--client={os.getpid()}"])
 
 

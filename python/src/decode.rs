@@ -5,7 +5,8 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brokerd_client::{CopyOnWrite, Encoding, Error, ErrorKind, Message};
+use brokerd_client::{Array, CopyOnWrite, Encoding, Error, ErrorKind, Message};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
@@ -99,6 +100,28 @@ fn unpickle<'py>(
     let (payload, buffers) = split_into_views(client, message, &buffers, access)?;
     let pickle = Memory::new(payload.slice(pickle), false);
     call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
+}
+
+/// Deserializes a payload that has come in pieces.
+#[pyfunction]
+pub fn decode_copy<'py>(
+    payload: &Bound<'py, PyBytes>,
+    encoding: u8,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, bytes) = (payload.py(), payload.as_bytes());
+    match Encoding(encoding) {
+        Encoding::PICKLE => unpickle_copy(py, bytes),
+        Encoding::ARRAY => {
+            let array = Array::decode(bytes)
+                .ok_or_else(|| PyValueError::new_err("the payload is no array"))?;
+            let memory = Memory::new(Span::copy_of(array.data())?, true);
+            call(
+                imported!(py, "numpy", "ndarray")?,
+                (PyTuple::new(py, array.shape())?, array.dtype(), memory),
+            )
+        }
+        _ => Ok(payload.clone().into_any()),
+    }
 }
 
 /// Deserializes a pickled item that is not in the arena. Its buffers are writable copies.

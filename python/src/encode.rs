@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use brokerd_client::{Array, Encoding, Envelope, Outgoing};
 use pyo3::IntoPyObjectExt;
@@ -12,7 +13,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, Py
 
 use crate::client::Client;
 use crate::handle::Handle;
-use crate::interpreter::{call, copying, exception, imported};
+use crate::interpreter::{ask, call, copying, exception, imported};
 use crate::lock::lock;
 use crate::refs::Ref;
 use crate::source::Source;
@@ -97,13 +98,59 @@ impl Item {
         Self::new(obj, Pickling::Standard, Sharing::On(queue), envelope, &queue.get().client)
     }
 
+    /// The same, for a put that copies it. One that is too large may [travel in pieces](Self::fit).
+    #[inline]
+    pub fn for_put(
+        obj: &Bound<'_, PyAny>,
+        envelope: Envelope,
+        queue: &Bound<'_, Handle>,
+        timeout: Option<Duration>,
+    ) -> PyResult<Self> {
+        let (py, Handle { client, queue: inner, .. }) = (obj.py(), queue.get());
+        let item = Self::for_queue(obj, envelope, queue)?;
+        // A consumer of a named queue may be in any language, and a bound in bytes is meant.
+        let may_split = item.is_oversize(client)
+            && inner.name().is_none()
+            && ask(py, || inner.info())?.max_bytes.is_none();
+        if may_split { item.fit(py, client, timeout) } else { Ok(item) }
+    }
+
+    /// Whether it would leave the arena no room for anything else.
+    #[inline]
+    fn is_oversize(&self, client: &Py<Client>) -> bool {
+        self.size() as u64 > client.get().inner.budget() / 8 * 7
+    }
+
+    /// Stores it in pieces, if those can spill, and returns an item that stands in for it.
+    #[cold]
+    fn fit(self, py: Python<'_>, client: &Py<Client>, timeout: Option<Duration>) -> PyResult<Self> {
+        let inner = &client.get().inner;
+        let arena = ask(py, || inner.status())?.arena;
+        if arena.spilled_bytes + self.size() as u64 > arena.spill_size_bytes / 4 * 3 {
+            return Ok(self);
+        }
+        let payload = PyBytes::new_with(py, self.size(), |out| {
+            self.write_to(out);
+            Ok(())
+        })?;
+        let arguments = (client, payload, self.encoding.0, timeout.map(|it| it.as_secs_f64()));
+        let pieces = call(imported!(py, "brokerd._oversize", "Pieces")?, arguments)?;
+        let mut item = Self::of_parts(serialize(&pieces, Pickling::Standard, Sharing::Never)?);
+        item.set_envelope(py, self.envelope, client);
+        if let (Body::Parts(new), Body::Parts(old)) = (&mut item.body, self.body) {
+            new.contained.extend(old.contained);
+        }
+        Ok(item)
+    }
+
     /// Serializes a call for an executor. As with the standard one, shared tensors stay shared.
     pub fn for_executor(
         obj: &Bound<'_, PyAny>,
         pickling: Pickling,
         client: &Py<Client>,
     ) -> PyResult<Self> {
-        Self::new(obj, pickling, Sharing::Always, Envelope::new(), client)
+        let item = Self::new(obj, pickling, Sharing::Always, Envelope::new(), client)?;
+        if item.is_oversize(client) { item.fit(obj.py(), client, None) } else { Ok(item) }
     }
 
     /// Serializes a request or a response.

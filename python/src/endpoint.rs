@@ -182,7 +182,7 @@ impl Endpoint {
             }
             return Ok(py.None());
         }
-        let item = Item::for_queue(obj, envelope(priority, delay, ttl, headers)?, &handle)?;
+        let item = Item::for_put(obj, envelope(priority, delay, ttl, headers)?, &handle, timeout)?;
         if block != Block::Later
             && item.size() <= SHORT_BYTES
             && handle.get().queue.put_direct(&item)
@@ -216,7 +216,7 @@ impl Endpoint {
             .map_err(|error| with_count(py, error, 0))?;
         let (client, envelope) = (&handle.get().client, envelope(priority, delay, ttl, headers)?);
         let items = call(&py.get_type::<PyList>(), (items,))?.cast_into::<PyList>()?;
-        let items = items.iter().map(|obj| Item::for_queue(&obj, envelope.clone(), &handle));
+        let items = items.iter().map(|obj| Item::for_put(&obj, envelope.clone(), &handle, timeout));
         let (items, owned) = (items.collect::<PyResult<Vec<_>>>()?, handle.clone().unbind());
         let total = items.len();
         let put = async move { Ok(owned.get().queue.put_many_async(&items, timeout).await) };

@@ -47,6 +47,7 @@ mod _native {
         calls::{Call, Channel, Handler, Service, Stream},
         client::Client,
         commands::{ctl_main, daemon_main},
+        decode::decode_copy,
         encode::Encoded,
         endpoint::{Endpoint, get_any, unbind_all},
         handle::{Handle, Producer},

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use brokerd_client::{ConnectOptions, Error, ErrorKind};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyRuntimeWarning, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
@@ -189,6 +189,10 @@ fn wait<F: Future + ?Sized>(
         if (sleeps == SHORT_WAIT_SLEEPS || interval == LONG_CHECK_INTERVAL) && !is_main_thread(py)?
         {
             interval = LONG_CHECK_INTERVAL;
+        }
+        if let Some(warning) = (sleeps > SHORT_WAIT_SLEEPS).then(|| client.take_warning()).flatten()
+        {
+            call(imported!(py, "warnings", "warn")?, (warning, py.get_type::<PyRuntimeWarning>()))?;
         }
         Ok(py.check_signals()?)
     });

@@ -22,7 +22,7 @@ def pytest_configure(config):
     multiprocessing.set_start_method("fork", force=True)
     # A shell starts background jobs with SIGINT ignored, which the tests' programs would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    config.addinivalue_line("markers", "arena(size): the budget of the test's daemon")
+    config.addinivalue_line("markers", "arena(size, *flags): the budget of the test's daemon")
     config.addinivalue_line("markers", "install: builds and installs the package, which is slow")
 
 
@@ -65,7 +65,7 @@ def default_socket(monkeypatch):
 def daemon(request, default_socket, monkeypatch):
     """A daemon for this test alone, which the test's process and programs use."""
     marker = request.node.get_closest_marker("arena")
-    daemon = Daemon(default_socket.with_name("test.sock"), marker.args[0] if marker else "256MiB")
+    daemon = Daemon(default_socket.with_name("test.sock"), *(marker.args if marker else ["256MiB"]))
     monkeypatch.setenv("BROKERD_SOCKET", daemon.socket)
     brokerd.connect(daemon.socket)
     yield daemon

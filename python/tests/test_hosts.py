@@ -81,7 +81,7 @@ def test_it_fits_the_address_space_that_the_program_has_left(programs):
 @pytest.mark.parametrize(("resource", "flag"), [("AS", "-v"), ("FSIZE", "-f")])
 def test_a_budget_that_cannot_fit_names_its_size_and_the_limit(resource, flag, programs):
     error = programs.run(limited(resource, 1024 * MIB) + FIRST_USE, BROKERD_ARENA_SIZE="2GiB")
-    size, limit = {"AS": ("44", "1024 MiB"), "FSIZE": ("4.0 GiB", "1.0 GiB")}[resource]
+    size, limit = {"AS": ("46", "1024 MiB"), "FSIZE": ("4.0 GiB", "1.0 GiB")}[resource]
     assert f"`ulimit {flag}`" in error and f" {size}" in error and limit in error
 
 

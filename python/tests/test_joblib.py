@@ -208,8 +208,14 @@ def test_a_batch_may_exceed_the_arena():
     arrays = (np.full(2 * MIB, n, np.uint8) for n in range(40))
     parallel = Parallel(batch_size=10, pre_dispatch="all", timeout=DEADLINE)
     assert parallel(map(delayed(last), arrays)) == list(range(1, 41))
+    arrays = (np.ones(size, np.uint8) for size in [1, 32 * MIB] * 2)
+    assert parallel(map(delayed(last), arrays)) == [2] * 4
+
+
+@pytest.mark.arena("16MiB", "--spill-size", "0")
+def test_an_argument_that_can_neither_fit_nor_spill_is_an_error():
     with pytest.raises(brokerd.TooLarge):
-        parallel(delayed(last)(np.ones(size, np.uint8)) for size in [1, 32 * MIB] * 2)
+        Parallel(batch_size=10)(delayed(len)(bytes(size)) for size in [1, 32 * MIB] * 2)
 
 
 def test_ctrl_c_while_a_batch_is_pickled_does_not_hold_up_the_next_call(programs):

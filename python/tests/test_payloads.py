@@ -209,7 +209,7 @@ def test_tiny_loans(shape):
     assert np.array_equal(q.get(), np.full(shape, 5))
 
 
-@pytest.mark.arena("16MiB")
+@pytest.mark.arena("16MiB", "--spill-size", "0")
 def test_what_cannot_fit_fails_at_once():
     q = brokerd.Queue()
     with pytest.raises(brokerd.ArenaFull):

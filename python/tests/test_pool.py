@@ -108,6 +108,11 @@ def test_chunks_of_arguments_and_results_may_exceed_the_arena(pool):
     sizes = [1] + [MIB] * 40
     arrays = pool.map(lambda size: np.full(size, 7, np.uint8), sizes, len(sizes))
     assert pool.map(np.sum, arrays, len(sizes)) == [7 * size for size in sizes]
+    assert pool.apply(np.ones, [4 * MIB]).sum() == 4 * MIB
+
+
+@pytest.mark.arena("16MiB", "--spill-size", "0")
+def test_a_result_that_can_neither_fit_nor_spill_is_an_error(pool):
     with pytest.raises(brokerd.TooLarge):
         pool.apply(np.ones, [4 * MIB])
 

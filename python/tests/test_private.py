@@ -37,8 +37,9 @@ def test_it_ends_with_its_last_client_and_leaves_no_file(kill, programs, tmp_pat
     program = programs.start(REPORT_AND_WAIT, TMPDIR=str(temporary))
     pid = int(program.stdout.readline())
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        # Shared memory and the spill file have no name.
         target = os.readlink(descriptor)
-        assert target.startswith(("/memfd:", "/dev/null")) or not target.startswith("/")
+        assert target == "/dev/null" or target.endswith(" (deleted)") or not target.startswith("/")
     if kill:
         program.kill()
     program.communicate()

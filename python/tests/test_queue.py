@@ -91,7 +91,7 @@ def take_some(_gate, inbox, count):
         inbox.get()
 
 
-@pytest.mark.arena("16MiB")
+@pytest.mark.arena("16MiB", "--spill-size", "0")
 def test_a_full_arena_waits_for_a_child_that_is_slow_to_start(start):
     q, item = brokerd.Queue(), bytes(4 * MIB)
     worker = start(take_some, Gate(), q, 2, context=multiprocessing.get_context("spawn"))

@@ -26,7 +26,7 @@ fn an_object_outlives_its_put_and_goes_with_its_name() {
 
 #[test]
 fn a_name_is_replaced_only_on_request_and_by_a_whole_value() {
-    let daemon = Daemon::with_arena("4MiB");
+    let daemon = Daemon::without_spilling("4MiB");
     let old = pattern(5 << 19);
     daemon.pipe(&old, "object put x").ok();
     daemon.pipe("new", "object put x").exits(2, &["\"x\"", "--replace"]);

@@ -107,7 +107,7 @@ fn references_stay_in_memory_and_the_log_says_so() {
 #[test]
 fn a_backlog_that_would_outgrow_the_budget_has_to_shrink_first() {
     let state = State::new();
-    let daemon = state.launch(&["--arena-size", "256KiB"]);
+    let daemon = state.launch(&["--arena-size", "256KiB", "--spill-size", "0"]);
     let queue = daemon.client().queue("jobs").unwrap();
     while queue.try_put("x").is_ok() {}
     mentions(fails(ErrorKind::ArenaFull, queue.make_durable()), &["\"jobs\"", "catch up"]);
@@ -116,7 +116,7 @@ fn a_backlog_that_would_outgrow_the_budget_has_to_shrink_first() {
     }
     let len = queue.len().unwrap();
     drop(daemon);
-    let daemon = state.launch(&["--arena-size", "256KiB"]);
+    let daemon = state.launch(&["--arena-size", "256KiB", "--spill-size", "0"]);
     assert!(len > 500 && jobs(&daemon.client()).len().unwrap() == len);
 }
 
@@ -145,7 +145,8 @@ fn durable_dead_letters_are_not_requeued_into_memory() {
 #[test]
 fn by_the_config_once_the_arena_has_room() {
     let state = State::new();
-    let daemon = state.launch(&["--arena-size", "1MiB", "--config", &state.config("")]);
+    let daemon =
+        state.launch(&["--arena-size", "1MiB", "--spill-size", "0", "--config", &state.config("")]);
     let queue = daemon.client().queue("jobs").unwrap();
     queue.put_many(["x"; 5000]).unwrap();
     state.config("[namespaces.default.queues.jobs]\ndurable = true");
@@ -156,4 +157,23 @@ fn by_the_config_once_the_arena_has_room() {
     stop(daemon);
     let (_daemon, client) = state.start();
     assert_eq!(client.existing_queue("jobs").unwrap().len().unwrap(), 10);
+}
+
+#[test]
+fn with_a_backlog_that_has_spilled() {
+    let state = State::new();
+    let daemon = state.launch(&["--arena-size", "16MiB"]);
+    let (client, large) = (daemon.client(), |number: u8| vec![number; 1 << 20]);
+    let queue = client.queue("jobs").unwrap();
+    queue.put_many((0..10_000).map(|number| number.to_string())).unwrap();
+    wait_until("a bundle has spilled", || client.status().unwrap().arena.spilled_bytes > 0);
+    (0..40).for_each(|number| queue.put(large(number)).unwrap());
+    queue.make_durable().unwrap();
+    drop(daemon);
+
+    let daemon = state.launch(&["--arena-size", "16MiB"]);
+    let queue = jobs(&daemon.client());
+    (0..10_000)
+        .for_each(|number| assert_eq!(*queue.try_get().unwrap(), *number.to_string().as_bytes()));
+    (0..40).for_each(|number| assert!(*queue.get().unwrap() == large(number)));
 }

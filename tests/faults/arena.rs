@@ -1,4 +1,4 @@
-//! An arena that is too small, full, or partly held.
+//! An arena that is too small, full, or partly held, with no disk to spill to.
 
 use brokerd_client::Object;
 
@@ -7,7 +7,7 @@ use crate::kit::*;
 const BUDGET: usize = 4 * MIB;
 
 fn small_daemon() -> Daemon {
-    Daemon::with_arena(&BUDGET.to_string())
+    Daemon::without_spilling(&BUDGET.to_string())
 }
 
 /// Puts payloads of `len` bytes until the queue takes no more, and says how many went in.
@@ -177,7 +177,7 @@ fn freed_pages_go_back_to_the_system() {
 
 #[test]
 fn the_memory_of_small_messages_goes_back_too() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::without_spilling("1GiB");
     let [backlog, kept] = ["backlog", "kept"].map(|name| daemon.client().queue(name).unwrap());
     for _ in 0..40 {
         backlog.put_many(vec![[1; 500]; 4000]).unwrap();
@@ -197,4 +197,15 @@ fn queues_cannot_use_up_the_budget() {
     mentions(fails(Limit, open()), &["1024"]);
     queues.pop();
     assert_serves(&daemon);
+}
+
+#[test]
+fn each_get_from_a_full_arena_makes_room_for_a_put() {
+    let daemon = Daemon::without_spilling("32MiB");
+    let queue = daemon.client().queue("q").unwrap();
+    flood(&queue, 500);
+    for _ in 0..3000 {
+        queue.get().unwrap();
+        queue.put_timeout([1; 500], DEADLINE).unwrap();
+    }
 }

@@ -44,7 +44,7 @@ fn the_epochs_behind_a_message_are_bounded() {
 
 #[test]
 fn a_batch_over_the_size_of_an_answer_is_refused_or_cut_short() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::with_arena("1GiB");
     let queue = daemon.client().queue("q").unwrap();
     let (padding, count) = ("x".repeat(4000), MAX_REPLY_BYTES / 4000);
     let padded = |_| brokerd_client::Envelope::new().header("padding", &padding).wrap(b"");

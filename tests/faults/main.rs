@@ -13,6 +13,7 @@ mod order;
 mod pauses;
 mod raw;
 mod sockets;
+mod spilling;
 #[path = "../support/mod.rs"]
 mod support;
 mod workers;

@@ -242,3 +242,34 @@ fn small_messages_flow_in_the_gap_and_wait_in_their_direct_ring_through_it() {
     assert_eq!([(); 3].map(|()| next(&consumer)), [0, 2, 3]);
     assert_eq!(consumer.info().unwrap().totals.done, 3003);
 }
+
+#[test]
+fn what_has_spilled_outlasts_crashes_and_upgrades() {
+    let daemon = Daemon::supervised_with(&[], "arena_size = '4MiB'");
+    let client = daemon.client();
+    let (queue, small) = (client.queue("q").unwrap(), client.queue("small").unwrap());
+    let refs: Vec<_> = (0..1000).map(|next| client.put(item(next)).unwrap()).collect();
+    let upset = |round: u32| match round % 3 {
+        0 => {
+            daemon.install_build();
+            assert_eq!(daemon.restart().0, 0);
+        }
+        _ => kill(client.status().unwrap().pid),
+    };
+    for next in 0..12_000 {
+        queue.put(item(next)).unwrap();
+        small.put(item(2 * next)).unwrap();
+        if next % 4000 == 3000 {
+            upset(next / 4000);
+        }
+    }
+    assert!(client.status().unwrap().arena.spilled_bytes > 40 << 20);
+    for expected in 0..12_000 {
+        assert_eq!([next(&queue), next(&small)], [expected, 2 * expected]);
+        if expected % 4000 == 1000 {
+            upset(expected / 4000);
+        }
+    }
+    refs.into_iter().zip(0..).for_each(|(it, next)| assert_eq!(number(&it.get().unwrap()), next));
+    wait_until("the file is empty", || client.status().unwrap().arena.spilled_bytes == 0);
+}

@@ -8,6 +8,7 @@ mod support;
 
 mod crashes;
 mod kit;
+mod memory_limit;
 mod restarts;
 mod ring_versions;
 mod supervisor;

@@ -110,9 +110,18 @@ impl Daemon {
 
     /// It has no supervisor, so `process` is the one that runs the loop.
     pub fn with_arena(size: &str) -> Self {
+        Self::with(&["--arena-size", size])
+    }
+
+    /// One whose arena can fill up.
+    pub fn without_spilling(size: &str) -> Self {
+        Self::with(&["--arena-size", size, "--spill-size", "0"])
+    }
+
+    pub fn with(arguments: &[&str]) -> Self {
         let daemon = Self::launch(|socket| {
             let mut command = Command::new(env!("CARGO_BIN_EXE_brokerd"));
-            command.arg("--socket").arg(socket).args(["--no-supervise", "--arena-size", size]);
+            command.arg("--socket").arg(socket).arg("--no-supervise").args(arguments);
             command.env_remove("BROKERD_CONFIG");
             command
         });

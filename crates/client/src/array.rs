@@ -75,7 +75,8 @@ impl<'a> Array<'a> {
         Ok(header)
     }
 
-    fn decode(payload: &'a [u8]) -> Option<Self> {
+    /// Reads a payload whose encoding is [`Encoding::ARRAY`]. `None` if it is no such thing.
+    pub fn decode(payload: &'a [u8]) -> Option<Self> {
         let (words, _) = payload.as_chunks::<WORD>();
         let number = |word: &[u8; WORD]| usize::try_from(u64::from_le_bytes(*word)).ok();
         // A `&str` must not point into the arena, where others can write.

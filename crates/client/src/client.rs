@@ -87,6 +87,12 @@ impl Client {
         self.connection.welcome.identity
     }
 
+    /// What the daemon has last said about a request that has waited for memory for 5 s, if that is
+    /// news. It is meant for the program's user.
+    pub fn take_warning(&self) -> Option<String> {
+        self.connection.if_own(|session| session.take_warning())
+    }
+
     /// The arena's budget in bytes, which no payload can exceed.
     pub fn budget(&self) -> u64 {
         self.connection.welcome.budget

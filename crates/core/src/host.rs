@@ -30,9 +30,7 @@ pub trait Host {
 
     /// [Advances](brokerd_protocol::shared::permit::advance) a permit, unless it has been
     /// withdrawn.
-    fn advance_permit(&mut self, _client: ClientId, _word: usize, _from: u64, _to: u64) -> bool {
-        true
-    }
+    fn advance_permit(&mut self, client: ClientId, word: usize, from: u64, to: u64) -> bool;
 
     /// These are the daemon's steps at a [`DirectRing`](brokerd_protocol::shared::direct::DirectRing).
     fn open_direct_ring(&mut self, key: RingKey);

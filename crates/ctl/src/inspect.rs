@@ -11,12 +11,22 @@ use super::global::Global;
 use super::report::{self, Table, or_dash, queue_label};
 use brokerd_units::format_size;
 
-fn arena_fields(arena: &ArenaInfo) -> [(&'static str, String); 5] {
+fn arena_fields(arena: &ArenaInfo) -> [(&'static str, String); 8] {
     let share = 100.0 * arena.used_bytes as f64 / arena.budget_bytes as f64;
     [
         ("budget", format_size(arena.budget_bytes)),
         ("used", format!("{} ({share:.0}%)", format_size(arena.used_bytes))),
         ("live", format_size(arena.live_bytes)),
+        ("ahead", format_size(arena.ahead_bytes)),
+        ("overhead", format_size(arena.overhead_bytes)),
+        (
+            "spilled",
+            format!(
+                "{} of {}",
+                format_size(arena.spilled_bytes),
+                format_size(arena.spill_size_bytes)
+            ),
+        ),
         ("resident", format_size(arena.resident_bytes)),
         ("waiting", report::count(arena.waiting, "request")),
     ]

@@ -63,7 +63,7 @@ reports! {
     pub struct ArenaInfo {
         /// The bound on `used_bytes`.
         pub budget_bytes: u64,
-        /// Payloads that someone holds, without bookkeeping or unused loans ahead.
+        /// Payloads in memory that someone holds, without bookkeeping or unused loans ahead.
         pub live_bytes: u64,
         /// Everything that counts against the budget.
         pub used_bytes: u64,
@@ -71,6 +71,10 @@ reports! {
         pub resident_bytes: u64,
         /// Requests that wait for memory.
         pub waiting: u64,
+        /// What producers have been handed ahead, and have not used yet.
+ pub ahead_bytes: u64,
+ /// The rest of `used_bytes`: bookkeeping, its copies for a recovery, and rounding.
+ pub overhead_bytes: u64,
         /// What is on the disk for want of memory.
         pub spilled_bytes: u64,
  /// The bound on `spilled_bytes`. With 0, nothing spills.

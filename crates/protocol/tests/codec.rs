@@ -321,6 +321,7 @@ impl Parts {
             Event::Response(Delivery { payload, encoding, report: flag, ..Delivery::default() }),
             Event::Refs { handles: self.post().refs },
             Event::Ready { positions: self.list.iter().map(|&it| it as u32).collect() },
+            Event::Warning { message: text },
             Event::Receipt {
                 receipt: a,
                 fate: [Fate::Done, Fate::DeadLettered, Fate::Dropped][b as usize % 3],

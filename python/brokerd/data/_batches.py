@@ -7,7 +7,7 @@ import weakref
 from queue import Empty
 from typing import Any, NamedTuple, Self
 
-from .._errors import EpochEnd, ShortBatch, ShutDown
+from .._errors import ArenaFull, EpochEnd, ShortBatch, ShutDown
 from .._queue import Queue
 from . import _producers
 
@@ -179,6 +179,8 @@ class Batches:
                 )
             except Empty:
                 self._is_exact = not _is_crowded(queue)
+            except ArenaFull:
+                self._is_exact = False
         return queue.get_many(count)
 
 

@@ -63,6 +63,11 @@ class ManagerQueue(_queue.JoinableQueue[T]):
             self._check_manager()
         return size
 
+    def empty(self) -> bool:
+        if is_empty := super().empty():
+            self._check_manager()
+        return is_empty
+
     def full(self) -> bool:
         if not (is_full := super().full()):
             self._check_manager()

@@ -14,6 +14,9 @@ use crate::connect;
 /// the backlog's messages.
 const STREAMED_PER_QUEUED: u64 = 10;
 
+/// Of a longer backlog, a snapshot has only what has not spilled.
+const MOST_IN_MEMORY: u64 = 1_000_000;
+
 const BETWEEN_REQUESTS: Duration = Duration::from_micros(500);
 
 fn fill(job: &Job) -> Result<Queue> {
@@ -59,7 +62,7 @@ pub fn watch(job: &Job) -> Result {
     let streamed = Tally::open(job, 0)?;
     report(json!({}));
     let (started, mut times) = (Instant::now(), Vec::new());
-    while streamed.get() < STREAMED_PER_QUEUED * job.count
+    while streamed.get() < STREAMED_PER_QUEUED * job.count.min(MOST_IN_MEMORY)
         || started.elapsed().as_secs_f64() < job.seconds
     {
         thread::sleep(BETWEEN_REQUESTS);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
-use brokerd_protocol::{Handle, error};
+use brokerd_protocol::{Event, Handle, error};
 use brokerd_units::format_size;
 
 use super::Router;
@@ -166,20 +166,21 @@ impl Router<'_> {
             self.queues.await_takes();
         }
 
+        let is_alone = self.cx.env.clients.all().len() == 1 && self.scheduler.count_tasks() == 0;
         let is_deadlocked = |&&MemoryWait { demand, progress_at, .. }: &&MemoryWait| {
             let is_private =
                 |id| self.queues.is_private_to(self.cx.objects, id, demand.caller.client);
             now - progress_at >= DEADLOCK_AFTER
                 && self.cx.objects.is_short()
-                && demand.queue.is_some_and(is_private)
+                && demand.queue.map_or(is_alone, is_private)
         };
         if let Some(wait) = self.cx.objects.waitlist().iter().find(is_deadlocked) {
-            let error = error!(
-                ArenaFull,
-                "{}; no other process has this queue; get from it, drop what was got, or raise the \
-                 arena size",
-                self.shortage(wait)
-            );
+            let advice = match wait.demand.queue {
+                Some(_) => "no other process has this queue; get from it, drop what was got",
+                None => "no other process is connected; drop some references or views",
+            };
+            let error =
+                error!(ArenaFull, "{}; {advice}, or raise the arena size", self.shortage(wait));
             self.fail(wait.demand.caller, &error);
         }
         if let Some(wait) =
@@ -189,6 +190,13 @@ impl Router<'_> {
                 (&self.cx.env.clients[wait.demand.caller.client], now - wait.since);
             let warning =
                 format!("{client} has waited {} s: {}", waited.as_secs(), self.shortage(wait));
+            if client.peer.rings {
+                self.cx.env.host.send(
+                    wait.demand.caller.client,
+                    0,
+                    &Event::Warning { message: &warning },
+                );
+            }
             self.cx.env.host.warn(&warning);
         }
     }

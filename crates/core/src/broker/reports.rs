@@ -64,6 +64,9 @@ impl Router<'_> {
             + in_rings;
         status.arena.spilled_bytes = objects.spilled_bytes();
         status.arena.spill_size_bytes = objects.spill_size();
+        status.arena.ahead_bytes = objects.usage().ahead.saturating_sub(in_rings);
+        status.arena.overhead_bytes =
+            objects.used().saturating_sub(status.arena.live_bytes + status.arena.ahead_bytes);
         status.arena.waiting = objects.waitlist().len() as u64;
         cx.env.host.complete_status(&mut status);
         status

@@ -241,7 +241,7 @@ impl Router<'_> {
                 done(queues.find_unless_inbox(queue).map(|id| queues.delete(cx, id)))
             }
             MakeDurable { queue } => {
-                done(queues.find_managed(queue).and_then(|id| queues.try_make_durable(cx, id)))
+                return queues.ask_for_durability(cx, caller, queue);
             }
             Size { queue } => queues.size_of(cx, queue),
             Describe { queue } => return report(cx, caller, |cx| queues.describe(cx, queue)),
@@ -407,9 +407,7 @@ fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
 fn managed_queue(request: &Request<'_>) -> Option<Handle> {
     use Request::*;
     match *request {
-        MakeDurable { queue } | Shutdown { queue, .. } | Purge { queue } | Delete { queue } => {
-            Some(queue)
-        }
+        Shutdown { queue, .. } | Purge { queue } | Delete { queue } => Some(queue),
         _ => None,
     }
 }

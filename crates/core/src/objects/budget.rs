@@ -27,25 +27,32 @@ impl Objects {
     /// How much of the budget is in use.
     #[inline]
     pub fn used(&self) -> u64 {
-        self.used_once() + 3 * self.real_bookkeeping().saturating_sub(CHEAP_BOOKKEEPING)
+        self.used_once() + 3 * self.usage.bookkeeping.saturating_sub(CHEAP_BOOKKEEPING)
     }
 
-    /// The same, without the copies that let the daemon recover.
+    /// What so much more bookkeeping would add to that.
+    pub fn weigh(&self, cost: u64) -> u64 {
+        let cheap = CHEAP_BOOKKEEPING.saturating_sub(self.usage.bookkeeping);
+        cost + 3 * cost.saturating_sub(cheap)
+    }
+
+    /// How much more bookkeeping would add `room` to that.
+    fn bookkeeping_within(&self, room: u64) -> u64 {
+        let cheap = CHEAP_BOOKKEEPING.saturating_sub(self.usage.bookkeeping).min(room);
+        cheap + (room - cheap) / 4
+    }
+
+    /// What is in use, without the copies that let the daemon recover.
     #[inline]
     pub fn used_once(&self) -> u64 {
         self.allocator.used() + self.usage.bookkeeping
     }
 
-    /// Roughly without the room that is only set aside.
-    #[inline]
-    fn real_bookkeeping(&self) -> u64 {
-        self.usage.bookkeeping.saturating_sub(self.usage.ahead)
-    }
-
     /// Whether long backlogs should go to the disk.
     #[inline]
     pub fn has_much_bookkeeping(&self) -> bool {
-        self.real_bookkeeping() > self.budget / 16 && self.spill_size() > 0
+        self.usage.bookkeeping.saturating_sub(self.usage.ahead) > self.budget / 16
+            && self.spill_size() > 0
     }
 
     /// Whether so much is in use that more would soon spill or wait.
@@ -104,7 +111,7 @@ impl Objects {
         let share = (self.budget / 16).saturating_sub(self.usage.ahead);
         // The rest of a quota is left to the user's other clients.
         let quota = payer.map_or(u64::MAX, |payer| self.accounts.room(payer) / 4);
-        share.min(quota).min(limit.saturating_sub(self.used()))
+        share.min(quota).min(self.bookkeeping_within(limit.saturating_sub(self.used())))
     }
 
     /// Counts bookkeeping against the budget, and against the quotas of its `payer`.

@@ -116,10 +116,11 @@ impl Objects {
             payload: self.payload(message),
             // Anyone but the one message that carries the block may be looking at it.
             shared: block.is_some_and(|it| it.is_public || it.holds.all > 1),
-            // Clients would hold more than half of the budget.
+            // Clients would hold more than half of the budget, or too much for what has spilled.
             tight: block.is_some_and(|it| {
                 let more = if it.holds.clients == 0 { it.len } else { 0 };
-                self.usage.with_clients + more > self.budget / 2
+                let viewed = self.usage.with_clients + more;
+                viewed > self.budget / 2 || self.hinders_recall(viewed)
             }),
             encoding: message.encoding,
             headers: message.headers(),

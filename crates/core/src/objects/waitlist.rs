@@ -166,7 +166,7 @@ impl Objects {
                 (wait.least_used, wait.progress_at).min((used, now));
             wait.is_starved = is_starved;
         }
-        if self.is_short() {
+        if self.is_short() && !self.has_transfers() {
             self.stop_awaiting(now);
         }
         self.recheck_waitlist();

@@ -1,4 +1,5 @@
-//! Peeks and requeues. Each needs the front of a backlog, and so may have to wait for the disk.
+//! Requests that go through a backlog, and so may have to wait for what has spilled: peeks, requeues,
+//! and making a queue durable.
 
 use std::time::Duration;
 
@@ -17,24 +18,38 @@ use crate::objects::{Context, Reader};
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Errand {
     pub caller: Caller,
-    /// How many more messages it is for.
-    count: u64,
-    /// For a requeue: the queue that dead letters go back to, and how many have.
-    requeue: Option<(QueueId, u64)>,
+    work: Work,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Work {
+    Peek {
+        count: u32,
+    },
+    /// It waits on the dead letters.
+    Requeue {
+        to: QueueId,
+        left: u64,
+        moved: u64,
+    },
+    MakeDurable,
 }
 
 impl Errand {
     /// How many messages it needs at once.
     pub fn wanted(&self) -> u64 {
-        if self.requeue.is_some() { 1 } else { self.count }
+        if let Work::Peek { count } = self.work { count.into() } else { 1 }
     }
 
     /// The request for what is left of it.
-    pub fn request(&self, queue: QueueId) -> Request<'static> {
-        let handle = |id| Held::Queue(id).handle();
-        match self.requeue {
-            Some((to, _)) => Request::Requeue { queue: handle(to), count: Some(self.count) },
-            None => Request::Peek { queue: handle(queue), count: self.count as u32 },
+    pub fn request(&self, on: QueueId) -> Request<'static> {
+        let queue = Held::Queue(on).handle();
+        match self.work {
+            Work::Peek { count } => Request::Peek { queue, count },
+            Work::Requeue { to, left, .. } => {
+                Request::Requeue { queue: Held::Queue(to).handle(), count: Some(left) }
+            }
+            Work::MakeDurable => Request::MakeDurable { queue },
         }
     }
 }
@@ -47,8 +62,8 @@ impl Queues {
         queue: Handle,
         count: u32,
     ) -> Result<()> {
-        let (id, count) = (self.find_source(queue)?, u64::from(count).min(MAX_BATCH as u64));
-        self.add_errand(cx, id, Errand { caller, count, requeue: None })
+        let (id, count) = (self.find_source(queue)?, count.min(MAX_BATCH as u32));
+        self.add_errand(cx, id, Errand { caller, work: Work::Peek { count } })
     }
 
     /// Moves dead letters back to their queue, and answers with how many.
@@ -66,8 +81,17 @@ impl Queues {
             return Ok(());
         };
         self.take_back_offers(cx, from);
-        let count = self.table[from].messages.load.items.min(count.unwrap_or(u64::MAX));
-        self.add_errand(cx, from, Errand { caller, count, requeue: Some((to, 0)) })
+        let left = self.table[from].messages.load.items.min(count.unwrap_or(u64::MAX));
+        self.add_errand(cx, from, Errand { caller, work: Work::Requeue { to, left, moved: 0 } })
+    }
+
+    pub fn ask_for_durability(
+        &mut self,
+        cx: &mut Context,
+        caller: Caller,
+        queue: Handle,
+    ) -> Result<()> {
+        self.add_errand(cx, self.find_managed(queue)?, Errand { caller, work: Work::MakeDurable })
     }
 
     fn add_errand(&mut self, cx: &mut Context, id: QueueId, mut errand: Errand) -> Result<()> {
@@ -77,6 +101,15 @@ impl Queues {
             self.mark_dirty(id);
         }
         Ok(())
+    }
+
+    pub(super) fn drop_errand(&mut self, id: QueueId, caller: Caller) {
+        let errands = &mut self.table[id].errands;
+        if let Some(position) = errands.iter().position(|it| it.caller == caller) {
+            errands.remove(position);
+            self.stop_gathering(id);
+            self.mark_dirty(id);
+        }
     }
 
     #[inline]
@@ -91,25 +124,28 @@ impl Queues {
                         .expect("it was parked before");
                     return self.table[id].errands.push_front(errand);
                 }
-                Err(error) => cx.env.reply_failure(errand.caller, &error),
+                Err(error) => {
+                    self.stop_gathering(id);
+                    cx.env.reply_failure(errand.caller, &error);
+                }
             }
         }
     }
 
     /// False if it has not been answered, as it waits for the disk.
     fn run_errand(&mut self, cx: &mut Context, id: QueueId, errand: &mut Errand) -> Result<bool> {
-        // An offer may have promised its consumer the only view.
-        self.take_back_offers(cx, id);
-        match &mut errand.requeue {
-            None => self.show_next(cx, id, errand.caller, errand.count as usize),
-            Some((to, moved)) => {
-                let is_done = self.move_back(cx, [id, *to], &mut errand.count, moved)?;
-                if is_done {
-                    self.answer_for(cx, *to, errand.caller, Answer::Changed(*moved));
-                }
-                Ok(is_done)
+        let answered = match &mut errand.work {
+            &mut Work::Peek { count } => {
+                return self.show_next(cx, id, errand.caller, count as usize);
             }
-        }
+            Work::Requeue { to, left, moved } => {
+                self.move_back(cx, [id, *to], left, moved)?.then_some((*to, *moved))
+            }
+            Work::MakeDurable => self.try_make_durable(cx, id)?.then_some((id, 0)),
+        };
+        answered
+            .inspect(|&(id, value)| self.answer_for(cx, id, errand.caller, Answer::Changed(value)));
+        Ok(answered.is_some())
     }
 
     fn show_next(
@@ -122,6 +158,8 @@ impl Queues {
         if to.id == 0 {
             return Err(error!(Invalid, "a peek needs an id"));
         }
+        // An offer may have promised its consumer the only view.
+        self.take_back_offers(cx, id);
         let messages = &self.table[id].messages;
         let ready = count.min(messages.load.items as usize - messages.delayed.len());
         // It ends where more would have to come from the disk than memory can spare.
@@ -151,6 +189,7 @@ impl Queues {
         left: &mut u64,
         moved: &mut u64,
     ) -> Result<bool> {
+        self.take_back_offers(cx, from);
         let (dead, to) = (&self.table[from], self.table.get(id));
         let to = to.ok_or_else(|| error!(ShutDown, "the queue of {dead} is gone"))?;
         to.check_open()?;

@@ -226,10 +226,7 @@ impl Queues {
             Some(Awaits::Room(id)) => return self.withdraw_put(cx, id, caller, error),
             Some(Awaits::Messages(id)) => {
                 self.table[id].gets.waiting.remove(caller);
-                self.table[id].errands.retain(|errand| errand.caller != caller);
-                if !self.table[id].errands.is_empty() {
-                    self.mark_dirty(id);
-                }
+                self.drop_errand(id, caller);
             }
             Some(Awaits::Join(id)) => self.table[id].joins.retain(|join| join.caller != caller),
             Some(Awaits::Producers(id)) => {

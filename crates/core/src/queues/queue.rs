@@ -76,6 +76,8 @@ pub struct Queue {
     pub tasks: i64,
     pub totals: Totals,
 
+    /// Its bundles are coming back and it makes no more, since it is to become durable.
+    pub is_gathering: bool,
     pub is_dirty: bool,
     pub wake_at: Option<Time>,
 }
@@ -102,6 +104,7 @@ impl Queue {
             errands: VecDeque::new(),
             tasks,
             totals,
+            is_gathering: false,
             is_dirty,
             wake_at,
         }

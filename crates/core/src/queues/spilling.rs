@@ -23,7 +23,8 @@ fn least_bundle(objects: &Objects) -> usize {
 impl Queue {
     /// The most messages that a request waits to have at once.
     fn largest_batch(&self) -> usize {
-        self.gets.waiting.largest_batch().max(self.errands.front().map_or(0, |it| it.wanted())) as usize
+        self.gets.waiting.largest_batch().max(self.errands.front().map_or(0, |it| it.wanted()))
+            as usize
     }
 
     /// How many messages could go to the disk, if that is worth beginning.
@@ -32,7 +33,9 @@ impl Queue {
         let may_wait =
             self.rules.when_full != WhenFull::DropOldest && !matches!(self.role, Role::Inbox);
         let backlog = &self.messages.backlog;
-        let len = backlog.bundleable_len().filter(|_| may_wait && backlog.bundles().is_empty())?;
+        let len = backlog
+            .bundleable_len()
+            .filter(|_| may_wait && !self.is_gathering && backlog.bundles().is_empty())?;
         Some(len).filter(|&len| len >= 4 * least_bundle(objects) + self.largest_batch())
     }
 }
@@ -52,7 +55,7 @@ impl Queues {
     #[inline]
     pub(super) fn spill_backlog(&mut self, cx: &mut Context, id: QueueId) {
         let (queue, objects) = (&self.table[id], &*cx.objects);
-        if !queue.messages.backlog.bundles().is_empty() {
+        if !queue.messages.backlog.bundles().is_empty() && !queue.is_gathering {
             self.add_bundles(cx, id);
         } else if objects.has_much_bookkeeping()
             && queue.spare_messages(objects).is_some()
@@ -92,7 +95,7 @@ impl Queues {
 
     fn recall_bundles(&mut self, cx: &mut Context, id: QueueId) {
         let queue = &mut self.table[id];
-        let asked = queue.largest_batch();
+        let asked = if queue.is_gathering { usize::MAX } else { queue.largest_batch() };
         // A ring is fed with many at a time.
         let least = least_bundle(cx.objects);
         let wanted = asked.max(if queue.direct.ring.is_some() {
@@ -111,6 +114,20 @@ impl Queues {
             }
             backlog.open_bundle(|bundle| cx.objects.unbundle(bundle));
         }
+    }
+
+    /// Brings all of a queue's bundles back, and says whether that is done.
+    pub(super) fn gather_bundles(&mut self, cx: &mut Context, id: QueueId) -> Result<bool> {
+        self.table[id].is_gathering = true;
+        self.recall_bundles(cx, id);
+        let Some(next) = self.table[id].messages.backlog.bundles().front() else { return Ok(true) };
+        cx.objects.check_recall(next).map(|()| false)
+    }
+
+    /// A queue and its dead letters may make bundles again.
+    pub(super) fn stop_gathering(&mut self, id: QueueId) {
+        let both = [Some(id), self.find_dead_letters(id)];
+        both.into_iter().flatten().for_each(|id| self.table[id].is_gathering = false);
     }
 
     fn recall_payloads(&mut self, cx: &mut Context, id: QueueId) {
@@ -153,9 +170,8 @@ impl Queues {
         let sizes: Vec<u64> =
             needed.iter().filter(|it| it.block().is_some()).map(|it| it.size()).collect();
         cx.objects.cost_of_blocks(&sizes)?;
-        needed
-            .iter()
-            .try_for_each(|it| cx.objects.recall(&mut cx.env, it.block(), by).map(drop))?;
+        let blocks: Vec<_> = needed.iter().filter_map(|it| it.block()).collect();
+        cx.objects.recall(&mut cx.env, &blocks, by)?;
         Ok(None)
     }
 

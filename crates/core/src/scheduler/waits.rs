@@ -247,7 +247,7 @@ fn recall_values(cx: &mut Context, roots: &[RefId], by: Reader) -> Result<usize>
     };
     let at_hand = roots.iter().take_while(is_resident).count();
     if at_hand == 0 {
-        cx.objects.recall(&mut cx.env, blocks[0], by)?;
+        cx.objects.recall(&mut cx.env, blocks[0].as_slice(), by)?;
     }
     cx.objects.recall_ahead(&mut cx.env, blocks[at_hand..].iter().flatten().copied());
     Ok(at_hand)
@@ -255,8 +255,8 @@ fn recall_values(cx: &mut Context, roots: &[RefId], by: Reader) -> Result<usize>
 
 fn send_value(cx: &mut Context, to: Caller, id: RefId) {
     let Some(value) = cx.objects.reference(id).value() else { return };
-    // The reference keeps its value, so a copy frees memory only if the value can then spill.
-    let can_spill = cx.objects.can_spill(cx.env.now(), value.size());
+    // The reference keeps its value, so a copy is of use only once values take turns in memory.
+    let can_spill = cx.objects.has_spilled() && cx.objects.can_spill(cx.env.now(), value.size());
     cx.objects.send(&mut cx.env, to, value, |it| {
         Event::Message(Delivery {
             shared: matches!(it.payload, Payload::Block(_)),

@@ -34,8 +34,7 @@ impl World {
         // With a file that small, one queue may have to drain before another can.
         let Broker { objects, .. } = &self.broker.state;
         if (1..objects.budget()).contains(&objects.spill_size()) {
-            let size = 4 * objects.budget();
-            self.broker.state.set_spill_size(&mut self.broker.host, size);
+            self.set_spill_size(4 * objects.budget());
         }
         self.free_named_objects();
         self.drain_named_queues();

@@ -11,6 +11,7 @@ use brokerd_protocol::shared::direct::{
     DirectRing, Gate, Inventory, Offered, RingKey, SHELVES, Seat, Span, Stub, Taker, Watch,
 };
 use brokerd_protocol::shared::direct_area::{DIRECT_AREA_BYTES, place};
+use brokerd_protocol::shared::permit;
 use brokerd_protocol::shared::ticket::Word;
 use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
@@ -112,9 +113,13 @@ impl FakeHost {
         let checksum = crc32fast::hash(&bytes);
         bytes.iter_mut().filter(|_| fails).for_each(|byte| *byte = !*byte);
         if let Some(start) = to.map(|it| it as usize) {
-            let target = if expected.is_some() { &mut self.arena } else { &mut self.spill_file };
-            target.resize(target.len().max(start + bytes.len()), 0);
-            target[start..][..bytes.len()].copy_from_slice(&std::mem::take(&mut bytes));
+            let bytes = std::mem::take(&mut bytes);
+            if expected.is_some() {
+                self.fill(start as u64, &bytes);
+            } else {
+                self.spill_file.resize(self.spill_file.len().max(start + bytes.len()), 0);
+                self.spill_file[start..][..bytes.len()].copy_from_slice(&bytes);
+            }
         }
         let is_good = !fails && expected.is_none_or(|it| it == checksum);
         Transferred {
@@ -201,6 +206,10 @@ impl Host for FakeHost {
     fn swap_word(&mut self, client: ClientId, word: usize, count: u64) -> u64 {
         (client.slot(), word, count).hash(&mut self.digest);
         self.words.entry((client, word)).or_default().skip_to(count)
+    }
+
+    fn advance_permit(&mut self, client: ClientId, word: usize, from: u64, to: u64) -> bool {
+        permit::advance(self.words.entry((client, word)).or_default(), from, to)
     }
 
     fn open_direct_ring(&mut self, key: RingKey) {

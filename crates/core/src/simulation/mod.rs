@@ -62,6 +62,12 @@ pub fn record_direct_rings(seed: u64, actions: usize) -> Tape {
     )
 }
 
+/// A run in which backlogs and values go to the disk and come back.
+pub fn record_spilling(seed: u64, actions: usize) -> Tape {
+    let world = World::recorded(World::cramped(seed), seed).spilling();
+    Tape::of(play(world, Menu::with_spilling, actions, None).broker)
+}
+
 fn play(
     mut world: World,
     menu: fn(&mut Dice) -> Menu,
@@ -124,7 +130,7 @@ fn direct_rings_agree_with_the_model() {
 #[test]
 fn spilling_agrees_with_the_model() {
     for_each_seed(seeds(QUICK_SEEDS / 3), |seed| {
-        play(World::spilling(seed), Menu::with_spilling, ACTIONS_PER_RUN, Some(37));
+        play(World::cramped(seed).spilling(), Menu::with_spilling, ACTIONS_PER_RUN, Some(37));
     });
 }
 

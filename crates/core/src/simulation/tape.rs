@@ -8,7 +8,7 @@ use brokerd_protocol::limits::CONGESTION_BYTES;
 use brokerd_protocol::shared::direct::{DirectRing, RingKey};
 
 use crate::simulation::rig::Rig;
-use crate::{ClientId, Peer, Stored, Time};
+use crate::{ClientId, Peer, Stored, Time, Transferred};
 
 /// One thing that a client or the daemon's loop does.
 #[derive(Clone)]
@@ -31,6 +31,9 @@ pub enum Move {
     HandOver(Time),
     /// The oldest trim is done.
     Trimmed,
+    /// The broker may spill so much.
+    SpillSize(u64),
+    Transferred(Transferred),
     /// The broker is given an empty disk.
     Mount,
     Stored(Stored),

@@ -50,12 +50,21 @@ impl World {
         Self::with_budgets(seed, &[256 << 10, 1 << 20, 1 << 20])
     }
 
-    /// One that is short of memory, and has a spill file of some size.
-    pub fn spilling(seed: u64) -> Self {
-        let mut world = Self::with_budgets(seed, &[64 << 10, 64 << 10, 256 << 10]);
-        let size = world.broker.state.budget() * world.dice.of(&[1, 8, 8, 64]) / 2;
-        world.broker.state.set_spill_size(&mut world.broker.host, size);
-        world
+    /// One that is short of memory.
+    pub fn cramped(seed: u64) -> Self {
+        Self::with_budgets(seed, &[64 << 10, 64 << 10, 256 << 10])
+    }
+
+    /// Gives it a spill file of some size.
+    pub fn spilling(mut self) -> Self {
+        let size = self.broker.state.budget() * self.dice.of(&[1, 8, 8, 64]) / 2;
+        self.set_spill_size(size);
+        self
+    }
+
+    pub fn set_spill_size(&mut self, size: u64) {
+        self.broker.host.record(|| Move::SpillSize(size));
+        self.broker.state.set_spill_size(&mut self.broker.host, size);
     }
 
     fn with_budgets(seed: u64, budgets: &[u64]) -> Self {
@@ -199,6 +208,7 @@ impl World {
     pub fn finish_transfer(&mut self, index: usize, fails: bool) {
         self.trace(format_args!("{:?} ends; fails: {fails}", self.broker.host.transfers[index].0));
         let report = self.broker.host.carry_out(index, fails);
+        self.broker.host.record(|| Move::Transferred(report.clone()));
         self.broker.state.transferred(&mut self.broker.host, report);
         self.check(Cause::Other, false);
     }

@@ -23,8 +23,10 @@ const DAEMON: &[Family<Status>] = &[
     ("objects", "Blocks that are loaned, stored or in a message.", |s| Some(s.objects)),
     ("arena_budget_bytes", "The bound on what is used.", |s| Some(s.arena.budget_bytes)),
     ("arena_used_bytes", "All that counts against the budget.", |s| Some(s.arena.used_bytes)),
-    ("arena_live_bytes", "Payloads that someone holds.", |s| Some(s.arena.live_bytes)),
+    ("arena_live_bytes", "Payloads in memory that someone holds.", |s| Some(s.arena.live_bytes)),
     ("arena_resident_bytes", "The arena's pages in memory.", |s| Some(s.arena.resident_bytes)),
+    ("arena_spilled_bytes", "What is on the disk for want of memory.", |s| Some(s.arena.spilled_bytes)),
+    ("arena_spill_size_bytes", "The bound on what is spilled.", |s| Some(s.arena.spill_size_bytes)),
     ("arena_waiting_requests", "Requests that wait for memory.", |s| Some(s.arena.waiting)),
 ];
 

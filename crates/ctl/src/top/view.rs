@@ -203,8 +203,12 @@ fn memory_line(reading: &Reading, width: u16) -> String {
         0 => String::new(),
         requests => format!("  {} waiting", report::count(requests, "request")),
     };
+    let spilled = match arena.spilled_bytes {
+        0 => String::new(),
+        bytes => format!("  spilled {}", format_size(bytes)),
+    };
     format!(
-        "{} {}{} {used} of {budget} ({:.0}%){}  live {live}  resident {resident}",
+        "{} {}{} {used} of {budget} ({:.0}%){}{spilled}  live {live}  resident {resident}",
         style("memory").bold(),
         coloured(colour).apply_to("█".repeat(filled)),
         style("░".repeat(gauge - filled)).dim(),

@@ -12,6 +12,10 @@ use crate::connection::parts::replies::Expiry;
 use crate::connection::reply::{Receipt, Reply};
 
 impl Session {
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.mailbox.warning.take()
+    }
+
     /// Sends a request, and returns the id under which its answer will be kept.
     pub fn ask(&mut self, request: &Request<'_>) -> Result<u64> {
         use Request::{Accept, Fetch, Get, Peek};

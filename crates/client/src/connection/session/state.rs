@@ -57,6 +57,7 @@ pub(super) struct Mailbox {
     pub serving: Serving,
     pub returns: Returns,
     pub receipts: Vec<Receipt>,
+    pub warning: Option<String>,
     /// Why the daemon is about to hang up.
     farewell: Option<Error>,
 }
@@ -294,6 +295,7 @@ impl Mailbox {
     fn receive(&mut self, id: u64, event: Event<'_>, transport: &Transport) {
         let reply = match event {
             Event::Closed {} => return self.lanes.close(id),
+            Event::Warning { message } => return self.warning = Some(message.into()),
             Event::Receipt { receipt, fate } => {
                 return self.receipts.push(Receipt { number: receipt, fate });
             }

@@ -134,6 +134,10 @@ impl Allocator {
         self.used
     }
 
+    pub fn slab_bytes(&self) -> u64 {
+        self.slab_bytes
+    }
+
     pub fn warm(&self) -> u64 {
         self.warm.total()
     }

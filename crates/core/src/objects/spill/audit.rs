@@ -5,10 +5,6 @@ use super::{Bundle, Job, Spilled};
 use crate::objects::{Allocation, Message, Objects, Tally};
 
 impl Objects {
-    pub fn has_transfers(&self) -> bool {
-        !self.spill.jobs.is_empty()
-    }
-
     /// Whether anyone may be waiting for the disk, or for room to recall into.
     pub fn awaits_disk(&self) -> bool {
         self.has_transfers() || self.recall_lacks_memory()

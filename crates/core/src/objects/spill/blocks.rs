@@ -134,6 +134,12 @@ impl Objects {
         }
     }
 
+    /// Whether views of so many bytes would leave no room for a recall of the largest spilled block.
+    #[inline]
+    pub(in crate::objects) fn hinders_recall(&self, viewed: u64) -> bool {
+        self.spill.absent > 0 && viewed + self.spill.file.longest() > self.budget / 8 * 7
+    }
+
     /// Lets the blocks spill again that have been kept for readers who have not come.
     pub(in crate::objects) fn stop_awaiting(&mut self, now: Time) {
         mem::take(&mut self.spill.victims.awaited)
@@ -171,16 +177,16 @@ impl Objects {
     /// on its way to being freed.
     #[inline]
     pub fn make_room(&mut self, env: &mut Env, cost: u64) -> bool {
-        let needed = self.limit_of_backlogs_for(env.now(), cost).saturating_sub(cost);
+        // A small block may need a whole new slab.
+        let most = cost + self.allocator.slab_bytes();
+        let needed = self.limit_of_backlogs_for(env.now(), cost).saturating_sub(most);
         let level = needed.min(self.backlog_limit() - self.budget / 8);
         let mut has_room = true;
         while let staying = self.used().saturating_sub(self.spill.leaving)
             && staying > level
-            && let is_needed = cost > 0
-            && staying > needed
             && let Some(id) = self.spill.victims.pop(
                 env.now(),
-                is_needed,
+                cost > 0 && staying > needed,
                 has_room && self.can_spill(env.now(), 1),
             )
         {
@@ -229,17 +235,23 @@ impl Objects {
         }
     }
 
-    /// Whether a message's payload is in memory. If not, it is sent for, and [news](Self::take_recall_news)
-    /// follows. Either way it does not spill for a while.
-    pub fn recall(&mut self, env: &mut Env, block: Option<BlockId>, by: Reader) -> Result<bool> {
-        let Some(id) = block else { return Ok(true) };
-        let block = &mut self.blocks[id];
-        block.residency.on_disk.as_mut().map_or(Ok(()), |it| it.take_failure())?;
-        let (is_resident, cost) =
-            (block.allocation.is_some(), self.allocator.capacity_for(block.len));
-        if is_resident || self.begin_recall(env, id, self.budget) {
-            self.await_block(id);
-            return Ok(is_resident);
+    /// Sends for blocks that are needed together, and keeps them in memory for a while.
+    /// [News](Self::take_recall_news) follows.
+    pub fn recall(&mut self, env: &mut Env, blocks: &[BlockId], by: Reader) -> Result<()> {
+        let (mut cost, mut whole) = (0, 0);
+        for &id in blocks {
+            let BlockEntry { allocation, len, residency, .. } = &mut self.blocks[id];
+            residency.on_disk.as_mut().map_or(Ok(()), |it| it.take_failure())?;
+            let capacity = self.allocator.capacity_for(*len);
+            cost += if allocation.is_none() && residency.job().is_none() { capacity } else { 0 };
+            whole += capacity;
+        }
+        // All or none, or two readers could each keep the other from the rest of its batch.
+        if (cost == 0 || self.fits(cost))
+            && blocks.iter().all(|&id| self.begin_recall(env, id, self.budget))
+        {
+            blocks.iter().for_each(|&id| self.await_block(id));
+            return Ok(());
         }
         self.spill.shortfall = self.spill.shortfall.max(cost);
         let is_relieved = self.make_room(env, cost) || self.spill.has_news;
@@ -250,15 +262,15 @@ impl Objects {
         let waited = env.now() - since;
         self.plan_review(env);
         let own = || self.blocks_held_by(by.client).map(|(len, _)| len).sum::<u64>();
-        let is_hopeless = waited >= DEADLOCK_AFTER && own() + cost > self.budget / 8 * 7;
+        let is_hopeless = waited >= DEADLOCK_AFTER && own() + whole > self.budget / 8 * 7;
         if is_relieved || !(is_hopeless || (by.is_overdue && !waited.is_zero())) {
-            return Ok(false);
+            return Ok(());
         }
         let [cost, own, viewed, budget] =
             [cost, own(), self.usage.with_clients, self.budget].map(format_size);
         Err(error!(
             ArenaFull,
-            "a payload of {cost} is on the disk, and the arena has no room for it: clients are viewing \
+            "{cost} must come back from the disk, and the arena has no room for that: clients are viewing \
              {viewed} of {budget}, and this one {own}; drop some views, or raise the arena size"
         ))
     }
@@ -288,8 +300,10 @@ impl Objects {
 
     /// False if it would take the memory in use beyond `limit`.
     fn begin_recall(&mut self, env: &mut Env, id: BlockId, limit: u64) -> bool {
-        let BlockEntry { len, ref residency, .. } = self.blocks[id];
-        let (Some(from), None) = (residency.copy(), residency.job()) else { return true };
+        let BlockEntry { allocation, len, ref residency, .. } = self.blocks[id];
+        let (None, Some(from), None) = (allocation, residency.copy(), residency.job()) else {
+            return true;
+        };
         let fits = self.used() + self.allocator.capacity_for(len) <= limit;
         let Some(to) = fits.then(|| self.allocator.allocate(len)).flatten() else { return false };
         // A small block may have needed a whole new slab.

@@ -11,7 +11,7 @@ use super::{Job, OnDisk, Spilled};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{BlockId, BundleId, Held};
-use crate::objects::{Body, Load, Message, Objects};
+use crate::objects::{Body, Load, MESSAGE_COST, Message, Objects};
 use crate::time::Time;
 
 /// What a bundle's own bookkeeping counts against the budget.
@@ -197,6 +197,12 @@ impl Objects {
             }
             Err(cause) => on_disk.failure = Some(cause),
         }
+    }
+
+    /// About how much more bookkeeping its messages would take than it does.
+    pub fn cost_of_opening(&self, bundle: &Bundle) -> u64 {
+        let copy = self.spill.bundles[bundle.id].on_disk.copy;
+        bundle.load.items * MESSAGE_COST + copy.map_or(0, |it| it.extent.len)
     }
 
     /// The messages of a bundle that has been recalled, which take over its holds.

@@ -160,6 +160,10 @@ impl Objects {
         self.spill.leaving > 0
     }
 
+    pub fn has_transfers(&self) -> bool {
+        !self.spill.jobs.is_empty()
+    }
+
     /// Whether anyone waits for memory that the disk is not about to provide.
     #[inline]
     pub fn is_short(&self) -> bool {

@@ -56,8 +56,13 @@ impl Queues {
         }
     }
 
-    /// Keeps a queue on disk from now on, unless it cannot be durable or lacks the memory.
-    pub fn try_make_durable(&mut self, cx: &mut Context, id: QueueId) -> Result<()> {
+    /// Keeps a queue on disk from now on, unless it cannot be durable or lacks the memory. False if
+    /// its bundles have to come back first, after which this must be called again.
+    pub(in crate::queues) fn try_make_durable(
+        &mut self,
+        cx: &mut Context,
+        id: QueueId,
+    ) -> Result<bool> {
         self.close_ring(cx, id);
         let queue = &self.table[id];
         self.check_durable(queue.name.as_deref(), &Rules { durable: true, ..queue.rules })?;
@@ -65,29 +70,37 @@ impl Queues {
             return Err(error!(NotFound, "{queue} has been deleted; open it again"));
         }
         if queue.rules.durable {
-            return Ok(());
-        }
-        let is_spilled = |id: QueueId| !self.table[id].messages.backlog.bundles().is_empty();
-        if is_spilled(id) || self.find_dead_letters(id).is_some_and(is_spilled) {
-            return Err(error!(
-                ArenaFull,
-                "{queue} stays as it is, because it has more messages or dead letters than memory keeps; \
-                 let consumers catch up, and try again"
-            ));
+            return Ok(true);
         }
         let plain = queue.unclaimed().filter(|message| message.extras.is_none()).count() as u64;
-        let cost = (plain + queue.messages.claimed) * EXTRAS_COST;
+        let both = [Some(id), self.find_dead_letters(id)].into_iter().flatten();
+        let bundles = both.clone().flat_map(|it| self.table[it].messages.backlog.bundles());
+        let bundled =
+            bundles.map(|it| cx.objects.cost_of_opening(it) + it.load.items * EXTRAS_COST);
+        let cost =
+            cx.objects.weigh((plain + queue.messages.claimed) * EXTRAS_COST + bundled.sum::<u64>());
         let free = cx.objects.budget().saturating_sub(cx.objects.used() - cx.objects.usage().ahead);
         if cost > free {
-            let [cost, free] = [cost, free].map(format_size);
+            self.stop_gathering(id);
+            let (queue, [cost, free]) = (&self.table[id], [cost, free].map(format_size));
             return Err(error!(
                 ArenaFull,
                 "{queue} stays in memory only, because its backlog would take {cost} more as a \
                  durable one, and the arena has {free} free; let consumers catch up, and try again"
             ));
         }
-        self.make_durable(cx, id);
-        Ok(())
+        let mut is_whole = true;
+        for part in both {
+            is_whole &= self.gather_bundles(cx, part)?;
+        }
+        match is_whole {
+            true => {
+                self.stop_gathering(id);
+                self.make_durable(cx, id);
+            }
+            false => _ = self.awaiting_disk.insert(id),
+        }
+        Ok(is_whole)
     }
 
     /// Keeps a named queue and its dead letters, with all that they have and all that joins them.

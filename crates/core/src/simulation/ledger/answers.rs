@@ -76,7 +76,10 @@ impl Ledger {
         match answer {
             Event::Done { value } => {
                 let has_failed = delivered.last().is_some_and(|last| last.error.is_some());
-                *value == delivered.len() as u64 && (has_failed || delivered.len() == refs.len() || (self.has_spilled && *value > 0))
+                *value == delivered.len() as u64
+                    && (has_failed
+                        || delivered.len() == refs.len()
+                        || (self.has_spilled && *value > 0))
             }
             Event::Ready { positions } => {
                 let is_right = |(position, handle): (u32, &Handle)| match (

@@ -40,10 +40,14 @@ impl Model {
 
     fn is_owed_an_answer(&self, broker: &Rig, by: Caller, pending: &Pending) -> bool {
         // One that was not to wait for memory may have waited for the disk.
-        let is_postponed = self.may_have_spilled && broker.state.clients.deadline(by).is_some_and(|due| {
-            pending.deadline.is_some_and(|it| due <= it + Duration::from_secs(1) && self.now < due)
-        });
-        let is_overdue = !is_postponed && pending.deadline.is_some_and(|deadline| deadline <= self.now);
+        let is_postponed = self.may_have_spilled
+            && broker.state.clients.deadline(by).is_some_and(|due| {
+                pending
+                    .deadline
+                    .is_some_and(|it| due <= it + Duration::from_secs(1) && self.now < due)
+            });
+        let is_overdue =
+            !is_postponed && pending.deadline.is_some_and(|deadline| deadline <= self.now);
         let queue = pending.queue.map(|id| (id, &self.queues[&id]));
         let is_shut = queue.is_some_and(|(_, queue)| queue.phase != Phase::Open);
         match (&pending.wish, queue) {

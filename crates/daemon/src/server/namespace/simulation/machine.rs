@@ -69,7 +69,12 @@ impl Machine {
         let mut machine = Self::empty(tape.seed);
         let len = arena_len(tape.budget);
         let arena = Arena::create(len, Arc::clone(&machine.waker)).unwrap();
-        let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default());
+        let host = NamespaceHost::new(
+            arena,
+            Journal::default(),
+            PendingWork::default(),
+            Arc::clone(&machine.waker),
+        );
         let (name, members, lingering, state_dir) = Default::default();
         let attributes =
             Attributes { name, members, identity: 1, admissions: 0, lingering, state_dir };
@@ -180,11 +185,11 @@ impl Machine {
         }
     }
 
-    /// The thread that trims must not outlive its daemon.
+    /// The threads that trim and spill must not outlive their daemon.
     fn bury(&mut self) {
         self.hear();
         (self.namespace, self.trims_done) = (None, 0);
-        wait_until("the trimming thread ends", || Arc::strong_count(&self.waker) == 1);
+        wait_until("the threads end", || Arc::strong_count(&self.waker) == 1);
     }
 
     fn recover(&mut self) -> Option<()> {

@@ -22,7 +22,9 @@ use self::script::Script;
 use self::stage::Stage;
 use super::Step;
 use brokerd_core::simulation::{Dice, Move, Tape, seeds};
-use brokerd_core::simulation::{record_calls, record_direct_rings, record_durable, record_queues};
+use brokerd_core::simulation::{
+    record_calls, record_direct_rings, record_durable, record_queues, record_spilling,
+};
 use brokerd_core::{ClientId, Time};
 
 thread_local! {
@@ -142,6 +144,11 @@ fn queues_references_and_tasks_survive_a_death_at_every_point() {
 #[ignore = "for long runs: one scripted direct ring is in the quick ones"]
 fn direct_rings_survive_a_death_at_every_point() {
     check_recorded(record_direct_rings);
+}
+
+#[test]
+fn spilling_survives_a_death_at_every_point() {
+    check_recorded(|seed, actions| record_spilling(seed, actions / 2));
 }
 
 #[test]

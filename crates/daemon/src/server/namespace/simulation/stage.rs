@@ -65,6 +65,11 @@ impl Stage {
             Move::Flush(now) => self.flush(now),
             Move::HandOver(now) => self.hand_over(now),
             Move::Trimmed => self.machine.report_trim(),
+            Move::SpillSize(size) => self.machine.insist(|it| it.set_spill_size(size)),
+            // The tape has moved the bytes. A report that comes twice is ignored.
+            Move::Transferred(ref report) => {
+                self.machine.insist(|it| it.transferred(report.clone()))
+            }
             Move::Mount => self.machine.insist(|namespace| {
                 namespace.broker.restore(&mut namespace.host, 0, &BTreeMap::new()).unwrap();
                 namespace.snapshot().unwrap();

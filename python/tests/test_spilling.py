@@ -1,0 +1,99 @@
+"""Programs that have more data than the daemon has memory."""
+
+import threading
+
+import numpy as np
+import pytest
+from support import DEADLINE, MIB, wait_until
+
+import brokerd
+
+pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.arena("32MiB")]
+
+
+def block(number, size=MIB):
+    return np.full(size, number % 251, np.uint8)
+
+
+def arena():
+    return brokerd.status()["arena"]
+
+
+def test_all_jobs_can_be_put_before_any_result_is_collected(start):
+    jobs, results = brokerd.Queue(), brokerd.Queue()
+    start(lambda: [results.put(~jobs.get()) for _ in range(100)])
+    for number in range(100):
+        jobs.put(block(number))
+    collected = [results.get(timeout=DEADLINE) for _ in range(100)]
+    assert all((array == ~block(number)).all() for number, array in enumerate(collected))
+
+
+def test_references_and_slices_of_their_values_can_be_kept():
+    refs = [brokerd.put(block(number, 2 * MIB)) for number in range(40)]
+    slices = [brokerd.get(ref, timeout=DEADLINE)[:64] for ref in refs]
+    assert [int(part[-1]) for part in slices] == list(range(40))
+    assert arena()["spilled_bytes"] > 32 * MIB
+    del refs, slices
+    wait_until(lambda: arena()["spilled_bytes"] == 0)
+
+
+def test_reducers_run_behind_mappers_whose_results_do_not_fit():
+    make, total = (
+        brokerd.remote(block),
+        brokerd.remote(lambda *arrays: sum(int(it[0]) for it in arrays)),
+    )
+    with brokerd.Workers(2):
+        mapped = [make.remote(number, 2 * MIB) for number in range(48)]
+        reduced = [total.remote(*mapped[start : start + 4]) for start in range(0, 48, 4)]
+        assert sum(brokerd.get(reduced, timeout=DEADLINE)) == sum(range(48))
+        assert [int(it[-1]) for it in brokerd.get(mapped, timeout=DEADLINE)] == list(range(48))
+
+
+@pytest.mark.parametrize("size", [18 * MIB, 70 * MIB])
+def test_an_executor_takes_and_returns_most_of_the_arena_or_more(size):
+    with brokerd.Executor(1) as executor:
+        assert (executor.submit(np.invert, block(1, size)).result(DEADLINE) == 254).all()
+
+
+def test_a_queue_carries_an_item_larger_than_the_arena():
+    queue, inner = brokerd.Queue(), brokerd.Queue()
+    inner.put("inside")
+    array = np.arange(10 * MIB, dtype=np.uint32).reshape(2, -1)
+    queue.put(array)
+    queue.put_many([array.tobytes(), {"array": array, "queue": inner}])
+    del inner
+    assert (queue.get() == array).all()
+    assert queue.get() == array.tobytes()
+    with queue.claim() as item:
+        assert (item["array"] == array).all()
+        assert item["queue"].get_nowait() == "inside"
+    wait_until(lambda: arena()["spilled_bytes"] == 0)
+    for other in (brokerd.Queue(name="any language"), brokerd.Queue(max_bytes=MIB)):
+        with pytest.raises(brokerd.TooLarge):
+            other.put(array)
+
+
+@pytest.mark.arena("4MiB", "--spill-size", "4MiB")
+def test_a_put_that_waits_for_others_warns_its_program():
+    queue = brokerd.Queue(name="full")
+    with pytest.warns(RuntimeWarning, match='spill_size.*"full" with') as caught:
+
+        def drain():
+            wait_until(lambda: caught.list)
+            for _ in range(40):
+                queue.get(timeout=DEADLINE)
+
+        consumer = threading.Thread(target=drain)
+        consumer.start()
+        for number in range(40):
+            queue.put(block(number, MIB // 4))
+    consumer.join()
+
+
+def test_a_view_of_the_last_item_does_not_keep_out_a_larger_one():
+    queue, sizes = brokerd.Queue(), [14 * MIB, 20 * MIB] * 3
+    for size in sizes:
+        queue.put(block(1, size))
+    for size in sizes:
+        item = queue.get(timeout=DEADLINE)
+        assert item.size == size
