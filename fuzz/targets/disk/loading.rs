@@ -1,11 +1,15 @@
 //! A cold start of the real broker, and a client that takes all that has come back.
 
 use brokerd_protocol::reports::Status;
-use brokerd_protocol::shared::direct::{Gate, Inventory, RingKey, SHELVES, Span, Taker, Watch};
+use brokerd_protocol::shared::direct::{
+    Gate, Inventory, Offered, RingKey, SHELVES, Span, Taker, Watch,
+};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Block, Event, Get, Handle, Request};
 
-use brokerd_core::{Access, Broker, Change, ClientId, Extent, Host, Peer, Time};
+use brokerd_core::{
+    Access, Broker, Change, ClientId, Extent, Host, Peer, Time, Transfer, Transferred,
+};
 use brokerd_log::Catalog;
 use brokerd_log::simulated::Simulated;
 
@@ -38,6 +42,10 @@ impl Host for Listener {
         unreachable!("the client has no rings")
     }
 
+    fn advance_permit(&mut self, _: ClientId, _: usize, _: u64, _: u64) -> bool {
+        unreachable!("the client has no rings")
+    }
+
     fn open_direct_ring(&mut self, _: RingKey) {
         unreachable!("the client has no rings")
     }
@@ -58,7 +66,7 @@ impl Host for Listener {
         unreachable!("no direct ring is open")
     }
 
-    fn append_to_direct_ring(&mut self, _: RingKey, _: u32, _: &[u8], _: &[usize]) {
+    fn append_to_direct_ring(&mut self, _: RingKey, _: u32, _: &[u8], _: &[Offered]) {
         unreachable!("no direct ring is open")
     }
 
@@ -72,6 +80,18 @@ impl Host for Listener {
 
     fn close_direct_ring(&mut self, _: RingKey, _: &[usize; SHELVES]) -> Inventory {
         unreachable!("no direct ring is open")
+    }
+
+    fn transfer(&mut self, _: u64, _: Transfer) {
+        unreachable!("there is no spill file")
+    }
+
+    fn await_transfer(&mut self) -> Transferred {
+        unreachable!("there is no spill file")
+    }
+
+    fn free_spilled(&mut self, _: Extent) {
+        unreachable!("there is no spill file")
     }
 
     fn read_arena(&mut self, extent: Extent) -> Vec<u8> {
