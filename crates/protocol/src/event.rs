@@ -41,7 +41,7 @@ frames! {
         /// Rings only: the queue has a direct ring. As an answer, it means that the get has done
         /// nothing, and is to be tried there.
         13 => Direct(access: DirectAccess),
-        /// For the user of a client with rings: one of its requests has long waited for memory.
+        /// Rings only: for the client's user, when one of its requests has long waited for memory.
         14 => Warning { message: &'a str },
 
         /// Part of the answer to `Accept`: the next message is the request of this call.

@@ -306,6 +306,7 @@ impl Parts {
                 holds_all: flag,
                 ..DirectAccess::default()
             }),
+            Event::Warning { message: text },
             Event::Called(Called {
                 call: a,
                 items: b,
@@ -321,7 +322,6 @@ impl Parts {
             Event::Response(Delivery { payload, encoding, report: flag, ..Delivery::default() }),
             Event::Refs { handles: self.post().refs },
             Event::Ready { positions: self.list.iter().map(|&it| it as u32).collect() },
-            Event::Warning { message: text },
             Event::Receipt {
                 receipt: a,
                 fate: [Fate::Done, Fate::DeadLettered, Fate::Dropped][b as usize % 3],

@@ -108,7 +108,7 @@ fn every_public_event_is_documented_with_its_fields() {
     let event = |opcode| Some((opcode, outline(Event::decode(&[0x92, opcode, 1]).ok()?.1)));
     let mut events: BTreeMap<_, _> = (0..128).filter_map(event).collect();
     events.retain(|_, (name, _)| {
-        !["offered", "closed", "credit", "spare", "direct"].contains(&&**name)
+        !["offered", "closed", "credit", "spare", "direct", "warning"].contains(&&**name)
     });
     assert_eq!(documented_frames("| Opcode | Event"), events);
 }

@@ -163,6 +163,7 @@ impl Actor {
                 }
             }
             Event::Closed {} => drop(self.open_lanes.remove(&id)),
+            Event::Warning { .. } => {}
             Event::Credit { queue, end, size } => drop(self.credits.insert(queue, (end, size))),
             Event::Spare { block, ticket } => {
                 self.spares.entry(block.len).or_default().push_back((block, ticket));
