@@ -43,7 +43,7 @@ def bridged(size: int, max_payload: int, trial: Trial) -> Figures:
             CONFIG.format(socket=trial.socket, server=server, direction=direction, **bounds)
         )
         worker = workers(trial, trial.socket, "brokerd-ack", size)(role=role)
-        trial.start(trial.tools.brokerd.with_name("brokerd-bridge"), "--config", config)
+        trial.start(trial.tools.bridge, "--config", config)
     return trial.measure(worker)
 
 

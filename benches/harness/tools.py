@@ -36,6 +36,10 @@ class Tools:
         return _built(self.brokerd.with_name("brokerctl"))
 
     @cached_property
+    def bridge(self) -> Path:
+        return self._cargo(ROOT, "--package", "brokerd-bridge") / "brokerd-bridge"
+
+    @cached_property
     def rust_workers(self) -> Path:
         """The directory of their programs."""
         return self._cargo(BENCHES)
