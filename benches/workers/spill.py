@@ -1,4 +1,4 @@
-"""Writes more than fits in memory, then reads it all back, and reports the rate of both together."""
+"""Writes more than fits in memory, reads it all back, and reports the rate of both together."""
 
 import os
 import signal

@@ -2,11 +2,10 @@
 
 import threading
 
+import brokerd
 import numpy as np
 import pytest
 from support import DEADLINE, MIB, wait_until
-
-import brokerd
 
 pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.arena("32MiB")]
 
