@@ -12,7 +12,7 @@ use brokerd_protocol::limits::{MAX_FRAME_BYTES, MAX_LIGHT_BYTES};
 use brokerd_protocol::shared::region::{Region, SharedRing};
 use brokerd_protocol::shared::ring::{Reader, RingError, Writer};
 use brokerd_protocol::shared::ticket::Word;
-use brokerd_protocol::shared::{END_OF_RINGS, STAMP_BYTES, now, permit};
+use brokerd_protocol::shared::{END_OF_RINGS, STAMP_BYTES, WAKE_CLIENT, now, permit};
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Error, Handle, Request, Ticket, error};
 use rustix::buffer::spare_capacity;
@@ -55,6 +55,8 @@ pub(crate) struct Transport {
     has_left_requests: bool,
     /// Whether events have.
     has_left_events: bool,
+    /// How much of a repeated welcome has yet to come.
+    welcome_left: usize,
     /// The id of the first request that has gone over the socket.
     first_on_socket: Option<u64>,
 }
@@ -81,6 +83,7 @@ impl Transport {
             sent_of_first: 0,
             has_left_requests: false,
             has_left_events: false,
+            welcome_left: 0,
             first_on_socket: None,
         }
     }
@@ -355,7 +358,17 @@ impl Transport {
     /// Drops the input from `start` on. If the rings end there, the rest of the ring takes its
     /// place.
     fn drop_wake_ups(&mut self, start: usize) -> Result<()> {
-        let end = self.input[start..].iter().position(|&byte| byte == END_OF_RINGS);
+        let end = self.input[start..].iter().position(|&byte| {
+            let is_end = self.welcome_left == 0 && byte == END_OF_RINGS;
+            self.welcome_left = match (self.welcome_left, byte) {
+                (0, WAKE_CLIENT | END_OF_RINGS) => 0,
+                // A daemon that takes over cannot know whether the last one has sent our welcome, and
+                // sends it again. Its length fits in the first byte.
+                (0, len) => PREFIX_BYTES - 1 + usize::from(len),
+                (left, _) => left - 1,
+            };
+            is_end
+        });
         let frames = end.map(|end| self.input.split_off(start + end + 1));
         self.input.truncate(start);
         if let Some(frames) = frames {
@@ -412,5 +425,29 @@ impl Stall {
             return Err(hung_up());
         }
         Ok(since.elapsed() < STALL)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use brokerd_protocol::Event;
+
+    use super::*;
+
+    #[test]
+    fn a_repeated_welcome_is_not_taken_for_the_end_of_the_rings() {
+        let (ours, mut daemon) = UnixStream::pair().unwrap();
+        let link = Link { socket: ours.into(), region: Some(Region::create().unwrap().0) };
+        let (mut transport, mut bytes) = (Transport::new(Arc::new(link), 0), vec![WAKE_CLIENT]);
+        Event::Welcome { version: 1, identity: 1, client: 1, budget: 1, clock: 1 }
+            .encode(1, &mut bytes);
+        for byte in bytes.into_iter().chain([WAKE_CLIENT, END_OF_RINGS, 7]) {
+            daemon.write_all(&[byte]).unwrap();
+            transport.read_socket(false).unwrap();
+        }
+        assert_eq!(transport.input(), [7]);
     }
 }

@@ -1,11 +1,11 @@
 //! A seeded simulation of the broker, with clients that stall, cheat and die.
 //!
-//! Each [action](actions) lets a [client](actor) or the [world] do something. After every call into
-//! the broker, its outputs go to the reference [model] of queues and the [ledger] of references,
-//! each part recomputes its counts, and the [audit] compares the broker with its clients.
+//! Each action lets a client (an `actor`) or the `world` do something. After every call into
+//! the broker, its outputs go to the reference `model` of queues and the `ledger` of references,
+//! each part recomputes its counts, and the `audit` compares the broker with its clients.
 //!
-//! To cover a new kind of request, add a table of actions to [`actions::FAMILIES`], and what must
-//! always hold to [`audit::CHECKS`]. The model lets requests that it does not know pass.
+//! To cover a new kind of request, add a table of actions to `actions::FAMILIES`, and what must
+//! always hold to `audit::CHECKS`. The model lets requests that it does not know pass.
 
 // Other crates use only the recordings.
 #![cfg_attr(not(test), allow(dead_code, unused_imports))]

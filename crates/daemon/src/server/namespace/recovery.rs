@@ -171,7 +171,7 @@ impl Namespace {
                 let (client, number) = self.enter(*admission, link, now);
                 if !self.host.journal.is_behind() {
                     // The daemon may have died before the welcome. A client that has had one
-                    // reads the second as wake-ups.
+                    // skips the second.
                     let arena = self.lend_arena(&self.sessions[client].admission)?;
                     let _ = self.welcome(client, number, arena.iter().chain(&rings));
                 }
