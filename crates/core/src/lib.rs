@@ -50,7 +50,7 @@ pub use self::host::Host;
 pub use self::ids::ClientId;
 pub use self::names::check_name;
 pub use self::objects::{
-    Limits, Quota, SPARSENESS, SPILL_ADDRESS, Spilled, Transfer, Transferred, arena_len,
+    Limits, Quota, SPARSENESS, SPILL_ADDRESS, Source, Spilled, Transfer, Transferred, arena_len,
     budget_within,
 };
 pub use self::queues::{Restorer, check_declaration, max_queues};

@@ -1,6 +1,6 @@
 //! Memory, and who holds what.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use brokerd_protocol::Extent;
@@ -59,6 +59,9 @@ pub struct Block {
     pub is_public: bool,
     #[serde(default)]
     pub copy: Option<Spilled>,
+    /// The key of a durable message that has it as its payload.
+    #[serde(default)]
+    pub logged: Option<NonZeroU64>,
 }
 
 /// Unless a client has promised it, a later record gives it a value, a target or its task.

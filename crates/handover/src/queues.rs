@@ -3,12 +3,13 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use brokerd_log::{Change, Phase};
+use brokerd_log::{Change, Keys, Phase};
+use brokerd_protocol::Extent;
 use brokerd_protocol::reports::Totals;
 use serde::{Deserialize, Serialize};
 
 use crate::clients::{Caller, Failure};
-use crate::objects::Message;
+use crate::objects::{Message, Spilled};
 
 #[derive(Serialize, Deserialize)]
 pub struct Queues {
@@ -75,34 +76,36 @@ pub struct Marks {
     pub losses: Vec<(u32, u32, String)>,
 }
 
-/// A run of a queue's messages that has been spilled. A queue's bundles come in their order, and
-/// before its other messages.
+/// Some of a queue's messages that have been spilled, in their order.
 #[derive(Serialize, Deserialize)]
 pub struct Bundle<'a> {
     pub queue: u64,
     pub messages: u64,
     pub bytes: u64,
     pub marks_before: u32,
-    /// The priorities and the serials of the first and the last message, and when the first was put.
+    /// The priorities and the serials of the first and the last message, and when the oldest was put.
     pub first: (i64, u64),
     pub last: (i64, u64),
     pub since: u64,
     /// The handles that its messages hold, and the keys of those that are durable.
     pub holds: Vec<u64>,
-    pub keys: Vec<u64>,
+    pub keys: Keys,
+    /// Of the payloads that have no block: where those in the spill file lie, and the number and
+    /// the bytes of those in the durable log.
+    pub extents: Vec<Extent>,
+    pub logged: (u64, u64),
     /// One [`Bundled`] after the other. They are either here or in the spill file.
     #[serde(with = "serde_bytes")]
     pub contents: &'a [u8],
-    pub copy: Option<crate::Spilled>,
+    pub copy: Option<Spilled>,
 }
 
 /// A [`Message`] in a bundle, in postcard's encoding. That has no names, so any change here needs a
 /// new [`VERSION`](crate::VERSION).
 #[derive(Serialize, Deserialize)]
 pub struct Bundled<'a> {
-    #[serde(with = "serde_bytes")]
-    pub bytes: &'a [u8],
-    pub block: Option<(u64, u64)>,
+    #[serde(borrow)]
+    pub payload: BundledPayload<'a>,
     pub encoding: u8,
     #[serde(with = "serde_bytes")]
     pub headers: &'a [u8],
@@ -115,6 +118,15 @@ pub struct Bundled<'a> {
     pub failures: u32,
     pub is_suspect: bool,
     pub key: u64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum BundledPayload<'a> {
+    Inline(#[serde(with = "serde_bytes")] &'a [u8]),
+    Block { id: u64, len: u64 },
+    Spilled(Spilled),
+    /// In the durable log, under the message's key.
+    Logged { len: u64 },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,12 +1,13 @@
 //! Appending to the last segment, starting the next one, and repairing the end after a failure.
 
+use std::collections::VecDeque;
 use std::io;
 
 use crate::change::Change;
 use crate::folder::Folder;
-use crate::format::{BALLAST, DRAFT, Header, Record, VERSION, name_of};
-use crate::index::Location;
+use crate::format::{BALLAST, DRAFT, Header, Location, Record, VERSION, name_of};
 use crate::manifest::Manifest;
+use crate::messages::Entry;
 use crate::scan::{Catalog, Segment};
 use crate::writer::Writer;
 
@@ -17,7 +18,7 @@ pub const SEGMENT_BYTES: u64 = 16 << 20;
 static PADDING: [u8; 128 << 10] = [0; 128 << 10];
 
 pub struct Log<F> {
-    pub(crate) catalog: Catalog<F>,
+    pub catalog: Catalog<F>,
     salt: u32,
     pub(crate) segment_bytes: u64,
     /// The changes that are yet to be written.
@@ -31,6 +32,8 @@ pub struct Log<F> {
     pub(crate) preamble: u64,
     /// The bytes of the last group. Reclaiming works in proportion, so as not to fall behind.
     pub(crate) last_group: u64,
+    /// The messages of the oldest segment that reclaiming has yet to come to.
+    pub(crate) to_copy: VecDeque<Entry>,
     pub(crate) has_ballast: bool,
     is_manifest_synced: bool,
 }
@@ -61,6 +64,7 @@ impl<F: Folder> Log<F> {
             padded: 0,
             preamble: 0,
             last_group: 0,
+            to_copy: VecDeque::new(),
             has_ballast: false,
             is_manifest_synced: false,
         }

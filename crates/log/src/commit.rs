@@ -36,7 +36,7 @@ impl<F: Folder> Log<F> {
             }
         }
         outcome.map_err(|cause| {
-            let is_written = |key: &u64| self.catalog.index.messages.contains_key(key);
+            let is_written = |key: &u64| self.catalog.index.segment_of(*key).is_some();
             let strays =
                 pending.iter().filter_map(Change::awaited_put).filter(is_written).collect();
             pending.retain(|change| change.awaited_put().is_none());
@@ -67,7 +67,10 @@ impl<F: Folder> Log<F> {
                     Change::Finish(_) => (Record::Finish(finished_by(run).collect()), None),
                 };
                 let location = match extent {
-                    Some(extent) => writer.add_from(&mut catalog.folder, &record, extent, arena)?,
+                    Some(extent) => {
+ let read = |_: &mut F, at, part: &mut [u8]| arena(extent.start + at, part);
+ writer.add_from(&mut catalog.folder, &record, extent.len, read)?
+ }
                     None => writer.add(&mut catalog.folder, &record)?,
                 };
                 written.push((record, location));

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 pub trait Folder {
     fn path(&self) -> &Path;
     fn names(&self) -> io::Result<Vec<String>>;
-    fn read(&self, name: &str) -> io::Result<Vec<u8>>;
+    fn len(&self, name: &str) -> io::Result<u64>;
     fn read_at(&mut self, name: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
     /// Makes an empty file, in place of any with that name.
     fn create(&mut self, name: &str) -> io::Result<()>;
@@ -84,8 +84,8 @@ impl Folder for Directory {
         names_in(&self.path)
     }
 
-    fn read(&self, name: &str) -> io::Result<Vec<u8>> {
-        fs::read(self.path.join(name))
+    fn len(&self, name: &str) -> io::Result<u64> {
+        Ok(fs::metadata(self.path.join(name))?.len())
     }
 
     fn read_at(&mut self, name: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()> {

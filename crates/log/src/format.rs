@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::Encoding;
+use brokerd_protocol::limits::MAX_INLINE_BYTES;
 
 use crate::change::{Definition, Metadata, Phase};
 
@@ -12,8 +13,11 @@ pub const VERSION: u32 = 2;
 pub const HEADER_BYTES: usize = 36;
 
 /// A record's length and its check come before its body, and the body's checksum after.
-const PREFIX_BYTES: usize = 12;
-const SUFFIX_BYTES: usize = 4;
+pub const PREFIX_BYTES: usize = 12;
+pub const SUFFIX_BYTES: usize = 4;
+
+/// So much of a record gives its [`Outline`].
+pub const OPENING_BYTES: usize = PREFIX_BYTES + 5;
 
 const SEAL: u8 = 1;
 const DEFINE: u8 = 2;
@@ -21,6 +25,8 @@ const FORGET: u8 = 3;
 const PUT: u8 = 4;
 const MOVE: u8 = 5;
 const FINISH: u8 = 6;
+/// Its metadata has a checksum of its own, and so can be read without its payload.
+const LARGE_PUT: u8 = 7;
 
 const PHASES: [Phase; 3] = [Phase::Open, Phase::Draining, Phase::Closed];
 
@@ -83,6 +89,49 @@ pub struct Piece<'a> {
     pub record: Option<Record<'a>>,
 }
 
+impl Piece<'_> {
+    pub fn location(&self, segment: u64) -> Location {
+        let payload_len = match self.record {
+            Some(Record::Put(_, payload)) => payload.len() as u64,
+            _ => 0,
+        };
+        Location { segment, offset: self.offset, len: self.len, payload_len }
+    }
+}
+
+/// Where a record lies.
+#[derive(Clone, Copy)]
+pub struct Location {
+    pub segment: u64,
+    pub offset: u64,
+    pub len: u64,
+    pub payload_len: u64,
+}
+
+fn is_large(payload_len: u64) -> bool {
+    payload_len > MAX_INLINE_BYTES as u64
+}
+
+impl Location {
+    /// Whether it is a put whose payload the broker may leave on the disk.
+    pub fn is_large(self) -> bool {
+        is_large(self.payload_len)
+    }
+
+    /// How much of it comes before its payload.
+    pub fn head_len(self) -> usize {
+        (self.len - self.payload_len) as usize - SUFFIX_BYTES
+    }
+}
+
+/// What the first bytes of a record say.
+pub struct Outline {
+    pub len: usize,
+    /// How much of it must be read to understand it: all, unless it is a large put.
+    pub head_len: usize,
+    pub is_seal: bool,
+}
+
 /// Takes fields off the front of some bytes.
 struct Input<'a>(&'a [u8]);
 
@@ -133,6 +182,7 @@ impl<'a> Input<'a> {
     }
 
     fn record(mut self) -> Option<Record<'a>> {
+        let body = self.0;
         let record = match self.u8()? {
             SEAL => Record::Seal,
             DEFINE => Record::Define(Definition {
@@ -144,6 +194,12 @@ impl<'a> Input<'a> {
             }),
             FORGET => Record::Forget(self.number()?),
             PUT => Record::Put(self.metadata()?, std::mem::take(&mut self.0)),
+            LARGE_PUT => {
+                let metadata = Input(self.counted()?).metadata()?;
+                let checksum = crc32fast::hash(&body[..body.len() - self.0.len()]);
+                self.u32().filter(|&found| found == checksum)?;
+                Record::Put(metadata, std::mem::take(&mut self.0))
+            }
             MOVE => Record::Move(self.metadata()?),
             FINISH => Record::Finish(std::iter::from_fn(|| self.u64()).collect()),
             _ => return None,
@@ -213,21 +269,38 @@ impl Header {
         out.extend(self.check(offset, len).to_le_bytes());
     }
 
-    /// The record at `offset`, with which `bytes` begin. `None` if even its length is unsound.
-    pub fn piece_at(self, offset: u64, bytes: &[u8]) -> Option<Piece<'_>> {
+    /// The body of the record at `offset`, with which `bytes` begin, and the checksum that follows.
+    /// `None` if even its length is unsound.
+    fn body_at(self, offset: u64, bytes: &[u8]) -> Option<(&[u8], u32)> {
         let mut input = Input(bytes);
         let len = input.u64().filter(|len| (1..bytes.len() as u64).contains(len))?;
         input.u32().filter(|&check| check == self.check(offset, len))?;
-        let body = input.0.split_off(..len as usize)?;
-        let is_whole = input.u32()? == crc32fast::hash(body);
-        let record = is_whole.then(|| Input(body).record()).flatten();
-        Some(Piece { offset, len: len + (PREFIX_BYTES + SUFFIX_BYTES) as u64, record })
+        Some((input.0.split_off(..len as usize)?, input.u32()?))
+    }
+
+    pub fn outline(self, offset: u64, bytes: &[u8]) -> Option<Outline> {
+        let mut body = Input(self.body_at(offset, bytes)?.0);
+        let (len, kind) = (PREFIX_BYTES + body.0.len() + SUFFIX_BYTES, body.u8()?);
+        let head_len = match body.u32().filter(|_| kind == LARGE_PUT) {
+            Some(metadata_len) => len.min(OPENING_BYTES + metadata_len as usize + size_of::<u32>()),
+            None => len,
+        };
+        Some(Outline { len, head_len, is_seal: kind == SEAL })
+    }
+
+    /// Unless `bytes` have the record `whole`, a large put's payload is not checked.
+    pub fn piece_at(self, offset: u64, bytes: &[u8], whole: bool) -> Option<Piece<'_>> {
+        let (body, checksum) = self.body_at(offset, bytes)?;
+        let is_sound = (!whole && body[0] == LARGE_PUT) || checksum == crc32fast::hash(body);
+        let record = is_sound.then(|| Record::decode(body)).flatten();
+        Some(Piece { offset, len: (PREFIX_BYTES + body.len() + SUFFIX_BYTES) as u64, record })
     }
 
     /// Cuts all of a segment after its header into pieces, in time linear in its length.
-    pub fn pieces(self, segment: &[u8]) -> impl Iterator<Item = Piece<'_>> {
+    /// Large payloads are checked from the offset `whole_from` on.
+    pub fn pieces(self, segment: &[u8], whole_from: usize) -> impl Iterator<Item = Piece<'_>> {
         let mut next = HEADER_BYTES;
-        let piece_at = move |offset: usize| self.piece_at(offset as u64, &segment[offset..]);
+        let piece_at = move |offset: usize| self.piece_at(offset as u64, &segment[offset..], offset >= whole_from);
         std::iter::from_fn(move || {
             let offset = Some(next).filter(|&next| next < segment.len())?;
             let piece = piece_at(offset).unwrap_or_else(|| {
@@ -241,9 +314,13 @@ impl Header {
     }
 }
 
-impl Record<'_> {
+impl<'a> Record<'a> {
+    pub fn decode(body: &'a [u8]) -> Option<Self> {
+        Input(body).record()
+    }
+
     /// Writes its body, but for the payload that ends a put's.
-    pub fn encode_fields(&self, out: &mut Vec<u8>) {
+    pub fn encode_fields(&self, payload_len: u64, out: &mut Vec<u8>) {
         match self {
             Self::Seal => out.push(SEAL),
             Self::Define(Definition { number, name, phase, settings, owner }) => {
@@ -258,8 +335,21 @@ impl Record<'_> {
                 out.push(FORGET);
                 out.extend(number.to_le_bytes());
             }
-            Self::Put(metadata, _) => encode_metadata(PUT, metadata, out),
-            Self::Move(metadata) => encode_metadata(MOVE, metadata, out),
+            Self::Put(metadata, _) if is_large(payload_len) => {
+                let (start, mut fields) = (out.len(), Vec::new());
+                encode_metadata(metadata, &mut fields);
+                out.push(LARGE_PUT);
+                encode_counted(&fields, out);
+                out.extend(crc32fast::hash(&out[start..]).to_le_bytes());
+            }
+            Self::Put(metadata, _) => {
+                out.push(PUT);
+                encode_metadata(metadata, out);
+            }
+            Self::Move(metadata) => {
+                out.push(MOVE);
+                encode_metadata(metadata, out);
+            }
             Self::Finish(keys) => {
                 out.push(FINISH);
                 out.extend(keys.iter().flat_map(|key| key.to_le_bytes()));
@@ -273,14 +363,13 @@ fn encode_counted(bytes: &[u8], out: &mut Vec<u8>) {
     out.extend(bytes);
 }
 
-fn encode_metadata(kind: u8, metadata: &Metadata, out: &mut Vec<u8>) {
+fn encode_metadata(metadata: &Metadata, out: &mut Vec<u8>) {
     let &Metadata { key, queue, serial, priority, since, ttl, owner, .. } = metadata;
     let nanos = ttl.map_or(0, |ttl| ttl.as_nanos().try_into().unwrap_or(u64::MAX));
     let flags = (u8::from(metadata.is_suspect) * SUSPECT)
         | (u8::from(metadata.is_delayed) * DELAYED)
         | (u8::from(ttl.is_some()) * HAS_TTL)
         | (u8::from(owner.is_some()) * HAS_OWNER);
-    out.push(kind);
     let words = [key, queue, serial, priority as u64, since, nanos];
     out.extend(words.map(u64::to_le_bytes).as_flattened());
     out.extend(metadata.failures.to_le_bytes());

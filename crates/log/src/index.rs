@@ -1,50 +1,42 @@
-//! What the records so far come to: the queues, and where each unfinished message lies.
+//! What the records so far come to: the queues, and which segment has each unfinished message.
+//!
+//! A small message takes about one bit here, so that a backlog is bounded by the disk.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
 use crate::change::Definition;
-use crate::format::Record;
-
-/// Where a record lies.
-#[derive(Clone, Copy)]
-pub struct Location {
-    pub segment: u64,
-    pub offset: u64,
-    pub len: u64,
-}
-
-#[derive(Clone, Copy)]
-pub struct Entry {
-    pub serial: u64,
-    pub put: Location,
-    /// Its last move since then.
-    pub moved: Option<Location>,
-}
+use crate::format::{Location, Record};
+use crate::keys::word_and_bit;
 
 /// The puts in one segment.
 #[derive(Default)]
 struct Puts {
-    /// Some may have been finished, or copied to a later segment.
-    keys: VecDeque<u64>,
-    /// The bytes of those that are unfinished and still here.
-    live: u64,
+    /// How many are unfinished and still here: the small ones, and the large ones with their bytes.
+    small: u64,
+    large: u64,
+    large_bytes: u64,
+    /// All small ones that it has ever had. Their mean size stands for each.
+    small_ever: u64,
+    small_bytes_ever: u64,
 }
 
 #[derive(Default)]
 pub struct Index {
     pub queues: BTreeMap<u64, Definition>,
-    pub messages: FxHashMap<u64, Entry>,
     /// The highest key, serial or queue number in any record.
     pub highest: u64,
-    /// The bytes of the puts of unfinished messages.
-    pub live: u64,
+    /// The keys of the unfinished messages as bits, by their word and the segment of their puts.
+    keys: BTreeMap<(u64, u64), u64>,
+    large: FxHashMap<u64, Location>,
+    /// Each message's last move since its put.
+    moves: FxHashMap<u64, Location>,
     puts: BTreeMap<u64, Puts>,
 }
 
 impl Index {
-    pub fn apply(&mut self, record: Record<'_>, location: Location) {
+    pub(crate) fn apply(&mut self, record: Record<'_>, location: Location) {
         if let Record::Put(metadata, _) | Record::Move(metadata) = &record {
             self.highest = self.highest.max(metadata.key).max(metadata.queue).max(metadata.serial);
         }
@@ -55,53 +47,89 @@ impl Index {
                 self.queues.insert(definition.number, definition);
             }
             Record::Forget(number) => drop(self.queues.remove(&number)),
-            Record::Put(metadata, _) => {
-                self.finish(metadata.key);
-                let entry = Entry { serial: metadata.serial, put: location, moved: None };
-                self.messages.insert(metadata.key, entry);
-                let puts = self.puts.entry(location.segment).or_default();
-                puts.keys.push_back(metadata.key);
-                puts.live += location.len;
-                self.live += location.len;
+            Record::Put(metadata, _) => self.add(metadata.key, location),
+            Record::Move(metadata) if self.segment_of(metadata.key).is_some() => {
+                self.moves.insert(metadata.key, location);
             }
-            Record::Move(metadata) => {
-                if let Some(entry) = self.messages.get_mut(&metadata.key) {
-                    (entry.serial, entry.moved) = (metadata.serial, Some(location));
-                }
-            }
+            Record::Move(_) => {}
             Record::Finish(keys) => keys.into_iter().for_each(|key| self.finish(key)),
         }
     }
 
-    pub fn finish(&mut self, key: u64) {
-        if let Some(Entry { put, .. }) = self.messages.remove(&key) {
-            self.puts.entry(put.segment).or_default().live -= put.len;
-            self.live -= put.len;
+    fn add(&mut self, key: u64, put: Location) {
+        self.finish(key);
+        let (word, bit) = word_and_bit(key);
+        *self.keys.entry((word, put.segment)).or_default() |= bit;
+        let puts = self.puts.entry(put.segment).or_default();
+        if put.is_large() {
+            self.large.insert(key, put);
+            (puts.large, puts.large_bytes) = (puts.large + 1, puts.large_bytes + put.len);
+        } else {
+            (puts.small, puts.small_ever) = (puts.small + 1, puts.small_ever + 1);
+            puts.small_bytes_ever += put.len;
         }
     }
 
-    pub fn live_in(&self, segment: u64) -> u64 {
-        self.puts.get(&segment).map_or(0, |puts| puts.live)
+    pub(crate) fn finish(&mut self, key: u64) {
+        let Some(segment) = self.segment_of(key) else { return };
+        let (word, bit) = word_and_bit(key);
+        let bits = self.keys.entry((word, segment)).or_default();
+        *bits &= !bit;
+        if *bits == 0 {
+            self.keys.remove(&(word, segment));
+        }
+        self.moves.remove(&key);
+        let puts = self.puts.entry(segment).or_default();
+        match self.large.remove(&key) {
+            Some(put) => (puts.large, puts.large_bytes) = (puts.large - 1, puts.large_bytes - put.len),
+            None => puts.small -= 1,
+        }
     }
 
-    /// The first unfinished messages of a segment: `len` bytes of them, and at least one.
-    pub fn first_in(&mut self, segment: u64, len: u64) -> Vec<Entry> {
-        let Some(Puts { keys, .. }) = self.puts.get_mut(&segment) else { return Vec::new() };
-        let entry_of =
-            |key: &u64| self.messages.get(key).filter(|entry| entry.put.segment == segment);
-        keys.drain(..keys.iter().take_while(|key| entry_of(key).is_none()).count());
-        let mut taken = 0;
-        let is_wanted = |entry: &Entry| {
-            let before = taken;
-            taken += entry.put.len;
-            before <= len
-        };
-        keys.iter().filter_map(entry_of).copied().take_while(is_wanted).collect()
+    /// Which segment has the put of a message, unless that is finished.
+    pub fn segment_of(&self, key: u64) -> Option<u64> {
+        let (word, bit) = word_and_bit(key);
+        let mut words = self.keys.range((word, 0)..=(word, u64::MAX));
+        words.find(|(_, bits)| *bits & bit != 0).map(|(&(_, segment), _)| segment)
+    }
+
+    pub(crate) fn large_put(&self, key: u64) -> Option<Location> {
+        self.large.get(&key).copied()
+    }
+
+    pub(crate) fn last_move(&self, key: u64) -> Option<Location> {
+        self.moves.get(&key).copied()
+    }
+
+    /// How many messages are unfinished.
+    pub fn count(&self) -> u64 {
+        self.puts.keys().map(|&segment| self.count_in(segment)).sum()
+    }
+
+    pub(crate) fn count_in(&self, segment: u64) -> u64 {
+        self.puts.get(&segment).map_or(0, |puts| puts.small + puts.large)
+    }
+
+    /// About how many bytes the puts of the unfinished messages have.
+    pub fn live(&self) -> u64 {
+        self.puts.values().map(Puts::live).sum()
+    }
+
+    pub(crate) fn live_in(&self, segment: u64) -> u64 {
+        self.puts.get(&segment).map_or(0, Puts::live)
     }
 
     /// Forgets a segment that has no unfinished message.
-    pub fn drop_segment(&mut self, segment: u64) {
+    pub(crate) fn drop_segment(&mut self, segment: u64) {
         self.puts.remove(&segment);
-        self.messages.shrink_to(4096.max(2 * self.messages.len()));
+        for map in [&mut self.large, &mut self.moves] {
+            map.shrink_to(4096.max(2 * map.len()));
+        }
+    }
+}
+
+impl Puts {
+    fn live(&self) -> u64 {
+        self.large_bytes + self.small * self.small_bytes_ever.checked_div(self.small_ever).unwrap_or(0)
     }
 }

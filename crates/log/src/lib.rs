@@ -15,12 +15,15 @@ mod commit;
 mod folder;
 mod format;
 mod index;
+mod keys;
 mod manifest;
+mod messages;
 mod reclaim;
 mod salvage;
 mod scan;
 #[cfg(any(test, feature = "simulation"))]
 pub mod simulated;
+mod skim;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -29,6 +32,8 @@ pub use self::append::{Log, SEGMENT_BYTES};
 pub use self::change::{Arrival, Change, Contents, Definition, Metadata, Phase, Stored};
 pub use self::commit::{Failure, is_lack_of_room};
 pub use self::folder::{Directory, Folder, create_directory, names_in};
+pub use self::keys::Keys;
+pub use self::messages::Payload;
 pub use self::reclaim::Pace;
 pub use self::salvage::salvage;
 pub use self::scan::{Catalog, ReadError};

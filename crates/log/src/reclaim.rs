@@ -1,10 +1,12 @@
 //! Giving space back: the oldest segment goes, once its unfinished messages have been copied.
 
+use std::collections::VecDeque;
 use std::io;
 
 use crate::append::{Log, Tail};
 use crate::folder::Folder;
 use crate::format::{BALLAST, Record, VERSION, name_of};
+use crate::messages::{Entry, Payload, PayloadReader};
 
 /// How eagerly to reclaim. A log may be twice as large as its unfinished messages, plus some slack.
 #[derive(Clone, Copy)]
@@ -65,13 +67,13 @@ impl<F: Folder> Log<F> {
 
     fn wastes_more_than(&self, slack: u64) -> bool {
         let preambles = self.preamble * self.catalog.segments.len() as u64;
-        self.len() > 2 * self.catalog.index.live + preambles + slack
+        self.len() > 2 * self.catalog.index.live() + preambles + slack
     }
 
     fn drop_finished_segments(&mut self) -> io::Result<()> {
         while self.catalog.segments.len() > 1
             && let oldest = self.catalog.segments[0].header.number
-            && self.catalog.index.live_in(oldest) == 0
+            && self.catalog.index.count_in(oldest) == 0
         {
             // Its messages may have been copied by a process that died before it could sync.
             if self.tail == Tail::Unknown {
@@ -83,8 +85,25 @@ impl<F: Folder> Log<F> {
             catalog.folder.sync_names()?;
             catalog.segments.pop_front();
             catalog.index.drop_segment(oldest);
+            self.to_copy = VecDeque::new();
         }
         Ok(())
+    }
+
+    /// The first unfinished messages of the oldest segment: `len` bytes of them, and at least one.
+    fn first_in(&mut self, oldest: u64, len: u64) -> io::Result<Vec<Entry>> {
+        if self.to_copy.is_empty() {
+            self.to_copy = self.catalog.entries_in(oldest).map_err(io::Error::other)?.into();
+        }
+        let is_there = |entry: &Entry| self.catalog.index.segment_of(entry.key) == Some(oldest);
+        self.to_copy.drain(..self.to_copy.iter().take_while(|it| !is_there(it)).count());
+        let mut taken = 0;
+        let is_wanted = |entry: &Entry| {
+            let before = taken;
+            taken += entry.put.len;
+            before <= len
+        };
+        Ok(self.to_copy.iter().copied().filter(is_there).take_while(is_wanted).collect())
     }
 
     /// Copies about `len` bytes of messages from the oldest segment to the last. Says how many.
@@ -95,7 +114,7 @@ impl<F: Folder> Log<F> {
         if self.catalog.segments.len() == 1 {
             self.roll()?;
         }
-        let entries = self.catalog.index.first_in(oldest, len);
+        let entries = self.first_in(oldest, len)?;
         if entries.is_empty() {
             return Ok(0);
         }
@@ -104,8 +123,18 @@ impl<F: Folder> Log<F> {
             for entry in entries {
                 let (metadata, payload) =
                     catalog.message(entry, &mut buffer).map_err(io::Error::other)?;
-                let location =
-                    writer.add(&mut catalog.folder, &Record::Put(metadata.clone(), payload))?;
+                let location = match payload {
+                    Payload::Small(bytes) => {
+                        writer.add(&mut catalog.folder, &Record::Put(metadata.clone(), bytes))?
+                    }
+                    Payload::Large(len) => {
+                        let mut reader = PayloadReader::new(&mut catalog.folder, entry.put)?;
+                        let read = |folder: &mut F, _, part: &mut [u8]| reader.read(folder, part);
+                        let record = Record::Put(metadata.clone(), &[]);
+                        let location = writer.add_from(&mut catalog.folder, &record, len, read)?;
+                        reader.verify(catalog, entry.put).map(|()| location)?
+                    }
+                };
                 written.push((Record::Put(metadata, &[]), location));
             }
             Ok(())

@@ -20,25 +20,31 @@ pub fn salvage<F: Folder>(damaged: &mut Catalog<F>, log: &mut Log<F>) -> io::Res
     let definitions = damaged.index.queues.values().cloned();
     let mut changes: Vec<Change> = definitions.map(Box::new).map(Change::Define).collect();
     let mut known: BTreeSet<u64> = damaged.index.queues.keys().copied().collect();
-    let (mut names, mut buffer, mut len) = (Vec::new(), Vec::new(), 0);
-    for entry in damaged.entries() {
-        let (metadata, payload) = damaged.message(entry, &mut buffer).map_err(io::Error::other)?;
-        if known.insert(metadata.queue) {
-            let (number, mut settings) = (metadata.queue, Vec::new());
-            write_map(&Settings::new(), &mut settings);
-            let name = format!("salvaged-{number}");
-            names.push(name.clone());
-            let definition = Definition { number, name, phase: Phase::Open, settings, owner: None };
-            changes.push(Change::Define(Box::new(definition)));
-        }
-        let contents = Contents::Bytes(payload.into());
-        changes.push(Change::Put(Box::new(Arrival { metadata, contents, may_fail: false })));
-        len += entry.put.len;
-        if len >= GROUP_BYTES {
-            commit(std::mem::take(&mut changes))?;
-            len = 0;
+    let (mut names, mut len) = (Vec::new(), 0);
+    for segment in damaged.numbers() {
+        for entry in damaged.entries_in(segment).map_err(io::Error::other)? {
+            let (metadata, payload) = damaged.whole_message(entry)?;
+            if known.insert(metadata.queue) {
+                let definition = make_up(metadata.queue);
+                names.push(definition.name.clone());
+                changes.push(Change::Define(Box::new(definition)));
+            }
+            let contents = Contents::Bytes(payload.into());
+            changes.push(Change::Put(Box::new(Arrival { metadata, contents, may_fail: false })));
+            len += entry.put.len;
+            if len >= GROUP_BYTES {
+                commit(std::mem::take(&mut changes))?;
+                len = 0;
+            }
         }
     }
     commit(changes)?;
     log.tidy().map(|()| names)
+}
+
+/// For a queue whose definition is lost.
+fn make_up(number: u64) -> Definition {
+    let (name, mut settings) = (format!("salvaged-{number}"), Vec::new());
+    write_map(&Settings::new(), &mut settings);
+    Definition { number, name, phase: Phase::Open, settings, owner: None }
 }

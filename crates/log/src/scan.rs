@@ -5,13 +5,13 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use crate::change::Metadata;
 use crate::folder::Folder;
 use crate::format::{
-    BALLAST, BadHeader, HEADER_BYTES, Header, MAX_NUMBER, Piece, Record, VERSION, name_of,
+    BALLAST, BadHeader, HEADER_BYTES, Header, Location, MAX_NUMBER, Record, VERSION, name_of,
 };
-use crate::index::{Entry, Index, Location};
+use crate::index::Index;
 use crate::manifest::Manifest;
+use crate::skim::{Depth, Skimmed, skim};
 
 /// Why a log cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +51,8 @@ pub struct Catalog<F> {
     pub(crate) manifest: Option<Manifest>,
     /// Where the last seal begins. What follows may never have reached the disk.
     pub(crate) sealed: u64,
+    /// Whether large payloads are read too.
+    is_thorough: bool,
     pub index: Index,
     /// What was left out: the torn tail, or all that a salvage could not read.
     pub gaps: Vec<Gap>,
@@ -59,15 +61,25 @@ pub struct Catalog<F> {
 }
 
 impl<F: Folder> Catalog<F> {
-    /// Reads every segment, and refuses all damage but a torn tail.
+    /// Reads all but the large payloads, and refuses any damage there but a torn tail.
     pub fn read(folder: F) -> Result<Self, ReadError> {
-        let (mut catalog, numbers) = Self::list(folder)?;
+        Self::scan(folder, false)
+    }
+
+    /// The same, with the large payloads.
+    pub fn verify(folder: F) -> Result<Self, ReadError> {
+        Self::scan(folder, true)
+    }
+
+    fn scan(folder: F, is_thorough: bool) -> Result<Self, ReadError> {
+        let (mut catalog, numbers) = Self::list(folder, is_thorough)?;
         if let Some(run) = catalog.missing.first() {
             return Err(catalog.damaged(*run.start(), 0, "the file is missing"));
         }
         for &number in &numbers {
-            let bytes = catalog.bytes_of(number)?;
-            let header = match Header::decode(&bytes) {
+            let is_last = Some(&number) == numbers.last();
+            let skimmed = catalog.skim(number, if is_last { Depth::Unsealed } else { Depth::Heads })?;
+            let header = match Header::decode(&skimmed.bytes) {
                 Ok(header) if header.number == number => header,
                 Err(BadHeader::Newer { version, may_be_damage }) => {
                     let path = catalog.path_of(number);
@@ -76,7 +88,7 @@ impl<F: Folder> Catalog<F> {
                 _ => return Err(catalog.damaged(number, 0, "its header is wrong")),
             };
             catalog.check_previous_len(header)?;
-            catalog.add(header, &bytes, Some(&number) == numbers.last())?;
+            catalog.add(header, &skimmed, is_last)?;
             catalog.check_manifest()?;
         }
         Ok(catalog)
@@ -84,9 +96,9 @@ impl<F: Folder> Catalog<F> {
 
     /// Reads every record that is whole.
     pub fn read_around_damage(folder: F) -> Result<Self, ReadError> {
-        let (mut catalog, numbers) = Self::list(folder)?;
+        let (mut catalog, numbers) = Self::list(folder, true)?;
         for number in numbers {
-            let bytes = catalog.bytes_of(number)?;
+            let bytes = catalog.skim(number, Depth::Whole)?.bytes;
             let header = match Header::decode(&bytes) {
                 Ok(header) if header.number == number => header,
                 Err(BadHeader::Newer { version, may_be_damage: may_be_damage @ false }) => {
@@ -95,11 +107,10 @@ impl<F: Folder> Catalog<F> {
                 }
                 _ => Header::guess(&bytes, number),
             };
-            for Piece { offset, len, record } in header.pieces(&bytes) {
-                match record {
-                    Some(record) => {
-                        catalog.index.apply(record, Location { segment: number, offset, len });
-                    }
+            for piece in header.pieces(&bytes, 0) {
+                let location @ Location { offset, len, .. } = piece.location(number);
+                match piece.record {
+                    Some(record) => catalog.index.apply(record, location),
                     None => {
                         catalog.note_gap(number, offset, &bytes[offset as usize..][..len as usize])
                     }
@@ -110,7 +121,7 @@ impl<F: Folder> Catalog<F> {
         Ok(catalog)
     }
 
-    fn list(folder: F) -> Result<(Self, Vec<u64>), ReadError> {
+    fn list(folder: F, is_thorough: bool) -> Result<(Self, Vec<u64>), ReadError> {
         let names = folder.names();
         let names =
             names.map_err(|cause| ReadError::Unreadable { path: folder.path().into(), cause })?;
@@ -127,7 +138,7 @@ impl<F: Folder> Catalog<F> {
         let required = manifest.map(|manifest| manifest.first..=manifest.last);
         let missing = missing_from(&numbers, required.or(is_emptied.then_some(1..=1)));
         let (segments, index, gaps) = Default::default();
-        Ok((Self { folder, segments, manifest, sealed: 0, index, gaps, missing }, numbers))
+        Ok((Self { folder, segments, manifest, sealed: 0, is_thorough, index, gaps, missing }, numbers))
     }
 
     fn check_previous_len(&self, header: Header) -> Result<(), ReadError> {
@@ -155,18 +166,21 @@ impl<F: Folder> Catalog<F> {
         }
     }
 
-    fn add(&mut self, header: Header, bytes: &[u8], is_last: bool) -> Result<(), ReadError> {
+    fn add(&mut self, header: Header, skimmed: &Skimmed, is_last: bool) -> Result<(), ReadError> {
+        let Skimmed { bytes, whole_from } = skimmed;
         let (segment, mut end) = (header.number, HEADER_BYTES as u64);
-        let (mut pieces, mut defined) = (header.pieces(bytes), BTreeSet::new());
+        let (mut pieces, mut defined) = (header.pieces(bytes, *whole_from), BTreeSet::new());
         self.sealed = end;
-        while let Some(Piece { offset, len, record: Some(record) }) = pieces.next() {
+        while let Some(piece) = pieces.next()
+ && let location = piece.location(segment)
+ && let Some(record) = piece.record {
             match &record {
-                Record::Seal => self.sealed = offset,
+                Record::Seal => self.sealed = location.offset,
                 Record::Define(definition) => drop(defined.insert(definition.number)),
                 _ => {}
             }
-            self.index.apply(record, Location { segment, offset, len });
-            end = offset + len;
+            self.index.apply(record, location);
+            end = location.offset + location.len;
         }
         // Only the last write can be torn, and nothing is sealed until it is synced.
         let rest = &bytes[end as usize..];
@@ -190,54 +204,21 @@ impl<F: Folder> Catalog<F> {
         }
     }
 
-    /// The unfinished messages, by their serials.
-    pub fn entries(&self) -> Vec<Entry> {
-        let mut entries: Vec<Entry> = self.index.messages.values().copied().collect();
-        entries.sort_unstable_by_key(|entry| entry.serial);
-        entries
+    pub(crate) fn segment(&self, number: u64) -> Segment {
+        self.segments[self.segments.partition_point(|other| other.header.number < number)]
     }
 
-    /// A message as it stands now, and its payload, which is read into `buffer`.
-    pub fn message<'b>(
-        &mut self,
-        entry: Entry,
-        buffer: &'b mut Vec<u8>,
-    ) -> Result<(Metadata, &'b [u8]), ReadError> {
-        let moved = match entry.moved {
-            Some(location) => Some(self.read_record(location, buffer)?.0),
-            None => None,
-        };
-        let (metadata, payload) = self.read_record(entry.put, buffer)?;
-        Ok((moved.unwrap_or(metadata), payload))
-    }
-
-    fn read_record<'b>(
-        &mut self,
-        Location { segment, offset, len }: Location,
-        buffer: &'b mut Vec<u8>,
-    ) -> Result<(Metadata, &'b [u8]), ReadError> {
-        buffer.resize(len as usize, 0);
-        let read = self.folder.read_at(&name_of(segment), offset, buffer);
-        read.map_err(|cause| ReadError::Unreadable { path: self.path_of(segment), cause })?;
-        let position = self.segments.partition_point(|other| other.header.number < segment);
-        match self.segments[position].header.piece_at(offset, buffer).and_then(|piece| piece.record)
-        {
-            Some(Record::Put(metadata, payload)) => Ok((metadata, payload)),
-            Some(Record::Move(metadata)) => Ok((metadata, &[])),
-            _ => Err(self.damaged(segment, offset, "a record fails its checksum")),
-        }
-    }
-
-    fn bytes_of(&self, segment: u64) -> Result<Vec<u8>, ReadError> {
-        let read = self.folder.read(&name_of(segment));
+    pub(crate) fn skim(&mut self, segment: u64, depth: Depth) -> Result<Skimmed, ReadError> {
+        let depth = if self.is_thorough { Depth::Whole } else { depth };
+        let read = skim(&mut self.folder, &name_of(segment), depth);
         read.map_err(|cause| ReadError::Unreadable { path: self.path_of(segment), cause })
     }
 
-    fn path_of(&self, segment: u64) -> PathBuf {
+    pub(crate) fn path_of(&self, segment: u64) -> PathBuf {
         self.folder.path().join(name_of(segment))
     }
 
-    fn damaged(&self, segment: u64, offset: u64, what: &'static str) -> ReadError {
+    pub(crate) fn damaged(&self, segment: u64, offset: u64, what: &'static str) -> ReadError {
         ReadError::Damaged { path: self.path_of(segment), offset, what }
     }
 }

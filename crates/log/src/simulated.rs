@@ -10,6 +10,7 @@ use brokerd_protocol::Encoding;
 
 use crate::change::Metadata;
 use crate::folder::Folder;
+use crate::scan::Catalog;
 
 /// What reaches the disk whole or not at all. A small one tears more records.
 const SECTOR: usize = 64;
@@ -30,6 +31,17 @@ pub fn metadata(key: u64) -> Metadata {
         headers: Box::default(),
         owner: None,
     }
+}
+
+/// Each unfinished message of a log with its payload, by its key.
+pub fn messages_of(catalog: &mut Catalog<impl Folder>) -> BTreeMap<u64, (Metadata, Vec<u8>)> {
+    let mut messages = BTreeMap::new();
+    for number in catalog.numbers() {
+        for entry in catalog.entries_in(number).expect("the log is sound") {
+            messages.insert(entry.key, catalog.whole_message(entry).expect("the log is sound"));
+        }
+    }
+    messages
 }
 
 #[derive(Clone, Default)]
@@ -70,6 +82,7 @@ pub struct Machine {
     pub capacity: Option<usize>,
     /// How many of the next syncs fail, and lose half of what they should have written.
     pub failing_syncs: u64,
+    pub bytes_read: usize,
 }
 
 impl Machine {
@@ -138,11 +151,12 @@ impl Folder for Simulated {
         Ok(self.machine().names.keys().cloned().collect())
     }
 
-    fn read(&self, name: &str) -> io::Result<Vec<u8>> {
-        Ok(self.machine().inode(name)?.cached.clone())
+    fn len(&self, name: &str) -> io::Result<u64> {
+        Ok(self.machine().inode(name)?.cached.len() as u64)
     }
 
     fn read_at(&mut self, name: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.machine().bytes_read += bytes.len();
         bytes
             .copy_from_slice(&self.machine().inode(name)?.cached[offset as usize..][..bytes.len()]);
         Ok(())

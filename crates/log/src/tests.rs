@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use proptest::prelude::*;
 
 use super::format::{HEADER_BYTES, Header, name_of};
-use super::simulated::{Simulated, metadata};
+use super::simulated::{Simulated, messages_of, metadata};
 use super::*;
 
 const SEGMENT: u64 = 4096;
@@ -38,13 +38,8 @@ fn put(key: u64, len: usize) -> Change {
 }
 
 fn messages(folder: &Simulated) -> Messages {
-    let (mut catalog, mut buffer) = (Catalog::read(folder.clone()).unwrap(), Vec::new());
-    let entries = catalog.entries();
-    let read = |entry| {
-        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
-        (metadata.key, (metadata.failures, payload.to_vec()))
-    };
-    entries.into_iter().map(read).collect()
+    let found = messages_of(&mut Catalog::read(folder.clone()).unwrap()).into_iter();
+    found.map(|(key, (metadata, payload))| (key, (metadata.failures, payload))).collect()
 }
 
 fn keys(folder: &Simulated) -> Vec<u64> {
@@ -74,13 +69,14 @@ fn two_segments() -> Simulated {
     folder
 }
 
-/// The first message stays, so it is copied on from segment to segment.
+/// The first messages stay, so they are copied on from segment to segment.
 fn busy_groups() -> Vec<Vec<Change>> {
-    let mut groups = vec![vec![define(), put(2, 300)]];
+    let mut groups = vec![vec![define(), put(2, 700), put(3, 30)]];
     for key in (10..130).step_by(2) {
         let retried = Metadata { failures: key as u32, ..metadata(2) };
         let finished = [Change::Finish(key - 4), Change::Finish(key - 3)];
-        groups.push(vec![put(key, 200), Change::Move(Box::new(retried)), put(key + 1, 0)]);
+        let len = if key % 8 == 0 { 600 } else { 200 };
+ groups.push(vec![put(key, len), Change::Move(Box::new(retried)), put(key + 1, 0)]);
         groups.push(finished.into());
     }
     groups
@@ -107,7 +103,7 @@ fn folder_of(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Simulated {
 }
 
 fn files_of(folder: &Simulated) -> BTreeMap<String, Vec<u8>> {
-    let read = |name: String| (name.clone(), folder.read(&name).unwrap());
+    let read = |name: String| (name.clone(), folder.machine().bytes(&name).clone());
     folder.names().unwrap().into_iter().map(read).collect()
 }
 
@@ -197,8 +193,8 @@ fn a_log_of_version_1_is_taken_over_whole_though_the_power_fails() {
             let survivor = folder.after_power_cut(&mut below);
             assert_eq!(messages(&survivor), expected, "after {fuse} steps");
             commit(&mut open(&survivor), vec![put(999, 10)]).unwrap();
-            let put = Catalog::read(survivor.clone()).unwrap().index.messages[&999].put;
-            assert_eq!(put.segment, 3, "a segment of version 1 has taken a change");
+            let segment = Catalog::read(survivor.clone()).unwrap().index.segment_of(999);
+            assert_eq!(segment, Some(3), "a segment of version 1 has taken a change");
             assert_eq!(messages(&survivor).len(), expected.len() + 1);
             check_losses_are_noticed(&survivor);
         }
@@ -265,7 +261,7 @@ fn a_tail_that_is_cut_into_the_definitions_is_damage() {
 #[test]
 fn a_log_inside_a_torn_payload_is_not_taken_for_records() {
     let folder = two_segments();
-    let contents = Contents::Bytes(folder.read(&name_of(2)).unwrap().into());
+    let contents = Contents::Bytes(folder.machine().bytes(&name_of(2)).clone().into());
     let arrival = Arrival { metadata: metadata(99), contents, may_fail: true };
     let start = folder.machine().bytes(&name_of(2)).len();
     open(&folder).commit(vec![Change::Put(Box::new(arrival))], &|_, _| unreachable!()).unwrap();
@@ -322,15 +318,65 @@ fn one_old_message_pins_little() {
     assert_eq!(keys(&folder), [2, 999]);
 }
 
+/// Ten large messages, each in a segment of its own.
+fn large_messages() -> Simulated {
+    let folder = Simulated::default();
+    let mut log = open(&folder);
+    commit(&mut log, vec![define()]).unwrap();
+    (2..12).for_each(|key| commit(&mut log, vec![put(key, 300_000)]).unwrap());
+    folder
+}
+
+#[test]
+fn a_start_reads_no_large_payload() {
+    let folder = large_messages();
+    let mut catalog = Catalog::read(folder.clone()).unwrap();
+    for number in catalog.numbers() {
+        for entry in catalog.entries_in(number).unwrap() {
+            let payload = catalog.message(entry, &mut Vec::new()).map(|it| matches!(it.1, Payload::Large(300_000)));
+            assert!(payload.unwrap());
+        }
+    }
+    assert_eq!(catalog.index.count(), 10);
+    assert!(folder.machine().bytes_read < 20_000);
+}
+
+#[test]
+fn a_damaged_large_payload_is_never_delivered_or_copied() {
+    let folder = large_messages();
+    folder.machine().bytes(&name_of(1))[200_000] ^= 1;
+    let mut log = open(&folder);
+    let fault = log.catalog.read_payload(2, 300_000, |_, _| Ok(())).unwrap_err().to_string();
+    assert!(fault.contains("1.log\" is damaged at offset"), "{fault}");
+    commit(&mut log, (3..11).map(Change::Finish).collect()).unwrap();
+    assert!(log.reclaim(Pace::Idle).is_err());
+
+    assert!(matches!(Catalog::verify(folder.clone()), Err(ReadError::Damaged { .. })));
+    let (mut rest, fresh) = (Catalog::read_around_damage(folder).unwrap(), Simulated::default());
+    salvage(&mut rest, &mut open(&fresh)).unwrap();
+    assert_eq!(keys(&fresh), [11]);
+}
+
+#[test]
+fn damage_to_the_metadata_of_a_large_put_stops_the_start() {
+    let folder = large_messages();
+    let put = Catalog::read(folder.clone()).unwrap().index.large_put(3).unwrap();
+    for offset in (put.offset as usize..).take(put.head_len()) {
+        folder.machine().bytes(&name_of(2))[offset] ^= 0x10;
+        assert!(Catalog::read(folder.clone()).is_err(), "at {offset}");
+        folder.machine().bytes(&name_of(2))[offset] ^= 0x10;
+    }
+}
+
 proptest! {
     #[test]
-    fn any_body_is_read_without_a_panic(kind in 0..8u8, rest in prop::collection::vec(0..3u8, 0..120)) {
+    fn any_body_is_read_without_a_panic(kind in 0..9u8, rest in prop::collection::vec(0..3u8, 0..120)) {
         let (header, body) = (Header { version: 1, salt: 7, number: 1, previous_len: 0 }, [vec![kind], rest].concat());
         let mut bytes = Vec::new();
         header.encode(&mut bytes);
         header.encode_prefix(HEADER_BYTES as u64, body.len() as u64, &mut bytes);
         bytes.extend(body.iter().chain(&crc32fast::hash(&body).to_le_bytes()).chain(&body));
-        let covered: u64 = header.pieces(&bytes).map(|piece| piece.len).sum();
+        let covered: u64 = header.pieces(&bytes, 0).map(|piece| piece.len).sum();
         prop_assert_eq!(covered as usize, bytes.len() - HEADER_BYTES);
     }
 }

@@ -82,9 +82,8 @@ impl Host for Listener {
         unreachable!("no direct ring is open")
     }
 
-    fn transfer(&mut self, _: u64, _: Transfer) {
-        unreachable!("there is no spill file")
-    }
+    /// A large payload never comes back from the log, and is purged from there.
+    fn transfer(&mut self, _: u64, _: Transfer) {}
 
     fn await_transfer(&mut self) -> Transferred {
         unreachable!("there is no spill file")
@@ -114,9 +113,11 @@ pub fn load_and_drain(catalog: &mut Catalog<Simulated>) {
         return;
     };
     let mut buffer = Vec::new();
-    for entry in catalog.entries() {
+    for segment in catalog.numbers() {
+    for entry in catalog.entries_in(segment).unwrap() {
         let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
         restorer.add(&metadata, payload).unwrap();
+    }
     }
 
     let (client, _) = broker.connect(Peer::default(), Access::Member, Time(2));

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use libfuzzer_sys::arbitrary::Unstructured;
 
-use brokerd_log::simulated::{Simulated, metadata};
+use brokerd_log::simulated::{Simulated, messages_of, metadata};
 use brokerd_log::{Arrival, Change, Contents, Metadata};
 use brokerd_log::{Catalog, Log, Pace, ReadError, salvage};
 
@@ -20,9 +20,9 @@ type Messages = BTreeMap<u64, (Metadata, Vec<u8>)>;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(folder) = segments::make(&mut Unstructured::new(bytes)) else { return };
     let salvaged = salvage_from(&folder);
-    match Catalog::read(folder.clone()) {
+    match Catalog::verify(folder.clone()) {
         Ok(mut catalog) => {
-            let found = messages(&mut catalog);
+            let found = messages_of(&mut catalog);
             if catalog.gaps.is_empty() {
                 assert_eq!(salvaged.as_ref(), Some(&found));
             }
@@ -33,15 +33,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Err(error) => panic!("{error}"),
     }
 });
-
-fn messages(catalog: &mut Catalog<Simulated>) -> Messages {
-    let (entries, mut buffer) = (catalog.entries(), Vec::new());
-    let read = |entry| {
-        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
-        (metadata.key, (metadata, payload.to_vec()))
-    };
-    entries.into_iter().map(read).collect()
-}
 
 /// What a log holds that has no flaw at all.
 fn read_sound(folder: &Simulated) -> Catalog<Simulated> {
@@ -59,8 +50,8 @@ fn salvage_from(folder: &Simulated) -> Option<Messages> {
     let fresh = Simulated::default();
     salvage(&mut damaged, &mut Log::new(read_sound(&fresh), 7, SEGMENT_BYTES)).unwrap();
     let mut catalog = read_sound(&fresh);
-    let found = messages(&mut catalog);
-    assert_eq!(found, messages(&mut damaged));
+    let found = messages_of(&mut catalog);
+    assert_eq!(found, messages_of(&mut damaged));
     assert!(found.values().all(|(metadata, _)| catalog.index.queues.contains_key(&metadata.queue)));
     loading::load_and_drain(&mut catalog);
     Some(found)
@@ -76,6 +67,6 @@ fn carry_on(catalog: Catalog<Simulated>, folder: &Simulated, mut expected: Messa
     log.seal();
     assert!((0..1000).any(|_| !log.reclaim(Pace::Busy).unwrap()), "reclaiming never ends");
     let mut catalog = Catalog::read(folder.after_power_cut(|_| 0)).unwrap();
-    assert_eq!(messages(&mut catalog), expected);
+    assert_eq!(messages_of(&mut catalog), expected);
     assert_eq!(catalog.index.queues, queues);
 }

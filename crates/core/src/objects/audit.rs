@@ -6,7 +6,7 @@ use brokerd_protocol::Extent;
 
 use super::names::NAME_COST;
 use super::refs::REF_COST;
-use super::{BLOCK_COST, BlockEntry, Message, Notice, Objects, Owner, QUEUE_COST, RefState, Refs};
+use super::{BLOCK_COST, BlockEntry, Bundle, Message, Notice, Objects, Owner, QUEUE_COST, RefState, Refs};
 use crate::ids::{BlockId, ClientId, Held};
 use crate::table::Table;
 
@@ -22,9 +22,9 @@ pub struct Tally<'a> {
     pub set_aside: u64,
     /// The size of the blocks that direct rings have in stock.
     pub stocked: u64,
-    /// One entry for each pin, and how many bundles there are.
+    /// One entry for each pin.
     pub pins: Vec<BlockId>,
-    pub bundles: usize,
+    pub bundles: Vec<&'a Bundle>,
 }
 
 impl Objects {

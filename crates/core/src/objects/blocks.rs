@@ -5,7 +5,7 @@ use brokerd_protocol::{Block, Event, Extent, Handle, error};
 use brokerd_units::format_size;
 
 use super::holds::{QUEUE_COST, not_held};
-use super::{BlockEntry, Body, HoldCount, MESSAGE_COST, Objects, Payer, Residency};
+use super::{Allocation, BlockEntry, Body, MESSAGE_COST, Objects, Payer};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{BlockId, Caller, ClientId, Held};
@@ -37,13 +37,14 @@ impl Objects {
 
     /// Allocates a block that nobody holds yet, and that has no live bytes until it is resized.
     pub(super) fn allocate(&mut self, capacity: u64, payer: Option<Payer>) -> Option<BlockId> {
-        let (allocation, residency) =
-            (Some(self.allocator.allocate(capacity)?), Residency::default());
+        let allocation = self.allocator.allocate(capacity)?;
+        Some(self.add_block(Some(allocation), payer))
+    }
+
+    pub(super) fn add_block(&mut self, allocation: Option<Allocation>, payer: Option<Payer>) -> BlockId {
         self.charge(payer, BLOCK_COST);
-        let (holds, writer, is_sent, is_public) = (HoldCount::default(), None, false, false);
-        let block =
-            BlockEntry { allocation, residency, len: 0, holds, payer, writer, is_sent, is_public };
-        Some(self.blocks.insert(block))
+        let (residency, holds, writer, is_sent, is_public) = Default::default();
+        self.blocks.insert(BlockEntry { allocation, residency, len: 0, holds, payer, writer, is_sent, is_public })
     }
 
     /// Frees a block that nobody holds.
@@ -105,19 +106,11 @@ impl Objects {
     }
 
     /// For a cold start, where nobody is held up by waiting for the disk.
-    pub fn make_room_now(&mut self, env: &mut Env, cost: u64) {
-        while self.make_room(env, cost) && self.used() + cost > self.backlog_limit() {
+    pub fn make_room_now(&mut self, env: &mut Env) {
+        while self.make_room(env, 0) && self.used() > self.backlog_limit() {
             let transferred = env.host.await_transfer();
             self.transferred(env, transferred);
         }
-    }
-
-    /// [`fill`](Self::fill) for a cold start, where bookkeeping may run over the budget.
-    pub fn load(&mut self, env: &mut Env, bytes: &[u8], payer: Option<Payer>) -> Option<Body> {
-        let len = Some(bytes.len() as u64).filter(|&len| len <= self.budget)?;
-        self.make_room_now(env, len);
-        let id = self.allocate(len, payer).filter(|_| self.allocator.used() <= self.budget)?;
-        Some(self.fill(env, id, bytes))
     }
 
     /// How the protocol names a block, which must be in memory.

@@ -100,6 +100,7 @@ impl Objects {
                 is_sent,
                 is_public,
                 copy: block.residency.copy(),
+                logged: block.residency.logged,
             };
             out.record(Record::Block(it));
         }
@@ -191,7 +192,7 @@ impl Objects {
                     is_public,
                 };
                 self.blocks.restore(BlockId(it.id), block);
-                it.copy.into_iter().for_each(|copy| self.adopt_copy(BlockId(it.id), copy));
+                self.adopt_copies(BlockId(it.id), it.copy, it.logged);
                 self.charge(payer, BLOCK_COST);
                 self.accounts.charge(payer, len);
                 self.usage.live += len;

@@ -39,7 +39,7 @@ pub use self::message::{Body, EXTRAS_COST, LIGHT_COST, Load, MESSAGE_COST, Messa
 pub use self::refs::{Owner, PROMISE_COST, RefState, TASK_COST, Watcher};
 use self::refs::{Reference, Refs};
 use self::spares::Spares;
-pub use self::spill::{Bundle, Reader, SPARSENESS, SPILL_ADDRESS, Spilled, Transfer, Transferred};
+pub use self::spill::{Bundle, Reader, SPARSENESS, SPILL_ADDRESS, Source, Spilled, Transfer, Transferred};
 use self::spill::{Residency, Spill};
 use self::waitlist::Waitlist;
 pub use self::waitlist::{Demand, MemoryWait, Urgency};

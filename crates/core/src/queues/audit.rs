@@ -64,8 +64,8 @@ impl Queues {
             tally.pins.extend(queue.offered().filter_map(Message::block));
             for bundle in queue.messages.backlog.bundles() {
                 tally.holds.extend(&bundle.holds);
-                (tally.bundles, tally.bookkeeping) =
-                    (tally.bundles + 1, tally.bookkeeping + bundle.cost());
+                tally.bundles.push(bundle);
+                tally.bookkeeping += bundle.cost();
             }
             tally
                 .holds
@@ -109,9 +109,9 @@ impl Queues {
     }
 
     fn audit_counts(&self, id: QueueId, queue: &Queue) {
-        let (bundles, mut load) = (queue.messages.backlog.bundles(), Load::default());
+        let (bundles, mut load) = (|| queue.messages.backlog.bundles(), Load::default());
         let loads = queue.unclaimed().map(|it| Load::one(it.size()));
-        loads.chain(bundles.iter().map(|it| it.load)).for_each(|it| load += it);
+        loads.chain(bundles().map(|it| it.load)).for_each(|it| load += it);
         let claimed = || self.claims().filter(|it| it.2.queue == id).map(|it| &it.2.message);
         let messages = &queue.messages;
         assert_eq!((messages.load, messages.claimed), (load, claimed().count() as u64), "{id:?}");
@@ -121,7 +121,7 @@ impl Queues {
             all.filter(|it| it.segment <= messages.segments.passed()).count() as u64
         };
         let first = messages.segments.first();
-        let bundled = bundles.iter().filter(|it| it.segment <= messages.segments.passed());
+        let bundled = bundles().filter(|it| it.segment <= messages.segments.passed());
         let bundled = bundled.map(|it| it.load.items).sum::<u64>();
         assert_eq!(first.ready, bundled + count(&mut messages.backlog.iter()), "{id:?}");
         assert_eq!(first.delayed, count(&mut messages.delayed.values()), "{id:?}");

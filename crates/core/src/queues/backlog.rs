@@ -1,9 +1,10 @@
 //! The messages that are ready, in the order in which they will go.
 //!
-//! The middle of a long backlog may be in [bundles](Bundle). Nothing behind a bundle goes before that
-//! has been opened.
+//! Most of a long backlog may be in [bundles](Bundle). Each is sorted, and their ranges may overlap.
+//! Nothing behind a bundle's first message goes before that bundle has been opened.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,8 @@ use crate::time::Time;
 /// Segment, rank and serial. The smallest goes first.
 type Position = (u32, i64, u64);
 
+const BEFORE_ALL: Position = (0, i64::MIN, 0);
+
 /// A run that has been this long gives its memory back as it drains.
 const KEPT_CAPACITY: usize = 4096;
 
@@ -21,14 +24,23 @@ pub struct Backlog {
     ranked: bool,
     /// Messages that came in order, which in a FIFO queue is nearly all. It is sorted.
     run: VecDeque<Message>,
-    /// The run goes on in these, and then in `tail`, which is empty unless there are any.
-    bundles: VecDeque<Bundle>,
-    tail: VecDeque<Message>,
     /// The others, and all that may have to be removed from the middle.
     rest: BTreeMap<Position, Message>,
     by_expiry: BTreeSet<(Time, Position)>,
     /// Only where the oldest has to be found, and is not simply the first.
     by_age: Option<BTreeMap<u64, Position>>,
+    /// By their first messages.
+    bundles: BTreeMap<Position, Bundle>,
+    sweep: Option<Sweep>,
+    /// About how many messages the last sweep has found that no bundle can hold.
+    passed_over: usize,
+}
+
+/// Bundles are made from front to back, and then of what joins behind.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Sweep {
+    done_to: Position,
+    has_caught_up: bool,
 }
 
 impl Backlog {
@@ -49,20 +61,15 @@ impl Backlog {
     /// Whether a message with this key goes before all that are in bundles.
     #[inline]
     fn is_in_front(&self, key: Position) -> bool {
-        self.bundles.front().is_none_or(|it| key < self.position(it.segment, it.first))
+        self.bundles.first_key_value().is_none_or(|(&first, _)| key < first)
     }
 
     #[inline]
     pub fn insert(&mut self, message: Message) {
         let key = self.key(&message);
         let may_run = self.by_age.is_none() && message.ttl().is_none();
-        let follows = |run: &VecDeque<_>| may_run && run.back().is_none_or(|it| self.key(it) < key);
-        if self.is_in_front(key) && follows(&self.run) {
+        if may_run && self.run.back().is_none_or(|last| self.key(last) < key) {
             self.run.push_back(message);
-        } else if self.bundles.back().is_some_and(|it| self.position(it.segment, it.last) < key)
-            && follows(&self.tail)
-        {
-            self.tail.push_back(message);
         } else {
             self.insert_out_of_order(key, message, may_run);
         }
@@ -85,7 +92,7 @@ impl Backlog {
     #[inline]
     fn first_of_rest(&self) -> Option<Position> {
         let (&key, _) = self.rest.first_key_value()?;
-        self.run.front().map_or(self.is_in_front(key), |first| key < self.key(first)).then_some(key)
+        self.run.front().is_none_or(|first| key < self.key(first)).then_some(key)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,24 +100,34 @@ impl Backlog {
     }
 
     /// Whether its next message is in a bundle.
+    #[inline]
     pub fn is_held_up(&self) -> bool {
         !self.bundles.is_empty() && self.first().is_none()
     }
 
     #[inline]
     pub fn first(&self) -> Option<&Message> {
-        self.first_of_rest().map_or(self.run.front(), |key| self.rest.get(&key))
+        let first = self.first_of_rest().map_or(self.run.front(), |key| self.rest.get(&key));
+        first.filter(|it| self.bundles.is_empty() || self.is_in_front(self.key(it)))
     }
 
     #[inline]
     pub fn pop_first(&mut self) -> Option<Message> {
+        if self.is_held_up() {
+            return None;
+        }
         if let Some(key) = self.first_of_rest() {
             return self.remove(key);
         }
+        self.shrink_run();
+        self.run.pop_front()
+    }
+
+    #[inline]
+    fn shrink_run(&mut self) {
         if self.run.capacity() > KEPT_CAPACITY && self.run.len() < self.run.capacity() / 4 {
             self.run.shrink_to(self.run.capacity() / 2);
         }
-        self.run.pop_front()
     }
 
     pub fn pop_oldest(&mut self) -> Option<Message> {
@@ -131,6 +148,7 @@ impl Backlog {
 
     fn remove(&mut self, key: Position) -> Option<Message> {
         let message = self.rest.remove(&key)?;
+        self.passed_over = self.passed_over.saturating_sub(1);
         if let Some(expiry) = message.expiry() {
             self.by_expiry.remove(&(expiry, key));
         }
@@ -142,7 +160,7 @@ impl Backlog {
 
     /// In no order, and only for changes that leave each message's place and time to live alone.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Message> {
-        self.run.iter_mut().chain(&mut self.tail).chain(self.rest.values_mut())
+        self.run.iter_mut().chain(self.rest.values_mut())
     }
 
     /// Those that go before any bundle, in the order of delivery.
@@ -152,8 +170,12 @@ impl Backlog {
 
     /// All that are in no bundle, in the order of delivery.
     pub fn iter(&self) -> impl Iterator<Item = &Message> {
-        let (mut run, mut rest) =
-            (self.run.iter().chain(&self.tail).peekable(), self.rest.iter().peekable());
+        self.behind(BEFORE_ALL)
+    }
+
+    fn behind(&self, from: Position) -> impl Iterator<Item = &Message> {
+        let mut run = self.run.range(self.run_through(from)..).peekable();
+        let mut rest = self.rest.range((Excluded(from), Unbounded)).peekable();
         std::iter::from_fn(move || {
             let before_run =
                 |(key, _): &(&Position, _)| run.peek().is_none_or(|first| **key < self.key(first));
@@ -161,79 +183,125 @@ impl Backlog {
         })
     }
 
+    /// How many messages of the run have this position or an earlier one.
+    fn run_through(&self, position: Position) -> usize {
+        match position {
+            BEFORE_ALL => 0,
+            _ => self.run.partition_point(|it| self.key(it) <= position),
+        }
+    }
+}
+
+impl Backlog {
+    /// In the order in which they must be opened.
+    pub fn bundles(&self) -> impl ExactSizeIterator<Item = &Bundle> + Clone {
+        self.bundles.values()
+    }
+
     #[inline]
-    pub fn bundles(&self) -> &VecDeque<Bundle> {
-        &self.bundles
+    pub fn has_bundles(&self) -> bool {
+        !self.bundles.is_empty()
     }
 
-    /// The length of the run before the first bundle.
-    pub fn front_len(&self) -> usize {
-        self.run.len()
+    /// When the oldest message in a bundle was put.
+    pub fn bundled_since(&self) -> Option<Time> {
+        self.bundles().take(if self.ranked { usize::MAX } else { 1 }).map(|it| it.since).min()
     }
 
-    /// The same, if the run seems to be of messages that a bundle can hold.
-    pub fn bundleable_len(&self) -> Option<usize> {
-        self.run.back().filter(|it| Bundle::can_hold(it)).map(|_| self.run.len())
+    /// Whether a bundle begins among the first `len` messages.
+    pub fn has_bundle_within(&self, len: usize) -> bool {
+        self.bundles.first_key_value().is_some_and(|(&first, _)| {
+            self.run_through(first) + self.rest.range(..first).take(len).count() < len
+        })
     }
 
-    /// Has `bundle` take the next `len` messages, or as many as have about `bytes`. The first bundle
-    /// leaves a `front` of so many. False if there are too few.
-    pub fn add_bundle(
-        &mut self,
-        front: usize,
-        len: usize,
-        bytes: usize,
-        bundle: impl FnOnce(Vec<Message>) -> Bundle,
-    ) -> bool {
-        if self.bundles.is_empty() && self.run.len() >= front + len {
-            self.tail = self.run.split_off(front);
-            self.run.shrink_to_fit();
+    /// How many messages a new sweep might put into bundles. 0 while one is under way.
+    #[inline]
+    pub fn unswept_len(&self) -> usize {
+        match self.sweep {
+            Some(Sweep { has_caught_up: false, .. }) => 0,
+            _ => (self.run.len() + self.rest.len()).saturating_sub(self.passed_over / 8 * 9),
         }
-        if self.tail.len() < len {
-            return false;
-        }
-        let (mut messages, mut weight) = (Vec::<Message>::new(), 0);
-        while (messages.len() < len && weight < bytes)
-            && self
-                .tail
-                .front()
-                .is_some_and(|it| messages.first().is_none_or(|first| first.segment == it.segment))
-            && let Some(message) = self.tail.pop_front()
-        {
-            if Bundle::can_hold(&message) {
-                weight += message.weight();
-                messages.push(message);
-            } else {
-                self.rest.insert(self.key(&message), message);
+    }
+
+    pub fn begin_sweep(&mut self) {
+        (self.sweep, self.passed_over) = (Some(Sweep { done_to: BEFORE_ALL, has_caught_up: false }), 0);
+    }
+
+    #[inline]
+    pub fn is_swept(&self) -> bool {
+        self.sweep.is_some()
+    }
+
+    /// Whether the sweep has `len` messages before it, once it has passed a `front` of so many.
+    pub fn advance_sweep(&mut self, front: usize, len: usize) -> bool {
+        let Some(Sweep { mut done_to, .. }) = self.sweep else { return false };
+        let has_enough = |from| {
+            let rest = self.rest.range((Excluded(from), Unbounded));
+            self.run.len() - self.run_through(from) + rest.take(len).count() >= len
+        };
+        let is_due = has_enough(done_to)
+            && self.iter().nth(front - 1).is_some_and(|last| {
+                done_to = done_to.max(self.key(last));
+                has_enough(done_to)
+            });
+        self.sweep = (is_due || self.has_bundles()).then_some(Sweep { done_to, has_caught_up: !is_due });
+        is_due
+    }
+
+    /// What the next bundle is made of: up to `len` messages of one segment, with about `bytes`.
+    pub fn next_to_bundle(&self, len: usize, bytes: usize) -> impl Iterator<Item = &Message> {
+        let (mut segment, mut weight) = (None, 0);
+        let next = self.sweep.into_iter().flat_map(|sweep| self.behind(sweep.done_to));
+        next.take(len).take_while(move |it| {
+            let has_room = weight < bytes;
+            weight += it.weight();
+            has_room && *segment.get_or_insert(it.segment) == it.segment
+        })
+    }
+
+    /// Has `bundle` take those of the [next messages](Self::next_to_bundle) that it can hold.
+    pub fn add_bundle(&mut self, len: usize, bytes: usize, bundle: impl FnOnce(Vec<Message>) -> Bundle) {
+        let last = self.next_to_bundle(len, bytes).last().map(|it| self.key(it));
+        let Some((sweep, last)) = self.sweep.zip(last) else { return };
+        self.sweep = Some(Sweep { done_to: last, ..sweep });
+
+        let in_run = self.run_through(sweep.done_to)..self.run_through(last);
+        let (mut messages, others): (Vec<_>, Vec<_>) = self.run.drain(in_run).partition(Bundle::can_hold);
+        self.shrink_run();
+        others.into_iter().for_each(|it| _ = self.rest.insert(self.key(&it), it));
+        let in_rest = self.rest.range((Excluded(sweep.done_to), Included(last)));
+        for (key, can_hold) in in_rest.map(|(&key, it)| (key, Bundle::can_hold(it))).collect::<Vec<_>>() {
+            match can_hold {
+                true => messages.extend(self.rest.remove(&key)),
+                false => self.passed_over += 1,
             }
         }
-        self.bundles.extend((!messages.is_empty()).then(|| bundle(messages)));
-        self.join_tail();
-        true
+        messages.sort_by_key(|it| self.key(it));
+        if !messages.is_empty() {
+            self.insert_bundle(bundle(messages));
+        }
     }
 
-    /// For a handover: adds a bundle behind the others, before any message has been inserted.
-    pub fn push_bundle(&mut self, bundle: Bundle) {
-        self.bundles.push_back(bundle);
+    pub fn insert_bundle(&mut self, bundle: Bundle) {
+        self.bundles.insert(self.position(bundle.segment, bundle.first), bundle);
     }
 
     /// Replaces the first bundle by its messages.
     pub fn open_bundle(&mut self, open: impl FnOnce(Bundle) -> Vec<Message>) {
-        self.run.extend(self.bundles.pop_front().map(open).into_iter().flatten());
-        self.join_tail();
+        let Some((first, bundle)) = self.bundles.pop_first() else { return };
+        let (at, last) = (self.run_through(first), self.position(bundle.segment, bundle.last));
+        if at == self.run_through(last) {
+            let front: Vec<Message> = self.run.drain(..at).chain(open(bundle)).collect();
+            front.into_iter().rev().for_each(|it| self.run.push_front(it));
+        } else {
+            open(bundle).into_iter().for_each(|it| _ = self.rest.insert(self.key(&it), it));
+        }
+        self.sweep.take_if(|_| self.bundles.is_empty());
     }
 
     pub fn take_bundles(&mut self) -> Vec<Bundle> {
-        let bundles = std::mem::take(&mut self.bundles).into();
-        self.join_tail();
-        bundles
-    }
-
-    fn join_tail(&mut self) {
-        if self.bundles.is_empty() {
-            self.run.extend(std::mem::take(&mut self.tail));
-        } else if self.tail.capacity() > KEPT_CAPACITY.max(8 * self.tail.len()) {
-            self.tail.shrink_to(KEPT_CAPACITY.max(2 * self.tail.len()));
-        }
+        self.sweep = None;
+        std::mem::take(&mut self.bundles).into_values().collect()
     }
 }

@@ -216,7 +216,7 @@ impl Queues {
             (*left, *moved) = (*left - 1, *moved + 1);
         }
         if let Some(bundle) =
-            self.table[from].messages.backlog.bundles().front().filter(|_| *left > 0)
+            self.table[from].messages.backlog.bundles().next().filter(|_| *left > 0)
         {
             cx.objects.check_recall(bundle)?;
         }

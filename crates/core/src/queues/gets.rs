@@ -75,7 +75,7 @@ impl Queue {
     fn oldest_ready(&self) -> Time {
         let ready = self.messages.segments.first().ready as usize;
         let candidates = if self.rules.order == Order::Fifo { 1 } else { ready };
-        let bundled = self.messages.backlog.bundles().front().map(|it| it.since);
+        let bundled = self.messages.backlog.bundled_since();
         let times = self.messages.backlog.upcoming().take(candidates).map(|it| it.since);
         times.chain(bundled).min().unwrap_or_default()
     }

@@ -146,7 +146,7 @@ impl Messages {
     pub fn push_bundle(&mut self, bundle: Bundle) {
         self.segments.of(bundle.segment).ready += bundle.load.items;
         self.load += bundle.load;
-        self.backlog.push_bundle(bundle);
+        self.backlog.insert_bundle(bundle);
     }
 
     pub fn take_bundles(&mut self) -> Vec<Bundle> {

@@ -346,7 +346,7 @@ impl Queues {
     pub fn holds_of(&self, id: QueueId) -> impl Iterator<Item = Held> {
         let contained = self.messages(id).flat_map(Message::refs).copied();
         let bundled =
-            self.table[id].messages.backlog.bundles().iter().flat_map(|it| &it.holds).copied();
+            self.table[id].messages.backlog.bundles().flat_map(|it| &it.holds).copied();
         contained.chain(bundled).chain(self.table[id].dead_letters.map(Held::Queue))
     }
 }

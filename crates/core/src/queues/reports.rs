@@ -67,7 +67,7 @@ impl Queues {
         info.unfinished_tasks = (queue.unfinished_tasks() + ring.tasks).max(0) as u64;
         info.bytes = messages.load.bytes + ring.ready.bytes;
         let next = queue.unclaimed().next().filter(|_| info.ready > 0);
-        let bundled = messages.backlog.bundles().front().map(|bundle| bundle.since);
+        let bundled = messages.backlog.bundled_since();
         let oldest =
             next.map(|message| message.since).into_iter().chain(ring.oldest).chain(bundled).min();
         info.oldest_age_us = oldest.map(|since| micros(cx.env.now() - since));
@@ -129,7 +129,7 @@ impl Queues {
             *loads.entry(id).or_default() += Load::one(message.size());
         }
         for (id, queue) in self.table.iter() {
-            for bundle in queue.messages.backlog.bundles().iter().filter(|it| it.keys.is_empty()) {
+            for bundle in queue.messages.backlog.bundles().filter(|it| it.keys.words() == 0) {
                 *loads.entry(id).or_default() += bundle.load;
             }
         }

@@ -1,8 +1,8 @@
-//! A backlog that is larger than memory: its middle goes to the disk, and its front comes back.
+//! A backlog that is larger than memory: all but its front goes to the disk, and comes back in order.
 
 use brokerd_log::Change;
-use brokerd_protocol::WhenFull;
 use brokerd_protocol::limits::DIRECT_SLOTS;
+use brokerd_protocol::{Order, WhenFull};
 
 use super::{Queue, Queues, Role};
 use crate::Result;
@@ -27,16 +27,23 @@ impl Queue {
             as usize
     }
 
-    /// How many messages could go to the disk, if that is worth beginning.
+    /// How many of its first messages should be out of bundles.
+    fn wanted_front(&self, objects: &Objects) -> usize {
+        let least = least_bundle(objects);
+        // A ring is fed with many at a time.
+        let ahead = if self.direct.ring.is_some() { DIRECT_SLOTS.min(4 * least) } else { least };
+        if self.is_gathering { usize::MAX } else { ahead.max(self.largest_batch()) }
+    }
+
+    /// How many messages a new sweep could take to the disk, if that is worth beginning.
     fn spare_messages(&self, objects: &Objects) -> Option<usize> {
         // The others may have to give up any message at once.
         let may_wait =
             self.rules.when_full != WhenFull::DropOldest && !matches!(self.role, Role::Inbox);
-        let backlog = &self.messages.backlog;
-        let len = backlog
-            .bundleable_len()
-            .filter(|_| may_wait && !self.is_gathering && backlog.bundles().is_empty())?;
-        Some(len).filter(|&len| len >= 4 * least_bundle(objects) + self.largest_batch())
+        // A second sweep must find more than the bundles that consumers have had opened.
+        let bundles = if self.messages.backlog.is_swept() { 32 } else { 3 };
+        let least = self.wanted_front(objects).saturating_add(bundles * least_bundle(objects));
+        Some(self.messages.backlog.unswept_len()).filter(|&len| may_wait && len >= least)
     }
 }
 
@@ -50,36 +57,44 @@ impl Queues {
         }
     }
 
-    /// Spills the new part of a backlog that has bundles. When bookkeeping takes much of the budget,
-    /// it begins with the longest backlog of all.
+    /// Goes on with a backlog's sweep. When bookkeeping takes much of the budget, it begins one on
+    /// the longest backlog of all.
     #[inline]
     pub(super) fn spill_backlog(&mut self, cx: &mut Context, id: QueueId) {
-        let (queue, objects) = (&self.table[id], &*cx.objects);
-        if !queue.messages.backlog.bundles().is_empty() && !queue.is_gathering {
+        if self.table[id].messages.backlog.is_swept() && !self.table[id].is_gathering {
             self.add_bundles(cx, id);
-        } else if objects.has_much_bookkeeping()
-            && queue.spare_messages(objects).is_some()
+        }
+        let objects = &*cx.objects;
+        if objects.has_much_bookkeeping()
+            && self.table[id].spare_messages(objects).is_some()
             && objects.can_spill(cx.env.now(), objects.budget() / 256)
             && let lens =
                 self.table.iter().filter_map(|(id, it)| Some((it.spare_messages(objects)?, id)))
             && let Some((_, longest)) = lens.max()
         {
+            self.table[longest].messages.backlog.begin_sweep();
             self.add_bundles(cx, longest);
         }
     }
 
     fn add_bundles(&mut self, cx: &mut Context, id: QueueId) {
-        let (least, most_bytes) = (least_bundle(cx.objects), cx.objects.budget() / 256);
-        let (front, queue) = (2 * least + self.table[id].largest_batch(), &mut self.table[id]);
+        let (least, bytes) = (least_bundle(cx.objects), cx.objects.budget() as usize / 256);
+        let queue = &mut self.table[id];
+        let (front, is_fifo) = (queue.wanted_front(cx.objects) + least, queue.rules.order == Order::Fifo);
+        let backlog = &mut queue.messages.backlog;
         for _ in 0..BUNDLES_AT_ONCE {
-            let backlog = &mut queue.messages.backlog;
-            // Larger ones keep the list of a very long backlog short.
-            let len = least * (1 + backlog.bundles().len() / 64).min(16);
-            let has_room = cx.objects.can_spill(cx.env.now(), most_bytes);
-            let bundle = |messages| cx.objects.bundle(&mut cx.env, messages);
-            if !(has_room && backlog.add_bundle(front, len, most_bytes as usize, bundle)) {
+            // Larger ones keep the list of a very long backlog short. In any other order, many
+            // bundles are open at once.
+            let len = if is_fifo { least * (1 + backlog.bundles().len() / 64).min(16) } else { least };
+            if !backlog.advance_sweep(front, len) {
                 return;
             }
+            if !(cx.objects.can_spill(cx.env.now(), bytes as u64)
+                && cx.objects.prepare_bundle(&mut cx.env, backlog.next_to_bundle(len, bytes)))
+            {
+                break;
+            }
+            backlog.add_bundle(len, bytes, |messages| cx.objects.bundle(&mut cx.env, messages));
         }
         self.awaiting_disk.insert(id);
     }
@@ -94,18 +109,10 @@ impl Queues {
     }
 
     fn recall_bundles(&mut self, cx: &mut Context, id: QueueId) {
-        let queue = &mut self.table[id];
-        let asked = if queue.is_gathering { usize::MAX } else { queue.largest_batch() };
-        // A ring is fed with many at a time.
-        let least = least_bundle(cx.objects);
-        let wanted = asked.max(if queue.direct.ring.is_some() {
-            DIRECT_SLOTS.min(4 * least)
-        } else {
-            least
-        });
-        let backlog = &mut queue.messages.backlog;
-        while !backlog.bundles().is_empty() && backlog.front_len() < wanted {
-            let next = backlog.bundles().iter().take(BUNDLES_AT_ONCE);
+        let wanted = self.table[id].wanted_front(cx.objects);
+        let backlog = &mut self.table[id].messages.backlog;
+        while backlog.has_bundle_within(wanted) {
+            let next = backlog.bundles().take(BUNDLES_AT_ONCE);
             let are_back: Vec<bool> =
                 next.map(|it| cx.objects.recall_bundle(&mut cx.env, it)).collect();
             if !are_back[0] {
@@ -120,7 +127,7 @@ impl Queues {
     pub(super) fn gather_bundles(&mut self, cx: &mut Context, id: QueueId) -> Result<bool> {
         self.table[id].is_gathering = true;
         self.recall_bundles(cx, id);
-        let Some(next) = self.table[id].messages.backlog.bundles().front() else { return Ok(true) };
+        let Some(next) = self.table[id].messages.backlog.bundles().next() else { return Ok(true) };
         cx.objects.check_recall(next).map(|()| false)
     }
 
@@ -162,7 +169,7 @@ impl Queues {
         }
         self.awaiting_disk.insert(id);
         let needed: Vec<&Message> = backlog.upcoming().take(least).collect();
-        if let Some(bundle) = backlog.bundles().front().filter(|_| needed.len() < least) {
+        if let Some(bundle) = backlog.bundles().next().filter(|_| needed.len() < least) {
             cx.objects.check_recall(bundle)?;
             cx.objects.recall_bundle(&mut cx.env, bundle);
             return Ok(None);
@@ -180,7 +187,7 @@ impl Queues {
         let bundles: Vec<Bundle> = self.table[id].messages.take_bundles();
         let len = bundles.iter().map(|bundle| bundle.load.items).sum();
         for bundle in bundles {
-            bundle.keys.iter().for_each(|&key| _ = self.disk.store(cx, Change::Finish(key)));
+            bundle.keys.iter().for_each(|key| _ = self.disk.store(cx, Change::Finish(key)));
             cx.objects.discard_bundle(bundle);
         }
         len

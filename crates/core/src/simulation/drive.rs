@@ -18,8 +18,8 @@ use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::ids::{Caller, Held};
 use crate::simulation::rig::Rig;
-use crate::{Change, Limits, Peer, Quota, Stored};
-use brokerd_log::simulated::Simulated;
+use crate::{Change, Limits, Peer, Quota, SPILL_ADDRESS, Stored};
+use brokerd_log::simulated::{Simulated, messages_of};
 use brokerd_log::{Catalog, Log, Pace};
 
 const SEGMENT_BYTES: u64 = 8192;
@@ -46,24 +46,22 @@ fn open(folder: &Simulated) -> Log<Simulated> {
 
 /// Each message in a folder, by its key.
 fn payloads(folder: Simulated) -> BTreeMap<u64, Vec<u8>> {
-    let (mut catalog, mut buffer) = (Catalog::read(folder).unwrap(), Vec::new());
-    let entries = catalog.entries();
-    let read = |entry| {
-        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
-        (metadata.key, payload.to_vec())
-    };
-    entries.into_iter().map(read).collect()
+    let messages = messages_of(&mut Catalog::read(folder).unwrap());
+    messages.into_iter().map(|(key, (_, payload))| (key, payload)).collect()
 }
 
 fn load(folder: &Simulated, broker: &mut Rig) {
+    broker.host.logged = payloads(folder.clone());
     let (mut catalog, mut buffer) = (Catalog::read(folder.clone()).unwrap(), Vec::new());
     let mut restorer = broker
         .state
         .restore(&mut broker.host, catalog.index.highest, &catalog.index.queues)
         .unwrap();
-    for entry in catalog.entries() {
-        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
-        restorer.add(&metadata, payload).expect("what fitted before fits again");
+    for segment in catalog.numbers() {
+        for entry in catalog.entries_in(segment).unwrap() {
+            let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
+            restorer.add(&metadata, payload).expect("what fitted before fits again");
+        }
     }
 }
 
@@ -79,9 +77,11 @@ fn picture(broker: &Rig) -> Vec<String> {
         lines.push(format!("{name} {facts:?}"));
         let claims = broker.state.queues.claims();
         let claims = claims.filter(|(.., claim)| claim.queue == id && queue.may_have_backlog());
+        let bundled = broker.bundled_in(id);
         let ready = claims
             .map(|(.., claim)| &claim.message)
             .chain(queue.offered())
+            .chain(&bundled)
             .chain(queue.messages.backlog.iter());
         let delayed =
             queue.messages.delayed.iter().map(|(&(_, serial), message)| (true, serial, message));
@@ -176,7 +176,8 @@ impl Drive {
 
 impl World {
     fn boot(seed: u64, folder: Simulated) -> Self {
-        let mut world = Self::mount(Self::new(seed), folder);
+        let world = if seed.is_multiple_of(2) { Self::new(seed) } else { Self::cramped(seed).spilling() };
+        let mut world = Self::mount(world, folder);
         // A limit that is never reached, so that everything has an owner.
         let per_user =
             Quota { bytes: seed.is_multiple_of(3).then_some(1 << 40), ..Quota::default() };
@@ -220,13 +221,18 @@ impl World {
         let (drive, host) = (self.drive.as_mut().unwrap(), &mut self.broker.host);
         let (numbers, changes): (Vec<u64>, Vec<Change>) = host.changes.drain(..len).unzip();
         let read = |start, bytes: &mut [u8]| {
-            bytes.copy_from_slice(&host.arena[start as usize..][..bytes.len()]);
+            let (file, start) = match u64::checked_sub(start, SPILL_ADDRESS) {
+                Some(start) => (&host.spill_file, start),
+                None => (&host.arena, start),
+            };
+            bytes.copy_from_slice(&file[start as usize..][..bytes.len()]);
             Ok(())
         };
         let failure = drive.log.commit(changes, &read).err();
         let (failure, strays) = failure.map(|it| (it.cause.to_string(), it.strays)).unzip();
         drive.through = numbers.last().copied().unwrap_or(drive.through);
-        drive.ever_synced.extend(payloads(drive.folder.after_power_cut(|_| 0)).into_values());
+        host.logged = payloads(drive.folder.after_power_cut(|_| 0));
+        drive.ever_synced.extend(host.logged.values().cloned());
         drive.reports.push_back(Stored {
             through: drive.through,
             failure,
@@ -278,7 +284,9 @@ impl World {
         let state = &self.broker.state;
         let claims = state.queues.claims();
         let queued = state.queues.table().iter().flat_map(|(_, queue)| queue.unclaimed());
-        for message in queued.chain(claims.map(|(.., claim)| &claim.message)) {
+        let ids = state.queues.table().iter().map(|(id, _)| id);
+        let bundled: Vec<_> = ids.flat_map(|id| self.broker.bundled_in(id)).collect();
+        for message in queued.chain(&bundled).chain(claims.map(|(.., claim)| &claim.message)) {
             if let Some(key) = message.key().filter(|&key| !state.queues.awaits_arrival(key.get()))
             {
                 let is_there =
@@ -293,6 +301,7 @@ impl World {
         self.sync_everything();
         let (budget, folder) = (self.broker.state.budget(), self.after_power_cut());
         let mut twin = Rig::new(budget, 0, self.now);
+        twin.state.set_spill_size(&mut twin.host, self.broker.state.objects.spill_size());
         load(&folder, &mut twin);
         assert_eq!(picture(&twin), picture(&self.broker));
     }
@@ -319,7 +328,7 @@ impl World {
     }
 
     fn live(&mut self) {
-        let menu = Menu::new(&mut self.dice);
+        let menu = Menu::with_spilling(&mut self.dice);
         for _ in 0..ACTIONS_PER_RUN / 2 {
             menu.act(self);
             self.let_the_disk_act();
@@ -343,9 +352,11 @@ impl World {
             self.hang_up(admin);
         }
         self.pass(Duration::from_secs(10));
+        self.finish_transfers();
         self.sync_everything();
+        assert_eq!(self.broker.state.objects.spilled_bytes(), 0);
         let catalog = Catalog::read(self.after_power_cut()).unwrap();
-        assert_eq!([catalog.index.queues.len(), catalog.index.messages.len()], [0; 2]);
+        assert_eq!((catalog.index.queues.len(), catalog.index.count()), (0, 0));
     }
 }
 

@@ -20,7 +20,7 @@ use memmap2::{MmapMut, MmapRaw};
 
 use super::tape::{Move, Tape};
 use crate::ids::Caller;
-use crate::{Change, ClientId, Extent, Host, Spilled, Transfer, Transferred};
+use crate::{Change, ClientId, Extent, Host, Source, Spilled, Transfer, Transferred};
 
 /// The header that names a message whose payload cannot.
 pub const TAG_HEADER: &str = "tag";
@@ -69,6 +69,8 @@ pub struct FakeHost {
     /// The ranges that it has been asked to trim, and has not reported back.
     pub trimming: Vec<Extent>,
     pub spill_file: Vec<u8>,
+    /// The payloads that the durable log has synced, by their keys.
+    pub logged: BTreeMap<u64, Vec<u8>>,
     /// The transfers that it has not carried out yet.
     pub transfers: Vec<(u64, Transfer)>,
     /// The changes that it has been given for the disk, and their numbers.
@@ -107,7 +109,13 @@ impl FakeHost {
                 ((self.arena[range(from)].to_vec(), None), Some(to))
             }
             Transfer::SpillBytes { bytes, to } => ((bytes, None), Some(to)),
-            Transfer::RecallBlock { from, to } => (recalled(from), Some(to)),
+            Transfer::RecallBlock { from: Source::File(from), to } => (recalled(from), Some(to)),
+            Transfer::RecallBlock { from: Source::Log { key, .. }, to } => {
+                let Some(bytes) = self.logged.get(&key) else {
+                    return Transferred { number, outcome: Err("it is finished".into()) };
+                };
+                ((bytes.clone(), Some(crc32fast::hash(bytes))), Some(to))
+            }
             Transfer::RecallBytes { from } => (recalled(from), None),
         };
         let checksum = crc32fast::hash(&bytes);

@@ -49,7 +49,8 @@ impl Rig {
     /// A message's payload, wherever it lies.
     pub fn payload_of<'a>(&'a self, message: &'a Message) -> &'a [u8] {
         let Some(Extent { start, len }) = self.state.objects.address_of(message) else {
-            return message.inline();
+            let key = message.key().filter(|_| message.block().is_some());
+            return key.map_or(message.inline(), |key| &self.host.logged[&key.get()]);
         };
         let (file, start) = match start.checked_sub(SPILL_ADDRESS) {
             Some(start) => (&self.host.spill_file, start),
@@ -60,8 +61,8 @@ impl Rig {
 
     /// Copies of the messages in the bundles of a queue.
     pub fn bundled_in(&self, id: QueueId) -> Vec<Message> {
-        let bundles = self.state.queues.table()[id].messages.backlog.bundles().iter();
-        bundles.flat_map(|it| self.state.objects.look_into(it, &self.host.spill_file)).collect()
+        let bundles = self.state.queues.table()[id].messages.backlog.bundles();
+        bundles.flat_map(|it| self.state.objects.look_into(it, &self.host.spill_file, &self.host.logged)).collect()
     }
 
     /// A new daemon's host has none of the last one's transfers.

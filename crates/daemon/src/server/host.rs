@@ -16,10 +16,11 @@ use brokerd_protocol::{Block, Event};
 use serde::{Deserialize, Serialize};
 
 use super::arena::Arena;
-use super::disk::Disk;
+use super::disk::{Disk, Recall};
 use super::now;
 use super::outbox::{Outbox, SendError, overflow};
 use super::spill::Spill;
+use brokerd_core::Source;
 use crate::config::{Credentials, Members};
 use crate::store::{Journal, crash_point};
 use brokerd_core::ByClient;
@@ -28,6 +29,8 @@ use brokerd_core::{Access, Change, ClientId, Extent, Host, Time, Transfer, Trans
 pub(super) struct NamespaceHost {
     pub arena: Arena,
     pub disk: Option<Disk>,
+    /// For the disk, which a daemon that takes over opens last.
+    pub recalls: Vec<Recall>,
     pub spill: Spill,
     pub journal: Journal,
     pub outboxes: ByClient<Outbox>,
@@ -62,6 +65,7 @@ impl NamespaceHost {
         Self {
             arena,
             disk: None,
+            recalls: Vec::new(),
             spill,
             journal,
             outboxes,
@@ -253,8 +257,12 @@ impl Host for NamespaceHost {
     }
 
     fn transfer(&mut self, number: u64, transfer: Transfer) {
-        if !self.journal.is_replaying() {
-            self.spill.transfer(number, transfer);
+        match transfer {
+            _ if self.journal.is_replaying() => {}
+            Transfer::RecallBlock { from: Source::Log { key, len }, to } => {
+                self.recalls.push(Recall { number, key, to: Extent { start: to, len } });
+            }
+            _ => self.spill.transfer(number, transfer),
         }
     }
 

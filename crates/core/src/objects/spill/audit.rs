@@ -1,5 +1,9 @@
 //! For the simulation: recomputes what spilling keeps count of.
 
+use std::collections::BTreeMap;
+
+use brokerd_handover::{Bundled, BundledPayload};
+
 use super::bundles::{decode, each_in};
 use super::{Bundle, Job, Spilled};
 use crate::objects::{Allocation, Message, Objects, Tally};
@@ -10,11 +14,19 @@ impl Objects {
         self.has_transfers() || self.recall_lacks_memory()
     }
 
-    /// Copies of the messages in a bundle, given the spill file.
-    pub fn look_into(&self, bundle: &Bundle, file: &[u8]) -> Vec<Message> {
+    /// Copies of the messages in a bundle, given the spill file and the durable log's payloads.
+    pub fn look_into(&self, bundle: &Bundle, file: &[u8], log: &BTreeMap<u64, Vec<u8>>) -> Vec<Message> {
         let record = self.export_bundle(0, bundle);
         let on_disk = |Spilled { extent, .. }| &file[extent.start as usize..extent.end() as usize];
-        let copy = |bundled| decode(bundled, bundle.segment, Message::default());
+        let copy = |bundled: Bundled<'_>| {
+            let mut message = Message::default();
+            match bundled.payload {
+                BundledPayload::Spilled(copy) => message.set_inline(on_disk(copy)),
+                BundledPayload::Logged { .. } => message.set_inline(&log[&bundled.key]),
+                BundledPayload::Inline(_) | BundledPayload::Block { .. } => {}
+            }
+            decode(bundled, bundle.segment, message)
+        };
         each_in(record.copy.map_or(record.contents, on_disk)).map(copy).collect()
     }
 
@@ -31,14 +43,17 @@ impl Objects {
 
     pub(in crate::objects) fn audit_spill(&self, tally: &Tally<'_>) {
         let spill = &self.spill;
-        assert_eq!(spill.bundles.len(), tally.bundles);
+        assert_eq!(spill.bundles.len(), tally.bundles.len());
         assert_eq!(spill.leaving, spill.jobs.values().map(|job| job.relief()).sum::<u64>());
         let absent = self.blocks.values().filter(|block| block.allocation.is_none());
-        assert_eq!(spill.absent, absent.map(|block| block.len).sum::<u64>());
+        assert_eq!(spill.absent, absent.clone().map(|block| block.len).sum::<u64>());
+        let logged = absent.filter(|block| block.residency.copy().is_none()).map(|block| block.len);
+        assert_eq!(spill.in_log, logged.chain(tally.bundles.iter().map(|it| it.logged.bytes)).sum::<u64>());
         for (id, block) in self.blocks.iter() {
             assert!(
                 block.allocation.is_some()
                     || (block.holds.clients == 0 && block.residency.copy().is_some())
+ || (block.holds.clients == 0 && block.holds.all == 1 && block.residency.logged.is_some())
             );
             assert_eq!(
                 block.residency.pins() as usize,
@@ -53,8 +68,9 @@ impl Objects {
             Job::SpillBlock { to, .. } | Job::SpillBundle { to, .. } => Some(to),
             _ => None,
         });
+        let bundled = tally.bundles.iter().flat_map(|it| &it.extents).copied();
         let mut extents: Vec<_> =
-            copies.map(|it| it.extent).chain(writes).chain(spill.file.free_extents()).collect();
+            copies.map(|it| it.extent).chain(bundled).chain(writes).chain(spill.file.free_extents()).collect();
         extents.sort_by_key(|extent| extent.start);
         let end = extents.iter().try_fold(0, |end, it| (it.start == end).then(|| it.end()));
         assert_eq!(end, Some(spill.file.end()), "the spill file has a gap or an overlap");

@@ -2,20 +2,22 @@
 //!
 //! It keeps its handle, and may come back at another place in the arena. So it spills only while no
 //! client holds it and nobody has been told its place. Its copy stays until the block is freed or put
-//! anew, so it can leave memory again at no cost.
+//! anew, so it can leave memory again at no cost. The payload of a durable message needs no copy,
+//! since the durable log has it.
 
 use std::mem;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use brokerd_protocol::{Extent, error};
 use brokerd_units::format_size;
 use serde::{Deserialize, Serialize};
 
-use super::{Job, OnDisk, SPILL_ADDRESS, Spilled};
+use super::{Job, OnDisk, SPILL_ADDRESS, Source, Spill, Spilled};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{BlockId, ClientId};
-use crate::objects::{Allocation, BlockEntry, Body, Message, Objects};
+use crate::objects::{Allocation, BlockEntry, Body, Message, Objects, Payer};
 use crate::time::Time;
 
 /// After this long, a reader whose own views leave no room for a recall is told so.
@@ -33,6 +35,8 @@ pub struct Residency {
     is_awaited: bool,
     is_listed: bool,
     on_disk: Option<Box<OnDisk>>,
+    /// The key of an unfinished durable message that holds it. It is pinned until that is synced.
+    pub logged: Option<NonZeroU64>,
 }
 
 impl Residency {
@@ -40,7 +44,15 @@ impl Residency {
         self.on_disk.as_ref()?.copy
     }
 
-    fn job(&self) -> Option<u64> {
+    fn source(&self, len: u64) -> Option<Source> {
+        self.copy().map(Source::File).or(self.logged.map(|key| Source::Log { key: key.get(), len }))
+    }
+
+    fn has_copy(&self) -> bool {
+        self.copy().is_some() || self.logged.is_some()
+    }
+
+    pub(super) fn job(&self) -> Option<u64> {
         self.on_disk.as_ref()?.job
     }
 
@@ -60,11 +72,24 @@ pub struct Reader {
 
 impl BlockEntry {
     #[inline]
-    fn can_spill(&self) -> bool {
+    pub(super) fn can_spill(&self) -> bool {
         let Residency { pins, is_fixed, is_awaited, .. } = self.residency;
         (self.allocation.is_some() && self.len > 0 && self.holds.clients == 0)
             && (self.is_sent && !self.is_public)
             && (pins == 0 && !is_fixed && !is_awaited && self.residency.job().is_none())
+    }
+}
+
+impl Spill {
+    fn begin_absence(&mut self, block: &BlockEntry) {
+        (self.absent, self.longest_absent) = (self.absent + block.len, self.longest_absent.max(block.len));
+        self.in_log += if block.residency.copy().is_none() { block.len } else { 0 };
+    }
+
+    fn end_absence(&mut self, block: &BlockEntry) {
+        self.absent -= block.len;
+        self.longest_absent = if self.absent == 0 { 0 } else { self.longest_absent };
+        self.in_log -= if block.residency.copy().is_none() { block.len } else { 0 };
     }
 }
 
@@ -75,7 +100,8 @@ impl Objects {
         message.block().is_none_or(|id| self.blocks[id].allocation.is_some())
     }
 
-    /// Where a message's payload can be read for as long as it is pinned, unless it is inline.
+    /// Where a message's payload can be read for as long as it is pinned, unless it is inline or
+    /// only in the durable log.
     pub fn address_of(&self, message: &Message) -> Option<Extent> {
         let Body::Block { id, len } = message.body else { return None };
         let BlockEntry { allocation, residency, .. } = &self.blocks[id];
@@ -102,6 +128,18 @@ impl Objects {
         message.block().into_iter().for_each(|id| self.blocks[id].residency.is_fixed = true);
     }
 
+    /// The durable log has a message's payload from its next sync on.
+    pub fn note_logged(&mut self, message: &Message) {
+        if let Some(id) = message.block().filter(|&id| self.blocks[id].len == message.size()) {
+            self.blocks[id].residency.logged = message.key();
+        }
+    }
+
+    /// The durable log is about to lose the messages with some keys, of which one holds this block.
+    pub fn note_unlogged(&mut self, id: BlockId, is_lost: impl FnOnce(u64) -> bool) {
+        self.blocks[id].residency.logged.take_if(|key| is_lost(key.get()));
+    }
+
     /// A message has joined a backlog of so many bytes.
     #[inline]
     pub fn note_queued(&mut self, message: &Message, backlog: u64) {
@@ -125,7 +163,7 @@ impl Objects {
     #[inline]
     pub(in crate::objects) fn note_idle(&mut self, now: Time, id: BlockId) {
         let Some(block) = self.blocks.get_mut(id).filter(|it| it.can_spill()) else { return };
-        let has_copy = block.residency.copy().is_some();
+        let has_copy = block.residency.has_copy();
         if (has_copy || self.spill.file.size > 0)
             && !mem::replace(&mut block.residency.is_listed, true)
         {
@@ -137,7 +175,7 @@ impl Objects {
     /// Whether views of so many bytes would leave no room for a recall of the largest spilled block.
     #[inline]
     pub(in crate::objects) fn hinders_recall(&self, viewed: u64) -> bool {
-        self.spill.absent > 0 && viewed + self.spill.file.longest() > self.budget / 8 * 7
+        self.spill.absent > 0 && viewed + self.spill.longest_absent > self.budget / 8 * 7
     }
 
     /// Lets the blocks spill again that have been kept for readers who have not come.
@@ -162,15 +200,38 @@ impl Objects {
     #[inline]
     pub(in crate::objects) fn forget_spilled(&mut self, block: &BlockEntry) {
         block.residency.copy().into_iter().for_each(|copy| self.spill.file.free(copy.extent));
-        self.spill.absent -= if block.allocation.is_none() { block.len } else { 0 };
+        if block.allocation.is_none() {
+            self.spill.end_absence(block);
+        }
     }
 
-    /// Takes over the copy that an earlier daemon has made of a block.
-    pub(in crate::objects) fn adopt_copy(&mut self, id: BlockId, copy: Spilled) {
+    /// Tells a new block of what the disks have of it already.
+    pub(in crate::objects) fn adopt_copies(
+        &mut self,
+        id: BlockId,
+        copy: Option<Spilled>,
+        logged: Option<NonZeroU64>,
+    ) {
         let block = &mut self.blocks[id];
-        block.residency.on_disk = Some(Box::new(OnDisk { copy: Some(copy), ..OnDisk::default() }));
-        self.spill.absent += if block.allocation.is_none() { block.len } else { 0 };
-        self.spill.file.adopt(copy.extent);
+        block.residency.on_disk = copy.map(|_| Box::new(OnDisk { copy, ..OnDisk::default() }));
+        block.residency.logged = logged;
+        copy.into_iter().for_each(|copy| self.spill.file.adopt(copy.extent));
+        if block.allocation.is_none() {
+            self.spill.begin_absence(block);
+        }
+    }
+
+    /// The body of a message whose payload is only on a disk.
+    pub fn add_absent(&mut self, from: Source, payer: Option<Payer>) -> Body {
+        let (len, copy, logged) = match from {
+            Source::File(copy) => (copy.extent.len, Some(copy), None),
+            Source::Log { key, len } => (len, None, NonZeroU64::new(key)),
+        };
+        let id = self.add_block(None, payer);
+        self.resize(id, len);
+        (self.blocks[id].holds.all, self.blocks[id].is_sent) = (1, true);
+        self.adopt_copies(id, copy, logged);
+        Body::Block { id, len }
     }
 
     /// Spills so that `cost` more bytes will fit, and some more ahead of need. Says whether memory is
@@ -196,15 +257,17 @@ impl Objects {
     }
 
     /// False if the disk has no room for it.
-    fn spill_block(&mut self, env: &mut Env, id: BlockId) -> bool {
+    pub(super) fn spill_block(&mut self, env: &mut Env, id: BlockId) -> bool {
         let Some(block) = self.blocks.get_mut(id) else { return true };
         block.residency.is_listed = false;
         let Some(allocation) = block.allocation.filter(|_| block.can_spill()) else { return true };
         let from = Extent { len: block.len, ..allocation.extent };
-        if block.residency.copy().is_some() {
+        // Another holder could outlive the durable message.
+        block.residency.logged.take_if(|_| block.holds.all > 1);
+        if block.residency.has_copy() {
             block.allocation = None;
             self.allocator.free(allocation);
-            self.spill.absent += from.len;
+            self.spill.begin_absence(block);
             self.recheck_waitlist();
         } else if self.can_spill(env.now(), from.len) {
             let to = self.spill.file.allocate(from.len);
@@ -301,7 +364,7 @@ impl Objects {
     /// False if it would take the memory in use beyond `limit`.
     fn begin_recall(&mut self, env: &mut Env, id: BlockId, limit: u64) -> bool {
         let BlockEntry { allocation, len, ref residency, .. } = self.blocks[id];
-        let (None, Some(from), None) = (allocation, residency.copy(), residency.job()) else {
+        let (None, Some(from), None) = (allocation, residency.source(len), residency.job()) else {
             return true;
         };
         let fits = self.used() + self.allocator.capacity_for(len) <= limit;
@@ -334,7 +397,7 @@ impl Objects {
             return self.allocator.free(place);
         }
         block.allocation = Some(place);
-        self.spill.absent -= block.len;
+        self.spill.end_absence(block);
         self.await_block(id);
     }
 }

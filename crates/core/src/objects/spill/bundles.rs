@@ -1,21 +1,31 @@
 //! Bundles: runs of queued messages that go to the disk whole, with their bookkeeping.
+//!
+//! A payload that is on a disk already gives up its block, and gets a new one when it is unbundled.
 
 use std::num::NonZeroU64;
 
-use brokerd_handover::{self as record, Bundled};
-use brokerd_protocol::{Encoding, Post};
+use brokerd_handover::{self as record, Bundled, BundledPayload};
+use brokerd_log::Keys;
+use brokerd_protocol::{Encoding, Extent, Post};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Job, OnDisk, Spilled};
+use super::{Job, OnDisk, Source, Spilled};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{BlockId, BundleId, Held};
-use crate::objects::{Body, Load, MESSAGE_COST, Message, Objects};
+use crate::objects::{BLOCK_COST, Body, Load, MESSAGE_COST, Message, Objects};
 use crate::time::Time;
 
 /// What a bundle's own bookkeeping counts against the budget.
 const BUNDLE_COST: u64 = 256;
+
+/// What a word of keys or a payload in the durable log counts, with its place in that log's index.
+const INDEX_COST: u64 = 32;
+
+/// A payload up to this size spills for its bundle's sake. Beside a larger one, a block's
+/// bookkeeping is little.
+const SMALL_BLOCK: u64 = 64 << 10;
 
 /// What stays in memory of a bundle: enough to count, order and drop its messages.
 #[derive(Serialize, Deserialize)]
@@ -26,21 +36,33 @@ pub struct Bundle {
     /// The ranks and the serials of its first and its last message.
     pub first: (i64, u64),
     pub last: (i64, u64),
-    /// When the first was put.
+    /// When the oldest was put.
     pub since: Time,
     pub holds: Vec<Held>,
     /// Those of its durable messages.
-    pub keys: Vec<u64>,
+    pub keys: Keys,
+    /// The payloads that have no block: those in the spill file, and those in the durable log.
+    pub(super) extents: Vec<Extent>,
+    pub(super) logged: Load,
 }
 
 impl Bundle {
-    /// The others must be at hand when they are dropped, for their producer or its quota.
+    /// The others must be at hand when they expire or are dropped, for their producer or its quota.
     pub fn can_hold(message: &Message) -> bool {
-        message.payer.is_none() && message.receipt().is_none()
+        message.payer.is_none() && message.receipt().is_none() && message.ttl().is_none()
     }
 
     pub fn cost(&self) -> u64 {
-        BUNDLE_COST + (size_of_val(&*self.holds) + size_of_val(&*self.keys)) as u64
+        let lists = size_of_val(&*self.holds) + size_of_val(&*self.extents);
+        BUNDLE_COST + lists as u64 + (self.keys.words() as u64 + self.logged.items) * INDEX_COST
+    }
+
+    fn add_extent(&mut self, extent: Extent) {
+        match self.extents.last_mut() {
+            Some(last) if last.end() == extent.start => last.len += extent.len,
+            Some(last) if extent.end() == last.start => *last = Extent { len: last.len + extent.len, ..extent },
+            _ => self.extents.push(extent),
+        }
     }
 }
 
@@ -52,10 +74,9 @@ pub(super) struct Contents {
     pub on_disk: OnDisk,
 }
 
-fn encode(message: &Message, out: &mut Vec<u8>) {
+fn encode(message: &Message, payload: BundledPayload<'_>, out: &mut Vec<u8>) {
     let bundled = Bundled {
-        bytes: message.inline(),
-        block: message.block().map(|id| (id.0, message.size())),
+        payload,
         encoding: message.encoding.0,
         headers: message.headers().encoded(),
         refs: message.refs().iter().map(|held| held.handle().0).collect(),
@@ -70,11 +91,12 @@ fn encode(message: &Message, out: &mut Vec<u8>) {
     postcard::to_io(&bundled, out).expect("messages serialize");
 }
 
-/// Fills in a `message` that is blank but for its body.
+/// Fills in a blank `message`, but for a payload that has no block.
 pub(super) fn decode(it: Bundled<'_>, segment: u32, mut message: Message) -> Message {
-    match it.block {
-        Some((id, len)) => message.body = Body::Block { id: BlockId(id), len },
-        None => message.set_inline(it.bytes),
+    match it.payload {
+        BundledPayload::Inline(bytes) => message.set_inline(bytes),
+        BundledPayload::Block { id, len } => message.body = Body::Block { id: BlockId(id), len },
+        BundledPayload::Spilled(_) | BundledPayload::Logged { .. } => {}
     }
     (message.encoding, message.rank) = (Encoding(it.encoding), it.priority);
     (message.id, message.serial, message.since) = (it.id ^ it.serial, it.serial, Time(it.since));
@@ -106,6 +128,48 @@ impl Objects {
         self.spill.absent > 0 || self.spill.bundles.len() > 0
     }
 
+    /// Spills the small blocks of messages that are to be bundled. False until that is done.
+    pub fn prepare_bundle<'a>(&mut self, env: &mut Env, messages: impl Iterator<Item = &'a Message>) -> bool {
+        let mut is_ready = true;
+        for id in messages.filter(|it| Bundle::can_hold(it)).filter_map(Message::block) {
+            let block = &self.blocks[id];
+            if block.residency.job().is_some() {
+                return false;
+            }
+            if block.len <= SMALL_BLOCK && block.holds.all == 1 && block.can_spill() {
+                self.spill_block(env, id);
+                is_ready &= self.blocks[id].residency.job().is_none();
+            }
+        }
+        is_ready
+    }
+
+    /// Gives a bundle a message's payload: without its block, if that is its own and on a disk.
+    fn take_payload<'a>(&mut self, bundle: &mut Bundle, message: &'a Message) -> BundledPayload<'a> {
+        let Body::Block { id, len } = message.body else {
+            return BundledPayload::Inline(message.inline());
+        };
+        let block = &self.blocks[id];
+        let (copy, logged) = (block.residency.copy(), block.residency.logged);
+        let is_own = block.holds.all == 1 && block.len == len && block.payer.is_none();
+        if !is_own || block.allocation.is_some() || block.residency.job().is_some() {
+            bundle.holds.push(Held::Block(id));
+            return BundledPayload::Block { id: id.0, len };
+        }
+        self.free_block(id);
+        match copy.filter(|_| logged.is_none()) {
+            Some(copy) => {
+                self.spill.file.adopt(copy.extent);
+                bundle.add_extent(copy.extent);
+                BundledPayload::Spilled(copy)
+            }
+            None => {
+                bundle.logged += Load::one(len);
+                BundledPayload::Logged { len }
+            }
+        }
+    }
+
     /// Makes a bundle of some messages of one segment, which takes over their holds, and spills it.
     pub fn bundle(&mut self, env: &mut Env, messages: Vec<Message>) -> Bundle {
         let (first, last) = (&messages[0], &messages[messages.len() - 1]);
@@ -115,24 +179,31 @@ impl Objects {
             segment: first.segment,
             first: (first.rank, first.serial),
             last: (last.rank, last.serial),
-            since: first.since,
+            since: messages.iter().map(|it| it.since).fold(first.since, Time::min),
             holds: Vec::new(),
-            keys: Vec::new(),
+            keys: Keys::default(),
+            extents: Vec::new(),
+            logged: Load::default(),
         };
         let mut bytes = Vec::new();
         for message in messages {
-            encode(&message, &mut bytes);
+            encode(&message, self.take_payload(&mut bundle, &message), &mut bytes);
             bundle.load += Load::one(message.size());
-            message.for_each_hold(|held| bundle.holds.push(held));
-            bundle.keys.extend(message.key().map(NonZeroU64::get));
+            bundle.holds.extend(message.refs());
+            message.key().inspect(|key| _ = bundle.keys.insert(key.get()));
             self.refund_message(&message);
             self.recycler.keep(message);
         }
-        self.charge(None, bundle.cost());
-        self.set_bytes(bundle.id, ByteBuf::from(bytes));
+        self.add_bundle(&bundle, ByteBuf::from(bytes));
         self.spill.unwritten.insert(bundle.id);
         self.retry_bundles(env);
         bundle
+    }
+
+    fn add_bundle(&mut self, bundle: &Bundle, bytes: ByteBuf) {
+        self.charge(None, bundle.cost());
+        self.spill.in_log += bundle.logged.bytes;
+        self.set_bytes(bundle.id, bytes);
     }
 
     fn set_bytes(&mut self, id: BundleId, bytes: ByteBuf) -> ByteBuf {
@@ -202,15 +273,23 @@ impl Objects {
     /// About how much more bookkeeping its messages would take than it does.
     pub fn cost_of_opening(&self, bundle: &Bundle) -> u64 {
         let copy = self.spill.bundles[bundle.id].on_disk.copy;
-        bundle.load.items * MESSAGE_COST + copy.map_or(0, |it| it.extent.len)
+        let blocks = if bundle.extents.is_empty() { 0 } else { BLOCK_COST };
+        bundle.load.items * (MESSAGE_COST + blocks) + copy.map_or(0, |it| it.extent.len)
     }
 
     /// The messages of a bundle that has been recalled, which take over its holds.
     pub fn unbundle(&mut self, bundle: Bundle) -> Vec<Message> {
         let bytes = self.remove_bundle(&bundle);
-        let restore = |bundled| {
-            let message =
-                decode(bundled, bundle.segment, self.recycler.reuse(&Post::default(), Vec::new()));
+        let restore = |bundled: Bundled<'_>| {
+            let mut message = self.recycler.reuse(&Post::default(), Vec::new());
+            match bundled.payload {
+                BundledPayload::Spilled(copy) => message.body = self.add_absent(Source::File(copy), None),
+                BundledPayload::Logged { len } => {
+                    message.body = self.add_absent(Source::Log { key: bundled.key, len }, None);
+                }
+                BundledPayload::Inline(_) | BundledPayload::Block { .. } => {}
+            }
+            let message = decode(bundled, bundle.segment, message);
             self.charge_message(&message);
             message
         };
@@ -219,7 +298,13 @@ impl Objects {
 
     pub fn discard_bundle(&mut self, bundle: Bundle) {
         self.remove_bundle(&bundle);
-        bundle.holds.into_iter().for_each(|held| self.drop_hold(held));
+        bundle.extents.iter().for_each(|&extent| self.spill.file.free(extent));
+        for held in bundle.holds {
+            if let Held::Block(id) = held {
+                self.note_unlogged(id, |key| bundle.keys.contains(key));
+            }
+            self.drop_hold(held);
+        }
     }
 
     fn remove_bundle(&mut self, bundle: &Bundle) -> ByteBuf {
@@ -228,6 +313,7 @@ impl Objects {
         copy.into_iter().for_each(|copy| self.spill.file.free(copy.extent));
         self.spill.unwritten.remove(&bundle.id);
         self.refund(None, bundle.cost());
+        self.spill.in_log -= bundle.logged.bytes;
         bytes
     }
 
@@ -244,6 +330,8 @@ impl Objects {
             since: since.0,
             holds: bundle.holds.iter().map(|held| held.handle().0).collect(),
             keys: bundle.keys.clone(),
+            extents: bundle.extents.clone(),
+            logged: (bundle.logged.items, bundle.logged.bytes),
             contents,
             copy: on_disk.copy,
         }
@@ -260,9 +348,11 @@ impl Objects {
             since: Time(it.since),
             holds: it.holds.iter().copied().map(Held::import).collect(),
             keys: it.keys.clone(),
+            extents: it.extents.clone(),
+            logged: Load { items: it.logged.0, bytes: it.logged.1 },
         };
-        self.charge(None, bundle.cost());
-        self.set_bytes(bundle.id, ByteBuf::from(it.contents));
+        self.add_bundle(&bundle, ByteBuf::from(it.contents));
+        bundle.extents.iter().for_each(|&extent| self.spill.file.adopt(extent));
         bundle.holds.iter().for_each(|&held| self.add_hold(held));
         match it.copy {
             Some(copy) => self.spill.file.adopt(copy.extent),

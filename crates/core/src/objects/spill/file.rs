@@ -34,10 +34,6 @@ impl SpillFile {
         self.end
     }
 
-    pub fn longest(&self) -> u64 {
-        self.longest
-    }
-
     /// Some room is kept for making way for a recall, or a full file could never be emptied.
     pub fn has_room(&self, len: u64, is_for_recall: bool) -> bool {
         let kept = if is_for_recall { 0 } else { (2 * self.longest).min(self.size / 2) };

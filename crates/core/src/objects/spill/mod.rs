@@ -39,12 +39,20 @@ pub const SPILL_ADDRESS: u64 = 1 << 62;
 /// After a write has failed, none is tried for this long.
 const PAUSE: Duration = Duration::from_secs(1);
 
+/// Where a block's bytes come back from.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Source {
+    File(Spilled),
+    /// The payload of a durable message.
+    Log { key: u64, len: u64 },
+}
+
 /// Bytes for the host to move. `to` is where they begin.
 #[derive(Clone, Debug)]
 pub enum Transfer {
     SpillBlock { from: Extent, to: u64 },
     SpillBytes { bytes: Vec<u8>, to: u64 },
-    RecallBlock { from: Spilled, to: u64 },
+    RecallBlock { from: Source, to: u64 },
     RecallBytes { from: Spilled },
 }
 
@@ -61,7 +69,7 @@ pub struct Transferred {
 enum Job {
     SpillBlock { id: BlockId, from: Extent, to: Extent },
     SpillBundle { id: BundleId, to: Extent },
-    RecallBlock { id: BlockId, from: Spilled, to: Allocation },
+    RecallBlock { id: BlockId, from: Source, to: Allocation },
     RecallBundle { id: BundleId, from: Spilled },
 }
 
@@ -113,6 +121,10 @@ pub struct Spill {
     unwritten: BTreeSet<BundleId>,
     /// The payload bytes of the blocks that are only on the disk.
     absent: u64,
+    /// The largest of them since there were none.
+    longest_absent: u64,
+    /// The payload bytes that only the durable log has.
+    in_log: u64,
     /// The most memory that a recall lacks, and from when to when one has lacked any.
     shortfall: u64,
     shortage: Option<(Time, Time)>,
@@ -144,9 +156,9 @@ impl Objects {
         self.spill.file.extend_to(end);
     }
 
-    /// How much of the spill file is in use.
+    /// How much of the spill file is in use, and what only the durable log has.
     pub fn spilled_bytes(&self) -> u64 {
-        self.spill.file.used()
+        self.spill.file.used() + self.spill.in_log
     }
 
     /// The payload bytes of the blocks that are not in memory.
@@ -283,7 +295,8 @@ impl Objects {
     /// Does what has been put off. Says whether that has freed memory.
     #[inline]
     pub(super) fn advance_spill(&mut self, env: &mut Env) -> bool {
-        if self.spill.file.size == 0 && self.spill.file.is_settled() && self.spill.shortfall == 0 {
+        let Spill { file, shortfall, victims, .. } = &self.spill;
+        if file.size == 0 && file.is_settled() && *shortfall == 0 && !victims.has_written() {
             return false;
         }
         self.spill.file.give_back(env.host);

@@ -34,6 +34,11 @@ impl Victims {
         self.far.push(id);
     }
 
+    #[inline]
+    pub fn has_written(&self) -> bool {
+        !self.written.is_empty()
+    }
+
     /// Forgets the blocks that are gone, once those are most. There are `blocks` in all.
     #[inline]
     pub fn prune(&mut self, blocks: usize, exists: impl Fn(BlockId) -> bool) {

@@ -70,7 +70,14 @@ impl super::Disk {
     ) {
         message.block().inspect(|&id| cx.objects.add_hold(Held::Block(id)));
         cx.objects.pin_block(message.block());
+        cx.objects.note_logged(message);
         self.store(cx, queue.arrival(cx.objects, message, due, false)).block = message.block();
+    }
+}
+
+fn note_unlogged(objects: &mut Objects, message: &Message) {
+    if let Some((id, key)) = message.block().zip(message.key()) {
+        objects.note_unlogged(id, |logged| logged == key.get());
     }
 }
 
@@ -104,6 +111,7 @@ impl Queues {
         self.table[put.queue].puts.reserved += Load::one(put.message.size());
         objects.charge_message(&put.message);
         objects.pin_block(put.message.block());
+        objects.note_logged(&put.message);
         objects.add_hold(Held::Queue(put.queue));
     }
 
@@ -129,6 +137,7 @@ impl Queues {
 
     pub(super) fn refuse(&mut self, cx: &mut Context, put: UnsyncedPut, cause: &str) {
         self.end_unsynced(cx, &put);
+        note_unlogged(cx.objects, &put.message);
         cx.objects.drop_holds_of(&put.message);
         let Some(caller) = put.caller else { return };
         let error =
@@ -167,13 +176,18 @@ impl Queues {
         due: Option<Time>,
     ) {
         if message.key().is_some() {
-            let metadata = self.table[id].metadata(cx.objects, message, due);
-            self.disk.store(cx, Change::Move(Box::new(metadata)));
+            // The log keeps each move in memory, so a small message is put anew instead.
+            let change = match message.block() {
+                Some(_) => Change::Move(Box::new(self.table[id].metadata(cx.objects, message, due))),
+                None => self.table[id].arrival(cx.objects, message, due, false),
+            };
+            self.disk.store(cx, change);
         }
     }
 
     pub(in crate::queues) fn store_end(&mut self, cx: &mut Context, message: &Message) {
         if let Some(key) = message.key() {
+            note_unlogged(cx.objects, message);
             self.disk.store(cx, Change::Finish(key.get()));
         }
     }

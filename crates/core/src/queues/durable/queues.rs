@@ -149,7 +149,7 @@ impl Queues {
                 .for_each(|it| add_key(&mut it.message));
         }
         if let bundled @ 1.. =
-            queue.messages.backlog.bundles().iter().map(|it| it.load.items).sum::<u64>()
+            queue.messages.backlog.bundles().map(|it| it.load.items).sum::<u64>()
         {
             cx.env.host.warn(&format!(
                 "{queue} is durable now, but {bundled} of its messages had been spilled, and would not \

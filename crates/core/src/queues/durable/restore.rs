@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
-use brokerd_log::{Change, Definition, Metadata};
-use brokerd_protocol::limits::MAX_INLINE_BYTES;
+use brokerd_log::{Change, Definition, Keys, Metadata, Payload};
 use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Headers, Post, error};
 
 use crate::Result;
 use crate::ids::QueueId;
-use crate::objects::{Body, Context, Message, Payer};
+use crate::objects::{Body, Context, Message, Payer, Source};
 use crate::queues::{Queues, Role, Rules};
 use crate::time::Time;
 
@@ -21,7 +20,7 @@ pub struct Restorer<'a> {
     by_number: BTreeMap<u64, QueueId>,
     /// For each user: the account of all that its earlier connections have left on the disk.
     payers: BTreeMap<u32, Payer>,
-    last_serial: u64,
+    serials: Keys,
 }
 
 impl Queues {
@@ -37,8 +36,8 @@ impl Queues {
         }
         self.disk.is_present = true;
         cx.env.clock.skip_serials(highest);
-        let (by_number, payers, last_serial) = Default::default();
-        let mut restorer = Restorer { cx, queues: self, by_number, payers, last_serial };
+        let (by_number, payers, serials) = Default::default();
+        let mut restorer = Restorer { cx, queues: self, by_number, payers, serials };
         definitions.values().rev().try_for_each(|definition| restorer.define(definition))?;
         Ok(restorer)
     }
@@ -66,10 +65,10 @@ impl Restorer<'_> {
         *self.payers.entry(uid).or_insert_with(|| self.cx.objects.open_account(uid))
     }
 
-    /// Brings a message back, unless the budget is spent. They must come by their serials.
-    pub fn add(&mut self, stored: &Metadata, payload: &[u8]) -> Result<()> {
+    /// Brings a message back, unless the budget is spent. A large payload stays in the log.
+    pub fn add(&mut self, stored: &Metadata, payload: Payload<'_>) -> Result<()> {
         let payer = stored.owner.map(|uid| self.payer_for(uid));
-        let Self { cx, queues, by_number, last_serial, .. } = self;
+        let Self { cx, queues, by_number, serials, .. } = self;
         let Some(&id) =
             by_number.get(&stored.queue).filter(|&&it| queues.table[it].may_have_backlog())
         else {
@@ -79,12 +78,14 @@ impl Restorer<'_> {
         };
         // A checksum does not show that headers are well formed, or that serials differ.
         let headers = Headers::encode(Headers::from_encoded(&stored.headers).iter());
-        *last_serial = stored.serial.max(*last_serial + 1);
-        cx.env.clock.skip_serials(*last_serial);
+        let serial = if serials.insert(stored.serial) { stored.serial } else { cx.env.clock.next_serial() };
         let full = || error!(ArenaFull, "the budget is spent");
-        let body = match payload.len() {
-            ..=MAX_INLINE_BYTES => Body::Inline(payload.into()),
-            _ => cx.objects.load(&mut cx.env, payload, payer).ok_or_else(full)?,
+        let body = match payload {
+            Payload::Small(bytes) => Body::Inline(bytes.into()),
+            Payload::Large(len) => {
+                cx.objects.cost_of_blocks(&[len]).map_err(|_| full())?;
+                cx.objects.add_absent(Source::Log { key: stored.key, len }, payer)
+            }
         };
         let &Metadata { encoding, priority, ttl, .. } = stored;
         let post = Post {
@@ -95,14 +96,13 @@ impl Restorer<'_> {
             ..Post::default()
         };
         let mut message = Message::new(&post, body, Vec::new());
-        (message.id, message.serial, message.payer) = (*last_serial, *last_serial, payer);
+        (message.id, message.serial, message.payer) = (serial, serial, payer);
         (message.failures, message.is_suspect) = (stored.failures, stored.is_suspect);
         (message.since, message.extras_mut().key) =
             (Time(stored.since).min(cx.env.now()), NonZeroU64::new(stored.key));
         cx.objects.charge_message(&message);
 
         let queue = &mut queues.table[id];
-        cx.objects.note_queued(&message, queue.messages.load.bytes);
         queue.totals.put += 1;
         if stored.is_delayed {
             queue.messages.push_delayed(message, Time(stored.since))
@@ -111,7 +111,7 @@ impl Restorer<'_> {
         }
         queues.mark_dirty(id);
         queues.spill_backlog(cx, id);
-        cx.objects.make_room_now(&mut cx.env, 0);
+        cx.objects.make_room_now(&mut cx.env);
         // Bookkeeping may run a little over the budget, and what fitted before must fit again.
         let budget = cx.objects.budget();
         if cx.objects.used_once() > budget + budget / 16 { Err(full()) } else { Ok(()) }

@@ -23,8 +23,7 @@ pub(super) fn load(
     let path = log_path(state_dir, namespace);
     let explain = |error| explain(state_dir, &error);
     let mut catalog = Catalog::read(Directory::new(path.clone())).map_err(explain)?;
-    let (budget, entries) = (broker.budget(), catalog.entries());
-    let (messages, bytes) = (entries.len() as u64, catalog.index.live);
+    let (budget, messages, bytes) = (broker.budget(), catalog.index.count(), catalog.index.live());
     let refuse = |error: brokerd_protocol::Error| match error.kind() {
         ErrorKind::ArenaFull => {
             let enough = (bytes * 2 + messages * MESSAGE_OVERHEAD).next_multiple_of(1 << 20);
@@ -42,10 +41,12 @@ pub(super) fn load(
     let mut restorer =
         broker.restore(host, catalog.index.highest, &catalog.index.queues).map_err(refuse)?;
     let (clocks, mut buffer) = (Clocks::read(), Vec::new());
-    for entry in entries {
+    for segment in catalog.numbers() {
+    for entry in catalog.entries_in(segment).map_err(explain)? {
         let (mut metadata, payload) = catalog.message(entry, &mut buffer).map_err(explain)?;
         clocks.prepare_for_broker(&mut metadata);
         restorer.add(&metadata, payload).map_err(refuse)?;
+    }
     }
     if let queues @ 1.. = catalog.index.queues.len() {
         tracing::info!(

@@ -17,11 +17,12 @@ use std::time::Instant;
 use self::clock::Clocks;
 pub use self::salvage::salvage;
 pub(super) use self::state_dir::StateDir;
+pub(super) use self::worker::Recall;
 use self::worker::{Batch, Worker};
 use super::Error;
 use super::error::Context;
 use super::spill::SharedFile;
-use brokerd_core::{Broker, Change, Host, Stored};
+use brokerd_core::{Broker, Change, Host, Stored, Transferred};
 use brokerd_log::{Catalog, Directory};
 
 pub(super) struct Disk {
@@ -30,6 +31,7 @@ pub(super) struct Disk {
     has_begun: bool,
     batches: Option<mpsc::Sender<Batch>>,
     reports: mpsc::Receiver<Stored>,
+    recalled: mpsc::Receiver<Transferred>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -41,6 +43,14 @@ pub(super) struct Wiring<'a> {
     pub spill: SharedFile,
     /// Wakes the loop after each report.
     pub waker: Arc<mio::Waker>,
+}
+
+fn reporter<T>(to: mpsc::Sender<T>, waker: &Arc<mio::Waker>) -> impl Fn(T) + use<T> {
+    let waker = Arc::clone(waker);
+    move |report| {
+        let _ = to.send(report);
+        let _ = waker.wake();
+    }
 }
 
 impl Disk {
@@ -67,15 +77,13 @@ impl Disk {
     fn start(wiring: Wiring<'_>, catalog: Option<Catalog<Directory>>) -> Result<Self, Error> {
         let ((batches, inbox), (outbox, reports)) = (mpsc::channel(), mpsc::channel());
         let Wiring { state_dir, namespace, arena, spill, waker } = wiring;
-        let report = move |stored| {
-            let _ = outbox.send(stored);
-            let _ = waker.wake();
-        };
+        let (recalled_to, recalled) = mpsc::channel();
+        let (report, report_recall) = (reporter(outbox, &waker), reporter(recalled_to, &waker));
         let worker = Worker::new(state_dir::log_path(state_dir, namespace), catalog, arena, spill);
         let thread = thread::Builder::new().name("brokerd-disk".into());
-        let thread = thread.spawn(move || worker.run(&inbox, report)).cannot("start a thread")?;
+        let thread = thread.spawn(move || worker.run(&inbox, report, report_recall)).cannot("start a thread")?;
         let (batches, thread) = (Some(batches), Some(thread));
-        Ok(Self { batch: Batch::default(), has_begun: false, batches, reports, thread })
+        Ok(Self { batch: Batch::default(), has_begun: false, batches, reports, recalled, thread })
     }
 
     pub fn store(&mut self, number: u64, change: &Change) {
@@ -83,10 +91,11 @@ impl Disk {
         self.batch.through = number;
     }
 
-    /// Passes this turn's changes to the thread.
+    /// Passes this turn's changes and `recalls` to the thread.
     #[inline]
-    pub fn flush(&mut self) {
-        if !self.batch.changes.is_empty() || !self.has_begun {
+    pub fn flush(&mut self, recalls: &mut Vec<Recall>) {
+        if !self.batch.changes.is_empty() || !recalls.is_empty() || !self.has_begun {
+            self.batch.recalls.append(recalls);
             self.send();
         }
     }
@@ -106,13 +115,18 @@ impl Disk {
     pub fn next_report(&self) -> Option<Stored> {
         self.reports.try_recv().ok()
     }
+
+    /// For [`Broker::transferred`].
+    pub fn next_recalled(&self) -> Option<Transferred> {
+        self.recalled.try_recv().ok()
+    }
 }
 
 /// Waits until all that was handed over has been synced.
 impl Drop for Disk {
     fn drop(&mut self) {
         if self.has_begun && !thread::panicking() {
-            self.flush();
+            self.flush(&mut Vec::new());
         }
         self.batches = None;
         let _ = self.thread.take().map(JoinHandle::join);

@@ -25,7 +25,7 @@ pub fn salvage(path: &Path) -> Result<String, Error> {
     let state_dir = StateDir::lock(path)?;
     let mut text = String::new();
     for path in state_dir.logs()? {
-        match Catalog::read(Directory::new(path.clone())) {
+        match Catalog::verify(Directory::new(path.clone())) {
             Ok(_) => {}
             Err(
                 error @ (ReadError::Damaged { .. } | ReadError::Newer { may_be_damage: true, .. }),
@@ -72,6 +72,6 @@ fn rebuild(state_dir: &Path, path: &Path) -> Result<String, Error> {
     for name in made_up {
         let _ = writeln!(text, "the messages of a queue whose name was lost are in {name:?}");
     }
-    let messages = damaged.index.messages.len();
+    let messages = damaged.index.count();
     Ok(text + &format!("salvaged {messages} messages; the damaged files are now in {aside:?}\n"))
 }

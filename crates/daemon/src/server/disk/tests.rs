@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use super::*;
 use brokerd_core::{Arrival, Contents, Extent};
-use brokerd_log::simulated::metadata;
+use brokerd_log::simulated::{messages_of, metadata};
 
 #[test]
 fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
@@ -29,7 +29,7 @@ fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
             Disk::resume(Wiring { state_dir, namespace: "a", arena, spill: Arc::default(), waker })
                 .unwrap();
         numbers.clone().for_each(|number| disk.store(number as u64 + 1, &changes[number]));
-        disk.flush();
+        disk.flush(&mut Vec::new());
         poll.poll(&mut mio::Events::with_capacity(1), Some(Duration::from_secs(60))).unwrap();
         assert_eq!(
             disk.next_report(),
@@ -37,10 +37,7 @@ fn a_resumed_disk_takes_changes_that_it_may_have_had_before() {
         );
     }
 
-    let (mut catalog, mut buffer) =
-        (Catalog::read(Directory::new(state_dir::log_path(state_dir, "a"))).unwrap(), vec![]);
-    let entries = catalog.entries().into_iter();
-    let payloads: Vec<_> =
-        entries.map(|it| catalog.message(it, &mut buffer).unwrap().1.to_vec()).collect();
+    let mut catalog = Catalog::read(Directory::new(state_dir::log_path(state_dir, "a"))).unwrap();
+    let payloads: Vec<_> = messages_of(&mut catalog).into_values().map(|it| it.1).collect();
     assert_eq!(payloads, [b"bc", b"cd", b"de"]);
 }

@@ -1,4 +1,5 @@
-//! The disk's thread. All that arrives during one sync shares the next.
+//! The disk's thread. All that arrives during one sync shares the next. Between syncs, it reads
+//! back the payloads that have left memory.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
@@ -14,7 +15,7 @@ use nix::sys::signal::{SigSet, Signal};
 use super::loading::warn_of_torn_tail;
 use crate::server::spill::SharedFile;
 use brokerd_core::SPILL_ADDRESS;
-use brokerd_core::{Change, Stored};
+use brokerd_core::{Change, Extent, Stored, Transferred};
 use brokerd_log::{Catalog, Directory, Failure, Log, Pace, SEGMENT_BYTES, is_lack_of_room};
 
 /// After this long without a change, the log is tidied, or what has failed is tried again.
@@ -32,7 +33,15 @@ pub(super) struct Batch {
     pub changes: Vec<Change>,
     /// The number of the last change.
     pub through: u64,
+    pub recalls: Vec<Recall>,
     pub sent_at: Option<Instant>,
+}
+
+/// A transfer of the payload of the message with this key into the arena.
+pub struct Recall {
+    pub number: u64,
+    pub key: u64,
+    pub to: Extent,
 }
 
 pub(super) struct Worker {
@@ -89,7 +98,7 @@ impl Worker {
         }
     }
 
-    pub fn run(mut self, inbox: &Receiver<Batch>, report: impl Fn(Stored)) {
+    pub fn run(mut self, inbox: &Receiver<Batch>, report: impl Fn(Stored), report_recall: impl Fn(Transferred)) {
         // Going over a limit on file sizes is then an error like any other.
         let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
         let mut next = inbox.recv().map_err(RecvTimeoutError::from);
@@ -100,6 +109,10 @@ impl Worker {
         let mut wait = None;
         loop {
             match next {
+                Ok(first) if first.changes.is_empty() && !first.recalls.is_empty() => {
+ self.batch.recalls = first.recalls;
+ pace = Pace::Busy;
+ }
                 Ok(first) => {
                     let (puts, began) = (self.gather(first, inbox), Instant::now());
                     // Without the puts that have failed, the rest may fit.
@@ -115,6 +128,7 @@ impl Worker {
                 }
                 Err(RecvTimeoutError::Disconnected) => break,
             }
+            std::mem::take(&mut self.batch.recalls).into_iter().for_each(|it| report_recall(self.recall(&it)));
             wait = self.do_chores(pace);
             next = match wait {
                 Some(wait) => inbox.recv_timeout(wait),
@@ -141,7 +155,8 @@ impl Worker {
     fn gather(&mut self, first: Batch, inbox: &Receiver<Batch>) -> usize {
         let (last, mut puts) = (self.last_group, 0);
         // Says how many of the puts were made after the last group's answers.
-        let mut add = |Batch { changes, through, sent_at }| {
+        let mut add = |Batch { changes, through, recalls, sent_at }| {
+            self.batch.recalls.extend(recalls);
             let len = changes.iter().filter_map(Change::awaited_put).count();
             self.batch.changes.extend(changes);
             self.batch.through = self.batch.through.max(through);
@@ -205,6 +220,13 @@ impl Worker {
         }
         self.log.iter_mut().for_each(Log::seal);
         is_synced
+    }
+
+    fn recall(&mut self, &Recall { number, key, to }: &Recall) -> Transferred {
+        let arena = Arc::clone(&self.arena);
+        let write = |at, part: &[u8]| arena.write_all_at(part, to.start + at);
+        let read = self.log().and_then(|log| log.catalog.read_payload(key, to.len, write));
+        Transferred { number, outcome: read.map(|()| Default::default()).map_err(|it| it.to_string()) }
     }
 
     fn catch_up(&mut self, report: &impl Fn(Stored)) -> bool {

@@ -205,7 +205,7 @@ impl Namespace {
     fn advance(&mut self, now: Time) {
         self.note(&Step::Advance { now });
         self.broker.flush(&mut self.host, now);
-        self.host.disk.iter_mut().for_each(Disk::flush);
+        self.host.disk.iter_mut().for_each(|disk| disk.flush(&mut self.host.recalls));
     }
 
     fn relieve(&mut self, client: ClientId) {

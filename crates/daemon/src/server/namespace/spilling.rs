@@ -29,7 +29,7 @@ impl Namespace {
     }
 
     pub fn collect_transferred(&mut self) {
-        while let Some(report) = self.host.spill.next_report() {
+        while let Some(report) = self.host.spill.next_report().or_else(|| self.host.disk.as_ref()?.next_recalled()) {
             self.transferred(report);
         }
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, mpsc};
 
-use brokerd_core::{Extent, Spilled, Transfer, Transferred};
+use brokerd_core::{Extent, Source, Spilled, Transfer, Transferred};
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::SharedFile;
@@ -93,7 +93,10 @@ impl Worker {
             Transfer::SpillBytes { ref bytes, to } => {
                 file.write_all_at(bytes, to).map(|()| (crc32fast::hash(bytes), Vec::new()))
             }
-            Transfer::RecallBlock { from, to } => {
+            Transfer::RecallBlock { from: Source::Log { .. }, .. } => {
+                unreachable!("the durable log has its own thread")
+            }
+            Transfer::RecallBlock { from: Source::File(from), to } => {
                 Ok((verify(from, copy(file, from.extent, &self.arena, to, buffer)?)?, Vec::new()))
             }
             Transfer::RecallBytes { from } => {
