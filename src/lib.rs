@@ -27,3 +27,7 @@ struct RustGuide;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/tasks.md")]
 struct TasksGuide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/actors.md")]
+struct ActorsGuide;

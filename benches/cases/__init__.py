@@ -1,6 +1,7 @@
 """Every case, in the order of the report."""
 
 from . import (
+    actors,
     bridge,
     calls,
     conditions,
@@ -32,6 +33,7 @@ CASES = [
     *conditions.CASES,
     *calls.CASES,
     *tasks.CASES,
+    *actors.CASES,
     *pool.CASES,
     *pipe.CASES,
     *loader.CASES,

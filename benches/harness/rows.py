@@ -73,6 +73,8 @@ ROWS = {
         Row("Empty tasks", "tasks-empty", "ProcessPoolExecutor"),
         Row("One empty task", "tasks-round-trip", "ProcessPoolExecutor"),
         Row("A task with 64 MiB", "tasks-64mib", "ProcessPoolExecutor"),
+        Row("An actor's calls, one by one", "actors-one", "Ray"),
+        Row("The same, pipelined", "actors-pipelined", "Ray"),
         Row("Loader, ready images", "loader-ready", "torch"),
         Row("Loader, decoding JPEGs", "loader-jpeg", "torch"),
         Row("Loader, under Lightning", "loader-lightning", "torch"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from . import _codec, _native, _oversize  # noqa: F401
 from ._connection import connect, disconnect, status
 from ._errors import (
+    ActorDied,
     ArenaFull,
     BrokerError,
     Cancelled,
@@ -52,13 +53,18 @@ if TYPE_CHECKING:
         serve,
         stream,
     )
+    from ._tasks.actors import ActorHandle, RemoteClass, current_actor, exit_actor, get_actor, kill
+    from ._tasks.decorator import remote, scheduler_info
     from ._tasks.executor import Executor
     from ._tasks.pool import Workers
-    from ._tasks.remote import RemoteFunction, remote, scheduler_info
+    from ._tasks.remote import RemoteFunction
+    from ._tasks.streams import RefStream
     from .data._batches import Batches
     from .data._producers import Producers
 
 __all__ = [
+    "ActorDied",
+    "ActorHandle",
     "ArenaFull",
     "Batches",
     "BrokerError",
@@ -83,6 +89,8 @@ __all__ = [
     "Promise",
     "Queue",
     "Ref",
+    "RefStream",
+    "RemoteClass",
     "RemoteFunction",
     "Response",
     "Server",
@@ -99,12 +107,16 @@ __all__ = [
     "call",
     "cancel",
     "connect",
+    "current_actor",
     "current_call",
     "current_calls",
     "delete",
     "disconnect",
+    "exit_actor",
     "get",
+    "get_actor",
     "get_any",
+    "kill",
     "lookup",
     "put",
     "remote",
@@ -137,8 +149,15 @@ _HOMES = {
     "Producers": ".data._producers",
     "RemoteFunction": "._tasks.remote",
     "Workers": "._tasks.pool",
-    "remote": "._tasks.remote",
-    "scheduler_info": "._tasks.remote",
+    "remote": "._tasks.decorator",
+    "scheduler_info": "._tasks.decorator",
+    "RefStream": "._tasks.streams",
+    "ActorHandle": "._tasks.actors",
+    "RemoteClass": "._tasks.actors",
+    "current_actor": "._tasks.actors",
+    "exit_actor": "._tasks.actors",
+    "get_actor": "._tasks.actors",
+    "kill": "._tasks.actors",
 }
 
 if not TYPE_CHECKING:

@@ -41,6 +41,10 @@ class WorkerLost(BrokerError):
     """The process that was doing the work died."""
 
 
+class ActorDied(WorkerLost):
+    """The actor is dead, or its process ended during the call."""
+
+
 class TaskError(BrokerError):
     """A task failed in another language, or with an exception that cannot be rebuilt here."""
 
@@ -106,6 +110,7 @@ _BY_CODE: dict[str, type[Exception]] = {
     "storage": StorageError,
     "task_failed": TaskError,
     "worker_lost": WorkerLost,
+    "actor_died": ActorDied,
     "cancelled": Cancelled,
     "unreachable": Unreachable,
     "disconnected": Disconnected,

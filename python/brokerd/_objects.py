@@ -3,11 +3,14 @@
 import operator
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from . import _connection, _native, _opening, _packing, _private
 from ._connection import Origin
 from ._native import Client, Ref, Task
+
+if TYPE_CHECKING:
+    from ._tasks.streams import RefStream
 
 T = TypeVar("T")
 
@@ -93,11 +96,16 @@ def wait(
     return divide(listed, ready[:count])
 
 
-def cancel(ref: Ref[Any]) -> bool:
-    """Cancel the task that owes `ref`, so that `get` raises `Cancelled`. False if none does."""
+def cancel(ref: "Ref[Any] | RefStream[Any]", *, force: bool = False) -> bool:
+    """Cancel the task that owes `ref`, so that `get` raises `Cancelled`. False if none does.
+
+    With `force`, the process that runs it is killed.
+    """
+    if hasattr(type(ref), "completed"):
+        ref = cast("RefStream[Any]", ref).completed()
     if not isinstance(ref, Ref):
         raise TypeError(f"cancel() takes a Ref, not {type(ref).__name__}")
-    return ref.cancel()
+    return ref.cancel(force=force)
 
 
 def as_list(caller: str, refs: Iterable[Ref[T]]) -> list[Ref[T]]:

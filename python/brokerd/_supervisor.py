@@ -42,15 +42,33 @@ class Supervisor:
         self._thread: threading.Thread | None = None
         self._is_stopped = False
 
-    def start(self, number: int, name: str | None, target: Callable[..., None], *args: Any) -> None:
-        """Run `target(*args)` in a new worker, which must call `report_ready`."""
+    def start(
+        self,
+        number: int,
+        name: str | None,
+        target: Callable[..., None],
+        *args: Any,
+        context: Any = None,
+    ) -> None:
+        """Run `target(*args)` in a new worker, which must call `report_ready`.
+
+        It may have a `context` of its own.
+        """
         with self._lock:
             if self._is_stopped:
                 return
             self._unready[number] = self.failed_starts(number) + 1
             work = (self._reporter, number), target, args
-            self.children[number] = Child(self._context, name, _work, *work, **self._options)
+            self.children[number] = Child(
+                context or self._context, name, _work, *work, **self._options
+            )
             self._reporter.send(None)
+
+    def forget(self, number: int) -> None:
+        """For a worker that has ended and is not replaced."""
+        with self._lock:
+            self.children.pop(number, None)
+            del self._unready[number]
 
     def failed_starts(self, number: int) -> int:
         """How many in a row with this number have not become ready, the present one included."""
@@ -111,6 +129,8 @@ class Supervisor:
                 if not self._is_stopped:
                     seen[number].process.join()
                     on_end(number)
+                    if number not in self.children:
+                        del seen[number]
         for descriptor in living:
             os.close(descriptor)
 

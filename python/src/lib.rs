@@ -14,7 +14,9 @@
 //! | Waiting | `pending`, `wait` |
 //! | Basics | `lock`, `interpreter`, `msgpack`, `client` |
 
+mod actors;
 mod calls;
+mod cancellations;
 mod client;
 mod commands;
 mod decode;
@@ -44,7 +46,9 @@ mod watch;
 mod _native {
     #[pymodule_export]
     use crate::{
+        actors::{actor_by_name, actor_exited, create_actor, kill_actor, provide},
         calls::{Call, Channel, Handler, Service, Stream},
+        cancellations::Cancellations,
         client::Client,
         commands::{ctl_main, daemon_main},
         decode::decode_copy,
@@ -59,8 +63,10 @@ mod _native {
         pipe::{HandoffSlots, PipeTransport},
         private::{connect_private, default_socket, digest, run_private},
         process::{open_process, raise_in},
-        refs::{Ref, arrived},
-        tasks::{Function, Task, Worker, count_finished, describe_scheduler, has_tasks},
+        refs::{Ref, arrived, client_of},
+        tasks::{
+            Function, Task, Worker, count_finished, has_tasks, list_scheduled, summarize_scheduler,
+        },
         wait::Later,
         watch::Watch,
     };

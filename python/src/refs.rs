@@ -98,10 +98,20 @@ impl Ref {
 
     /// Cancel the task whose result it is, and say whether there was one.
     ///
-    /// A task that has begun is interrupted, unless `running` is false: then it is left alone.
-    #[pyo3(signature = (*, running=true))]
-    fn cancel(&self, py: Python<'_>, running: bool) -> PyResult<bool> {
-        self.ask(py, |inner| if running { inner.cancel() } else { inner.cancel_if_pending() })
+    /// A task that has begun is interrupted, unless `running` is false: then it is left alone. With
+    /// `force`, its process is killed.
+    #[pyo3(signature = (*, running=true, force=false))]
+    fn cancel(&self, py: Python<'_>, running: bool, force: bool) -> PyResult<bool> {
+        self.ask(py, |inner| match (running, force) {
+            (false, _) => inner.cancel_if_pending(),
+            (true, false) => inner.cancel(),
+            (true, true) => inner.cancel_by_force(),
+        })
+    }
+
+    fn __await__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let value = call(imported!(slf.py(), "brokerd.aio._objects", "get")?, (slf,))?;
+        call(&value.getattr("__await__")?, ())
     }
 
     /// Keep the value under `name` until `brokerd.delete(name)`.
@@ -125,6 +135,12 @@ impl Ref {
     fn __repr__(&self) -> String {
         format!("<Ref {}>", self.handle())
     }
+}
+
+/// A working connection to the daemon of a reference.
+#[pyfunction]
+pub fn client_of<'py>(reference: &Bound<'py, Ref>) -> PyResult<Bound<'py, Client>> {
+    reference.get().connected_client(reference.py(), &mut None)
 }
 
 /// Holds, by their client's address and their handle.

@@ -4,12 +4,13 @@
 //! places are the positions and keywords at which its inputs belong. Other languages send and
 //! receive a MessagePack array of positional arguments, which the inputs follow.
 
-use brokerd_client::{Duty, Encoding, Message, Returned, TaskContext, WorkerOptions};
+use brokerd_client::{Duty, Encoding, ErrorKind, Message, Returned, TaskContext, WorkerOptions};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 
+use crate::actors::resources;
 use crate::client::Client;
 use crate::decode::{decode, value_of};
 use crate::encode::{Item, Pickling, encode_failure};
@@ -17,16 +18,25 @@ use crate::handle::Handle;
 use crate::interpreter::ask;
 use crate::msgpack;
 use crate::refs::Ref;
-use crate::wait::{blocking, seconds};
+use crate::wait::{Block, blocking, seconds};
 
 /// Where the tasks of one function go.
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Function {
     inner: brokerd_client::Function,
+    #[pyo3(get)]
     client: Py<Client>,
 }
 
 impl Function {
+    fn changed(
+        &self,
+        py: Python<'_>,
+        change: impl FnOnce(brokerd_client::Function) -> brokerd_client::Function,
+    ) -> Self {
+        Self { inner: change(self.inner.clone()), client: self.client.clone_ref(py) }
+    }
+
     fn send(
         &self,
         py: Python<'_>,
@@ -64,11 +74,25 @@ impl Function {
         Ok(Self { inner, client })
     }
 
+    fn is_connected(&self) -> bool {
+        self.client.get().inner.is_connected()
+    }
+
     fn with_attempts(&self, py: Python<'_>, max_attempts: u32) -> Self {
-        Self {
-            inner: self.inner.clone().max_attempts(max_attempts),
-            client: self.client.clone_ref(py),
-        }
+        self.changed(py, |inner| inner.max_attempts(max_attempts))
+    }
+
+    fn with_needs(&self, py: Python<'_>, needs: Vec<(String, f64)>) -> Self {
+        self.changed(py, |inner| inner.needs(resources(&needs)))
+    }
+
+    fn with_stream(&self, py: Python<'_>, channel: &Handle) -> Self {
+        self.changed(py, |inner| inner.stream(&channel.queue))
+    }
+
+    fn of_actor(&self, py: Python<'_>, actor: &Ref) -> PyResult<Self> {
+        let actor = self.client.get().inner.actor_of(actor.for_use_by(self.client.get())?);
+        Ok(self.changed(py, |inner| inner.actor(&actor)))
     }
 
     fn workers(&self, py: Python<'_>) -> PyResult<u64> {
@@ -140,17 +164,22 @@ pub struct Worker {
 #[pymethods]
 impl Worker {
     #[new]
+    #[pyo3(signature = (client, functions, pool, slots, cancellations, actor=None))]
     fn new(
         client: &Bound<'_, Client>,
         functions: Vec<String>,
         pool: Option<&str>,
         slots: u32,
         cancellations: Option<&Handle>,
+        actor: Option<u64>,
     ) -> PyResult<Self> {
         let mut options = WorkerOptions::new().slots(slots);
         options = functions.iter().fold(options, |options, name| options.function(name));
         if let Some(pool) = pool {
             options = options.pool(pool);
+        }
+        if let Some(handle) = actor {
+            options = options.actor(brokerd_client::Handle(handle));
         }
         if let Some(handle) = cancellations {
             options = options.cancellations(&handle.queue);
@@ -162,15 +191,19 @@ impl Worker {
         })
     }
 
-    fn next_task(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Task> {
+    #[pyo3(signature = (timeout, block=None))]
+    fn next_task(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+        block: Option<Block>,
+    ) -> PyResult<Py<PyAny>> {
         let timeout = timeout.map(|timeout| seconds("timeout", timeout)).transpose()?;
-        let task = blocking(self.client.bind(py), self.inner.next_task_async(timeout))?;
-        let (handle, code, returns) = (task.handle().0, task.code().map(|it| it.0), task.returns());
-        let function = PyString::new(py, task.function()).unbind();
-        let is_portable = task.arguments().encoding() != Encoding::PICKLE;
-        let (arguments, inputs, duty) = task.into_parts();
-        let (arguments, duty, client) = (Some(arguments), Some(duty), self.client.clone_ref(py));
-        Ok(Task { handle, function, code, returns, is_portable, arguments, inputs, duty, client })
+        let (worker, client) = (self.inner.clone(), self.client.clone_ref(py));
+        let next = async move { Ok((worker.next_task_async(timeout).await?, client)) };
+        block.unwrap_or(Block::Yes).run(self.client.bind(py), next, |py, (task, client)| {
+            Task::new(py, task, client).into_py_any(py)
+        })
     }
 
     fn set_slots(&self, py: Python<'_>, slots: u32) -> PyResult<()> {
@@ -188,6 +221,8 @@ pub struct Task {
     code: Option<u64>,
     #[pyo3(get)]
     returns: usize,
+    #[pyo3(get)]
+    attempt: u32,
     /// Whether its submitter may not be Python.
     #[pyo3(get)]
     is_portable: bool,
@@ -198,6 +233,27 @@ pub struct Task {
 }
 
 impl Task {
+    fn new(py: Python<'_>, task: brokerd_client::Task, client: Py<Client>) -> Self {
+        let (handle, code, returns) = (task.handle().0, task.code().map(|it| it.0), task.returns());
+        let (function, attempt) =
+            (PyString::new(py, task.function()).unbind(), task.arguments().attempt());
+        let is_portable = task.arguments().encoding() != Encoding::PICKLE;
+        let (arguments, inputs, duty) = task.into_parts();
+        let (arguments, duty) = (Some(arguments), Some(duty));
+        Self {
+            handle,
+            function,
+            code,
+            returns,
+            attempt,
+            is_portable,
+            arguments,
+            inputs,
+            duty,
+            client,
+        }
+    }
+
     /// Its context, if it is still running and came through `client`.
     pub fn context_on(task: &Bound<'_, Self>, client: &Bound<'_, Client>) -> Option<TaskContext> {
         let task = task.try_borrow().ok()?;
@@ -230,6 +286,15 @@ impl Task {
         let (client, inputs) = (self.client.bind(py), std::mem::take(&mut self.inputs));
         let values = blocking(client, client.get().inner.fetch_async(&inputs, None))?;
         values.into_iter().map(|value| value_of(py, client.get(), value)).collect()
+    }
+
+    /// Gives it up as a failed attempt, unless it has been taken from this worker.
+    fn abandon(&mut self, py: Python<'_>) -> PyResult<()> {
+        let Some(duty) = self.duty.take() else { return Ok(()) };
+        ask(py, || match duty.abandon() {
+            Err(error) if error.kind() == ErrorKind::Stale => Ok(()),
+            outcome => outcome,
+        })
     }
 
     /// If a result cannot be stored, the task stays open.
@@ -265,12 +330,14 @@ pub fn count_finished(py: Python<'_>, client: &Client, pool: &str) -> PyResult<u
     Ok(workers.iter().filter(|it| it.pool.as_deref() == Some(pool)).map(|it| it.finished).sum())
 }
 
-/// The scheduler at a glance, its tasks, and the objects.
+/// The scheduler at a glance.
 #[pyfunction]
-pub fn describe_scheduler<'py>(py: Python<'py>, client: &Client) -> PyResult<Bound<'py, PyAny>> {
-    let inner = &client.inner;
-    msgpack::report(
-        py,
-        &ask(py, || Ok((inner.scheduler_info()?, inner.tasks()?, inner.objects()?)))?,
-    )
+pub fn summarize_scheduler<'py>(py: Python<'py>, client: &Client) -> PyResult<Bound<'py, PyAny>> {
+    msgpack::report(py, &ask(py, || client.inner.scheduler_info())?)
+}
+
+/// Every task, and every object.
+#[pyfunction]
+pub fn list_scheduled<'py>(py: Python<'py>, client: &Client) -> PyResult<Bound<'py, PyAny>> {
+    msgpack::report(py, &ask(py, || Ok((client.inner.tasks()?, client.inner.objects()?)))?)
 }

@@ -25,6 +25,11 @@ def test_streamed_speech_is_what_the_synthesizer_makes_in_one_piece(programs, tm
         assert streamed.readframes(10**7) == whole.readframes(10**7)
 
 
+def test_the_parameter_server_trains_through_a_kill(programs):
+    output = programs.run((ROOT / "examples/parameter_server.py").read_text())
+    assert float(re.search(r"Accuracy (\S+),", output)[1]) > 0.95
+
+
 def test_digits_train_to_the_same_loss_as_with_torchs_loader(programs):
     pytest.importorskip("torch")
     source = (ROOT / "examples/train_digits.py").read_text()

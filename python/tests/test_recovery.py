@@ -95,6 +95,28 @@ TASKS = """
             assert [*map(int, runs)] == [*range(30)]
 """
 
+ACTORS = """
+    @brokerd.remote(max_restarts=1, resources={"db": 1})
+    class Counter:
+        count = 0
+
+        def add(self):
+            self.count += 1
+            if self.count % 10 == 5:
+                crash()
+            return self.count
+
+    with brokerd.Workers(1, resources={"db": 1}):
+        first, second = Counter.options(name="first").remote(), Counter.remote()
+        waiting = second.add.remote()
+        assert brokerd.get([first.add.remote() for _ in range(20)]) == [*range(1, 21)]
+        brokerd.kill(first, no_restart=False)
+        assert brokerd.get(waiting) == 1
+        crash()
+        del second
+        assert brokerd.get(brokerd.get_actor("first").add.remote()) == 1
+"""
+
 LOADER = """
     import numpy as np
     from brokerd import data
@@ -108,7 +130,14 @@ LOADER = """
         assert seen == [*range(60)]
 """
 
-USES = {"queue": QUEUE, "aio": AIO, "calls": CALLS, "tasks": TASKS, "loader": LOADER}
+USES = {
+    "queue": QUEUE,
+    "aio": AIO,
+    "calls": CALLS,
+    "tasks": TASKS,
+    "actors": ACTORS,
+    "loader": LOADER,
+}
 
 
 def brokerctl(*args):

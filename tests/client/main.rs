@@ -12,6 +12,7 @@ macro_rules! on_both_transports {
     };
 }
 
+mod actors;
 mod batches;
 mod bounds;
 mod call_flow;

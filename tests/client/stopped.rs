@@ -63,7 +63,7 @@ fn every_timed_wait_ends_and_loses_nothing(daemon: &Daemon) {
         unanswered(TimedOut, || service.call(b"small"));
         unanswered(TimedOut, || service.call(item(4)));
         unanswered(TimedOut, || service.stream(b"").unwrap().get());
-        assert_eq!(client.wait_timeout(&refs, 1, BRIEF).unwrap(), []);
+        assert_eq!(client.wait_timeout(&refs, 1, BRIEF).unwrap().len(), 0);
         unanswered(TimedOut, || {
             channel.send(&service, b"")?;
             match channel.get()?.unwrap().progress {

@@ -1,4 +1,4 @@
-use brokerd_client::Ref;
+use brokerd_client::{Ref, Resources, WorkerOptions};
 use serde_json::json;
 
 use crate::support::{Daemon, mentions};
@@ -39,6 +39,29 @@ fn tasks_show_their_states_and_what_they_wait_for() {
     assert!(ends_with(&waiting, &format!(" {}", alias.handle())), "{text}");
     assert!(ends_with(&queued, "a free worker"), "{text}");
     assert!(ends_with(&alias, &format!(" {}", running.handle())), "{text}");
+}
+
+#[test]
+fn actors_and_resources_show_in_the_listing_and_the_metrics() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    let _member = client.worker_with(&WorkerOptions::new().pool("p").slots(0)).unwrap();
+    client.provide("p", &Resources::new().with("db", 1.5), &[]).unwrap();
+    let worker = client.become_actor("model").unwrap();
+    let predict = client.actor("model").unwrap().method("predict");
+    let _calls = [(); 3].map(|()| predict.submit("", &[]).unwrap());
+    let _running = worker.next_task().unwrap();
+
+    let report = daemon.run("tasks --json").json();
+    let (actor, resource) = (&report["actors"][0], &report["resources"][0]);
+    assert!(actor["state"] == "alive" && actor["mailbox"] == 2 && actor["running"] == 1, "{actor}");
+    assert!(resource["name"] == "db" && resource["total"] == 1.5, "{resource}");
+    mentions(daemon.run("tasks").ok(), &["MAILBOX", "model", "RESOURCE", "1.5"]);
+    let samples = [
+        r#"brokerd_actor_mailbox_calls{class="model",actor="model"} 2"#,
+        r#"brokerd_resource_supply_units{pool="p",resource="db"} 1.5"#,
+    ];
+    mentions(daemon.run("metrics").ok(), &samples);
 }
 
 #[test]

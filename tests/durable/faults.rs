@@ -137,51 +137,6 @@ fn two_daemons_cannot_share_a_directory() {
 }
 
 #[test]
-fn a_backlog_over_the_budget_that_cannot_spill_stops_the_start_and_loses_nothing() {
-    let state = State::new();
-    let (daemon, client) = state.start();
-    jobs(&client).put_many(vec![vec![5; 100_000]; 30]).unwrap();
-    stop(daemon);
-    let text = state.refusal(&["--arena-size", "1MiB", "--spill-size", "0"]);
-    mentions(&text, &["30 messages", "budget of 1", "larger arena size"]);
-    let daemon = state.launch(&["--arena-size", text.trim().rsplit("such as ").next().unwrap()]);
-    assert_eq!(jobs(&daemon.client()).len().unwrap(), 30);
-}
-
-#[test]
-fn a_backlog_may_be_many_times_the_budget() {
-    let payload = |number: u32| {
-        number.to_le_bytes().repeat(if number.is_multiple_of(100) { 25_000 } else { 50 })
-    };
-    let state = State::new();
-    let daemon = state.launch(&["--arena-size", "2MiB"]);
-    jobs(&daemon.client()).put_many((0..20_000).map(payload)).unwrap();
-    drop(daemon);
-    let daemon = state.launch(&["--arena-size", "2MiB"]);
-    let queue = jobs(&daemon.client());
-    (0..15_000).for_each(|number| assert!(*queue.get().unwrap() == payload(number)));
-    assert_eq!(queue.purge().unwrap(), 5000);
-    drop(daemon);
-    assert_eq!(jobs(&state.start().1).len().unwrap(), 0);
-}
-
-#[test]
-fn a_backlog_that_filled_the_arena_fits_again() {
-    for size in [10, 600, 5000] {
-        let state = State::new();
-        let daemon = state.launch(&["--arena-size", "256KiB"]);
-        let (queue, mut claims) = (jobs(&daemon.client()), Vec::new());
-        // A queue whose messages are all claimed may use the whole budget.
-        while queue.try_put(vec![1; size]).is_ok() {
-            claims.push(queue.claim().unwrap());
-        }
-        drop(daemon);
-        let daemon = state.launch(&["--arena-size", "256KiB"]);
-        assert_eq!(jobs(&daemon.client()).len().unwrap(), claims.len() as u64);
-    }
-}
-
-#[test]
 fn a_disk_that_takes_no_more_fails_those_puts_alone() {
     let state = State::new();
     let (daemon, client) = state.start();

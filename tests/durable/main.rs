@@ -7,6 +7,7 @@ mod faults;
 mod fixture;
 mod in_place;
 mod kit;
+mod large;
 mod promises;
 mod restarts;
 mod rules;

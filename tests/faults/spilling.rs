@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
-use brokerd_client::{Batch, Order};
+use brokerd_client::{Batch, Envelope, Order};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::kit::*;
@@ -74,6 +74,36 @@ fn small_messages_leave_with_their_bookkeeping() {
     }
     assert_eq!(queue.purge().unwrap(), 100_000);
     wait_until("the file is empty", || spilled(&client) == 0);
+}
+
+#[test]
+fn a_backlog_in_any_order_leaves_with_its_bookkeeping() {
+    let payload = |number: u32| number.to_le_bytes().repeat([4, 16, 400][number as usize % 3]);
+    let priority = |number: u32| number * 7919 % 1000;
+    for order in [Order::Priority, Order::Shuffle] {
+        let daemon = Daemon::with_arena(BUDGET);
+        let queue = daemon.client().queue_with("q", &Settings::new().order(order)).unwrap();
+        for start in (0..60_000).step_by(1000) {
+            let ranked = |it| Envelope::new().priority(priority(it).into()).wrap(payload(it));
+            queue.put_many((start..start + 1000).map(ranked)).unwrap();
+        }
+        let take = |_| {
+            let message = queue.get().unwrap();
+            let number = u32::from_le_bytes(*message.first_chunk().unwrap());
+            assert!(*message == payload(number));
+            number
+        };
+        let (mut got, mut all): (Vec<u32>, Vec<u32>) =
+            ((0..60_000).map(take).collect(), (0..60_000).collect());
+        if order == Order::Priority {
+            all.sort_by_key(|&it| priority(it));
+        } else {
+            // Each draw is from the whole backlog.
+            assert!((400..600).contains(&got[..1000].iter().filter(|&&it| it < 30_000).count()));
+            got.sort_unstable();
+        }
+        assert!(got == all);
+    }
 }
 
 #[test]

@@ -304,6 +304,41 @@ fn worker() {
     });
 }
 
+/// Makes calls ahead, of which the first waits for a promise and so holds the others back.
+#[test]
+#[ignore = "a role for child processes"]
+fn actor_s_caller() {
+    work(|client, name, line, tally| {
+        let see = client.actor(name).unwrap().method("see");
+        line.say("ready");
+        while !is_stopped() {
+            let (first, gate) = (tally.count, client.promise().unwrap());
+            let mut calls = vec![see.submit(item(first), &[gate.reference()]).unwrap()];
+            calls.extend((first + 1..first + 8).map(|next| see.submit(item(next), &[]).unwrap()));
+            gate.fulfil(b"").unwrap();
+            calls.iter().for_each(|call| tally.see(&call.get().unwrap()));
+        }
+        see.submit(b"", &[]).unwrap().get().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "a role for child processes"]
+fn actor() {
+    work(|client, name, line, tally| {
+        let worker = client.become_actor(name).unwrap();
+        line.say("ready");
+        loop {
+            let call = worker.next_task().unwrap();
+            if call.arguments().is_empty() {
+                break call.finish(b"").unwrap();
+            }
+            tally.see(call.arguments());
+            call.finish(item(tally.count - 1)).unwrap();
+        }
+    });
+}
+
 /// A source and its sink.
 struct Pair {
     name: &'static str,
@@ -340,6 +375,7 @@ impl Load {
             Pair::start(daemon, "topic", publisher, subscriber),
             Pair::start(daemon, "calls", caller, handler),
             Pair::start(daemon, "tasks", submitter, worker),
+            Pair::start(daemon, "actor", actor_s_caller, actor),
         ])
     }
 

@@ -1,6 +1,7 @@
 //! A second mapping of a block, whose writes stay private.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
@@ -27,6 +28,8 @@ struct Mapping {
     /// Where the mapping begins in the arena.
     offset: u64,
     entry: u32,
+    /// How many page faults the process had had when it was handed out.
+    faults: u64,
     connection: Arc<Connection>,
 }
 
@@ -56,8 +59,19 @@ impl CopyOnWrite {
         let bytes = start..start + in_arena.len();
         let entry = table.insert(bytes.clone(), Kind::Mapped);
         let connection = Arc::clone(connection);
-        Some(Self { mapping: Mapping { map: Some(map), bytes, offset, entry, connection } })
+        let (map, faults) = (Some(map), count_faults());
+        Some(Self { mapping: Mapping { map, bytes, offset, entry, faults, connection } })
     }
+}
+
+fn count_faults() -> u64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the pointer is to a whole `rusage`, of which all zeros are a value too.
+    let usage = unsafe {
+        libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
+        usage.assume_init()
+    };
+    (usage.ru_minflt + usage.ru_majflt) as u64
 }
 
 impl Mapping {
@@ -80,7 +94,11 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         let ranges = self.connection.ranges();
         let page_map = if self.connection.is_inherited() { None } else { ranges.page_map() };
-        let is_reusable = page_map.is_some_and(|map| map.has_no_copies(self.bytes.clone()));
+        // A copy takes a fault, and counting those costs the same however large the payload is.
+        // A sandbox's kernel may count none.
+        let is_untouched = || self.faults > 0 && count_faults() == self.faults;
+        let is_reusable =
+            page_map.is_some_and(|map| is_untouched() || map.has_no_copies(self.bytes.clone()));
         let mut table = ranges.lock();
         table.remove(self.entry);
         if let Some(map) = self.map.take_if(|_| is_reusable) {

@@ -10,7 +10,10 @@ use serde::Serialize;
 
 use crate::connection::{Connection, Deadline};
 use crate::promise::{Staged, post, promised};
-use crate::{Client, Envelope, Outgoing, Ref, Result, SchedulerInfo, TaskInfo, blocking_forms};
+use crate::{
+    Actor, Client, Envelope, Outgoing, Queue, Ref, Resources, Result, SchedulerInfo, TaskInfo,
+    blocking_forms,
+};
 
 /// A function that [workers](crate::Worker) run, known by its name.
 ///
@@ -29,6 +32,9 @@ pub struct Function {
     pool: Option<String>,
     code: Option<Ref>,
     max_attempts: Option<u32>,
+    actor: Option<Ref>,
+    needs: Resources,
+    stream: Option<Queue>,
 }
 
 impl Function {
@@ -36,7 +42,8 @@ impl Function {
         self.client.connection()
     }
 
-    /// How often a task may be started before a lost worker fails it. Three by default.
+    /// How often a task may be started before a lost worker fails it. Three by default, and for an
+    /// actor's method one.
     #[must_use]
     pub fn max_attempts(self, max_attempts: u32) -> Self {
         Self { max_attempts: Some(max_attempts), ..self }
@@ -52,6 +59,25 @@ impl Function {
     #[must_use]
     pub fn code(self, code: Ref) -> Self {
         Self { code: Some(code), ..self }
+    }
+
+    /// What each task takes of its pool's resources, in place of one processor. It cannot be GPUs.
+    #[must_use]
+    pub fn needs(self, needs: Resources) -> Self {
+        Self { needs, ..self }
+    }
+
+    /// Has the daemon shut `queue` down when the task ends, or this client goes. A task can then put
+    /// results there as it makes them, and its reader learns of its end even if it is killed.
+    #[must_use]
+    pub fn stream(self, queue: &Queue) -> Self {
+        Self { stream: Some(queue.clone()), ..self }
+    }
+
+    /// Makes the tasks calls of this actor, as [`Actor::method`] does.
+    #[must_use]
+    pub fn actor(self, actor: &Actor) -> Self {
+        Self { actor: Some(actor.reference().clone()), ..self }
     }
 
     /// How many workers have the function.
@@ -124,6 +150,9 @@ impl Function {
             pool: self.pool.as_deref(),
             code: self.code.as_ref().map(Ref::handle),
             max_attempts: self.max_attempts,
+            actor: self.actor.as_ref().map(Ref::handle),
+            needs: self.needs.on_wire(),
+            stream: self.stream.as_ref().map(Queue::handle),
         };
         let posted = post(connection, &Request::Submit { job }, deadline.remaining())?;
         staged.hand_over();
@@ -141,7 +170,8 @@ impl Client {
     /// The function with this name. Its tasks fail if no worker has it for five seconds.
     pub fn function(&self, name: &str) -> Function {
         let (client, name) = (self.clone(), name.into());
-        Function { client, name, pool: None, code: None, max_attempts: None }
+        let (pool, code, max_attempts, actor, needs, stream) = Default::default();
+        Function { client, name, pool, code, max_attempts, actor, needs, stream }
     }
 
     /// The functions, the workers, and how many tasks are in each state.

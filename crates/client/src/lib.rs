@@ -44,6 +44,7 @@
 //! its own only while its daemon is stalled. A forked child keeps a private view of its parent's
 //! messages, and must connect anew.
 
+mod actor;
 mod arena;
 mod array;
 mod calls;
@@ -68,19 +69,22 @@ mod queue;
 mod ranges;
 mod receipt;
 mod reference;
+mod resources;
 mod select;
 mod topic;
 mod view;
 mod worker;
 
 pub use brokerd_protocol::reports::{
-    ArenaInfo, ClientInfo, QueueInfo, ServiceInfo, Status, Totals,
+    ActorInfo, FunctionInfo, ObjectInfo, ResourceInfo, SchedulerInfo, TaskInfo, TaskTotals,
+    WorkerInfo,
 };
 pub use brokerd_protocol::reports::{
-    FunctionInfo, ObjectInfo, SchedulerInfo, TaskInfo, TaskTotals, WorkerInfo,
+    ArenaInfo, ClientInfo, QueueInfo, ServiceInfo, Status, Totals,
 };
 pub use brokerd_protocol::{Encoding, Error, ErrorKind, Fate, Handle, Order, Settings, WhenFull};
 
+pub use actor::{Actor, ActorOptions};
 pub use array::{Array, Element};
 pub use calls::{
     Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Stream, Work,
@@ -101,6 +105,7 @@ pub use producer::Producer;
 pub use promise::Promise;
 pub use queue::{Batch, Queue};
 pub use reference::Ref;
+pub use resources::Resources;
 pub use select::Select;
 pub use topic::Topic;
 pub use worker::{Duty, Returned, Task, Worker, WorkerOptions};

@@ -73,16 +73,22 @@ impl Ref {
 
     /// Cancels the task that owes it, whose results and dependents fail at once. False if none does.
     pub fn cancel(&self) -> Result<bool> {
-        self.cancel_task(true)
+        self.cancel_task(true, false)
+    }
+
+    /// Like [`cancel`](Self::cancel), and also tells the worker that runs the task
+    /// [to end](crate::WorkerOptions::cancellations).
+    pub fn cancel_by_force(&self) -> Result<bool> {
+        self.cancel_task(true, true)
     }
 
     /// Like [`cancel`](Self::cancel), but only if the task has not begun. It then never will.
     pub fn cancel_if_pending(&self) -> Result<bool> {
-        self.cancel_task(false)
+        self.cancel_task(false, false)
     }
 
-    fn cancel_task(&self, running: bool) -> Result<bool> {
-        let request = Request::CancelTask { result: self.handle(), running };
+    fn cancel_task(&self, running: bool, force: bool) -> Result<bool> {
+        let request = Request::CancelTask { result: self.handle(), running, force };
         Ok(self.connection().call(&request)?.value()? > 0)
     }
 }
@@ -168,7 +174,11 @@ impl Client {
 
     /// The object with this [name](Ref::set_name).
     pub fn named(&self, name: &str) -> Result<Ref> {
-        match self.connection().call(&Request::LookUp { name })? {
+        self.ask_for_reference(&Request::LookUp { name })
+    }
+
+    pub(crate) fn ask_for_reference(&self, request: &Request<'_>) -> Result<Ref> {
+        match self.connection().call(request)? {
             Reply::Refs(handles) if handles.len() == 1 => {
                 Ok(Hold::adopt(self.connection(), handles[0]).into())
             }

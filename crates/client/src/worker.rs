@@ -21,6 +21,7 @@ pub struct WorkerOptions {
     pool: Option<String>,
     slots: Option<u32>,
     cancellations: Option<Queue>,
+    actor: Option<Handle>,
 }
 
 impl WorkerOptions {
@@ -44,6 +45,12 @@ impl WorkerOptions {
         Self { pool: Some(name.into()), ..self }
     }
 
+    /// Becomes the one worker of the [actor](crate::Actor) with this handle, which it does not hold.
+    #[must_use]
+    pub fn actor(self, handle: Handle) -> Self {
+        Self { actor: Some(handle), ..self }
+    }
+
     /// See [`Worker::set_slots`].
     #[must_use]
     pub fn slots(self, slots: u32) -> Self {
@@ -51,7 +58,7 @@ impl WorkerOptions {
     }
 
     /// Has the [handle](Task::handle) of a task that is cancelled while it runs put on `queue`, in
-    /// decimal digits.
+    /// decimal digits. After a [forced](Ref::cancel_by_force) one it is `end`, and the process should.
     #[must_use]
     pub fn cancellations(self, queue: &Queue) -> Self {
         Self { cancellations: Some(queue.clone()), ..self }
@@ -73,6 +80,7 @@ impl Client {
             pool: options.pool.as_deref(),
             slots: options.slots.unwrap_or(1),
             cancellations: options.cancellations.as_ref().map(Queue::handle),
+            actor: options.actor,
         };
         Ok(Worker { inbox: Arc::new(Inbox(Queue::open(self.connection(), &request)?)) })
     }
@@ -263,6 +271,13 @@ impl Duty {
     /// See [`Task::context`].
     pub fn context(&self) -> TaskContext {
         TaskContext { connection: Arc::clone(self.inbox.0.connection()), task: self.task }
+    }
+
+    /// Gives the task up as a failed attempt. Once this returns, no later call of its actor has begun.
+    pub fn abandon(mut self) -> Result<()> {
+        self.open = false;
+        let request = Request::Abandon { worker: self.inbox.0.handle(), task: self.task };
+        self.inbox.0.connection().call(&request)?.done()
     }
 
     /// [`Task::finish_all`] as a future. If a result cannot be stored, the duty stays open.

@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 
-use brokerd_client::{FunctionInfo, ObjectInfo, SchedulerInfo, TaskInfo, WorkerInfo};
+use brokerd_client::{
+    ActorInfo, FunctionInfo, ObjectInfo, ResourceInfo, SchedulerInfo, TaskInfo, WorkerInfo,
+};
 use clap::Args;
 use serde::Serialize;
 
@@ -18,7 +20,7 @@ const STATES: [&str; 4] = ["running", "cancelled", "queued", "waiting"];
 
 #[derive(Args)]
 pub struct Tasks {
-    /// Show every task and reference, not only the first 20
+    /// Show every actor, task and reference, not only the first 20
     #[arg(long)]
     all: bool,
 }
@@ -45,7 +47,7 @@ impl Tasks {
 
 impl Overview {
     fn text(&self, most_rows: usize) -> String {
-        let SchedulerInfo { functions, workers, totals, .. } = &self.scheduler;
+        let SchedulerInfo { functions, workers, actors, resources, totals, .. } = &self.scheduler;
         let counts = [
             ("waiting", self.scheduler.waiting),
             ("queued", self.scheduler.queued),
@@ -59,6 +61,8 @@ impl Overview {
             report::fields(counts.map(|(label, count)| (label, count.to_string()))),
             section(functions, usize::MAX, function_table),
             section(workers, usize::MAX, worker_table),
+            section(actors, most_rows, actor_table),
+            section(resources, usize::MAX, resource_table),
             section(&self.tasks, most_rows, |tasks| task_table(tasks, functions)),
             section(&self.objects, most_rows, object::table),
         ]
@@ -105,6 +109,47 @@ fn worker_table(workers: &[WorkerInfo]) -> String {
     }))
 }
 
+fn actor_table(actors: &[ActorInfo]) -> String {
+    let table = Table::new([
+        ">ACTOR",
+        "CLASS",
+        "NAME",
+        ">PID",
+        ">MAILBOX",
+        ">RUNNING",
+        ">RESTARTS",
+        "GPUS",
+        "STATE",
+    ]);
+    table.render(actors.iter().map(|actor| {
+        [
+            actor.handle.to_string(),
+            actor.class.clone(),
+            or_dash(actor.name.as_ref()),
+            or_dash(actor.pid),
+            actor.mailbox.to_string(),
+            actor.running.to_string(),
+            actor.restarts.to_string(),
+            or_dash((!actor.gpus.is_empty()).then(|| actor.gpus.join(","))),
+            actor.error.as_ref().map_or(actor.state.clone(), |error| format!("dead: {error}")),
+        ]
+    }))
+}
+
+fn resource_table(resources: &[ResourceInfo]) -> String {
+    let row = |it: &ResourceInfo| {
+        [
+            it.name.clone(),
+            it.pool.clone(),
+            it.used.to_string(),
+            it.total.to_string(),
+            it.waiting.to_string(),
+        ]
+    };
+    Table::new(["RESOURCE", "POOL", ">USED", ">TOTAL", ">WAITING"])
+        .render(resources.iter().map(row))
+}
+
 fn task_table(tasks: &[TaskInfo], functions: &[FunctionInfo]) -> String {
     let table =
         Table::new([">TASK", "FUNCTION", "STATE", ">ATTEMPT", ">AGE", ">WORKER", "WAITS FOR"]);
@@ -128,6 +173,8 @@ fn waits_for(task: &TaskInfo, functions: &[FunctionInfo]) -> String {
         _ if !task.waits_for.is_empty() => {
             task.waits_for.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
         }
+        "waiting" | "queued" if task.actor.is_some() => format!("actor {}", or_dash(task.actor)),
+        "waiting" => "resources".into(),
         "queued" if functions.iter().any(serves) => "a free worker".into(),
         "queued" => "a worker that has the function".into(),
         _ => "-".into(),

@@ -73,6 +73,8 @@ pub enum Record<'a> {
     Call(Box<Call<'a>>),
 
     TaskTotals(TaskTotals),
+    Supply(Supply<'a>),
+    Actor(Box<Actor<'a>>),
     Worker(Worker<'a>),
     Task(Box<Task<'a>>),
 

@@ -123,10 +123,15 @@ pub struct Bundled<'a> {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum BundledPayload<'a> {
     Inline(#[serde(with = "serde_bytes")] &'a [u8]),
-    Block { id: u64, len: u64 },
+    Block {
+        id: u64,
+        len: u64,
+    },
     Spilled(Spilled),
     /// In the durable log, under the message's key.
-    Logged { len: u64 },
+    Logged {
+        len: u64,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -68,9 +68,9 @@ impl<F: Folder> Log<F> {
                 };
                 let location = match extent {
                     Some(extent) => {
- let read = |_: &mut F, at, part: &mut [u8]| arena(extent.start + at, part);
- writer.add_from(&mut catalog.folder, &record, extent.len, read)?
- }
+                        let read = |_: &mut F, at, part: &mut [u8]| arena(extent.start + at, part);
+                        writer.add_from(&mut catalog.folder, &record, extent.len, read)?
+                    }
                     None => writer.add(&mut catalog.folder, &record)?,
                 };
                 written.push((record, location));

@@ -300,7 +300,9 @@ impl Header {
     /// Large payloads are checked from the offset `whole_from` on.
     pub fn pieces(self, segment: &[u8], whole_from: usize) -> impl Iterator<Item = Piece<'_>> {
         let mut next = HEADER_BYTES;
-        let piece_at = move |offset: usize| self.piece_at(offset as u64, &segment[offset..], offset >= whole_from);
+        let piece_at = move |offset: usize| {
+            self.piece_at(offset as u64, &segment[offset..], offset >= whole_from)
+        };
         std::iter::from_fn(move || {
             let offset = Some(next).filter(|&next| next < segment.len())?;
             let piece = piece_at(offset).unwrap_or_else(|| {

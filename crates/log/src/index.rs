@@ -81,7 +81,9 @@ impl Index {
         self.moves.remove(&key);
         let puts = self.puts.entry(segment).or_default();
         match self.large.remove(&key) {
-            Some(put) => (puts.large, puts.large_bytes) = (puts.large - 1, puts.large_bytes - put.len),
+            Some(put) => {
+                (puts.large, puts.large_bytes) = (puts.large - 1, puts.large_bytes - put.len)
+            }
             None => puts.small -= 1,
         }
     }
@@ -130,6 +132,7 @@ impl Index {
 
 impl Puts {
     fn live(&self) -> u64 {
-        self.large_bytes + self.small * self.small_bytes_ever.checked_div(self.small_ever).unwrap_or(0)
+        self.large_bytes
+            + self.small * self.small_bytes_ever.checked_div(self.small_ever).unwrap_or(0)
     }
 }

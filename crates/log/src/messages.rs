@@ -112,7 +112,9 @@ impl<F: Folder> Catalog<F> {
             (metadata, Payload::Small(bytes)) => Ok((metadata, bytes.into())),
             (metadata, Payload::Large(len)) => {
                 let mut bytes = Vec::with_capacity(len as usize);
-                self.read_payload(entry.key, len, |_, part| io::Write::write_all(&mut bytes, part))?;
+                self.read_payload(entry.key, len, |_, part| {
+                    io::Write::write_all(&mut bytes, part)
+                })?;
                 Ok((metadata, bytes))
             }
         }
@@ -148,7 +150,9 @@ impl<F: Folder> Catalog<F> {
         read.map_err(|cause| ReadError::Unreadable { path: self.path_of(segment), cause })?;
         let record = match location.is_large() {
             true => Record::decode(&buffer[PREFIX_BYTES..]),
-            false => self.segment(segment).header.piece_at(offset, buffer, true).and_then(|it| it.record),
+            false => {
+                self.segment(segment).header.piece_at(offset, buffer, true).and_then(|it| it.record)
+            }
         };
         match record {
             Some(Record::Put(metadata, _)) if location.is_large() => {

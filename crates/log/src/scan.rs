@@ -78,7 +78,8 @@ impl<F: Folder> Catalog<F> {
         }
         for &number in &numbers {
             let is_last = Some(&number) == numbers.last();
-            let skimmed = catalog.skim(number, if is_last { Depth::Unsealed } else { Depth::Heads })?;
+            let skimmed =
+                catalog.skim(number, if is_last { Depth::Unsealed } else { Depth::Heads })?;
             let header = match Header::decode(&skimmed.bytes) {
                 Ok(header) if header.number == number => header,
                 Err(BadHeader::Newer { version, may_be_damage }) => {
@@ -138,7 +139,10 @@ impl<F: Folder> Catalog<F> {
         let required = manifest.map(|manifest| manifest.first..=manifest.last);
         let missing = missing_from(&numbers, required.or(is_emptied.then_some(1..=1)));
         let (segments, index, gaps) = Default::default();
-        Ok((Self { folder, segments, manifest, sealed: 0, is_thorough, index, gaps, missing }, numbers))
+        Ok((
+            Self { folder, segments, manifest, sealed: 0, is_thorough, index, gaps, missing },
+            numbers,
+        ))
     }
 
     fn check_previous_len(&self, header: Header) -> Result<(), ReadError> {
@@ -172,8 +176,9 @@ impl<F: Folder> Catalog<F> {
         let (mut pieces, mut defined) = (header.pieces(bytes, *whole_from), BTreeSet::new());
         self.sealed = end;
         while let Some(piece) = pieces.next()
- && let location = piece.location(segment)
- && let Some(record) = piece.record {
+            && let location = piece.location(segment)
+            && let Some(record) = piece.record
+        {
             match &record {
                 Record::Seal => self.sealed = location.offset,
                 Record::Define(definition) => drop(defined.insert(definition.number)),

@@ -76,7 +76,7 @@ fn busy_groups() -> Vec<Vec<Change>> {
         let retried = Metadata { failures: key as u32, ..metadata(2) };
         let finished = [Change::Finish(key - 4), Change::Finish(key - 3)];
         let len = if key % 8 == 0 { 600 } else { 200 };
- groups.push(vec![put(key, len), Change::Move(Box::new(retried)), put(key + 1, 0)]);
+        groups.push(vec![put(key, len), Change::Move(Box::new(retried)), put(key + 1, 0)]);
         groups.push(finished.into());
     }
     groups
@@ -333,7 +333,9 @@ fn a_start_reads_no_large_payload() {
     let mut catalog = Catalog::read(folder.clone()).unwrap();
     for number in catalog.numbers() {
         for entry in catalog.entries_in(number).unwrap() {
-            let payload = catalog.message(entry, &mut Vec::new()).map(|it| matches!(it.1, Payload::Large(300_000)));
+            let payload = catalog
+                .message(entry, &mut Vec::new())
+                .map(|it| matches!(it.1, Payload::Large(300_000)));
             assert!(payload.unwrap());
         }
     }

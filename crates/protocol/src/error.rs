@@ -85,6 +85,8 @@ error_kinds! {
     Storage = "storage",
     /// The daemon did not answer in time, and the request may or may not take effect.
     OutcomeUnknown = "outcome_unknown",
+    /// The actor is dead, or its process ended during the call.
+    ActorDied = "actor_died",
     /// A kind that a newer daemon knows.
     Other = "other",
 }

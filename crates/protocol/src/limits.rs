@@ -125,3 +125,6 @@ const _: () = {
     // A stopped client is never dropped for one reply.
     assert!(CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
 };
+
+/// The most kinds of resource in one list, and the most GPUs of one pool.
+pub const MAX_RESOURCES: usize = 64;

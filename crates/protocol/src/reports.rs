@@ -213,7 +213,11 @@ reports! {
         pub functions: Vec<FunctionInfo>,
         /// The workers.
         pub workers: Vec<WorkerInfo>,
-        /// Tasks that wait for their inputs.
+        /// The actors that live or have handles.
+        pub actors: Vec<ActorInfo>,
+        /// What the pools have.
+        pub resources: Vec<ResourceInfo>,
+        /// Tasks that wait for their inputs, for an earlier call or for resources.
         pub waiting: u64,
         /// Tasks that wait for a worker.
         pub queued: u64,
@@ -267,6 +271,48 @@ reports! {
         pub finished: u64,
     }
 
+    /// An actor.
+    pub struct ActorInfo {
+        /// The handle of its reference.
+        pub handle: Handle,
+        /// Its class, or the function of a task that has a process of its own.
+        pub class: String,
+        /// Its name, if it has one.
+        pub name: Option<String>,
+        /// `waiting for resources`, `starting`, `alive` or `dead`.
+        pub state: String,
+        /// Whether it lives on when nobody holds it.
+        pub detached: bool,
+        /// Its process.
+        pub pid: Option<u32>,
+        /// The calls that have not begun.
+        pub mailbox: u64,
+        /// The calls that have.
+        pub running: u64,
+        /// The calls that this process has run.
+        pub finished: u64,
+        /// How often its process has been replaced.
+        pub restarts: u32,
+        /// The GPUs of which it holds all or a part.
+        pub gpus: Vec<String>,
+        /// Why it is dead.
+        pub error: Option<String>,
+    }
+
+    /// One resource of one pool.
+    pub struct ResourceInfo {
+        /// The pool.
+        pub pool: String,
+        /// `CPU`, `GPU` or any other.
+        pub name: String,
+        /// How much the pool has.
+        pub total: f64,
+        /// How much of that is held.
+        pub used: f64,
+        /// The tasks and actors that wait, and need some.
+        pub waiting: u64,
+    }
+
     /// A task that has not finished.
     pub struct TaskInfo {
         /// The handle of its first result.
@@ -275,6 +321,8 @@ reports! {
         pub function: String,
         /// The pool to which it was sent, if it was.
         pub pool: Option<String>,
+        /// The actor whose call it is.
+        pub actor: Option<Handle>,
         /// `waiting` for inputs, `queued` for a worker, `running`, or `cancelled` while running.
         pub state: String,
         /// The first 32 of its inputs that are not ready, or of what it waits for as it runs.

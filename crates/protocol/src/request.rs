@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::calls::Terms;
-use crate::tasks::{Fulfilment, Job};
+use crate::tasks::{ActorSpec, Fulfilment, Job, Resource};
 use crate::wire::{Field, Fields, expected, frames, record};
 use crate::{Error, Handle, Post, Settings, Ticket};
 
@@ -164,9 +164,10 @@ frames! {
         /// Submits a task. If it is refused, its results fail with that error.
         70 => Submit { job: Job<'a> },
         /// Cancels the task that owes `result`, even if it is `running`. Answers 1 if it did.
-        71 => CancelTask { result: Handle, running: bool },
+        /// With `force`, the worker that runs it is told to end.
+        71 => CancelTask { result: Handle, running: bool, force: bool },
         /// Becomes a worker, and opens the queue from which to get its tasks, which names it.
-        72 => Enlist { functions: Vec<&'a str>, pool: Option<&'a str>, slots: u32, cancellations: Option<Handle> },
+        72 => Enlist { functions: Vec<&'a str>, pool: Option<&'a str>, slots: u32, cancellations: Option<Handle>, actor: Option<Handle> },
         /// Sets how many tasks a worker runs at once.
         73 => Slots { worker: Handle, slots: u32 },
         /// Finishes a task, with one fulfilment for each of its results. A worker that reports a
@@ -190,6 +191,17 @@ frames! {
         81 hot => Moved { place: u32 },
         /// Rings only: a put has found no cell on this shelf of a direct ring, or else no room in it.
         82 => Crowded { place: u32, shelf: Option<u32> },
+
+        /// Gives a pool its resources, and the names of its GPUs.
+        83 => Provide { pool: &'a str, resources: Vec<Resource<'a>>, gpus: Vec<&'a str> },
+        /// Makes an actor, and adds a hold on its reference.
+        84 => CreateActor { spec: ActorSpec<'a> },
+        /// Adds a hold on the reference of the actor with this name.
+        85 => LookUpActor { name: &'a str },
+        /// Ends an actor, or with `restart` only its process.
+        86 => KillActor { actor: Handle, restart: bool },
+        /// Says that the process which this client started for an actor has ended, and how.
+        87 => ActorExited { actor: Handle, how: &'a str },
     }
 }
 

@@ -21,6 +21,61 @@ pub mod header {
     pub const CODE: &str = "code";
 }
 
+/// The function of the first task that each of an actor's workers gets.
+pub const CONSTRUCTOR: &str = "__init__";
+
+/// What a worker finds among its cancellations when it is to end at once.
+pub const FORCED: &str = "end";
+
+/// The amount that is one whole of a resource.
+pub const UNIT: u64 = 10_000;
+
+/// The name of the resource that is processors.
+pub const CPU: &str = "CPU";
+
+/// The name of the resource that is a pool's GPUs.
+pub const GPU: &str = "GPU";
+
+record! {
+    /// So much of something that a pool has.
+    pub struct Resource<'a> {
+        /// [`CPU`], [`GPU`] or any other.
+        pub name: &'a str,
+        /// In parts of a [`UNIT`].
+        pub amount: u64,
+    }
+}
+
+record! {
+    /// An actor on its way in.
+    pub struct ActorSpec<'a> {
+        /// A stored value, by which it is known. It ends when that is freed.
+        pub reference: Handle,
+        /// What listings call it.
+        pub class: &'a str,
+        /// What others can find it by.
+        pub name: Option<&'a str>,
+        /// Whether an actor that has the name will do instead.
+        pub get_if_exists: bool,
+        /// Whether it lives on when nobody holds it.
+        pub detached: bool,
+        /// The queue on which its creator is told to start and end its processes.
+        pub orders: Option<Handle>,
+        /// How often a process may be replaced.
+        pub max_restarts: u32,
+        /// The code of its constructor.
+        pub code: Option<Handle>,
+        /// The one input of its constructor.
+        pub arguments: Option<Handle>,
+        /// The pool whose resources it takes.
+        pub pool: Option<&'a str>,
+        /// What each of its processes holds.
+        pub needs: Vec<Resource<'a>>,
+        /// Whether it is only the process of one task, and starts when that is ready.
+        pub for_task: bool,
+    }
+}
+
 record! {
     /// A stored value, or a task's arguments.
     pub struct Value<'a> {
@@ -66,7 +121,13 @@ record! {
         pub pool: Option<&'a str>,
         /// A stored value from which a worker can load the function.
         pub code: Option<Handle>,
-        /// How often it may be started. Three by default.
+        /// How often it may be started. Three by default, and for a call one.
         pub max_attempts: Option<u32>,
+        /// The actor whose call it is.
+        pub actor: Option<Handle>,
+        /// What it takes of its pool's resources, in place of one processor.
+        pub needs: Vec<Resource<'a>>,
+        /// A queue that is shut down when the task ends, or this client goes.
+        pub stream: Option<Handle>,
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use brokerd_protocol::calls::{Called, Step, Terms};
 use brokerd_protocol::limits::{MAX_BATCH, MAX_FRAME_BYTES};
-use brokerd_protocol::tasks::{Fulfilment, Job, Value};
+use brokerd_protocol::tasks::{ActorSpec, Fulfilment, Job, Resource, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
 use brokerd_protocol::{
     Block, Delivery, DirectAccess, Encoding, Error, ErrorKind, Event, Fate, Get, Handle, Headers,
@@ -130,6 +130,7 @@ impl Parts {
         let value = Value { payload, encoding, refs: refs.clone() };
         let alias = self.maybe(3, Handle(b));
         let fulfilment = Fulfilment { value: value.clone(), alias, failure: name };
+        let resources = vec![Resource { name: text, amount: b }; c as usize % 3];
         let job = Job {
             function: other,
             results: refs.clone(),
@@ -138,6 +139,23 @@ impl Parts {
             pool: name,
             code: alias,
             max_attempts: self.maybe(0, c as u32),
+            actor: alias,
+            needs: resources.clone(),
+            stream: self.maybe(1, queue),
+        };
+        let spec = ActorSpec {
+            reference: handle,
+            class: other,
+            name,
+            get_if_exists: flag,
+            detached: self.flags[1],
+            orders: alias,
+            max_restarts: b as u32,
+            code: self.maybe(0, handle),
+            arguments: alias,
+            pool: name,
+            needs: resources.clone(),
+            for_task: self.flags[2],
         };
         vec![
             Request::Hello(Hello {
@@ -236,12 +254,13 @@ impl Parts {
             Request::DescribeObject { handle },
             Request::ListObjects { from: a, named: flag },
             Request::Submit { job },
-            Request::CancelTask { result: handle, running: flag },
+            Request::CancelTask { result: handle, running: flag, force: self.flags[1] },
             Request::Enlist {
                 functions: vec![text; b as usize % 3],
                 pool: name,
                 slots: a as u32,
                 cancellations: alias,
+                actor: self.maybe(0, handle),
             },
             Request::Slots { worker: handle, slots: b as u32 },
             Request::Complete {
@@ -258,6 +277,11 @@ impl Parts {
             Request::MakeDurable { queue },
             Request::Moved { place: a as u32 },
             Request::Crowded { place: a as u32, shelf: self.maybe(0, b as u32) },
+            Request::Provide { pool: text, resources, gpus: vec![other; b as usize % 3] },
+            Request::CreateActor { spec },
+            Request::LookUpActor { name: text },
+            Request::KillActor { actor: handle, restart: flag },
+            Request::ActorExited { actor: handle, how: text },
         ]
     }
 

@@ -6,18 +6,29 @@ import inspect
 import itertools
 import sys
 import typing
+from collections import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter
 from types import SimpleNamespace, UnionType
 from typing import Any
 
 from .._native import Ref
-from . import matching
+from . import changes, matching
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 # Those whose one type argument is that of each item.
 _ROWS = (list, Sequence, Iterable)
+
+# Those whose first type argument is that of each value that a generator yields.
+_STREAMS = (
+    abc.Iterable,
+    abc.Iterator,
+    abc.Generator,
+    abc.AsyncIterable,
+    abc.AsyncIterator,
+    abc.AsyncGenerator,
+)
 
 # What is made of a function whose signature cannot be read, as with many built-in ones.
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
@@ -46,11 +57,10 @@ class Checks:
         arg_types: Sequence[object] | None,
         return_types: Sequence[object] | None,
     ) -> None:
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(
-                f"{name}() is async, but a task must be a plain function; "
-                "submit one that calls it with asyncio.run"
-            )
+        body = _body_of(function)
+        is_async_generator = inspect.isasyncgenfunction(body)
+        self.is_async = is_async_generator or inspect.iscoroutinefunction(body)
+        self.is_generator = is_async_generator or inspect.isgeneratorfunction(body)
         try:
             signature = _signature_of(function)
         except ValueError:
@@ -102,6 +112,10 @@ class Checks:
         self._sure_counts = range(0) if needs_keywords else range(len(required), most + 1)
         # With so many positional arguments and no others, `call` has nothing to do.
         self.unchecked_counts = set(self._sure_counts[: 0 if self._is_typed else 16])
+
+    def drop_types(self) -> None:
+        self._positional, self._other_keywords, self._returned = Types(), Any, Any
+        self._keywords, self._is_typed = {}, False
 
     def call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         """Checks a call, but for the references among its arguments."""
@@ -155,6 +169,12 @@ class Checks:
         if flaw := matching.flaw(value, hint):
             raise TypeError(f"{self._name}(): return value {position + 1} {flaw}")
 
+    def yielded(self, value: object) -> None:
+        items = typing.get_args(self._returned)
+        hint = items[0] if items and typing.get_origin(self._returned) in _STREAMS else Any
+        if flaw := matching.flaw(value, hint):
+            raise TypeError(f"{self._name}(): a yielded value {flaw}")
+
     def resolved_type(self, position: int, count: int) -> object:
         """What a reference must stand for, if it is returned as this one of `count` results."""
         if (types := self._result_types(count)) is not None:
@@ -182,6 +202,12 @@ class Checks:
             given = len(results) if len(results) < count else "more"
             raise ValueError(f"{self._name}() must return {count} values, but returned {given}")
         return results
+
+
+def _body_of(function: Callable[..., Any]) -> object:
+    """What runs when it is called."""
+    is_plain = inspect.isroutine(function) or isinstance(function, type | functools.partial)
+    return function if is_plain else type(function).__call__
 
 
 def _behind_ref(hint: object) -> object:
@@ -220,5 +246,7 @@ def _resolve(function: Callable[..., Any], annotation: object) -> object:
         scope = getattr(inner, "__globals__", vars(module) if module else {})
         holder = SimpleNamespace(__annotations__={"it": annotation})
         with contextlib.suppress(Exception):
-            return typing.get_type_hints(holder, scope)["it"]
+            hint = typing.get_type_hints(holder, scope)["it"]
+            # The name of a remote class may stand for a handle on one of its actors.
+            return Any if isinstance(hint, changes.Carrier) else hint
     return Any

@@ -1,5 +1,6 @@
 """`python -m brokerd worker MODULE...`"""
 
+import contextlib
 import inspect
 import signal
 import sys
@@ -9,7 +10,9 @@ from typing import Any
 
 from .. import _oom
 from .._cli import join_running_daemon, load_module
-from .remote import RemoteFunction, remote
+from .._errors import ShutDown
+from .decorator import remote
+from .remote import RemoteFunction
 from .worker import Worker
 
 SUMMARY = "run the tasks of these modules' functions, for a running daemon"
@@ -31,7 +34,8 @@ def run(args: Namespace, parser: ArgumentParser) -> None:
     # A task that is cut short is retried, as when its worker is killed.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     print(f"serving {', '.join(functions)}", file=sys.stderr, flush=True)
-    worker.run()
+    with contextlib.suppress(ShutDown):
+        worker.run()
 
 
 def _functions_of(module: ModuleType) -> list[RemoteFunction[..., Any]]:

@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from io import BytesIO
 from multiprocessing import resource_tracker
@@ -48,6 +49,16 @@ class Interpreters:
         )
 
 
+def detach(environment: Environment, target: Callable[..., None], *args: object) -> None:
+    """Run `target(*args)` in an interpreter that outlives this one, and has none of its output."""
+    heritage = _Heritage(
+        bytes(multiprocessing.current_process().authkey), _connection.chosen(), None
+    )
+    process = _Interpreter(environment, heritage, target, args)
+    process.start(start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    threading.Thread(target=process.join, name="brokerd-reaper", daemon=True).start()
+
+
 class _Heritage(NamedTuple):
     """What a spawned process would have of its parent."""
 
@@ -73,7 +84,7 @@ class _Interpreter:
     def __init__(self, environment: Environment, heritage: _Heritage, *work: object) -> None:
         self._environment, self._heritage, self._work = environment, heritage, work
 
-    def start(self) -> None:
+    def start(self, **options: Any) -> None:
         inherited = [] if self._heritage.tracker is None else [self._heritage.tracker]
 
         def inherit(end: Connection) -> tuple[Any, ...]:
@@ -88,7 +99,7 @@ class _Interpreter:
         pickler.dump(self._work)
         command = [sys.executable, "-P", "-u", "-c", _COMMAND]
         self._popen = subprocess.Popen(
-            command, stdin=subprocess.PIPE, pass_fds=inherited, env=self._environment
+            command, stdin=subprocess.PIPE, pass_fds=inherited, env=self._environment, **options
         )
         self.pid, self.terminate = self._popen.pid, self._popen.terminate
         self.kill = self._popen.kill

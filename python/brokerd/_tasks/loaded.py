@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _by_value, _native
-from . import imported, remote, surroundings
-from .remote import RemoteFunction
+from . import imported, initializer, remote, surroundings
+from .remote import Remote
 from .surroundings import Surroundings
 
 _MAX_FUNCTIONS = 256
@@ -18,7 +18,7 @@ _GARBAGE_BYTES = 1 << 20
 
 @dataclass(slots=True)
 class _Loaded:
-    function: RemoteFunction[..., Any]
+    function: Remote[..., Any]
     surroundings: Surroundings
     rebound: dict[imported.Variable, object]
     weight: int
@@ -33,7 +33,7 @@ class Functions:
         self._garbage = 0
         self._lock = threading.Lock()
 
-    def prepare(self, code: int) -> RemoteFunction[..., Any]:
+    def prepare(self, code: int) -> Remote[..., Any]:
         """Enter the surroundings of the code with this handle, and return its function."""
         loaded = self._by_code.get(code) or self._load(code)
         if loaded.surroundings is not surroundings.entered:
@@ -51,6 +51,7 @@ class Functions:
             (entered, function, rebound), info = remote.load(ref), ref.info()
         finally:
             _by_value.rewound.reset(token)
+        initializer.share_globals_with(function._function)
         # The references among its globals may stand for values of any size.
         loaded = _Loaded(
             function, entered, rebound, info["bytes"] + info["contains"] * _GARBAGE_BYTES
@@ -66,7 +67,7 @@ class Functions:
             gc.collect()
         return loaded
 
-    def _displaced_by(self, new: RemoteFunction[..., Any]) -> list[int]:
+    def _displaced_by(self, new: Remote[..., Any]) -> list[int]:
         versions = [
             code
             for code, it in self._by_code.items()

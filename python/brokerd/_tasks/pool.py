@@ -9,13 +9,15 @@ import os
 import sys
 import threading
 import time
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 from .. import _connection, _native, _promises
 from .._errors import Disconnected, WorkerLost
 from .._native import Client
 from .._supervisor import Supervisor
-from . import launch, surroundings
+from . import hardware, launch, options, streams, surroundings
+from . import initializer as initializers
 
 # The seconds between looks at whether a pool that is closing still has tasks.
 _SHORTEST_PAUSE, _BUSY_PAUSE, _LONGEST_PAUSE = 0.001, 0.01, 0.05
@@ -27,6 +29,7 @@ class Address(NamedTuple):
     name: str
     # Each of its workers starts with this.
     environment: surroundings.Environment
+    initializer: bytes | None
 
 
 _lock = threading.RLock()
@@ -42,9 +45,28 @@ class Workers:
 
     While it is open, this program's tasks go to it. Leaving its `with` block closes it, or
     terminates it if the block raises. The same goes for the end of the program.
+
+    Its tasks and actors share `n` processors, the GPUs that the program may use or `num_gpus` of
+    them, and `resources`. Each worker first runs `initializer(*initargs)`.
     """
 
-    def __init__(self, n: int | None = None) -> None:
+    _initializer: bytes | None = None
+    _num_gpus: int | None = None
+    _resources: tuple[tuple[str, float], ...] = ()
+
+    def __init__(
+        self,
+        n: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: tuple[Any, ...] = (),
+        *,
+        num_gpus: int | None = None,
+        resources: Mapping[str, float] | None = None,
+    ) -> None:
+        self._initializer = initializers.pack(initializer, initargs)
+        if num_gpus is not None and operator.index(num_gpus) < 0:
+            raise ValueError(f"num_gpus must be 0 or more, not {num_gpus}")
+        self._num_gpus, self._resources = num_gpus, options.named_amounts(resources or {})
         self._start(n, _connection.client(), is_automatic=False)
         try:
             self._supervisor.started.wait()
@@ -56,17 +78,20 @@ class Workers:
 
     def _start(self, n: int | None, client: Client, is_automatic: bool) -> None:
         global version
-        size = len(os.sched_getaffinity(0)) if n is None else operator.index(n)
+        size = hardware.count_processors() if n is None else operator.index(n)
         if size < 1:
             raise ValueError(f"a pool needs at least 1 worker, not {n}")
         self._client, self._is_automatic, self._owner = client, is_automatic, os.getpid()
         self._name = f"pool-{self._owner}-{os.urandom(4).hex()}"
-        self._address = Address(self._name, surroundings.environment())
+        self._address = Address(self._name, surroundings.environment(), self._initializer)
         # A member without slots, so that tasks wait while workers start or are replaced.
         self._anchor: object = _native.Worker(client, [], self._name, 0, None)
-        self._supervisor = Supervisor(
-            launch.Interpreters(self._address.environment), daemonic=False
+        supply = [("CPU", float(size)), *self._resources]
+        _native.provide(client, self._name, supply, hardware.gpus(self._num_gpus))
+        environment = hardware.with_threads(
+            self._address.environment, hardware.count_processors() / size
         )
+        self._supervisor = Supervisor(launch.Interpreters(environment), daemonic=False)
         self._failure: str | None = None
         self._ended = threading.Event()
         with _lock:
@@ -129,6 +154,8 @@ class Workers:
                     return
                 if is_exiting and _is_last_thread():
                     _promises.break_all()
+                    streams.close_all()
+                streams.drain_all()
                 # A listing of many tasks must not take the daemon's time from them.
                 self._ended.wait(max(pause, 2 * (time.monotonic() - started)))
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -143,7 +170,9 @@ class Workers:
 
     def _start_worker(self, number: int) -> None:
         try:
-            self._supervisor.start(number, None, _serve, self._client.origin, self._name)
+            self._supervisor.start(
+                number, None, _serve, self._client.origin, self._name, self._initializer
+            )
         except Exception as error:
             self._give_up(f"cannot start a worker: {error}")
 
@@ -163,11 +192,11 @@ class Workers:
         self.terminate()
 
 
-def _serve(origin: _connection.Origin, name: str) -> None:
+def _serve(origin: _connection.Origin, name: str, initializer: bytes | None) -> None:
     # That module needs this one, and only workers need it.
     from .worker import serve_pool
 
-    serve_pool(origin, name)
+    serve_pool(origin, name, initializer)
 
 
 def _newest(client: Client, is_automatic: bool) -> Address | None:

@@ -1,8 +1,7 @@
-"""`@remote`, and the choice of where a function's tasks go."""
+"""Remote functions, and the choice of where a function's tasks go."""
 
 import contextlib
 import functools
-import operator
 import os
 import time
 import weakref
@@ -10,14 +9,15 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType, MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, Unpack
 
 from .. import _connection, _native, _objects
 from .._by_value import include_main_script, is_importable
-from .._errors import BrokerError
+from .._errors import BrokerError, Invalid
 from .._native import Client, Function, Watch
-from . import changes, imported, pool, surroundings
+from . import changes, imported, keeper, pool, surroundings, terms
 from .checks import Checks
+from .options import Settings, TaskOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,16 +27,11 @@ _BELIEF = 1.0
 
 _SCRIPTS = ("__main__.", "__mp_main__.")
 
-_MAX_NAME_BYTES = 200
-_MAX_RETURNS = 65_536
-
 # A version of a function that arrives again, inside itself or another, is not copied again.
-_by_identity: weakref.WeakValueDictionary[bytes, "RemoteFunction[..., Any]"] = (
-    weakref.WeakValueDictionary()
-)
+_by_identity: weakref.WeakValueDictionary[bytes, "Remote[..., Any]"] = weakref.WeakValueDictionary()
 
 # While a worker loads code: the functions that are new to it, with their identities.
-_arrivals: ContextVar[list[tuple["RemoteFunction[..., Any]", bytes]]] = ContextVar("brokerd_new")
+_arrivals: ContextVar[list[tuple["Remote[..., Any]", bytes]]] = ContextVar("brokerd_new")
 
 # The attributes that stay in this process. The last is Python's, and only repeats the function's.
 _LOCAL = ("_route", "_code", "_version", "__annotate__")
@@ -65,13 +60,17 @@ class _Code(NamedTuple):
 class _Route:
     function: Function
     client: Client
+    settings: Settings
+    # If each task needs a process of its own.
+    plan: keeper.Plan | None
+    is_plain: bool
     pools_version: int
     expiry: float | None
     watch: Watch | None
 
 
-class RemoteFunction(changes.Carrier, Generic[P, T]):
-    """A function that `.remote(...)` runs in a worker. Calling it runs it here."""
+class Remote(changes.Carrier, Generic[P, T]):
+    """A function or a class, and the copy of its code that is stored for workers."""
 
     _route: _Route | None = None
     _code: _Code | None = None
@@ -81,15 +80,14 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
         self,
         function: Callable[P, T] | None,
         name: str,
-        num_returns: int = 1,
-        max_attempts: int | None = None,
-        types: tuple[Sequence[object] | None, Sequence[object] | None] = (None, None),
+        settings: Settings,
+        types: tuple[Sequence[object] | None, Sequence[object] | None],
     ) -> None:
         if function is not None:
             functools.update_wrapper(self, function, updated=())
             imported.note_values(function)
         self._function, self.name, self._types = function, name, types
-        self._num_returns, self._max_attempts = num_returns, max_attempts
+        self._settings = settings
         # The same in all of its copies and versions.
         self._lineage = os.urandom(16)
 
@@ -98,78 +96,12 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
             raise TypeError(f"{self.name!r} is known only by its name; use .remote()")
         return self._function(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        is_method = instance is not None and isinstance(self._function, FunctionType)
-        return MethodType(self, instance) if is_method else self
-
-    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Submit a task, and return the `Ref` of its result at once, or a list of several.
-
-        An argument that is a `Ref` is waited for, and arrives as its value.
-        """
-        return self._submit(args, kwargs, self._num_returns, None)
-
-    def options(
-        self, *, num_returns: int | None = None, max_attempts: int | None = None
-    ) -> "Options":
-        """Other settings for the tasks that the result's `.remote(...)` submits."""
-        count = self._num_returns if num_returns is None else num_returns
-        return Options(self, *_check_options(count, max_attempts))
-
-    def _submit(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int, attempts: int | None
-    ) -> Any:
-        global newest
-        if self._function is not None:
-            if kwargs or len(args) not in self._checks.unchecked_counts:
-                self._checks.call(args, kwargs)
-        elif kwargs:
-            raise TypeError(f"{self.name!r} is known only by its name, so it takes no keywords")
-        client, route = _connection.client(), self._route
-        if (
-            route is None
-            or route.client is not client
-            or route.pools_version != pool.version
-            or (route.expiry is not None and route.expiry < time.monotonic())
-            or (route.watch is not None and not route.watch.is_unchanged())
-        ):
-            del route
-            route = self._route = self._find_route(client)
-        to = route.function if attempts is None else route.function.with_attempts(attempts)
-        if self._function is None:
-            return to.submit_portable(args, count)
-        try:
-            result = to.submit(args, kwargs, count)
-        except Exception:
-            self._drop_unused_code()
-            raise
-        if _objects.while_waiting is not None and count == 1:
-            newest = result.handle, self._checks
-        return result
-
     @functools.cached_property
     def _checks(self) -> Checks:
         """Made on first use, when the names in annotations have been defined."""
         assert self._function is not None
         label = getattr(self._function, "__qualname__", self.name)
         return Checks(self._function, label, *self._types)
-
-    def _find_route(self, client: Client) -> _Route:
-        """To the open pool; else to the workers that have it by name; else to a pool of its own."""
-        function, expiry, code = Function(client, self.name, None, None), None, None
-        pools_version, address = pool.version, pool.chosen(client)
-        if self._function is not None:
-            include_main_script()
-            # Anything else may be another function under the same name.
-            if address is None and "<" not in self.name and not self.name.startswith(_SCRIPTS):
-                expiry = time.monotonic() + _BELIEF
-            if expiry is None or function.workers() == 0:
-                address = address or pool.automatic(client)
-                code = self._code_for(client, address.environment)
-                function = Function(client, self.name, address.name, code.ref)
-        if self._max_attempts is not None:
-            function = function.with_attempts(self._max_attempts)
-        return _Route(function, client, pools_version, expiry, code and code.watch)
 
     def _code_for(self, client: Client, initial: surroundings.Environment) -> _Code:
         """It is pickled again only when it or its surroundings have changed."""
@@ -214,7 +146,7 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
             state["_checks"] = self._checks
         identity = self._current_version().identity
         # The state comes second, so that the function may refer to this very object.
-        return _find_or_make, (identity,), (identity, state)
+        return _find_or_make, (type(self), identity), (identity, state)
 
     def __setstate__(self, identified: tuple[bytes, dict[str, Any]]) -> None:
         if "_function" not in vars(self):
@@ -223,19 +155,114 @@ class RemoteFunction(changes.Carrier, Generic[P, T]):
             if (arrivals := _arrivals.get(None)) is not None:
                 arrivals.append((self, identity))
 
+
+class RemoteFunction(Remote[P, T]):
+    """A function that `.remote(...)` runs in a worker. Calling it runs it here."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self._function, FunctionType)
+        return MethodType(self, instance) if is_method else self
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submit a task, and return the `Ref` of its result at once, or a list of several.
+
+        An argument that is a `Ref` is waited for, and arrives as its value. A generator gives an
+        iterator of references.
+        """
+        return self._submit(args, kwargs, self._settings)
+
+    def options(self, **options: Unpack[TaskOptions]) -> "_FunctionWithOptions":
+        """Other settings for the tasks that the result's `.remote(...)` submits."""
+        return _FunctionWithOptions(self, self._settings.changed(TaskOptions, options))
+
+    def _submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], settings: Settings) -> Any:
+        global newest
+        if self._function is not None and (
+            kwargs or len(args) not in self._checks.unchecked_counts
+        ):
+            self._checks.call(args, kwargs)
+        client, route = _connection.client(), self._route
+        if (
+            route is None
+            or route.client is not client
+            or route.pools_version != pool.version
+            or (route.settings is not settings and route.settings != settings)
+            or (route.expiry is not None and route.expiry < time.monotonic())
+            or (route.watch is not None and not route.watch.is_unchanged())
+        ):
+            del route
+            route = self._route = self._find_route(client, settings)
+        if self._function is None:
+            return terms.submit_portable(route.function, args, kwargs, settings.num_returns)
+        try:
+            if route.is_plain:
+                result = route.function.submit(args, kwargs, settings.num_returns)
+            else:
+                result = terms.submit(self._place(route), args, kwargs, settings, self._checks)
+        except Exception:
+            self._drop_unused_code()
+            raise
+        if _objects.while_waiting is not None and isinstance(result, _native.Ref):
+            newest = result.handle, self._checks
+        return result
+
+    def _find_route(self, client: Client, settings: Settings) -> _Route:
+        """To the open pool; else to the workers that have it by name; else to a pool of its own."""
+        function, expiry, code, plan = Function(client, self.name, None, None), None, None, None
+        pools_version, address, needs = pool.version, pool.chosen(client), settings.needs(1)
+        if self._function is None:
+            if needs or settings.retry_exceptions:
+                raise TypeError(
+                    f"{self.name!r} is known only by its name, "
+                    "so it takes no resources or retry_exceptions"
+                )
+            is_plain = True
+        else:
+            include_main_script()
+            # Anything else may be another function under the same name.
+            if not (address or needs or "<" in self.name or self.name.startswith(_SCRIPTS)):
+                expiry = time.monotonic() + _BELIEF
+            if expiry is None or function.workers() == 0:
+                address = address or pool.automatic(client)
+                code = self._code_for(client, address.environment)
+                function = Function(client, self.name, address.name, code.ref)
+                if settings.needs_own_process():
+                    kept = settings._replace(max_restarts=settings.max_attempts - 1)
+                    plan = keeper.Plan(
+                        address.environment, address.name, address.initializer, kept, None
+                    )
+                else:
+                    function = function.with_needs(needs)
+            is_plain = plan is None and terms.is_plain(settings, self._checks)
+        function = function.with_attempts(settings.max_attempts)
+        watch = code and code.watch
+        return _Route(function, client, settings, plan, is_plain, pools_version, expiry, watch)
+
+    def _place(self, route: _Route) -> Function:
+        """A task that needs a process of its own is the one call of an actor."""
+        if route.plan is None:
+            return route.function
+        about = _native.store(route.client, b"", True, None)
+        try:
+            actor = keeper.create(route.client, keeper.Design(self.name, about, None, route.plan))
+        except Invalid:
+            # The daemon refuses the task too, so that its result has the error.
+            return route.function.with_needs(route.plan.needs())
+        return route.function.of_actor(actor)
+
     def __repr__(self) -> str:
         return f"<remote function {self.name}>"
 
 
-def _find_or_make(identity: bytes) -> RemoteFunction[..., Any]:
-    return _by_identity.setdefault(identity, RemoteFunction.__new__(RemoteFunction))
+def _find_or_make(kind: type[Remote[..., Any]], identity: bytes) -> Remote[..., Any]:
+    return _by_identity.setdefault(identity, kind.__new__(kind))
 
 
 def load(
     code: _native.Ref[Any],
-) -> tuple[surroundings.Surroundings, RemoteFunction[..., Any], dict[imported.Variable, object]]:
+) -> tuple[surroundings.Surroundings, Remote[..., Any], dict[imported.Variable, object]]:
     """In a worker: the function that came with a task, whose surroundings have been entered."""
-    arrivals: list[tuple[RemoteFunction[..., Any], bytes]] = []
+    arrivals: list[tuple[Remote[..., Any], bytes]] = []
     token = _arrivals.set(arrivals)
     try:
         [(entered, function, rebound)] = _native.fetch([code], True, None)
@@ -247,103 +274,10 @@ def load(
     return entered, function, rebound
 
 
-class Options:
-    """A remote function with other settings."""
-
-    def __init__(
-        self, function: RemoteFunction[..., Any], count: int, attempts: int | None
-    ) -> None:
-        self._function, self._count, self._attempts = function, count, attempts
+class _FunctionWithOptions(NamedTuple):
+    function: RemoteFunction[..., Any]
+    settings: Settings
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Like the function's own `remote`."""
-        return self._function._submit(args, kwargs, self._count, self._attempts)
-
-
-def _check_options(num_returns: int, max_attempts: int | None) -> tuple[int, int | None]:
-    if not 1 <= operator.index(num_returns) <= _MAX_RETURNS:
-        raise ValueError(f"num_returns must be from 1 to {_MAX_RETURNS}, not {num_returns}")
-    if max_attempts is not None and not 1 <= operator.index(max_attempts) < 1 << 32:
-        raise ValueError(f"max_attempts must be from 1 to {(1 << 32) - 1}, not {max_attempts}")
-    return num_returns, max_attempts
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    described = function if hasattr(function, "__qualname__") else type(function)
-    name = f"{getattr(described, '__module__', None) or 'builtins'}.{described.__qualname__}"
-    if len(name.encode()) > _MAX_NAME_BYTES:
-        return "<...>" + name.encode()[5 - _MAX_NAME_BYTES :].decode(errors="ignore")
-    # An object that is called has more to it than its class's name says.
-    return name if described is function and not hasattr(function, "__self__") else f"<{name}>"
-
-
-@overload
-def remote(
-    function: Callable[P, T],
-    /,
-    *,
-    num_returns: int | None = None,
-    max_attempts: int | None = None,
-    arg_types: Sequence[object] | None = None,
-    return_types: Sequence[object] | None = None,
-    name: str | None = None,
-) -> RemoteFunction[P, T]: ...
-@overload
-def remote(
-    function: str, /, *, num_returns: int | None = None, max_attempts: int | None = None
-) -> RemoteFunction[..., Any]: ...
-@overload
-def remote(
-    *,
-    num_returns: int | None = None,
-    max_attempts: int | None = None,
-    arg_types: Sequence[object] | None = None,
-    return_types: Sequence[object] | None = None,
-    name: str | None = None,
-) -> Callable[[Callable[P, T]], RemoteFunction[P, T]]: ...
-def remote(
-    function: Callable[..., Any] | str | None = None,
-    /,
-    *,
-    num_returns: int | None = None,
-    max_attempts: int | None = None,
-    arg_types: Sequence[object] | None = None,
-    return_types: Sequence[object] | None = None,
-    name: str | None = None,
-) -> Any:
-    """Let a function run as tasks: `f.remote(...)` submits one and returns a `Ref`.
-
-    A task has `num_returns` results, and is started at most `max_attempts` times (3) if its workers
-    die. Types are checked against the annotations, or against `arg_types` and `return_types`, in
-    which a final `...` repeats the type before it. Workers know it by `name`: `module.function`.
-
-    Given a name in place of a function, this stands for whichever worker has that, in any language.
-    """
-    for field, types in [("arg_types", arg_types), ("return_types", return_types)]:
-        if types is not None and not isinstance(types, list | tuple):
-            raise TypeError(f"{field} must be a list of types, not {types!r}")
-    if return_types and return_types[-1] is not ...:
-        if num_returns not in (None, len(return_types)):
-            count = len(return_types)
-            raise ValueError(f"num_returns is {num_returns}, but return_types has {count} types")
-        num_returns = len(return_types)
-    options = _check_options(1 if num_returns is None else num_returns, max_attempts)
-
-    def decorate(function: Callable[..., Any] | str) -> RemoteFunction[..., Any]:
-        if isinstance(function, str):
-            return RemoteFunction(None, function, *options)
-        if isinstance(function, RemoteFunction) and function._function is not None:
-            function = function._function
-        if not callable(function):
-            raise TypeError(f"remote() takes a function or its name, not {function!r}")
-        return RemoteFunction(
-            function, name or _name_of(function), *options, (arg_types, return_types)
-        )
-
-    return decorate if function is None else decorate(function)
-
-
-def scheduler_info() -> dict[str, Any]:
-    """The functions, the workers, the tasks with what each waits for, and the objects."""
-    info, tasks, objects = _native.describe_scheduler(_connection.client())
-    return {**info, "tasks": tasks, "objects": objects}
+        return self.function._submit(args, kwargs, self.settings)

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import threading
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._native import Watch
@@ -57,12 +58,14 @@ _lock = threading.Lock()
 # In a pool's worker: those of its latest task, or those that it was started in.
 entered = Surroundings([], None, {})
 _initial: Environment = {}
+_fixed: set[bytes] = set()
 
 
-def begin() -> Environment:
-    """Called by a pool's worker as it starts. Returns its environment."""
+def begin(fixed: Iterable[bytes] = ()) -> Environment:
+    """Called by a worker as it starts. Returns its environment, whose `fixed` variables stay."""
     global entered, _initial
     _initial = environment()
+    _fixed.update(fixed)
     entered = current(_initial)
     return _initial
 
@@ -81,7 +84,7 @@ def enter(new: Surroundings) -> Surroundings:
             sys.path[:] = new.path + own
         if new[:2] != old[:2]:
             importlib.invalidate_caches()
-        for name, _ in old.variables.items() ^ new.variables.items():
+        for name in dict(old.variables.items() ^ new.variables.items()).keys() - _fixed:
             if (value := new.variables.get(name, _initial.get(name))) is None:
                 os.environb.pop(name, None)
             else:

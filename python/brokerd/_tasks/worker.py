@@ -5,61 +5,58 @@ takes further ones. So tasks that wait for each other need no more processes, an
 under another on a stack.
 """
 
+import collections
 import contextlib
+import inspect
 import os
 import queue
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import CoroutineType
 from typing import Any
 
 from .. import _connection, _native, _objects
-from .._errors import Disconnected, NotFound, TaskError, TooLarge
+from .._errors import Disconnected, NotFound, ShutDown, TaskError, TooLarge
 from .._native import Ref, Task
 from .._supervisor import report_ready
-from . import loaded, pool, remote, surroundings
+from . import initializer, loaded, pool, remote, streams, surroundings, terms
 from .checks import Checks
-from .remote import RemoteFunction
-
-# The daemon's limit on the tasks that a worker runs at once.
-_MAX_SLOTS = 1024
+from .options import MAX_SLOTS
+from .remote import Remote
 
 # How long a helper that is not needed waits before it ends, in seconds.
 _LINGER = 0.05
 
-# The keyword of the one input of a task that checks a reference which another has returned.
-_RETURNED = "<returned>"
-
 _INTERRUPT = signal.SIGRTMIN + 4
 
 
-class _Interrupted(BaseException):
+class Interrupted(BaseException):
     """Raised in a task that has been cancelled."""
 
 
-class _Cancellations(_native.Endpoint[bytes]):
-    """A queue on a connection of its own, so that waiting on it does not slow the tasks."""
-
-    def __init__(self, origin: _connection.Origin) -> None:
-        self.held = _native.Client(*origin[:2], "worker's watcher").queue(None, {})
-
-    def _reopen(self) -> _native.Handle:
-        self._bind(self.held)
-        return self.held
+class _Retried(BaseException):
+    """Takes the place of an exception for which the task is tried again."""
 
 
 class Worker:
-    def __init__(self, functions: Mapping[str, RemoteFunction[..., Any]], pool: str | None) -> None:
-        self._client, self._functions = _connection.client(), functions
-        self._cancellations = _Cancellations(self._client.origin)
+    def __init__(
+        self,
+        functions: Mapping[str, Remote[..., Any]],
+        pool: str | None,
+        actor: int | None = None,
+        slots: int = 1,
+    ) -> None:
+        self._client, self._functions, self._actor = _connection.client(), functions, actor
+        # On a connection of its own, so that waiting on it does not slow the tasks.
+        notices = _native.Client(*self._client.origin[:2], "worker's watcher").queue(None, {})
+        self._cancellations = _native.Cancellations(notices)
         self._pool = pool
         # The latest, since word of one may come before the task has been taken.
         self._cancelled: dict[int, None] = {}
-        self._inner = _native.Worker(
-            self._client, list(functions), pool, 1, self._cancellations.held
-        )
+        self._inner = _native.Worker(self._client, list(functions), pool, slots, notices, actor)
         self._prepare = loaded.Functions(self._client).prepare
         self._lock = threading.Lock()
         # Each lends a slot. With the handle of the task that waits, if it is a task's own thread.
@@ -72,13 +69,16 @@ class Worker:
         self._thread = threading.local()
 
     def run(self) -> None:
-        """Returns only by raising: `Disconnected`, if the daemon goes."""
+        """Returns only by raising: `Disconnected` without a daemon, or `ShutDown` when done."""
+        self._begin()
+        while True:
+            self._run(self._inner.next_task(None), is_main=True)
+
+    def _begin(self) -> None:
         _objects.while_waiting = self._while_waiting
         os.register_at_fork(after_in_child=lambda: setattr(_objects, "while_waiting", None))
         signal.signal(_INTERRUPT, self._interrupt)
         threading.Thread(target=self._watch, name="brokerd-watcher", daemon=True).start()
-        while True:
-            self._run(self._inner.next_task(None), is_main=True)
 
     def _run(self, task: Task, is_main: bool) -> None:
         handle, self._thread.task = task.handle, task
@@ -89,7 +89,7 @@ class Worker:
                 else:
                     self._helped[handle] = threading.get_ident()
                 if handle in self._cancelled:
-                    raise _Interrupted
+                    raise Interrupted
                 results = self._call(task)
             finally:
                 if is_main:
@@ -100,37 +100,58 @@ class Worker:
                             _native.raise_in(threading.get_ident(), None)
             task.finish(results)
         except BaseException as error:
-            _fail(task, error.with_traceback(_without_our_frames(error)))
-            # The frames hold the arguments, and may be part of a cycle.
-            traceback.clear_frames(error.__traceback__)
+            self._fail(task, error)
         if handle in self._cancelled:
             self._end_waits_of(handle)
 
-    def _call(self, task: Task) -> tuple[object, ...]:
+    def _fail(self, task: Task, error: BaseException) -> None:
+        if isinstance(error, _Retried):
+            task.abandon()
+        else:
+            fail(task, error.with_traceback(without_our_frames(error)))
+        # The frames hold the arguments, and may be part of a cycle.
+        traceback.clear_frames(error.__traceback__)
+
+    def _find(self, task: Task) -> tuple[Callable[..., Any], Checks]:
         code = task.code
         function = self._functions.get(task.function) if code is None else self._prepare(code)
         if function is None or function._function is None:
             raise NotFound(
                 f"this worker has no function {task.function!r}, and no code came with it"
             )
-        arguments, checks = task.take_arguments(False), function._checks
-        kwargs: dict[str, object]
-        if task.is_portable:
-            plain = arguments if isinstance(arguments, list) else [arguments]
-            args, kwargs = ([] if arguments == b"" else plain) + task.take_inputs(), {}
-            checks.call(args, kwargs)
+        return function._function, function._checks
+
+    def _call(self, task: Task) -> tuple[object, ...]:
+        function, checks = self._find(task)
+        args, kwargs, given = terms.unpack(task, checks)
+        if terms.RETURNED in kwargs:
+            return check_returned(checks, args, kwargs)
+        if given is terms.PLAIN:
+            returned = _awaited(function(*args, **kwargs))
         else:
-            args, kwargs, places = arguments
-            if places == [_RETURNED]:
-                [returned], position, count = args
-                [value] = task.take_inputs()
-                checks.result(position, value, checks.resolved_type(position, count))
-                return (returned,)
-            if places:
-                for place, value in zip(places, task.take_inputs(), strict=True):
-                    checks.argument(place, value)
-                    (kwargs if isinstance(place, str) else args)[place] = value
-        results = checks.results(function._function(*args, **kwargs), task.returns)
+            with retrying(task, given):
+                returned = _awaited(function(*args, **kwargs))
+                if given.channel is not None:
+                    outlet = self._outlet(given.channel, checks)
+                    _awaited((outlet.pour_async if checks.is_async else outlet.pour)(returned))
+                elif given.drops_result and inspect.isgenerator(returned):
+                    collections.deque(returned, maxlen=0)
+        return self._results(task, checks, given, returned)
+
+    def _outlet(self, channel: streams.Channel, checks: Checks) -> streams.Outlet:
+        return streams.Outlet(channel, checks.yielded, self._is_in_the_way)
+
+    def _is_in_the_way(self) -> bool:
+        """Whether a task that waits for its reader may hold what another needs."""
+        rows = _native.summarize_scheduler(self._client)["resources"]
+        return any(it["pool"] == self._pool and it["waiting"] for it in rows)
+
+    def _results(
+        self, task: Task, checks: Checks, given: terms.Terms, returned: object
+    ) -> tuple[object, ...]:
+        if given.drops_result or given.channel is not None:
+            return (None,)
+        results = checks.results(returned, task.returns)
         if Ref in map(type, results):
             return tuple(self._checked(task, checks, *it) for it in enumerate(results))
         return results
@@ -144,9 +165,12 @@ class Worker:
             newest and newest[0] == result.handle and newest[1].resolved_type(0, 1) == wanted
         ):
             return result
+        args = [result], position, task.returns
+        return self._again(task).submit(args, {terms.RETURNED: result}, 1)
+
+    def _again(self, task: Task) -> _native.Function:
         code = None if task.code is None else _native.ref_by_handle(self._client, task.code)
-        again = _native.Function(self._client, task.function, self._pool, code)
-        return again.submit(([result], position, task.returns), {_RETURNED: result}, 1)
+        return _native.Function(self._client, task.function, self._pool, code)
 
     @contextlib.contextmanager
     def _while_waiting(self) -> Iterator[Task | None]:
@@ -173,14 +197,14 @@ class Worker:
 
     def _adjust_slots(self) -> None:
         with self._lock:
-            slots = min(1 + len(self._waits), _MAX_SLOTS)
+            slots = min(1 + len(self._waits), MAX_SLOTS)
             while 1 + self._helpers < slots:
                 threading.Thread(target=self._help, name="brokerd-helper", daemon=True).start()
                 self._helpers += 1
             self._inner.set_slots(slots)
 
     def _help(self) -> None:
-        with contextlib.suppress(Disconnected):
+        with contextlib.suppress(Disconnected, ShutDown):
             while True:
                 with contextlib.suppress(queue.Empty):
                     self._run(self._inner.next_task(_LINGER), is_main=False)
@@ -190,17 +214,19 @@ class Worker:
                         return
 
     def _watch(self) -> None:
-        with contextlib.suppress(Disconnected):
-            while True:
-                self._cancel(int(self._cancellations.get()))
+        for handle in iter(self._cancellations.next, None):
+            self._cancel(handle)
+
+    def _note_cancelled(self, handle: int) -> None:
+        self._cancelled[handle] = None
+        if len(self._cancelled) > 2 * MAX_SLOTS:
+            del self._cancelled[next(iter(self._cancelled))]
 
     def _cancel(self, handle: int) -> None:
         with self._lock:
-            self._cancelled[handle] = None
-            if len(self._cancelled) > 2 * _MAX_SLOTS:
-                del self._cancelled[next(iter(self._cancelled))]
+            self._note_cancelled(handle)
             if (helper := self._helped.pop(handle, None)) is not None:
-                _native.raise_in(helper, _Interrupted)
+                _native.raise_in(helper, Interrupted)
                 # Only the main thread can be woken from a call such as `time.sleep`.
                 self._waits[object()] = handle
         if helper is not None:
@@ -211,10 +237,34 @@ class Worker:
     def _interrupt(self, *_: object) -> None:
         if self._interruptible in self._cancelled:
             self._interruptible = None
-            raise _Interrupted
+            raise Interrupted
 
 
-def _fail(task: Task, error: BaseException) -> None:
+def _awaited(returned: object) -> Any:
+    if type(returned) is not CoroutineType:
+        return returned
+    import asyncio
+
+    return asyncio.run(returned)
+
+
+def check_returned(checks: Checks, args: Any, kwargs: dict[str, object]) -> tuple[object, ...]:
+    [returned], position, count = args
+    checks.result(position, kwargs[terms.RETURNED], checks.resolved_type(position, count))
+    return (returned,)
+
+
+@contextlib.contextmanager
+def retrying(task: Task, given: terms.Terms) -> Iterator[None]:
+    try:
+        yield
+    except given.retried:
+        if task.attempt >= given.max_attempts:
+            raise
+        raise _Retried from None
+
+
+def fail(task: Task, error: BaseException) -> None:
     try:
         task.fail(error)
     except TooLarge as cause:
@@ -222,19 +272,24 @@ def _fail(task: Task, error: BaseException) -> None:
         task.fail(TaskError(f"{task.function} raised a {kind} too large to store: {cause}"))
 
 
-def _without_our_frames(error: BaseException) -> Any:
+def without_our_frames(error: BaseException) -> Any:
     entry = error.__traceback__
-    while entry and entry.tb_next and entry.tb_frame.f_globals is globals():
+    while entry and entry.tb_next and entry.tb_frame.f_globals.get("__package__") == __package__:
         entry = entry.tb_next
     return entry
 
 
-def serve_pool(origin: _connection.Origin, name: str) -> None:
+def serve_pool(origin: _connection.Origin, name: str, packed_initializer: bytes | None) -> None:
     """The whole life of a pool's worker. The daemon may already be gone."""
-    with contextlib.suppress(Disconnected):
+    with contextlib.suppress(Disconnected, ShutDown):
         sys.argv[:] = ["worker"]
         _connection.connect(*origin[:2])
-        pool.membership = pool.Address(name, surroundings.begin()), _connection.client().origin
+        pool.membership = (
+            pool.Address(name, surroundings.begin(), packed_initializer),
+            _connection.client().origin,
+        )
+        if packed_initializer is not None:
+            initializer.run(packed_initializer)
         worker = Worker({}, name)
         report_ready()
         worker.run()

@@ -182,6 +182,7 @@ impl Router<'_> {
         match notice {
             Notice::QueueUnheld(id) => self.queues.destroy_if_unheld(&mut self.cx, id),
             Notice::Settled(watcher, id) => self.scheduler.settled(&mut self.cx, watcher, id),
+            Notice::Freed(id) => self.scheduler.actor_freed(id),
             Notice::TaskAwaited(id) => self.scheduler.suspect(self.cx.env.clock, id),
         }
     }

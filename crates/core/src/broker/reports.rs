@@ -42,6 +42,7 @@ impl Broker {
         for (number, noun) in [
             (cx.objects.count_names(), "named object"),
             (scheduler.count_tasks(), "unfinished task"),
+            (scheduler.count_actors(), "actor"),
         ] {
             losses.extend((number > 0).then(|| count(number as u64, noun)));
         }

@@ -326,9 +326,14 @@ impl Router<'_> {
                 return scheduler.wait(cx, caller, refs, count, timeout, task);
             }
             Submit { job } => done(scheduler.submit(cx, queues, client, job)),
-            CancelTask { result, running } => scheduler.cancel_task(cx, queues, result, running),
-            Enlist { functions, pool, slots, cancellations } => {
-                let served = scheduler.queues_for(cx.objects, &functions, pool)?;
+            CancelTask { result, running, force } => {
+                scheduler.cancel_task(cx, queues, result, [running, force])
+            }
+            Enlist { functions, pool, slots, cancellations, actor } => {
+                let served = match actor {
+                    Some(actor) => vec![scheduler.queue_of_starting(actor)?],
+                    None => scheduler.queues_for(cx.objects, &functions, pool)?,
+                };
                 let inbox = scheduler.enlist(cx, queues, client, served, slots, cancellations);
                 return inbox.map(|inbox| queues.reply_opened(cx, caller, inbox));
             }
@@ -338,6 +343,23 @@ impl Router<'_> {
             }
             Abandon { worker, task } => done(scheduler.abandon(cx, queues, client, [worker, task])),
             Retire { worker } => done(scheduler.retire(cx, queues, client, worker)),
+            Provide { pool, resources, gpus } => {
+                done(scheduler.provide(cx.objects, pool, &resources, &gpus))
+            }
+            CreateActor { spec } => {
+                let id = scheduler.create_actor(cx, queues, client, &spec);
+                return id.map(|id| cx.objects.reply_ref(&mut cx.env, caller, id));
+            }
+            LookUpActor { name } => {
+                let id = scheduler.look_up_actor(cx.objects, name);
+                return id.map(|id| cx.objects.reply_ref(&mut cx.env, caller, id));
+            }
+            KillActor { actor, restart } => {
+                done(scheduler.kill_actor(cx, queues, client, actor, restart))
+            }
+            ActorExited { actor, how } => {
+                done(scheduler.actor_exited(cx, queues, client, actor, how))
+            }
             CountWorkers { function } => Ok(scheduler.count_workers(function)),
             DescribeScheduler {} => {
                 return report(cx, caller, |cx| Ok(scheduler.describe(cx, queues)));

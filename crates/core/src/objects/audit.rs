@@ -6,7 +6,9 @@ use brokerd_protocol::Extent;
 
 use super::names::NAME_COST;
 use super::refs::REF_COST;
-use super::{BLOCK_COST, BlockEntry, Bundle, Message, Notice, Objects, Owner, QUEUE_COST, RefState, Refs};
+use super::{
+    BLOCK_COST, BlockEntry, Bundle, Message, Notice, Objects, Owner, QUEUE_COST, RefState, Refs,
+};
 use crate::ids::{BlockId, ClientId, Held};
 use crate::table::Table;
 
@@ -117,6 +119,8 @@ impl Objects {
         assert!(usage.ahead <= self.budget / 16, "{} bytes are handed out ahead", usage.ahead);
 
         let refs = self.refs.table.values().map(|it| REF_COST + it.owner().map_or(0, Owner::room));
+        let owners = self.refs.table.values().filter_map(|it| it.owner());
+        assert_eq!(usage.for_results, owners.map(Owner::room_for_result).sum::<u64>());
         let own = self.queue_holds.len() as u64 * QUEUE_COST
             + self.blocks.len() as u64 * BLOCK_COST
             + self.refs.names.len() as u64 * NAME_COST

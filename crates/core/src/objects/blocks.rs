@@ -41,10 +41,23 @@ impl Objects {
         Some(self.add_block(Some(allocation), payer))
     }
 
-    pub(super) fn add_block(&mut self, allocation: Option<Allocation>, payer: Option<Payer>) -> BlockId {
+    pub(super) fn add_block(
+        &mut self,
+        allocation: Option<Allocation>,
+        payer: Option<Payer>,
+    ) -> BlockId {
         self.charge(payer, BLOCK_COST);
         let (residency, holds, writer, is_sent, is_public) = Default::default();
-        self.blocks.insert(BlockEntry { allocation, residency, len: 0, holds, payer, writer, is_sent, is_public })
+        self.blocks.insert(BlockEntry {
+            allocation,
+            residency,
+            len: 0,
+            holds,
+            payer,
+            writer,
+            is_sent,
+            is_public,
+        })
     }
 
     /// Frees a block that nobody holds.

@@ -27,18 +27,24 @@ impl Objects {
     /// How much of the budget is in use.
     #[inline]
     pub fn used(&self) -> u64 {
-        self.used_once() + 3 * self.usage.bookkeeping.saturating_sub(CHEAP_BOOKKEEPING)
+        self.used_once() + 3 * self.copied().saturating_sub(CHEAP_BOOKKEEPING)
+    }
+
+    /// The bookkeeping that has copies. A result has them only in place of its task's.
+    #[inline]
+    fn copied(&self) -> u64 {
+        self.usage.bookkeeping - self.usage.for_results
     }
 
     /// What so much more bookkeeping would add to that.
     pub fn weigh(&self, cost: u64) -> u64 {
-        let cheap = CHEAP_BOOKKEEPING.saturating_sub(self.usage.bookkeeping);
+        let cheap = CHEAP_BOOKKEEPING.saturating_sub(self.copied());
         cost + 3 * cost.saturating_sub(cheap)
     }
 
     /// How much more bookkeeping would add `room` to that.
     fn bookkeeping_within(&self, room: u64) -> u64 {
-        let cheap = CHEAP_BOOKKEEPING.saturating_sub(self.usage.bookkeeping).min(room);
+        let cheap = CHEAP_BOOKKEEPING.saturating_sub(self.copied()).min(room);
         cheap + (room - cheap) / 4
     }
 

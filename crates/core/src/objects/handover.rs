@@ -5,8 +5,7 @@ use std::num::NonZeroU64;
 use brokerd_handover::{self as record, Kind, Record};
 use brokerd_protocol::{Encoding, Extent, Request};
 
-use super::refs::{REF_COST, Reference};
-use super::{BLOCK_COST, BlockEntry, Body, HoldCount, Holder, Holding, Message, Notice, Objects};
+use super::{BLOCK_COST, BlockEntry, Body, Holder, Holding, Message, Notice, Objects};
 use super::{Owner, PROMISE_COST, Payer, Receipt, RefState};
 use crate::clients::Awaits;
 use crate::export::Export;
@@ -201,12 +200,7 @@ impl Objects {
                 // Unless a client owes it, a later record gives it a value, a target or its task.
                 let owner =
                     it.promised_by.map_or(Owner::Task(TaskId(0)), |by| Owner::Client(ClientId(by)));
-                let (state, payer) =
-                    (RefState::Promised { owner, watchers: Vec::new() }, it.account.map(Payer));
-                self.refs
-                    .table
-                    .restore(RefId(it.id), Reference { state, holds: HoldCount::default(), payer });
-                self.charge(payer, REF_COST + owner.room());
+                self.insert_reference(Some(RefId(it.id)), owner, it.account.map(Payer));
                 it.name.inspect(|name| self.add_name(RefId(it.id), name));
             }
             Record::Value(record::Value { id, ref value, failed, is_code }) => {

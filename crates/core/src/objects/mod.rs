@@ -39,7 +39,9 @@ pub use self::message::{Body, EXTRAS_COST, LIGHT_COST, Load, MESSAGE_COST, Messa
 pub use self::refs::{Owner, PROMISE_COST, RefState, TASK_COST, Watcher};
 use self::refs::{Reference, Refs};
 use self::spares::Spares;
-pub use self::spill::{Bundle, Reader, SPARSENESS, SPILL_ADDRESS, Source, Spilled, Transfer, Transferred};
+pub use self::spill::{
+    Bundle, Reader, SPARSENESS, SPILL_ADDRESS, Source, Spilled, Transfer, Transferred,
+};
 use self::spill::{Residency, Spill};
 use self::waitlist::Waitlist;
 pub use self::waitlist::{Demand, MemoryWait, Urgency};
@@ -65,6 +67,8 @@ pub enum Notice {
     Settled(Watcher, RefId),
     /// Through an alias, those who waited for a promise now wait for this task.
     TaskAwaited(TaskId),
+    /// A reference has been freed, as someone has [asked to hear](Objects::notify_when_freed).
+    Freed(RefId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +101,8 @@ pub struct Usage {
     /// What counts against the budget outside the arena: records, inline payloads, and room that
     /// is set aside.
     pub bookkeeping: u64,
+    /// The part of that which is set aside for the results of tasks.
+    pub for_results: u64,
     /// The payloads that someone holds.
     pub live: u64,
     /// Those of them in blocks that a client holds.

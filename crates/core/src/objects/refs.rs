@@ -45,6 +45,8 @@ pub struct Reference {
     pub state: RefState,
     pub holds: HoldCount,
     pub payer: Option<Payer>,
+    /// Whether its end is worth a notice.
+    pub is_missed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -71,6 +73,10 @@ impl Owner {
             Self::Client(_) => PROMISE_COST - REF_COST,
             Self::Task(_) => LIGHT_COST,
         }
+    }
+
+    pub(super) fn room_for_result(self) -> u64 {
+        if matches!(self, Self::Task(_)) { self.room() } else { 0 }
     }
 }
 
@@ -176,17 +182,47 @@ impl Objects {
     /// Answers a request with `count` new promises.
     pub fn grant_promises(&mut self, env: &mut Env, caller: Caller, count: u64) {
         let (payer, owner) = (self.payer(caller.client), Owner::Client(caller.client));
-        self.charge(payer, count * PROMISE_COST);
         let promise = |_| {
-            let (state, holds) =
-                (RefState::Promised { owner, watchers: Vec::new() }, HoldCount::default());
-            let held = Held::Ref(self.refs.table.insert(Reference { state, holds, payer }));
+            let held = Held::Ref(self.insert_reference(None, owner, payer));
             self.give(env, caller.client, held);
             held.handle()
         };
         let handles = (0..count).map(promise).collect();
         env.reply(caller, &Event::Refs { handles });
         self.trim_to_budget(env);
+    }
+
+    /// A promise of the broker's own, which must be passed to a task or be settled, and be held.
+    pub fn add_promise(&mut self) -> RefId {
+        self.insert_reference(None, Owner::Task(TaskId(0)), None)
+    }
+
+    pub(super) fn insert_reference(
+        &mut self,
+        id: Option<RefId>,
+        owner: Owner,
+        payer: Option<Payer>,
+    ) -> RefId {
+        self.charge(payer, REF_COST + owner.room());
+        self.usage.for_results += owner.room_for_result();
+        let (state, holds) =
+            (RefState::Promised { owner, watchers: Vec::new() }, HoldCount::default());
+        let reference = Reference { state, holds, payer, is_missed: false };
+        match id {
+            Some(id) => {
+                self.refs.table.restore(id, reference);
+                id
+            }
+            None => self.refs.table.insert(reference),
+        }
+    }
+
+    pub fn is_live(&self, id: RefId) -> bool {
+        self.refs.is_live(id)
+    }
+
+    pub fn notify_when_freed(&mut self, id: RefId) {
+        self.refs.table.get_mut(id).into_iter().for_each(|it| it.is_missed = true);
     }
 
     /// Answers a request with a reference, which its client holds from now on.
@@ -200,8 +236,9 @@ impl Objects {
         self.add_hold(Held::Ref(id));
         let Reference { state, payer, .. } = &mut self.refs.table[id];
         if let (RefState::Promised { owner, .. }, payer) = (state, *payer) {
-            let unused = mem::replace(owner, Owner::Task(task)).room() - owner.room();
-            self.refund(payer, unused);
+            let (before, after) = (mem::replace(owner, Owner::Task(task)), *owner);
+            self.usage.for_results += after.room() - before.room_for_result();
+            self.refund(payer, before.room() - after.room());
         }
     }
 
@@ -291,7 +328,8 @@ impl Objects {
     pub(super) fn free_unheld_refs(&mut self) -> bool {
         let has_any = !self.refs.unheld.is_empty();
         while let Some(id) = self.refs.unheld.pop() {
-            if let Some(Reference { state, payer, .. }) = self.refs.table.remove(id) {
+            if let Some(Reference { state, payer, is_missed, .. }) = self.refs.table.remove(id) {
+                self.notices.extend(is_missed.then_some(Notice::Freed(id)));
                 self.refs.may_be_in_cycles.remove(&id);
                 self.refund(payer, REF_COST);
                 self.drop_state(state, payer);
@@ -310,6 +348,7 @@ impl Objects {
     fn drop_state(&mut self, state: RefState, payer: Option<Payer>) -> Vec<Watcher> {
         match state {
             RefState::Promised { owner, watchers } => {
+                self.usage.for_results -= owner.room_for_result();
                 self.refund(payer, owner.room());
                 return watchers;
             }

@@ -225,7 +225,8 @@ impl Backlog {
     }
 
     pub fn begin_sweep(&mut self) {
-        (self.sweep, self.passed_over) = (Some(Sweep { done_to: BEFORE_ALL, has_caught_up: false }), 0);
+        (self.sweep, self.passed_over) =
+            (Some(Sweep { done_to: BEFORE_ALL, has_caught_up: false }), 0);
     }
 
     #[inline]
@@ -245,7 +246,8 @@ impl Backlog {
                 done_to = done_to.max(self.key(last));
                 has_enough(done_to)
             });
-        self.sweep = (is_due || self.has_bundles()).then_some(Sweep { done_to, has_caught_up: !is_due });
+        self.sweep =
+            (is_due || self.has_bundles()).then_some(Sweep { done_to, has_caught_up: !is_due });
         is_due
     }
 
@@ -261,17 +263,25 @@ impl Backlog {
     }
 
     /// Has `bundle` take those of the [next messages](Self::next_to_bundle) that it can hold.
-    pub fn add_bundle(&mut self, len: usize, bytes: usize, bundle: impl FnOnce(Vec<Message>) -> Bundle) {
+    pub fn add_bundle(
+        &mut self,
+        len: usize,
+        bytes: usize,
+        bundle: impl FnOnce(Vec<Message>) -> Bundle,
+    ) {
         let last = self.next_to_bundle(len, bytes).last().map(|it| self.key(it));
         let Some((sweep, last)) = self.sweep.zip(last) else { return };
         self.sweep = Some(Sweep { done_to: last, ..sweep });
 
         let in_run = self.run_through(sweep.done_to)..self.run_through(last);
-        let (mut messages, others): (Vec<_>, Vec<_>) = self.run.drain(in_run).partition(Bundle::can_hold);
+        let (mut messages, others): (Vec<_>, Vec<_>) =
+            self.run.drain(in_run).partition(Bundle::can_hold);
         self.shrink_run();
         others.into_iter().for_each(|it| _ = self.rest.insert(self.key(&it), it));
         let in_rest = self.rest.range((Excluded(sweep.done_to), Included(last)));
-        for (key, can_hold) in in_rest.map(|(&key, it)| (key, Bundle::can_hold(it))).collect::<Vec<_>>() {
+        for (key, can_hold) in
+            in_rest.map(|(&key, it)| (key, Bundle::can_hold(it))).collect::<Vec<_>>()
+        {
             match can_hold {
                 true => messages.extend(self.rest.remove(&key)),
                 false => self.passed_over += 1,

@@ -345,8 +345,7 @@ impl Queues {
     /// The queues and references that a queue keeps alive.
     pub fn holds_of(&self, id: QueueId) -> impl Iterator<Item = Held> {
         let contained = self.messages(id).flat_map(Message::refs).copied();
-        let bundled =
-            self.table[id].messages.backlog.bundles().flat_map(|it| &it.holds).copied();
+        let bundled = self.table[id].messages.backlog.bundles().flat_map(|it| &it.holds).copied();
         contained.chain(bundled).chain(self.table[id].dead_letters.map(Held::Queue))
     }
 }

@@ -80,12 +80,14 @@ impl Queues {
     fn add_bundles(&mut self, cx: &mut Context, id: QueueId) {
         let (least, bytes) = (least_bundle(cx.objects), cx.objects.budget() as usize / 256);
         let queue = &mut self.table[id];
-        let (front, is_fifo) = (queue.wanted_front(cx.objects) + least, queue.rules.order == Order::Fifo);
+        let (front, is_fifo) =
+            (queue.wanted_front(cx.objects) + least, queue.rules.order == Order::Fifo);
         let backlog = &mut queue.messages.backlog;
         for _ in 0..BUNDLES_AT_ONCE {
             // Larger ones keep the list of a very long backlog short. In any other order, many
             // bundles are open at once.
-            let len = if is_fifo { least * (1 + backlog.bundles().len() / 64).min(16) } else { least };
+            let len =
+                if is_fifo { least * (1 + backlog.bundles().len() / 64).min(16) } else { least };
             if !backlog.advance_sweep(front, len) {
                 return;
             }

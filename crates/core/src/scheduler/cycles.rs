@@ -11,7 +11,8 @@ use std::time::Duration;
 use brokerd_protocol::error;
 use brokerd_protocol::limits::MAX_SLOTS;
 
-use super::{Scheduler, Stage};
+use super::actors::CONSTRUCTOR_RANK;
+use super::{Scheduler, Stage, Worker};
 use crate::ids::{RefId, TaskId, TaskQueueId, WaitId};
 use crate::objects::{Context, Objects, Owner};
 use crate::time::Clock;
@@ -28,6 +29,8 @@ enum Party {
     Wait(WaitId),
     /// A free slot in one of the task queue's workers.
     Slot(TaskQueueId),
+    /// The same in the worker of an actor, for which no other can stand in.
+    Turn(TaskQueueId),
 }
 
 struct Node {
@@ -117,7 +120,14 @@ fn owing(objects: &Objects, promises: &[RefId]) -> Vec<Party> {
 
 impl Scheduler {
     /// This task has come to wait, or something that others wait for has come to wait for it.
-    pub fn suspect(&mut self, clock: &mut Clock, id: TaskId) {
+    pub fn suspect(&mut self, clock: &mut Clock, mut id: TaskId) {
+        // A cycle through a queued call also runs through one that its actor has begun.
+        if let Some(task) =
+            self.tasks.get(id).filter(|it| it.stage == Stage::Queued && !self.task_waits.is_empty())
+            && let Some(begun) = self.first_begun_by_actor(task.queue)
+        {
+            id = begun;
+        }
         let may_be_stuck = self.tasks.get(id).is_some_and(|task| match task.stage {
             Stage::Waiting { .. } => true,
             Stage::Queued => self.waits_may_fill_a_worker(),
@@ -127,6 +137,15 @@ impl Scheduler {
             self.suspects.insert(id);
             self.plan_review(clock, SEARCH_DELAY);
         }
+    }
+
+    fn worker_of_actor(&self, queue: TaskQueueId) -> Option<&Worker> {
+        let queue = &self.task_queues[queue];
+        queue.actor.and(queue.workers.first()).map(|id| &self.workers[id])
+    }
+
+    fn first_begun_by_actor(&self, queue: TaskQueueId) -> Option<TaskId> {
+        self.worker_of_actor(queue)?.assigned.front().copied()
     }
 
     /// Whom `party` waits for, and how many of those must end first.
@@ -143,6 +162,18 @@ impl Scheduler {
                 let tasks = owing(objects, &promises);
                 let owed_by_clients = promises.len() - tasks.len();
                 (tasks, missing.saturating_sub(owed_by_clients))
+            }
+            Party::Turn(id) => {
+                let is_constructor = |it: &TaskId| self.tasks[*it].rank == CONSTRUCTOR_RANK;
+                let is_full = |it: &&Worker| {
+                    it.assigned.len() >= it.slots || it.assigned.front().is_some_and(is_constructor)
+                };
+                let begun = self
+                    .worker_of_actor(id)
+                    .filter(is_full)
+                    .into_iter()
+                    .flat_map(|it| &it.assigned);
+                (begun.copied().map(Party::Task).collect(), 1)
             }
             Party::Slot(id) => {
                 let workers = self.task_queues[id]
@@ -171,7 +202,11 @@ impl Scheduler {
         match task.stage {
             Stage::Waiting { .. } => {
                 let inputs = task.inputs(objects);
-                owing(objects, &inputs)
+                let before = self.call_before(id).map(Party::Task);
+                owing(objects, &inputs).into_iter().chain(before).collect()
+            }
+            Stage::Queued if self.task_queues[task.queue].actor.is_some() => {
+                vec![Party::Turn(task.queue)]
             }
             Stage::Queued => vec![Party::Slot(task.queue)],
             // The waits of an earlier attempt may not have ended yet.
@@ -229,16 +264,21 @@ impl Scheduler {
         let id = match party {
             Party::Task(id) => Some(id),
             Party::Wait(id) => self.waits.get(id).and_then(|wait| wait.task),
+            Party::Turn(queue) => self.first_begun_by_actor(queue),
             Party::Slot(_) => None,
         };
         let Some((id, task)) = id.and_then(|id| Some((id, self.tasks.get(id)?))) else { return };
         let error = |what| {
             error!(Invalid, "the task {:?} {what} its own result, in a cycle", task.function())
         };
-        if matches!(task.stage, Stage::Assigned(_)) {
-            self.fail_waits_of(cx, id, &error("waits for what depends on"));
-        } else {
-            self.fail_task(cx.objects, id, &error("can never run: its inputs wait for"));
+        match task.stage {
+            Stage::Assigned(_) => self.fail_waits_of(cx, id, &error("waits for what depends on")),
+            Stage::Queued => {
+                self.fail_task(cx.objects, id, &error("can never run: its actor waits for"))
+            }
+            Stage::Waiting { .. } => {
+                self.fail_task(cx.objects, id, &error("can never run: its inputs wait for"))
+            }
         }
     }
 

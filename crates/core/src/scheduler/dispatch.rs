@@ -10,7 +10,7 @@ use brokerd_protocol::{Handle, error};
 
 use super::{Scheduler, Stage, WorkerId};
 use crate::Result;
-use crate::ids::{Held, TaskId};
+use crate::ids::{Held, TaskId, TaskQueueId};
 use crate::objects::{Body, Context, Message};
 use crate::queues::Queues;
 
@@ -29,8 +29,10 @@ const MAX_WINDOW: usize = 64;
 
 impl Scheduler {
     pub(super) fn dispatch(&mut self, cx: &mut Context, queues: &mut Queues) {
+        self.shut_down_streams(cx, queues);
+        self.release_calls(cx.env.clock);
         while let Some(id) = self.dirty_queues.pop() {
-            self.advance_queue(cx, id);
+            self.advance_queue(cx, queues, id);
         }
         let workers = mem::take(&mut self.dirty_workers);
         for in_advance in [false, true] {
@@ -41,6 +43,20 @@ impl Scheduler {
         }
     }
 
+    /// The first of a task queue with its rank, if that may go to a worker now.
+    #[inline]
+    pub(super) fn next_in(&self, id: TaskQueueId, has_slot: bool) -> Option<(i64, TaskId)> {
+        let queue = &self.task_queues[id];
+        let (&rank, &task) = queue.queued.first_key_value()?;
+        let is_plain = self.tasks[task].needs.is_none();
+        let may_go = match queue.actor {
+            Some(actor) => self.actors[&actor].accepts(rank),
+            None if is_plain && !queue.is_contended() => true,
+            None => has_slot && (!is_plain || self.has_processor_for_plain(id)),
+        };
+        may_go.then_some((rank, task))
+    }
+
     /// False if the worker has enough, or there is nothing for it.
     fn assign_next(
         &mut self,
@@ -49,17 +65,16 @@ impl Scheduler {
         id: WorkerId,
         in_advance: bool,
     ) -> bool {
-        let (Some(worker), now) = (self.workers.get_mut(&id), cx.env.now()) else { return false };
+        let (Some(worker), now) = (self.workers.get(&id), cx.env.now()) else { return false };
         let is_moving = worker.slots > 0 && now - worker.progress_at < STALLED;
         let capacity = worker.slots + if in_advance && is_moving { worker.window } else { 0 };
         if worker.assigned.len() >= capacity || !queues.is_open(id.inbox) {
             return false;
         }
-        let fronts = worker
-            .task_queues
-            .iter()
-            .filter_map(|&it| self.task_queues[it].queued.first_key_value());
-        let Some((_, &next)) = fronts.min() else { return false };
+        let has_slot = worker.assigned.len() < worker.slots;
+        let fronts = worker.task_queues.iter().filter_map(|&it| self.next_in(it, has_slot));
+        let Some((_, next)) = fronts.min() else { return false };
+        let worker = self.worker(id);
         if worker.assigned.is_empty() {
             worker.progress_at = now;
         }
@@ -85,6 +100,7 @@ impl Scheduler {
         queues.enqueue(cx, id.inbox, copy, Duration::ZERO);
         // A wait that an earlier attempt left with the same client counts as this task's again.
         self.suspect(cx.env.clock, next);
+        self.recheck_resources(self.tasks[next].queue);
         if in_advance {
             self.plan_review(cx.env.clock, STALLED);
         }

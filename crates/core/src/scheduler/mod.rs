@@ -5,14 +5,18 @@
 //! assigns. So tasks reach workers as any message does, ahead of their asking, and what is still in
 //! an inbox has not begun and can be taken back.
 
+mod actors;
 #[cfg(any(test, feature = "simulation"))]
 mod audit;
+mod callers;
 mod cycles;
 mod dispatch;
 mod handover;
 mod lifecycle;
 mod promises;
 mod reports;
+mod resources;
+mod streams;
 mod task_queues;
 mod waits;
 mod workers;
@@ -25,11 +29,13 @@ use brokerd_protocol::reports::TaskTotals;
 use brokerd_protocol::tasks::header;
 use serde::{Deserialize, Serialize};
 
+use self::actors::Actor;
 pub use self::promises::fulfil;
+use self::resources::Needs;
 use self::task_queues::TaskQueue;
 use self::waits::Wait;
 use crate::ids::{ClientId, QueueId, RefId, TaskId, TaskQueueId, WaitId};
-use crate::objects::{Context, Message, Watcher};
+use crate::objects::{Context, Message, TASK_COST, Watcher};
 use crate::queues::Queues;
 use crate::table::Table;
 use crate::time::{Clock, Time, Timer};
@@ -42,6 +48,15 @@ pub struct Scheduler {
     /// How many names the task queues and their functions have, all together.
     names: u64,
     workers: BTreeMap<WorkerId, Worker>,
+    actors: BTreeMap<RefId, Actor>,
+    actor_names: BTreeMap<String, RefId>,
+    /// The actors and callers for which a call that was held back may be next.
+    dirty_callers: BTreeSet<(RefId, u64)>,
+    /// How much of each GPU is granted, in any pool.
+    gpus_in_use: BTreeMap<String, u64>,
+    /// Each with its reader.
+    streams: BTreeMap<TaskId, (ClientId, QueueId)>,
+    ended_streams: Vec<QueueId>,
     /// How many tasks are in task queues.
     queued: usize,
     totals: TaskTotals,
@@ -74,11 +89,17 @@ struct Task {
     rank: i64,
     max_attempts: u32,
     stage: Stage,
+    /// The number of the client that has submitted it.
+    caller: u64,
+    needs: Option<Box<Needs>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Stage {
-    Waiting { missing: usize },
+    /// For inputs. With none missing, it is a call that is held back, or it lacks resources.
+    Waiting {
+        missing: usize,
+    },
     Queued,
     Assigned(WorkerId),
 }
@@ -114,6 +135,10 @@ impl Task {
         self.message.headers().encoded() == message.headers().encoded()
     }
 
+    fn cost(&self) -> u64 {
+        TASK_COST + self.needs.as_ref().map_or(0, |it| it.cost())
+    }
+
     fn is_last_attempt(&self) -> bool {
         self.message.failures + 1 >= self.max_attempts
     }
@@ -124,6 +149,10 @@ impl Scheduler {
         self.tasks.len()
     }
 
+    pub fn count_actors(&self) -> usize {
+        self.actors.values().filter(|it| !it.is_dead() && !it.is_for_task).count()
+    }
+
     /// Assigns all that can be. False if nothing has changed since the last call.
     #[inline]
     pub fn advance(&mut self, cx: &mut Context, queues: &mut Queues) -> bool {
@@ -132,7 +161,10 @@ impl Scheduler {
 
     #[inline]
     fn is_dirty(&self) -> bool {
-        !self.dirty_queues.is_empty() || !self.dirty_workers.is_empty()
+        !(self.dirty_queues.is_empty()
+            && self.dirty_workers.is_empty()
+            && self.dirty_callers.is_empty()
+            && self.ended_streams.is_empty())
     }
 
     /// For [`Notice::Settled`](crate::objects::Notice::Settled).

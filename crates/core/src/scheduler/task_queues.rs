@@ -1,17 +1,20 @@
-//! Task queues: one for each function that workers know by name, and one for each pool.
+//! Task queues: one for each function that workers know by name, for each pool and for each actor.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use brokerd_protocol::error;
 use brokerd_protocol::limits::{MAX_FUNCTIONS, NO_WORKER_TIMEOUT};
+use brokerd_protocol::tasks::CONSTRUCTOR;
 use serde::{Deserialize, Serialize};
 
+use super::resources::{Holder, Supply};
 use super::{Scheduler, WorkerId};
 use crate::Result;
-use crate::ids::{TaskId, TaskQueueId};
+use crate::ids::{Held, RefId, TaskId, TaskQueueId};
 use crate::names::check_name;
 use crate::objects::{Context, Objects};
+use crate::queues::Queues;
 use crate::time::Time;
 
 /// What the name of a function or pool counts against the budget.
@@ -37,11 +40,24 @@ pub(super) struct TaskQueue {
     /// Since when tasks have been queued with no worker to run them.
     pub unserved_since: Option<Time>,
     pub is_dirty: bool,
+    pub actor: Option<RefId>,
+    pub supply: Option<Box<Supply>>,
 }
 
 impl TaskQueue {
     pub fn pool(&self) -> Option<&str> {
-        self.is_pool.then_some(&self.name)
+        (self.is_pool && self.actor.is_none()).then_some(&self.name)
+    }
+
+    #[inline]
+    pub fn is_contended(&self) -> bool {
+        self.supply.as_ref().is_some_and(|it| it.is_contended())
+    }
+
+    pub fn is_unused(&self) -> bool {
+        let has_actors =
+            self.actor.is_some() || self.supply.as_ref().is_some_and(|it| it.actors > 0);
+        self.tasks == 0 && self.workers.is_empty() && !has_actors
     }
 }
 
@@ -59,11 +75,35 @@ impl Scheduler {
         pool: Option<&str>,
     ) -> Result<TaskQueueId> {
         let id = self.queue_named(objects, pool.unwrap_or(function), pool.is_some())?;
+        self.list_function(objects, id, function).map(|()| id)
+    }
+
+    pub(super) fn queue_for_actor(
+        &mut self,
+        objects: &mut Objects,
+        actor: RefId,
+    ) -> Result<TaskQueueId> {
+        let name = format!("actor {}", Held::Ref(actor).handle());
+        if self.by_name.contains_key(&name) {
+            return Err(error!(Conflict, "a function or a pool is named {name:?}; try again"));
+        }
+        let id = self.queue_named(objects, &name, true)?;
+        self.list_function(objects, id, CONSTRUCTOR)?;
+        self.task_queues[id].actor = Some(actor);
+        Ok(id)
+    }
+
+    pub(super) fn list_function(
+        &mut self,
+        objects: &mut Objects,
+        id: TaskQueueId,
+        function: &str,
+    ) -> Result<()> {
         if !self.task_queues[id].functions.contains_key(function) {
             self.add_name(objects, "function name", function)?;
             self.task_queues[id].functions.insert(function.into(), 0);
         }
-        Ok(id)
+        Ok(())
     }
 
     pub(super) fn queue_named(
@@ -73,6 +113,9 @@ impl Scheduler {
         is_pool: bool,
     ) -> Result<TaskQueueId> {
         match self.by_name.get(name) {
+            Some(&id) if self.task_queues[id].actor.is_some() => {
+                return Err(error!(Conflict, "{name:?} is an actor's; choose another name"));
+            }
             Some(&id) if self.task_queues[id].is_pool == is_pool => return Ok(id),
             Some(_) => {
                 return Err(error!(Conflict, "{name:?} cannot name both a function and a pool"));
@@ -118,7 +161,11 @@ impl Scheduler {
         queue.tasks = queue.tasks.saturating_add_signed(change);
         let Some(tasks) = queue.functions.get_mut(function) else { return };
         *tasks = tasks.saturating_add_signed(change);
-        if *tasks == 0 && queue.is_pool && queue.functions.len() as u64 > listed {
+        if *tasks == 0
+            && queue.is_pool
+            && queue.functions.len() as u64 > listed
+            && function != CONSTRUCTOR
+        {
             queue.functions.remove(function);
             self.names -= 1;
             objects.refund(None, NAME_COST);
@@ -131,7 +178,17 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn advance_queue(&mut self, cx: &mut Context, id: TaskQueueId) {
+    pub(super) fn advance_queue(&mut self, cx: &mut Context, queues: &mut Queues, id: TaskQueueId) {
+        // What an actor's step leads to may be another step.
+        if let Some(actor) = self.task_queues[id].actor {
+            self.task_queues[id].is_dirty = false;
+            self.advance_actor(cx, queues, actor);
+            self.dirty_workers.extend(&self.task_queues[id].workers);
+            if self.task_queues[id].actor.is_none() {
+                self.mark_dirty(id);
+            }
+            return;
+        }
         let queue = &mut self.task_queues[id];
         if !queue.workers.is_empty() {
             self.dirty_workers.extend(&queue.workers);
@@ -143,10 +200,12 @@ impl Scheduler {
             queue.unserved_since.get_or_insert(cx.env.now());
             self.plan_review(cx.env.clock, UNSERVED_REVIEW);
         }
+        self.grant_resources(cx, queues, id);
         let queue = &mut self.task_queues[id];
         queue.is_dirty = false;
-        if queue.tasks == 0 && queue.workers.is_empty() {
+        if queue.is_unused() {
             let names = 1 + queue.functions.len() as u64;
+            cx.objects.refund(None, queue.supply.as_ref().map_or(0, |it| it.cost()));
             self.by_name.remove(&queue.name);
             self.task_queues.remove(id);
             self.names -= names;
@@ -168,7 +227,12 @@ impl Scheduler {
 
     fn fail_unserved(&mut self, cx: &mut Context, id: TaskQueueId) {
         self.task_queues[id].unserved_since = None;
-        while let Some((_, &task)) = self.task_queues[id].queued.first_key_value() {
+        let queue = &self.task_queues[id];
+        let lacking =
+            queue.supply.iter().flat_map(|it| it.waiting.values()).flat_map(|it| it.values());
+        let lacking =
+            lacking.filter_map(|it| if let Holder::Task(id) = *it { Some(id) } else { None });
+        for task in queue.queued.values().copied().chain(lacking).collect::<Vec<_>>() {
             let function = self.tasks[task].function();
             let error = if self.task_queues[id].is_pool {
                 error!(WorkerLost, "the pool that was to run {function:?} has ended")

@@ -1,11 +1,13 @@
 //! Workers coming and going.
 
 use brokerd_protocol::limits::MAX_SLOTS;
+use brokerd_protocol::tasks::Resource;
 use brokerd_protocol::{Handle, error};
 
+use super::resources::Supply;
 use super::{Scheduler, Worker, WorkerId};
 use crate::Result;
-use crate::ids::{ClientId, Held, QueueId, TaskQueueId};
+use crate::ids::{ClientId, Held, QueueId, RefId, TaskQueueId};
 use crate::objects::{Context, Objects};
 use crate::queues::Queues;
 
@@ -38,6 +40,25 @@ impl Scheduler {
         }
     }
 
+    /// Gives a pool its resources, unless it has some.
+    pub fn provide(
+        &mut self,
+        objects: &mut Objects,
+        pool: &str,
+        resources: &[Resource<'_>],
+        gpus: &[&str],
+    ) -> Result<()> {
+        let supply = Supply::new(resources, gpus)?;
+        let found = self.by_name.get(pool).filter(|&&id| self.task_queues[id].pool().is_some());
+        let &id = found
+            .ok_or_else(|| error!(NotFound, "there is no pool {pool:?}; enlist in it first"))?;
+        if self.task_queues[id].supply.is_some() {
+            return Err(error!(Conflict, "pool {pool:?} has its resources already"));
+        }
+        self.set_supply(objects, id, supply);
+        Ok(())
+    }
+
     /// Makes a worker for these task queues, and returns its inbox.
     pub fn enlist(
         &mut self,
@@ -52,7 +73,9 @@ impl Scheduler {
         let cancellations = cancellations.map(|queue| queues.find_managed(queue)).transpose()?;
         let inbox = queues.create_inbox(cx, client)?;
         let worker = Worker { task_queues, cancellations, slots, progress_at, ..Worker::default() };
+        let actor = self.actor_served_by(&worker);
         self.add_worker(cx.objects, WorkerId { client, inbox }, worker);
+        actor.inspect(|&actor| self.construct(cx, actor));
         Ok(inbox)
     }
 
@@ -66,9 +89,14 @@ impl Scheduler {
         for &queue in &worker.task_queues {
             self.task_queues[queue].workers.insert(id);
             self.task_queues[queue].unserved_since = None;
+            self.recheck_resources(queue);
         }
         self.workers.insert(id, worker);
         self.dirty_workers.insert(id);
+    }
+
+    pub(super) fn actor_served_by(&self, worker: &Worker) -> Option<RefId> {
+        self.task_queues[*worker.task_queues.first()?].actor
     }
 
     pub(super) fn find_worker(&self, client: ClientId, handle: Handle) -> Result<WorkerId> {
@@ -95,6 +123,9 @@ impl Scheduler {
             self.take_back_tasks(cx, queues, id);
         }
         self.dirty_workers.insert(id);
+        for at in 0..self.workers[&id].task_queues.len() {
+            self.recheck_resources(self.workers[&id].task_queues[at]);
+        }
         Ok(())
     }
 
@@ -111,20 +142,23 @@ impl Scheduler {
     pub fn disconnect(&mut self, cx: &mut Context, queues: &mut Queues, client: ClientId) {
         let ids: Vec<WorkerId> = self.workers_of(client).map(|(&id, _)| id).collect();
         ids.into_iter().for_each(|id| self.remove_worker(cx, queues, id));
+        self.lose_keeper(cx, queues, client);
+        self.end_streams_to(client);
     }
 
-    fn remove_worker(&mut self, cx: &mut Context, queues: &mut Queues, id: WorkerId) {
+    pub(super) fn remove_worker(&mut self, cx: &mut Context, queues: &mut Queues, id: WorkerId) {
         self.take_back_tasks(cx, queues, id);
         queues.shut_down(cx, id.inbox, true);
         let Some(worker) = self.workers.remove(&id) else { return };
-        worker
-            .assigned
-            .into_iter()
-            .for_each(|task| self.retry_task(cx, task, id.client, "was lost"));
         cx.objects.refund(None, worker.task_queues.len() as u64 * MEMBER_COST);
-        for queue in worker.task_queues {
+        for &queue in &worker.task_queues {
             self.task_queues[queue].workers.remove(&id);
             self.mark_dirty(queue);
+        }
+        let begun = worker.assigned.iter().copied();
+        match self.actor_served_by(&worker) {
+            Some(actor) => self.lose_worker(cx, queues, actor, begun),
+            None => begun.for_each(|task| self.retry_task(cx, task, id.client, "was lost")),
         }
         worker
             .cancellations

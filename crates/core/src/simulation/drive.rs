@@ -176,7 +176,8 @@ impl Drive {
 
 impl World {
     fn boot(seed: u64, folder: Simulated) -> Self {
-        let world = if seed.is_multiple_of(2) { Self::new(seed) } else { Self::cramped(seed).spilling() };
+        let world =
+            if seed.is_multiple_of(2) { Self::new(seed) } else { Self::cramped(seed).spilling() };
         let mut world = Self::mount(world, folder);
         // A limit that is never reached, so that everything has an owner.
         let per_user =

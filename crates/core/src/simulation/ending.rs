@@ -95,6 +95,7 @@ impl World {
     /// With every client gone, no task or promise may be left open.
     fn free_named_objects(&mut self) {
         (0..3).for_each(|_| self.pass(LONG));
+        assert_eq!(self.broker.state.scheduler.actor_handles().count(), 0, "actors have leaked");
         assert!(self.broker.state.scheduler.count_tasks() == 0 && self.ledger.is_all_settled());
         let client = self.connect(Peer::default());
         for name in self.broker.state.objects.refs().by_name.clone().keys() {

@@ -68,6 +68,12 @@ pub fn record_spilling(seed: u64, actions: usize) -> Tape {
     Tape::of(play(world, Menu::with_spilling, actions, None).broker)
 }
 
+/// A run in which actors start, die and restart.
+pub fn record_actors(seed: u64, actions: usize) -> Tape {
+    let world = World::recorded(World::roomy(seed), seed);
+    Tape::of(play(world, Menu::with_actors, actions, None).broker)
+}
+
 fn play(
     mut world: World,
     menu: fn(&mut Dice) -> Menu,
@@ -131,6 +137,13 @@ fn direct_rings_agree_with_the_model() {
 fn spilling_agrees_with_the_model() {
     for_each_seed(seeds(QUICK_SEEDS / 3), |seed| {
         play(World::cramped(seed).spilling(), Menu::with_spilling, ACTIONS_PER_RUN, Some(37));
+    });
+}
+
+#[test]
+fn actors_and_resources_agree_with_the_ledger() {
+    for_each_seed(seeds(QUICK_SEEDS / 3), |seed| {
+        play(World::roomy(seed), Menu::with_actors, ACTIONS_PER_RUN, Some(37));
     });
 }
 

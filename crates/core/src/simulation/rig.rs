@@ -62,7 +62,11 @@ impl Rig {
     /// Copies of the messages in the bundles of a queue.
     pub fn bundled_in(&self, id: QueueId) -> Vec<Message> {
         let bundles = self.state.queues.table()[id].messages.backlog.bundles();
-        bundles.flat_map(|it| self.state.objects.look_into(it, &self.host.spill_file, &self.host.logged)).collect()
+        bundles
+            .flat_map(|it| {
+                self.state.objects.look_into(it, &self.host.spill_file, &self.host.logged)
+            })
+            .collect()
     }
 
     /// A new daemon's host has none of the last one's transfers.

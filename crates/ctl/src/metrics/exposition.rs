@@ -24,7 +24,7 @@ impl Labels {
 
 /// A metric's name without its prefix, its help, and its value for a subject that has one.
 ///
-/// The name says the rest: `_total` is a counter, and `_seconds` is given in microseconds.
+/// The name says the rest: `_total` is a counter, and `_seconds` and `_units` are given in millionths.
 pub type Family<T> = (&'static str, &'static str, fn(&T) -> Option<u64>);
 
 /// Encodes each family, with a sample for each subject.
@@ -52,13 +52,13 @@ fn encode_family(
         Some(stem) => (stem, MetricType::Counter),
         None => (name, MetricType::Gauge),
     };
-    let is_time = name.ends_with("_seconds");
+    let is_fine = name.ends_with("_seconds") || name.ends_with("_units");
     let mut family = out.encode_descriptor(stem, help, None, kind)?;
     for (Labels(labels), value) in samples {
         let mut sample = family.encode_family(labels)?;
         match kind {
             MetricType::Counter => sample.encode_counter::<NoLabelSet, _, u64>(&value, None),
-            _ if is_time => sample.encode_gauge(&(value as f64 / 1e6)),
+            _ if is_fine => sample.encode_gauge(&(value as f64 / 1e6)),
             // A whole gauge is an `i64`, and a queue's bound may be larger.
             _ if value > i64::MAX as u64 => sample.encode_gauge(&(value as f64)),
             _ => sample.encode_gauge(&value),

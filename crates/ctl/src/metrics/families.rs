@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
-use brokerd_client::{ClientInfo, ObjectInfo, QueueInfo, SchedulerInfo, ServiceInfo, Status};
+use brokerd_client::{
+    ActorInfo, ClientInfo, ObjectInfo, QueueInfo, ResourceInfo, SchedulerInfo, ServiceInfo, Status,
+};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
@@ -87,6 +89,29 @@ const TASKS: &[Family<SchedulerInfo>] = &[
     ("tasks_retried_total", "Tasks queued again after a worker was lost.", |s| Some(s.totals.retried)),
 ];
 
+#[rustfmt::skip]
+const ACTORS: &[Family<ActorInfo>] = &[
+    ("actor_alive", "Whether it takes calls.", |a| Some((a.state == "alive").into())),
+    ("actor_mailbox_calls", "Calls that it has not begun.", |a| Some(a.mailbox)),
+    ("actor_running_calls", "Calls that it has begun.", |a| Some(a.running)),
+    ("actor_restarts_total", "How often its process was replaced.", |a| Some(a.restarts.into())),
+];
+
+#[rustfmt::skip]
+const RESOURCES: &[Family<ResourceInfo>] = &[
+    ("resource_supply_units", "How much the pool has.", |r| Some((r.total * 1e6).round() as u64)),
+    ("resource_used_units", "How much of that is held.", |r| Some((r.used * 1e6).round() as u64)),
+    ("resource_waiting", "Tasks and actors that wait, and need some.", |r| Some(r.waiting)),
+];
+
+fn labels_of_actor(actor: &ActorInfo) -> Labels {
+    let labels = Labels::of("class", &actor.class);
+    match actor.name.as_ref().filter(|_| actor.error.is_none()) {
+        Some(name) => labels.and("actor", name),
+        None => labels.and("handle", actor.handle),
+    }
+}
+
 /// Clients that have the same name and user. A series for each connection would never stop growing.
 type ClientGroup<'a> = Vec<&'a ClientInfo>;
 
@@ -161,6 +186,13 @@ impl Collector for Scrape {
         encode(out, SERVICES, &services.collect::<Vec<_>>())?;
         encode(out, NAMED_OBJECTS, &[(Labels::default(), named_objects)])?;
         encode(out, TASKS, &[(Labels::default(), scheduler)])?;
+        let actors = scheduler.actors.iter().map(|each| (labels_of_actor(each), each));
+        encode(out, ACTORS, &actors.collect::<Vec<_>>())?;
+        let resources = scheduler
+            .resources
+            .iter()
+            .map(|it| (Labels::of("pool", &it.pool).and("resource", &it.name), it));
+        encode(out, RESOURCES, &resources.collect::<Vec<_>>())?;
 
         let mut groups = BTreeMap::<Labels, ClientGroup<'_>>::new();
         for client in clients {

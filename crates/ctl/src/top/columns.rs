@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use brokerd_client::{ClientInfo, ObjectInfo, QueueInfo, ServiceInfo, WorkerInfo};
+use brokerd_client::{
+    ActorInfo, ClientInfo, ObjectInfo, QueueInfo, ResourceInfo, ServiceInfo, WorkerInfo,
+};
 use serde::Serialize;
 
 use super::trends::{HISTORY, Trend};
@@ -109,6 +111,34 @@ pub fn of_workers<'a>() -> Vec<Cell<&'a WorkerInfo>> {
         column("SLOTS", Number, 5, 4, |w| w.slots.to_string()),
         column("FINISHED", Number, 8, 2, |w| brief(w.finished as f64)),
         column("POOL", Text, 24, 6, |w| or_dash(w.pool.as_ref())),
+    ]
+}
+
+pub fn actor_label(actor: &ActorInfo) -> &str {
+    actor.name.as_ref().unwrap_or(&actor.class)
+}
+
+pub fn of_actors<'a>() -> Vec<Cell<&'a ActorInfo>> {
+    use Kind::{Name, Number, Text};
+    vec![
+        column("NAME", Name, 14, 0, |a| actor_label(a).into()),
+        column("PID", Number, 7, 5, |a| or_dash(a.pid)),
+        column("MAILBOX", Number, 7, 1, |a| brief(a.mailbox as f64)),
+        column("RUNNING", Number, 7, 2, |a| a.running.to_string()),
+        column("FINISHED", Number, 8, 6, |a| brief(a.finished as f64)),
+        column("RESTARTS", Number, 8, 4, |a| a.restarts.to_string()),
+        column("STATE", Text, 21, 3, |a| a.state.clone()),
+    ]
+}
+
+pub fn of_resources<'a>() -> Vec<Cell<&'a ResourceInfo>> {
+    use Kind::{Name, Number, Text};
+    vec![
+        column("NAME", Name, 14, 0, |r| r.name.clone()),
+        column("USED", Number, 6, 1, |r| brief(r.used)),
+        column("TOTAL", Number, 6, 2, |r| brief(r.total)),
+        column("WAITING", Number, 7, 3, |r| brief(r.waiting as f64)),
+        column("POOL", Text, 24, 6, |r| r.pool.clone()),
     ]
 }
 

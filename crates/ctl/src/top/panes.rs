@@ -77,6 +77,15 @@ impl Choice {
             let workers = self.matching(&scheduler.workers, |worker| &worker.name);
             panes.push(Pane::new(tasks_title(scheduler), columns::of_workers(), workers));
         }
+        if !scheduler.actors.is_empty() {
+            let mut actors = self.matching(&scheduler.actors, columns::actor_label);
+            actors.sort_by_key(|actor| Reverse(actor.mailbox));
+            panes.push(Pane::new("Actors".into(), columns::of_actors(), actors));
+        }
+        if !scheduler.resources.is_empty() {
+            let resources = self.matching(&scheduler.resources, |resource| &resource.name);
+            panes.push(Pane::new("Resources".into(), columns::of_resources(), resources));
+        }
         if !named_objects.is_empty() {
             let mut objects = self.matching(named_objects, object_name);
             objects.sort_by_key(|object| Reverse(object.bytes));

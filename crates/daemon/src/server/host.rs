@@ -20,10 +20,10 @@ use super::disk::{Disk, Recall};
 use super::now;
 use super::outbox::{Outbox, SendError, overflow};
 use super::spill::Spill;
-use brokerd_core::Source;
 use crate::config::{Credentials, Members};
 use crate::store::{Journal, crash_point};
 use brokerd_core::ByClient;
+use brokerd_core::Source;
 use brokerd_core::{Access, Change, ClientId, Extent, Host, Time, Transfer, Transferred};
 
 pub(super) struct NamespaceHost {

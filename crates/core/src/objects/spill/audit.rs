@@ -15,7 +15,12 @@ impl Objects {
     }
 
     /// Copies of the messages in a bundle, given the spill file and the durable log's payloads.
-    pub fn look_into(&self, bundle: &Bundle, file: &[u8], log: &BTreeMap<u64, Vec<u8>>) -> Vec<Message> {
+    pub fn look_into(
+        &self,
+        bundle: &Bundle,
+        file: &[u8],
+        log: &BTreeMap<u64, Vec<u8>>,
+    ) -> Vec<Message> {
         let record = self.export_bundle(0, bundle);
         let on_disk = |Spilled { extent, .. }| &file[extent.start as usize..extent.end() as usize];
         let copy = |bundled: Bundled<'_>| {
@@ -45,15 +50,21 @@ impl Objects {
         let spill = &self.spill;
         assert_eq!(spill.bundles.len(), tally.bundles.len());
         assert_eq!(spill.leaving, spill.jobs.values().map(|job| job.relief()).sum::<u64>());
-        let absent = self.blocks.values().filter(|block| block.allocation.is_none());
-        assert_eq!(spill.absent, absent.clone().map(|block| block.len).sum::<u64>());
-        let logged = absent.filter(|block| block.residency.copy().is_none()).map(|block| block.len);
-        assert_eq!(spill.in_log, logged.chain(tally.bundles.iter().map(|it| it.logged.bytes)).sum::<u64>());
+        let absent = || self.blocks.values().filter(|block| block.allocation.is_none());
+        assert_eq!(spill.absent, absent().map(|block| block.len).sum::<u64>());
+        let logged =
+            absent().filter(|block| block.residency.copy().is_none()).map(|block| block.len);
+        assert_eq!(
+            spill.in_log,
+            logged.chain(tally.bundles.iter().map(|it| it.logged.bytes)).sum::<u64>()
+        );
         for (id, block) in self.blocks.iter() {
             assert!(
                 block.allocation.is_some()
                     || (block.holds.clients == 0 && block.residency.copy().is_some())
- || (block.holds.clients == 0 && block.holds.all == 1 && block.residency.logged.is_some())
+                    || (block.holds.clients == 0
+                        && block.holds.all == 1
+                        && block.residency.logged.is_some())
             );
             assert_eq!(
                 block.residency.pins() as usize,
@@ -69,8 +80,12 @@ impl Objects {
             _ => None,
         });
         let bundled = tally.bundles.iter().flat_map(|it| &it.extents).copied();
-        let mut extents: Vec<_> =
-            copies.map(|it| it.extent).chain(bundled).chain(writes).chain(spill.file.free_extents()).collect();
+        let mut extents: Vec<_> = copies
+            .map(|it| it.extent)
+            .chain(bundled)
+            .chain(writes)
+            .chain(spill.file.free_extents())
+            .collect();
         extents.sort_by_key(|extent| extent.start);
         let end = extents.iter().try_fold(0, |end, it| (it.start == end).then(|| it.end()));
         assert_eq!(end, Some(spill.file.end()), "the spill file has a gap or an overlap");

@@ -82,7 +82,8 @@ impl BlockEntry {
 
 impl Spill {
     fn begin_absence(&mut self, block: &BlockEntry) {
-        (self.absent, self.longest_absent) = (self.absent + block.len, self.longest_absent.max(block.len));
+        (self.absent, self.longest_absent) =
+            (self.absent + block.len, self.longest_absent.max(block.len));
         self.in_log += if block.residency.copy().is_none() { block.len } else { 0 };
     }
 

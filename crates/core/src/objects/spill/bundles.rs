@@ -60,7 +60,9 @@ impl Bundle {
     fn add_extent(&mut self, extent: Extent) {
         match self.extents.last_mut() {
             Some(last) if last.end() == extent.start => last.len += extent.len,
-            Some(last) if extent.end() == last.start => *last = Extent { len: last.len + extent.len, ..extent },
+            Some(last) if extent.end() == last.start => {
+                *last = Extent { len: last.len + extent.len, ..extent }
+            }
             _ => self.extents.push(extent),
         }
     }
@@ -129,7 +131,11 @@ impl Objects {
     }
 
     /// Spills the small blocks of messages that are to be bundled. False until that is done.
-    pub fn prepare_bundle<'a>(&mut self, env: &mut Env, messages: impl Iterator<Item = &'a Message>) -> bool {
+    pub fn prepare_bundle<'a>(
+        &mut self,
+        env: &mut Env,
+        messages: impl Iterator<Item = &'a Message>,
+    ) -> bool {
         let mut is_ready = true;
         for id in messages.filter(|it| Bundle::can_hold(it)).filter_map(Message::block) {
             let block = &self.blocks[id];
@@ -145,7 +151,11 @@ impl Objects {
     }
 
     /// Gives a bundle a message's payload: without its block, if that is its own and on a disk.
-    fn take_payload<'a>(&mut self, bundle: &mut Bundle, message: &'a Message) -> BundledPayload<'a> {
+    fn take_payload<'a>(
+        &mut self,
+        bundle: &mut Bundle,
+        message: &'a Message,
+    ) -> BundledPayload<'a> {
         let Body::Block { id, len } = message.body else {
             return BundledPayload::Inline(message.inline());
         };
@@ -283,7 +293,9 @@ impl Objects {
         let restore = |bundled: Bundled<'_>| {
             let mut message = self.recycler.reuse(&Post::default(), Vec::new());
             match bundled.payload {
-                BundledPayload::Spilled(copy) => message.body = self.add_absent(Source::File(copy), None),
+                BundledPayload::Spilled(copy) => {
+                    message.body = self.add_absent(Source::File(copy), None)
+                }
                 BundledPayload::Logged { len } => {
                     message.body = self.add_absent(Source::Log { key: bundled.key, len }, None);
                 }

@@ -44,7 +44,10 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub enum Source {
     File(Spilled),
     /// The payload of a durable message.
-    Log { key: u64, len: u64 },
+    Log {
+        key: u64,
+        len: u64,
+    },
 }
 
 /// Bytes for the host to move. `to` is where they begin.

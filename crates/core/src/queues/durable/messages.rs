@@ -178,7 +178,9 @@ impl Queues {
         if message.key().is_some() {
             // The log keeps each move in memory, so a small message is put anew instead.
             let change = match message.block() {
-                Some(_) => Change::Move(Box::new(self.table[id].metadata(cx.objects, message, due))),
+                Some(_) => {
+                    Change::Move(Box::new(self.table[id].metadata(cx.objects, message, due)))
+                }
                 None => self.table[id].arrival(cx.objects, message, due, false),
             };
             self.disk.store(cx, change);

@@ -148,8 +148,7 @@ impl Queues {
                 .into_iter()
                 .for_each(|it| add_key(&mut it.message));
         }
-        if let bundled @ 1.. =
-            queue.messages.backlog.bundles().map(|it| it.load.items).sum::<u64>()
+        if let bundled @ 1.. = queue.messages.backlog.bundles().map(|it| it.load.items).sum::<u64>()
         {
             cx.env.host.warn(&format!(
                 "{queue} is durable now, but {bundled} of its messages had been spilled, and would not \

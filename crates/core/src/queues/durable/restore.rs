@@ -78,7 +78,8 @@ impl Restorer<'_> {
         };
         // A checksum does not show that headers are well formed, or that serials differ.
         let headers = Headers::encode(Headers::from_encoded(&stored.headers).iter());
-        let serial = if serials.insert(stored.serial) { stored.serial } else { cx.env.clock.next_serial() };
+        let serial =
+            if serials.insert(stored.serial) { stored.serial } else { cx.env.clock.next_serial() };
         let full = || error!(ArenaFull, "the budget is spent");
         let body = match payload {
             Payload::Small(bytes) => Body::Inline(bytes.into()),

@@ -2,6 +2,7 @@
 
 mod consuming;
 mod direct;
+mod keeping;
 mod lives;
 mod managing;
 mod nonsense;
@@ -63,6 +64,15 @@ impl Menu {
         let mut menu = Self::new(dice);
         for &(weight, action) in spilling::ALL {
             menu.actions.extend((0..weight * dice.of(&[1, 4, 4])).map(|_| action));
+        }
+        menu
+    }
+
+    /// A mix of actors, their calls, and tasks that need resources.
+    pub fn with_actors(dice: &mut Dice) -> Self {
+        let mut menu = Self::new(dice);
+        for &(weight, action) in [keeping::ALL, working::ALL, storing::ALL].into_iter().flatten() {
+            menu.actions.extend((0..weight * dice.of(&[3, 6, 6, 12])).map(|_| action));
         }
         menu
     }

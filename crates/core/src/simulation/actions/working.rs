@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brokerd_protocol::tasks::{Fulfilment, Job};
-use brokerd_protocol::{Get, Request};
+use brokerd_protocol::{Get, Handle, Request};
 
 use super::Family;
 use super::consuming::take;
@@ -28,7 +28,7 @@ pub const ALL: Family = &[
     (1, retire),
 ];
 
-const POOL: &str = "p";
+pub const POOL: &str = "p";
 
 fn submit(world: &mut World, client: ClientId) -> Option<()> {
     let wanted = world.dice.of(&[1, 1, 1, 2, 3]);
@@ -47,6 +47,7 @@ fn submit(world: &mut World, client: ClientId) -> Option<()> {
         pool: world.dice.rarely(6, &[POOL]),
         code: world.dice.one_in(10).then(|| reference(world, client)).flatten(),
         max_attempts: world.dice.rarely(2, &[1, 1, 1, 2, 2, 2, 0]),
+        ..Job::default()
     };
     send(world, client, Request::Submit { job })
 }
@@ -93,22 +94,31 @@ fn cancel(world: &mut World, client: ClientId) -> Option<()> {
     let begun = world.actors.values().flat_map(|actor| &actor.duties).map(|duty| duty.task);
     let begun = world.dice.pick(begun).filter(|_| world.dice.one_in(2));
     let (result, running) = (begun.or_else(|| reference(world, client))?, !world.dice.one_in(3));
-    send(world, client, Request::CancelTask { result, running })
+    send(world, client, Request::CancelTask { result, running, force: false })
 }
 
-fn enlist(world: &mut World, client: ClientId) -> Option<()> {
-    let cancellations = world.held(client, &[Kind::Cancellations]);
-    if cancellations.is_none() && world.dice.one_in(3) {
+/// The client's hold on that queue. If it has none, it asks for one.
+pub fn cancellations(world: &mut World, client: ClientId) -> Option<Handle> {
+    let held = world.held(client, &[Kind::Cancellations]);
+    if held.is_none() {
         let (name, settings) = (Some(CANCELLATIONS), Box::default());
         let request = Request::Open { name, settings, existing: false };
         world.ask(client, Purpose::Hold(Kind::Cancellations), request);
-        return Some(());
     }
+    held
+}
+
+fn enlist(world: &mut World, client: ClientId) -> Option<()> {
+    let cancellations = match world.dice.one_in(3) {
+        true => Some(cancellations(world, client)?),
+        false => world.held(client, &[Kind::Cancellations]),
+    };
     let request = Request::Enlist {
         functions: world.dice.of(&[&["f"][..], &["f"], &["f", "g", "f"], &["g"], &[]]).to_vec(),
         pool: world.dice.rarely(2, &[POOL]),
         slots: world.dice.of(&[1, 1, 1, 1, 2, 3, 0]),
         cancellations,
+        actor: None,
     };
     world.ask(client, Purpose::Hold(Kind::Worker), request);
     Some(())

@@ -1,9 +1,9 @@
 //! Whether fetches, waits and workers are given what the ledger has.
 
-use brokerd_protocol::tasks::header;
+use brokerd_protocol::tasks::{CONSTRUCTOR, header};
 use brokerd_protocol::{Delivery, ErrorKind, Event, Handle, Request};
 
-use super::{Contents, Fate, Ledger};
+use super::{Contents, Fate, Ledger, Order};
 use crate::Time;
 use crate::ids::Caller;
 use crate::simulation::host::{Output, number_in, payload};
@@ -63,8 +63,19 @@ impl Ledger {
         }
     }
 
-    fn check_task(&self, task: Handle, output: &Output, delivery: &Delivery<'_>) {
-        let order = &self.orders[self.makers[&task]];
+    fn check_task(&mut self, task: Handle, output: &Output, delivery: &Delivery<'_>) {
+        let Some(&place) = self.makers.get(&task) else {
+            return assert!(
+                delivery.headers.iter().any(|it| it == (header::FUNCTION, CONSTRUCTOR))
+            );
+        };
+        self.orders[place].was_delivered = true;
+        let order = &self.orders[place];
+        let is_passed = |it: &Order| {
+            let is_open = matches!(self.fates.get(&it.results[0]), Some(Fate::Open(..)));
+            order.line.is_some() && it.line == order.line && is_open && !it.was_delivered
+        };
+        assert!(!self.orders[..place].iter().any(is_passed), "call {task} is out of order");
         assert_eq!(read(output, delivery), order.arguments, "task {task}");
         assert!(delivery.failures < order.max_attempts, "task {task} is tried too often");
         let is_ready = |fate: &Fate| matches!(fate, Fate::Settled(Contents { error: None, .. }));

@@ -6,7 +6,7 @@
 
 mod answers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use brokerd_protocol::tasks::{Fulfilment, Job, Value, header};
 use brokerd_protocol::{ErrorKind, Handle, Headers, Payload, Request};
@@ -71,6 +71,9 @@ struct Order {
     arguments: Contents,
     has_pool: bool,
     max_attempts: u32,
+    /// For a call: its actor, and the number of its caller.
+    line: Option<(Handle, u64)>,
+    was_delivered: bool,
 }
 
 #[derive(Default)]
@@ -85,6 +88,12 @@ pub struct Ledger {
     queries: BTreeMap<Caller, Query>,
     /// Whether any block has been on the disk alone. A fetch ends before such a value.
     has_spilled: bool,
+    /// How many tasks the broker had accepted, or made itself, before this step.
+    submitted: u64,
+    /// The references that the broker has made: constructors' results, and why actors have died.
+    own: BTreeSet<Handle>,
+    /// The actors that have a constructor, whose failure every call gets.
+    constructed: BTreeSet<Handle>,
 }
 
 fn survey(broker: &Rig) -> BTreeMap<Handle, Fate> {
@@ -115,19 +124,32 @@ impl Ledger {
         self.has_spilled |= broker.state.objects.absent_bytes() > 0;
         if let &Cause::Request(caller, request, _) = cause {
             self.note_query(caller, request, broker.state.clock.now());
-            if let Request::Submit { job } = request
-                && broker.state.scheduler.submitted() > self.orders.len() as u64
-            {
-                self.note_order(caller.client, job);
+            match request {
+                Request::Submit { job } if broker.state.scheduler.submitted() > self.submitted => {
+                    self.note_order(broker, caller.client, job);
+                }
+                Request::CreateActor { spec } if spec.code.is_some() => {
+                    self.constructed.insert(spec.reference);
+                }
+                _ => {}
             }
         }
+        self.submitted = broker.state.scheduler.submitted();
         for (handle, fate) in &self.fates {
             match self.before.get(handle) {
                 None => {
-                    assert!(
-                        matches!(fate, Fate::Open(root, Some(_)) if root == handle),
-                        "{handle}"
-                    );
+                    if !matches!(fate, Fate::Open(root, Some(_)) if root == handle) {
+                        let is_enlisting = matches!(
+                            cause,
+                            Cause::Request(_, Request::Enlist { actor: Some(_), .. }, _)
+                        );
+                        let is_death = matches!(
+                            fate.error(),
+                            Some(ErrorKind::ActorDied | ErrorKind::WorkerLost)
+                        );
+                        assert!(is_enlisting || is_death, "{handle}");
+                        self.own.insert(*handle);
+                    }
                     assert!(!self.ever_seen.contains(handle), "{handle} has come back");
                     self.ever_seen.push(*handle);
                 }
@@ -148,7 +170,7 @@ impl Ledger {
         self.fates.values().all(|fate| matches!(fate, Fate::Settled(_)))
     }
 
-    fn note_order(&mut self, client: ClientId, job: &Job<'_>) {
+    fn note_order(&mut self, broker: &Rig, client: ClientId, job: &Job<'_>) {
         for &result in &job.results {
             assert_eq!(self.before[&result], Fate::Open(result, Some(client)));
             assert!(self.makers.insert(result, self.orders.len()).is_none(), "{result}");
@@ -160,7 +182,9 @@ impl Ledger {
             inputs: job.inputs.clone(),
             arguments,
             has_pool: job.pool.is_some(),
-            max_attempts: job.max_attempts.unwrap_or(3),
+            max_attempts: job.max_attempts.unwrap_or(if job.actor.is_some() { 1 } else { 3 }),
+            line: job.actor.map(|actor| (actor, broker.state.clients[client].number)),
+            was_delivered: false,
         });
     }
 
@@ -183,7 +207,7 @@ impl Step<'_> {
         if let Some(&order) = self.ledger.makers.get(&promise) {
             return self.allows_result(&self.ledger.orders[order], promise, fate);
         }
-        let maker = maker.expect("what no task owes, a client does");
+        let Some(maker) = maker else { return self.ledger.own.contains(&promise) };
         match self.cause {
             Cause::Request(by, Request::Fulfil { promise: kept, fulfilment }, _)
                 if by.client == maker && *kept == promise =>
@@ -222,7 +246,7 @@ impl Step<'_> {
                     None => fate.error() == Some(ErrorKind::Invalid),
                 }
             }
-            Cause::Request(_, Request::CancelTask { result, running }, _) if is_its(result) => {
+            Cause::Request(_, Request::CancelTask { result, running, .. }, _) if is_its(result) => {
                 fate.error() == Some(ErrorKind::Cancelled) || (is_open && !running)
             }
             _ => is_open || fate.error().is_some_and(|kind| self.may_fail(order, kind, fate)),
@@ -237,11 +261,21 @@ impl Step<'_> {
         let ends_attempts = matches!(
             self.cause,
             Cause::HangUp(_)
-                | Cause::Request(_, Request::Abandon { .. } | Request::Retire { .. }, _)
+                | Cause::Request(
+                    _,
+                    Request::Abandon { .. }
+                        | Request::Retire { .. }
+                        | Request::CancelTask { force: true, .. },
+                    _
+                )
         );
         let may_be_own = match kind {
+            _ if order.line.is_some_and(|(actor, _)| self.ledger.constructed.contains(&actor)) => {
+                true
+            }
+            ErrorKind::ActorDied | ErrorKind::WorkerLost if order.line.is_some() => true,
             ErrorKind::WorkerLost => ends_attempts || order.has_pool,
-            ErrorKind::NotFound => !order.has_pool,
+            ErrorKind::NotFound => !order.has_pool && order.line.is_none(),
             ErrorKind::Invalid => !order.inputs.is_empty(),
             _ => false,
         };

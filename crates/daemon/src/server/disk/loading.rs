@@ -42,11 +42,11 @@ pub(super) fn load(
         broker.restore(host, catalog.index.highest, &catalog.index.queues).map_err(refuse)?;
     let (clocks, mut buffer) = (Clocks::read(), Vec::new());
     for segment in catalog.numbers() {
-    for entry in catalog.entries_in(segment).map_err(explain)? {
-        let (mut metadata, payload) = catalog.message(entry, &mut buffer).map_err(explain)?;
-        clocks.prepare_for_broker(&mut metadata);
-        restorer.add(&metadata, payload).map_err(refuse)?;
-    }
+        for entry in catalog.entries_in(segment).map_err(explain)? {
+            let (mut metadata, payload) = catalog.message(entry, &mut buffer).map_err(explain)?;
+            clocks.prepare_for_broker(&mut metadata);
+            restorer.add(&metadata, payload).map_err(refuse)?;
+        }
     }
     if let queues @ 1.. = catalog.index.queues.len() {
         tracing::info!(

@@ -81,7 +81,9 @@ impl Disk {
         let (report, report_recall) = (reporter(outbox, &waker), reporter(recalled_to, &waker));
         let worker = Worker::new(state_dir::log_path(state_dir, namespace), catalog, arena, spill);
         let thread = thread::Builder::new().name("brokerd-disk".into());
-        let thread = thread.spawn(move || worker.run(&inbox, report, report_recall)).cannot("start a thread")?;
+        let thread = thread
+            .spawn(move || worker.run(&inbox, report, report_recall))
+            .cannot("start a thread")?;
         let (batches, thread) = (Some(batches), Some(thread));
         Ok(Self { batch: Batch::default(), has_begun: false, batches, reports, recalled, thread })
     }

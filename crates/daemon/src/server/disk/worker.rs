@@ -98,7 +98,12 @@ impl Worker {
         }
     }
 
-    pub fn run(mut self, inbox: &Receiver<Batch>, report: impl Fn(Stored), report_recall: impl Fn(Transferred)) {
+    pub fn run(
+        mut self,
+        inbox: &Receiver<Batch>,
+        report: impl Fn(Stored),
+        report_recall: impl Fn(Transferred),
+    ) {
         // Going over a limit on file sizes is then an error like any other.
         let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
         let mut next = inbox.recv().map_err(RecvTimeoutError::from);
@@ -110,9 +115,9 @@ impl Worker {
         loop {
             match next {
                 Ok(first) if first.changes.is_empty() && !first.recalls.is_empty() => {
- self.batch.recalls = first.recalls;
- pace = Pace::Busy;
- }
+                    self.batch.recalls = first.recalls;
+                    pace = Pace::Busy;
+                }
                 Ok(first) => {
                     let (puts, began) = (self.gather(first, inbox), Instant::now());
                     // Without the puts that have failed, the rest may fit.
@@ -128,7 +133,9 @@ impl Worker {
                 }
                 Err(RecvTimeoutError::Disconnected) => break,
             }
-            std::mem::take(&mut self.batch.recalls).into_iter().for_each(|it| report_recall(self.recall(&it)));
+            std::mem::take(&mut self.batch.recalls)
+                .into_iter()
+                .for_each(|it| report_recall(self.recall(&it)));
             wait = self.do_chores(pace);
             next = match wait {
                 Some(wait) => inbox.recv_timeout(wait),
@@ -226,7 +233,10 @@ impl Worker {
         let arena = Arc::clone(&self.arena);
         let write = |at, part: &[u8]| arena.write_all_at(part, to.start + at);
         let read = self.log().and_then(|log| log.catalog.read_payload(key, to.len, write));
-        Transferred { number, outcome: read.map(|()| Default::default()).map_err(|it| it.to_string()) }
+        Transferred {
+            number,
+            outcome: read.map(|()| Default::default()).map_err(|it| it.to_string()),
+        }
     }
 
     fn catch_up(&mut self, report: &impl Fn(Stored)) -> bool {

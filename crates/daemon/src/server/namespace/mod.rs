@@ -30,7 +30,6 @@ pub(super) use self::recovery::KeptNamespace;
 use self::sessions::Session;
 use self::step::Step;
 use super::arena::Arena;
-use super::disk::Disk;
 use super::host::{NamespaceHost, PendingWork};
 use super::manager::FdStore;
 use super::outbox::SendError;

@@ -29,7 +29,9 @@ impl Namespace {
     }
 
     pub fn collect_transferred(&mut self) {
-        while let Some(report) = self.host.spill.next_report().or_else(|| self.host.disk.as_ref()?.next_recalled()) {
+        while let Some(report) =
+            self.host.spill.next_report().or_else(|| self.host.disk.as_ref()?.next_recalled())
+        {
             self.transferred(report);
         }
     }

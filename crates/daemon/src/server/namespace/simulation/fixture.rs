@@ -215,8 +215,13 @@ fn leave_tasks(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Notes
     script.done(ann, Request::Name { handle: Handle(stored), name: "name", replace: false });
     let fulfilment = Fulfilment { alias: Some(Handle(open)), ..Fulfilment::default() };
     script.done(ann, Request::Fulfil { promise: Handle(alias), fulfilment });
-    let enlist =
-        Request::Enlist { functions: vec!["f"], pool: None, slots: 1, cancellations: None };
+    let enlist = Request::Enlist {
+        functions: vec!["f"],
+        pool: None,
+        slots: 1,
+        cancellations: None,
+        actor: None,
+    };
     let worker = script.done(bob, enlist);
     for (result, inputs) in [(running, vec![]), (waiting, vec![Handle(running), Handle(alias)])] {
         let (results, arguments) = (vec![Handle(result)], value(b"arguments").value);

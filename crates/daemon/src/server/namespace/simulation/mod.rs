@@ -23,7 +23,8 @@ use self::stage::Stage;
 use super::Step;
 use brokerd_core::simulation::{Dice, Move, Tape, seeds};
 use brokerd_core::simulation::{
-    record_calls, record_direct_rings, record_durable, record_queues, record_spilling,
+    record_actors, record_calls, record_direct_rings, record_durable, record_queues,
+    record_spilling,
 };
 use brokerd_core::{ClientId, Time};
 
@@ -149,6 +150,11 @@ fn direct_rings_survive_a_death_at_every_point() {
 #[test]
 fn spilling_survives_a_death_at_every_point() {
     check_recorded(|seed, actions| record_spilling(seed, actions / 2));
+}
+
+#[test]
+fn actors_survive_a_death_at_every_point() {
+    check_recorded(record_actors);
 }
 
 #[test]

@@ -1,0 +1,198 @@
+"""The references that a generator yields, on their way from its worker to its caller.
+
+They travel on a queue, which the daemon shuts down when the task ends. Each has its position, since
+a task that is tried again begins anew.
+"""
+
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+from .. import _native, _objects
+from .._errors import BrokerError, ShutDown
+from .._native import Client, Ref
+from .._queue import Queue
+
+T = TypeVar("T")
+
+Channel = Queue[tuple[int, Ref[Any]]]
+
+# After so many, a generator waits until its reader has them all.
+_WINDOW = 16
+
+# While it waits, it looks this often whether it is in the way of other work, in seconds.
+_PATIENCE = 0.5
+
+# Those of this process.
+_open: weakref.WeakSet["RefStream[Any]"] = weakref.WeakSet()
+
+
+def new_channel(client: Client) -> Channel:
+    return Queue._around(client.queue(None, {}), None)
+
+
+class RefStream(Generic[T]):
+    """The `Ref`s that a remote generator yields, for `for` or `async for`.
+
+    If it fails, the last has its error. Closing or dropping this stops the generator.
+    """
+
+    def __init__(self, channel: Channel, completed: Ref[None]) -> None:
+        self._channel, self._completed = channel, completed
+        self._arrived: dict[int, Ref[T]] = {}
+        self._position, self._is_over = 0, False
+        # Held while a reference is between the queue and `_arrived` in another thread.
+        self._draining = threading.Lock()
+        self._stop = weakref.finalize(self, _stop, channel, os.getpid())
+        self._stop.atexit = False
+        _open.add(self)
+
+    def completed(self) -> Ref[None]:
+        """A reference that is ready once the generator has ended, and has its error if it fails."""
+        return self._completed
+
+    def close(self) -> None:
+        """Stop the generator at its next `yield`."""
+        self._is_over = True
+        self._arrived.clear()
+        self._stop()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Ref[T]:
+        while self._position not in self._arrived and not self._is_over:
+            with self._receiving():
+                self._keep(*self._channel.get())
+        return self._take(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Ref[T]:
+        from ..aio import Queue
+
+        while self._position not in self._arrived and not self._is_over:
+            with self._receiving():
+                self._keep(*await Queue.wrap(self._channel).get())
+        return self._take(StopAsyncIteration)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a stream stays in the process that has asked for it; send its references")
+
+    @contextlib.contextmanager
+    def _receiving(self) -> Iterator[None]:
+        try:
+            with (_objects.while_waiting or contextlib.nullcontext)():
+                yield
+        except ShutDown:
+            has_failed = not self._is_over and self._completed.info()["state"] == "failed"
+            with self._draining:
+                if has_failed:
+                    last = max(self._arrived, default=self._position - 1)
+                    self._keep(last + 1, self._completed)
+                self._is_over = True
+            self._stop.detach()
+
+    def _keep(self, position: int, ref: Ref[Any]) -> None:
+        if position >= self._position:
+            self._arrived.setdefault(position, ref)
+
+    def _take(self, end: type[Exception]) -> Ref[T]:
+        if (ref := self._arrived.pop(self._position, None)) is None:
+            raise end
+        self._position += 1
+        return ref
+
+    def _drain(self) -> None:
+        with self._draining, contextlib.suppress(queue.Empty, BrokerError):
+            for item in self._channel.get_many(_WINDOW, timeout=0):
+                self._keep(*item)
+
+
+def _stop(channel: Channel, owner: int) -> None:
+    with contextlib.suppress(BrokerError):
+        if os.getpid() == owner:
+            channel.shutdown(immediate=True)
+
+
+def drain_all() -> None:
+    """Let the generators go on whose readers are not reading."""
+    for stream in _open.copy():
+        stream._drain()
+
+
+def close_all() -> None:
+    for stream in _open.copy():
+        stream.close()
+
+
+class Outlet:
+    """A worker's end. `is_in_the_way` says whether its waiting holds up other work."""
+
+    def __init__(
+        self, channel: Channel, check: Callable[[object], None], is_in_the_way: Callable[[], bool]
+    ) -> None:
+        self._channel, self._check, self._is_in_the_way = channel, check, is_in_the_way
+        self._count, self._waits = 0, True
+
+    def pour(self, values: Any) -> None:
+        with contextlib.closing(values):
+            for value in values:
+                if not self._put(value):
+                    return
+                del value
+                while self._is_ahead():
+                    with self._waiting():
+                        self._channel.join(_PATIENCE)
+                        break
+
+    async def pour_async(self, values: Any) -> None:
+        from ..aio import Queue
+
+        async with contextlib.aclosing(values):
+            async for value in values:
+                if not self._put(value):
+                    return
+                del value
+                while self._is_ahead():
+                    with self._waiting():
+                        await Queue.wrap(self._channel).join(_PATIENCE)
+                        break
+
+    def _put(self, value: object) -> bool:
+        """False if nobody reads any more."""
+        if not isinstance(value, Ref):
+            self._check(value)
+            value = _native.store(self._channel._handle().client, value, True, None)
+        try:
+            self._channel.put((self._count, value))
+        except ShutDown:
+            return False
+        self._count += 1
+        return True
+
+    def _is_ahead(self) -> bool:
+        return self._waits and self._count % _WINDOW == 0
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        try:
+            with (_objects.while_waiting or contextlib.nullcontext)():
+                yield
+        except TimeoutError:
+            # The reader may be waiting for that other work before it reads on.
+            self._waits = not (self._channel.is_shutdown or self._is_in_the_way())
+
+
+async def as_async(values: Any) -> AsyncIterator[object]:
+    with contextlib.closing(values):
+        for value in values:
+            yield value
+
+
+os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,133 @@
+"""Processors, GPUs and named resources, and how a pool's workers are set up."""
+
+import os
+import time
+
+import brokerd
+import pytest
+from brokerd import Workers, remote
+from support import DEADLINE, wait_until
+
+pytestmark = pytest.mark.usefixtures("daemon")
+
+
+def get(refs):
+    return brokerd.get(refs, timeout=DEADLINE)
+
+
+def waiting_for(name):
+    return sum(it["waiting"] for it in brokerd.scheduler_info()["resources"] if it["name"] == name)
+
+
+@remote
+def hold(begun, gate, label=None):
+    begun.put(label or os.environ.get("CUDA_VISIBLE_DEVICES"))
+    gate.get()
+
+
+@remote
+class Holder:
+    def variable(self, name):
+        return os.environ.get(name)
+
+
+def test_a_named_resource_admits_only_so_many():
+    begun, gate = brokerd.Queue(), brokerd.Queue()
+    with Workers(3, resources={"db": 1}):
+        for number in range(1, 4):
+            hold.options(resources={"db": 0.5}).remote(begun, gate, number)
+        assert {begun.get(timeout=DEADLINE), begun.get(timeout=DEADLINE)} == {1, 2}
+        assert waiting_for("db") == 1 and get(remote(abs).remote(-1)) == 1
+        gate.put_many([None] * 3)
+        assert begun.get(timeout=DEADLINE) == 3
+
+
+def test_each_holder_sees_only_its_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    begun, gate = brokerd.Queue(), brokerd.Queue()
+    with Workers(2):
+        halves = [Holder.options(num_gpus=0.5).remote() for _ in range(2)]
+        assert get([it.variable.remote("CUDA_VISIBLE_DEVICES") for it in halves]) == ["5", "5"]
+        hold.options(num_gpus=1).remote(begun, gate)
+        assert begun.get(timeout=DEADLINE) == "7"
+        both = hold.options(num_gpus=2).remote(begun, gate)
+        gate.put_many([None] * 2)
+        wait_until(lambda: waiting_for("GPU") == 1)
+        del halves
+        assert begun.get(timeout=DEADLINE) == "5,7" and get(both) is None
+
+
+@pytest.mark.parametrize("needs", [{"num_cpus": 3}, {"num_gpus": 1}, {"resources": {"db": 1}}])
+def test_a_need_that_can_never_be_met_fails_at_once(needs):
+    with Workers(2, num_gpus=0):
+        with pytest.raises(ValueError, match="can never be met"):
+            get(remote(abs).options(**needs).remote(1))
+        with pytest.raises(ValueError, match="can never be met"):
+            Holder.options(**needs).remote()
+
+
+def test_a_large_need_is_not_starved():
+    begun, gate = brokerd.Queue(), brokerd.Queue()
+    with Workers(2):
+        hold.remote(begun, gate, "first")
+        assert begun.get(timeout=DEADLINE) == "first"
+        hold.options(num_cpus=2).remote(begun, gate, "large")
+        for _ in range(10):
+            hold.remote(begun, gate, "small")
+        gate.put_many([None] * 12)
+        assert begun.get(timeout=DEADLINE) == "large"
+
+
+def test_a_task_that_waits_gives_its_processors_back():
+    @remote(num_cpus=2)
+    def depth(n):
+        return brokerd.get(depth.remote(n - 1)) + 1 if n else brokerd.get(remote(abs).remote(0))
+
+    with Workers(2):
+        assert get(depth.remote(2)) == 2
+
+
+def test_threads_default_to_a_worker_s_share_unless_the_user_has_chosen(monkeypatch):
+    names, processors = (
+        ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"],
+        len(os.sched_getaffinity(0)),
+    )
+    threads = remote(lambda: {os.environ.get(name) for name in names})
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    with Workers(1):
+        assert get(threads.remote()) == {str(processors)}
+    with Workers(processors + 1):
+        assert get([threads.remote(), threads.options(num_cpus=2).remote()]) == [{"1"}, {"2"}]
+        assert get(Holder.remote().variable.remote(names[0])) == "1"
+    monkeypatch.setenv(names[0], "3")
+    with Workers(1):
+        assert get(threads.remote()) == {"3", None}
+
+
+def test_an_initializer_sets_each_worker_up(programs):
+    source = """
+        import os, brokerd
+
+        MODEL = None
+
+        def load(name):
+            global MODEL
+            MODEL = name
+
+        @brokerd.remote
+        def predict():
+            return MODEL
+
+        with brokerd.Workers(2, load, ("small",)):
+            print(brokerd.get(predict.remote()))
+            brokerd.remote(os._exit).remote(1)
+            print(*brokerd.get([predict.remote(), predict.options(num_cpus=2).remote()]))
+    """
+    assert programs.run(source).split() == ["small"] * 3
+
+
+def test_a_failing_initializer_fails_the_pool(capfd):
+    with pytest.raises(brokerd.WorkerLost, match="die as they start"):
+        Workers(1, time.sleep, ("long",))
+    assert "TypeError" in capfd.readouterr().err
