@@ -38,6 +38,7 @@ __all__ = [
     "count_finished",
     "ctl_main",
     "daemon_main",
+    "decode_copy",
     "default_socket",
     "delete_name",
     "digest",
