@@ -55,13 +55,13 @@ fn a_damaged_payload_is_never_delivered_and_a_salvage_drops_it() {
 fn a_long_backlog_of_any_sizes_comes_back_by_priority() {
     let payload = |number: u32| number.to_le_bytes().repeat([4, 300][number as usize % 2]);
     let (state, priority) = (State::new(), |number: u32| number * 7919 % 100);
-    let daemon = state.launch(&["--arena-size", "2MiB"]);
+    let daemon = state.launch(&["--arena-size", "4MiB"]);
     let queue = daemon.client().queue_with("jobs", &durable().order(Order::Priority)).unwrap();
     let ranked =
         |it| brokerd_client::Envelope::new().priority(priority(it).into()).wrap(payload(it));
     queue.put_many((0..20_000).map(ranked)).unwrap();
     drop(daemon);
-    let daemon = state.launch(&["--arena-size", "2MiB"]);
+    let daemon = state.launch(&["--arena-size", "4MiB"]);
     let (queue, mut order) = (jobs(&daemon.client()), Vec::from_iter(0..20_000));
     order.sort_by_key(|&it| priority(it));
     order.into_iter().for_each(|number| assert!(*queue.get().unwrap() == payload(number)));

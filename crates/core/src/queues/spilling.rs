@@ -84,10 +84,9 @@ impl Queues {
             (queue.wanted_front(cx.objects) + least, queue.rules.order == Order::Fifo);
         let backlog = &mut queue.messages.backlog;
         for _ in 0..BUNDLES_AT_ONCE {
-            // Larger ones keep the list of a very long backlog short. In any other order, many
+            // Larger ones keep the list of a very long backlog short. Unless it is FIFO, many
             // bundles are open at once.
-            let len =
-                if is_fifo { least * (1 + backlog.bundles().len() / 64).min(16) } else { least };
+            let len = least * (1 + backlog.bundles().len() / 64).min(if is_fifo { 16 } else { 4 });
             if !backlog.advance_sweep(front, len) {
                 return;
             }
@@ -166,10 +165,20 @@ impl Queues {
         let backlog = &self.table[id].messages.backlog;
         let at_hand =
             backlog.upcoming().take(len).take_while(|it| cx.objects.is_resident(it)).count();
-        if at_hand >= least {
+        if at_hand >= least && at_hand < len {
+            let blocks = backlog.upcoming().take(len).filter_map(Message::block);
+            cx.objects.recall_ahead(&mut cx.env, blocks);
+        }
+        // A batch is all that is there, as far as memory can be spared for it.
+        let is_growing = at_hand < len
+            && backlog.upcoming().nth(at_hand).is_some_and(|it| cx.objects.is_on_its_way(it));
+        if at_hand >= least && !is_growing {
             return Ok(Some(at_hand));
         }
         self.awaiting_disk.insert(id);
+        if at_hand >= least {
+            return Ok(None);
+        }
         let needed: Vec<&Message> = backlog.upcoming().take(least).collect();
         if let Some(bundle) = backlog.bundles().next().filter(|_| needed.len() < least) {
             cx.objects.check_recall(bundle)?;

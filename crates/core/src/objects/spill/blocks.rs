@@ -101,6 +101,11 @@ impl Objects {
         message.block().is_none_or(|id| self.blocks[id].allocation.is_some())
     }
 
+    /// Whether a payload that is not in memory is being recalled.
+    pub fn is_on_its_way(&self, message: &Message) -> bool {
+        message.block().is_some_and(|id| self.blocks[id].residency.job().is_some())
+    }
+
     /// Where a message's payload can be read for as long as it is pinned, unless it is inline or
     /// only in the durable log.
     pub fn address_of(&self, message: &Message) -> Option<Extent> {
