@@ -18,6 +18,8 @@ mod bounds;
 mod call_flow;
 mod calls;
 mod claims;
+#[path = "../support/cold_start.rs"]
+mod cold_start;
 mod endings;
 mod forks;
 mod futures;
@@ -29,6 +31,7 @@ mod objects;
 mod orders;
 mod real_time;
 mod receipts;
+mod reconnect;
 mod references;
 mod select;
 mod sequences;

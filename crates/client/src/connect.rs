@@ -104,14 +104,8 @@ impl ConnectOptions {
     /// Connects.
     pub fn connect(&self) -> Result<Client> {
         let started = Instant::now();
-        let name = self.name.clone().unwrap_or_else(program_name);
-        let ring_version = if self.socket_only { 0 } else { RING_VERSION };
         loop {
-            match Connection::open(self.destination(), &name, ring_version) {
-                Ok(connection) => {
-                    fork::register(&connection);
-                    return Ok(Client::new(connection));
-                }
+            match self.connect_once(self.destination()) {
                 Err(error)
                     if error.kind() == ErrorKind::Unreachable
                         && started.elapsed() < self.timeout =>
@@ -119,9 +113,17 @@ impl ConnectOptions {
                     self.interrupt.map_or(Ok(()), |check| check())?;
                     thread::sleep(RETRY_INTERVAL);
                 }
-                Err(error) => return Err(error),
+                outcome => return outcome,
             }
         }
+    }
+
+    pub(crate) fn connect_once(&self, destination: Destination) -> Result<Client> {
+        let name = self.name.clone().unwrap_or_else(program_name);
+        let ring_version = if self.socket_only { 0 } else { RING_VERSION };
+        let connection = Connection::open(destination, &name, ring_version)?;
+        fork::register(&connection);
+        Ok(Client::new(connection))
     }
 
     fn destination(&self) -> Destination {

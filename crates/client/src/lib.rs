@@ -38,6 +38,11 @@
 //! With the `tokio` feature, futures work in any tokio runtime that has I/O enabled. Any other
 //! event loop can drive them through [`Client::dispatch`].
 //!
+//! # Cold starts
+//!
+//! A client lasts as long as its daemon's state. [`ConnectOptions::reconnecting`] goes on with the
+//! next daemon.
+//!
 //! # Threads and forks
 //!
 //! A [`Client`] serves any number of threads: one that waits never blocks another. It has one of
@@ -68,6 +73,7 @@ mod promise;
 mod queue;
 mod ranges;
 mod receipt;
+mod reconnect;
 mod reference;
 mod resources;
 mod select;
@@ -104,6 +110,7 @@ pub use object::{Object, ObjectMut};
 pub use producer::Producer;
 pub use promise::Promise;
 pub use queue::{Batch, Queue};
+pub use reconnect::Reconnecting;
 pub use reference::Ref;
 pub use resources::Resources;
 pub use select::Select;
