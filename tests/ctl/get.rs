@@ -110,7 +110,7 @@ fn a_signal_releases_what_a_slow_reader_has_not_taken() {
 #[test]
 fn the_daemons_death_is_an_error() {
     let mut daemon = Daemon::start();
-    let get = Running::start(&mut daemon.ctl("get q --follow"));
+    let get = Running::start(&mut daemon.ctl("get q --follow --no-reconnect"));
     wait_until("it waits", || daemon.info("q").waiting_consumers == 1);
     daemon.process.kill();
     get.finish().exits(2, &["daemon"]);

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, PipeWriter, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -95,6 +96,16 @@ impl Running {
     }
 
     #[track_caller]
+    pub fn await_stdout(&self, text: &str) {
+        wait_until(text, || so_far(&self.stdout).contains(text));
+    }
+
+    #[track_caller]
+    pub fn await_stderr(&self, text: &str) {
+        wait_until(text, || so_far(&self.stderr).contains(text));
+    }
+
+    #[track_caller]
     pub fn finish(mut self) -> Finished {
         let status = self.process.wait().code();
         let [stdout, stderr] = [self.stdout, self.stderr].map(|mut file| {
@@ -104,6 +115,13 @@ impl Running {
         });
         Finished { status, stdout, stderr: String::from_utf8(stderr).unwrap() }
     }
+}
+
+/// Reads without moving the offset, which the writer shares.
+fn so_far(file: &File) -> String {
+    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    String::from_utf8_lossy(&bytes).into()
 }
 
 pub struct Finished {

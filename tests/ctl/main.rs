@@ -5,13 +5,17 @@ mod support;
 
 mod bench;
 mod call;
+#[path = "../support/cold_start.rs"]
+mod cold_start;
 mod generate;
 mod get;
 mod harness;
+mod jobs;
 mod metrics;
 mod object;
 mod put;
 mod queue;
+mod reconnect;
 mod reports;
 mod streams;
 mod tasks;

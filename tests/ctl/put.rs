@@ -2,7 +2,7 @@ use std::fs::{self, File};
 use std::io::{Seek, SeekFrom, Write};
 use std::process::Stdio;
 
-use brokerd_client::{Order, Settings};
+use brokerd_client::{Encoding, Envelope, Message, Order, Queue, Settings};
 use serde_json::json;
 
 use crate::harness::{Running, pattern};
@@ -147,7 +147,11 @@ fn the_envelope_reaches_the_consumer_on_every_path() {
     for input in ["-", "--lines", "large"] {
         daemon.pipe("x", &format!("put q {input} -H a=b=c --header e= --priority -3")).ok();
         let message = daemon.run("get q --json").json();
-        assert_eq!(message["headers"], json!({"a": "b=c", "e": ""}));
+        let mut headers = json!({"a": "b=c", "e": ""});
+        if input == "large" {
+            headers["filename"] = input.into();
+        }
+        assert_eq!(message["headers"], headers);
         assert_eq!(message["priority"], -3);
     }
     daemon.pipe("x", "put q --header oops").exits(2, &["oops", "NAME=VALUE"]);
@@ -182,4 +186,93 @@ fn a_priority_that_would_be_ignored_gets_a_warning() {
     daemon.pipe("x", "publish t --priority 1").exits(0, &["ignores --priority"]);
     let _ranked = topic.subscribe(&Settings::new().order(Order::Priority)).unwrap();
     daemon.pipe("x", "publish t --priority 1").ok();
+}
+
+#[test]
+fn items_that_end_with_nul_pass_unchanged() {
+    let daemon = Daemon::start();
+    daemon.pipe(b"\xff\xfetwo\nlines\r\0\0last\r", "put q -0").ok();
+    daemon.pipe("one\0", "put q --null").ok();
+    assert_eq!(daemon.drain("q"), [&b"\xff\xfetwo\nlines\r"[..], b"", b"last\r", b"one"]);
+    daemon.run("put q --null --lines").exits(2, &["--null", "--lines"]);
+    daemon.run("queue create small --max-bytes 4").ok();
+    daemon.pipe("a\0too long\0", "put small -0").exits(2, &["item 2", "1 message went in"]);
+}
+
+#[test]
+fn a_whole_file_has_its_name_in_a_header() {
+    let daemon = Daemon::start();
+    daemon.file("small", "x");
+    daemon.file("large", pattern(5000));
+    for (input, expected) in [
+        ("small", json!({"filename": "small"})),
+        ("./large", json!({"filename": "./large"})),
+        ("small -H filename=other", json!({"filename": "other"})),
+        ("small --lines", json!({})),
+        ("-", json!({})),
+        ("/dev/stdin", json!({})),
+    ] {
+        daemon.pipe("x", &format!("put q {input}")).ok();
+        assert_eq!(daemon.run("get q --json").json()["headers"], expected, "{input}");
+    }
+}
+
+#[test]
+fn text_that_is_no_file_gets_a_hint() {
+    let daemon = Daemon::start();
+    for text in ["hello", &"long".repeat(100)] {
+        daemon.run(&format!("put q {text}")).exits(2, &[text, "standard input", "printf"]);
+    }
+}
+
+#[test]
+fn what_get_writes_as_json_is_read_back() {
+    let daemon = Daemon::start();
+    let ranked = Settings::new().order(Order::Priority);
+    let [from, to] = ["from", "to"].map(|name| daemon.client().queue_with(name, &ranked).unwrap());
+    let urgent = Envelope::new().priority(i64::MIN).header("a\n", "\u{202e}é").header("b", "");
+    from.put(urgent.wrap("text\r\n\0\u{2028}😀")).unwrap();
+    from.put_value(&("a value", 7)).unwrap();
+    from.put_many([pattern(300_000), Vec::new()]).unwrap();
+    from.put(Envelope::new().encoding(Encoding(200)).priority(3).wrap("last")).unwrap();
+    let contents = |queue: &Queue| -> Vec<_> {
+        let describe = |it: &Message| {
+            format!("{:?}", (it.headers().collect::<Vec<_>>(), it.priority(), it.encoding()))
+        };
+        queue.peek(10).unwrap().iter().map(|it| (describe(it), it.to_vec())).collect()
+    };
+    let before = contents(&from);
+    let saved = daemon.run("get from --all --json").bytes();
+    assert_eq!(daemon.pipe(saved, "put to --from-json --json").json()["messages"], 5);
+    assert!(contents(&to) == before);
+}
+
+#[test]
+fn flags_go_over_the_json_and_unknown_keys_are_ignored() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --order priority").ok();
+    let line = r#"{"id":"x","size":99,"priority":5,"headers":{"a":"1","b":"2"},"text":"t"}"#;
+    daemon.pipe(format!("\u{feff}{line}\r\n\r\n"), "put q --from-json -H b=3 --priority 0").ok();
+    let message = daemon.run("get q --all --json").json();
+    assert!(message["headers"] == json!({"a": "1", "b": "3"}) && message["priority"] == 0);
+    daemon.pipe(line, "put fifo --from-json").exits(0, &["ignores the priorities"]);
+}
+
+#[test]
+fn a_line_that_is_no_message_is_named() {
+    let daemon = Daemon::with_arena("1MiB");
+    for (line, cause) in [
+        (r#"{"text":"cut"#, "column"),
+        (r#"["a"]"#, "not a JSON object"),
+        (r#"{"size":1}"#, "neither"),
+        (r#"{"text":"","base64":""}"#, "both"),
+        (r#"{"base64":"!"}"#, "cannot be decoded"),
+        (r#"{"text":"","encoding":256}"#, "256"),
+        (&format!(r#"{{"text":"{}"}}"#, "x".repeat(1_100_000)), "1100000 bytes"),
+    ] {
+        let input = format!("{{\"text\":\"a\"}}\n\n{line}\n{{\"text\":\"b\"}}\n");
+        daemon.pipe(input, "put q --from-json").exits(2, &["line 3", cause, "1 message went in"]);
+        assert_eq!(daemon.drain("q"), [b"a"]);
+    }
+    daemon.run("put q --from-json /dev/zero").exits(2, &["line 1", "longer than"]);
 }

@@ -8,15 +8,15 @@ use crate::harness::{Running, pattern};
 use crate::support::{DEADLINE, Daemon, wait_until};
 
 /// Waits until the file `go` appears, or the test's directory has gone.
-const AWAIT_GO: &str = "while [ ! -e go -a -e log ]; do sleep 0.02; done";
+pub const AWAIT_GO: &str = "while [ ! -e go -a -e log ]; do sleep 0.02; done";
 
-fn worker(daemon: &Daemon, flags: &str, script: &str) -> Command {
+pub fn worker(daemon: &Daemon, flags: &str, script: &str) -> Command {
     let mut command = daemon.ctl(&format!("work q {flags} -- sh -c"));
     command.arg(script);
     command
 }
 
-fn await_file(daemon: &Daemon, name: &str) {
+pub fn await_file(daemon: &Daemon, name: &str) {
     wait_until(name, || daemon.directory().join(name).exists());
 }
 

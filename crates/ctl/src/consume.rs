@@ -21,12 +21,6 @@ pub enum Next {
     Interrupted,
 }
 
-/// A consumer that `waits` may start before its producer, and so creates the queue. For any other,
-/// a new queue would be empty, and would only hide a mistyped name.
-pub fn open(client: &Client, name: &str, waits: bool) -> Result<Queue> {
-    Ok(if waits { client.queue(name) } else { client.existing_queue(name) }?)
-}
-
 /// Claims what is there, up to `count`, once there is anything.
 pub fn next(
     queue: &Queue,

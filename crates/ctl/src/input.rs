@@ -1,7 +1,9 @@
 //! What the user gives to send: files and pipes, how large one may be, and headers.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::fs::{self, File};
+use std::io::ErrorKind::{InvalidFilename, NotADirectory, NotFound};
 use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -27,7 +29,15 @@ impl<'a> Source<'a> {
         let mut source = Self { path, size: None };
         let metadata =
             if source.is_stdin() { source.open()?.metadata() } else { fs::metadata(path) };
-        let metadata = source.reading(metadata)?;
+        let metadata = match metadata {
+            Err(cause) if matches!(cause.kind(), NotFound | NotADirectory | InvalidFilename) => {
+                return Err(Failure::error(format!(
+                    "cannot read {source}: {cause}; name a file, or send text through standard \
+                     input, as in `printf hello | brokerctl ...`"
+                )));
+            }
+            metadata => source.reading(metadata)?,
+        };
         if metadata.is_dir() {
             return Err(Failure::error(format!("{source} is a directory; name the files in it")));
         }
@@ -41,6 +51,11 @@ impl<'a> Source<'a> {
 
     pub fn is_stdin(&self) -> bool {
         self.path == Path::new("-")
+    }
+
+    /// The path of a regular file, as it was given. That of a pipe, such as /dev/fd/63, says nothing.
+    pub fn filename(&self) -> Option<Cow<'a, str>> {
+        (self.size.is_some() && !self.is_stdin()).then(|| self.path.to_string_lossy())
     }
 
     pub fn open(&self) -> Result<File> {

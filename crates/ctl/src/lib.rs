@@ -4,6 +4,7 @@ mod bench;
 mod call;
 mod consume;
 mod daemons;
+mod examples;
 mod failure;
 mod fork;
 mod generate;
@@ -19,6 +20,7 @@ mod put;
 mod queue;
 mod reader;
 mod reading;
+mod reconnect;
 mod report;
 mod restart;
 mod settings;
@@ -30,7 +32,7 @@ mod work;
 
 use std::ffi::OsString;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::failure::{ERROR, Result};
 use self::global::Global;
@@ -113,10 +115,15 @@ impl Command {
             Self::Top(top) => top.run(global),
             Self::Metrics(metrics) => metrics.run(global),
             Self::Bench(bench) => bench.run(global),
-            Self::Completions(completions) => completions.run(Cli::command()),
-            Self::Man(pages) => pages.run(Cli::command()),
+            Self::Completions(completions) => completions.run(command()),
+            Self::Man(pages) => pages.run(command()),
         }
     }
+}
+
+/// The definition of all arguments, with their help.
+fn command() -> clap::Command {
+    examples::add_to(Cli::command())
 }
 
 /// Runs `brokerctl` and returns its exit status. `args` starts with the program's name.
@@ -124,7 +131,7 @@ impl Command {
 /// Call it as the last thing that a process does: commands take over SIGINT and SIGTERM, and fork.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     reserve_closed_streams();
-    match Cli::try_parse_from(args) {
+    match command().try_get_matches_from(args).and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli.command.run(&cli.global).map_or_else(|failure| failure.report(), |()| 0),
         Err(usage) if usage.use_stderr() => {
             // The error quotes the arguments, which may hold control characters.
@@ -137,8 +144,6 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     fn assert_documented(command: &clap::Command, manual: &str) {
         for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
             assert!(manual.contains(&format!("--{flag}")), "docs/cli.md lacks --{flag}");
@@ -151,7 +156,7 @@ mod tests {
 
     #[test]
     fn the_manual_names_every_command_and_flag() {
-        super::Cli::command().debug_assert();
-        assert_documented(&super::Cli::command(), include_str!("../../../docs/cli.md"));
+        super::command().debug_assert();
+        assert_documented(&super::command(), include_str!("../../../docs/cli.md"));
     }
 }

@@ -10,7 +10,7 @@ use super::report;
 use brokerd_units::format_size;
 
 /// A transfer that is over sooner never shows a bar.
-const QUIET_TIME: Duration = Duration::from_millis(300);
+pub const QUIET_TIME: Duration = Duration::from_millis(300);
 
 /// The most that one read or write moves, so that the bar moves within a large payload.
 pub const STEP_BYTES: usize = 8 << 20;

@@ -14,6 +14,7 @@ use super::failure::{Failure, Result};
 use super::global::Global;
 use super::interrupt::Interrupt;
 use super::progress::{Goal, Progress};
+use super::reconnect::{Consumer, WhenGone};
 use super::report;
 use super::settings::SettingFlags;
 use brokerd_units::parse_duration;
@@ -63,6 +64,9 @@ struct Delivery {
     /// Give up when no message has come for this long; 0 does not wait
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
+    /// Fail when the daemon goes, where `get --follow` and `subscribe` would wait for the next
+    #[arg(long)]
+    no_reconnect: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,22 +87,26 @@ impl Get {
         };
         let output = self.delivery.output(global)?;
         let waits = self.delivery.timeout(until) != Some(Duration::ZERO);
-        let queue = consume::open(&global.connect("get")?, &self.queue, waits)?;
-        self.delivery.run(&queue, &format!("queue {:?}", self.queue), until, output)
+        let consumer = Consumer::of_queue(global, "get", &self.queue, waits)?;
+        let when_gone = if self.follow { self.delivery.when_gone() } else { WhenGone::Fail };
+        self.delivery.run(consumer, when_gone, &format!("queue {:?}", self.queue), until, output)
     }
 }
 
 impl Subscribe {
     pub fn run(self, global: &Global) -> Result<()> {
         let output = self.delivery.output(global)?;
-        let topic = global.connect("subscribe")?.topic(&self.topic)?;
-        let settings = self.settings.settings();
-        let (queue, output) = match &self.group {
-            Some(group) => (topic.subscribe_group(group, &settings)?, output),
-            None => (topic.subscribe(&settings)?, output.ignoring_the_reader()),
-        };
+        let output = if self.group.is_some() { output } else { output.ignoring_the_reader() };
+        let (name, settings) = (format!("topic {:?}", self.topic), self.settings.settings());
+        let consumer = Consumer::open(global, "subscribe", move |client, _| {
+            let topic = client.topic(&self.topic)?;
+            match &self.group {
+                Some(group) => topic.subscribe_group(group, &settings),
+                None => topic.subscribe(&settings),
+            }
+        })?;
         let until = self.count.map_or(Until::End, Until::Count);
-        self.delivery.run(&queue, &format!("topic {:?}", self.topic), until, output)
+        self.delivery.run(consumer, self.delivery.when_gone(), &name, until, output)
     }
 }
 
@@ -115,11 +123,32 @@ impl Delivery {
         self.timeout.or((until == Until::Empty).then_some(Duration::ZERO))
     }
 
-    fn run(&self, queue: &Queue, name: &str, until: Until, output: Output) -> Result<()> {
-        let interrupt = Interrupt::catch()?;
-        let copied = self.copy(queue, name, until, output, &interrupt);
+    fn when_gone(&self) -> WhenGone {
+        if self.no_reconnect { WhenGone::Fail } else { WhenGone::Wait(self.timeout) }
+    }
+
+    fn run(
+        &self,
+        mut consumer: Consumer,
+        when_gone: WhenGone,
+        name: &str,
+        until: Until,
+        output: Output,
+    ) -> Result<()> {
+        let goal = match until {
+            Until::Count(count @ 2..) => Goal::Messages(count),
+            Until::Empty => Goal::Messages(consumer.queue()?.len()?),
+            _ => Goal::Unknown,
+        };
+        // An endless stream into a pipe is probably being filtered and watched.
+        let watched = io::stdout().is_terminal() || (until == Until::End && output.is_pipe());
+        let (interrupt, mut progress) = (Interrupt::catch()?, Progress::new(goal, watched));
+        let copied = consumer.run(when_gone, &interrupt, |queue| {
+            self.copy(queue, name, until, &output, &mut progress, &interrupt)
+        });
+        drop(progress);
         interrupt.pass_on();
-        copied
+        copied.map(drop)
     }
 
     fn copy(
@@ -127,18 +156,11 @@ impl Delivery {
         queue: &Queue,
         name: &str,
         until: Until,
-        output: Output,
+        output: &Output,
+        progress: &mut Progress,
         interrupt: &Interrupt,
     ) -> Result<()> {
         let timeout = self.timeout(until);
-        let goal = match until {
-            Until::Count(count @ 2..) => Goal::Messages(count),
-            Until::Empty => Goal::Messages(queue.len()?),
-            _ => Goal::Unknown,
-        };
-        // An endless stream into a pipe is probably being filtered and watched.
-        let watched = io::stdout().is_terminal() || (until == Until::End && output.is_pipe());
-        let mut progress = Progress::new(goal, watched);
         loop {
             let taken = progress.tally.messages;
             let wanted = match until {
@@ -148,7 +170,7 @@ impl Delivery {
             };
             let why = match (consume::next(queue, wanted as usize, timeout, interrupt)?, until) {
                 (Next::Claims(claims), _) => {
-                    output.deliver(claims, &mut progress, interrupt)?;
+                    output.deliver(claims, progress, interrupt)?;
                     continue;
                 }
                 (Next::Interrupted, _) | (Next::EpochEnd, Until::EpochEnd) => return Ok(()),

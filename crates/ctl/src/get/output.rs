@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Write};
 
-use brokerd_client::Claim;
+use brokerd_client::{Claim, Encoding, Message};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::Serialize;
 
 use crate::failure::{Failure, Result};
 use crate::interrupt::{CHECK_INTERVAL, Interrupt};
@@ -28,6 +29,20 @@ pub enum Format {
     Json,
 }
 
+/// A message with all that `put --from-json` needs to make it again.
+#[derive(Serialize)]
+struct JsonLine<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encoding: Option<Encoding>,
+    #[serde(flatten)]
+    message: MessageReport<'a>,
+}
+
+fn to_json(message: &Message) -> String {
+    let encoding = Some(message.encoding()).filter(|&encoding| encoding != Encoding::RAW);
+    report::json(&JsonLine { encoding, message: message.into() })
+}
+
 /// A claim, and where its bytes lie among those of its batch.
 struct Record {
     claim: Claim,
@@ -39,8 +54,7 @@ struct Record {
 
 impl Record {
     fn new(claim: Claim, format: Format, start: u64) -> Self {
-        let json =
-            (format == Format::Json).then(|| report::json(&MessageReport::from(claim.message())));
+        let json = (format == Format::Json).then(|| to_json(claim.message()));
         Self { claim, json, ending: if format == Format::Raw { b"" } else { b"\n" }, start }
     }
 
@@ -112,6 +126,9 @@ impl Output {
         interrupt: &Interrupt,
     ) -> Result<()> {
         let mut reader = Reader::new(&self.file, self.kind, end_of(records));
+        // The batch goes out even if its daemon has gone, or the next one's would follow half a
+        // message.
+        let mut acked = Ok(());
         loop {
             let step = if reader.written < reader.total && !interrupt.has_come() {
                 self.write_some(records, reader.written)
@@ -125,10 +142,10 @@ impl Output {
             let outcome = reader.update(bytes as u64).and(step);
 
             let taken = records.partition_point(|record| record.end() <= reader.taken);
-            Claim::ack_many(records.drain(..taken).map(|record| record.claim))?;
+            acked = acked.and(Claim::ack_many(records.drain(..taken).map(|record| record.claim)));
             progress.advance(taken, bytes);
             if records.is_empty() {
-                return Ok(());
+                return Ok(acked?);
             }
             outcome.map_err(|cause| {
                 Failure::error(format!(
@@ -137,7 +154,7 @@ impl Output {
             })?;
             if interrupt.has_come() && (records[0].end() > reader.written || !reader.is_in_grace())
             {
-                return Ok(());
+                return Ok(acked?);
             }
         }
     }

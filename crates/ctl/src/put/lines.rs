@@ -1,4 +1,4 @@
-//! Cuts input into batches of lines.
+//! Cuts input into batches of lines, which end with a newline or with a NUL.
 
 use std::io::{self, Read};
 
@@ -7,8 +7,37 @@ use crate::input::read_some;
 /// How much is read at once, and so about the most in one batch.
 const READ_BYTES: usize = 64 << 10;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Separator {
+    /// LF or CRLF.
+    Newline,
+    Nul,
+}
+
+impl Separator {
+    fn last_byte(self) -> u8 {
+        match self {
+            Self::Newline => b'\n',
+            Self::Nul => 0,
+        }
+    }
+
+    /// The lines of a batch, without their endings.
+    pub fn split(self, batch: &[u8]) -> impl Iterator<Item = &[u8]> {
+        let last = self.last_byte();
+        batch
+            .split_inclusive(move |&byte| byte == last)
+            .map(move |line| line.strip_suffix(&[last]).map_or(line, |line| self.without_cr(line)))
+    }
+
+    fn without_cr(self, line: &[u8]) -> &[u8] {
+        line.strip_suffix(b"\r").filter(|_| self == Self::Newline).unwrap_or(line)
+    }
+}
+
 pub struct Lines<R> {
     input: R,
+    separator: Separator,
     buffer: Vec<u8>,
     /// How much of the buffer the last batch had.
     given: usize,
@@ -16,8 +45,8 @@ pub struct Lines<R> {
 }
 
 impl<R: Read> Lines<R> {
-    pub fn new(input: R) -> Self {
-        Self { input, buffer: Vec::new(), given: 0, at_end: false }
+    pub fn new(input: R, separator: Separator) -> Self {
+        Self { input, separator, buffer: Vec::new(), given: 0, at_end: false }
     }
 
     /// The lines that one more read completes, with their endings, so that none waits for a later
@@ -32,7 +61,8 @@ impl<R: Read> Lines<R> {
         let len = read_some(&mut self.input, &mut self.buffer[old..])?;
         self.buffer.truncate(old + len);
         self.at_end = len == 0;
-        self.given = match self.buffer[old..].iter().rposition(|&byte| byte == b'\n') {
+        let ending = self.separator.last_byte();
+        self.given = match self.buffer[old..].iter().rposition(|&byte| byte == ending) {
             Some(last) => old + last + 1,
             None if self.at_end => old,
             None => 0,
@@ -42,16 +72,8 @@ impl<R: Read> Lines<R> {
 
     /// The length so far of the line that has not ended yet.
     pub fn unfinished(&self) -> usize {
-        let line = &self.buffer[self.given..];
-        line.strip_suffix(b"\r").unwrap_or(line).len()
+        self.separator.without_cr(&self.buffer[self.given..]).len()
     }
-}
-
-/// The lines of a batch, without their LF or CRLF.
-pub fn split(batch: &[u8]) -> impl Iterator<Item = &[u8]> {
-    batch
-        .split_inclusive(|&byte| byte == b'\n')
-        .map(|line| line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line))
 }
 
 #[cfg(test)]
@@ -72,10 +94,14 @@ mod tests {
     }
 
     fn lines_of(bytes: &[u8], step: usize) -> Vec<String> {
-        let mut lines = Lines::new(text::decode(Trickle(bytes, step)).unwrap());
+        let mut lines = Lines::new(text::decode(Trickle(bytes, step)).unwrap(), Separator::Newline);
         let mut found = Vec::new();
         while let Some(batch) = lines.read().unwrap() {
-            found.extend(split(batch).map(|line| str::from_utf8(line).unwrap().to_owned()));
+            found.extend(
+                Separator::Newline
+                    .split(batch)
+                    .map(|line| str::from_utf8(line).unwrap().to_owned()),
+            );
         }
         found
     }

@@ -1,5 +1,7 @@
 //! `put` and `publish`.
 
+mod envelope;
+mod json;
 mod lines;
 mod sender;
 mod text;
@@ -8,13 +10,16 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brokerd_client::{Client, Envelope, Order};
+use brokerd_client::{Client, Order};
 use clap::Args;
 
+use self::envelope::EnvelopeFlags;
+pub use self::envelope::FILENAME_HEADER;
+use self::lines::Separator;
 use self::sender::{Destination, Sender};
 use super::failure::Result;
 use super::global::Global;
-use super::input::{Limit, Source, parse_header};
+use super::input::{Limit, Source};
 use super::progress::{Goal, Progress};
 use super::report;
 use brokerd_units::parse_duration;
@@ -41,24 +46,20 @@ pub struct Publish {
 
 #[derive(Args)]
 struct Messages {
-    /// Each file is one message; "-" is standard input
+    /// Each file is one message, with its path in the header "filename"; "-" is standard input
     #[arg(value_name = "FILE", default_value = "-")]
     files: Vec<PathBuf>,
     /// Send one message for each line, without its line ending
-    #[arg(long)]
+    #[arg(long, group = "format")]
     lines: bool,
-    /// Add a header to each message; may be repeated
-    #[arg(long = "header", short = 'H', value_name = "NAME=VALUE", value_parser = parse_header)]
-    headers: Vec<(String, String)>,
-    /// The place in a priority queue, smallest first
-    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
-    priority: i64,
-    /// Hide each message from consumers for this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    delay: Option<Duration>,
-    /// Drop each message that has not been taken this long after its delay
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    ttl: Option<Duration>,
+    /// Send one message for each item that ends with a NUL, as from `find -print0`
+    #[arg(long, short = '0', group = "format")]
+    null: bool,
+    /// Send one message for each line that `get --json` has written, with its headers and priority
+    #[arg(long, group = "format")]
+    from_json: bool,
+    #[command(flatten)]
+    envelope: EnvelopeFlags,
     /// Give up when there has been no room for this long [default: wait]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
@@ -69,7 +70,7 @@ impl Put {
         let client = global.connect("put")?;
         let queue = client.queue(&self.queue)?;
         let info = queue.info()?;
-        if self.messages.priority != 0 && info.order != Order::Priority {
+        if self.messages.envelope.has_priority() && info.order != Order::Priority {
             report::note(format_args!(
                 "warning: queue {:?} has the order {}, which ignores --priority; use a queue that \
                  was created with --order priority",
@@ -96,7 +97,9 @@ impl Publish {
                 "warning: topic {:?} has no subscribers, and keeps nothing for later ones",
                 self.topic
             ));
-        } else if self.messages.priority != 0 && !self.has_priority_subscription(&client)? {
+        } else if self.messages.envelope.has_priority()
+            && !self.has_priority_subscription(&client)?
+        {
             report::note(format_args!(
                 "warning: every subscription of topic {:?} ignores --priority; subscribe with \
                  --order priority",
@@ -119,7 +122,7 @@ impl Messages {
         // A mistake in the last name must not leave the first files put.
         let sources: Vec<_> =
             self.files.iter().map(|path| Source::find(path)).collect::<Result<_>>()?;
-        if !self.lines {
+        if !(self.lines || self.null || self.from_json) {
             sources.iter().try_for_each(|source| limit.admit(source, source.size.unwrap_or(0)))?;
         }
 
@@ -127,9 +130,12 @@ impl Messages {
         let typed = sources.iter().any(Source::is_stdin) && io::stdin().is_terminal();
         let progress = Progress::new(total.map_or(Goal::Unknown, Goal::Bytes), typed);
         let mut sender =
-            Sender { destination, envelope: self.envelope(), timeout: self.timeout, progress };
-        let sent = sources.iter().try_for_each(|source| {
-            if self.lines { sender.send_lines(source, limit) } else { sender.send(source, limit) }
+            Sender { destination, flags: &self.envelope, timeout: self.timeout, progress };
+        let sent = sources.iter().try_for_each(|source| match self {
+            Self { lines: true, .. } => sender.send_lines(source, Separator::Newline, limit),
+            Self { null: true, .. } => sender.send_lines(source, Separator::Nul, limit),
+            Self { from_json: true, .. } => sender.send_json(source, limit),
+            _ => sender.send(source, limit),
         });
 
         let tally = sender.progress.tally;
@@ -142,14 +148,5 @@ impl Messages {
                 report::count(tally.messages, "message")
             ))),
         }
-    }
-
-    fn envelope(&self) -> Envelope {
-        let mut envelope =
-            Envelope::new().priority(self.priority).delay(self.delay.unwrap_or_default());
-        if let Some(ttl) = self.ttl {
-            envelope = envelope.ttl(ttl);
-        }
-        self.headers.iter().fold(envelope, |envelope, (name, value)| envelope.header(name, value))
     }
 }

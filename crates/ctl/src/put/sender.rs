@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use brokerd_client::{Client, Envelope, Error, Loan, Outgoing, Queue, Topic};
 use brokerd_protocol::limits::MAX_INLINE_BYTES;
 
-use super::lines::{self, Lines};
-use super::text;
+use super::envelope::EnvelopeFlags;
+use super::lines::{Lines, Separator};
+use super::{json, text};
 use crate::failure::{Failure, Result};
 use crate::input::{Limit, Source, measure_rest, read_some};
 use crate::progress::{Progress, STEP_BYTES};
@@ -32,6 +33,10 @@ impl Destination {
                 return output;
             }
         }
+    }
+
+    fn ignores_priority(&self) -> bool {
+        matches!(self, Self::Queue(queue) if queue.ignores_priority())
     }
 
     fn loan(&self, len: usize, timeout: Option<Duration>) -> Result<Loan> {
@@ -60,7 +65,7 @@ impl Destination {
     }
 }
 
-/// A payload in an envelope that it shares with the others.
+/// A payload in an envelope that it may share with others.
 #[derive(Clone, Copy)]
 struct Item<'a>(&'a [u8], &'a Envelope);
 
@@ -82,14 +87,14 @@ impl Outgoing for Item<'_> {
     }
 }
 
-pub struct Sender {
+pub struct Sender<'a> {
     pub destination: Destination,
-    pub envelope: Envelope,
+    pub flags: &'a EnvelopeFlags,
     pub timeout: Option<Duration>,
     pub progress: Progress,
 }
 
-impl Sender {
+impl Sender<'_> {
     /// Sends all of `source` as one message.
     pub fn send(&mut self, source: &Source<'_>, limit: Limit) -> Result<()> {
         let file = source.open()?;
@@ -119,7 +124,7 @@ impl Sender {
             )));
         }
         loan.truncate(filled);
-        loan.set_envelope(self.envelope.clone());
+        loan.set_envelope(self.flags.of_file(source));
         Ok(self.destination.block_on(loan.send_async(timeout)).map_err(Error::from)?)
     }
 
@@ -135,30 +140,44 @@ impl Sender {
                 return Err(limit.refuse(source, payload.len() as u64 + rest, is_whole));
             }
             if (len as u64) < step {
-                return self.destination.put(Item(&payload, &self.envelope), self.timeout);
+                let envelope = self.flags.of_file(source);
+                return self.destination.put(Item(&payload, &envelope), self.timeout);
             }
         }
     }
 
     /// Sends each line of `source` as a message.
-    pub fn send_lines(&mut self, source: &Source<'_>, limit: Limit) -> Result<()> {
-        let mut input = Lines::new(source.reading(text::decode(source.open()?))?);
+    pub fn send_lines(
+        &mut self,
+        source: &Source<'_>,
+        separator: Separator,
+        limit: Limit,
+    ) -> Result<()> {
+        let (file, envelope) = (source.open()?, self.flags.plain());
+        let (input, noun): (Box<dyn Read>, _) = match separator {
+            Separator::Newline => (source.reading(text::decode(file))?, "line"),
+            Separator::Nul => (Box::new(file), "item"),
+        };
+        let mut input = Lines::new(input, separator);
         let before = self.progress.tally.messages;
         let next_line = |sender: &Self| {
-            format!("line {} of {source}", sender.progress.tally.messages - before + 1)
+            format!("{noun} {} of {source}", sender.progress.tally.messages - before + 1)
         };
         while let Some(batch) = source.reading(input.read())? {
-            let lines: Vec<_> = lines::split(batch).collect();
-            if self.progress.tally.messages == before && ends_lines_with_cr(batch) {
+            let lines: Vec<_> = separator.split(batch).map(|line| Item(line, &envelope)).collect();
+            if separator == Separator::Newline
+                && self.progress.tally.messages == before
+                && ends_lines_with_cr(batch)
+            {
                 report::note(format_args!(
                     "warning: {source} has CR but no LF, so it is one line; to split it at each \
                      CR, pipe it through `tr '\\r' '\\n'`"
                 ));
             }
-            let fitting = lines.iter().take_while(|line| line.len() as u64 <= limit.bytes).count();
+            let fitting = lines.iter().take_while(|line| line.size() as u64 <= limit.bytes).count();
             self.send_batch(&lines[..fitting])?;
             if let Some(line) = lines.get(fitting) {
-                return Err(limit.refuse(next_line(self), line.len() as u64, true));
+                return Err(limit.refuse(next_line(self), line.size() as u64, true));
             }
             self.progress.advance(0, batch.len());
             if input.unfinished() as u64 > limit.bytes {
@@ -168,9 +187,48 @@ impl Sender {
         Ok(())
     }
 
-    fn send_batch(&mut self, lines: &[&[u8]]) -> Result<()> {
-        let items: Vec<_> = lines.iter().map(|line| Item(line, &self.envelope)).collect();
-        let mut rest = items.as_slice();
+    /// Sends the message that each line of `source` describes.
+    pub fn send_json(&mut self, source: &Source<'_>, limit: Limit) -> Result<()> {
+        let input = source.reading(text::decode(source.open()?))?;
+        let mut input = Lines::new(input, Separator::Newline);
+        let (mut number, mut may_warn) = (0u64, self.destination.ignores_priority());
+        while let Some(batch) = source.reading(input.read())? {
+            let mut messages = Vec::new();
+            let parsed = Separator::Newline.split(batch).try_for_each(|line| {
+                number += 1;
+                if line.trim_ascii().is_empty() {
+                    return Ok(());
+                }
+                let record =
+                    json::parse(line).map_err(|cause| no_record(source, number, &cause))?;
+                limit.admit(
+                    format_args!("line {number} of {source}"),
+                    record.payload.len() as u64,
+                )?;
+                if may_warn && self.flags.keeps_priority_of(&record) {
+                    may_warn = false;
+                    report::note(format_args!(
+                        "warning: the queue ignores the priorities in {source}; use one that was \
+                         created with --order priority"
+                    ));
+                }
+                messages.push((self.flags.of_record(&record), record.payload));
+                Ok::<_, Failure>(())
+            });
+            // All that comes before a bad line goes in, wherever the reads happen to end.
+            let items = messages.iter().map(|(envelope, payload)| Item(payload, envelope));
+            self.send_batch(&items.collect::<Vec<_>>())?;
+            parsed?;
+            self.progress.advance(0, batch.len());
+            if input.unfinished() as u64 > json::max_line_bytes(limit.bytes) {
+                let cause = "it is longer than that of any message that would fit";
+                return Err(no_record(source, number + 1, cause));
+            }
+        }
+        Ok(())
+    }
+
+    fn send_batch(&mut self, mut rest: &[Item<'_>]) -> Result<()> {
         while let Some(&first) = rest.first() {
             let batch = self.destination.put_many(rest, self.timeout);
             let sent = match batch.inspect_err(|error| self.progress.advance(error.count(), 0))? {
@@ -183,6 +241,13 @@ impl Sender {
         }
         Ok(())
     }
+}
+
+fn no_record(source: &Source<'_>, line: u64, cause: &str) -> Failure {
+    Failure::error(format!(
+        "line {line} of {source} is not a message: {cause}; write one object on each line, such as \
+         {{\"text\":\"hello\"}}"
+    ))
 }
 
 fn ends_lines_with_cr(batch: &[u8]) -> bool {

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use brokerd_client::{Claim, ErrorKind, Outcome, Queue};
+use brokerd_protocol::limits::MAX_REASON_BYTES;
 use clap::{Args, value_parser};
-use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::keeper::{Ending, Environment, Program};
+use super::console::Console;
+use super::keeper::{Ending, Environment, Invocation, Program};
+use super::label::Label;
 use super::launcher::Launcher;
+use super::log::{Attempt, Fate, Log};
+use super::output::{Output, Routes};
+use super::payload::{self, PLACEHOLDER};
 use crate::failure::{Context, Failure, Result};
 use crate::interrupt::{Interrupt, SIGNALS};
 use crate::reader::Reader;
@@ -25,8 +29,15 @@ use brokerd_units::parse_duration;
 /// only if this process is stopped, and cannot kill the command itself.
 pub const DEADLINE_GRACE: Duration = Duration::from_secs(1);
 
+/// The claim's deadline while a finished command's output is written. That blocks for as long as
+/// the reader likes, and the claim cannot be extended meanwhile.
+const WRITING_DEADLINE: Duration = Duration::from_secs(24 * 3600);
+
 #[derive(Args)]
 pub struct Job {
+    /// End standard input with a newline if the payload has none, as `read` needs
+    #[arg(long)]
+    lines: bool,
     /// Wait this long before a failed message is tried again
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     retry_delay: Option<Duration>,
@@ -36,17 +47,24 @@ pub struct Job {
     /// Make the message a dead letter at once on this exit status; may be repeated
     #[arg(long, value_name = "STATUS", value_parser = value_parser!(i32).range(1..=255))]
     reject_on: Vec<i32>,
-    /// The command and its arguments. It reads the payload from standard input
+    /// The command and its arguments. The payload is its standard input, and takes the place of
+    /// each argument that is exactly {}
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
 
 impl Job {
-    pub fn program(&self) -> Program<'_> {
+    pub fn program(&self) -> Result<Program<'_>> {
+        if self.command[0] == PLACEHOLDER {
+            return Err(Failure::error(
+                "{} can be an argument, but not the command; to run each payload as a script, \
+                 write `-- sh -c {}`",
+            ));
+        }
         // In our group a command can use the terminal, and gets Ctrl-C. One with a deadline is sure
         // to end, so Ctrl-C lets it finish.
         let group = if self.deadline.is_some() { 0 } else { sys::process_group() };
-        Program { command: &self.command, deadline: self.deadline, group }
+        Ok(Program { command: &self.command, deadline: self.deadline, group })
     }
 }
 
@@ -54,29 +72,106 @@ impl Job {
 pub struct Runner<'a> {
     pub job: &'a Job,
     pub launcher: Launcher,
-    pub queue: Queue,
-    pub stdout: File,
+    pub console: Console,
+    pub routes: Routes,
+    pub log: Option<Log>,
     pub interrupt: Interrupt,
-    /// How many messages have become dead letters here.
+    /// How many messages have been acknowledged here.
+    pub done: AtomicU64,
+    /// How many have become dead letters here.
     pub dead_letters: AtomicU64,
+}
+
+/// What an attempt should do to its message.
+enum Verdict {
+    Done,
+    Failed { cause: String, stderr_end: Vec<u8>, is_final: bool },
+    Interrupted,
+}
+
+impl Verdict {
+    fn rejected(cause: String) -> Self {
+        Self::Failed { cause, stderr_end: Vec::new(), is_final: true }
+    }
 }
 
 impl Runner<'_> {
     /// Runs the command and settles the claim. An error means that no further job could run.
-    pub fn run(&self, claim: Claim) -> Result<()> {
-        let ending = match stdio::check_stdout().and_then(|()| self.launch(&claim)) {
-            Ok(ending) => ending,
-            Err(failure) => return self.give_back(claim, failure),
+    pub fn run(&self, queue: &Queue, mut claim: Claim) -> Result<()> {
+        let mut attempt = Attempt {
+            message: Label::of(&claim),
+            number: claim.attempt(),
+            started: SystemTime::now(),
+            duration: Duration::ZERO,
+            status: None,
         };
-        let (reason, is_final) = match ending {
-            Ending::Exited(0) => return self.ack_once_read(claim),
+        let verdict = self.attempt(queue, &mut claim, &mut attempt);
+        let reason = match &verdict {
+            Ok(Verdict::Failed { cause, stderr_end, .. }) => Some(explain(cause, stderr_end)),
+            Ok(Verdict::Done | Verdict::Interrupted) => None,
+            Err(failure) => Some(failure.message.clone()),
+        };
+        let reason = reason.as_deref();
+        let outcome = match verdict {
+            Ok(Verdict::Done) => Outcome::Ack,
+            Ok(Verdict::Failed { is_final: true, .. }) => Outcome::Reject(reason.unwrap_or("")),
+            Ok(Verdict::Failed { .. }) => Outcome::Retry {
+                delay: self.job.retry_delay.unwrap_or_default(),
+                reason: reason.unwrap_or(""),
+            },
+            Ok(Verdict::Interrupted) | Err(_) => Outcome::Release,
+        };
+        let settled = self.settle(queue, claim, outcome);
+        let fate = *settled.as_ref().unwrap_or(&Fate::Unknown);
+        self.done.fetch_add((fate == Fate::Done).into(), Ordering::Relaxed);
+        self.dead_letters.fetch_add((fate == Fate::DeadLettered).into(), Ordering::Relaxed);
+
+        let Attempt { message, number, .. } = &attempt;
+        if let Ok(Verdict::Failed { cause, .. }) = &verdict {
+            self.console.note(format_args!("{message}: attempt {number} failed: {cause}"));
+        }
+        if fate == Fate::Unknown {
+            self.console
+                .note(format_args!("warning: {message} is not settled, and may come again"));
+        }
+        let logged = self.log.as_ref().map_or(Ok(()), |log| log.record(&attempt, fate, reason));
+        settled?;
+        verdict.map_err(|failure| failure.noting(format_args!("{message} stays queued")))?;
+        logged
+    }
+
+    /// An error is not the message's fault.
+    fn attempt(&self, queue: &Queue, claim: &mut Claim, attempt: &mut Attempt) -> Result<Verdict> {
+        stdio::check_stdout()?;
+        let is_argument = self.job.command.iter().any(|word| word == PLACEHOLDER);
+        let payload = match is_argument.then(|| payload::as_argument(claim)).transpose() {
+            Ok(payload) => payload,
+            Err(cause) => return Ok(Verdict::rejected(cause)),
+        };
+        let invocation = Invocation { environment: environment(queue, claim), payload };
+        let started = Instant::now();
+        let (ending, output) = self
+            .launch(claim, &invocation)
+            .cannot(format_args!("run {:?}", self.job.command[0]))?;
+        attempt.duration = started.elapsed();
+        if let Ending::Exited(status) = ending {
+            attempt.status = Some(ExitStatus::from_raw(status));
+        }
+        if self.job.deadline.is_some() && output.has_more() {
+            // If the claim has not met its deadline, settling it will say so.
+            let _ = claim.extend(WRITING_DEADLINE);
+        }
+        let stderr_end = output.finish()?;
+
+        let (cause, is_final) = match ending {
+            Ending::Exited(0) => return self.await_reader(claim),
             Ending::Exited(status) => {
                 let status = ExitStatus::from_raw(status);
                 // Ctrl-C reaches the command too, which is not the message's fault.
                 if self.interrupt.has_come()
                     || was_interrupted(status) && self.interrupt.comes_soon()
                 {
-                    return self.settle(claim, Outcome::Release);
+                    return Ok(Verdict::Interrupted);
                 }
                 let is_final = status.code().is_some_and(|code| self.job.reject_on.contains(&code));
                 (format!("the command ended with {status}"), is_final)
@@ -85,39 +180,37 @@ impl Runner<'_> {
                 format!("the command ran past its deadline of {}", report::duration(deadline)),
                 false,
             ),
+            Ending::ArgumentsTooLong => {
+                let cause = format!("its {} bytes make the command line too long", claim.len());
+                return Ok(Verdict::rejected(payload::refusal(&cause)));
+            }
         };
         // Nor is it the message's fault if the command could not write.
-        if let Err(failure) = stdio::check_stdout().and_then(|()| stdio::check_stderr()) {
-            return self.give_back(claim, failure);
-        }
-        report::note(format_args!("attempt {} failed: {reason}", claim.attempt()));
-        let (delay, reason) = (self.job.retry_delay.unwrap_or_default(), reason.as_str());
-        self.settle(
-            claim,
-            if is_final { Outcome::Reject(reason) } else { Outcome::Retry { delay, reason } },
-        )
+        stdio::check_stdout().and_then(|()| stdio::check_stderr())?;
+        Ok(Verdict::Failed { cause, stderr_end, is_final })
+    }
+
+    fn launch(&self, payload: &[u8], invocation: &Invocation) -> io::Result<(Ending, Output<'_>)> {
+        let stdin = payload::as_file(payload, self.job.lines)?;
+        let (mut output, [stdout, stderr]) = Output::new(&self.console, self.routes)?;
+        let command = self.launcher.launch([stdin.into(), stdout, stderr], invocation)?;
+        output.follow(&command)?;
+        Ok((command.wait()?, output))
     }
 
     /// The output may be the job's result, which is lost if the reader goes without taking it.
-    fn ack_once_read(&self, mut claim: Claim) -> Result<()> {
+    fn await_reader(&self, claim: &mut Claim) -> Result<Verdict> {
         // If the reader had gone before the command wrote, the pipe is empty though nothing was
         // read.
-        if let Err(failure) = stdio::check_stdout() {
-            return self.give_back(claim, failure);
-        }
-        match self.await_reader(&mut claim).cannot("write to standard output") {
-            Ok(true) => self.settle(claim, Outcome::Ack),
-            Ok(false) => self.settle(claim, Outcome::Release),
-            Err(failure) => self.give_back(claim, failure),
-        }
+        stdio::check_stdout()?;
+        self.follow_reader(claim).cannot("write to standard output")
     }
 
-    /// False if a signal has ended the wait.
-    fn await_reader(&self, claim: &mut Claim) -> io::Result<bool> {
-        let mut reader = Reader::to_the_end(&self.stdout)?;
+    fn follow_reader(&self, claim: &mut Claim) -> io::Result<Verdict> {
+        let mut reader = Reader::to_the_end(&self.console.stdout)?;
         while reader.taken < reader.total {
             if self.interrupt.has_come() && !reader.is_in_grace() {
-                return Ok(false);
+                return Ok(Verdict::Interrupted);
             }
             if let Some(deadline) = self.job.deadline {
                 // The command has met its deadline. If the claim has not, settling it will say so.
@@ -129,61 +222,56 @@ impl Runner<'_> {
                 paused?;
             }
         }
-        Ok(true)
+        Ok(Verdict::Done)
     }
 
-    fn launch(&self, claim: &Claim) -> Result<Ending> {
-        as_file(claim)
-            .and_then(|input| self.launcher.run(input, &self.environment(claim)))
-            .cannot(format_args!("run {:?}", self.job.command[0]))
-    }
-
-    fn environment(&self, claim: &Claim) -> Environment {
-        let client = self.queue.client();
-        let headers: BTreeMap<_, _> = claim.message().headers().collect();
-        vec![
-            ("BROKERD_SOCKET".into(), client.socket().into()),
-            ("BROKERD_NAMESPACE".into(), client.namespace().into()),
-            ("BROKERD_QUEUE".into(), self.queue.name().unwrap_or_default().into()),
-            ("BROKERD_ATTEMPT".into(), claim.attempt().to_string().into()),
-            ("BROKERD_HEADERS".into(), report::json(&headers).into()),
-        ]
-    }
-
-    fn give_back(&self, claim: Claim, failure: Failure) -> Result<()> {
-        self.settle(claim, Outcome::Release)?;
-        Err(failure.noting("the message stays queued"))
-    }
-
-    fn settle(&self, claim: Claim, outcome: Outcome<'_>) -> Result<()> {
+    fn settle(&self, queue: &Queue, claim: Claim, outcome: Outcome<'_>) -> Result<Fate> {
         let attempt = claim.attempt();
         let has_expired = match claim.settle(outcome) {
             Ok(()) => false,
             // The claim is settled even if the disk could not record that, and only consuming frees
             // a full disk. So the work goes on.
             Err(error) if matches!(error.kind(), ErrorKind::ClaimExpired | ErrorKind::Storage) => {
-                report::note(format_args!("warning: {error}"));
+                self.console.note(format_args!("warning: {error}"));
                 error.kind() == ErrorKind::ClaimExpired
             }
             Err(error) => return Err(error.into()),
         };
         // To the daemon, a claim that expires is a failed attempt.
-        let is_dead = if has_expired || matches!(outcome, Outcome::Retry { .. }) {
-            self.queue.info()?.max_attempts.is_some_and(|most| attempt >= most)
-        } else {
-            matches!(outcome, Outcome::Reject(_))
-        };
-        self.dead_letters.fetch_add(is_dead.into(), Ordering::Relaxed);
-        Ok(())
+        if has_expired || matches!(outcome, Outcome::Retry { .. }) {
+            let is_last = queue.info()?.max_attempts.is_some_and(|most| attempt >= most);
+            return Ok(if is_last { Fate::DeadLettered } else { Fate::Retried });
+        }
+        Ok(match outcome {
+            Outcome::Ack => Fate::Done,
+            Outcome::Reject(_) => Fate::DeadLettered,
+            _ => Fate::Released,
+        })
     }
 }
 
-/// Unlike a pipe, a file lets the command seek, and stays whole if this process is killed.
-fn as_file(payload: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create("brokerd-payload", MemfdFlags::CLOEXEC)?);
-    file.write_all(payload)?;
-    file.rewind()?;
-    Ok(file)
+fn environment(queue: &Queue, claim: &Claim) -> Environment {
+    let client = queue.client();
+    let headers: BTreeMap<_, _> = claim.message().headers().collect();
+    vec![
+        ("BROKERD_SOCKET".into(), client.socket().into()),
+        ("BROKERD_NAMESPACE".into(), client.namespace().into()),
+        ("BROKERD_QUEUE".into(), queue.name().unwrap_or_default().into()),
+        ("BROKERD_ATTEMPT".into(), claim.attempt().to_string().into()),
+        ("BROKERD_HEADERS".into(), report::json(&headers).into()),
+    ]
+}
+
+/// A dead letter's reason. The daemon would cut a long one at its end, where the error is.
+fn explain(cause: &str, stderr_end: &[u8]) -> String {
+    let stderr = String::from_utf8_lossy(stderr_end);
+    let stderr = stderr.trim();
+    if stderr.is_empty() {
+        return cause.into();
+    }
+    let start = format!("{cause}; its standard error ended with: ");
+    let excess = (start.len() + stderr.len()).saturating_sub(MAX_REASON_BYTES);
+    start + (excess..stderr.len()).find_map(|at| stderr.get(at..)).unwrap_or_default()
 }
 
 /// Shells report a signal as 128 plus its number.

@@ -4,8 +4,9 @@
 //! child. The keeper adopts whatever the command orphans, so it can find all that was started.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use signal_hook::consts::SIGKILL;
 
 use super::children::{Children, Event};
+use super::payload::PLACEHOLDER;
 use brokerd_daemon::for_ctl as sys;
 
 /// What is the same for all of a worker's commands.
@@ -30,28 +32,41 @@ pub struct Program<'a> {
 
 pub type Environment = Vec<(String, OsString)>;
 
+/// What differs from one command to the next.
 #[derive(Serialize, Deserialize)]
+pub struct Invocation {
+    pub environment: Environment,
+    /// If an argument stands for it.
+    pub payload: Option<OsString>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Ending {
     /// The status is as `wait` gives it.
     Exited(i32),
     Overran(Duration),
+    /// With the payload among them, so that the command could not start.
+    ArgumentsTooLong,
 }
 
 /// Runs the command to its end, or until the other end of `worker` is closed.
 pub fn keep(
     program: &Program<'_>,
-    input: File,
-    environment: Environment,
+    streams: [OwnedFd; 3],
+    invocation: Invocation,
     worker: &UnixStream,
 ) -> io::Result<Ending> {
     set_child_subreaper(Some(getpid()))?;
     let children = Children::watch()?;
     prefer_for_oom_kill();
 
-    let mut command = Command::new(&program.command[0]);
-    command.args(&program.command[1..]).stdin(input).envs(environment);
-    sys::tie_to_thread(command.process_group(program.group));
-    let child = Pid::from_child(&command.spawn()?);
+    let has_payload = invocation.payload.is_some();
+    let child = match spawn(program, streams, invocation) {
+        Err(cause) if cause.kind() == ErrorKind::ArgumentListTooLong && has_payload => {
+            return Ok(Ending::ArgumentsTooLong);
+        }
+        child => child?,
+    };
 
     let until = program.deadline.and_then(|deadline| Instant::now().checked_add(deadline));
     let ending = loop {
@@ -68,6 +83,19 @@ pub fn keep(
         kill_descendants();
     }
     ending
+}
+
+fn spawn(
+    program: &Program<'_>,
+    [stdin, stdout, stderr]: [OwnedFd; 3],
+    Invocation { environment, payload }: Invocation,
+) -> io::Result<Pid> {
+    let arguments = (program.command[1..].iter())
+        .map(|word| payload.as_ref().filter(|_| word == PLACEHOLDER).unwrap_or(word));
+    let mut command = Command::new(&program.command[0]);
+    command.args(arguments).envs(environment).stdin(stdin).stdout(stdout).stderr(stderr);
+    sys::tie_to_thread(command.process_group(program.group));
+    Ok(Pid::from_child(&command.spawn()?))
 }
 
 /// The command inherits this, and so is killed before the daemon when memory runs out.

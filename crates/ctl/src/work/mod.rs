@@ -1,24 +1,39 @@
 //! `work`: runs a command for each message, and claims one only when its command can start.
 
+mod bar;
 mod children;
+mod console;
 mod job;
 mod keeper;
+mod label;
 mod launcher;
+mod log;
+mod output;
+mod payload;
 
+use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use brokerd_client::Queue;
 use clap::Args;
 
+use self::bar::{Bar, Counts, DRAW_INTERVAL};
+use self::console::Console;
 use self::job::{DEADLINE_GRACE, Job, Runner};
 use self::launcher::Launcher;
+use self::log::Log;
+use self::output::{Route, Routes};
 use super::consume::{self, Next};
 use super::failure::{Context, Failure, Result};
 use super::global::Global;
 use super::interrupt::Interrupt;
-use super::{report, stdio};
+use super::reconnect::{Consumer, WhenGone};
+use super::report;
 use brokerd_units::parse_duration;
 
 /// How often a wait for a message pauses to look at the jobs, while any are running.
@@ -37,26 +52,43 @@ pub struct Work {
     /// Give up when there has been nothing to do for this long
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
+    /// Append a line of JSON to this file for each attempt
+    #[arg(long, value_name = "FILE", alias = "joblog")]
+    job_log: Option<PathBuf>,
+    /// Show the progress bar even where a single job would have the terminal to itself
+    #[arg(long, conflicts_with = "ungroup")]
+    progress: bool,
+    /// Let commands write straight to standard output and error. Their output may mix, and dead
+    /// letters keep none of it
+    #[arg(long, short)]
+    ungroup: bool,
+    /// Fail when the daemon goes [default: wait for the next]
+    #[arg(long)]
+    no_reconnect: bool,
     #[command(flatten)]
     job: Job,
 }
 
 impl Work {
     pub fn run(self, global: &Global) -> Result<()> {
-        let stdout = stdio::stdout()?;
-        let launcher = Launcher::start(&self.job.program()).cannot("start a process")?;
+        let (routes, has_bar) = self.routes();
+        let console = Console::new(has_bar.then(|| Bar::new(self.all)))?;
+        let launcher = Launcher::start(&self.job.program()?).cannot("start a process")?;
+        let log = self.job_log.as_deref().map(Log::open).transpose()?;
         let waits = !self.all && self.timeout != Some(Duration::ZERO);
-        let mut queue = consume::open(&global.connect("work")?, &self.queue, waits)?;
-        if let Some(deadline) = self.job.deadline {
-            queue = queue.with_claim_deadline(deadline.saturating_add(DEADLINE_GRACE));
-        }
-        let interrupt = Interrupt::catch()?;
-        let runner =
-            Runner { job: &self.job, launcher, queue, stdout, interrupt, dead_letters: 0.into() };
-        let (finished, results) = mpsc::channel();
-        let outcome = thread::scope(|scope| self.dispatch(scope, &runner, finished, &results))
-            .and_then(|()| results.try_iter().collect::<Result<()>>())
-            .and_then(|()| self.check_drained(&runner));
+        let mut consumer = Consumer::of_queue(global, "work", &self.queue, waits)?;
+        // A backlog that went with its daemon must not pass for one that is done.
+        let fails = self.no_reconnect || self.all && !consumer.queue()?.info()?.durable;
+        let when_gone = if fails { WhenGone::Fail } else { WhenGone::Wait(self.timeout) };
+
+        let (job, interrupt) = (&self.job, Interrupt::catch()?);
+        let (done, dead_letters) = Default::default();
+        let runner = Runner { job, launcher, console, routes, log, interrupt, done, dead_letters };
+        let outcome = consumer
+            .run(when_gone, &runner.interrupt, |queue| self.serve(&runner, queue))
+            .and_then(
+                |has_ended| if self.all && !has_ended { Err(self.undrained()) } else { Ok(()) },
+            );
 
         let dead_letters @ 1.. = runner.dead_letters.into_inner() else { return outcome };
         let note = format!(
@@ -75,42 +107,91 @@ impl Work {
         }
     }
 
-    /// With `--all`, success tells a script that the work is done.
-    fn check_drained(&self, runner: &Runner<'_>) -> Result<()> {
-        if self.all && runner.interrupt.has_come() && !runner.queue.is_empty()? {
-            let name = &self.queue;
-            return Err(Failure::nothing(format!("stopped before queue {name:?} was empty")));
+    /// How the commands' output travels, and whether there is a progress bar beside it.
+    fn routes(&self) -> (Routes, bool) {
+        let has_terminal = io::stderr().is_terminal();
+        let (stdout, stderr, has_bar) = if self.ungroup {
+            (Route::Direct, Route::Direct, false)
+        } else if self.jobs.get() > 1 {
+            (Route::Held, Route::Held, has_terminal)
+        } else if !io::stdout().is_terminal() {
+            (Route::Direct, Route::Relayed, has_terminal)
+        } else if self.progress && has_terminal {
+            // The bar must make way for the output, so it has to see it coming.
+            (Route::Relayed, Route::Relayed, true)
+        } else {
+            (Route::Direct, Route::Relayed, false)
+        };
+        (Routes { stdout, stderr }, has_bar)
+    }
+
+    /// Runs the jobs of one daemon. It returns only once every command has ended.
+    fn serve(&self, runner: &Runner<'_>, queue: &Queue) -> Result<()> {
+        let queue = &match self.job.deadline {
+            Some(deadline) => queue.with_claim_deadline(deadline.saturating_add(DEADLINE_GRACE)),
+            None => queue.clone(),
+        };
+        let (finished, results) = mpsc::channel();
+        let dispatched =
+            thread::scope(|scope| self.dispatch(scope, runner, queue, finished, &results));
+        runner.console.turn().clear_bar();
+        dispatched?;
+        results.try_iter().collect::<Result<()>>()?;
+        if self.all && runner.interrupt.has_come() && !queue.is_empty()? {
+            return Err(self.undrained());
         }
         Ok(())
+    }
+
+    /// With `--all`, success tells a script that the work is done.
+    fn undrained(&self) -> Failure {
+        Failure::nothing(format!("stopped before queue {:?} was empty", self.queue))
     }
 
     fn dispatch<'scope>(
         &self,
         scope: &'scope thread::Scope<'scope, '_>,
         runner: &'scope Runner<'_>,
+        queue: &'scope Queue,
         finished: mpsc::Sender<Result<()>>,
         results: &mpsc::Receiver<Result<()>>,
     ) -> Result<()> {
-        let Runner { queue, interrupt, .. } = runner;
+        let Runner { console, interrupt, .. } = runner;
+        let next_draw = if console.has_bar { DRAW_INTERVAL } else { Duration::MAX };
         let (mut running, mut last_busy) = (0, Instant::now());
         loop {
-            let awaited = (running == self.jobs.get()).then(|| results.recv().ok()).flatten();
+            let is_full = running == self.jobs.get();
+            let awaited = is_full.then(|| results.recv_timeout(next_draw).ok()).flatten();
             for result in awaited.into_iter().chain(results.try_iter()) {
                 result?;
                 (running, last_busy) = (running - 1, Instant::now());
+            }
+            console.draw_bar(|| {
+                Ok(Counts {
+                    done: runner.done.load(Ordering::Relaxed),
+                    dead_letters: runner.dead_letters.load(Ordering::Relaxed),
+                    running: running as u64,
+                    queued: queue.len()?,
+                })
+            })?;
+            if running == self.jobs.get() {
+                continue;
             }
             if self.all && running == 0 && queue.is_empty()? {
                 return Ok(());
             }
 
             let idle_left = self.timeout.map(|time| time.saturating_sub(last_busy.elapsed()));
-            let wait = if running > 0 || self.all { Some(JOB_CHECK_INTERVAL) } else { idle_left };
+            let wait = match running > 0 || self.all {
+                true => Some(JOB_CHECK_INTERVAL),
+                false => idle_left.into_iter().chain(console.has_bar.then_some(next_draw)).min(),
+            };
             let is_last_wait = running == 0 && idle_left <= wait && idle_left.is_some();
             match consume::next(queue, 1, wait, interrupt)? {
                 Next::Claims(claims) => {
                     for claim in claims {
                         let finished = finished.clone();
-                        let job = move || drop(finished.send(runner.run(claim)));
+                        let job = move || drop(finished.send(runner.run(queue, claim)));
                         thread::Builder::new().spawn_scoped(scope, job).cannot("start a job")?;
                         running += 1;
                     }
