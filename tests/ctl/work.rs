@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::harness::{Running, pattern};
 use crate::support::{DEADLINE, Daemon, wait_until};
@@ -205,6 +205,29 @@ fn what_a_finished_command_has_left_running_stays() {
     Running::start(&mut worker(&daemon, "--all", &script)).finish().ok();
     daemon.file("go", "");
     await_file(&daemon, "survived");
+}
+
+#[test]
+fn what_one_command_has_left_running_is_not_killed_with_the_next() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-attempts 1").ok();
+    daemon.fill("q", ["true", &format!("({AWAIT_GO}; touch survived) &"), "kill -9 $$"]);
+    daemon.run("work q --all -- sh -c {}").exits(3, &["1 message went"]);
+    daemon.file("go", "");
+    await_file(&daemon, "survived");
+}
+
+#[test]
+fn a_keeper_that_is_killed_between_jobs_is_replaced() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["echo $PPID > family"]);
+    let work = Running::start(&mut daemon.ctl("work q -- sh -c {}"));
+    daemon.run("queue join q").ok();
+    let keeper = &family_members(&daemon)[0];
+    kill_process(Pid::from_raw(keeper.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    await_death(keeper);
+    daemon.pipe("echo again", "put q --producer").ok();
+    assert_eq!(work.finish().ok(), "again\n");
 }
 
 #[test]

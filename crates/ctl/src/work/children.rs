@@ -31,6 +31,16 @@ impl Children {
         Ok(Self { signals, handler: pipe::register(SIGCHLD, notifier)? })
     }
 
+    /// Whether any child is still running. Those that have ended are forgotten.
+    pub fn any_left(&self) -> bool {
+        loop {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some(_)) => {}
+                outcome => return !matches!(outcome, Err(Errno::CHILD)),
+            }
+        }
+    }
+
     pub fn next_event(&self, socket: &UnixStream, until: Option<Instant>) -> io::Result<Event> {
         loop {
             if let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {

@@ -1,4 +1,4 @@
-//! The keeper: a process that is the parent of one command, and ends it if `work` dies.
+//! The keeper: a process that is the parent of one command at a time, and ends it if `work` dies.
 //!
 //! A killed process cannot clean up, and the kernel's parent-death signal reaches only a direct
 //! child. The keeper adopts whatever the command orphans, so it can find all that was started.
@@ -49,40 +49,59 @@ pub enum Ending {
     ArgumentsTooLong,
 }
 
-/// Runs the command to its end, or until the other end of `worker` is closed.
-pub fn keep(
-    program: &Program<'_>,
-    streams: [OwnedFd; 3],
-    invocation: Invocation,
-    worker: &UnixStream,
-) -> io::Result<Ending> {
-    set_child_subreaper(Some(getpid()))?;
-    let children = Children::watch()?;
-    prefer_for_oom_kill();
+pub struct Keeper<'a> {
+    program: &'a Program<'a>,
+    children: Children,
+}
 
-    let has_payload = invocation.payload.is_some();
-    let child = match spawn(program, streams, invocation) {
-        Err(cause) if cause.kind() == ErrorKind::ArgumentListTooLong && has_payload => {
-            return Ok(Ending::ArgumentsTooLong);
-        }
-        child => child?,
-    };
-
-    let until = program.deadline.and_then(|deadline| Instant::now().checked_add(deadline));
-    let ending = loop {
-        match children.next_event(worker, until) {
-            Ok(Event::Exited(pid, status)) if pid == child => break Ok(Ending::Exited(status)),
-            Ok(Event::Exited(..)) => {}
-            Ok(Event::TimedOut) => break Ok(Ending::Overran(program.deadline.unwrap_or_default())),
-            Ok(Event::Readable) => break Err(io::Error::other("the worker has gone")),
-            Err(cause) => break Err(cause),
-        }
-    };
-    // A command that ends by itself may mean to leave something running.
-    if !matches!(ending, Ok(Ending::Exited(status)) if status != SIGKILL) {
-        kill_descendants();
+impl<'a> Keeper<'a> {
+    /// Makes this process a keeper.
+    pub fn new(program: &'a Program<'a>) -> io::Result<Self> {
+        set_child_subreaper(Some(getpid()))?;
+        prefer_for_oom_kill();
+        Ok(Self { program, children: Children::watch()? })
     }
-    ending
+
+    /// What one command has left running must not be killed with the next, so a keeper that has
+    /// adopted any must end.
+    pub fn can_go_on(&self) -> bool {
+        !self.children.any_left()
+    }
+
+    /// Runs the command to its end, or until the other end of `worker` is closed.
+    pub fn keep(
+        &self,
+        streams: [OwnedFd; 3],
+        invocation: Invocation,
+        worker: &UnixStream,
+    ) -> io::Result<Ending> {
+        let Self { program, children } = self;
+        let has_payload = invocation.payload.is_some();
+        let child = match spawn(program, streams, invocation) {
+            Err(cause) if cause.kind() == ErrorKind::ArgumentListTooLong && has_payload => {
+                return Ok(Ending::ArgumentsTooLong);
+            }
+            child => child?,
+        };
+
+        let until = program.deadline.and_then(|deadline| Instant::now().checked_add(deadline));
+        let ending = loop {
+            match children.next_event(worker, until) {
+                Ok(Event::Exited(pid, status)) if pid == child => break Ok(Ending::Exited(status)),
+                Ok(Event::Exited(..)) => {}
+                Ok(Event::TimedOut) => {
+                    break Ok(Ending::Overran(program.deadline.unwrap_or_default()));
+                }
+                Ok(Event::Readable) => break Err(io::Error::other("the worker has gone")),
+                Err(cause) => break Err(cause),
+            }
+        };
+        // A command that ends by itself may mean to leave something running.
+        if !matches!(ending, Ok(Ending::Exited(status)) if status != SIGKILL) {
+            kill_descendants();
+        }
+        ending
+    }
 }
 
 fn spawn(

@@ -1,16 +1,16 @@
-//! The launcher: a process that forks a [keeper](super::keeper) for each command.
+//! The launcher: a process that forks [keepers](super::keeper).
 //!
 //! `work` has threads and a connection, so it cannot fork keepers itself. It forks the launcher
-//! before it has either. For each command it sends the launcher a new socket, over which the keeper
-//! gets the standard streams and the invocation, and reports the ending.
+//! before it has either, and sends it a new socket for each keeper that it needs. Over that, the
+//! keeper gets each command's standard streams and invocation, and reports the ending.
 
 use std::io::{self, BufReader, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::io::Errno;
+use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -20,7 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::children::{Children, Event};
-use super::keeper::{self, Ending, Invocation, Program};
+use super::keeper::{Ending, Invocation, Keeper, Program};
 use crate::fork::{Child, fork};
 use crate::interrupt::SIGNALS;
 use brokerd_daemon::for_ctl as sys;
@@ -28,8 +28,13 @@ use brokerd_daemon::for_ctl as sys;
 /// The most files in one message: a command's standard streams.
 const MAX_FILES: usize = 3;
 
+/// A command's ending, and whether its keeper takes another.
+type Report = Result<(Ending, bool), String>;
+
 pub struct Launcher {
     socket: UnixStream,
+    /// Keepers that wait for a command. A new one costs as much as a short job.
+    idle: Mutex<Vec<UnixStream>>,
     _process: Child,
 }
 
@@ -37,35 +42,58 @@ impl Launcher {
     /// It fails once a thread has started.
     pub fn start(program: &Program<'_>) -> io::Result<Self> {
         let (process, socket) = fork(|socket| drop(serve(program, socket)))?;
-        Ok(Self { socket, _process: process })
+        Ok(Self { socket, idle: Mutex::default(), _process: process })
     }
 
     /// Starts the command, with these as its standard input, output and error.
-    pub fn launch(&self, streams: [OwnedFd; 3], invocation: &Invocation) -> io::Result<Launched> {
-        let (ours, theirs) = UnixStream::pair()?;
-        // The streams bypass the launcher, whose copy of a pipe could outlast the command's.
-        send_files(&ours, streams)?;
-        send_files(&self.socket, [theirs.into()])?;
+    pub fn launch(
+        &self,
+        streams: [OwnedFd; 3],
+        invocation: &Invocation,
+    ) -> io::Result<Launched<'_>> {
+        // One that has been killed meanwhile refuses the streams.
+        let idle = self.idle().pop();
+        let keeper = match idle.filter(|keeper| send_files(keeper, &streams).is_ok()) {
+            Some(keeper) => keeper,
+            None => {
+                let (ours, theirs) = UnixStream::pair()?;
+                send_files(&ours, &streams)?;
+                send_files(&self.socket, &[theirs.into()])?;
+                ours
+            }
+        };
+        drop(streams);
         // A keeper that is not there to read this has said why, or shows as killed.
-        let _ = send(&ours, invocation);
-        Ok(Launched(ours))
+        let _ = send(&keeper, invocation);
+        Ok(Launched { launcher: self, keeper })
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<UnixStream>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// A running command, which is killed if this is dropped. It becomes readable at the end.
-pub struct Launched(UnixStream);
+pub struct Launched<'a> {
+    launcher: &'a Launcher,
+    keeper: UnixStream,
+}
 
-impl Launched {
+impl Launched<'_> {
     pub fn wait(self) -> io::Result<Ending> {
-        let ending: Result<Ending, String> =
-            receive(&self.0).map_err(|_| io::Error::other("its parent process was killed"))?;
-        ending.map_err(io::Error::other)
+        let report: Report =
+            receive(&self.keeper).map_err(|_| io::Error::other("its parent process was killed"))?;
+        let (ending, can_go_on) = report.map_err(io::Error::other)?;
+        if can_go_on {
+            self.launcher.idle().push(self.keeper);
+        }
+        Ok(ending)
     }
 }
 
-impl AsFd for Launched {
+impl AsFd for Launched<'_> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.keeper.as_fd()
     }
 }
 
@@ -86,20 +114,28 @@ fn serve(program: &Program<'_>, socket: UnixStream) -> io::Result<()> {
             Ok(Some(_)) => {}
             Ok(None) => {
                 drop((socket, keepers));
-                return report(&worker, keep(program, &worker));
+                return keep(program, &worker).or_else(|cause| report_error(&worker, &cause));
             }
-            Err(cause) => report(&worker, Err(cause))?,
+            Err(cause) => report_error(&worker, &cause)?,
         }
     }
 }
 
-fn keep(program: &Program<'_>, worker: &UnixStream) -> io::Result<Ending> {
-    let streams = receive_files(worker)?.ok_or(Errno::MFILE)?;
-    keeper::keep(program, streams, receive(worker)?, worker)
+fn keep(program: &Program<'_>, worker: &UnixStream) -> io::Result<()> {
+    let keeper = Keeper::new(program)?;
+    while let Some(streams) = receive_files(worker)? {
+        let ending = keeper.keep(streams, receive(worker)?, worker)?;
+        let can_go_on = keeper.can_go_on();
+        send(worker, &Report::Ok((ending, can_go_on)))?;
+        if !can_go_on {
+            break;
+        }
+    }
+    Ok(())
 }
 
-fn report(worker: &UnixStream, ending: io::Result<Ending>) -> io::Result<()> {
-    send(worker, &ending.map_err(|cause| cause.to_string()))
+fn report_error(worker: &UnixStream, cause: &io::Error) -> io::Result<()> {
+    send(worker, &Report::Err(cause.to_string()))
 }
 
 fn send(mut socket: &UnixStream, value: &impl Serialize) -> io::Result<()> {
@@ -110,7 +146,7 @@ fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<T> {
     rmp_serde::from_read(BufReader::new(socket)).map_err(io::Error::other)
 }
 
-fn send_files<const N: usize>(socket: &UnixStream, files: [OwnedFd; N]) -> io::Result<()> {
+fn send_files<const N: usize>(socket: &UnixStream, files: &[OwnedFd; N]) -> io::Result<()> {
     let files = files.each_ref().map(AsFd::as_fd);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -119,11 +155,13 @@ fn send_files<const N: usize>(socket: &UnixStream, files: [OwnedFd; N]) -> io::R
     Ok(())
 }
 
-/// `None` once `work` has ended, or if this process can open no more.
+/// `None` once `work` has ended.
 fn receive_files<const N: usize>(socket: &UnixStream) -> io::Result<Option<[OwnedFd; N]>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    retry_on_intr(|| {
+        recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)
+    })?;
     Ok(match control.drain().next() {
         Some(RecvAncillaryMessage::ScmRights(files)) => Vec::from_iter(files).try_into().ok(),
         _ => None,
