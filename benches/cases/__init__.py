@@ -18,6 +18,7 @@ from . import (
     spill,
     supervision,
     tasks,
+    work,
 )
 
 CASES = [
@@ -29,6 +30,7 @@ CASES = [
     *spill.CASES,
     *bridge.CASES,
     *durable.CASES,
+    *work.CASES,
     *python.CASES,
     *conditions.CASES,
     *calls.CASES,
