@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::ioctl_fionread;
 use serde_json::{Value, json};
 
-use crate::harness::Running;
+use crate::harness::{BROKERCTL, Running};
 use crate::support::{Daemon, mentions, wait_until};
 use crate::work::{AWAIT_GO, await_file, worker};
 
@@ -75,6 +75,17 @@ fn each_jobs_output_stays_together() {
         Running::start(&mut worker(&daemon, "--all -j 2", TAKE_TURNS)).finish().exits(0, &[]);
     assert!(["a\na\nb\nb\n", "b\nb\na\na\n"].contains(&&*work.stderr), "{}", work.stderr);
     assert_eq!(work.stdout, work.stderr.as_bytes());
+}
+
+#[test]
+fn many_jobs_run_under_a_low_limit_on_open_files_and_inherit_it() {
+    let daemon = with_one_attempt(["a"; 16]);
+    let script =
+        format!("ulimit -Sn 32; exec \"$0\" work q --all -j 16 -- sh -c 'ulimit -n; {AWAIT_GO}'");
+    let work = Running::start(daemon.command("sh").args(["-c", &script, BROKERCTL]));
+    wait_until("all are claimed", || daemon.info("q").in_flight == 16);
+    daemon.file("go", "");
+    assert_eq!(work.finish().ok(), "32\n".repeat(16));
 }
 
 #[test]

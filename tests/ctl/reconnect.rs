@@ -7,6 +7,7 @@ use rustix::process::Signal;
 
 use crate::harness::{Running, pattern};
 use crate::support::{Daemon, wait_until};
+use crate::work::AWAIT_GO;
 
 fn await_consumers(daemon: &Daemon, count: u64) {
     let client = daemon.client();
@@ -73,7 +74,7 @@ fn a_running_command_finishes_and_its_durable_message_comes_again() {
     let mut daemon = Daemon::with_state();
     daemon.run("queue create q --durable").ok();
     daemon.fill("q", ["a", "b"]);
-    let script = "cat; until [ -e go ]; do sleep 0.02; done; echo";
+    let script = format!("cat; {AWAIT_GO}; echo");
     let mut command = daemon.ctl("work q --all --deadline 1h --job-log jobs -- sh -c");
     let work = Running::start(command.arg(script));
     work.await_stdout("a");
@@ -96,8 +97,12 @@ fn the_wait_for_a_daemon_can_be_declined_limited_and_interrupted() {
         "work backlog --all -- true",
     ]
     .map(start);
-    let (limited, service) = (start("get q --follow --timeout 2s"), start("work q -- true"));
-    await_consumers(&daemon, 6);
+    let service = start("work q -- true");
+    // Its timeout does not run while its command does.
+    daemon.fill("busy", [format!("echo started; {AWAIT_GO}")]);
+    let limited = start("work busy --timeout 100ms -- sh -c {}");
+    limited.await_stdout("started");
+    await_consumers(&daemon, 5);
     daemon.process.kill();
     for consumer in declining {
         assert!(!consumer.finish().exits(2, &["daemon"]).stderr.contains("waiting"));
@@ -105,7 +110,8 @@ fn the_wait_for_a_daemon_can_be_declined_limited_and_interrupted() {
     service.await_stderr("waiting for the next");
     service.process.signal(Signal::TERM);
     service.finish().exits(0, &[]);
-    limited.finish().exits(2, &["no daemon", "gave up after 2s"]);
+    daemon.file("go", "");
+    limited.finish().exits(2, &["no daemon", "gave up after 100ms"]);
 }
 
 #[test]

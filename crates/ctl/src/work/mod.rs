@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use brokerd_client::Queue;
 use clap::Args;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::bar::{Bar, Counts, DRAW_INTERVAL};
 use self::console::Console;
@@ -74,6 +75,9 @@ impl Work {
         let (routes, has_bar) = self.routes();
         let console = Console::new(has_bar.then(|| Bar::new(self.all)))?;
         let launcher = Launcher::start(&self.job.program()?).cannot("start a process")?;
+        // Each job takes a few descriptors here. Commands keep the launcher's limit.
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let log = self.job_log.as_deref().map(Log::open).transpose()?;
         let waits = !self.all && self.timeout != Some(Duration::ZERO);
         let mut consumer = Consumer::of_queue(global, "work", &self.queue, waits)?;
