@@ -5,7 +5,7 @@ use std::io::{self, Read};
 
 use rustix::process::Signal;
 
-use crate::harness::{Running, pattern};
+use crate::harness::Running;
 use crate::support::{Daemon, wait_until};
 use crate::work::AWAIT_GO;
 
@@ -56,7 +56,8 @@ fn a_batch_is_written_whole_before_the_next_daemons_messages() {
     let mut daemon = Daemon::with_state();
     let (mut reader, writer) = io::pipe().unwrap();
     // Batches into a pipe grow to two messages after 128.
-    let large = pattern(1 << 20);
+    // Each is more than one write, so the first is acknowledged in the middle of the second.
+    let large = b"large".repeat(2 << 20);
     daemon.fill("q", [&b"x"[..]; 128].into_iter().chain([&large[..]; 2]));
     let get = Running::writing_to(&mut daemon.ctl("get q --follow"), writer);
     reader.read_exact(&mut [0; 129]).unwrap();
