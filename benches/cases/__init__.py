@@ -2,6 +2,7 @@
 
 from . import (
     actors,
+    backup,
     bridge,
     calls,
     conditions,
@@ -31,6 +32,7 @@ CASES = [
     *bridge.CASES,
     *durable.CASES,
     *work.CASES,
+    *backup.CASES,
     *python.CASES,
     *conditions.CASES,
     *calls.CASES,

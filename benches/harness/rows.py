@@ -91,9 +91,15 @@ ROWS = {
         Row("The same, with claims", "real-rust-busy", "pipe", "brokerd-ack", metric="p99"),
         Row("100 round trips a second", "real-rust-trickle", "pipe", metric="cores"),
     ],
+    "Jobs from the shell": [
+        Row("`work -j4`, 2,000 short jobs", "work-j4", "parallel"),
+        Row("The same", "work-j4", "xargs"),
+    ],
     "Durability and the bridge": [
         Row("Durable 64 B puts, 16 producers", "durable-64b", "redis"),
         Row("Durable 64 KiB puts, 16 producers", "durable-64kib", "redis"),
+        Row("A backup of 1 GiB", "backup", "cp-and-sync", "backup"),
+        Row("Its restore", "backup", "cp-and-sync", "restore"),
         Row("Bridged 64 B", "bridge-64b", "async-nats"),
         Row("Bridged 1 MiB", "bridge-1mib", "async-nats"),
         Row("The same, through the object store", "bridge-objects", "async-nats-no-ids"),

@@ -293,7 +293,31 @@ class Queue(_native.Endpoint[T], Generic[T]):
 
     def make_durable(self) -> None:
         """Keep a named queue on disk from now on, with the items that it has."""
-        self._handle().make_durable()
+        self._handle().update({"durable": True})
+
+    def update(
+        self,
+        *,
+        maxsize: int | None = None,
+        max_bytes: int | None = None,
+        max_attempts: int | None = None,
+        ttl: float | None = None,
+    ) -> None:
+        """Change the settings that are given. 0 removes a bound or the time to live."""
+        changes = {"maxsize": maxsize, "max_bytes": max_bytes, "max_attempts": max_attempts}
+        self._handle().update({**changes, "ttl": ttl})
+
+    def pause(self) -> None:
+        """Hold delivery: consumers wait, while puts and the claims that there are go on."""
+        self._handle().update({"paused": True})
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+        self._handle().update({"paused": False})
+
+    def reopen(self) -> None:
+        """Undo `shutdown`. Its registered producers count anew."""
+        self._handle().reopen()
 
     def dead_letters(self) -> Queue[T]:
         """The queue of the items that were rejected or ran out of attempts."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Generic, TypeVar, Unpack
 
@@ -17,10 +18,15 @@ T = TypeVar("T")
 
 
 class Topic(Generic[T]):
-    """Passes each item to every subscription that exists when it is published."""
+    """Passes each item to every subscription that exists when it is published.
 
-    def __init__(self, name: str) -> None:
-        client, recipe = _connection.client(), ("topic", name)
+    With a `history`, it keeps that many of the last items, and gives them to each new subscription.
+    """
+
+    def __init__(self, name: str, history: int = 0) -> None:
+        if operator.index(history) < 0:
+            raise ValueError(f"history must be 0 or more, not {history}")
+        client, recipe = _connection.client(), ("topic", name, history)
         self.name = name
         # To the daemon, a topic is a queue whose puts fan out.
         self._inlet: Queue[T] = Queue._around(follow(client, recipe), recipe)
@@ -71,11 +77,12 @@ class Topic(Generic[T]):
         order: Order | None = None,
         max_attempts: int | None = None,
         ttl: float | None = None,
+        durable: bool = False,
     ) -> Queue[T]:
         """A queue of what is published from now on, whose items are read-only.
 
         It ends when nobody holds it any more. But all who name the same `group` share one queue,
-        which goes on collecting items without them, until its `delete`.
+        which goes on collecting items without them, until its `delete`. A group can be `durable`.
         """
         settings = read_settings(
             maxsize,
@@ -84,6 +91,7 @@ class Topic(Generic[T]):
             order=order,
             max_attempts=max_attempts,
             ttl=ttl,
+            durable=durable or None,
         )
         recipe = ("subscription", self.name, group, settings)
         return Queue._around(follow(self._inlet._handle().client, recipe), recipe)

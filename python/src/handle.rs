@@ -10,6 +10,7 @@ use crate::client::Client;
 use crate::interpreter::{ask, call, imported};
 use crate::lock::lock;
 use crate::msgpack;
+use crate::settings::read_settings;
 use crate::wait::{Block, nothing};
 
 /// A queue as one connection knows it. The queue lives at least as long as this.
@@ -105,8 +106,13 @@ impl Handle {
         ask(py, || self.queue.clone().delete())
     }
 
-    fn make_durable(&self, py: Python<'_>) -> PyResult<()> {
-        ask(py, || self.queue.make_durable())
+    fn update(&self, changes: &Bound<'_, pyo3::types::PyDict>) -> PyResult<()> {
+        let settings = read_settings(changes)?;
+        ask(changes.py(), || self.queue.update(&settings))
+    }
+
+    fn reopen(&self, py: Python<'_>) -> PyResult<()> {
+        ask(py, || self.queue.reopen())
     }
 
     fn dead_letters(&self, py: Python<'_>) -> PyResult<Self> {

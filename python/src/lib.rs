@@ -37,6 +37,7 @@ mod pipe;
 mod private;
 mod process;
 mod refs;
+mod settings;
 mod source;
 mod tasks;
 mod wait;

@@ -4,17 +4,16 @@ use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::PathBuf;
 
-use brokerd_client::Settings;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::client::Client;
 use crate::handle::Handle;
-use crate::interpreter::{ask, exception};
+use crate::interpreter::ask;
 use crate::msgpack;
-use crate::wait::{Block, connect, seconds};
+use crate::settings::read_settings;
+use crate::wait::{Block, connect};
 
 #[pymethods]
 impl Client {
@@ -85,9 +84,9 @@ impl Client {
     }
 
     /// A topic is opened as a queue: a put on that goes to every subscription.
-    fn topic(slf: &Bound<'_, Self>, name: &str) -> PyResult<Handle> {
+    fn topic(slf: &Bound<'_, Self>, name: &str, history: u64) -> PyResult<Handle> {
         Handle::open(slf, |client| {
-            let topic = client.topic(name)?;
+            let topic = client.topic_with_history(name, history)?;
             client.queue_by_handle(topic.info()?.handle)
         })
     }
@@ -104,32 +103,4 @@ impl Client {
             None => client.topic(topic)?.subscribe(&settings),
         })
     }
-}
-
-/// Reads keyword arguments, of which those that are `None` stay unset.
-fn read_settings(arguments: &Bound<'_, PyDict>) -> PyResult<Settings> {
-    let py = arguments.py();
-    let mut settings = Settings::new();
-    for (name, value) in arguments.iter().filter(|(_, value)| !value.is_none()) {
-        let name: &str = name.extract()?;
-        let bad = |wanted| PyValueError::new_err(format!("{name} must be {wanted}, not {value:?}"));
-        let count = || value.extract::<u64>().map_err(|_| bad("a whole number, 0 or more"));
-        let few = || value.extract::<u32>().map_err(|_| bad("a whole number from 0 to 4294967295"));
-        let word = || value.extract::<&str>().map_err(|_| bad("a string"));
-        let unknown = |error| exception(py, &error);
-        settings = match name {
-            "maxsize" => settings.max_items(count()?),
-            "max_bytes" => settings.max_bytes(count()?),
-            "order" => settings.order(word()?.parse().map_err(unknown)?),
-            "when_full" => settings.when_full(word()?.parse().map_err(unknown)?),
-            "max_attempts" => settings.max_attempts(few()?),
-            "seed" => settings.seed(count()?),
-            "min_after_dequeue" => settings.min_after_dequeue(count()?),
-            "producers" => settings.producers(few()?),
-            "durable" => settings.durable(value.extract().map_err(|_| bad("True or False"))?),
-            "ttl" => settings.ttl(seconds(name, value.extract().map_err(|_| bad("seconds"))?)?),
-            _ => return Err(PyTypeError::new_err(format!("a queue has no setting {name:?}"))),
-        };
-    }
-    Ok(settings)
 }

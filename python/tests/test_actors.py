@@ -113,7 +113,7 @@ def test_death_fails_running_and_later_calls_with_the_signal():
     log = Log.remote()
     calls = [log.run.remote(die), log.add.remote(1)]
     for call in [*calls, log.add.remote(2)]:
-        with pytest.raises(ActorDied, match=r"Log actor .*SIGKILL"):
+        with pytest.raises(ActorDied, match=r"Log actor .*signal 9"):
             get(call)
     assert issubclass(ActorDied, brokerd.WorkerLost)
 

@@ -185,7 +185,7 @@ def test_the_installed_command_restarts_and_then_recovers(default_socket):
         second = brokerctl("--socket", socket, "restart")["pid"]
         os.kill(second, signal.SIGKILL)
         assert len({first, second, brokerd.status()["pid"]}) == 3
-        assert q.get() == bytes(1 << 20)
+        assert q.get() == bytes(1 << 20) and brokerd.status()["restarts"] == 2
         supervisor.terminate()
         assert supervisor.wait(DEADLINE) == 0
         assert list(socket.parent.iterdir()) == [default_socket]

@@ -23,6 +23,7 @@ mod cold_start;
 mod endings;
 mod forks;
 mod futures;
+mod history;
 mod idle_tasks;
 mod kit;
 mod long_batches;

@@ -59,7 +59,12 @@ fn json_has_text_or_base64() {
     let daemon = Daemon::start();
     daemon.fill("q", [&b"a\nb"[..], b"\xff\0"]);
     let text = json!({"size": 3, "attempt": 1, "priority": 0, "headers": {}, "text": "a\nb"});
-    assert_eq!(daemon.run("get q --json").json(), text);
+    let mut got = daemon.run("get q --json").json();
+    let peeked = daemon.run("queue peek q --json").json();
+    let [id, put_at] =
+        ["id", "put_at"].map(|key| got.as_object_mut().unwrap().remove(key).unwrap());
+    assert!(id != peeked[0]["id"] && put_at.as_str().unwrap().ends_with('Z'), "{id} {put_at}");
+    assert_eq!(got, text);
     assert_eq!(daemon.run("get q --json").json()["base64"], "/wA=");
 }
 

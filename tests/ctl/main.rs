@@ -3,8 +3,10 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod backups;
 mod bench;
 mod call;
+mod changes;
 #[path = "../support/cold_start.rs"]
 mod cold_start;
 mod generate;

@@ -5,6 +5,7 @@ mod support;
 
 mod faults;
 mod fixture;
+mod groups;
 mod in_place;
 mod kit;
 mod large;

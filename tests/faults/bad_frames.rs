@@ -110,7 +110,7 @@ fn random_requests_harm_nobody_else() {
         let handles = [
             raw.acquire(&anonymous),
             raw.acquire(&anonymous),
-            raw.acquire(&Request::Topic { name: "t" }),
+            raw.acquire(&Request::Topic { name: "t", history: 0 }),
             raw.loan(5000),
             bystander.handle(),
         ];

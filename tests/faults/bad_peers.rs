@@ -145,7 +145,10 @@ fn a_client_that_never_reads_is_dropped_with_bounded_memory() {
     let (queue, count) = (watcher.queue("peeked").unwrap(), 256);
     let heavy = || Envelope::new().header("padding", &"x".repeat(4000)).wrap(b"");
     queue.put_many((0..count).map(|_| heavy())).unwrap();
-    (0..5000).all(|_| scribbler.send(now(), &Request::Peek { queue: queue.handle(), count }));
+    (0..5000).all(|_| {
+        scribbler
+            .send(now(), &Request::Peek { queue: queue.handle(), count, which: Default::default() })
+    });
     scribbler.raw.await_hang_up();
     assert!(daemon.process.peak_bytes() < 3 * MAX_UNREAD_BYTES);
     assert_serves(&daemon);

@@ -7,6 +7,7 @@ mod config;
 mod host;
 mod kit;
 mod limits;
+mod monitors;
 mod namespaces;
 mod readers;
 mod reload;

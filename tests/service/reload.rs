@@ -30,12 +30,46 @@ fn a_reload_says_what_cannot_change() {
     let config = "[namespaces.old]\n[namespaces.default]\narena_size = '1MiB'\nqueues.jobs = {}";
     let daemon = Daemon::with_config(config);
     let log = daemon.reload(
-        "log_format = 'json'\n[namespaces.default]\narena_size = '2MiB'\n\
+        "log_format = 'json'\n[namespaces.default]\narena_size = '8TiB'\n\
          queues.jobs.order = 'priority'\nqueues.more = {}",
     );
-    mentions(log, &["log_format cannot", "arena_size cannot", "order cannot", "\"old\" cannot go"]);
+    mentions(log, &["log_format cannot", "allows only", "order cannot", "\"old\" cannot go"]);
     assert_eq!(daemon.client().budget(), MIB as u64);
     daemon.client().existing_queue("more").unwrap();
+}
+
+#[test]
+fn a_reload_raises_and_lowers_the_budget_under_a_client() {
+    let config =
+        |size| format!("max_arena_size = '64MiB'\n[namespaces.default]\narena_size = '{size}MiB'");
+    let daemon = Daemon::with_config(&config(2));
+    let client = daemon.client();
+    let queue = client.queue("q").unwrap();
+    queue.put([1; 100 * KIB]).unwrap();
+    let view = queue.get().unwrap();
+    fails(TooLarge, queue.put(vec![2; 40 * MIB]));
+    daemon.reload(&config(64));
+    queue.put(vec![2; 40 * MIB]).unwrap();
+    assert!(*queue.get().unwrap() == vec![2; 40 * MIB] && client.budget() == 64 * MIB as u64);
+
+    (0..30).for_each(|number| queue.put(vec![number; MIB]).unwrap());
+    mentions(daemon.reload(&config(65)), &["keeps its budget of 64 MiB", "room for 64 MiB"]);
+    daemon.reload(&config(8));
+    wait_until("it has shrunk", || client.status().unwrap().arena.resident_bytes <= 9 * MIB as u64);
+    fails(TooLarge, queue.put(vec![2; 40 * MIB]));
+    (0..30).for_each(|number| assert!(*queue.get().unwrap() == vec![number; MIB]));
+    assert_eq!(*view, [1; 100 * KIB]);
+}
+
+#[test]
+fn a_declared_queue_can_be_paused_but_has_its_settings_from_the_config() {
+    let config = "[namespaces.default.queues.jobs]\nmax_items = 9";
+    let daemon = Daemon::with_config(config);
+    let jobs = daemon.client().queue("jobs").unwrap();
+    mentions(fails(Conflict, jobs.update(&Settings::new().max_items(1))), &["config"]);
+    jobs.pause().unwrap();
+    daemon.reload(config);
+    assert!(jobs.info().unwrap().paused);
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use brokerd_protocol::Request;
 use brokerd_protocol::limits::MAX_REASON_BYTES;
 use brokerd_protocol::shared::direct::Stub;
 use serde::Deserialize;
 
-use crate::connection::Parcel;
+use crate::connection::{Connection, Parcel};
 use crate::hold::Hold;
 use crate::{Message, Result, bytes_of};
 
@@ -42,6 +42,12 @@ pub struct MessageId {
     number: u64,
 }
 
+impl MessageId {
+    pub(crate) fn new(connection: &Connection, number: u64) -> Self {
+        Self { daemon: connection.welcome.identity, number }
+    }
+}
+
 impl fmt::Display for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}-{:016x}", self.daemon, self.number)
@@ -54,6 +60,7 @@ pub struct Claim {
     message: Message,
     lease: Lease,
     message_id: u64,
+    since: u64,
     is_durable: bool,
 }
 
@@ -72,6 +79,7 @@ impl Claim {
         };
         Self {
             message_id: parcel.message_id,
+            since: parcel.since,
             is_durable: parcel.durable,
             message: Message::adopt(queue.connection(), parcel),
             lease,
@@ -85,8 +93,12 @@ impl Claim {
 
     /// The message's id, which is the same on every attempt.
     pub fn id(&self) -> MessageId {
-        let daemon = self.lease.queue.connection().welcome.identity;
-        MessageId { daemon, number: self.message_id }
+        MessageId::new(self.lease.queue.connection(), self.message_id)
+    }
+
+    /// When the message was put on this queue, to within a few milliseconds, or when its delay ended.
+    pub fn put_at(&self) -> SystemTime {
+        self.lease.queue.connection().wall_clock()(self.since)
     }
 
     /// Whether the daemon keeps the message on disk.
@@ -228,7 +240,9 @@ impl Lease {
     fn ack_unanswered(&mut self) -> Option<Result<()>> {
         let connection = self.queue.connection();
         let acked = connection.if_own(|session| {
-            if self.stub.is_some_and(|stub| session.is_open() && connection.settle(stub)) {
+            if self.stub.is_some_and(|stub| {
+                session.is_open() && session.acknowledge_at_ring(connection.arena(), stub)
+            }) {
                 return Some(Ok(()));
             }
             let request = Request::Ack { claim: self.claim, as_get: false };

@@ -95,7 +95,7 @@ impl Client {
 
     /// The arena's budget in bytes, which no payload can exceed.
     pub fn budget(&self) -> u64 {
-        self.connection.welcome.budget
+        self.connection.budget()
     }
 
     /// False once the connection is known to have ended, and in a forked child.

@@ -65,6 +65,7 @@ pub struct Envelope {
     ttl: Option<Duration>,
     receipt: u64,
     follow: bool,
+    failures: u32,
 }
 
 impl Envelope {
@@ -81,6 +82,7 @@ impl Envelope {
             ttl: None,
             receipt: 0,
             follow: false,
+            failures: 0,
         }
     }
 
@@ -144,6 +146,12 @@ impl Envelope {
         Self { receipt: number, follow: true, ..self }
     }
 
+    /// Counts so many of its attempts as used up, as for a message that is being restored.
+    #[must_use]
+    pub fn failures(self, failures: u32) -> Self {
+        Self { failures, ..self }
+    }
+
     /// Puts a payload in the envelope.
     pub fn wrap<P: Outgoing>(self, payload: P) -> Wrapped<P> {
         Wrapped { envelope: self, payload }
@@ -175,10 +183,11 @@ impl Envelope {
     /// Whether a direct ring can carry it, beside so many bytes of payload in the cell.
     #[inline(always)]
     pub(crate) fn suits_direct_ring(&self, inline_len: usize) -> bool {
-        let Self { encoding: _, headers, refs, priority, delay, ttl, receipt, follow: _ } = self;
+        let Self { encoding: _, headers, refs, priority, delay, ttl, receipt, follow: _, failures } =
+            self;
         let is_plain =
             refs.is_empty() && delay.is_zero() && ttl.is_none() && *priority == 0 && *receipt == 0;
-        is_plain && inline_len + headers.len() <= MAX_LIGHT_BYTES
+        is_plain && *failures == 0 && inline_len + headers.len() <= MAX_LIGHT_BYTES
     }
 
     #[inline(always)]
@@ -194,10 +203,22 @@ impl Envelope {
     /// Without a `Result` around it, a post is built right in its request.
     #[inline(always)]
     pub(crate) fn unchecked_post<'a>(&'a self, payload: Payload<'a>, keep: bool) -> Post<'a> {
-        let Self { encoding, priority, delay, ttl, receipt, follow, .. } = *self;
+        let Self { encoding, priority, delay, ttl, receipt, follow, failures, .. } = *self;
         let refs = if self.refs.is_empty() { Vec::new() } else { self.refs.clone() };
         let headers = Headers::from_encoded(&self.headers);
-        Post { payload, encoding, headers, refs, priority, delay, ttl, keep, receipt, follow }
+        Post {
+            payload,
+            encoding,
+            headers,
+            refs,
+            priority,
+            delay,
+            ttl,
+            keep,
+            receipt,
+            follow,
+            failures,
+        }
     }
 }
 

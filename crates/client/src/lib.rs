@@ -52,6 +52,7 @@
 mod actor;
 mod arena;
 mod array;
+mod backup;
 mod calls;
 mod claim;
 mod client;
@@ -86,12 +87,16 @@ pub use brokerd_protocol::reports::{
     WorkerInfo,
 };
 pub use brokerd_protocol::reports::{
-    ArenaInfo, ClientInfo, QueueInfo, ServiceInfo, Status, Totals,
+    ArenaInfo, ClientInfo, DiskInfo, QueueInfo, ServiceInfo, Status, Totals,
 };
-pub use brokerd_protocol::{Encoding, Error, ErrorKind, Fate, Handle, Order, Settings, WhenFull};
+pub use brokerd_protocol::{
+    Encoding, Error, ErrorKind, Fate, Handle, Histogram, Order, Peeked, Placement, Settings,
+    Timings, WhenFull,
+};
 
 pub use actor::{Actor, ActorOptions};
 pub use array::{Array, Element};
+pub use backup::QueueCopy;
 pub use calls::{
     Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Stream, Work,
 };
@@ -109,6 +114,7 @@ pub use message::Message;
 pub use object::{Object, ObjectMut};
 pub use producer::Producer;
 pub use promise::Promise;
+pub use queue::peek::Sighting;
 pub use queue::{Batch, Queue};
 pub use reconnect::Reconnecting;
 pub use reference::Ref;

@@ -12,9 +12,9 @@ use crate::view::View;
 use crate::{CopyOnWrite, Result, bytes_of};
 
 fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Extras<Hold>> {
-    let Extras { headers, refs, priority, ttl } = extras;
+    let Extras { headers, refs, priority, ttl, claim } = extras;
     let refs = refs.into_iter().map(|handle| Hold::adopt(connection, handle)).collect();
-    Box::new(Extras { headers, refs, priority, ttl })
+    Box::new(Extras { headers, refs, priority, ttl, claim })
 }
 
 /// A payload, read in place, with its envelope.

@@ -17,7 +17,13 @@ pub struct Topic {
 impl Client {
     /// Opens a topic. Topics and queues have separate names.
     pub fn topic(&self, name: &str) -> Result<Topic> {
-        Queue::open(self.connection(), &Request::Topic { name }).map(Topic::new)
+        self.topic_with_history(name, 0)
+    }
+
+    /// Opens a topic that gives its last `history` messages to each new subscription, also once nobody
+    /// holds it. With 0, it stays as it is.
+    pub fn topic_with_history(&self, name: &str, history: u64) -> Result<Topic> {
+        Queue::open(self.connection(), &Request::Topic { name, history }).map(Topic::new)
     }
 }
 
@@ -88,7 +94,7 @@ impl Topic {
     /// Like [`subscribe`](Self::subscribe), but all who name the same group share one queue.
     ///
     /// The group goes on collecting messages while it has no member, until its queue is
-    /// [deleted](Queue::delete).
+    /// [deleted](Queue::delete). It may be [durable](Settings::durable), and publishers then wait for the disk.
     pub fn subscribe_group(&self, group: &str, settings: &Settings) -> Result<Queue> {
         self.open(Some(group), settings)
     }

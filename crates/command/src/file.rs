@@ -29,7 +29,7 @@ fn convert(file: File, directory: &Path, config: &mut Config) -> Result<(), Mist
     config.state_dir = file.state_dir.map(|path| directory.join(path));
     config.spill_dir = file.spill_dir.map(|path| directory.join(path));
     (config.arena_size, config.spill_size) = (file.arena_size, file.spill_size);
-    config.log_format = file.log_format;
+    (config.max_arena_size, config.log_format) = (file.max_arena_size, file.log_format);
 
     let Table(namespaces) = file.namespaces;
     if let Some(surplus) = namespaces.keys().nth(MAX_NAMESPACES) {
@@ -58,13 +58,20 @@ fn convert_each<T, U, Converted: FromIterator<(String, U)>>(
 
 fn namespace(name: &Spanned<String>, table: schema::Namespace) -> Result<NamespaceConfig, Mistake> {
     check_name("namespace", name.get_ref()).map_err(|error| Mistake::in_table(name, error))?;
-    let schema::Namespace { users, groups, readers, reader_groups, .. } = table;
-    for (key, noun, members, readers) in
-        [("readers", "user", &users, &readers), ("reader_groups", "group", &groups, &reader_groups)]
-    {
-        if let Some(id) = members.intersection(readers).next() {
+    let schema::Namespace {
+        users, groups, readers, reader_groups, monitors, monitor_groups, ..
+    } = table;
+    for (key, noun, [role, other], ids, others) in [
+        ("readers", "user", ["reader", "member"], &readers, &users),
+        ("reader_groups", "group", ["reader", "member"], &reader_groups, &groups),
+        ("monitors", "user", ["monitor", "member"], &monitors, &users),
+        ("monitors", "user", ["monitor", "reader"], &monitors, &readers),
+        ("monitor_groups", "group", ["monitor", "member"], &monitor_groups, &groups),
+        ("monitor_groups", "group", ["monitor", "reader"], &monitor_groups, &reader_groups),
+    ] {
+        if let Some(id) = ids.intersection(others).next() {
             let message = format!(
-                "{key} has {noun} {id}, which is listed both as a member and as a reader; keep one \
+                "{key} has {noun} {id}, which is listed both as a {other} and as a {role}; keep one \
                  of the two"
             );
             return Err(Mistake::in_table(name, message));
@@ -72,7 +79,7 @@ fn namespace(name: &Spanned<String>, table: schema::Namespace) -> Result<Namespa
     }
     let mut config = NamespaceConfig {
         arena_size: table.arena_size,
-        members: Members { users, groups, readers, reader_groups },
+        members: Members { users, groups, readers, reader_groups, monitors, monitor_groups },
         queues: convert_each(table.queues.0, queue)?,
         ..NamespaceConfig::default()
     };

@@ -28,6 +28,7 @@ pub const TOP: Section = Section {
         "socket",
         "state_dir",
         "arena_size",
+        "max_arena_size",
         "spill_dir",
         "spill_size",
         "log_format",
@@ -44,6 +45,8 @@ pub struct File {
     pub state_dir: Option<PathBuf>,
     #[serde(deserialize_with = "budget")]
     pub arena_size: Option<u64>,
+    #[serde(deserialize_with = "budget")]
+    pub max_arena_size: Option<u64>,
     #[serde(deserialize_with = "directory_or_auto")]
     pub spill_dir: Option<PathBuf>,
     #[serde(deserialize_with = "size_or_auto")]
@@ -57,8 +60,8 @@ pub struct File {
 pub const NAMESPACE: Section = Section {
     place: "under [namespaces.NAME]",
     keys: &[
-        "arena_size", "users", "groups", "readers", "reader_groups", "per_client", "per_user",
-        "queues",
+        "arena_size", "users", "groups", "readers", "reader_groups", "monitors", "monitor_groups",
+        "per_client", "per_user", "queues",
     ],
 };
 
@@ -75,6 +78,10 @@ pub struct Namespace {
     pub readers: BTreeSet<u32>,
     #[serde(deserialize_with = "groups")]
     pub reader_groups: BTreeSet<u32>,
+    #[serde(deserialize_with = "users")]
+    pub monitors: BTreeSet<u32>,
+    #[serde(deserialize_with = "groups")]
+    pub monitor_groups: BTreeSet<u32>,
     pub per_client: Table<Quota>,
     pub per_user: Table<Quota>,
     pub queues: Named<Queue>,

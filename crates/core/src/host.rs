@@ -102,6 +102,9 @@ pub trait Host {
     /// Fills in what only the host knows.
     fn complete_status(&mut self, status: &mut Status);
 
+    /// Tells the operator who has done something that cannot be undone.
+    fn inform(&mut self, _message: &str) {}
+
     /// Tells the operator of something that looks wrong.
     fn warn(&mut self, message: &str);
 }

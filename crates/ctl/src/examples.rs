@@ -54,8 +54,14 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
     ),
     (
         "queue update",
-        &[("Keep a queue on disk from now on", "brokerctl queue update jobs --durable")],
+        &[
+            ("Keep a queue on disk from now on", "brokerctl queue update jobs --durable"),
+            ("Remove its bound", "brokerctl queue update jobs --max-items 0"),
+        ],
     ),
+    ("queue pause", &[("Let the workers wait during a deployment", "brokerctl queue pause jobs")]),
+    ("queue resume", &[("Let them go on", "brokerctl queue resume jobs")]),
+    ("queue reopen", &[("Take puts again after a shutdown", "brokerctl queue reopen jobs")]),
     ("queue list", &[("Print every name", "brokerctl queue list --json | jq -r '.[].name'")]),
     (
         "queue show",
@@ -66,7 +72,10 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
     ),
     (
         "queue peek",
-        &[("Show three dead letters in full", "brokerctl queue peek jobs.dead -n 3 --json")],
+        &[
+            ("Show three dead letters in full", "brokerctl queue peek jobs.dead -n 3 --json"),
+            ("See who is stuck on what", "brokerctl queue peek jobs --claimed"),
+        ],
     ),
     (
         "queue join",
@@ -121,6 +130,14 @@ const EXAMPLES: &[(&str, &[(&str, &str)])] = &[
             "printf hello | brokerctl call translate --lines --timeout 30s",
         )],
     ),
+    (
+        "backup",
+        &[
+            ("Copy all durable queues", "brokerctl backup monday.backup"),
+            ("Compress a copy of one queue", "brokerctl backup - jobs | zstd > jobs.zst"),
+        ],
+    ),
+    ("restore", &[("Go back to a backup", "brokerctl restore monday.backup --replace")]),
     ("status", &[("Print the bytes in use", "brokerctl status --json | jq .arena.used_bytes")]),
     ("clients", &[("List those of one namespace", "brokerctl clients --namespace training")]),
     ("memory", &[("Show the largest holder", "brokerctl memory --json | jq '.holders[0]'")]),

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use brokerd_client::Client;
+use brokerd_client::{Client, ConnectOptions};
 use clap::Args;
 use serde::Serialize;
 
@@ -25,8 +25,8 @@ pub struct Global {
 }
 
 impl Global {
-    /// Connects, under a name that tells listings which command this is.
-    pub fn connect(&self, command: &str) -> Result<Client> {
+    /// The way to the daemon, under a name that tells listings which command this is.
+    pub fn options(&self, command: &str) -> ConnectOptions {
         let mut options = Client::options().name(format!("brokerctl {command}"));
         if let Some(socket) = &self.socket {
             options = options.socket(socket);
@@ -34,8 +34,12 @@ impl Global {
         if let Some(namespace) = &self.namespace {
             options = options.namespace(namespace);
         }
+        options
+    }
+
+    pub fn connect(&self, command: &str) -> Result<Client> {
         // Always status 2: a failure to connect must not look like an empty queue.
-        options.connect().map_err(Failure::error)
+        self.options(command).connect().map_err(Failure::error)
     }
 
     /// Prints `value` as JSON, or else `text`.

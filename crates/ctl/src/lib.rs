@@ -1,5 +1,6 @@
 //! `brokerctl`, written on the client crate. Each command is its arguments and a `run` method.
 
+mod backup;
 mod bench;
 mod call;
 mod consume;
@@ -71,6 +72,10 @@ enum Command {
     Object(object::Command),
     /// Send a request to a service, and write its responses as they come
     Call(call::Call),
+    /// Write a consistent copy of queues to a file, while they are in use
+    Backup(backup::Backup),
+    /// Bring back all queues of a backup, or none
+    Restore(backup::Restore),
     /// Show the daemon at a glance
     Status,
     /// List the connected clients
@@ -106,6 +111,8 @@ impl Command {
             Self::Subscribe(subscribe) => subscribe.run(global),
             Self::Call(call) => call.run(global),
             Self::Object(command) => command.run(global),
+            Self::Backup(backup) => backup.run(global),
+            Self::Restore(restore) => restore.run(global),
             Self::Status => inspect::status(global),
             Self::Clients => inspect::clients(global),
             Self::Memory => inspect::memory(global),

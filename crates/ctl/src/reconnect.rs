@@ -45,13 +45,7 @@ impl Consumer {
         command: &str,
         open: impl Fn(&Client, bool) -> brokerd_client::Result<Queue> + Send + 'static,
     ) -> Result<Self> {
-        let mut options = Client::options().name(format!("brokerctl {command}"));
-        if let Some(socket) = &global.socket {
-            options = options.socket(socket);
-        }
-        if let Some(namespace) = &global.namespace {
-            options = options.namespace(namespace);
-        }
+        let options = global.options(command);
         let has_connected = Arc::new(AtomicBool::new(false));
         let flag = Arc::clone(&has_connected);
         match options.reconnecting(move |client| open(client, !flag.swap(true, Ordering::Relaxed)))

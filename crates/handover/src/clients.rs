@@ -13,6 +13,10 @@ pub struct Namespace<'a> {
     pub identity: u64,
     /// How many connections it has admitted.
     pub admissions: u64,
+    /// How often it has been taken over.
+    pub takeovers: u64,
+    /// The largest budget that its arena has room for.
+    pub max_budget: u64,
     pub state_dir: Option<OsString>,
     pub lingering: Vec<Lingering>,
     /// The requests for a restart, which the next daemon answers.
@@ -26,6 +30,8 @@ pub struct Members {
     pub groups: BTreeSet<u32>,
     pub readers: BTreeSet<u32>,
     pub reader_groups: BTreeSet<u32>,
+    pub monitors: BTreeSet<u32>,
+    pub monitor_groups: BTreeSet<u32>,
 }
 
 /// A client that has hung up, and may still have the arena mapped.
@@ -62,6 +68,8 @@ pub enum Access {
     Reader,
     /// It came in over a limit on connections, so that a fork can keep its views.
     PinOnly,
+    /// It may ask for reports, and sees neither messages nor the arena.
+    Monitor,
 }
 
 #[derive(Serialize, Deserialize)]

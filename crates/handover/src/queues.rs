@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use brokerd_log::{Change, Keys, Phase};
-use brokerd_protocol::Extent;
 use brokerd_protocol::reports::Totals;
+use brokerd_protocol::{Extent, Timings};
 use serde::{Deserialize, Serialize};
 
 use crate::clients::{Caller, Failure};
@@ -56,6 +56,10 @@ pub struct Queue<'a> {
     /// Messages taken by `get`, less the `task_done` calls.
     pub tasks: i64,
     pub totals: Totals,
+    pub timings: Timings,
+    /// For a copy that is not whole yet: its source, and the bundles of that which it lacks. Each is
+    /// the priority and the serial of its first message, and the marks before it.
+    pub lack: Option<(u64, Vec<(i64, u64, u32)>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -152,6 +156,7 @@ pub struct Claim<'a> {
     #[serde(borrow)]
     pub message: Message<'a>,
     pub deadline: Option<u64>,
+    pub since: u64,
 }
 
 #[derive(Serialize, Deserialize)]

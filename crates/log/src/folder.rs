@@ -85,7 +85,7 @@ impl Folder for Directory {
     }
 
     fn len(&self, name: &str) -> io::Result<u64> {
-        Ok(fs::metadata(self.path.join(name))?.len())
+        Ok(File::open(self.path.join(name))?.metadata()?.len())
     }
 
     fn read_at(&mut self, name: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()> {

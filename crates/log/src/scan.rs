@@ -61,6 +61,11 @@ pub struct Catalog<F> {
 }
 
 impl<F: Folder> Catalog<F> {
+    /// How many bytes its records take.
+    pub fn size(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.len).sum()
+    }
+
     /// Reads all but the large payloads, and refuses any damage there but a torn tail.
     pub fn read(folder: F) -> Result<Self, ReadError> {
         Self::scan(folder, false)

@@ -43,6 +43,8 @@ frames! {
         13 => Direct(access: DirectAccess),
         /// Rings only: for the client's user, when one of its requests has long waited for memory.
         14 => Warning { message: &'a str },
+        /// Rings only: the arena's budget has changed.
+        15 => Budget { bytes: u64 },
 
         /// Part of the answer to `Accept`: the next message is the request of this call.
         20 => Called(called: Called<'a>),
@@ -122,13 +124,19 @@ record! {
         pub priority: i64,
         /// Whether clients hold so much of the arena that a reader had better copy what it keeps.
         pub tight: bool,
-        /// With a claim: a number that the message keeps while it is in its queue, and no other
+        /// With a claim or in a peek: a number that the message keeps while it is in its queue, and no other
         /// has.
         pub message_id: u64,
         /// How much of its time to live is left.
         pub ttl: Option<Duration>,
         /// With a claim: whether the message is kept on disk.
         pub durable: bool,
+        /// With a claim or in a peek: when it was put or its delay ends, on the daemon's clock.
+        pub since: u64,
+        /// In a peek at claimed messages: the number of the client that has it.
+        pub claimant: u64,
+        /// With that: since when, on the daemon's clock.
+        pub claimed: u64,
     }
 }
 

@@ -106,6 +106,9 @@ pub const MAX_FUNCTIONS: usize = 16_384;
 /// The tasks that one worker runs at once.
 pub const MAX_SLOTS: usize = 1024;
 
+/// The most kinds of resource in one list, and the most GPUs of one pool.
+pub const MAX_RESOURCES: usize = 64;
+
 /// How long a task that could run waits for a function that no worker has.
 pub const NO_WORKER_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -126,5 +129,5 @@ const _: () = {
     assert!(CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
 };
 
-/// The most kinds of resource in one list, and the most GPUs of one pool.
-pub const MAX_RESOURCES: usize = 64;
+/// The most messages in a topic's history, all of which a new subscription is given in one go.
+pub const MAX_HISTORY: usize = 65_536;

@@ -29,6 +29,8 @@ record! {
         pub receipt: u64,
         /// Whether a message that becomes a dead letter owes a further receipt.
         pub follow: bool,
+        /// How many of its attempts have failed already, if it is being restored.
+        pub failures: u32,
     }
 }
 

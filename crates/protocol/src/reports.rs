@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Encoding, Handle, Order, WhenFull};
+use crate::{Encoding, Handle, Histogram, Order, Timings, WhenFull};
 
 macro_rules! reports {
     ($($report:item)*) => {$(
@@ -32,6 +32,18 @@ reports! {
         pub arena: ArenaInfo,
         /// The services that have a handler or a call.
         pub services: Vec<ServiceInfo>,
+        /// How often another process has taken the namespace over, after a crash or in an upgrade.
+        pub restarts: u64,
+        /// The durable log, if there is a state directory.
+        pub disk: Option<DiskInfo>,
+    }
+
+    /// The disk of a namespace's durable queues.
+    pub struct DiskInfo {
+        /// The size of the log.
+        pub log_bytes: u64,
+        /// How long it has taken to write and sync each group of changes, since the last restart.
+        pub syncs: Histogram,
     }
 
     /// A service: who handles it, and its calls.
@@ -72,13 +84,13 @@ reports! {
         /// Requests that wait for memory.
         pub waiting: u64,
         /// What producers have been handed ahead, and have not used yet.
- pub ahead_bytes: u64,
- /// The rest of `used_bytes`: bookkeeping, its copies for a recovery, and rounding.
- pub overhead_bytes: u64,
+        pub ahead_bytes: u64,
+        /// The rest of `used_bytes`: bookkeeping, its copies for a recovery, and rounding.
+        pub overhead_bytes: u64,
         /// What is on the disk for want of memory.
         pub spilled_bytes: u64,
- /// The bound on `spilled_bytes`. With 0, nothing spills.
- pub spill_size_bytes: u64,
+        /// The bound on `spilled_bytes`. With 0, nothing spills.
+        pub spill_size_bytes: u64,
     }
 
     /// A queue or topic: its settings, its backlog and what has passed through it.
@@ -87,7 +99,7 @@ reports! {
         pub handle: Handle,
         /// Its name, unless it is anonymous.
         pub name: Option<String>,
-        /// `queue`, `topic` or `subscription`.
+        /// `queue`, `topic`, `subscription`, or a topic's `history`.
         pub kind: String,
         /// For a subscription: its topic.
         pub topic: Option<String>,
@@ -135,6 +147,18 @@ reports! {
         pub durable: bool,
         /// What has happened since it was created.
         pub totals: Totals,
+        /// Whether its delivery is held.
+        pub paused: bool,
+        /// The seed of its shuffle, if it was given one.
+        pub seed: Option<u64>,
+        /// How many producers must have registered before the last one's finish ends it.
+        pub expected_producers: u32,
+        /// For a topic: how many messages it keeps for later subscribers.
+        pub history: u64,
+        /// How long its oldest claim has lasted, in microseconds.
+        pub oldest_claim_us: Option<u64>,
+        /// How long its messages have taken, once any has been delivered.
+        pub timings: Option<Box<Timings>>,
     }
 
     /// Counts of messages, which only grow.
@@ -175,8 +199,10 @@ reports! {
         pub held_objects: u64,
         /// Their bytes.
         pub held_bytes: u64,
-        /// How long it has held the oldest of them, in microseconds.
+        /// How long it has had the oldest of those or of its claims, in microseconds.
         pub oldest_hold_us: Option<u64>,
+        /// The subscriptions that it holds.
+        pub subscriptions: Vec<Handle>,
     }
 }
 

@@ -77,8 +77,8 @@ frames! {
         22 => Purge { queue: Handle },
         /// Shuts a queue, or a topic and its subscriptions, down at once and frees the name.
         23 => Delete { queue: Handle },
-        /// Shows the next `count` messages, which stay queued.
-        24 => Peek { queue: Handle, count: u32 },
+        /// Shows up to `count` messages, which stay where they are.
+        24 => Peek { queue: Handle, count: u32, which: Peeked },
         /// Opens a queue's dead letters.
         25 => DeadLetters { queue: Handle },
         /// Moves `count` dead letters, or all, back to `queue`, and answers how many.
@@ -89,8 +89,8 @@ frames! {
         28 => Finish { producer: u64, failure: Option<&'a str> },
         /// Ends an epoch. A `producer` waits until every registered producer has done so.
         29 => EndEpoch { queue: Handle, producer: Option<u64>, timeout: Option<Duration> },
-        /// Opens a topic.
-        30 => Topic { name: &'a str },
+        /// Opens a topic. Unless `history` is 0, it keeps so many messages for later subscribers.
+        30 => Topic { name: &'a str, history: u64 },
         /// Opens a queue that receives what is put on `topic`. A `group` shares one until its
         /// deletion.
         31 => Subscribe { topic: Handle, group: Option<&'a str>, settings: Box<Settings> },
@@ -184,8 +184,8 @@ frames! {
         /// Asks for a [`Page`](crate::reports::Page) of tasks.
         79 => ListTasks { from: u64 },
 
-        /// Keeps a named queue on disk from now on, with the messages that it has.
-        80 => MakeDurable { queue: Handle },
+        /// Changes the settings that are given. 0 removes a bound or the time to live.
+        80 => Update { queue: Handle, settings: Box<Settings> },
 
         /// Rings only: the direct ring at this place has passed a count that the daemon watches.
         81 hot => Moved { place: u32 },
@@ -202,6 +202,17 @@ frames! {
         86 => KillActor { actor: Handle, restart: bool },
         /// Says that the process which this client started for an actor has ended, and how.
         87 => ActorExited { actor: Handle, how: &'a str },
+
+        /// Undoes a shutdown.
+        88 => Reopen { queue: Handle },
+        /// Copies these queues as they all are now, and adds a hold on each copy.
+        89 => Copy { queues: Vec<Handle> },
+        /// Takes up to `count` messages of a copy, and answers how many: 0 at its end.
+        90 => ReadCopy { copy: Handle, count: u32 },
+        /// Opens a new anonymous queue that may be durable, and is to be installed.
+        91 => Draft { settings: Box<Settings> },
+        /// Gives all `drafts` their names, or none. With `replace`, the queues that have those are deleted.
+        92 => Install { drafts: Vec<Placement<'a>>, replace: bool },
     }
 }
 
@@ -260,6 +271,45 @@ record! {
         pub deadline: Option<Duration>,
         /// How many of the queue's marks this consumer has passed. `None` ignores marks.
         pub cursor: Option<u32>,
+    }
+}
+
+record! {
+    /// What a draft is to become.
+    pub struct Placement<'a> {
+        /// The draft.
+        pub draft: Handle,
+        /// Its name, or with a `topic` its group's.
+        pub name: &'a str,
+        /// The topic of which it becomes a group.
+        pub topic: Option<Handle>,
+        /// As for an update.
+        pub settings: Box<Settings>,
+        /// Whether it refuses puts.
+        pub shut_down: bool,
+    }
+}
+
+/// Which of a queue's messages a peek shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Peeked {
+    /// Those that are next.
+    #[default]
+    Ready,
+    /// Those that have been claimed the longest.
+    Claimed,
+    /// Those whose delays end first.
+    Delayed,
+}
+
+impl Field<'_> for Peeked {
+    fn write(&self, out: &mut Vec<u8>) {
+        (*self as u8).write(out);
+    }
+
+    fn read(input: &mut &[u8]) -> Result<Self, Error> {
+        let all = [Self::Ready, Self::Claimed, Self::Delayed];
+        all.get(usize::from(u8::read(input)?)).copied().ok_or_else(|| expected("0, 1 or 2"))
     }
 }
 

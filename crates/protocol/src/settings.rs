@@ -106,6 +106,9 @@ pub struct Settings {
     /// Whether the queue is kept on disk, so that a put returns once it is synced. Not by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub durable: Option<bool>,
+    /// Whether delivery is held, while puts go on. Opening an existing queue takes no notice of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paused: Option<bool>,
 }
 
 macro_rules! setters {
@@ -135,6 +138,7 @@ impl Settings {
         min_after_dequeue: u64,
         producers: u32,
         durable: bool,
+        paused: bool,
     }
 
     /// Sets [`ttl_us`](#structfield.ttl_us).

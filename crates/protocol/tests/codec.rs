@@ -8,7 +8,7 @@ use brokerd_protocol::tasks::{ActorSpec, Fulfilment, Job, Resource, Value};
 use brokerd_protocol::wire::{PREFIX_BYTES, split_frame, write_map};
 use brokerd_protocol::{
     Block, Delivery, DirectAccess, Encoding, Error, ErrorKind, Event, Fate, Get, Handle, Headers,
-    Hello, Order, Payload, Post, Request, Settings, Ticket, Until, WhenFull,
+    Hello, Order, Payload, Peeked, Placement, Post, Request, Settings, Ticket, Until, WhenFull,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -83,6 +83,7 @@ impl Parts {
             keep: self.flags[7],
             receipt: self.numbers[5],
             follow: self.flags[9],
+            failures: self.numbers[6] as u32,
         }
     }
 
@@ -209,13 +210,17 @@ impl Parts {
             Request::Shutdown { queue, immediate: flag },
             Request::Purge { queue },
             Request::Delete { queue },
-            Request::Peek { queue, count: b as u32 },
+            Request::Peek {
+                queue,
+                count: b as u32,
+                which: [Peeked::Ready, Peeked::Claimed, Peeked::Delayed][a as usize % 3],
+            },
             Request::DeadLetters { queue },
             Request::Requeue { queue, count: self.maybe(0, b) },
             Request::Register { queue },
             Request::Finish { producer: a, failure: name },
             Request::EndEpoch { queue, producer: self.maybe(0, b), timeout },
-            Request::Topic { name: text },
+            Request::Topic { name: text, history: a },
             Request::Subscribe { topic: queue, group: name, settings: self.settings() },
             Request::Status {},
             Request::Describe { queue },
@@ -274,7 +279,7 @@ impl Parts {
             Request::CountWorkers { function: text },
             Request::DescribeScheduler {},
             Request::ListTasks { from: a },
-            Request::MakeDurable { queue },
+            Request::Update { queue, settings: self.settings() },
             Request::Moved { place: a as u32 },
             Request::Crowded { place: a as u32, shelf: self.maybe(0, b as u32) },
             Request::Provide { pool: text, resources, gpus: vec![other; b as usize % 3] },
@@ -282,6 +287,20 @@ impl Parts {
             Request::LookUpActor { name: text },
             Request::KillActor { actor: handle, restart: flag },
             Request::ActorExited { actor: handle, how: text },
+            Request::Reopen { queue },
+            Request::Copy { queues: vec![queue; a as usize % 3] },
+            Request::ReadCopy { copy: handle, count: b as u32 },
+            Request::Draft { settings: self.settings() },
+            Request::Install {
+                drafts: vec![Placement {
+                    draft: handle,
+                    name: text,
+                    topic: self.maybe(1, queue),
+                    settings: self.settings(),
+                    shut_down: flag,
+                }],
+                replace: self.flags[2],
+            },
         ]
     }
 
@@ -316,6 +335,9 @@ impl Parts {
                 message_id: c,
                 ttl: self.post().ttl,
                 durable: self.flags[3],
+                since: d,
+                claimant: e,
+                claimed: b,
             }),
             Event::Blocks { blocks: vec![self.block(); a as usize % 3] },
             Event::Data { bytes: &self.bytes },
@@ -331,6 +353,7 @@ impl Parts {
                 ..DirectAccess::default()
             }),
             Event::Warning { message: text },
+            Event::Budget { bytes: a },
             Event::Called(Called {
                 call: a,
                 items: b,

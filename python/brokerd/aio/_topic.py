@@ -19,9 +19,9 @@ T = TypeVar("T")
 class Topic(Generic[T]):
     """`brokerd.Topic`, whose waits are coroutines. `sync` is its blocking form."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, history: int = 0) -> None:
         self.name = name
-        self.sync: _topic.Topic[T] = _topic.Topic(name)
+        self.sync: _topic.Topic[T] = _topic.Topic(name, history)
         self._inlet = Queue.wrap(self.sync._inlet)
 
     async def publish(

@@ -146,7 +146,7 @@ impl Responder {
     /// What a response counts against the room.
     #[inline]
     fn weigh(&self, response: &impl Outgoing) -> Result<u64> {
-        let (size, budget) = (response.size() as u64, self.connection.welcome.budget);
+        let (size, budget) = (response.size() as u64, self.connection.budget());
         if size > budget {
             return Err(error!(
                 TooLarge,

@@ -184,7 +184,7 @@ impl Service {
         // At the limit, the daemon refuses a stream and a call with a deadline.
         let limit = match reader == Reader::Stream || self.deadline.is_some() {
             true => usize::MAX,
-            false => max_calls(self.connection.welcome.budget),
+            false => max_calls(self.connection.budget()),
         };
         let sent = (self.connection).until(|session| {
             if !session.make_room() {

@@ -150,7 +150,7 @@ pub(super) fn unmappable(arena: &OwnedFd) -> impl Fn(io::Error) -> Error + Copy 
         error!(
             Limit,
             "cannot map the daemon's {size} MiB of shared memory: {cause}; {advice}lower the \
-             daemon's budget with BROKERD_ARENA_SIZE"
+             daemon's budget with BROKERD_ARENA_SIZE, and max_arena_size in its config if it is not private"
         )
     }
 }

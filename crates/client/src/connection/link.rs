@@ -1,6 +1,7 @@
 //! The socket and the rings' memory, which threads use without the connection's lock.
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use brokerd_protocol::shared::WAKE_DAEMON;
@@ -16,6 +17,8 @@ pub(super) struct Link {
     pub socket: OwnedFd,
     /// It stays mapped when the rings are closed. Its tickets have all been taken back then.
     pub region: Option<Region>,
+    /// The arena's, as the daemon has last told it.
+    pub budget: AtomicU64,
 }
 
 pub(super) fn hung_up() -> Error {

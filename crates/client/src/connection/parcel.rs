@@ -12,6 +12,7 @@ pub(crate) struct Parcel {
     pub ticket: Option<Ticket>,
     pub claim: u64,
     pub message_id: u64,
+    pub since: u64,
     pub encoding: Encoding,
     pub report: bool,
     pub shared: bool,
@@ -34,12 +35,18 @@ pub(crate) struct Extras<Ref> {
     pub refs: Vec<Ref>,
     pub priority: i64,
     pub ttl: Option<Duration>,
+    /// In a peek: who has claimed it, and since when.
+    pub claim: Option<(u64, u64)>,
 }
 
 #[inline(always)]
 pub(crate) fn has_extras(delivery: &Delivery<'_>) -> bool {
-    let Delivery { headers, refs, priority, ttl, .. } = delivery;
-    !headers.encoded().is_empty() || !refs.is_empty() || *priority != 0 || ttl.is_some()
+    let Delivery { headers, refs, priority, ttl, claimant, .. } = delivery;
+    !headers.encoded().is_empty()
+        || !refs.is_empty()
+        || *priority != 0
+        || ttl.is_some()
+        || *claimant != 0
 }
 
 impl Parcel {
@@ -48,6 +55,7 @@ impl Parcel {
         ticket: None,
         claim: 0,
         message_id: 0,
+        since: 0,
         encoding: Encoding::RAW,
         report: false,
         shared: false,
@@ -92,6 +100,7 @@ impl Parcel {
             ticket: self.ticket,
             claim: self.claim,
             message_id: self.message_id,
+            since: self.since,
             durable: self.durable,
             encoding: self.encoding,
             report: self.report,
@@ -104,7 +113,9 @@ impl Parcel {
             let (headers, priority, ttl) =
                 (delivery.headers.encoded(), delivery.priority, delivery.ttl);
             let refs = mem::take(&mut delivery.refs);
-            self.extras = Some(Box::new(Extras { headers: headers.into(), refs, priority, ttl }));
+            let claim = (delivery.claimant != 0).then_some((delivery.claimant, delivery.claimed));
+            self.extras =
+                Some(Box::new(Extras { headers: headers.into(), refs, priority, ttl, claim }));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::task::{Context, Poll};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use brokerd_protocol::shared::direct::Stub;
 use brokerd_protocol::shared::region::Region;
@@ -60,7 +60,11 @@ impl Connection {
         let unmappable = handshake::unmappable(&admission.arena);
         let region = admission.rings.as_ref().map(Region::map).transpose().map_err(unmappable)?;
         let arena = Arena::map(admission.arena).map_err(unmappable)?;
-        let link = Arc::new(Link { socket: admission.socket, region });
+        let link = Arc::new(Link {
+            socket: admission.socket,
+            region,
+            budget: admission.welcome.budget.into(),
+        });
         let transport = Transport::new(Arc::clone(&link), admission.welcome.clock_offset);
         Ok(Arc::new_cyclic(|this| Self {
             destination,
@@ -202,6 +206,18 @@ impl Connection {
     #[inline]
     pub fn settle(&self, stub: Stub) -> bool {
         !self.is_inherited() && self.arena.direct_ring(stub.key()).settle(stub)
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.link.budget.load(Ordering::Relaxed)
+    }
+
+    /// What turns a time on the daemon's clock into one of the calendar.
+    pub fn wall_clock(&self) -> impl Fn(u64) -> SystemTime + use<> {
+        let daemon_now =
+            brokerd_protocol::shared::now().wrapping_add_signed(self.welcome.clock_offset);
+        let origin = SystemTime::now() - Duration::from_nanos(daemon_now);
+        move |time| origin + Duration::from_nanos(time)
     }
 
     /// Has a loan from a direct ring end by a frame, however it ends.

@@ -94,6 +94,10 @@ impl Transport {
         time.wrapping_add_signed(self.clock_offset)
     }
 
+    pub fn set_budget(&self, bytes: u64) {
+        self.link.budget.store(bytes, std::sync::atomic::Ordering::Relaxed);
+    }
+
     #[inline]
     pub fn region(&self) -> Option<&Region> {
         self.link.region.as_ref()
@@ -440,7 +444,11 @@ mod tests {
     #[test]
     fn a_repeated_welcome_is_not_taken_for_the_end_of_the_rings() {
         let (ours, mut daemon) = UnixStream::pair().unwrap();
-        let link = Link { socket: ours.into(), region: Some(Region::create().unwrap().0) };
+        let link = Link {
+            socket: ours.into(),
+            region: Some(Region::create().unwrap().0),
+            budget: 0.into(),
+        };
         let (mut transport, mut bytes) = (Transport::new(Arc::new(link), 0), vec![WAKE_CLIENT]);
         Event::Welcome { version: 1, identity: 1, client: 1, budget: 1, clock: 1 }
             .encode(1, &mut bytes);

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_BATCH};
+use brokerd_protocol::limits::DIRECT_SLOTS;
 use brokerd_protocol::shared::direct::{Gate, Stubs, Wait};
 use brokerd_protocol::wire::micros;
 use brokerd_protocol::{Delivery, Get, Request, Until, error};
@@ -152,19 +152,6 @@ impl Queue {
     pub fn with_claim_deadline(&self, deadline: Duration) -> Self {
         // As the daemon will have it, or no seat at a direct ring would ever suit this handle.
         Self { claim_deadline: Some(Duration::from_micros(micros(deadline))), ..self.clone() }
-    }
-
-    /// The next `count` messages, or as many as are ready. They stay queued.
-    pub fn peek(&self, count: usize) -> Result<Vec<Message>> {
-        let connection = self.connection();
-        let pending = connection
-            .ask(&Request::Peek { queue: self.handle(), count: count.min(MAX_BATCH) as u32 })?;
-        connection.complete(pending.reply())?.done()?;
-        let mut parcels = Vec::new();
-        connection.with(|session| {
-            Ok(session.take(pending.id(), count, &mut |parcel| parcels.push(parcel)))
-        })?;
-        Ok(parcels.iter_mut().map(|parcel| Message::adopt(connection, parcel)).collect())
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 mod batch;
 pub(crate) mod direct;
 mod get;
+pub(crate) mod peek;
 mod put;
 mod put_many;
 
@@ -248,7 +249,30 @@ impl Queue {
     /// Keeps a named queue on disk from now on, and returns once the messages that it has are
     /// synced.
     pub fn make_durable(&self) -> Result<()> {
-        self.connection().call(&Request::MakeDurable { queue: self.handle() })?.done()
+        self.update(&Settings::new().durable(true))
+    }
+
+    /// Changes its bounds, its attempts or the time to live of later messages, where `changes` has
+    /// them. 0 removes a bound or the time to live.
+    pub fn update(&self, changes: &Settings) -> Result<()> {
+        self.connection()
+            .call(&Request::Update { queue: self.handle(), settings: changes.clone().into() })?
+            .done()
+    }
+
+    /// Holds delivery: consumers wait, while puts and the claims that there are go on.
+    pub fn pause(&self) -> Result<()> {
+        self.update(&Settings::new().paused(true))
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&self) -> Result<()> {
+        self.update(&Settings::new().paused(false))
+    }
+
+    /// Undoes a [shutdown](Self::shutdown). Its registered producers count anew.
+    pub fn reopen(&self) -> Result<()> {
+        self.connection().call(&Request::Reopen { queue: self.handle() })?.done()
     }
 
     /// The queue of its dead letters: `NAME.dead`, or an anonymous one for an anonymous queue.

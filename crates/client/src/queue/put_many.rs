@@ -81,7 +81,7 @@ impl Queue {
         deadline: Deadline,
         sent: &mut usize,
     ) -> Result<()> {
-        let (connection, budget) = (self.connection(), self.connection().welcome.budget);
+        let (connection, budget) = (self.connection(), self.connection().budget());
         if items.is_empty() {
             return Ok(());
         }

@@ -4,54 +4,68 @@ use brokerd_protocol::Request;
 
 use crate::Result;
 use crate::clients::{Access, Clients};
-use crate::ids::ClientId;
+use crate::ids::{ClientId, Held};
 
 pub fn check_access(clients: &Clients, client: ClientId, request: &Request<'_>) -> Result<()> {
     match clients[client].access {
         Access::Reader if is_for_readers(request) => Ok(()),
+        Access::Monitor if is_for_monitors(request) => Ok(()),
         Access::PinOnly if matches!(request, Request::Pin { .. }) => Ok(()),
         _ => clients.check_member(client),
+    }
+}
+
+/// The reports, and what it takes to name a queue in one.
+fn is_for_monitors(request: &Request<'_>) -> bool {
+    use Request::*;
+    match *request {
+        Hold { handle } => matches!(Held::from_handle(handle), Some(Held::Queue(_))),
+        Open { existing, .. } => existing,
+        _ => matches!(
+            request,
+            Hello(_)
+                | Cancel { .. }
+                | Release { .. }
+                | Size { .. }
+                | Status {}
+                | Describe { .. }
+                | DescribeService { .. }
+                | ListQueues { .. }
+                | ListClients { .. }
+                | DescribeObject { .. }
+                | ListObjects { .. }
+                | CountWorkers { .. }
+                | DescribeScheduler {}
+                | ListTasks { .. }
+        ),
     }
 }
 
 /// A request that is not listed here is for members only.
 fn is_for_readers(request: &Request<'_>) -> bool {
     use Request::*;
-    matches!(
-        request,
-        Hello(_)
-            | Open { .. }
-            | Topic { .. }
-            | Subscribe { .. }
-            | DeadLetters { .. }
-            | Get(_)
-            | Peek { .. }
-            | Took { .. }
-            | Cancel { .. }
-            | Ack { .. }
-            | Retry { .. }
-            | Reject { .. }
-            | ReleaseClaim { .. }
-            | Extend { .. }
-            | Read { .. }
-            | Hold { .. }
-            | Release { .. }
-            | Pin { .. }
-            | Join { .. }
-            | TaskDone { .. }
-            | Size { .. }
-            | Status {}
-            | Describe { .. }
-            | DescribeService { .. }
-            | ListQueues { .. }
-            | ListClients { .. }
-            | Fetch { .. }
-            | Wait { .. }
-            | LookUp { .. }
-            | DescribeObject { .. }
-            | ListObjects { .. }
-            | CountWorkers { .. }
-            | DescribeScheduler {}
-            | ListTasks { .. }
-    )
+    is_for_monitors(request)
+        || matches!(
+            request,
+            Open { .. }
+                | Topic { .. }
+                | Subscribe { .. }
+                | DeadLetters { .. }
+                | Get(_)
+                | Peek { .. }
+                | Took { .. }
+                | Ack { .. }
+                | Retry { .. }
+                | Reject { .. }
+                | ReleaseClaim { .. }
+                | Extend { .. }
+                | Read { .. }
+                | Hold { .. }
+                | Pin { .. }
+                | Join { .. }
+                | TaskDone { .. }
+                | Fetch { .. }
+                | Wait { .. }
+                | LookUp { .. }
+        )
 }

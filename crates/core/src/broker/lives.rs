@@ -65,7 +65,7 @@ impl Broker {
         match self.check_connections(peer, 1) {
             // A fork opens one more connection, only to keep its views valid. That one may pass the
             // limit, up to twice the quota.
-            Err(_) if peer.name == PIN_NAME => {
+            Err(_) if peer.name == PIN_NAME && access != Access::Monitor => {
                 self.check_connections(peer, 2).map(|()| Access::PinOnly)
             }
             checked => checked.map(|()| access),

@@ -8,7 +8,7 @@ use brokerd_units::format_size;
 
 use super::Router;
 use crate::Result;
-use crate::clients::Awaits;
+use crate::clients::{Awaits, Env};
 use crate::ids::{Caller, ClientId};
 use crate::objects::{BLOCK_COST, Demand, MemoryWait, PROMISE_COST, Urgency};
 
@@ -22,6 +22,24 @@ const SPARE_SHARE: u64 = 256;
 const NAMED_HOLDERS: usize = 3;
 
 impl Router<'_> {
+    pub(super) fn set_budget(&mut self, bytes: u64) {
+        // What is handed out ahead is a share of the old one.
+        self.queues.take_back_all(&mut self.cx);
+        self.cx.objects.set_budget(&mut self.cx.env, bytes);
+        while let Some(wait) = self.cx.objects.waitlist().iter().find(|it| it.demand.cost > bytes) {
+            let [cost, budget] = [wait.demand.cost, bytes].map(format_size);
+            let error = error!(
+                TooLarge,
+                "{cost} do not fit in the arena's budget, which is now {budget}; split that, or raise the arena size"
+            );
+            self.fail(wait.demand.caller, &error);
+        }
+        let Env { host, clients, .. } = &mut self.cx.env;
+        for (id, _) in clients.all().iter().filter(|(_, it)| it.peer.rings && it.is_connected) {
+            host.send(id, 0, &Event::Budget { bytes });
+        }
+    }
+
     pub(super) fn loan(
         &mut self,
         caller: Caller,

@@ -73,6 +73,11 @@ impl Broker {
         self.objects.budget()
     }
 
+    /// The arena must be [long enough](crate::arena_len) for it.
+    pub fn set_budget(&mut self, host: &mut dyn Host, budget: u64) {
+        self.router(host).set_budget(budget);
+    }
+
     /// How much of the budget is in use outside the arena.
     pub fn bookkeeping(&self) -> u64 {
         self.objects.usage().bookkeeping

@@ -8,7 +8,7 @@ use brokerd_units::format_size;
 
 use super::{Broker, Router};
 use crate::Host;
-use crate::ids::ClientId;
+use crate::ids::{ClientId, Held};
 use crate::objects::Load;
 
 /// How many holds one page of clients looks at before it stops taking rows.
@@ -98,7 +98,14 @@ impl Router<'_> {
         info.transport = if client.is_connected { transport } else { "gone" }.into();
         (info.age_us, info.waiting) = (micros(now - client.since), client.parked.len() as u64);
         (info.held_objects, info.held_bytes) = (blocks.items, blocks.bytes);
-        info.claims = claims + self.queues.count_claims(id) as u64;
+        for since in self.queues.claims_since(id).chain(claims) {
+            info.claims += 1;
+            info.oldest_hold_us = info.oldest_hold_us.max(Some(micros(now - since)));
+        }
+        let subscriptions =
+            self.cx.objects.queues_held_by(id).filter(|&it| self.queues.is_subscription(it));
+        info.subscriptions = subscriptions.map(|it| Held::Queue(it).handle()).collect();
+        info.subscriptions.sort_unstable();
         for (len, since) in self.cx.objects.blocks_held_by(id) {
             (info.held_objects, info.held_bytes) = (info.held_objects + 1, info.held_bytes + len);
             info.oldest_hold_us = info.oldest_hold_us.max(Some(micros(now - since)));

@@ -151,15 +151,13 @@ impl Router<'_> {
             Open { name, settings, existing } => {
                 return queues.open(cx, caller, name, &settings, existing);
             }
-            Topic { name } => {
+            Topic { name, history } => {
                 return queues
-                    .open_topic(cx, client, name)
+                    .open_topic(cx, client, name, history)
                     .map(|id| queues.reply_opened(cx, caller, id));
             }
             Subscribe { topic, group, settings } => {
-                return queues
-                    .subscribe(cx, client, topic, group, &settings)
-                    .map(|id| queues.reply_opened(cx, caller, id));
+                return queues.subscribe(cx, caller, topic, group, &settings);
             }
             DeadLetters { queue } => {
                 return queues
@@ -187,7 +185,7 @@ impl Router<'_> {
                 );
             }
             Get(get) => return queues.get(cx, caller, get),
-            Peek { queue, count } => return queues.peek(cx, caller, queue, count),
+            Peek { queue, count, which } => return queues.peek(cx, caller, queue, count, which),
             Took { lane } => {
                 if let Some(&Source::Queue(id)) = cx.env.clients[client].lanes.get(&lane) {
                     queues.recheck(id);
@@ -233,16 +231,23 @@ impl Router<'_> {
             EndEpoch { queue, producer, timeout } => {
                 return queues.end_epoch(cx, caller, queue, producer, timeout);
             }
-            Shutdown { queue, immediate } => {
-                done(queues.find_managed(queue).map(|id| queues.shut_down(cx, id, immediate)))
+            Shutdown { queue, immediate } => done(
+                queues
+                    .find_managed(queue)
+                    .map(|id| queues.shut_down_for(cx, client, id, immediate)),
+            ),
+            Reopen { queue } => done(queues.reopen(cx, queue)),
+            Purge { queue } => {
+                queues.find_unless_inbox(queue).map(|id| queues.purge_for(cx, client, id, "purged"))
             }
-            Purge { queue } => queues.find_unless_inbox(queue).map(|id| queues.purge_all(cx, id)),
             Delete { queue } => {
-                done(queues.find_unless_inbox(queue).map(|id| queues.delete(cx, id)))
+                done(queues.find_unless_inbox(queue).map(|id| queues.delete_for(cx, client, id)))
             }
-            MakeDurable { queue } => {
-                return queues.ask_for_durability(cx, caller, queue);
-            }
+            Update { queue, settings } => return queues.update(cx, caller, queue, &settings),
+            Copy { queues: sources } => return queues.copy(cx, caller, &sources),
+            ReadCopy { copy, count } => return queues.ask_for_copies(cx, caller, copy, count),
+            Draft { settings } => return queues.create_draft(cx, caller, &settings),
+            Install { drafts, replace } => return queues.install(cx, caller, &drafts, replace),
             Size { queue } => queues.size_of(cx, queue),
             Describe { queue } => return report(cx, caller, |cx| queues.describe(cx, queue)),
             ListQueues { from } => return report(cx, caller, |cx| Ok(queues.list(cx, from))),
@@ -276,7 +281,9 @@ impl Router<'_> {
                 return self.promise(caller, count.into(), spare, timeout);
             }
             Name { handle, name, replace } => done(cx.objects.name(handle, name, replace)),
-            Unname { name } => done(cx.objects.unname(name)),
+            Unname { name } => done(cx.objects.unname(name)).inspect(|_| {
+                cx.env.log_deed(client, format_args!("deleted the name of object {name:?}"));
+            }),
             LookUp { name } => {
                 return cx
                     .objects
@@ -429,7 +436,9 @@ fn answer_after_sync(request: &Request<'_>) -> Option<fn(u64) -> Answer> {
 fn managed_queue(request: &Request<'_>) -> Option<Handle> {
     use Request::*;
     match *request {
-        Shutdown { queue, .. } | Purge { queue } | Delete { queue } => Some(queue),
+        Shutdown { queue, .. } | Reopen { queue } | Purge { queue } | Delete { queue } => {
+            Some(queue)
+        }
         _ => None,
     }
 }

@@ -22,6 +22,12 @@ impl Env<'_> {
         self.clock.now()
     }
 
+    /// Tells the log what a client has done, such as "purged queue "jobs"".
+    pub fn log_deed(&mut self, by: ClientId, deed: std::fmt::Arguments<'_>) {
+        let client = &self.clients[by];
+        self.host.inform(&format!("{client} of user {} has {deed}", client.peer.uid));
+    }
+
     /// A request with the id 0 wants no answer.
     pub fn reply(&mut self, caller: Caller, event: &Event<'_>) {
         if caller.id != 0 {

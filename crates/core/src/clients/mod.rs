@@ -141,6 +141,12 @@ impl Clients {
                  `users` in the daemon's config",
                 self[id].peer.uid
             )),
+            Access::Monitor => Err(error!(
+                Denied,
+                "user {} is a monitor in this namespace, and may only ask for reports; list it \
+                 under `readers` or `users` in the daemon's config",
+                self[id].peer.uid
+            )),
             Access::PinOnly => {
                 Err(error!(Limit, "this connection is over max_connections, and may only pin"))
             }

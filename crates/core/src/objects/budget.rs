@@ -20,6 +20,14 @@ impl Objects {
         self.budget
     }
 
+    /// What is in use beyond a smaller one spills, or else keeps puts waiting until it is freed.
+    pub fn set_budget(&mut self, env: &mut Env, budget: u64) {
+        self.budget = budget;
+        self.allocator.set_budget(budget);
+        self.trim_to_budget(env);
+        self.recheck_waitlist();
+    }
+
     pub fn usage(&self) -> Usage {
         self.usage
     }

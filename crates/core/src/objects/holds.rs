@@ -201,4 +201,9 @@ impl Objects {
             _ => None,
         })
     }
+
+    pub fn queues_held_by(&self, client: ClientId) -> impl Iterator<Item = QueueId> {
+        let queue = |held: &Held| if let Held::Queue(id) = *held { Some(id) } else { None };
+        self.holders[client].holds.keys().filter_map(queue)
+    }
 }

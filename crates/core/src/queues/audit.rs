@@ -100,6 +100,12 @@ impl Queues {
                 );
             } else if let Some(subscriptions) = queue.subscriptions() {
                 assert!(subscriptions.iter().all(|&it| self.table[it].topic() == Some(id)));
+                let is_durable =
+                    |it: &&QueueId| self.table[**it].rules.durable && !self.is_anonymous(**it);
+                let durable = subscriptions.iter().filter(is_durable).count();
+                assert!(
+                    matches!(queue.role, Role::Topic { durable_groups, .. } if durable_groups == durable)
+                );
                 if queue.phase == Phase::Open {
                     assert_eq!(topics.insert(queue.name.clone().unwrap(), id), None, "{id:?}");
                 }

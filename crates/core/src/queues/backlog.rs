@@ -19,6 +19,9 @@ const BEFORE_ALL: Position = (0, i64::MIN, 0);
 /// A run that has been this long gives its memory back as it drains.
 const KEPT_CAPACITY: usize = 4096;
 
+/// So many messages of the run may be moved to let those of a bundle in behind them.
+const MOST_SHIFTED: usize = 1 << 15;
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Backlog {
     ranked: bool,
@@ -297,15 +300,23 @@ impl Backlog {
         self.bundles.insert(self.position(bundle.segment, bundle.first), bundle);
     }
 
-    /// Replaces the first bundle by its messages.
-    pub fn open_bundle(&mut self, open: impl FnOnce(Bundle) -> Vec<Message>) {
-        let Some((first, bundle)) = self.bundles.pop_first() else { return };
-        let (at, last) = (self.run_through(first), self.position(bundle.segment, bundle.last));
-        if at == self.run_through(last) {
-            let front: Vec<Message> = self.run.drain(..at).chain(open(bundle)).collect();
+    /// The bundle of a segment whose `first` message has this rank and serial.
+    pub fn bundle_at(&self, segment: u32, first: (i64, u64)) -> &Bundle {
+        &self.bundles[&self.position(segment, first)]
+    }
+
+    /// Removes that bundle, whose messages are to be [inserted](Self::insert_opened).
+    pub fn remove_bundle(&mut self, segment: u32, first: (i64, u64)) -> Bundle {
+        self.bundles.remove(&self.position(segment, first)).expect("the bundle is there")
+    }
+
+    pub fn insert_opened(&mut self, messages: Vec<Message>) {
+        let [at, end] = [0, messages.len() - 1].map(|it| self.run_through(self.key(&messages[it])));
+        if at == end && at <= MOST_SHIFTED {
+            let front: Vec<Message> = self.run.drain(..at).chain(messages).collect();
             front.into_iter().rev().for_each(|it| self.run.push_front(it));
         } else {
-            open(bundle).into_iter().for_each(|it| _ = self.rest.insert(self.key(&it), it));
+            messages.into_iter().for_each(|it| _ = self.rest.insert(self.key(&it), it));
         }
         self.sweep.take_if(|_| self.bundles.is_empty());
     }

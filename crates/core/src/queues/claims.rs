@@ -56,8 +56,9 @@ impl Queues {
         })
     }
 
-    pub fn count_claims(&self, client: ClientId) -> usize {
-        self.users[client].claims.len()
+    /// When each of a client's claims began.
+    pub fn claims_since(&self, client: ClientId) -> impl Iterator<Item = Time> {
+        self.users[client].claims.iter().map(|(_, claim)| claim.since)
     }
 
     #[inline]
@@ -67,12 +68,13 @@ impl Queues {
         id: QueueId,
         by: ClientId,
         offer: Offer,
+        since: Time,
         due: Option<Time>,
     ) {
         if let Some(queue) = self.table.get_mut(id) {
             queue.messages.enter(State::Claimed, &offer.message);
         }
-        let mut claim = Claim { queue: id, message: offer.message, deadline: None };
+        let mut claim = Claim { queue: id, message: offer.message, deadline: None, since };
         clock.plan(&mut claim.deadline, due, Timer::Claim(by, offer.claim));
         self.users[by].claims.insert(offer.claim, claim);
     }
@@ -129,7 +131,8 @@ impl Queues {
         number: u64,
         outcome: Outcome,
     ) -> Result<()> {
-        let Claim { queue: id, message, mut deadline } = self.remove_claim(cx, client, number)?;
+        let Claim { queue: id, message, mut deadline, since } =
+            self.remove_claim(cx, client, number)?;
         cx.env.clock.plan(&mut deadline, None, Timer::Claim(client, number));
         let Some(queue) = self.table.get_mut(id) else {
             self.discard(cx, message, Fate::Dropped);
@@ -139,6 +142,9 @@ impl Queues {
         match outcome {
             Outcome::Ack { as_get } => {
                 queue.totals.done += 1;
+                if !as_get {
+                    queue.timings.ack.add(cx.env.now() - since);
+                }
                 queue.tasks += i64::from(as_get);
                 self.discard(cx, message, Fate::Done);
             }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use brokerd_protocol::{Error, Settings, error};
+use brokerd_protocol::{Error, Settings};
 
 use super::{Queues, Role, Rules};
 use crate::Result;
@@ -50,9 +50,8 @@ impl Queues {
         }
     }
 
-    /// Changes a queue's bounds and lifetimes, and makes it durable. Its other rules have shaped
-    /// its backlog.
-    fn adjust(&mut self, cx: &mut Context, id: QueueId, mut wanted: Rules) -> Result<()> {
+    /// Changes a queue's bounds and lifetimes, and makes it durable.
+    fn adjust(&mut self, cx: &mut Context, id: QueueId, wanted: Rules) -> Result<()> {
         // First, so that another setting that cannot change does not leave messages unprotected.
         if wanted.durable {
             self.try_make_durable(cx, id)?;
@@ -62,30 +61,7 @@ impl Queues {
             let although = "although the config does not say so";
             cx.env.host.warn(&format!("{queue} stays durable until it is deleted, {although}"));
         }
-        wanted.durable = has.durable;
-        let fixed = [
-            ("order", has.order != wanted.order),
-            ("when_full", has.when_full != wanted.when_full),
-            ("seed", has.seed != wanted.seed),
-            ("min_after_dequeue", has.min_after_dequeue != wanted.min_after_dequeue),
-            ("producers", has.producers != wanted.producers),
-        ];
-        if let Some((field, _)) = fixed.iter().find(|(_, differs)| *differs) {
-            return Err(error!(
-                Conflict,
-                "{queue} keeps its old settings, because {field} cannot change while it exists; \
-                 let consumers drain it, and then delete it"
-            ));
-        }
-        // These were given under the old bounds.
-        self.close_ring(cx, id);
-        self.take_back_credit_on(cx, id);
-        if self.table[id].rules != wanted {
-            self.table[id].rules = wanted;
-            self.store_queue(cx, id);
-        }
-        self.mark_dirty(id);
-        Ok(())
+        has.as_declared(queue, &wanted).map(|rules| self.set_rules(cx, id, rules))
     }
 
     /// The rules for a new queue that a client opens with `settings`.

@@ -207,9 +207,24 @@ impl Queues {
         }
     }
 
+    /// Shuts a queue down as a client has asked.
+    pub fn shut_down_for(&mut self, cx: &mut Context, by: ClientId, id: QueueId, immediate: bool) {
+        if immediate {
+            self.purge_for(cx, by, id, "shut down");
+        }
+        self.shut_down(cx, id, immediate);
+    }
+
     /// Drops the messages that wait in a queue, or in a topic's subscriptions, and says how many.
-    pub fn purge_all(&mut self, cx: &mut Context, id: QueueId) -> u64 {
-        self.subscriptions_of(id).into_iter().chain([id]).map(|id| self.purge(cx, id)).sum()
+    /// The log names the client and its `deed`, unless the queue is a program's own.
+    pub fn purge_for(&mut self, cx: &mut Context, by: ClientId, id: QueueId, deed: &str) -> u64 {
+        let len =
+            self.subscriptions_of(id).into_iter().chain([id]).map(|id| self.purge(cx, id)).sum();
+        if !self.is_anonymous(id) {
+            let (label, messages) = (self.label(id), if len == 1 { "message" } else { "messages" });
+            cx.env.log_deed(by, format_args!("{deed} {label}, dropping {len} {messages}"));
+        }
+        len
     }
 
     pub(super) fn purge(&mut self, cx: &mut Context, id: QueueId) -> u64 {

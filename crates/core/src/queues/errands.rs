@@ -1,19 +1,18 @@
 //! Requests that go through a backlog, and so may have to wait for what has spilled: peeks, requeues,
-//! and making a queue durable.
+//! reading a copy, and making a queue durable.
 
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
-use brokerd_protocol::{Handle, Request, error};
+use brokerd_protocol::{Handle, Peeked, Request, Settings, error};
 use serde::{Deserialize, Serialize};
 
 use super::claims::relabel;
-use super::waiting::Offer;
 use super::{Answer, Queues};
 use crate::Result;
 use crate::clients::Awaits;
 use crate::ids::{Caller, Held, QueueId};
-use crate::objects::{Context, Reader};
+use crate::objects::Context;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Errand {
@@ -24,6 +23,10 @@ pub struct Errand {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Work {
     Peek {
+        count: u32,
+        which: Peeked,
+    },
+    ReadCopy {
         count: u32,
     },
     /// It waits on the dead letters.
@@ -38,18 +41,21 @@ enum Work {
 impl Errand {
     /// How many messages it needs at once.
     pub fn wanted(&self) -> u64 {
-        if let Work::Peek { count } = self.work { count.into() } else { 1 }
+        if let Work::Peek { count, which: Peeked::Ready } = self.work { count.into() } else { 1 }
     }
 
     /// The request for what is left of it.
     pub fn request(&self, on: QueueId) -> Request<'static> {
         let queue = Held::Queue(on).handle();
         match self.work {
-            Work::Peek { count } => Request::Peek { queue, count },
+            Work::Peek { count, which } => Request::Peek { queue, count, which },
+            Work::ReadCopy { count } => Request::ReadCopy { copy: queue, count },
             Work::Requeue { to, left, .. } => {
                 Request::Requeue { queue: Held::Queue(to).handle(), count: Some(left) }
             }
-            Work::MakeDurable => Request::MakeDurable { queue },
+            Work::MakeDurable => {
+                Request::Update { queue, settings: Settings::new().durable(true).into() }
+            }
         }
     }
 }
@@ -61,9 +67,21 @@ impl Queues {
         caller: Caller,
         queue: Handle,
         count: u32,
+        which: Peeked,
     ) -> Result<()> {
         let (id, count) = (self.find_source(queue)?, count.min(MAX_BATCH as u32));
-        self.add_errand(cx, id, Errand { caller, work: Work::Peek { count } })
+        self.add_errand(cx, id, Errand { caller, work: Work::Peek { count, which } })
+    }
+
+    pub fn ask_for_copies(
+        &mut self,
+        cx: &mut Context,
+        caller: Caller,
+        copy: Handle,
+        count: u32,
+    ) -> Result<()> {
+        let (id, count) = (self.find_managed(copy)?, count.clamp(1, MAX_BATCH as u32));
+        self.add_errand(cx, id, Errand { caller, work: Work::ReadCopy { count } })
     }
 
     /// Moves dead letters back to their queue, and answers with how many.
@@ -85,13 +103,13 @@ impl Queues {
         self.add_errand(cx, from, Errand { caller, work: Work::Requeue { to, left, moved: 0 } })
     }
 
-    pub fn ask_for_durability(
+    pub(super) fn ask_for_durability(
         &mut self,
         cx: &mut Context,
         caller: Caller,
-        queue: Handle,
+        id: QueueId,
     ) -> Result<()> {
-        self.add_errand(cx, self.find_managed(queue)?, Errand { caller, work: Work::MakeDurable })
+        self.add_errand(cx, id, Errand { caller, work: Work::MakeDurable })
     }
 
     fn add_errand(&mut self, cx: &mut Context, id: QueueId, mut errand: Errand) -> Result<()> {
@@ -135,8 +153,11 @@ impl Queues {
     /// False if it has not been answered, as it waits for the disk.
     fn run_errand(&mut self, cx: &mut Context, id: QueueId, errand: &mut Errand) -> Result<bool> {
         let answered = match &mut errand.work {
-            &mut Work::Peek { count } => {
-                return self.show_next(cx, id, errand.caller, count as usize);
+            &mut Work::Peek { count, which } => {
+                return self.show_some(cx, id, errand.caller, count as usize, which);
+            }
+            &mut Work::ReadCopy { count } => {
+                return self.read_copy(cx, id, errand.caller, count as usize);
             }
             Work::Requeue { to, left, moved } => {
                 self.move_back(cx, [id, *to], left, moved)?.then_some((*to, *moved))
@@ -146,39 +167,6 @@ impl Queues {
         answered
             .inspect(|&(id, value)| self.answer_for(cx, id, errand.caller, Answer::Changed(value)));
         Ok(answered.is_some())
-    }
-
-    fn show_next(
-        &mut self,
-        cx: &mut Context,
-        id: QueueId,
-        to: Caller,
-        count: usize,
-    ) -> Result<bool> {
-        if to.id == 0 {
-            return Err(error!(Invalid, "a peek needs an id"));
-        }
-        // An offer may have promised its consumer the only view.
-        self.take_back_offers(cx, id);
-        let messages = &self.table[id].messages;
-        let ready = count.min(messages.load.items as usize - messages.delayed.len());
-        // It ends where more would have to come from the disk than memory can spare.
-        let mut bytes = 0;
-        let too_far = messages.backlog.upcoming().take(ready).position(|it| {
-            bytes += it.size();
-            bytes > cx.objects.budget() / 4 && !cx.objects.is_resident(it)
-        });
-        let (len, by) =
-            (too_far.map_or(ready, |it| it.max(1)), Reader { client: to.client, is_overdue: true });
-        let Some(len) = self.recall_next(cx, id, (len, len), by)? else { return Ok(false) };
-        let upcoming = || self.table[id].messages.backlog.upcoming().take(len);
-        let len = cx.objects.fitting_in_reply(&cx.env, to.client, upcoming());
-        for message in upcoming().take(len) {
-            self.send(cx, id, to, &Offer { claim: 0, message: message.clone() }, true);
-            cx.objects.give_contents(&cx.env, to.client, message);
-        }
-        cx.env.reply_done(to, len as u64);
-        Ok(true)
     }
 
     /// Moves up to `left` dead letters. False if more are still to come from the disk.

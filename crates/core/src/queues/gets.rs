@@ -64,12 +64,24 @@ impl Queue {
         match get.overdue.filter(|_| !segments.can_pass_mark()) {
             Some(since) if self.gets.lanes.iter().all(|lane| lane.opened > since) => {
                 Verdict::Fail(match available {
+                    0 if self.rules.paused => error!(Empty, "{self} is paused"),
                     0 => error!(Empty, "{self} has no message"),
                     _ => error!(Empty, "{self} has only {available} of {count} messages"),
                 })
             }
             _ => Verdict::Wait,
         }
+    }
+
+    /// Whether others may read its payloads, and whether its ranks are no priorities.
+    pub(super) fn kind_of_delivery(&self) -> [bool; 2] {
+        [self.topic().is_some(), self.rules.order == Order::Shuffle]
+    }
+
+    #[inline]
+    pub(super) fn note_delivery(&mut self, message: &Message, at: Time) {
+        self.messages.note_delivery(message);
+        self.timings.wait.add(at - message.since);
     }
 
     fn oldest_ready(&self) -> Time {
@@ -222,29 +234,16 @@ impl Queues {
         for message in messages {
             let claim = if get.terms.claim { cx.env.clock.next_serial() } else { 0 };
             let offer = Offer { claim, message };
-            self.send(cx, id, get.caller, &offer, false);
-            self.hand_over(cx, id, get.caller.client, get.terms, offer);
+            let (kind, now) = (self.table[id].kind_of_delivery(), cx.env.now());
+            cx.objects.send(&mut cx.env, get.caller, &offer.message, |it| {
+                Event::Message(delivery(it, &offer.message, claim, kind, now))
+            });
+            self.hand_over(cx, id, get.caller.client, get.terms, offer, now);
         }
         cx.env.reply_done(get.caller, len);
     }
 
-    pub(super) fn send(
-        &self,
-        cx: &mut Context,
-        id: QueueId,
-        to: Caller,
-        offer: &Offer,
-        is_peek: bool,
-    ) {
-        let (queue, now) = (&self.table[id], cx.env.now());
-        let (is_shared, is_shuffle) =
-            (is_peek || queue.topic().is_some(), queue.rules.order == Order::Shuffle);
-        cx.objects.send(&mut cx.env, to, &offer.message, |it| {
-            Event::Message(delivery(it, offer, is_shared, is_shuffle, now))
-        });
-    }
-
-    /// A consumer has taken a message, which no state of its queue counts any more.
+    /// A consumer has taken a message `at` some time, which no state of its queue counts any more.
     #[inline]
     pub(super) fn hand_over(
         &mut self,
@@ -253,13 +252,14 @@ impl Queues {
         to: ClientId,
         terms: Terms,
         offer: Offer,
+        at: Time,
     ) {
         cx.objects.give_contents(&cx.env, to, &offer.message);
         let queue = &mut self.table[id];
-        queue.messages.note_delivery(&offer.message);
+        queue.note_delivery(&offer.message, at);
         if terms.claim {
             let deadline = terms.deadline.map(|deadline| cx.env.now() + deadline);
-            self.begin_claim(cx.env.clock, id, to, offer, deadline);
+            self.begin_claim(cx.env.clock, id, to, offer, at, deadline);
         } else {
             (queue.tasks, queue.totals.done) = (queue.tasks + 1, queue.totals.done + 1);
             self.discard(cx, offer.message, Fate::Done);
@@ -274,12 +274,11 @@ impl Queues {
 #[inline]
 pub(super) fn delivery<'a>(
     it: Delivery<'a>,
-    offer: &Offer,
-    is_shared: bool,
-    is_shuffle: bool,
+    message: &Message,
+    claim: u64,
+    [is_shared, is_shuffle]: [bool; 2],
     now: Time,
 ) -> Delivery<'a> {
-    let Offer { claim, ref message } = *offer;
     Delivery {
         shared: it.shared || (is_shared && matches!(it.payload, Payload::Block(_))),
         claim,
@@ -289,6 +288,7 @@ pub(super) fn delivery<'a>(
         message_id: if claim == 0 { 0 } else { message.id },
         ttl: message.expiry().map(|expiry| expiry - now),
         durable: claim != 0 && message.key().is_some(),
+        since: if claim == 0 { 0 } else { message.since.0 },
         ..it
     }
 }

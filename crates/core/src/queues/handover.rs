@@ -4,6 +4,7 @@ use brokerd_handover::{self as record, Kind, Record};
 use brokerd_protocol::wire::read_map;
 use brokerd_protocol::{Get, Request, Ticket};
 
+use super::copies::Lack;
 use super::credit::reserve;
 use super::direct::Places;
 use super::durable::{Disk, HeldAnswer, Unsynced, UnsyncedPut};
@@ -63,6 +64,16 @@ impl Queues {
                 lost_producer: producers.loss.as_deref(),
                 tasks: queue.tasks,
                 totals: queue.totals.clone(),
+                timings: queue.timings,
+                lack: self.lacks.get(&id).map(|Lack { source, bundles }| {
+                    (
+                        source.0,
+                        bundles
+                            .iter()
+                            .map(|(&(rank, serial), &segment)| (rank, serial, segment))
+                            .collect(),
+                    )
+                }),
             })));
         }
     }
@@ -87,7 +98,15 @@ impl Queues {
         for (ClientId(client), number, claim) in self.claims() {
             let (queue, message, deadline) =
                 (claim.queue.0, claim.message.export(), claim.deadline.map(|it| it.0));
-            out.record(Record::Claim(record::Claim { client, number, queue, message, deadline }));
+            let since = claim.since.0;
+            out.record(Record::Claim(record::Claim {
+                client,
+                number,
+                queue,
+                message,
+                deadline,
+                since,
+            }));
         }
         for (ClientId(client), user) in self.users.iter() {
             for (&number, &QueueId(queue)) in &user.producers {
@@ -143,6 +162,12 @@ impl Queues {
                 objects.add_queue(id, queue.payer);
                 self.table.restore(id, queue);
                 self.link(objects, id, it.is_named);
+                if let Some((source, bundles)) = &it.lack {
+                    let bundles =
+                        bundles.iter().map(|&(rank, serial, segment)| ((rank, serial), segment));
+                    self.lacks
+                        .insert(id, Lack { source: QueueId(*source), bundles: bundles.collect() });
+                }
                 self.mark_dirty(id);
             }
             Record::Bundle(ref it) => {
@@ -166,6 +191,7 @@ impl Queues {
                     QueueId(it.queue),
                     ClientId(it.client),
                     offer,
+                    Time(it.since),
                     it.deadline.map(Time),
                 );
             }
@@ -258,7 +284,7 @@ impl Queues {
 fn import_queue(it: &record::Queue<'_>) -> Queue {
     let role = match it.role {
         record::Role::Queue => Role::Queue,
-        record::Role::Topic => Role::Topic { subscriptions: [].into(), last_found: None },
+        record::Role::Topic => Role::new_topic(),
         record::Role::Subscription(topic, ref group) => {
             Role::Subscription { topic: QueueId(topic), group: group.clone() }
         }
@@ -277,7 +303,7 @@ fn import_queue(it: &record::Queue<'_>) -> Queue {
     });
     (queue.producers.ever_registered, queue.producers.loss) =
         (it.producers_ever, it.lost_producer.map(Into::into));
-    (queue.tasks, queue.totals) = (it.tasks, it.totals.clone());
+    (queue.tasks, queue.totals, queue.timings) = (it.tasks, it.totals.clone(), it.timings);
     queue
 }
 

@@ -10,19 +10,24 @@
 mod audit;
 mod backlog;
 mod batches;
+mod changes;
 mod claims;
+mod copies;
 mod credit;
 mod declared;
 mod direct;
+mod drafts;
 mod durable;
 mod ending;
 mod errands;
 mod gets;
 mod handover;
+mod history;
 mod lanes;
 mod messages;
 mod offers;
 mod opening;
+mod peeks;
 mod puts;
 mod queue;
 mod reports;
@@ -40,6 +45,7 @@ use brokerd_protocol::{Error, Event, Fate};
 use serde::{Deserialize, Serialize};
 
 pub use self::claims::Outcome;
+use self::copies::Lack;
 pub use self::declared::check_declaration;
 #[cfg(any(test, feature = "simulation"))]
 pub use self::direct::message_of;
@@ -77,6 +83,8 @@ pub struct Queues {
     with_credit: BTreeSet<QueueId>,
     /// Those that wait for something to come from the spill file, or to go there.
     awaiting_disk: BTreeSet<QueueId>,
+    /// The copies that are not whole yet.
+    lacks: BTreeMap<QueueId, Lack>,
     rings: Places,
     disk: Disk,
     seeds: Random,

@@ -3,7 +3,7 @@
 //! An offer that is not taken returns to its place. No later message may have gone by then, so a
 //! queue has one lane at a time, and its other gets wait until that is decided.
 
-use brokerd_protocol::{Delivery, Event, Order};
+use brokerd_protocol::{Delivery, Event};
 
 use super::gets::delivery;
 use super::messages::State;
@@ -24,8 +24,7 @@ impl Queues {
     ) {
         let (WaitingGet { caller, terms, .. }, queue, now) =
             (*get, &mut self.table[id], cx.env.now());
-        let (is_shared, is_shuffle) =
-            (queue.topic().is_some(), queue.rules.order == Order::Shuffle);
+        let kind = queue.kind_of_delivery();
         let position = queue.gets.lanes.open(&mut cx.env, Source::Queue(id), caller, terms);
         for message in messages {
             let claim = if terms.claim { cx.env.clock.next_serial() } else { 0 };
@@ -33,7 +32,7 @@ impl Queues {
             cx.objects.pin_block(message.block());
             let (ticket, offer) = queue.gets.lanes.offer(position, Offer { claim, message });
             cx.objects.send(&mut cx.env, caller, &offer.message, |it| {
-                let it = delivery(it, offer, is_shared, is_shuffle, now);
+                let it = delivery(it, &offer.message, claim, kind, now);
                 Event::Message(Delivery { ticket: Some(ticket), report: true, ..it })
             });
         }
@@ -76,13 +75,13 @@ impl Queues {
 
     fn count_taken(&mut self, cx: &mut Context, id: QueueId, len: u64) {
         let lane = &self.table[id].gets.lanes[0];
-        let (client, terms) = (lane.caller.client, lane.terms);
+        let (client, terms, at) = (lane.caller.client, lane.terms, lane.opened);
         for _ in 0..len {
             let queue = &mut self.table[id];
             let offer = queue.gets.lanes.pop(0);
             queue.messages.leave(State::Offered, &offer.message);
             cx.objects.unpin_block(cx.env.now(), offer.message.block());
-            self.hand_over(cx, id, client, terms, offer);
+            self.hand_over(cx, id, client, terms, offer, at);
         }
     }
 

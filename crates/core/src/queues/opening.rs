@@ -74,9 +74,22 @@ impl Queues {
     }
 
     pub(super) fn find_dead_letters(&self, id: QueueId) -> Option<QueueId> {
-        match &self.table[id].name {
-            Some(name) => self.names.get(&format!("{name}{DEAD_SUFFIX}")).copied(),
+        match self.name_of_dead_letters(id) {
+            Some(name) => self.names.get(&name).copied(),
             None => self.table[id].dead_letters,
+        }
+    }
+
+    /// Those of a durable group need one too, to be found after a restart.
+    fn name_of_dead_letters(&self, id: QueueId) -> Option<String> {
+        match &self.table[id] {
+            Queue { name: Some(name), .. } => Some(format!("{name}{DEAD_SUFFIX}")),
+            Queue { role: Role::Subscription { topic, group: Some(group) }, rules, .. }
+                if rules.durable =>
+            {
+                Some(self.name_of_group(*topic, group) + DEAD_SUFFIX)
+            }
+            _ => None,
         }
     }
 
@@ -97,13 +110,7 @@ impl Queues {
     ) -> Result<()> {
         name.map_or(Ok(()), |name| check_name("queue name", name))?;
         if let Some(&id) = name.and_then(|name| self.names.get(name)) {
-            self.table[id].rules.check_same(&self.table[id], settings)?;
-            // Its creation may have failed for want of a sync, and a second try holds no better.
-            if settings.durable == Some(true) && !self.has_reached_disk(id) {
-                self.answer_after_sync(cx, caller, Answer::Created(id));
-            } else {
-                self.reply_opened(cx, caller, id);
-            }
+            self.open_existing(cx, caller, id, settings)?;
         } else if existing {
             let (name, advice) =
                 (name.unwrap_or_default(), "`brokerctl queue list` shows those there are");
@@ -117,6 +124,23 @@ impl Queues {
                 self.rules_for(name, settings)?,
             )?;
             self.answer_for(cx, id, caller, Answer::Created(id));
+        }
+        Ok(())
+    }
+
+    pub(super) fn open_existing(
+        &mut self,
+        cx: &mut Context,
+        caller: Caller,
+        id: QueueId,
+        settings: &Settings,
+    ) -> Result<()> {
+        self.table[id].rules.check_same(&self.table[id], settings)?;
+        // Its creation may have failed for want of a sync, and a second try holds no better.
+        if settings.durable == Some(true) && !self.has_reached_disk(id) {
+            self.answer_after_sync(cx, caller, Answer::Created(id));
+        } else {
+            self.reply_opened(cx, caller, id);
         }
         Ok(())
     }
@@ -147,7 +171,7 @@ impl Queues {
         payer: Option<Payer>,
     ) -> QueueId {
         let dead_letters = self.find_dead_letters(id).unwrap_or_else(|| {
-            let name = self.table[id].name.as_ref().map(|name| format!("{name}{DEAD_SUFFIX}"));
+            let name = self.name_of_dead_letters(id);
             let declared = name.as_ref().and_then(|name| self.declared.get(name)).cloned();
             let rules = declared.unwrap_or_else(|| Rules::new(&Settings::new(), true));
             let new = self.create(cx, name.as_deref(), Role::Queue, rules, payer);
@@ -234,12 +258,19 @@ impl Queues {
                     objects.add_hold(Held::Queue(id));
                 }
                 objects.add_hold(Held::Queue(topic));
+                self.count_durable_group(topic, (group.is_some() && queue.rules.durable).into());
                 if let Role::Topic { subscriptions, .. } = &mut self.table[topic].role {
                     subscriptions.insert(id);
                 }
             }
             _ => {}
         }
+    }
+
+    /// Deletes a queue as a client has asked, and says so in the log.
+    pub fn delete_for(&mut self, cx: &mut Context, client: ClientId, id: QueueId) {
+        self.purge_for(cx, client, id, "deleted");
+        self.delete(cx, id);
     }
 
     /// Those who still hold the queue find it shut down. Its name is free for a new one.
@@ -255,7 +286,10 @@ impl Queues {
                 cx.objects.drop_hold(Held::Queue(id));
             }
             (Role::Subscription { topic, group: group @ Some(_) }, _) => {
-                self.groups.remove(&(*topic, group.take().unwrap_or_default()));
+                let topic = *topic;
+                self.groups.remove(&(topic, group.take().unwrap_or_default()));
+                self.count_durable_group(topic, -isize::from(self.table[id].rules.durable));
+                self.store_deletion(cx, id);
                 cx.objects.drop_hold(Held::Queue(id));
             }
             _ => {}
@@ -268,6 +302,9 @@ impl Queues {
             return;
         }
         self.delete(cx, id);
+        if matches!(self.table[id], Queue { name: None, role: Role::Queue, .. }) {
+            self.store_deletion(cx, id);
+        }
         let queue = &self.table[id];
         let error = error!(ShutDown, "{queue} is gone, because nobody held it any more");
         let gets = queue.gets.waiting.iter().map(|get| get.caller);

@@ -17,6 +17,7 @@ use crate::objects::{Context, Demand, Incoming, Load, Message, Objects, Receipt}
 #[inline]
 fn receive(cx: &mut Context, producer: ClientId, post: &Post<'_>) -> Result<Incoming> {
     let mut incoming = cx.objects.receive(&cx.env, producer, post)?;
+    incoming.message.failures = post.failures.min(u32::MAX - 1);
     if post.receipt != 0 {
         let (number, follows, is_dead_letter) = (post.receipt, post.follow, false);
         incoming.message.extras_mut().receipt =
@@ -217,10 +218,10 @@ impl Queues {
             }
             block = blocks?.pop();
         }
-        let Queue { puts, rules, .. } = &mut self.table[id];
-        let put = puts.waiting.front_mut()?;
+        let awaits_sync = self.table[id].awaits_syncs();
+        let put = self.table[id].puts.waiting.front_mut()?;
         if let Some((word, count)) = &mut put.permit {
-            let next = permit::after_one(*count, rules.durable);
+            let next = permit::after_one(*count, awaits_sync);
             if !cx.env.host.advance_permit(
                 caller.client,
                 *word,
@@ -248,11 +249,22 @@ impl Queues {
         if let Some(part) = put.part {
             self.continue_turn(cx, id, caller.client, part);
         }
-        if let (Some(size), None, false) = (size, accepted, self.table[id].rules.durable) {
+        if let (Some(size), None) = (size, accepted) {
             // Before the answer, so that the next put finds it.
             self.extend_credit(cx, id, caller.client, size);
         }
-        self.answer_for(cx, id, caller, Answer::Done(accepted.unwrap_or(0)));
+        self.answer_put(cx, id, caller, accepted.unwrap_or(0));
+    }
+
+    fn answer_put(&mut self, cx: &mut Context, id: QueueId, caller: Caller, count: u64) {
+        // What is published is in the groups already, so the disk goes on trying until it works.
+        let is_topic = self.table[id].subscriptions().is_some();
+        self.answer_for(
+            cx,
+            id,
+            caller,
+            if is_topic { Answer::Changed(count) } else { Answer::Done(count) },
+        );
     }
 
     /// For a put whose time is up. Says whether it must fail now, and with which error if it does
@@ -293,7 +305,7 @@ impl Queues {
         let is_opening = put.part.is_some() && put.messages.is_empty();
         match (put.accepted, error.kind() == ErrorKind::Full) {
             (Some(0), true) if !is_opening => cx.env.reply_done(caller, 0),
-            (Some(count @ 1..), true) => self.answer_for(cx, id, caller, Answer::Done(count)),
+            (Some(count @ 1..), true) => self.answer_put(cx, id, caller, count),
             (Some(count @ 1..), false) => {
                 let error = error.clone().with_count(count as usize);
                 self.answer_for(cx, id, caller, Answer::Failed((&error).into()));

@@ -5,7 +5,7 @@ use std::fmt;
 
 use brokerd_log::Phase;
 use brokerd_protocol::reports::Totals;
-use brokerd_protocol::{Error, WhenFull, error};
+use brokerd_protocol::{Error, Timings, WhenFull, error};
 use serde::{Deserialize, Serialize};
 
 use super::direct::Direct;
@@ -27,6 +27,7 @@ pub enum Role {
         subscriptions: BTreeSet<QueueId>,
         /// The one that last held a publisher up, where the next search for such a one begins.
         last_found: Option<QueueId>,
+        durable_groups: usize,
     },
     Subscription {
         topic: QueueId,
@@ -36,6 +37,12 @@ pub enum Role {
     Inbox,
 }
 
+impl Role {
+    pub fn new_topic() -> Self {
+        Self::Topic { subscriptions: [].into(), last_found: None, durable_groups: 0 }
+    }
+}
+
 /// A message that a consumer has taken, and that returns unless it is acknowledged.
 #[derive(Serialize, Deserialize)]
 pub struct Claim {
@@ -43,6 +50,7 @@ pub struct Claim {
     pub queue: QueueId,
     pub message: Message,
     pub deadline: Option<Time>,
+    pub since: Time,
 }
 
 /// How the disk knows a durable queue.
@@ -75,6 +83,7 @@ pub struct Queue {
     /// Messages taken by `get`, less the `task_done` calls.
     pub tasks: i64,
     pub totals: Totals,
+    pub timings: Timings,
 
     /// Its bundles are coming back and it makes no more, since it is to become durable.
     pub is_gathering: bool,
@@ -104,6 +113,7 @@ impl Queue {
             errands: VecDeque::new(),
             tasks,
             totals,
+            timings: Timings::default(),
             is_gathering: false,
             is_dirty,
             wake_at,
@@ -170,6 +180,9 @@ impl Queue {
 
     /// How many messages may be delivered now.
     pub fn available(&self) -> u64 {
+        if self.rules.paused {
+            return 0;
+        }
         let kept_back = if self.is_sealed() { 0 } else { self.rules.min_after_dequeue };
         self.messages.segments.first().ready.saturating_sub(kept_back)
     }
@@ -235,12 +248,18 @@ impl Queue {
         (self.phase == Phase::Open).then_some(()).ok_or_else(error)
     }
 
+    /// Whether a put on it is answered only once the disk has it.
+    #[inline]
+    pub fn awaits_syncs(&self) -> bool {
+        self.rules.durable || matches!(self.role, Role::Topic { durable_groups: 1.., .. })
+    }
+
     /// Refuses what a durable queue cannot keep.
     pub fn check_storable(&self, message: &Message) -> Result<()> {
-        if self.rules.durable && !message.refs().is_empty() {
+        if self.awaits_syncs() && !message.refs().is_empty() {
             return Err(error!(
                 Invalid,
-                "{self} is durable, so it cannot take a message that holds references to objects \
+                "{self} is kept on disk, so it cannot take a message that holds references to objects \
                  or queues, which a restart would lose; put the value itself, or a name"
             ));
         }
@@ -260,6 +279,7 @@ impl fmt::Display for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.role, &self.name) {
             (Role::Topic { .. }, Some(name)) => write!(f, "topic {name:?}"),
+            _ if self.is_history() => f.write_str("the history"),
             (Role::Subscription { group: Some(group), .. }, _) => write!(f, "group {group:?}"),
             (Role::Subscription { .. }, _) => f.write_str("a subscription"),
             (_, Some(name)) => write!(f, "queue {name:?}"),

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use brokerd_protocol::Handle;
 use brokerd_protocol::reports::{Page, QueueInfo};
 use brokerd_protocol::wire::micros;
+use brokerd_protocol::{Handle, Timings};
 
 use super::{Phase, Queue, Queues, Role};
 use crate::Result;
@@ -36,12 +36,31 @@ impl Queues {
     }
 
     pub fn describe(&mut self, cx: &mut Context, queue: Handle) -> Result<QueueInfo> {
-        self.find(queue).map(|id| self.info(cx, id, &waiting_loans(cx.objects)))
+        self.find(queue).map(|id| self.describe_all(cx, &[id]).remove(0))
     }
 
     pub fn list(&mut self, cx: &mut Context, from: u64) -> Page<QueueInfo> {
-        let ((ids, next), loans) = (self.table.page(from), waiting_loans(cx.objects));
-        Page { rows: ids.into_iter().map(|id| self.info(cx, id, &loans)).collect(), next }
+        let (ids, next) = self.table.page(from);
+        Page { rows: self.describe_all(cx, &ids), next }
+    }
+
+    fn describe_all(&mut self, cx: &mut Context, ids: &[QueueId]) -> Vec<QueueInfo> {
+        let loans = waiting_loans(cx.objects);
+        let mut rows: Vec<_> = ids.iter().map(|&id| self.info(cx, id, &loans)).collect();
+        // Clients keep the claims, so one pass through those serves all rows.
+        let mut claimed: BTreeMap<_, _> =
+            ids.iter().zip(&mut rows).filter(|it| it.1.in_flight > 0).collect();
+        for (.., claim) in (!claimed.is_empty()).then(|| self.claims()).into_iter().flatten() {
+            if let Some(QueueInfo { oldest_claim_us: oldest, .. }) = claimed.get_mut(&claim.queue) {
+                *oldest = Some(micros(cx.env.now() - claim.since)).max(*oldest);
+            }
+        }
+        rows
+    }
+
+    /// Whether a client that holds this queue is a subscriber.
+    pub fn is_subscription(&self, id: QueueId) -> bool {
+        self.table[id].topic().is_some()
     }
 
     fn info(
@@ -59,7 +78,9 @@ impl Queues {
             (info.kind, info.group) = ("subscription".into(), group.clone());
             info.topic.clone_from(&self.table[*topic].name);
         } else if let Some(subscriptions) = queue.subscriptions() {
-            (info.kind, info.subscribers) = ("topic".into(), subscriptions.len() as u64);
+            let history = self.history_of(id).and_then(|it| self.table[it].rules.max_items);
+            (info.kind, info.history) = ("topic".into(), history.unwrap_or(0));
+            info.subscribers = subscriptions.len() as u64 - u64::from(history.is_some());
         }
         (info.delayed, info.in_flight) =
             (messages.delayed.len() as u64, messages.claimed + ring.claimed);
@@ -82,6 +103,17 @@ impl Queues {
             (rules.order, rules.when_full, rules.ttl.map(micros));
         (info.max_attempts, info.min_after_dequeue) = (rules.max_attempts, rules.min_after_dequeue);
         info.totals = queue.totals.clone();
+        if queue.is_history() {
+            // What it drops is lost to nobody.
+            (info.kind, info.group, info.totals.dropped, info.oldest_age_us) =
+                ("history".into(), None, 0, None);
+        }
+        (info.paused, info.seed, info.expected_producers) =
+            (rules.paused, rules.seed, rules.producers);
+        info.oldest_claim_us = ring.oldest_claim.map(|since| micros(cx.env.now() - since));
+        let mut timings = ring.timings;
+        timings.merge(&queue.timings);
+        info.timings = (timings != Timings::default()).then(|| timings.into());
         info.totals.put += ring.put;
         info.totals.done += ring.put.saturating_sub(ring.ready.items + ring.claimed);
         info

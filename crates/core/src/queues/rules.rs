@@ -24,6 +24,7 @@ pub struct Rules {
     pub ttl: Option<Duration>,
     pub producers: u32,
     pub durable: bool,
+    pub paused: bool,
 }
 
 impl Rules {
@@ -42,6 +43,7 @@ impl Rules {
             ttl: settings.ttl_us.map(Duration::from_micros),
             producers: settings.producers.unwrap_or(1),
             durable: settings.durable.unwrap_or(false),
+            paused: settings.paused.unwrap_or(false),
         }
     }
 
@@ -61,7 +63,7 @@ impl Rules {
             .durable(self.durable);
         (settings.max_items, settings.max_bytes) = (self.max_items, self.max_bytes);
         (settings.max_attempts, settings.seed) = (self.max_attempts, self.seed);
-        settings.ttl_us = self.ttl.map(micros);
+        (settings.ttl_us, settings.paused) = (self.ttl.map(micros), self.paused.then_some(true));
         let mut encoded = Vec::new();
         write_map(&settings, &mut encoded);
         encoded
@@ -103,6 +105,52 @@ impl Rules {
         Ok(self)
     }
 
+    /// These rules of `queue`, with `changes` to all but their durability.
+    pub fn updated(&self, queue: &impl Display, changes: &Settings) -> Result<Self> {
+        if self.durable && changes.durable == Some(false) {
+            return Err(error!(Conflict, "{queue} stays durable until it is deleted"));
+        }
+        let bound = |new: Option<u64>, old| new.map_or(old, |new| (new > 0).then_some(new));
+        let wanted = Self {
+            max_items: bound(changes.max_items, self.max_items),
+            max_bytes: bound(changes.max_bytes, self.max_bytes),
+            order: changes.order.unwrap_or(self.order),
+            when_full: changes.when_full.unwrap_or(self.when_full),
+            max_attempts: changes.max_attempts.or(self.max_attempts),
+            seed: changes.seed.or(self.seed),
+            min_after_dequeue: changes.min_after_dequeue.unwrap_or(self.min_after_dequeue),
+            ttl: bound(changes.ttl_us, self.ttl.map(micros)).map(Duration::from_micros),
+            producers: changes.producers.unwrap_or(self.producers),
+            durable: self.durable,
+            paused: changes.paused.unwrap_or(self.paused),
+        };
+        self.check_change(queue, wanted)
+    }
+
+    /// These rules of `queue`, with the bounds and lifetimes that the config declares.
+    pub fn as_declared(&self, queue: &impl Display, declared: &Self) -> Result<Self> {
+        self.check_change(queue, Self { durable: self.durable, paused: self.paused, ..*declared })
+    }
+
+    /// Refuses a change to the rules that have shaped a backlog.
+    fn check_change(&self, queue: &impl Display, wanted: Self) -> Result<Self> {
+        let fixed = [
+            ("order", self.order != wanted.order),
+            ("when_full", self.when_full != wanted.when_full),
+            ("seed", self.seed != wanted.seed),
+            ("min_after_dequeue", self.min_after_dequeue != wanted.min_after_dequeue),
+            ("producers", self.producers != wanted.producers),
+        ];
+        match fixed.iter().find(|(_, differs)| *differs) {
+            Some((field, _)) => Err(error!(
+                Conflict,
+                "{queue} keeps its old settings, because {field} cannot change while it exists; \
+                 let consumers drain it, and then delete it"
+            )),
+            None => wanted.check(),
+        }
+    }
+
     /// Refuses settings that differ from these, which `queue` has.
     pub fn check_same(&self, queue: &impl Display, wanted: &Settings) -> Result<()> {
         fn same<T: Display + PartialEq>(
@@ -117,7 +165,7 @@ impl Rules {
             let has = has.map_or_else(|| "unset".into(), |has| has.to_string());
             Err(error!(
                 Conflict,
-                "{queue} exists with {field} {has}, not {wanted}; open it without that setting, or delete it first"
+                "{queue} exists with {field} {has}, not {wanted}; open it without that setting, or update or delete it first"
             ))
         }
         same(queue, "max_items", self.max_items, wanted.max_items)?;

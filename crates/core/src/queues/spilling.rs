@@ -111,17 +111,30 @@ impl Queues {
 
     fn recall_bundles(&mut self, cx: &mut Context, id: QueueId) {
         let wanted = self.table[id].wanted_front(cx.objects);
-        let backlog = &mut self.table[id].messages.backlog;
-        while backlog.has_bundle_within(wanted) {
-            let next = backlog.bundles().take(BUNDLES_AT_ONCE);
-            let are_back: Vec<bool> =
-                next.map(|it| cx.objects.recall_bundle(&mut cx.env, it)).collect();
-            if !are_back[0] {
+        while self.table[id].messages.backlog.has_bundle_within(wanted) {
+            let next = self.table[id].messages.backlog.bundles().take(BUNDLES_AT_ONCE);
+            let recall =
+                |it: &Bundle| (cx.objects.recall_bundle(&mut cx.env, it), it.segment, it.first);
+            let (true, segment, first) = next.map(recall).collect::<Vec<_>>()[0] else {
                 self.awaiting_disk.insert(id);
                 return;
-            }
-            backlog.open_bundle(|bundle| cx.objects.unbundle(bundle));
+            };
+            self.open_bundle(cx, id, segment, first);
         }
+    }
+
+    /// Replaces a bundle that has come back by its messages.
+    pub(super) fn open_bundle(
+        &mut self,
+        cx: &mut Context,
+        id: QueueId,
+        segment: u32,
+        first: (i64, u64),
+    ) {
+        let messages =
+            cx.objects.unbundle(self.table[id].messages.backlog.remove_bundle(segment, first));
+        self.pass_to_copies(cx, id, &messages);
+        self.table[id].messages.backlog.insert_opened(messages);
     }
 
     /// Brings all of a queue's bundles back, and says whether that is done.
@@ -139,11 +152,19 @@ impl Queues {
     }
 
     fn recall_payloads(&mut self, cx: &mut Context, id: QueueId) {
-        let Queue { messages, gets, direct, .. } = &self.table[id];
-        if cx.objects.absent_bytes() == 0 || (gets.waiting.is_empty() && direct.ring.is_none()) {
-            return;
+        let Queue { gets, direct, .. } = &self.table[id];
+        if cx.objects.absent_bytes() > 0 && !(gets.waiting.is_empty() && direct.ring.is_none()) {
+            self.recall_upcoming(cx, id);
         }
-        let blocks = messages.backlog.upcoming().take(MESSAGES_AHEAD).filter_map(Message::block);
+    }
+
+    pub(super) fn recall_upcoming(&mut self, cx: &mut Context, id: QueueId) {
+        let blocks = self.table[id]
+            .messages
+            .backlog
+            .upcoming()
+            .take(MESSAGES_AHEAD)
+            .filter_map(Message::block);
         if cx.objects.recall_ahead(&mut cx.env, blocks) {
             self.awaiting_disk.insert(id);
         }
@@ -195,6 +216,7 @@ impl Queues {
 
     /// Drops the messages of a queue that are in bundles, and says how many.
     pub(super) fn purge_bundles(&mut self, cx: &mut Context, id: QueueId) -> u64 {
+        self.end_copying(cx, id);
         let bundles: Vec<Bundle> = self.table[id].messages.take_bundles();
         let len = bundles.iter().map(|bundle| bundle.load.items).sum();
         for bundle in bundles {

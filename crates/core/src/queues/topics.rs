@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use brokerd_protocol::{Handle, Settings, WhenFull, error};
 
-use super::{Phase, Queue, Queues, Role, Rules};
+use super::copies::replica;
+use super::{Answer, Phase, Queue, Queues, Role, Rules};
 use crate::Result;
-use crate::ids::{ClientId, QueueId};
+use crate::ids::{Caller, ClientId, Held, QueueId};
 use crate::names::check_name;
 use crate::objects::{Context, Load, Message};
 
@@ -19,43 +20,87 @@ impl Queues {
         cx: &mut Context,
         client: ClientId,
         name: &str,
+        history: u64,
     ) -> Result<QueueId> {
         check_name("topic name", name)?;
-        if let Some(&id) = self.topics.get(name) {
-            return Ok(id);
+        let id = match self.topics.get(name) {
+            Some(&id) => id,
+            None => self.create_for(
+                cx,
+                client,
+                Some(name),
+                Role::new_topic(),
+                Rules::new(&Settings::new(), false),
+            )?,
+        };
+        if history > 0 {
+            // The hold removes a new topic again if that fails.
+            cx.objects.add_hold(Held::Queue(id));
+            let kept = self.keep_history(cx, client, id, history);
+            cx.objects.drop_hold(Held::Queue(id));
+            kept?;
         }
-        let role = Role::Topic { subscriptions: [].into(), last_found: None };
-        self.create_for(cx, client, Some(name), role, Rules::new(&Settings::new(), false))
+        Ok(id)
+    }
+
+    /// One that can be subscribed to.
+    pub(super) fn find_topic(&self, handle: Handle) -> Result<QueueId> {
+        let id = self.find(handle)?;
+        match &self.table[id] {
+            queue if queue.subscriptions().is_none() => {
+                Err(error!(Invalid, "{queue} is not a topic"))
+            }
+            topic => topic.check_open().map(|()| id),
+        }
+    }
+
+    pub(super) fn name_of_group(&self, topic: QueueId, group: &str) -> String {
+        format!("{} (group {group})", self.table[topic].name.as_deref().unwrap_or_default())
+    }
+
+    /// Refuses rules that are durable, if this subscription cannot be.
+    pub(super) fn check_group(
+        &self,
+        topic: QueueId,
+        group: Option<&str>,
+        rules: &Rules,
+    ) -> Result<()> {
+        let name = group.filter(|_| rules.durable).map(|group| self.name_of_group(topic, group));
+        name.iter().try_for_each(|name| check_name("full name of a durable group", name))?;
+        self.check_durable(name.as_deref(), rules)
+    }
+
+    pub(super) fn count_durable_group(&mut self, topic: QueueId, change: isize) {
+        if let Role::Topic { durable_groups, .. } = &mut self.table[topic].role {
+            *durable_groups = durable_groups.wrapping_add_signed(change);
+        }
     }
 
     pub fn subscribe(
         &mut self,
         cx: &mut Context,
-        client: ClientId,
+        caller: Caller,
         topic: Handle,
         group: Option<&str>,
         settings: &Settings,
-    ) -> Result<QueueId> {
-        let topic = self.find(topic)?;
-        if self.table[topic].subscriptions().is_none() {
-            return Err(error!(Invalid, "{} is not a topic", self.table[topic]));
-        }
-        self.table[topic].check_open()?;
+    ) -> Result<()> {
+        let topic = self.find_topic(topic)?;
         group.map_or(Ok(()), |group| check_name("group name", group))?;
         if let Some(&id) = group.and_then(|group| self.groups.get(&(topic, group.into()))) {
-            return self.table[id].rules.check_same(&self.table[id], settings).map(|()| id);
+            return self.open_existing(cx, caller, id, settings);
         }
         let rules = Rules::new(settings, false).check()?;
-        self.check_durable(None, &rules)?;
+        self.check_group(topic, group, &rules)?;
+        if let cost @ 1.. = self.cost_of_history(topic) {
+            cx.objects.check_fits(cx.objects.weigh(cost))?;
+        }
         // The credit was given without regard to this subscriber's bounds.
         self.take_back_credit_on(cx, topic);
-        self.create_for(
-            cx,
-            client,
-            None,
-            Role::Subscription { topic, group: group.map(Into::into) },
-            rules,
-        )
+        let role = Role::Subscription { topic, group: group.map(Into::into) };
+        let id = self.create_for(cx, caller.client, None, role, rules)?;
+        self.replay_history(cx, topic, id);
+        self.answer_for(cx, id, caller, Answer::Created(id));
+        Ok(())
     }
 
     /// Gives each subscription that wants it a copy of a message.
@@ -68,8 +113,14 @@ impl Queues {
     ) {
         for subscription in self.subscriptions_of(id) {
             if self.takes(cx, subscription, message.size()) {
-                cx.objects.add_holds_of(&message);
-                self.enqueue(cx, subscription, message.clone(), delay);
+                let copy = match self.table[subscription].is_history() {
+                    true => replica(cx, &message),
+                    false => {
+                        cx.objects.add_holds_of(&message);
+                        message.clone()
+                    }
+                };
+                self.enqueue(cx, subscription, copy, delay);
             }
         }
         self.table[id].totals.put += 1;
@@ -128,7 +179,9 @@ impl Queues {
         id: QueueId,
         holds_up: &dyn Fn(&Queue) -> bool,
     ) -> Option<QueueId> {
-        let Role::Topic { subscriptions, last_found } = &self.table[id].role else { return None };
+        let Role::Topic { subscriptions, last_found, .. } = &self.table[id].role else {
+            return None;
+        };
         let start = last_found.unwrap_or(id);
         let mut round = subscriptions.range(start..).chain(subscriptions.range(..start));
         let &found = round.find(|&&it| self.is_open(it) && holds_up(&self.table[it]))?;

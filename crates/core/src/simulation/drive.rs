@@ -11,12 +11,14 @@ use brokerd_protocol::{Event, Order, Request};
 
 use super::actions::Menu;
 use super::actor::Life;
+use super::copies::Copies;
 use super::host::Output;
 use super::model::Cause;
 use super::tape::{Move, Tape};
 use super::world::World;
 use super::{ACTIONS_PER_RUN, for_each_seed, seeds};
 use crate::ids::{Caller, Held};
+use crate::queues::Queues;
 use crate::simulation::rig::Rig;
 use crate::{Change, Limits, Peer, Quota, SPILL_ADDRESS, Stored};
 use brokerd_log::simulated::{Simulated, messages_of};
@@ -38,6 +40,7 @@ pub struct Drive {
     /// Before this step: the last change, and the claims on durable messages.
     last_change: u64,
     claims: BTreeSet<Caller>,
+    copies: Copies,
 }
 
 fn open(folder: &Simulated) -> Log<Simulated> {
@@ -68,8 +71,11 @@ fn load(folder: &Simulated, broker: &mut Rig) {
 /// All that a cold start must bring back, in words.
 fn picture(broker: &Rig) -> Vec<String> {
     let (mut lines, objects) = (Vec::new(), &broker.state.objects);
-    for (name, &id) in broker.state.queues.names() {
-        let queue = &broker.state.queues.table()[id];
+    let queues = &broker.state.queues;
+    let named: BTreeMap<_, _> =
+        queues.names().values().chain(queues.groups()).map(|&id| (queues.label(id), id)).collect();
+    for (name, id) in named {
+        let queue = &queues.table()[id];
         if !queue.rules.durable {
             continue;
         }
@@ -106,6 +112,7 @@ fn picture(broker: &Rig) -> Vec<String> {
 
 impl Drive {
     pub fn follow(&mut self, broker: &Rig, cause: Cause<'_>, outputs: &[Output]) {
+        self.copies.follow(broker, &cause, outputs);
         self.follow_promises(broker, &cause, outputs);
         self.follow_puts(broker, cause, outputs);
     }
@@ -122,11 +129,12 @@ impl Drive {
                     .then_some(self.last_change + 1),
                 Join { queue, .. }
                 | Purge { queue }
+                | Reopen { queue }
                 | Requeue { queue, .. }
                 | Shutdown { queue, .. } => {
                     broker.state.queues.is_durable(queue).then_some(self.last_change)
                 }
-                MakeDurable { queue } => broker
+                Update { queue, ref settings } if settings.durable == Some(true) => broker
                     .state
                     .queues
                     .find(queue)
@@ -157,7 +165,11 @@ impl Drive {
         if let Cause::Request(caller, request, letters) = cause
             && let Request::Put { queue, ticket: None, .. } | Request::PutMany { queue, .. } =
                 *request
-            && broker.state.queues.is_durable(queue)
+            && broker
+                .state
+                .queues
+                .find(queue)
+                .is_ok_and(|id| broker.state.queues.table()[id].rules.durable)
         {
             let payloads = letters.iter().map(|letter| letter.payload.to_vec()).collect();
             self.puts.insert(caller, (payloads, matches!(request, Request::PutMany { .. })));
@@ -204,6 +216,7 @@ impl World {
             promises,
             last_change,
             claims,
+            copies: Copies::default(),
         });
         world.pass(Duration::ZERO);
         world
@@ -329,7 +342,7 @@ impl World {
     }
 
     fn live(&mut self) {
-        let menu = Menu::with_spilling(&mut self.dice);
+        let menu = Menu::with_spilling(&mut self.dice).and_operating(&mut self.dice);
         for _ in 0..ACTIONS_PER_RUN / 2 {
             menu.act(self);
             self.let_the_disk_act();
@@ -347,7 +360,8 @@ impl World {
             }
         }
         self.check_cold_start();
-        while let Some((_, &id)) = self.broker.state.queues.names().first_key_value() {
+        let first = |it: &Queues| it.names().values().chain(it.groups()).next().copied();
+        while let Some(id) = first(&self.broker.state.queues) {
             let (admin, queue) = (self.connect(Peer::default()), Held::Queue(id).handle());
             self.tell(admin, Request::Delete { queue });
             self.hang_up(admin);
@@ -364,7 +378,7 @@ impl World {
 /// A run with durable queues, on a disk that lags.
 pub fn record_durable(seed: u64, actions: usize) -> Tape {
     let mut world = World::mount(World::recorded(World::new(seed), seed), Simulated::default());
-    let menu = Menu::new(&mut world.dice);
+    let menu = Menu::new(&mut world.dice).and_operating(&mut world.dice);
     for _ in 0..actions {
         menu.act(&mut world);
         match world.dice.below(4) {

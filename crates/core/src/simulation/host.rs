@@ -13,7 +13,6 @@ use brokerd_protocol::shared::direct::{
 use brokerd_protocol::shared::direct_area::{DIRECT_AREA_BYTES, place};
 use brokerd_protocol::shared::permit;
 use brokerd_protocol::shared::ticket::Word;
-use brokerd_protocol::tasks::header;
 use brokerd_protocol::wire::PREFIX_BYTES;
 use brokerd_protocol::{Block, Delivery, Event, Headers, Payload, Ticket};
 use memmap2::{MmapMut, MmapRaw};
@@ -37,12 +36,11 @@ pub fn number_in(headers: Headers<'_>, header: &str) -> Option<u64> {
     headers.iter().find(|(name, _)| *name == header).map(|(_, number)| number.parse().unwrap())
 }
 
-/// The number by which the simulation knows a message. The broker's own failures have none.
+/// The number by which the simulation knows a message. The broker's own have 0.
 pub fn tag_of(headers: Headers<'_>, payload: &[u8]) -> u64 {
     (number_in(headers, TAG_HEADER))
         .or_else(|| payload.first_chunk().copied().map(u64::from_le_bytes))
-        .or_else(|| headers.iter().any(|(name, _)| name == header::ERROR).then_some(0))
-        .expect("a message has a tag")
+        .unwrap_or(0)
 }
 
 /// A frame that the broker has sent.

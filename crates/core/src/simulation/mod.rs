@@ -14,6 +14,7 @@ mod actions;
 mod actor;
 mod audit;
 mod calls;
+mod copies;
 mod dice;
 mod drive;
 mod ending;

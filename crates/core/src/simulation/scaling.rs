@@ -34,7 +34,7 @@ impl Crowd {
         let (subscriber, _) = broker.connect(&Peer::default(), NOW);
         let (topic, subscriptions) = (Handle(0), Vec::new());
         let mut crowd = Self { broker, publisher, subscriber, topic, subscriptions, published: 0 };
-        crowd.topic = crowd.ask(publisher, 1, Request::Topic { name: "t" }).unwrap();
+        crowd.topic = crowd.ask(publisher, 1, Request::Topic { name: "t", history: 0 }).unwrap();
         for number in 0..len {
             let name = (number % 2 == 0).then(|| number.to_string());
             let (topic, group, settings) = (crowd.topic, name.as_deref(), settings.clone().into());

@@ -50,6 +50,9 @@ pub struct Subscribe {
     /// Share the messages with all subscribers that name this group, which lasts until it is deleted
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    /// Keep the group on disk, so that a publish returns once it is synced
+    #[arg(long, requires = "group")]
+    durable: bool,
     #[command(flatten)]
     delivery: Delivery,
     #[command(flatten)]
@@ -97,7 +100,8 @@ impl Subscribe {
     pub fn run(self, global: &Global) -> Result<()> {
         let output = self.delivery.output(global)?;
         let output = if self.group.is_some() { output } else { output.ignoring_the_reader() };
-        let (name, settings) = (format!("topic {:?}", self.topic), self.settings.settings());
+        let (name, mut settings) = (format!("topic {:?}", self.topic), self.settings.settings());
+        settings.durable = self.durable.then_some(true);
         let consumer = Consumer::open(global, "subscribe", move |client, _| {
             let topic = client.topic(&self.topic)?;
             match &self.group {

@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Write};
 
-use brokerd_client::{Claim, Encoding, Message};
+use brokerd_client::Claim;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use serde::Serialize;
 
 use crate::failure::{Failure, Result};
 use crate::interrupt::{CHECK_INTERVAL, Interrupt};
@@ -29,20 +28,6 @@ pub enum Format {
     Json,
 }
 
-/// A message with all that `put --from-json` needs to make it again.
-#[derive(Serialize)]
-struct JsonLine<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    encoding: Option<Encoding>,
-    #[serde(flatten)]
-    message: MessageReport<'a>,
-}
-
-fn to_json(message: &Message) -> String {
-    let encoding = Some(message.encoding()).filter(|&encoding| encoding != Encoding::RAW);
-    report::json(&JsonLine { encoding, message: message.into() })
-}
-
 /// A claim, and where its bytes lie among those of its batch.
 struct Record {
     claim: Claim,
@@ -54,7 +39,9 @@ struct Record {
 
 impl Record {
     fn new(claim: Claim, format: Format, start: u64) -> Self {
-        let json = (format == Format::Json).then(|| to_json(claim.message()));
+        let json = (format == Format::Json).then(|| {
+            report::json(&MessageReport::from(claim.message()).known_as(claim.id(), claim.put_at()))
+        });
         Self { claim, json, ending: if format == Format::Raw { b"" } else { b"\n" }, start }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use brokerd_protocol::Histogram;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 
@@ -37,6 +38,23 @@ pub fn encode<T>(
         let mut samples =
             subjects.iter().filter_map(|(labels, subject)| Some((labels, value_of(subject)?)));
         encode_family(out, name, help, &mut samples)?;
+    }
+    Ok(())
+}
+
+/// Encodes a family of histograms, whose buckets are in seconds.
+pub fn encode_histograms<'a>(
+    out: &mut DescriptorEncoder<'_>,
+    (name, help): (&str, &str),
+    samples: impl Iterator<Item = (&'a Labels, &'a Histogram)>,
+) -> fmt::Result {
+    let mut family = out.encode_descriptor(name, help, None, MetricType::Histogram)?;
+    for (Labels(labels), Histogram { counts, sum_us }) in samples {
+        let bounds = Histogram::BOUNDS_US.iter().map(|&it| it as f64 / 1e6).chain([f64::MAX]);
+        // Clients count at direct rings, and the encoder adds the counts up.
+        let buckets: Vec<_> = bounds.zip(counts.map(|it| it.min(1 << 60))).collect();
+        let (sum, count) = (*sum_us as f64 / 1e6, buckets.iter().map(|it| it.1).sum());
+        family.encode_family(labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, prometheus_text};
 use prometheus_client::registry::Registry;
 
-use super::exposition::{Family, Labels, encode};
+use super::exposition::{Family, Labels, encode, encode_histograms};
 use crate::reading::Reading;
 
 const UP: &[Family<bool>] = &[("up", "Whether the daemon answered.", |&up| Some(up.into()))];
@@ -20,6 +20,8 @@ const INFO: &[Family<()>] = &[("info", "The daemon's version, and the namespace.
 #[rustfmt::skip]
 const DAEMON: &[Family<Status>] = &[
     ("uptime_seconds", "How long the daemon has run.", |s| Some(s.uptime_us)),
+    ("restarts_total", "Crashes and upgrades that the namespace has outlasted.", |s| Some(s.restarts)),
+    ("disk_log_bytes", "The size of the durable log.", |s| Some(s.disk.as_ref()?.log_bytes)),
     ("clients", "Connected clients.", |s| Some(s.clients)),
     ("queues", "Queues, topics and subscriptions.", |s| Some(s.queues)),
     ("objects", "Blocks that are loaned, stored or in a message.", |s| Some(s.objects)),
@@ -39,6 +41,8 @@ const QUEUES: &[Family<QueueInfo>] = &[
     ("queue_in_flight_messages", "Messages that are claimed.", |q| Some(q.in_flight)),
     ("queue_bytes", "The payloads of ready and delayed messages.", |q| Some(q.bytes)),
     ("queue_oldest_age_seconds", "How long the next message has waited.", |q| q.oldest_age_us.or(Some(0))),
+    ("queue_oldest_claim_seconds", "How long the oldest claim has lasted.", |q| q.oldest_claim_us.or(Some(0))),
+    ("queue_paused", "Whether its delivery is held.", |q| Some(q.paused.into())),
     ("queue_waiting_consumers", "Consumers that are blocked.", |q| Some(q.waiting_consumers)),
     ("queue_waiting_producers", "Producers that are blocked.", |q| Some(q.waiting_producers)),
     ("queue_shut_down", "Whether it refuses puts.", |q| Some(q.shut_down.into())),
@@ -51,6 +55,10 @@ const QUEUES: &[Family<QueueInfo>] = &[
     ("queue_expired_total", "Messages that outlived their time to live.", |q| Some(q.totals.expired)),
     ("queue_dropped_total", "Messages dropped for want of room, or purged.", |q| Some(q.totals.dropped)),
 ];
+
+const SYNCS: (&str, &str) = ("disk_sync_seconds", "The time to write and sync a group of changes.");
+const WAITS: (&str, &str) = ("queue_wait_seconds", "The time from being ready to being taken.");
+const ACKS: (&str, &str) = ("queue_ack_seconds", "The time from a claim to its acknowledgement.");
 
 const TOPICS: &[Family<QueueInfo>] = &[
     ("topic_subscriptions", "Subscriptions; a group counts once.", |t| Some(t.subscribers)),
@@ -180,7 +188,15 @@ impl Collector for Scrape {
             &[(Labels::of("version", &status.version).and("namespace", namespace), &())],
         )?;
         encode(out, DAEMON, &[(Labels::default(), status)])?;
-        encode(out, QUEUES, &labelled(queues.iter().filter(|queue| queue.kind != "topic")))?;
+        let (unlabelled, syncs) = (Labels::default(), status.disk.as_ref().map(|it| &it.syncs));
+        encode_histograms(out, SYNCS, syncs.map(|it| (&unlabelled, it)).into_iter())?;
+        let backlogs =
+            labelled(queues.iter().filter(|it| it.kind != "topic" && it.kind != "history"));
+        encode(out, QUEUES, &backlogs)?;
+        let timings =
+            || backlogs.iter().filter_map(|(labels, it)| Some((labels, it.timings.as_ref()?)));
+        encode_histograms(out, WAITS, timings().map(|(labels, it)| (labels, &it.wait)))?;
+        encode_histograms(out, ACKS, timings().map(|(labels, it)| (labels, &it.ack)))?;
         encode(out, TOPICS, &labelled(queues.iter().filter(|queue| queue.kind == "topic")))?;
         let services = status.services.iter().map(|each| (Labels::of("service", &each.name), each));
         encode(out, SERVICES, &services.collect::<Vec<_>>())?;

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brokerd_client::{Client, Order};
-use clap::Args;
+use clap::{Args, value_parser};
 
 use self::envelope::EnvelopeFlags;
 pub use self::envelope::FILENAME_HEADER;
@@ -42,6 +42,9 @@ pub struct Publish {
     topic: String,
     #[command(flatten)]
     messages: Messages,
+    /// From now on, give the topic's last N messages to each new subscription
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    history: Option<u64>,
 }
 
 #[derive(Args)]
@@ -91,13 +94,15 @@ impl Put {
 impl Publish {
     pub fn run(self, global: &Global) -> Result<()> {
         let client = global.connect("publish")?;
-        let topic = client.topic(&self.topic)?;
-        if topic.info()?.subscribers == 0 {
+        let topic = client.topic_with_history(&self.topic, self.history.unwrap_or(0))?;
+        let info = topic.info()?;
+        if info.subscribers == 0 && info.history == 0 {
             report::note(format_args!(
-                "warning: topic {:?} has no subscribers, and keeps nothing for later ones",
+                "warning: topic {:?} has no subscribers, and keeps nothing for later ones without --history",
                 self.topic
             ));
-        } else if self.messages.envelope.has_priority()
+        } else if info.subscribers > 0
+            && self.messages.envelope.has_priority()
             && !self.has_priority_subscription(&client)?
         {
             report::note(format_args!(

@@ -1,22 +1,23 @@
 //! `queue`: creating, inspecting, changing and ending queues.
 
+mod peek;
 mod target;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use brokerd_client::{Client, Message, Queue, QueueInfo};
-use clap::{Subcommand, value_parser};
+use brokerd_client::{Client, ClientInfo, Queue, QueueInfo, Settings};
+use brokerd_protocol::wire::micros;
+use clap::{Args, Subcommand};
+use serde::Serialize;
 use serde_json::json;
 
 use self::target::Target;
-use super::failure::{Failure, Result};
+use super::failure::Result;
 use super::global::Global;
-use super::report::{self, MessageReport, Table, or_dash, queue_label, queue_state};
+use super::report::{self, Table, or_dash, queue_label, queue_state};
 use super::settings::SettingFlags;
-use brokerd_units::{format_size, parse_duration};
-
-/// How much of a payload `peek` shows.
-const PREVIEW_CHARS: usize = 48;
+use brokerd_units::{format_size, parse_duration, parse_size};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -35,25 +36,21 @@ pub enum Command {
     },
     /// Change a queue that is in use
     Update {
-        /// The queue. A topic or a subscription cannot be durable
-        name: String,
-        /// Keep it on disk from now on, with the messages that it has
-        #[arg(long, required = true)]
-        durable: bool,
+        #[command(flatten)]
+        queue: Target,
+        #[command(flatten)]
+        changes: Changes,
     },
+    /// Hold delivery; puts, and the claims that there are, go on
+    Pause(Target),
+    /// Deliver again after a pause
+    Resume(Target),
     /// List queues, topics and subscriptions
     List,
     /// Show a queue's backlog, settings and totals, or a topic's subscriptions
     Show(Target),
-    /// Show the next messages, which stay queued
-    Peek {
-        #[command(flatten)]
-        queue: Target,
-        /// Show at most this many
-        #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
-        #[arg(value_parser = value_parser!(u32).range(1..))]
-        count: u32,
-    },
+    /// Show the next messages, or the claimed or delayed ones, which stay as they are
+    Peek(peek::Peek),
     /// Wait until every message has been finished
     Join {
         #[command(flatten)]
@@ -82,8 +79,40 @@ pub enum Command {
         #[arg(long)]
         immediate: bool,
     },
+    /// Undo a shutdown, so that the queue takes puts and requeued dead letters again
+    Reopen(Target),
     /// Drop a queue, a group or a whole topic with its backlog, and free the name; NAME.dead stays
     Delete(Target),
+}
+
+#[derive(Args)]
+#[group(required = true)]
+pub struct Changes {
+    /// The most messages that may wait, or 0 for no bound
+    #[arg(long, value_name = "N")]
+    max_items: Option<u64>,
+    /// The most payload bytes that may wait, or 0 for no bound
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_bytes: Option<u64>,
+    /// How often a message may be tried before it becomes a dead letter
+    #[arg(long, value_name = "N")]
+    max_attempts: Option<u32>,
+    /// The time to live of later messages that state none, or 0 for no limit
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    ttl: Option<Duration>,
+    /// Keep it on disk from now on, with the messages that it has
+    #[arg(long)]
+    durable: bool,
+}
+
+impl Changes {
+    fn settings(&self) -> Settings {
+        let mut settings = Settings::new();
+        (settings.max_items, settings.max_bytes) = (self.max_items, self.max_bytes);
+        (settings.max_attempts, settings.ttl_us) = (self.max_attempts, self.ttl.map(micros));
+        settings.durable = self.durable.then_some(true);
+        settings
+    }
 }
 
 impl Command {
@@ -97,13 +126,16 @@ impl Command {
                 settings.durable = durable.then_some(true);
                 global.report(&client.queue_with(&name, &settings)?.info()?, String::new)
             }
-            Self::Update { name, .. } => Ok(client.existing_queue(&name)?.make_durable()?),
+            Self::Update { queue, changes } => Ok(open(&queue)?.update(&changes.settings())?),
+            Self::Pause(queue) => Ok(open(&queue)?.pause()?),
+            Self::Resume(queue) => Ok(open(&queue)?.resume()?),
+            Self::Reopen(queue) => Ok(open(&queue)?.reopen()?),
             Self::List => {
-                let queues = sorted(client.queues()?);
+                let queues = with_subscribers(sorted(client.queues()?), &client)?;
                 global.report(&queues, || list(&queues))
             }
             Self::Show(queue) => show(&open(&queue)?, global),
-            Self::Peek { queue, count } => peek(&open(&queue)?, count, global),
+            Self::Peek(peek) => peek.run(&client, global),
             Self::Join { queue, timeout: None } => Ok(open(&queue)?.join()?),
             Self::Join { queue, timeout: Some(time) } => Ok(open(&queue)?.join_timeout(time)?),
             Self::EndEpoch(queue) => Ok(open(&queue)?.end_epoch()?),
@@ -137,7 +169,38 @@ fn subscriptions_of(topic: &QueueInfo, client: &Client) -> Result<Vec<QueueInfo>
     Ok(sorted(client.queues()?.into_iter().filter(|info| info.topic == topic.name).collect()))
 }
 
-fn list(queues: &[QueueInfo]) -> String {
+#[derive(Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    info: QueueInfo,
+    /// For a subscription: the clients that hold it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    subscribed: Vec<String>,
+}
+
+/// What listings call a client.
+fn client_label(client: &ClientInfo) -> String {
+    format!("{} [{}]", client.name, client.pid)
+}
+
+fn with_subscribers(queues: Vec<QueueInfo>, client: &Client) -> Result<Vec<Listed>> {
+    let mut holders = BTreeMap::<_, Vec<_>>::new();
+    if queues.iter().any(|info| info.kind == "subscription") {
+        for client in client.clients()? {
+            client
+                .subscriptions
+                .iter()
+                .for_each(|&it| holders.entry(it).or_default().push(client_label(&client)));
+        }
+    }
+    let listed = |info: QueueInfo| Listed {
+        subscribed: holders.remove(&info.handle).unwrap_or_default(),
+        info,
+    };
+    Ok(queues.into_iter().map(listed).collect())
+}
+
+fn list(queues: &[Listed]) -> String {
     let table = Table::new([
         "NAME",
         "KIND",
@@ -148,7 +211,7 @@ fn list(queues: &[QueueInfo]) -> String {
         ">OLDEST",
         "STATE",
     ]);
-    table.render(queues.iter().map(|info| {
+    table.render(queues.iter().map(|Listed { info, subscribed }| {
         [
             queue_label(info),
             if info.durable { "durable".into() } else { info.kind.clone() },
@@ -157,7 +220,10 @@ fn list(queues: &[QueueInfo]) -> String {
             info.in_flight.to_string(),
             format_size(info.bytes),
             or_dash(info.oldest_age_us.map(report::age)),
-            queue_state(info),
+            match subscribed.as_slice() {
+                [] => queue_state(info),
+                clients => format!("{}, read by {}", queue_state(info), clients.join(", ")),
+            },
         ]
     }))
 }
@@ -167,7 +233,8 @@ fn show(queue: &Queue, global: &Global) -> Result<()> {
     if info.kind != "topic" {
         return global.report(&info, || describe(&info));
     }
-    let subscriptions = subscriptions_of(&info, &queue.client())?;
+    let subscriptions =
+        with_subscribers(subscriptions_of(&info, &queue.client())?, &queue.client())?;
     let facts = [
         ("name", queue_label(&info)),
         ("state", queue_state(&info)),
@@ -187,6 +254,7 @@ fn describe(info: &QueueInfo) -> String {
         ("in flight", info.in_flight.to_string()),
         ("size", format_size(info.bytes)),
         ("oldest", or_dash(info.oldest_age_us.map(report::age))),
+        ("oldest claim", or_dash(info.oldest_claim_us.map(report::age))),
         ("waiting consumers", info.waiting_consumers.to_string()),
         ("waiting producers", info.waiting_producers.to_string()),
         ("producers", info.producers.to_string()),
@@ -212,51 +280,4 @@ fn describe(info: &QueueInfo) -> String {
     let totals = totals.map(|(label, total)| (label, total.to_string()));
     let gap = [("", String::new())];
     report::fields([&backlog[..], &gap, &settings, &gap, &totals].concat())
-}
-
-fn peek(queue: &Queue, count: u32, global: &Global) -> Result<()> {
-    let info = queue.info()?;
-    let messages = match info.kind.as_str() {
-        "topic" => peek_at_topic(&info, &queue.client(), count)?,
-        _ => queue.peek(count as usize)?,
-    };
-    if global.json {
-        global
-            .report(&messages.iter().map(MessageReport::from).collect::<Vec<_>>(), String::new)?;
-    } else if !messages.is_empty() {
-        let table = Table::new([">SIZE", ">ATTEMPT", ">PRIORITY", "PAYLOAD", "HEADERS"]);
-        global.report(&(), || table.render(messages.iter().map(summarize)))?;
-    }
-    if messages.is_empty() {
-        let (kind, label) = (&info.kind, queue_label(&info));
-        return Err(Failure::nothing(format!("{kind} {label:?} has no message ready")));
-    }
-    Ok(())
-}
-
-/// A topic keeps no messages itself, so this looks at the subscription that is furthest behind.
-fn peek_at_topic(topic: &QueueInfo, client: &Client, count: u32) -> Result<Vec<Message>> {
-    match subscriptions_of(topic, client)?.iter().max_by_key(|info| info.ready) {
-        Some(info) => Ok(client.queue_by_handle(info.handle)?.peek(count as usize)?),
-        None => Ok(Vec::new()),
-    }
-}
-
-fn summarize(message: &Message) -> [String; 5] {
-    let start = &message[..message.len().min(4 * (PREVIEW_CHARS + 1))];
-    let text = String::from_utf8_lossy(start);
-    let mut preview: String = report::escape(&text).chars().take(PREVIEW_CHARS + 1).collect();
-    if preview.chars().count() > PREVIEW_CHARS {
-        preview.pop();
-        preview.push('…');
-    }
-    let headers: Vec<_> =
-        message.headers().map(|(name, value)| format!("{name}={value}")).collect();
-    [
-        format_size(message.len() as u64),
-        message.attempt().to_string(),
-        message.priority().to_string(),
-        preview,
-        headers.join(", "),
-    ]
 }

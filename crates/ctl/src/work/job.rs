@@ -257,6 +257,8 @@ fn environment(queue: &Queue, claim: &Claim) -> Environment {
         ("BROKERD_SOCKET".into(), client.socket().into()),
         ("BROKERD_NAMESPACE".into(), client.namespace().into()),
         ("BROKERD_QUEUE".into(), queue.name().unwrap_or_default().into()),
+        ("BROKERD_ID".into(), claim.id().to_string().into()),
+        ("BROKERD_PUT_AT".into(), report::timestamp(claim.put_at()).into()),
         ("BROKERD_ATTEMPT".into(), claim.attempt().to_string().into()),
         ("BROKERD_HEADERS".into(), report::json(&headers).into()),
     ]

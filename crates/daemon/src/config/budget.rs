@@ -28,10 +28,25 @@ pub(super) fn default_budget(room: Option<u64>) -> u64 {
     room.map_or(u64::MAX, fitting).max(MIN_BUDGET_BYTES).min(memory() / 2)
 }
 
-/// The tighter of the machine's memory and this process's cgroup limits.
-fn memory() -> u64 {
+/// Clients map an arena whole, so one with a small budget must not take much of their addresses.
+const MOST_ROOM_TO_GROW: u64 = 64 << 30;
+
+/// How far a reload can raise a budget, unless the config says so.
+pub(super) fn default_max_budget(budget: u64, room: Option<u64>) -> u64 {
+    match room {
+        Some(_) => default_budget(room),
+        None => ram().min(MOST_ROOM_TO_GROW.max(2 * budget)).min(MAX_BUDGET_BYTES),
+    }
+}
+
+fn ram() -> u64 {
     let machine = rustix::system::sysinfo();
-    let ram = machine.totalram as u64 * u64::from(machine.mem_unit);
+    machine.totalram as u64 * u64::from(machine.mem_unit)
+}
+
+/// The tighter of the machine's memory and this process's cgroup limits.
+pub(crate) fn memory() -> u64 {
+    let ram = ram();
     let [mounts, membership] = ["/proc/self/mountinfo", "/proc/self/cgroup"].map(read);
     cgroup_limit(&mounts, &membership).map_or(ram, |limit| limit.min(ram))
 }

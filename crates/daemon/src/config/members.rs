@@ -34,18 +34,24 @@ pub struct Members {
     pub groups: BTreeSet<u32>,
     pub readers: BTreeSet<u32>,
     pub reader_groups: BTreeSet<u32>,
+    pub monitors: BTreeSet<u32>,
+    pub monitor_groups: BTreeSet<u32>,
 }
 
 impl Members {
     /// A list that names the user beats one that names a group of the user's.
     pub(crate) fn access_of(&self, who: &Credentials) -> Option<Access> {
         let is_in = |groups: &BTreeSet<u32>| who.groups.iter().any(|gid| groups.contains(gid));
-        if self.readers.contains(&who.uid) {
+        if self.monitors.contains(&who.uid) {
+            Some(Access::Monitor)
+        } else if self.readers.contains(&who.uid) {
             Some(Access::Reader)
         } else if self.users.contains(&who.uid) || who.is_operator() || is_in(&self.groups) {
             Some(Access::Member)
+        } else if is_in(&self.reader_groups) {
+            Some(Access::Reader)
         } else {
-            is_in(&self.reader_groups).then_some(Access::Reader)
+            is_in(&self.monitor_groups).then_some(Access::Monitor)
         }
     }
 }
@@ -62,8 +68,14 @@ impl Audience {
     pub(super) fn of<'m>(namespaces: impl Iterator<Item = &'m Members>) -> Self {
         let (mut has_users, mut groups) = (false, BTreeSet::new());
         for members in namespaces {
-            has_users |= members.users.union(&members.readers).any(|&uid| !is_operator(uid));
-            groups.extend(members.groups.union(&members.reader_groups));
+            has_users |= members
+                .users
+                .union(&members.readers)
+                .chain(&members.monitors)
+                .any(|&uid| !is_operator(uid));
+            groups.extend(
+                members.groups.union(&members.reader_groups).chain(&members.monitor_groups),
+            );
         }
         match (has_users, groups.pop_first()) {
             (false, None) => Self::Owner,

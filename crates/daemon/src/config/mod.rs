@@ -11,9 +11,9 @@ use brokerd_protocol::limits::MIN_BUDGET_BYTES;
 use brokerd_protocol::{DEFAULT_NAMESPACE, Settings, address};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::budget::BLOCKS_PER_DIRECT_AREA;
 pub use self::budget::check_budget;
-use self::budget::default_budget;
+pub(crate) use self::budget::{BLOCKS_PER_DIRECT_AREA, memory};
+use self::budget::{default_budget, default_max_budget};
 pub use self::members::Members;
 pub(crate) use self::members::{Audience, Credentials};
 pub use self::room::arena_room;
@@ -30,6 +30,9 @@ pub struct Config {
     /// What the namespaces with no size of their own split.
     #[doc(hidden)]
     pub arena_size: Option<u64>,
+    /// How far a reload can raise a namespace's budget.
+    #[doc(hidden)]
+    pub max_arena_size: Option<u64>,
     /// The [`arena_room`] at the start, if it was measured then.
     #[doc(hidden)]
     pub room: Option<u64>,
@@ -74,6 +77,7 @@ pub struct NamespaceConfig {
 pub struct Plan<'c> {
     pub name: &'c str,
     pub budget: u64,
+    pub max_budget: u64,
     pub config: &'c NamespaceConfig,
 }
 
@@ -84,6 +88,7 @@ impl Config {
         Self {
             socket: socket.into(),
             arena_size: None,
+            max_arena_size: None,
             room: None,
             state_dir: None,
             spill_dir: None,
@@ -124,8 +129,8 @@ impl Config {
     pub fn plans(&self) -> Result<Vec<Plan<'_>>, String> {
         address::socket_address(&self.socket).map_err(|error| error.to_string())?;
         let sharers = self.namespaces.values().filter(|config| config.arena_size.is_none()).count();
-        let default = || default_budget(self.room.or_else(|| arena_room("self")));
-        let shared = check_budget(self.arena_size.unwrap_or_else(default))?;
+        let room = self.room.or_else(|| arena_room("self"));
+        let shared = check_budget(self.arena_size.unwrap_or_else(|| default_budget(room)))?;
         let share = shared / sharers.max(1) as u64;
         if share < MIN_BUDGET_BYTES {
             let [shared, least] = [shared, MIN_BUDGET_BYTES].map(format_size);
@@ -153,7 +158,10 @@ impl Config {
                      directory; set state_dir at the top of the config, or give --state-dir DIR"
                 ));
             }
-            plans.push(Plan { name, budget, config });
+            // Nothing reloads a private daemon.
+            let default = || if self.private { budget } else { default_max_budget(budget, room) };
+            let max_budget = self.max_arena_size.unwrap_or_else(default).max(budget);
+            plans.push(Plan { name, budget, max_budget, config });
         }
         Ok(plans)
     }

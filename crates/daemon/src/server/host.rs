@@ -37,6 +37,8 @@ pub(super) struct NamespaceHost {
     pub pending: PendingWork,
     /// A copy of the namespace's access lists.
     pub members: Members,
+    /// And of its count of takeovers.
+    pub takeovers: u64,
     /// The clients that the next flush has output for.
     listed: Vec<ClientId>,
     /// One bit for each processor, modulo 64, on which a client has been given something to read.
@@ -71,6 +73,7 @@ impl NamespaceHost {
             outboxes,
             pending,
             members,
+            takeovers: 0,
             listed,
             reached,
             started,
@@ -296,6 +299,14 @@ impl Host for NamespaceHost {
         status.pid = self.journal.reading(|| std::process::id().into()) as u32;
         status.uptime_us = self.journal.reading(|| micros(now() - self.started));
         status.arena.resident_bytes = self.journal.reading(|| self.arena.resident_bytes());
+        status.restarts = self.journal.reading(|| self.takeovers);
+        status.disk = self.journal.long_reading(|| self.disk.as_ref().and_then(Disk::info));
+    }
+
+    fn inform(&mut self, message: &str) {
+        if !self.journal.is_replaying() {
+            tracing::info!("{message}");
+        }
     }
 
     fn warn(&mut self, message: &str) {

@@ -82,8 +82,14 @@ pub(super) fn examine(
         }
         let (namespace, access) = find_namespace(name, &credentials, namespaces)?;
         let rings = hello.map && hello.ring_version == ring_version();
-        let peer =
-            Peer { name: hello.name.into(), pid: who.pid, uid: who.uid, mapped: hello.map, rings };
+        let mapped = hello.map && access != Access::Monitor;
+        let peer = Peer {
+            name: hello.name.into(),
+            pid: who.pid,
+            uid: who.uid,
+            mapped,
+            rings: rings && mapped,
+        };
         let version = hello.version.min(VERSION);
         Ok(Applicant { peer, credentials, version, namespace, access })
     };

@@ -32,7 +32,7 @@ mod ticket;
 mod wake_ups;
 mod withdrawals;
 
-use brokerd_protocol::{Block, Delivery, Encoding, Handle, Headers, Payload};
+use brokerd_protocol::{Block, Delivery, Encoding, Handle, Headers, Histogram, Payload, Timings};
 
 // The smallest direct ring in which two clients can meet.
 mod limits {

@@ -128,6 +128,7 @@ impl Session {
         };
         let seat = self.mailbox.direct_rings.seat(get.queue).filter(suits).ok_or(Miss::NoRing)?;
         let key = seat.access.key();
+        seat.now = self.transport.daemon_time(self.rough_time);
         let taken = arena.direct_ring(key).take(
             seat,
             get.claim,
@@ -195,6 +196,14 @@ impl Session {
     ) -> Option<T> {
         let seat = self.mailbox.direct_rings.seat(queue)?;
         Some(look(arena.direct_ring(seat.access.key()), seat))
+    }
+
+    /// False if the daemon has to be told.
+    #[inline]
+    pub fn acknowledge_at_ring(&self, arena: &Arena, claim: Stub) -> bool {
+        arena
+            .direct_ring(claim.key())
+            .acknowledge(claim, self.transport.daemon_time(self.rough_time))
     }
 
     /// False if the daemon has to be told.

@@ -18,11 +18,12 @@ impl Session {
 
     /// Sends a request, and returns the id under which its answer will be kept.
     pub fn ask(&mut self, request: &Request<'_>) -> Result<u64> {
-        use Request::{Accept, Fetch, Get, Peek};
+        use Request::{Accept, Fetch, Get, Peek, ReadCopy};
         let id = self.next_id();
         self.send(id, request)?;
         self.mailbox.replies.expect(id, request);
-        if matches!(request, Get(_) | Peek { .. } | Fetch { .. } | Accept { .. }) {
+        if matches!(request, Get(_) | Peek { .. } | ReadCopy { .. } | Fetch { .. } | Accept { .. })
+        {
             self.mailbox.lanes.open(id);
         }
         Ok(id)

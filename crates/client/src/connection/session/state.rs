@@ -296,6 +296,7 @@ impl Mailbox {
         let reply = match event {
             Event::Closed {} => return self.lanes.close(id),
             Event::Warning { message } => return self.warning = Some(message.into()),
+            Event::Budget { bytes } => return transport.set_budget(bytes),
             Event::Receipt { receipt, fate } => {
                 return self.receipts.push(Receipt { number: receipt, fate });
             }

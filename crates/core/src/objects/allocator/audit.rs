@@ -56,7 +56,7 @@ impl Allocator {
             assert!(tile.start == end && tile.len % PAGE == 0, "{tile:?} follows {end}");
             tile.end()
         });
-        assert_eq!(end, arena_len(budget));
+        assert!(end == self.end && end >= arena_len(budget));
 
         assert_eq!(self.warm(), self.warm.iter().map(|warm| warm.len).sum::<u64>());
         for warm in self.warm.iter() {

@@ -67,8 +67,9 @@ struct Slab {
     position: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Allocator {
+    end: u64,
     free: Extents,
     /// The part of `free` that may be in memory.
     warm: Extents,
@@ -89,13 +90,23 @@ pub(super) struct Allocator {
 
 impl Allocator {
     pub fn new(budget: u64) -> Self {
-        let mut free = Extents::default();
-        free.insert(Extent { start: 0, len: arena_len(budget) });
+        let mut allocator = Self::default();
+        allocator.set_budget(budget);
+        allocator
+    }
+
+    /// The addresses that a larger budget has had stay in use.
+    pub fn set_budget(&mut self, budget: u64) {
         // Small enough that one open slab of every size leaves most of the budget.
-        let slab_bytes = (budget / 256).next_power_of_two().clamp(PAGE, MAX_SLAB_BYTES);
-        let (warm, idle, used, slabs, open_slabs, inherited, trimming, touched) =
-            Default::default();
-        Self { free, warm, idle, used, slab_bytes, slabs, open_slabs, inherited, trimming, touched }
+        self.slab_bytes = (budget / 256).next_power_of_two().clamp(PAGE, MAX_SLAB_BYTES);
+        self.extend_to(arena_len(budget));
+    }
+
+    fn extend_to(&mut self, end: u64) {
+        if end > self.end {
+            self.free.insert(Extent { start: self.end, len: end - self.end });
+            self.end = end;
+        }
     }
 
     pub fn touched(&self) -> u64 {
@@ -108,6 +119,7 @@ impl Allocator {
 
     /// For a new allocator: the first `len` bytes may be in memory, and some are being trimmed.
     pub fn resume(&mut self, len: u64, trimming: &[Extent]) {
+        self.extend_to(trimming.iter().map(|it| it.end()).fold(len, u64::max));
         self.warm.insert(Extent { start: 0, len });
         self.touched = len;
         trimming.iter().for_each(|&extent| self.take(extent));

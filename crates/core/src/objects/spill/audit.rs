@@ -62,9 +62,7 @@ impl Objects {
             assert!(
                 block.allocation.is_some()
                     || (block.holds.clients == 0 && block.residency.copy().is_some())
-                    || (block.holds.clients == 0
-                        && block.holds.all == 1
-                        && block.residency.logged.is_some())
+                    || (block.holds.clients == 0 && block.residency.logged.is_some())
             );
             assert_eq!(
                 block.residency.pins() as usize,

@@ -143,7 +143,11 @@ impl Objects {
 
     /// The durable log is about to lose the messages with some keys, of which one holds this block.
     pub fn note_unlogged(&mut self, id: BlockId, is_lost: impl FnOnce(u64) -> bool) {
-        self.blocks[id].residency.logged.take_if(|key| is_lost(key.get()));
+        let block = &mut self.blocks[id];
+        // A copy of its queue still needs it. That reader must be told that it cannot be read.
+        let is_needed =
+            block.holds.all > 1 && block.allocation.is_none() && block.residency.copy().is_none();
+        block.residency.logged.take_if(|key| !is_needed && is_lost(key.get()));
     }
 
     /// A message has joined a backlog of so many bytes.

@@ -6,6 +6,7 @@
 use brokerd_protocol::shared::direct::{Inventory, Occupant, RingKey, Use, shelf_capacity};
 use brokerd_protocol::{Headers, Post};
 
+use super::feeding::time_of;
 use super::ring::Ring;
 use super::shifts::next_producers_shift;
 use super::{BUSY_GETS, WORTHWHILE};
@@ -93,8 +94,8 @@ impl Queues {
             if let Some((block, (_, seat))) = block.zip(taker.filter(|(taker, _)| taker.has_view)) {
                 cx.objects.give(&cx.env, seat.client, Held::Block(block));
             }
-            let claimant = taker.filter(|(taker, _)| taker.has_claim).map(|(_, seat)| seat);
-            let is_repeat = claimant.is_some_and(|it| {
+            let claimant = taker.filter(|(taker, _)| taker.has_claim);
+            let is_repeat = claimant.is_some_and(|(_, it)| {
                 self.users[it.client].claims.contains_key(&ring.key.claim(count))
             });
             if is_repeat || (claimant.is_none() && occupant.usage != Use::Queued(count)) {
@@ -107,10 +108,11 @@ impl Queues {
             cx.objects.add_holds_of(&message);
             cx.objects.charge_message(&message);
             match claimant {
-                Some(seat) => {
+                Some((taker, seat)) => {
+                    let at = time_of(taker, &message, now);
                     let (offer, due) =
                         (Offer { claim: message.id, message }, seat.deadline.map(|it| now + it));
-                    self.begin_claim(cx.env.clock, id, seat.client, offer, due);
+                    self.begin_claim(cx.env.clock, id, seat.client, offer, at, due);
                     claimed += 1;
                 }
                 None => queued.push(message),
@@ -121,6 +123,7 @@ impl Queues {
         queued.sort_unstable_by_key(|message| std::cmp::Reverse(message.serial));
         queued.into_iter().for_each(|message| queue.messages.put_back(message));
         let taken = ring.direct_puts().saturating_sub(len).max(claimed);
+        queue.timings.merge(&inventory.timings);
         queue.totals.put += len + taken;
         queue.totals.done += taken - claimed;
         queue.tasks +=

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use brokerd_protocol::limits::{DIRECT_SLOTS, MAX_LIGHT_BYTES};
 use brokerd_protocol::shared::direct::{Offered, Span, Taker, Use, Watch};
-use brokerd_protocol::{Delivery, Fate, Order};
+use brokerd_protocol::{Delivery, Fate};
 
 use super::Direct;
 use super::ring::Ring;
@@ -25,6 +25,11 @@ const MAX_REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Whether a message may be offered to consumers that have not asked for it.
 fn fits_ring(message: &Message) -> bool {
     message.weight() <= MAX_LIGHT_BYTES && !message.is_suspect
+}
+
+/// When a message was taken, as far as its taker can be believed.
+pub(super) fn time_of(taker: Taker, message: &Message, now: Time) -> Time {
+    Time(taker.at).max(message.since).min(now)
 }
 
 fn is_urgent(message: &Message) -> bool {
@@ -94,12 +99,13 @@ impl Queues {
             ring.offered_bytes -= message.size();
             match taker.and_then(|taker| Some((taker, ring.seat(taker.seat)?))) {
                 None => untaken.push(message),
-                Some((Taker { was_claim: true, has_claim: false, .. }, _)) => {
-                    queue.messages.note_delivery(&message);
+                Some((taker @ Taker { was_claim: true, has_claim: false, .. }, _)) => {
+                    queue.note_delivery(&message, time_of(taker, &message, cx.env.now()));
                     queue.totals.done += 1;
                     self.discard(cx, message, Fate::Done);
                 }
-                Some((Taker { was_claim: claim, .. }, seat)) => {
+                Some((taker @ Taker { was_claim: claim, .. }, seat)) => {
+                    let at = time_of(taker, &message, cx.env.now());
                     ring.gets += i64::from(!claim);
                     let terms = Terms { claim, deadline: seat.deadline, cursor: None };
                     self.hand_over(
@@ -108,6 +114,7 @@ impl Queues {
                         seat.client,
                         terms,
                         Offer { claim: ring.key.claim(count), message },
+                        at,
                     );
                 }
             }
@@ -142,8 +149,7 @@ impl Queues {
     /// Offers as much of the backlog as the ring has room for. The gate is shut while there is any.
     pub(in crate::queues) fn feed_ring(&mut self, cx: &mut Context, id: QueueId) {
         let queue = &mut self.table[id];
-        let (is_shared, is_shuffle) =
-            (queue.topic().is_some(), queue.rules.order == Order::Shuffle);
+        let [is_shared, is_shuffle] = queue.kind_of_delivery();
         let available = queue.available();
         // What is on offer cannot spill.
         let most_bytes =
@@ -165,6 +171,7 @@ impl Queues {
                 priority: if is_shuffle { 0 } else { message.rank },
                 message_id: message.id,
                 durable: message.key().is_some(),
+                since: message.since.0,
                 ..it
             }
             .encode(&mut frames);

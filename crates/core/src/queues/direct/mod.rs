@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use brokerd_protocol::limits::DIRECT_SLOTS;
 use brokerd_protocol::shared::direct::{Gate, Inventory, SEATS, Use};
-use brokerd_protocol::{DirectAccess, Event, Until, WhenFull};
+use brokerd_protocol::{DirectAccess, Event, Timings, Until, WhenFull};
 use serde::{Deserialize, Serialize};
 
 #[cfg(any(test, feature = "simulation"))]
@@ -106,7 +106,10 @@ impl Queue {
         let rules = &self.rules;
         // A topic's credit is not a subscription's to take back.
         !(self.is_ranked() && self.topic().is_some())
-            && (self.phase != Phase::Closed && self.tasks >= 0 && self.errands.is_empty())
+            && (self.phase != Phase::Closed
+                && self.tasks >= 0
+                && self.errands.is_empty()
+                && !rules.paused)
             && (rules.when_full != WhenFull::DropOldest || !self.diverts_puts(cx))
     }
 }
@@ -117,6 +120,8 @@ pub struct Unseen {
     pub ready: Load,
     pub oldest: Option<Time>,
     pub claimed: u64,
+    pub oldest_claim: Option<Time>,
+    pub timings: Timings,
     pub put: u64,
     pub tasks: i64,
     /// How many sleep at the ring.
@@ -234,16 +239,20 @@ impl Queues {
         let items = self.count_unseen(cx, id);
         let Some(inventory) = self.survey(cx, id) else { return Unseen::default() };
         let (put, ready) = (self.ring(id).direct_puts(), Load { items, bytes: 0 });
-        let Inventory { consumers, producers, claims, tasks_done, .. } = inventory;
-        let mut unseen = Unseen { ready, put, consumers, producers, ..Unseen::default() };
+        let Inventory { consumers, producers, claims, tasks_done, timings, .. } = inventory;
+        let mut unseen = Unseen { ready, put, consumers, producers, timings, ..Unseen::default() };
         for occupant in &inventory.occupants {
             match occupant.usage {
                 Use::Queued(_) => {
                     unseen.ready.bytes += occupant.len;
                     unseen.oldest = unseen.oldest.into_iter().chain([Time(occupant.since)]).min();
                 }
-                Use::Taken(_, taker) => unseen.claimed += u64::from(taker.has_claim),
-                Use::Loaned(_) | Use::Writing(_) => {}
+                Use::Taken(_, taker) if taker.has_claim => {
+                    unseen.claimed += 1;
+                    let since = Time(taker.at.max(occupant.since));
+                    unseen.oldest_claim = unseen.oldest_claim.into_iter().chain([since]).min();
+                }
+                Use::Taken(..) | Use::Loaned(_) | Use::Writing(_) => {}
             }
         }
         unseen.tasks = (put + unseen.claimed).saturating_sub(claims) as i64 - i64::from(tasks_done);
@@ -261,18 +270,20 @@ impl Queues {
             .sum()
     }
 
-    /// The claims and the blocks that a client has at rings.
-    pub fn held_in_rings(&mut self, cx: &mut Context, client: ClientId) -> (u64, Load) {
-        let (mut claims, mut blocks) = (0, Load::default());
+    /// When each claim began that a client has at rings, and its blocks there.
+    pub fn held_in_rings(&mut self, cx: &mut Context, client: ClientId) -> (Vec<Time>, Load) {
+        let (mut claims, mut blocks) = (Vec::new(), Load::default());
         for id in self.users[client].rings.clone() {
             for occupant in self.survey(cx, id).unwrap_or_default().occupants {
-                let (seat, has_claim, has_block) = match occupant.usage {
-                    Use::Taken(_, taker) => (taker.seat, taker.has_claim, taker.has_view),
-                    Use::Loaned(seat) => (seat, false, true),
+                let (seat, claim, has_block) = match occupant.usage {
+                    Use::Taken(_, taker) => {
+                        (taker.seat, taker.has_claim.then_some(taker.at), taker.has_view)
+                    }
+                    Use::Loaned(seat) => (seat, None, true),
                     Use::Queued(_) | Use::Writing(_) => continue,
                 };
                 if self.ring(id).seat(seat).is_some_and(|it| it.client == client) {
-                    claims += u64::from(has_claim);
+                    claims.extend(claim.map(|at| Time(at.max(occupant.since))));
                     blocks += if has_block { Load::one(occupant.len) } else { Load::default() };
                 }
             }

@@ -52,7 +52,8 @@ impl Queue {
 
     /// Credit would keep the gate of a ring shut, or let a put that outranks its messages go unseen.
     pub(in crate::queues) fn gives_credit(&self, cx: &Context) -> bool {
-        self.direct.ring.is_none() || (self.diverts_puts(cx) && !self.is_ranked())
+        !self.awaits_syncs()
+            && (self.direct.ring.is_none() || (self.diverts_puts(cx) && !self.is_ranked()))
     }
 
     /// Whether its puts go through the broker for more than the moment.

@@ -31,7 +31,7 @@ pub(super) fn next_producers_shift(last: u32, was_worthwhile: bool) -> u32 {
 
 impl Queue {
     #[inline]
-    pub(super) fn is_ranked(&self) -> bool {
+    pub(in crate::queues) fn is_ranked(&self) -> bool {
         self.rules.order != Order::Fifo
     }
 

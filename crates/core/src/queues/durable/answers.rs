@@ -53,7 +53,7 @@ impl Queues {
         to: Caller,
         answer: Answer,
     ) {
-        if self.table[id].rules.durable {
+        if self.table[id].awaits_syncs() {
             self.answer_after_sync(cx, to, answer)
         } else {
             self.answer(cx, to, answer, None)

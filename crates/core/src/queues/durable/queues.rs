@@ -8,7 +8,10 @@ use super::messages::give_key;
 use crate::Result;
 use crate::ids::QueueId;
 use crate::objects::{Context, EXTRAS_COST, Message};
-use crate::queues::{Queue, Queues, Rules};
+use crate::queues::{Queue, Queues, Role, Rules};
+
+/// In a group's name on the disk, this stands between the topic's and its own. No name contains it.
+pub(super) const GROUP_SEPARATOR: char = '\0';
 
 impl Queues {
     /// Refuses rules that are durable, if a queue with this name cannot be.
@@ -17,8 +20,8 @@ impl Queues {
             _ if !rules.durable => Ok(()),
             None => Err(error!(
                 Invalid,
-                "only a named queue can be durable, since nothing would find an anonymous one or a \
-                 subscription after a restart; use a name, or leave durable unset"
+                "only a named queue can be durable, or a group that is created so, since nothing \
+                 else would be found after a restart; use a name, or leave durable unset"
             )),
             Some(_) if self.disk.is_present => Ok(()),
             Some(name) => Err(error!(
@@ -31,7 +34,7 @@ impl Queues {
     }
 
     pub fn is_durable(&self, queue: Handle) -> bool {
-        self.find(queue).is_ok_and(|id| self.table[id].rules.durable)
+        self.find(queue).is_ok_and(|id| self.table[id].awaits_syncs())
     }
 
     /// Whether all that made a queue durable has been synced.
@@ -41,8 +44,17 @@ impl Queues {
 
     /// Tells the disk of a queue's rules and phase, if it is durable.
     pub(in crate::queues) fn store_queue(&mut self, cx: &mut Context, id: QueueId) {
-        let Queue { ref name, ref rules, phase, payer, on_disk, .. } = self.table[id];
-        let Some(name) = name.clone().filter(|_| rules.durable) else { return };
+        let Queue { ref name, ref role, ref rules, phase, payer, on_disk, .. } = self.table[id];
+        let name = match *role {
+            _ if !rules.durable => return,
+            Role::Subscription { topic, group: Some(ref group) } => {
+                format!(
+                    "{}{GROUP_SEPARATOR}{group}",
+                    self.table[topic].name.as_deref().unwrap_or_default()
+                )
+            }
+            _ => name.clone().unwrap_or_default(),
+        };
         let (number, settings, owner) = (on_disk.number, rules.encode(), cx.objects.user_of(payer));
         self.disk.store(
             cx,
@@ -65,12 +77,12 @@ impl Queues {
     ) -> Result<bool> {
         self.close_ring(cx, id);
         let queue = &self.table[id];
+        if queue.rules.durable {
+            return Ok(true);
+        }
         self.check_durable(queue.name.as_deref(), &Rules { durable: true, ..queue.rules })?;
         if !self.has_its_name(id) {
             return Err(error!(NotFound, "{queue} has been deleted; open it again"));
-        }
-        if queue.rules.durable {
-            return Ok(true);
         }
         let plain = queue.unclaimed().filter(|message| message.extras.is_none()).count() as u64;
         let both = [Some(id), self.find_dead_letters(id)].into_iter().flatten();

@@ -1,14 +1,16 @@
 //! A cold start: the queues and messages that the disk has kept come back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 
 use brokerd_log::{Change, Definition, Keys, Metadata, Payload};
 use brokerd_protocol::wire::read_map;
-use brokerd_protocol::{Headers, Post, error};
+use brokerd_protocol::{Headers, Post, Settings, error};
 
+use super::queues::GROUP_SEPARATOR;
 use crate::Result;
 use crate::ids::QueueId;
+use crate::names::check_name;
 use crate::objects::{Body, Context, Message, Payer, Source};
 use crate::queues::{Queues, Role, Rules};
 use crate::time::Time;
@@ -21,6 +23,7 @@ pub struct Restorer<'a> {
     /// For each user: the account of all that its earlier connections have left on the disk.
     payers: BTreeMap<u32, Payer>,
     serials: Keys,
+    names: BTreeSet<String>,
 }
 
 impl Queues {
@@ -36,8 +39,8 @@ impl Queues {
         }
         self.disk.is_present = true;
         cx.env.clock.skip_serials(highest);
-        let (by_number, payers, serials) = Default::default();
-        let mut restorer = Restorer { cx, queues: self, by_number, payers, serials };
+        let (by_number, payers, serials, names) = Default::default();
+        let mut restorer = Restorer { cx, queues: self, by_number, payers, serials, names };
         definitions.values().rev().try_for_each(|definition| restorer.define(definition))?;
         Ok(restorer)
     }
@@ -47,14 +50,40 @@ impl Restorer<'_> {
     /// Brings a queue back. Of two with one name, the newer must come first.
     fn define(&mut self, definition: &Definition) -> Result<()> {
         let &Definition { number, ref name, phase, ref settings, owner } = definition;
-        if self.queues.names.contains_key(name) {
-            // It was deleted, and the power failed while that was being written a second time.
+        if name.is_empty() || !self.names.insert(name.clone()) {
+            // It is a draft. Or it was deleted, and the power failed before the disk had heard.
             self.queues.disk.store(&mut self.cx, Change::Forget(number));
             return Ok(());
         }
+        let (topic, name) = name
+            .split_once(GROUP_SEPARATOR)
+            .map_or((None, &**name), |(topic, group)| (Some(topic), group));
         let rules = Rules { durable: false, ..Rules::named(name, &read_map(&mut &settings[..])?)? };
         let payer = owner.map(|uid| self.payer_for(uid));
-        let id = self.queues.create(&mut self.cx, Some(name), Role::Queue, rules, payer);
+        let Self { cx, queues, .. } = self;
+        let id = match topic {
+            Some(topic) => {
+                check_name("topic name", topic)?;
+                let topic = queues.topics.get(topic).copied().unwrap_or_else(|| {
+                    queues.create(
+                        cx,
+                        Some(topic),
+                        Role::new_topic(),
+                        Rules::new(&Settings::new(), false),
+                        payer,
+                    )
+                });
+                queues.count_durable_group(topic, 1);
+                queues.create(
+                    cx,
+                    None,
+                    Role::Subscription { topic, group: Some(name.into()) },
+                    rules,
+                    payer,
+                )
+            }
+            None => queues.create(cx, Some(name), Role::Queue, rules, payer),
+        };
         let queue = &mut self.queues.table[id];
         (queue.on_disk.number, queue.phase, queue.rules.durable) = (number, phase, true);
         self.by_number.insert(number, id);

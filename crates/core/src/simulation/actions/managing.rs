@@ -24,9 +24,9 @@ pub const ALL: Family = &[
     (4, cancel),
 ];
 
-const OPENED: Purpose = Purpose::Hold(Kind::Queue);
+pub const OPENED: Purpose = Purpose::Hold(Kind::Queue);
 
-fn settings(dice: &mut Dice) -> Box<Settings> {
+pub fn settings(dice: &mut Dice) -> Box<Settings> {
     let mut settings = Settings::new();
     settings.max_items = dice.rarely(2, &[1, 2, 4, 8, 30]);
     settings.max_bytes = dice.rarely(5, &[100, 3000, 40_000]);
@@ -68,7 +68,7 @@ fn open(world: &mut World, client: ClientId) -> Option<()> {
 
 fn subscribe(world: &mut World, client: ClientId) -> Option<()> {
     let Some(topic) = world.held(client, &[Kind::Topic]) else {
-        world.ask(client, Purpose::Hold(Kind::Topic), Request::Topic { name: "t" });
+        world.ask(client, Purpose::Hold(Kind::Topic), Request::Topic { name: "t", history: 0 });
         return Some(());
     };
     let group = world.dice.rarely(2, &["g", "g", "h"]);
@@ -116,7 +116,7 @@ fn release_objects(world: &mut World, client: ClientId) -> Option<()> {
 }
 
 /// Asks what `request` makes of one of the client's queues.
-fn ask_of_queue(
+pub fn ask_of_queue(
     world: &mut World,
     client: ClientId,
     request: impl FnOnce(&mut Dice, Handle) -> Request<'static>,
@@ -133,7 +133,7 @@ fn look(world: &mut World, client: ClientId) -> Option<()> {
         1 => Request::Describe { queue },
         2 => Request::ListQueues { from: 0 },
         3 => Request::ListClients { from: 0 },
-        4 => Request::Peek { queue, count: 3 },
+        4 => Request::Peek { queue, count: 3, which: Default::default() },
         _ => Request::Size { queue },
     })
 }
@@ -154,7 +154,10 @@ fn requeue(world: &mut World, client: ClientId) -> Option<()> {
 
 fn make_durable(world: &mut World, client: ClientId) -> Option<()> {
     world.drive.as_ref()?;
-    ask_of_queue(world, client, |_, queue| Request::MakeDurable { queue })
+    ask_of_queue(world, client, |_, queue| Request::Update {
+        queue,
+        settings: Settings::new().durable(true).into(),
+    })
 }
 
 fn end(world: &mut World, client: ClientId) -> Option<()> {

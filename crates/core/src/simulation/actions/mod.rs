@@ -6,6 +6,7 @@ mod keeping;
 mod lives;
 mod managing;
 mod nonsense;
+mod operating;
 mod producing;
 mod spilling;
 mod storing;
@@ -75,6 +76,14 @@ impl Menu {
             menu.actions.extend((0..weight * dice.of(&[3, 6, 6, 12])).map(|_| action));
         }
         menu
+    }
+
+    /// Adds what an operator does.
+    pub fn and_operating(mut self, dice: &mut Dice) -> Self {
+        for &(weight, action) in operating::ALL {
+            self.actions.extend((0..weight * dice.of(&[0, 2, 2, 6])).map(|_| action));
+        }
+        self
     }
 
     pub fn act(&self, world: &mut World) {

@@ -33,7 +33,7 @@ fn misuse_queue(world: &mut World, client: ClientId) -> Option<()> {
             Request::Put { queue, post, timeout, ticket: None, or_direct: false }
         }
         4 => Request::Loan { sizes: vec![number; 2], queue: Some(queue), timeout },
-        5 => Request::Peek { queue, count: number as u32 },
+        5 => Request::Peek { queue, count: number as u32, which: Default::default() },
         6 => Request::EndEpoch { queue, producer: Some(number), timeout },
         7 => Request::Join { queue, timeout, tasks: true },
         8 => Request::Subscribe { topic: queue, group: Some(""), settings: Box::default() },

@@ -10,7 +10,7 @@ mod worker;
 
 use std::fs::File;
 use std::path::Path;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -24,6 +24,7 @@ use super::error::Context;
 use super::spill::SharedFile;
 use brokerd_core::{Broker, Change, Host, Stored, Transferred};
 use brokerd_log::{Catalog, Directory};
+use brokerd_protocol::reports::DiskInfo;
 
 pub(super) struct Disk {
     batch: Batch,
@@ -32,6 +33,7 @@ pub(super) struct Disk {
     batches: Option<mpsc::Sender<Batch>>,
     reports: mpsc::Receiver<Stored>,
     recalled: mpsc::Receiver<Transferred>,
+    info: Arc<Mutex<DiskInfo>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -79,13 +81,22 @@ impl Disk {
         let Wiring { state_dir, namespace, arena, spill, waker } = wiring;
         let (recalled_to, recalled) = mpsc::channel();
         let (report, report_recall) = (reporter(outbox, &waker), reporter(recalled_to, &waker));
-        let worker = Worker::new(state_dir::log_path(state_dir, namespace), catalog, arena, spill);
+        let (path, info) = (state_dir::log_path(state_dir, namespace), Arc::default());
+        let worker = Worker::new(path, catalog, arena, spill, Arc::clone(&info));
         let thread = thread::Builder::new().name("brokerd-disk".into());
         let thread = thread
             .spawn(move || worker.run(&inbox, report, report_recall))
             .cannot("start a thread")?;
         let (batches, thread) = (Some(batches), Some(thread));
-        Ok(Self { batch: Batch::default(), has_begun: false, batches, reports, recalled, thread })
+        Ok(Self {
+            batch: Batch::default(),
+            has_begun: false,
+            batches,
+            reports,
+            recalled,
+            info,
+            thread,
+        })
     }
 
     pub fn store(&mut self, number: u64, change: &Change) {
@@ -111,6 +122,10 @@ impl Disk {
             // Without the thread, puts would wait for ever.
             batches.send(batch).expect("the disk's thread runs");
         }
+    }
+
+    pub fn info(&self) -> Option<DiskInfo> {
+        Some(self.info.lock().ok()?.clone())
     }
 
     /// For [`Broker::stored`].

@@ -6,10 +6,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use brokerd_protocol::reports::DiskInfo;
 use nix::sys::signal::{SigSet, Signal};
 
 use super::loading::warn_of_torn_tail;
@@ -55,6 +56,8 @@ pub(super) struct Worker {
     last_group: Option<Group>,
     reported_at: Instant,
     last_complaint: Option<Instant>,
+    info: Arc<Mutex<DiskInfo>>,
+    measured_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +87,7 @@ impl Worker {
         catalog: Option<Catalog<Directory>>,
         arena: Arc<File>,
         spill: SharedFile,
+        info: Arc<Mutex<DiskInfo>>,
     ) -> Self {
         let log = catalog.map(continue_log);
         Self {
@@ -95,6 +99,8 @@ impl Worker {
             last_group: None,
             reported_at: Instant::now(),
             last_complaint: None,
+            info,
+            measured_at: None,
         }
     }
 
@@ -137,6 +143,7 @@ impl Worker {
                 .into_iter()
                 .for_each(|it| report_recall(self.recall(&it)));
             wait = self.do_chores(pace);
+            self.measure_log(wait.is_none());
             next = match wait {
                 Some(wait) => inbox.recv_timeout(wait),
                 None => inbox.recv().map_err(RecvTimeoutError::from),
@@ -208,6 +215,7 @@ impl Worker {
             Some((start, file)) => file.read_exact_at(bytes, start),
             None => arena.read_exact_at(bytes, start),
         };
+        let (began, has_changes) = (Instant::now(), !changes.is_empty());
         let outcome = match self.log() {
             Ok(log) => log.commit(changes, &read),
             Err(cause) => {
@@ -222,6 +230,9 @@ impl Worker {
         };
         let is_synced = failure.is_none();
         self.reported_at = Instant::now();
+        if has_changes {
+            self.info.lock().iter_mut().for_each(|it| it.syncs.add(self.reported_at - began));
+        }
         if self.batch.through > 0 {
             report(Stored { through: self.batch.through, failure, strays });
         }
@@ -236,6 +247,15 @@ impl Worker {
         Transferred {
             number,
             outcome: read.map(|()| Default::default()).map_err(|it| it.to_string()),
+        }
+    }
+
+    /// That takes a look at every segment, so it is not done after every sync.
+    fn measure_log(&mut self, is_last: bool) {
+        if is_last || self.measured_at.is_none_or(|at| at.elapsed() > IDLE_AFTER / 10) {
+            let size = self.log.as_ref().map_or(0, |log| log.catalog.size());
+            self.info.lock().iter_mut().for_each(|it| it.log_bytes = size);
+            self.measured_at = Some(Instant::now());
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use brokerd_protocol::error;
 
 use super::{EventLoop, spilling};
-use crate::config::{Config, Plan};
+use crate::config::{Config, Plan, memory};
 use crate::server::connection::Connection;
 use crate::server::namespace::Namespace;
 use brokerd_core::Access;
@@ -13,6 +13,26 @@ use brokerd_units::format_size;
 
 /// A new config, or why there is none.
 pub(super) type Reload = Result<Config, String>;
+
+fn resize(namespace: &mut Namespace, budget: u64) {
+    if budget == namespace.budget() {
+        return;
+    }
+    let name = namespace.name();
+    let [has, wanted, room, memory_text] =
+        [namespace.budget(), budget, namespace.max_budget(), memory()].map(format_size);
+    let keeps = format!("namespace {name:?} keeps its budget of {has} instead of {wanted}");
+    if budget > namespace.budget().max(memory()) {
+        tracing::warn!("{keeps}, because the machine or the cgroup allows only {memory_text}");
+    } else if budget > namespace.max_budget() {
+        tracing::warn!(
+            "{keeps}, because its arena has room for {room}; for more, stop and start the daemon"
+        );
+    } else {
+        tracing::info!("namespace {name:?} now has a budget of {wanted}, in place of {has}");
+        namespace.set_budget(budget);
+    }
+}
 
 impl EventLoop {
     /// A function by which another thread hands the loop a config that it has read.
@@ -65,7 +85,7 @@ impl EventLoop {
             tracing::warn!("log_format cannot change without a restart");
         }
         for namespace in &mut self.namespaces {
-            let (name, budget) = (namespace.name(), namespace.budget());
+            let name = namespace.name();
             let Some(plan) = plans.iter().find(|plan| plan.name == name) else {
                 tracing::warn!(
                     "namespace {name:?} cannot go until the daemon is stopped; it keeps its messages, and \
@@ -74,13 +94,7 @@ impl EventLoop {
                 namespace.abandon();
                 continue;
             };
-            if plan.budget != budget {
-                let [has, wanted] = [budget, plan.budget].map(format_size);
-                tracing::warn!(
-                    "arena_size cannot change until the daemon is stopped, so namespace {name:?} keeps {has} \
-                     instead of {wanted}"
-                );
-            }
+            resize(namespace, plan.budget);
             spilling::arrange(namespace, config);
             namespace.configure(plan.config);
         }
@@ -97,8 +111,9 @@ impl EventLoop {
         let is_new = |plan: &&Plan<'_>| self.namespaces.iter().all(|old| old.name() != plan.name);
         let cannot = |name: &str, cause| format!("cannot create namespace {name:?}: {cause}");
         let create = |plan: &Plan<'_>| {
-            let mut namespace = Namespace::new(plan.name, plan.budget, Arc::clone(&self.waker))
-                .map_err(|cause| cannot(plan.name, cause))?;
+            let mut namespace =
+                Namespace::new(plan.name, plan.budget, plan.max_budget, Arc::clone(&self.waker))
+                    .map_err(|cause| cannot(plan.name, cause))?;
             spilling::arrange(&mut namespace, config);
             if let Some(state_dir) = &self.state_dir {
                 let loaded = namespace.load(&state_dir.path, Arc::clone(&self.waker));

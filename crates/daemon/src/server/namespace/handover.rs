@@ -58,17 +58,26 @@ impl Namespace {
             };
             Record::Connection(Box::new(connection)).write(out)?;
         }
-        let Members { users, groups, readers, reader_groups } = attributes.members;
+        let Members { users, groups, readers, reader_groups, monitors, monitor_groups } =
+            attributes.members;
         let restarts =
             pending.restarts.iter().map(|&(ClientId(client), id)| record::Caller { client, id });
         let namespace = record::Namespace {
             name: &attributes.name,
-            members: record::Members { users, groups, readers, reader_groups },
+            members: record::Members {
+                users,
+                groups,
+                readers,
+                reader_groups,
+                monitors,
+                monitor_groups,
+            },
             identity: attributes.identity,
             admissions: attributes.admissions,
+            takeovers: attributes.takeovers,
+            max_budget: attributes.max_budget,
             state_dir: attributes.state_dir,
             lingering: attributes.lingering.export(),
-
             restarts: restarts.collect(),
         };
         Record::Namespace(Box::new(namespace)).write(out)
@@ -86,12 +95,15 @@ impl Image<Broker> {
         })?;
         let (broker, it) =
             broker.zip(namespace).ok_or_else(|| io::Error::other("it has no start"))?;
-        let record::Members { users, groups, readers, reader_groups } = it.members;
+        let record::Members { users, groups, readers, reader_groups, monitors, monitor_groups } =
+            it.members;
         let attributes = Attributes {
             name: it.name.into(),
-            members: Members { users, groups, readers, reader_groups },
+            members: Members { users, groups, readers, reader_groups, monitors, monitor_groups },
             identity: it.identity,
             admissions: it.admissions,
+            takeovers: it.takeovers,
+            max_budget: it.max_budget,
             lingering: Lingering::import(&it.lingering),
             state_dir: it.state_dir,
         };

@@ -62,6 +62,10 @@ struct Attributes {
     members: Members,
     identity: u64,
     admissions: u64,
+    /// How often another process has taken it over.
+    takeovers: u64,
+    /// The largest budget that its arena has room for.
+    max_budget: u64,
     lingering: Lingering,
     state_dir: Option<OsString>,
 }
@@ -75,8 +79,13 @@ fn random() -> io::Result<u64> {
 impl Namespace {
     /// It admits only operators until it is [configured](Self::configure), and dies with the
     /// daemon until it is [kept](Self::keep).
-    pub fn new(name: &str, budget: u64, waker: Arc<mio::Waker>) -> io::Result<Self> {
-        let len = arena_len(budget);
+    pub fn new(
+        name: &str,
+        budget: u64,
+        max_budget: u64,
+        waker: Arc<mio::Waker>,
+    ) -> io::Result<Self> {
+        let len = arena_len(max_budget);
         let arena = Arena::create(len, Arc::clone(&waker))?;
         let places = arena.places(len);
         let host = NamespaceHost::new(arena, Journal::default(), PendingWork::default(), waker);
@@ -86,6 +95,8 @@ impl Namespace {
             members,
             identity: random()?,
             admissions: 0,
+            takeovers: 0,
+            max_budget,
             lingering,
             state_dir,
         };
@@ -93,7 +104,7 @@ impl Namespace {
     }
 
     fn of(attributes: Attributes, broker: Broker, mut host: NamespaceHost) -> Self {
-        host.members = attributes.members.clone();
+        (host.members, host.takeovers) = (attributes.members.clone(), attributes.takeovers);
         let sessions = ByClient::default();
         Self {
             attributes,
@@ -121,6 +132,21 @@ impl Namespace {
 
     pub fn budget(&self) -> u64 {
         self.broker.budget()
+    }
+
+    pub fn max_budget(&self) -> u64 {
+        self.attributes.max_budget
+    }
+
+    pub fn set_budget(&mut self, budget: u64) {
+        self.note(&Step::SetBudget { budget });
+        self.broker.set_budget(&mut self.host, budget);
+    }
+
+    pub fn count_takeover(&mut self) {
+        self.note(&Step::CountTakeover);
+        self.attributes.takeovers += 1;
+        self.host.takeovers = self.attributes.takeovers;
     }
 
     #[inline]

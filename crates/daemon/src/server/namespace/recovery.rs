@@ -191,6 +191,8 @@ impl Namespace {
             }
             Step::TakeBackAll { now } => self.take_back_all(now),
             Step::Trimmed => self.trimmed(),
+            Step::CountTakeover => self.count_takeover(),
+            Step::SetBudget { budget } => self.set_budget(budget),
             Step::SetSpillSize { size } => self.set_spill_size(size),
             Step::Transferred { report } => self.transferred(report),
             Step::WarnOfLosses => self.warn_of_losses(""),

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
-use brokerd_protocol::shared::region::Region;
+use brokerd_protocol::shared::region::{Region, sealed_memory};
 use brokerd_protocol::shared::ring::Reader;
 use brokerd_protocol::{Error, Event};
 use serde::{Deserialize, Serialize};
@@ -105,6 +105,10 @@ impl Namespace {
     }
 
     pub(super) fn lend_arena(&self, admission: &Admission) -> io::Result<Option<OwnedFd>> {
+        if admission.access == Access::Monitor {
+            // Clients expect a file to map.
+            return sealed_memory("brokerd-nothing", 1).map(Some);
+        }
         let lend =
             || self.host.arena.lend(admission.mapping_id(), admission.access == Access::Member);
         admission.peer.mapped.then(lend).transpose()

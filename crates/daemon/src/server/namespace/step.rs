@@ -45,6 +45,10 @@ pub(super) enum Step {
         now: Time,
     },
     Trimmed,
+    CountTakeover,
+    SetBudget {
+        budget: u64,
+    },
     SetSpillSize {
         size: u64,
     },

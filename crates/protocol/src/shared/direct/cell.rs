@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::super::atomic::{AtomicU64, Ordering, load_bytes, store_bytes};
 use super::super::cache::{LINE, claim_line};
+use super::samples::Statistic;
 use super::words::State;
 use crate::limits::{DIRECT_SLOTS, MAX_DIRECT_BYTES, MAX_INLINE_BYTES, MAX_LIGHT_BYTES};
 use crate::{Block, Encoding, Handle, Headers, Payload};
@@ -17,7 +18,7 @@ pub const SHELVES: usize = (MAX_DIRECT_BYTES / MAX_INLINE_BYTES).ilog2() as usiz
 
 /// The longest encoded delivery that the daemon can add. It makes a cell an odd number of lines
 /// long, which spreads the cells over all sets of a cache.
-pub const MAX_FRAME_BYTES: usize = MAX_LIGHT_BYTES + MAX_LIGHT_BYTES / 32 * 8 + 8;
+pub const MAX_FRAME_BYTES: usize = MAX_LIGHT_BYTES + MAX_LIGHT_BYTES / 32 * 8 + 32;
 
 const BLOCK_CELLS: usize = DIRECT_SLOTS.div_ceil(4);
 /// Enough for a full ring, and for those that are claimed or being written besides.
@@ -66,6 +67,8 @@ pub struct Cell {
     pub state: AtomicU64,
     /// When a producer's message was put, or when one of the daemon's expires.
     since: AtomicU64,
+    /// When it was last taken. This is written after the take, and only ever reported.
+    pub taken: Statistic,
     /// From the top: 32 bits of the payload's length, 24 of the headers' length, and the encoding.
     shape: AtomicU64,
     /// The payload or the block, and then the headers. Or else an encoded delivery.
@@ -74,8 +77,8 @@ pub struct Cell {
 
 impl Default for Cell {
     fn default() -> Self {
-        let (state, since, shape) = Default::default();
-        Self { state, since, shape, data: std::array::from_fn(|_| AtomicU64::default()) }
+        let (state, since, taken, shape) = Default::default();
+        Self { state, since, taken, shape, data: std::array::from_fn(|_| AtomicU64::default()) }
     }
 }
 
@@ -157,7 +160,12 @@ impl Cell {
         };
         buffer.clear();
         load_bytes(data, 0, total, buffer);
-        Contents { block, len, encoding: Encoding(shape as u8) }
+        Contents {
+            block,
+            len,
+            encoding: Encoding(shape as u8),
+            since: self.since.load(Ordering::Relaxed),
+        }
     }
 
     /// Starts fetching as much of it as `len` bytes of data take.
@@ -175,6 +183,7 @@ pub struct Contents {
     /// How many of those bytes come before the headers.
     len: usize,
     encoding: Encoding,
+    since: u64,
 }
 
 impl Contents {
@@ -183,6 +192,11 @@ impl Contents {
     pub fn item(self, buffer: &[u8]) -> Item<'_> {
         let (bytes, headers) = buffer.split_at(self.len);
         let payload = self.block.map_or(Payload::Bytes(bytes), Payload::Block);
-        Item { payload, headers: Headers::from_encoded(headers), encoding: self.encoding, since: 0 }
+        Item {
+            payload,
+            headers: Headers::from_encoded(headers),
+            encoding: self.encoding,
+            since: self.since,
+        }
     }
 }

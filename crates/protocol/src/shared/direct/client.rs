@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::super::atomic::{AtomicU64, Ordering, back_off};
 use super::super::cache::claim_line;
 use super::cell::{Cell, FIRST_BLOCK_CELL, Item, shelf_cells};
+use super::samples::Samples;
 use super::words::{CLAIMED, Entry, FROZEN, FULL, Gate, LOANED, State, VIEWED};
 use super::{DirectRing, Head, RingKey, Spot};
 use crate::limits::DIRECT_SLOTS;
@@ -20,6 +21,8 @@ const AHEAD: u32 = 12;
 pub struct Seat {
     /// What the daemon has said about the ring.
     pub access: DirectAccess,
+    /// About what the daemon's clock says, for the times that are reported of a take.
+    pub now: u64,
     /// So many messages are known to have been taken.
     taken: u32,
     /// How many messages it has got here, and has not called `task_done` for.
@@ -97,7 +100,7 @@ impl Stub {
 impl Seat {
     /// A seat that has done nothing yet.
     pub fn new(access: DirectAccess) -> Self {
-        Self { access, taken: 0, tasks: 0, answered: [None; 2], must_report: false }
+        Self { access, now: 0, taken: 0, tasks: 0, answered: [None; 2], must_report: false }
     }
 
     /// Whether the daemon waits to hear of something that this seat has just done or seen.
@@ -299,6 +302,9 @@ impl DirectRing {
             }
             back_off();
         };
+        if is_claim || cell < DIRECT_SLOTS {
+            self.cells[cell].taken.store(seat.now, Ordering::Relaxed);
+        }
         self.after_take(seat, count, buffer.len());
         seat.tasks += u32::from(!is_claim);
 
@@ -311,7 +317,10 @@ impl DirectRing {
             let stubs = Stubs { claim: claim_stub.filter(|_| !delivery.report), view: None };
             return Ok(adopt(&mut delivery, stubs));
         }
-        let Item { payload, headers, encoding, .. } = contents.item(buffer);
+        let Item { payload, headers, encoding, since } = contents.item(buffer);
+        if Samples::is_due(count) {
+            self.samples.0[0].add(since, seat.now);
+        }
         let stubs = Stubs { claim: claim_stub, view: taken.has(VIEWED).then(|| stub(VIEWED)) };
         Ok(adopt(
             &mut Delivery {
@@ -320,6 +329,7 @@ impl DirectRing {
                 encoding,
                 claim,
                 message_id: id,
+                since,
                 ..Delivery::default()
             },
             stubs,
@@ -369,6 +379,16 @@ impl DirectRing {
         let (head, (tail, gate, _)) = (self.find_head(key).count, self.find_tail(key));
         matches!(gate, Gate::Paused | Gate::Diverted)
             && (1..len).contains(&tail.saturating_sub(head))
+    }
+
+    /// [Settles](Self::settle) a claim, at about this time of the daemon's.
+    #[inline]
+    pub fn acknowledge(&self, claim: Stub, now: u64) -> bool {
+        if !Samples::is_due(claim.mark().wrapping_sub(1)) {
+            return self.settle(claim);
+        }
+        let taken = self.cells[claim.cell()].taken.load(Ordering::Relaxed);
+        self.settle(claim).then(|| self.samples.0[1].add(taken, now)).is_some()
     }
 
     /// Acknowledges a claim, or ends a view or a loan. False if a frame must do that.

@@ -13,7 +13,7 @@ use super::words::{CLAIMED, Entry, FROZEN, FULL, Gate, LOANED, State, VIEWED};
 use super::{DirectRing, ENTRIES, MAX_STEPS, RingKey, Spot};
 use crate::limits::DIRECT_SLOTS;
 use crate::wire::Field;
-use crate::{Block, Encoding, Headers, Payload};
+use crate::{Block, Encoding, Headers, Payload, Timings};
 
 /// The counts of the messages that wait in a ring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,8 @@ pub struct Taker {
     pub has_claim: bool,
     /// Whether it has a view of the cell's block.
     pub has_view: bool,
+    /// About when it took the message. It is an earlier time if the client stopped just then.
+    pub at: u64,
 }
 
 /// Why a cell is not free.
@@ -91,11 +93,14 @@ pub struct Inventory {
     pub consumers: u32,
     /// How many producers sleep until there is room.
     pub producers: u32,
+    /// A sample of the waits of those messages, and of all claims that were acknowledged at the ring.
+    pub timings: Timings,
 }
 
-fn taker(state: State) -> Taker {
+fn taker(cell: &Cell, state: State) -> Taker {
     let (seat, was_claim) = (state.seat(), state.claims() > 0);
-    Taker { seat, was_claim, has_claim: state.has(CLAIMED), has_view: state.has(VIEWED) }
+    let at = cell.taken.load(Ordering::Relaxed);
+    Taker { seat, was_claim, has_claim: state.has(CLAIMED), has_view: state.has(VIEWED), at }
 }
 
 fn freeze(cell: &Cell) -> State {
@@ -119,6 +124,7 @@ impl DirectRing {
         self.header.0.number.store(key.number, Ordering::SeqCst);
         self.header.0.shelves.iter().for_each(|it| it.store(0, Ordering::Release));
         self.watch(Watch::default());
+        self.samples.0.iter().for_each(|it| it.reset());
         for count in 0..ENTRIES as u32 {
             let gate = if count == 0 { Gate::Diverted } else { Gate::Open };
             self.entry(count).store(Entry::end(key, count, gate).0, Ordering::Release);
@@ -212,16 +218,17 @@ impl DirectRing {
         let cell = |count: u32| &self.cells[count as usize % DIRECT_SLOTS];
         counts.iter().for_each(|&count| cell(count).fetch(0));
         let collect = |&count: &u32| {
-            Some(freeze(cell(count))).filter(|it| it.mark(key) == count + 1).map(taker)
+            Some(freeze(cell(count)))
+                .filter(|it| it.mark(key) == count + 1)
+                .map(|it| taker(cell(count), it))
         };
         counts.iter().map(collect).collect()
     }
 
     /// Who has taken the appended message with this count so far.
     pub fn taker_of(&self, key: RingKey, count: u32) -> Option<Taker> {
-        Some(self.cells[count as usize % DIRECT_SLOTS].state())
-            .filter(|it| it.mark(key) == count + 1)
-            .map(taker)
+        let cell = &self.cells[count as usize % DIRECT_SLOTS];
+        Some(cell.state()).filter(|it| it.mark(key) == count + 1).map(|it| taker(cell, it))
     }
 
     /// Asks to hear of puts and takes. Those that come before a later [`span`](Self::span) may go
@@ -252,7 +259,7 @@ impl DirectRing {
                 _ if state.has(FULL) => Use::Writing(state.seat()),
                 _ if state.has(LOANED) => Use::Loaned(state.seat()),
                 _ if state.has(CLAIMED | VIEWED) => {
-                    Use::Taken(state.mark(key).wrapping_sub(1), taker(state))
+                    Use::Taken(state.mark(key).wrapping_sub(1), taker(cell, state))
                 }
                 _ => continue,
             };
@@ -284,6 +291,8 @@ impl DirectRing {
             });
         }
         inventory.tasks_done = Entry(self.tasks_done.0.load(Ordering::Acquire)).count();
+        let [wait, ack] = self.samples.0.each_ref().map(|it| it.read());
+        inventory.timings = Timings { wait, ack };
         inventory.consumers = self.filled.sleepers();
         inventory.producers = self.freed.sleepers() + self.batch_freed.sleepers();
         inventory

@@ -19,6 +19,7 @@
 mod cell;
 mod client;
 mod daemon;
+mod samples;
 mod waiting;
 mod words;
 
@@ -28,6 +29,7 @@ use self::cell::Cell;
 pub use self::cell::{Item, MAX_FRAME_BYTES, SHELVES, shelf_capacity, shelf_cells, shelf_for};
 pub use self::client::{Refusal, Seat, Stub, Stubs};
 pub use self::daemon::{Inventory, Occupant, Offered, Span, Taker, Use, Watch};
+use self::samples::Samples;
 pub use self::waiting::{BRIEF_WAIT, Wait};
 use self::words::{Entry, State};
 pub use self::words::{Gate, SEATS};
@@ -105,6 +107,8 @@ pub struct DirectRing {
     /// Or briefly on this, until a count is a multiple of `batch`.
     batch_freed: Notifier,
     batch: Apart<AtomicU64>,
+    /// The times of waits, and of claims that are acknowledged here.
+    samples: Apart<[Samples; 2]>,
     order: [AtomicU64; ENTRIES],
     cells: [Cell; cell::CELLS],
 }
@@ -112,7 +116,7 @@ pub struct DirectRing {
 impl Default for DirectRing {
     fn default() -> Self {
         let (header, producers, head, tasks_done) = Default::default();
-        let (filled, freed, batch_freed, batch) = Default::default();
+        let (filled, freed, batch_freed, batch, samples) = Default::default();
         let order = std::array::from_fn(|_| AtomicU64::default());
         let cells = std::array::from_fn(|_| Cell::default());
         Self {
@@ -124,6 +128,7 @@ impl Default for DirectRing {
             freed,
             batch_freed,
             batch,
+            samples,
             order,
             cells,
         }

@@ -49,8 +49,8 @@ fn consumers_compete() -> u8 {
     let (got, claimed) = (ring.client(2).get().unwrap(), join(claimant));
     assert_eq!(sorted([got, claimed]), [1, 2], "a message is lost or repeated");
 
-    let claim = Taker { seat: 1, was_claim: true, has_claim: true, has_view: false };
-    let get = Taker { seat: 2, was_claim: false, has_claim: false, has_view: false };
+    let claim = Taker { seat: 1, was_claim: true, has_claim: true, has_view: false, at: 0 };
+    let get = Taker { seat: 2, was_claim: false, has_claim: false, has_view: false, at: 0 };
     let takers = (uses(&ring.end()), ring.collect(ring.key, &[1]));
     match claimed {
         1 => assert_eq!(takers, (vec![Use::Taken(0, claim)], vec![Some(get)])),

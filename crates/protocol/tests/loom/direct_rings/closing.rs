@@ -32,7 +32,7 @@ fn claimant(ring: &Opening) -> loom::thread::JoinHandle<Option<bool>> {
 }
 
 fn taker(has_claim: bool, has_view: bool) -> Taker {
-    Taker { seat: 1, was_claim: true, has_claim, has_view }
+    Taker { seat: 1, was_claim: true, has_claim, has_view, at: 0 }
 }
 
 fn claim_of_a_put() -> Vec<Use> {

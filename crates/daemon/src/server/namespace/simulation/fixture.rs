@@ -138,7 +138,7 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
     script.done(bob, Request::Reject { claim: claims[0], reason: "no" });
     notes.insert("claim".into(), claims[1]);
 
-    let topic = Handle(script.done(ann, Request::Topic { name: "news" }));
+    let topic = Handle(script.done(ann, Request::Topic { name: "news", history: 0 }));
     let subscribe = Request::Subscribe { topic, group: Some("readers"), settings: new().into() };
     notes.insert("subscription".into(), script.done(bob, subscribe));
     script.put(ann, topic, post(b"old"));
@@ -153,7 +153,10 @@ fn leave_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Note
 
 fn check_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &Notes) {
     let queue = script.open(bob, "fifo", Settings::new());
-    let first = deliveries(script.call(bob, Request::Peek { queue, count: 1 })).next().unwrap();
+    let first =
+        deliveries(script.call(bob, Request::Peek { queue, count: 1, which: Default::default() }))
+            .next()
+            .unwrap();
     assert!(first.headers.iter().eq([("word", "one")]));
     fill(script, ann, "latest", Settings::new(), "d");
     fill(script, ann, "empty", Settings::new(), "awaited");
@@ -162,7 +165,7 @@ fn check_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &Notes) {
     script.done(ann, Request::Finish { producer: notes["producer"], failure: None });
     script.open(ann, "declared", Settings::new().max_items(3));
 
-    let topic = Handle(script.done(ann, Request::Topic { name: "news" }));
+    let topic = Handle(script.done(ann, Request::Topic { name: "news", history: 0 }));
     script.put(ann, topic, post(b"new"));
     let both = Get { count: Some(9), ..get(Handle(notes["subscription"])) };
     assert_eq!(words(script.call(bob, Request::Get(both))), "old new");

@@ -76,8 +76,16 @@ impl Machine {
             Arc::clone(&machine.waker),
         );
         let (name, members, lingering, state_dir) = Default::default();
-        let attributes =
-            Attributes { name, members, identity: 1, admissions: 0, lingering, state_dir };
+        let attributes = Attributes {
+            name,
+            members,
+            identity: 1,
+            admissions: 0,
+            takeovers: 0,
+            max_budget: tape.budget,
+            lingering,
+            state_dir,
+        };
         let broker = Broker::new(tape.budget, MAX_DIRECT_RINGS, tape.seed, tape.start);
         let mut namespace = Namespace::of(attributes, broker, host);
         namespace.keep(machine.manager().fd_store().unwrap().part(0)).unwrap();

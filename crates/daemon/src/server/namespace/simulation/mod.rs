@@ -210,7 +210,7 @@ fn about_to_leave_rings(permit: Ticket) -> (Script, ClientId) {
     let (post, timeout, ticket) = (script::post(b"waits"), Some(Duration::MAX), Some(permit));
     script.ask(client, Request::Put { queue, post, timeout, ticket, or_direct: false });
     let mut frame = script.now.0.to_le_bytes().to_vec();
-    Request::Topic { name: "unread" }.encode(100, &mut frame);
+    Request::Topic { name: "unread", history: 0 }.encode(100, &mut frame);
     script.stage.remotes.get_mut(&client).unwrap().write(&frame);
     (script, client)
 }

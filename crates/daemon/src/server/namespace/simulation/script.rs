@@ -138,7 +138,7 @@ pub fn congestion() -> Tape {
 
     script.play(Move::Stall(slow, true));
     for _ in 0..=(CONGESTION_BYTES + RING_BYTES) / (count * padding.len()) {
-        script.ask(slow, Request::Peek { queue, count: count as u32 });
+        script.ask(slow, Request::Peek { queue, count: count as u32, which: Default::default() });
     }
     let waiting = script.ask(slow, Request::Get(Get { count: Some(2), ..get(queue) }));
     let outboxes = &script.stage.machine.namespace().host.outboxes;
@@ -206,7 +206,7 @@ pub fn direct() -> Tape {
     put_by_frame(&mut script, b"offered later");
     script.call(consumer, Request::Describe { queue });
     step(&mut script, &seat, |ring, seat| ring.begin_put(seat).is_ok());
-    script.call(consumer, Request::Peek { queue, count: 100 });
+    script.call(consumer, Request::Peek { queue, count: 100, which: Default::default() });
     script.play(Move::HandOver(script.now));
     script.done(producer, Request::CloseDirect { number: key.number });
     for count in 0..3 {
