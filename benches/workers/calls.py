@@ -1,6 +1,9 @@
 """A handler or a caller, through brokerd or gRPC. Both carry plain bytes, with no serializer."""
 
+import collections
 import itertools
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,9 +39,32 @@ class Brokerd:
         call = self._brokerd.call
         return lambda request: call("bench", request)
 
-    def stream(self) -> Iterator[bytes]:
-        responses: Iterator[bytes] = self._brokerd.stream("bench", b"")
+    def stream(self, request: bytes = b"") -> Iterator[bytes]:
+        responses: Iterator[bytes] = self._brokerd.stream("bench", request)
         return responses
+
+    def serve_batches(self, step: float) -> None:
+        """An empty request streams for ever, and any other is echoed after one step."""
+        brokerd = self._brokerd
+
+        def model(requests: list[bytes]) -> Iterator[tuple[int, bytes]]:
+            batch = dict(enumerate(requests))
+            while batch:
+                time.sleep(step)
+                for index, request in list(batch.items()):
+                    yield index, request
+                    if request:
+                        brokerd.current_calls()[index].end()
+                        del batch[index]
+                batch |= brokerd.admit()
+
+        brokerd.serve("bench", model, batch_size=8)
+
+    def fill_batch(self) -> None:
+        """Keeps all but one of the batch's places taken."""
+        for _ in range(7):
+            next(responses := self.stream())
+            threading.Thread(target=collections.deque, args=(responses, 0), daemon=True).start()
 
 
 class Grpc:
@@ -79,6 +105,13 @@ def main() -> None:
     peer = Brokerd(job.directory) if job.peer == "brokerd" else Grpc(job.directory)
     if job.role == "serve":
         peer.serve()
+    elif job.role == "batch":
+        assert isinstance(peer, Brokerd)
+        peer.serve_batches(job.step)
+    elif job.role == "join":
+        assert isinstance(peer, Brokerd)
+        peer.fill_batch()
+        timing.latency(lambda sequence: check(next(peer.stream(numbered(sequence))), sequence))
     elif job.role == "unary":
         call = peer.caller()
         timing.latency(lambda sequence: check(call(numbered(sequence)), sequence))

@@ -48,7 +48,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         actors::{actor_by_name, actor_exited, create_actor, kill_actor, provide},
-        calls::{Call, Channel, Handler, Service, Stream},
+        calls::{Call, Channel, Handler, Loading, Service, Stream},
         cancellations::Cancellations,
         client::Client,
         commands::{ctl_main, daemon_main},

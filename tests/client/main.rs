@@ -36,6 +36,7 @@ mod reconnect;
 mod references;
 mod select;
 mod sequences;
+mod serving;
 mod settings;
 mod stopped;
 #[path = "../support/mod.rs"]

@@ -98,7 +98,8 @@ pub use actor::{Actor, ActorOptions};
 pub use array::{Array, Element};
 pub use backup::QueueCopy;
 pub use calls::{
-    Answer, Channel, Handler, Progress, Responder, ServeOptions, Service, Stream, Work,
+    Answer, BatchCall, Channel, Handler, Loading, Progress, Responder, ServeOptions, Service,
+    Stream, Work,
 };
 pub use claim::{Claim, Lease, MessageId, Outcome};
 pub use client::{Blocker, Client};

@@ -24,6 +24,11 @@ pub struct Handler<'a> {
     pub client: u64,
     pub service: &'a str,
     pub sequence_idle: Duration,
+    #[serde(default)]
+    pub is_loading: bool,
+    /// It takes only the requests of its open sequences, and goes at this time at the latest.
+    #[serde(default)]
+    pub drains_until: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

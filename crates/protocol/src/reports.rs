@@ -52,6 +52,8 @@ reports! {
         pub name: String,
         /// Its registered handlers.
         pub handlers: u64,
+        /// Further ones that have announced that they are still loading.
+        pub loading: u64,
         /// Requests that no handler has begun.
         pub backlog: u64,
         /// Calls that a handler has begun and not ended.

@@ -118,10 +118,12 @@ frames! {
         41 => Pull { call: u64, read: u64, waiting: bool, eager: bool },
         /// Borrows a block for a request, which may have to wait like a put behind a backlog.
         42 => LoanForCall { size: u64, timeout: Option<Duration> },
-        /// Registers a handler of a service, and answers its number.
-        43 => Serve { service: &'a str, sequence_idle: Option<Duration>, about: &'a str },
-        /// Gives a handler no more requests. Those that it has begun go on.
-        44 => Unserve { handler: u64 },
+        /// Registers a handler of a service, and answers its number. One that is `loading` takes no
+        /// requests, and only keeps them waiting.
+        43 => Serve { service: &'a str, sequence_idle: Option<Duration>, about: &'a str, loading: bool },
+        /// Gives a handler no more requests, except those of its open sequences for the time of
+        /// `grace`. Calls that it has begun go on.
+        44 => Unserve { handler: u64, grace: Option<Duration> },
         /// Asks for up to `count` requests, of which the oldest may `linger` for the others.
         45 => Accept { handler: u64, timeout: Option<Duration>, count: Option<u32>, linger: Duration },
         /// Sends a response, for which there must be room. The `last` one also ends the call.

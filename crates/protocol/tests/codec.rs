@@ -233,8 +233,8 @@ impl Parts {
             Request::Call { service: text, post: self.post(), terms: self.terms() },
             Request::Pull { call: a, read: b, waiting: flag, eager: self.flags[1] },
             Request::LoanForCall { size: a, timeout },
-            Request::Serve { service: text, sequence_idle: timeout, about: other },
-            Request::Unserve { handler: a },
+            Request::Serve { service: text, sequence_idle: timeout, about: other, loading: flag },
+            Request::Unserve { handler: a, grace: timeout },
             Request::Accept {
                 handler: a,
                 timeout,

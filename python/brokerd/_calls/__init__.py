@@ -4,7 +4,8 @@ from .caller import Service, call, stream
 from .channel import Channel, Response
 from .failures import DeadlineExceeded, HandlerError, NoHandler
 from .jobs import current_call, current_calls
-from .server import Server, serve
+from .places import admit
+from .server import Server, loading, serve
 
 __all__ = [
     "Channel",
@@ -14,9 +15,11 @@ __all__ = [
     "Response",
     "Server",
     "Service",
+    "admit",
     "call",
     "current_call",
     "current_calls",
+    "loading",
     "serve",
     "stream",
 ]

@@ -54,6 +54,13 @@ def find(service: str | Service, **options: Unpack[CallOptions]) -> _native.Serv
     return found
 
 
+def identity(service: str | Service) -> tuple[_connection.Origin, str]:
+    """The same for a service, however it is given."""
+    if isinstance(service, Service):
+        return service._origin, service.name
+    return _connection.client().origin, service
+
+
 def _connect(service: str | Service, timeout: float | None) -> tuple[_native.Client, float | None]:
     connect = _connection.client
     if isinstance(service, Service):

@@ -9,7 +9,8 @@ from typing import Any
 
 from .. import _oom
 from .._cli import join_running_daemon, load_module
-from .server import Server
+from . import signals
+from .server import GRACE, Server, drain_all, loading
 
 SUMMARY = "serve a function or a generator as a service's handler, for a running daemon"
 
@@ -22,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="give the handler lists of up to N requests")
     add("--batch-delay", type=float, default=0.0, metavar="SECONDS", help="wait to fill a batch")
     add("--sequence-idle", type=float, default=60.0, metavar="SECONDS", help="(default: 60)")
+    summary = f"how long calls may go on after SIGINT or SIGTERM (default: {GRACE:g})"
+    add("--grace", type=float, default=GRACE, metavar="SECONDS", help=summary)
     for side in ("input", "output"):
         summary = f"declare an {side} to the gateway, such as image:FP32:-1,3"
         add(f"--{side}", type=_tensor, action="append", metavar="NAME:DATATYPE:SHAPE", help=summary)
@@ -30,31 +33,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     join_running_daemon(args)
     _oom.prefer_this_process()
-    handler = _load(args.handler, parser)
-    name = args.name or args.handler.replace(":", ".").rpartition(".")[2]
-    try:
-        server = Server(
-            name,
-            handler,
-            concurrency=args.concurrency,
-            batch_size=args.batch_size,
-            batch_delay=args.batch_delay,
-            sequence_idle=args.sequence_idle,
-            inputs=args.input and dict(args.input),
-            outputs=args.output and dict(args.output),
-        )
-    except (TypeError, ValueError) as error:
-        parser.error(str(error))
-
-    def stop(number: int, _frame: object) -> None:
-        # A second signal does not wait for the handler.
-        signal.signal(number, signal.SIG_DFL)
-        server.stop()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    print(f"serving {name!r}", file=sys.stderr, flush=True)
-    server.run()
+    module, _, path = args.handler.partition(":")
+    if not module or not path:
+        parser.error(f"{args.handler!r} is not MODULE:HANDLER, such as speech:synthesize")
+    name = args.name or path.rpartition(".")[2]
+    # Importing the module may load a model.
+    with loading(name):
+        handler = _load(module, path, parser)
+        try:
+            server = Server(
+                name,
+                handler,
+                concurrency=args.concurrency,
+                batch_size=args.batch_size,
+                batch_delay=args.batch_delay,
+                sequence_idle=args.sequence_idle,
+                inputs=args.input and dict(args.input),
+                outputs=args.output and dict(args.output),
+                grace=args.grace,
+            )
+        except (TypeError, ValueError) as error:
+            parser.error(str(error))
+    with signals.caught([signal.SIGINT, signal.SIGTERM], drain_all):
+        print(f"serving {name!r}", file=sys.stderr, flush=True)
+        server.run()
 
 
 def _tensor(text: str) -> tuple[str, tuple[Any, ...]]:
@@ -66,10 +68,7 @@ def _tensor(text: str) -> tuple[str, tuple[Any, ...]]:
     return name, (datatype, shape, "optional") if optional else (datatype, shape)
 
 
-def _load(target: str, parser: argparse.ArgumentParser) -> Callable[[Any], object]:
-    module, _, path = target.partition(":")
-    if not module or not path:
-        parser.error(f"{target!r} is not MODULE:HANDLER, such as speech:synthesize")
+def _load(module: str, path: str, parser: argparse.ArgumentParser) -> Callable[[Any], object]:
     found: Any = load_module(module, parser)
     for name in path.split("."):
         if not hasattr(found, name):

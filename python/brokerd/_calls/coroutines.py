@@ -21,10 +21,10 @@ class Coroutines(Jobs):
     block = LATER
     is_async = True
 
-    def __init__(self, handler: Callable[[Any], object], takes_batches: bool, native: Handler):
-        super().__init__(handler, takes_batches)
-        self._native = native
+    def __init__(self, handler: Callable[[Any], object], batch_size: int | None, native: Handler):
+        super().__init__(handler, batch_size, native)
         self._slots = asyncio.Semaphore(0)
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._with_slots: set[asyncio.Task[Any]] = set()
         # By the numbers of their calls.
         self._tasks: dict[int, tuple[asyncio.Task[None], list[Call]]] = {}
@@ -53,27 +53,44 @@ class Coroutines(Jobs):
 
         self._start(after_a_pause(), [call]).add_done_callback(lambda _: job.close())
 
+    def runner(self) -> object:
+        loop = asyncio._get_running_loop()
+        return loop and asyncio.current_task(loop)
+
+    def join(self, calls: list[Call], call: Call) -> None:
+        super().join(calls, call)
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks[call._number] = task, calls
+
+    def leave(self, calls: list[Call], call: Call) -> None:
+        super().leave(calls, call)
+        del self._tasks[call._number]
+
     async def run(self, concurrency: int) -> None:
-        self._slots = asyncio.Semaphore(concurrency)
+        self._slots, self._loop = asyncio.Semaphore(concurrency), asyncio.get_running_loop()
         watcher = asyncio.create_task(self._watch_cancellations())
         try:
             while await self._dispatch():
                 pass
         finally:
             self.stop()
-            tasks = {watcher, *(task for task, _ in self._tasks.values())}
+            tasks = {watcher, *self._with_slots, *(task for task, _ in self._tasks.values())}
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
     def stop(self) -> None:
-        self.is_stopping = True
-        self._native.retire()
+        super().stop()
+        if self._loop is not None:
+            # `_dispatch` needs a free slot to find out. The loop may have been closed.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._slots.release)
 
     async def _dispatch(self) -> bool:
         """Give a free slot to the next job. False once the handler has been retired."""
         await self._slots.acquire()
-        work = await finish(self._native.work(LATER))
+        work = await finish(self.native.work(LATER))
         task: asyncio.Task[Any] | None = None
         if isinstance(work, int):
             if work in self._paused and not self._paused[work][1].done():
@@ -109,7 +126,7 @@ class Coroutines(Jobs):
     async def _watch_cancellations(self) -> None:
         with contextlib.suppress(Disconnected):
             while True:
-                self._cancel(await finish(self._native.cancelled(LATER)))
+                self._cancel(await finish(self.native.cancelled(LATER)))
         # Nobody reads any response now, and a free slot lets `_dispatch` find that out.
         for number in list(self._tasks):
             self._cancel(number)

@@ -2,6 +2,7 @@
 
 from .._errors import BrokerError, Cancelled, NotFound, from_code
 from .._failures import describe, rebuild
+from .._native import Call
 
 
 class NoHandler(NotFound):
@@ -22,10 +23,13 @@ _BY_CODE: dict[str, type[Exception]] = {
 }
 
 
-def pack(error: BaseException) -> tuple[str, bytes]:
-    """The traceback of an exception, and its pickle if it has one."""
+def fail(call: Call, error: Exception) -> None:
+    """Make `error` the end of a call: its traceback, and its pickle if it has one."""
+    if isinstance(error, Cancelled) and call.cancelled:
+        # Nobody would read it.
+        return call.end()
     _, (pickled, text) = describe(error)
-    return text.encode(errors="backslashreplace").decode(), pickled or b""
+    call._fail(text.encode(errors="backslashreplace").decode(), pickled or b"")
 
 
 def unpack(code: str, message: str, detail: bytes) -> BaseException:

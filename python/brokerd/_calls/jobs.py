@@ -21,10 +21,11 @@ from collections.abc import (
 from contextvars import ContextVar
 from typing import Any, SupportsIndex, TypeVar
 
-from .._errors import BrokerError, Cancelled
-from .._native import Call
-from . import failures
+from .._errors import BrokerError
+from .._native import Call, Handler
+from .failures import fail
 from .models import ANNOUNCE_STREAM, StreamBegins
+from .places import Idle, Places, current_places
 
 T = TypeVar("T")
 Job = Coroutine[Any, None, None]
@@ -34,7 +35,7 @@ _current: ContextVar[list[Call]] = ContextVar("brokerd_calls")
 
 
 def current_calls() -> list[Call]:
-    """In a handler of batches: the `Call` of each request, in the same order."""
+    """In a handler of batches: the `Call` of each request, by its index."""
     try:
         return list(_current.get())
     except LookupError:
@@ -56,9 +57,17 @@ class Jobs(abc.ABC):
     block: Any = True
     is_async = False
 
-    def __init__(self, handler: Callable[[Any], object], takes_batches: bool) -> None:
-        self._handler, self._takes_batches = handler, takes_batches
-        self.is_stopping = False
+    def __init__(self, handler: Callable[[Any], object], batch_size: int | None, native: Handler):
+        self._handler, self._batch_size, self.native = handler, batch_size, native
+        self.is_draining = self.is_stopping = False
+
+    def drain(self, grace: float) -> None:
+        self.native.drain(grace)
+        self.is_draining = True
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        self.native.retire()
 
     @abc.abstractmethod
     def wait(self, operation: T) -> Awaitable[T]:
@@ -72,11 +81,22 @@ class Jobs(abc.ABC):
     def fork(self, call: Call, job: Job) -> None:
         """Make `job` the paused job of a call."""
 
+    @abc.abstractmethod
+    def runner(self) -> object:
+        """The thread or task that is running now."""
+
+    def join(self, calls: list[Call], call: Call) -> None:
+        """Add to the calls of the job that is running now."""
+        calls.append(call)
+
+    def leave(self, calls: list[Call], call: Call) -> None:
+        calls.remove(call)
+
     async def serve(self, calls: list[Call]) -> None:
-        """The job of new calls. Those that it hands on to other jobs leave the list."""
+        """The job of new calls. The list always has those that it is responsible for."""
         try:
-            if self._takes_batches:
-                await self._serve_batch(calls)
+            if self._batch_size is not None:
+                await self._serve_batch(calls, self._batch_size)
             else:
                 await self._serve_one(calls[0])
         finally:
@@ -95,7 +115,7 @@ class Jobs(abc.ABC):
                 return
             del result
         except Exception as error:
-            _fail(call, error)
+            fail(call, error)
         await self._finish(call)
 
     async def _stream(self, call: Call, responses: Responses) -> None:
@@ -132,23 +152,17 @@ class Jobs(abc.ABC):
         try:
             return await self.wait(call._flush(self.block))
         except BrokerError as error:
-            _fail(call, error)
+            fail(call, error)
             with contextlib.suppress(BrokerError):
                 await self.wait(call._flush(self.block))
             return True
 
-    async def _serve_batch(self, calls: list[Call]) -> None:
-        requests, readable = [], []
-        for call in calls:
-            try:
-                requests.append(call._take_request())
-                readable.append(call)
-            except Exception as error:
-                _fail(call, error)
-                await self._flush(call)
-        if not readable:
+    async def _serve_batch(self, calls: list[Call], size: int) -> None:
+        places = Places(self, calls, size)
+        requests = list(places.place(calls.copy()).values())
+        if not requests:
             return
-        _current.set(readable)
+        _current.set(places.calls)
         streams: dict[Call, Responses] = {}
         try:
             results = self._handler(requests)
@@ -156,20 +170,24 @@ class Jobs(abc.ABC):
             if isinstance(results, Awaitable):
                 results = await self._check_async(results)
             if isinstance(results, Generator | AsyncGenerator):
-                await self._stream_batch(readable, results)
+                await self._stream_batch(places, results)
             else:
-                for call, result in zip(readable, _one_each(results, readable), strict=True):
+                for call, result in zip(calls, _one_each(results, calls), strict=True):
                     if isinstance(result, (Iterator, AsyncIterator)):
                         streams[call] = result
                     else:
                         await self._answer(call, result, True)
         except Exception as error:
-            for call in readable:
-                _fail(call, error)
-        for call in readable:
+            for call in calls:
+                fail(call, error)
+        for call in calls.copy():
             if call in streams or not await self._flush(call):
-                calls.remove(call)
-                self.fork(call, self._go_on(call, streams.get(call)))
+                self.hand_on(calls, call, streams.get(call))
+
+    def hand_on(self, calls: list[Call], call: Call, responses: Responses | None = None) -> None:
+        """Give one of a batch's calls a job of its own, for what is left to send."""
+        self.leave(calls, call)
+        self.fork(call, self._go_on(call, responses))
 
     async def _go_on(self, call: Call, responses: Responses | None) -> None:
         """The job of a call that has left its batch."""
@@ -182,7 +200,7 @@ class Jobs(abc.ABC):
                 elif responses is not None:
                     await self._stream(call, responses)
             except Exception as error:
-                _fail(call, error)
+                fail(call, error)
             await self._finish(call)
         finally:
             call._close()
@@ -192,34 +210,38 @@ class Jobs(abc.ABC):
         try:
             if not isinstance(result, Exception):
                 return await self.wait(call._send(result, is_last, self.block))
-            _fail(call, result)
+            fail(call, result)
         except Exception as error:
-            _fail(call, error)
+            fail(call, error)
         return await self._flush(call)
 
-    async def _stream_batch(self, calls: list[Call], pairs: Responses) -> None:
+    async def _stream_batch(self, places: Places, pairs: Responses) -> None:
         """Send what a generator yields for several calls."""
+        current_places.set(places)
         try:
-            for call in calls:
-                if ANNOUNCE_STREAM in call.headers:
-                    await self._answer(call, StreamBegins, False)
-            if isinstance(pairs, Iterator):
-                for pair in pairs:
-                    if not await self._answer_pair(calls, pair):
-                        return
-            else:
-                async for pair in self._check_async(pairs):
-                    if not await self._answer_pair(calls, pair):
-                        return
-            for call in calls:
+            for call in places.held:
+                places.announce(call)
+            places.runner = self.runner()
+            with contextlib.suppress(Idle):
+                if isinstance(pairs, Iterator):
+                    for pair in pairs:
+                        if not await self._answer_pair(places, pair):
+                            return
+                else:
+                    async for pair in self._check_async(pairs):
+                        if not await self._answer_pair(places, pair):
+                            return
+            for call in places.held:
                 call.end()
         finally:
+            places.runner = None
             await _close(pairs)
 
-    async def _answer_pair(self, calls: list[Call], pair: Any) -> bool:
+    async def _answer_pair(self, places: Places, pair: Any) -> bool:
         """Pause only while every open call is behind, and say whether to go on."""
-        call = _addressee(pair, calls)
-        if call._has_ended:
+        index, calls = _index_of(pair, len(places.calls)), places.held
+        call = places.calls[index]
+        if index in places.vacant or call._has_ended:
             # The others hear of their own cancellation only when they are sent something.
             for other in calls:
                 if not other._has_ended and other.cancelled:
@@ -228,11 +250,13 @@ class Jobs(abc.ABC):
             # It has room, but its turn is over.
             await self.pause([call])
         while not self.is_stopping:
-            behind = [it for it in calls if it._is_behind and not await self._flush(it)]
+            places.behind = [it for it in calls if it._is_behind and not await self._flush(it)]
             still_open = [it for it in calls if not it._has_ended]
-            if not still_open or not set(still_open) <= set(behind):
+            if not still_open or not set(still_open) <= set(places.behind):
+                # Another thread may have resumed the job.
+                places.runner = self.runner()
                 return bool(still_open)
-            await self.pause(behind)
+            await self.pause(places.behind)
         return False
 
     def _check_async(self, result: T) -> T:
@@ -241,14 +265,6 @@ class Jobs(abc.ABC):
                 result.close()
             raise TypeError(f"a plain handler returned {result!r}; declare it with `async def`")
         return result
-
-
-def _fail(call: Call, error: Exception) -> None:
-    """Make `error` the end of a call. Nobody reads the traceback of one that is cancelled."""
-    if isinstance(error, Cancelled) and call.cancelled:
-        call.end()
-    else:
-        call._fail(*failures.pack(error))
 
 
 async def _close(responses: Responses) -> None:
@@ -267,10 +283,10 @@ def _one_each(results: object, calls: list[Call]) -> list[object]:
     return listed
 
 
-def _addressee(pair: object, calls: list[Call]) -> Call:
+def _index_of(pair: object, count: int) -> int:
     match pair:
-        case tuple((index, _)) if isinstance(index, SupportsIndex) and index in range(len(calls)):
-            return calls[index]
+        case tuple((index, _)) if isinstance(index, SupportsIndex) and index in range(count):
+            return index.__index__()
     raise TypeError(
-        f"a generator of batches must yield (index, response), with an index below {len(calls)}"
+        f"a generator of batches must yield (index, response), with an index below {count}"
     )

@@ -23,9 +23,8 @@ class _Paused(NamedTuple):
 class Threads(Jobs):
     """Any free thread goes on with a paused job."""
 
-    def __init__(self, handler: Callable[[Any], object], takes_batches: bool, native: Handler):
-        super().__init__(handler, takes_batches)
-        self._native = native
+    def __init__(self, handler: Callable[[Any], object], batch_size: int | None, native: Handler):
+        super().__init__(handler, batch_size, native)
         self._lock = threading.Lock()
         self._paused: dict[int, _Paused] = {}
         self._failure: BaseException | None = None
@@ -40,8 +39,11 @@ class Threads(Jobs):
     def fork(self, call: Call, job: Job) -> None:
         self._set_aside(_Paused(job, copy_context(), [call]))
 
+    def runner(self) -> object:
+        return threading.get_ident()
+
     def run(self, concurrency: int) -> None:
-        """Serve on this thread and `concurrency - 1` others, until one of them is stopped."""
+        """Serve on this thread and `concurrency - 1` others, until stopped or drained."""
         others: list[threading.Thread] = []
         try:
             for _ in range(concurrency - 1):
@@ -61,10 +63,6 @@ class Threads(Jobs):
         if self._failure is not None:
             raise self._failure
 
-    def stop(self) -> None:
-        self.is_stopping = True
-        self._native.retire()
-
     def _help(self) -> None:
         try:
             self._work()
@@ -73,7 +71,7 @@ class Threads(Jobs):
             self.stop()
 
     def _work(self) -> None:
-        while not self.is_stopping and (work := self._native.work(True)) is not None:
+        while not self.is_stopping and (work := self.native.work(True)) is not None:
             if isinstance(work, int):
                 self._resume(work)
             elif work:

@@ -23,6 +23,9 @@ T = TypeVar("T")
 # Services have no versions, and Triton's clients expect a model to have one.
 VERSION = "1"
 
+# Seconds between looks at a model that is loading.
+_LOADING_INTERVAL = 0.1
+
 
 class Daemon:
     def __init__(self, socket: str | None, namespace: str | None) -> None:
@@ -37,9 +40,13 @@ class Daemon:
     async def is_member(self, uid: int, groups: list[int]) -> bool:
         return await self._ask(lambda client: client._is_member_later(uid, groups))
 
-    async def signature(self, name: str, version: str) -> Signature:
-        """The tensors of a model that is ready. Any other is a failure."""
+    async def signature(self, name: str, version: str, *, waits: bool = False) -> Signature:
+        """The tensors of a model that is ready, or gets so while this `waits` for it to load."""
         info = await self._find(name)
+        # Its request cannot queue in the daemon, because the tensors to check are not known yet.
+        while waits and info is not None and info["loading"] and not info["handlers"]:
+            await asyncio.sleep(_LOADING_INTERVAL)
+            info = await self._find(name)
         if info is None:
             text = f"unknown model {quoted(name)}: no service has that name"
             raise Failure(StatusCode.NOT_FOUND, text)
@@ -47,7 +54,8 @@ class Daemon:
             text = f"unknown model version {quoted(version)}: {name!r} has only version {VERSION}"
             raise Failure(StatusCode.NOT_FOUND, text)
         if not info["handlers"]:
-            raise Failure(StatusCode.UNAVAILABLE, f"the model {name!r} has no handler at present")
+            state = "is still loading" if info["loading"] else "has no handler at present"
+            raise Failure(StatusCode.UNAVAILABLE, f"the model {name!r} {state}")
         return declared(info.get("about", ""))
 
     async def send(

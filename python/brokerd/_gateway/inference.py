@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -39,7 +40,10 @@ class Inference:
 
         request = await read(screening.parse, messages.Request, data)
         self.model, self.id = request.model_name, request.id
-        signature = await daemon.signature(self.model, request.model_version)
+        began = time.monotonic()
+        signature = await daemon.signature(self.model, request.model_version, waits=True)
+        if time_left is not None:
+            time_left -= time.monotonic() - began
         requests.check(request, signature)
         self._outputs = Outputs([output.name for output in request.outputs], signature.outputs)
         parameters = requests.parameters_of(request)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -11,9 +13,10 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from .. import _native
+from .._calls import signals
 from .._calls.caller import CallOptions, Service, find
 from .._calls.channel import BaseChannel, Callback
-from .._calls.server import ServeOptions, Server
+from .._calls.server import ServeOptions, Server, drain_all, wait_for_all
 from .._calls.threads import Threads
 from .._driver import LATER, driver_for, finish
 from .._errors import Cancelled
@@ -175,10 +178,31 @@ class Channel(BaseChannel):
 async def serve(
     name: str | Service, handler: Callable[[Any], object], **options: Unpack[ServeOptions]
 ) -> None:
-    """`brokerd.serve` until its task is cancelled. A handler that is not `async` gets threads."""
+    """`brokerd.serve` until its task is cancelled. A handler that is not `async` gets threads.
+
+    Once SIGTERM has drained the process's servers, the event loop ends with `SystemExit`.
+    """
     server = Server(name, handler, **options)
-    if not isinstance(server._jobs, Threads):
-        return await server._jobs.run(server._concurrency)
+    if isinstance(server._jobs, Threads):
+        with signals.caught(signals.unclaimed(), drain_all):
+            await _run_in_a_thread(server)
+    else:
+        with server._running():
+            await server._jobs.run(server._concurrency)
+    if signals.has_come():
+        await asyncio.to_thread(wait_for_all)
+        _exit_from(asyncio.get_running_loop())
+        # `asyncio.run` cancels this with the other tasks.
+        await asyncio.Event().wait()
+
+
+@functools.cache
+def _exit_from(loop: asyncio.AbstractEventLoop) -> None:
+    """Once for all of a loop's servers, and outside any task, which would log the exception."""
+    loop.call_soon(sys.exit)
+
+
+async def _run_in_a_thread(server: Server) -> None:
     from concurrent.futures import Future
 
     served: Future[None] = Future()

@@ -17,7 +17,7 @@ use crate::client::Client;
 use crate::encode::Item;
 use crate::interpreter::{ask, exception};
 use crate::lock::lock;
-use crate::wait::{Block, seconds};
+use crate::wait::{Block, blocking, seconds};
 
 /// How long one stream may keep the handler's thread while another is ready to continue.
 const TIME_SLICE: Duration = Duration::from_millis(2);
@@ -44,6 +44,11 @@ impl Handler {
             states.insert(step.sequence.clone(), state.clone_ref(py));
         }
         (state, old)
+    }
+
+    fn drop_state(&self, sequence: &str) {
+        let state = lock(&self.states).remove(sequence);
+        drop(state);
     }
 
     fn begin(this: &Py<Self>, py: Python<'_>, request: Message, responder: Responder) -> Call {
@@ -82,7 +87,7 @@ impl Handler {
     }
 
     /// New calls, which may be none; the number of a paused one that can go on; or `None` once
-    /// the handler has been retired.
+    /// the handler has been retired, or has drained.
     fn work(slf: &Bound<'_, Self>, block: Block) -> PyResult<Py<PyAny>> {
         let this = slf.clone().unbind();
         let next = async move {
@@ -97,8 +102,7 @@ impl Handler {
             Ok(Work::Resume(number)) => number.into_py_any(py),
             Ok(other) => {
                 if let Work::Expired(sequence) = other {
-                    let state = lock(&this.get().states).remove(&sequence);
-                    drop(state);
+                    this.get().drop_state(&sequence);
                 }
                 Vec::<Call>::new().into_py_any(py)
             }
@@ -109,6 +113,22 @@ impl Handler {
         })
     }
 
+    /// Up to `count` of the calls that wait now.
+    fn admit(slf: &Bound<'_, Self>, count: usize) -> PyResult<Vec<Call>> {
+        let (py, this) = (slf.py(), slf.get());
+        let requests = blocking(this.client.bind(py), this.inner.admit_async(count))?;
+        // Before the calls begin, since one of them may start an expired sequence again.
+        while let Some(sequence) = this.inner.take_expired() {
+            this.drop_state(&sequence);
+        }
+        let begin = |(request, responder)| Self::begin(slf.as_unbound(), py, request, responder);
+        Ok(requests.into_iter().map(begin).collect())
+    }
+
+    fn has_resumable(&self) -> bool {
+        self.inner.has_resumable()
+    }
+
     /// The number of the next call to be cancelled.
     fn cancelled(slf: &Bound<'_, Self>, block: Block) -> PyResult<Py<PyAny>> {
         let this = slf.clone().unbind();
@@ -116,8 +136,28 @@ impl Handler {
         block.run(slf.get().client.bind(slf.py()), next, |py, number| number.into_py_any(py))
     }
 
+    fn drain(&self, grace: f64) -> PyResult<()> {
+        seconds("grace", grace).map(|grace| self.inner.drain(grace))
+    }
+
     fn retire(&self) {
         self.inner.retire();
+    }
+}
+
+/// The announcement of a handler to come.
+#[pyclass(frozen, module = "brokerd._native")]
+pub struct Loading(Mutex<Option<brokerd_client::Loading>>);
+
+#[pymethods]
+impl Loading {
+    #[new]
+    fn new(py: Python<'_>, service: &Service) -> PyResult<Self> {
+        Ok(Self(Mutex::new(Some(ask(py, || service.inner.loading())?))))
+    }
+
+    fn end(&self) {
+        lock(&self.0).take();
     }
 }
 

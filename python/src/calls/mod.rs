@@ -7,4 +7,4 @@ mod outbox;
 
 pub use self::caller::{Service, Stream};
 pub use self::channel::Channel;
-pub use self::handler::{Call, Handler};
+pub use self::handler::{Call, Handler, Loading};

@@ -186,3 +186,30 @@ def test_a_client_that_does_not_read_pauses_only_its_own_requests(gateway, serve
         pass
     stalled.cancel()
     assert_drains()
+
+
+def test_a_request_that_joins_a_running_batch_is_a_stream_too(gateway, serve):
+    def handler(_):
+        yield 0, {"x": np.array(1)}
+        wait_until(brokerd.admit)
+        yield from [(1, {"x": np.array(2)}), (1, {"x": np.array(3)})]
+
+    serve("batch", handler, batch_size=2)
+    stream = gateway.stream()
+    stream.send("batch", {"n": 0}, request_id="first")
+    assert brief(stream.get()) == ("first", 1, False)
+    stream.send("batch", {"n": 0}, request_id="second")
+    assert list(map(brief, stream.rest())) == [("second", 2, False), ("second", 3, False)]
+
+
+def test_a_model_that_is_loading_is_not_ready_and_its_requests_wait(gateway, serve):
+    with brokerd.loading("late"):
+        stream = gateway.stream()
+        stream.send("late", {"x": 7}, request_id="waits")
+        assert not gateway.client.is_model_ready("late")
+        with fails("UNAVAILABLE", "still loading"):
+            gateway.client.get_model_metadata("late")
+        with fails("DEADLINE_EXCEEDED"):
+            gateway.infer("late", {"x": 1}, client_timeout=0.1)
+        serve("late", lambda arrays: arrays)
+    assert brief(stream.get()) == ("waits", 7, True) and gateway.client.is_model_ready("late")

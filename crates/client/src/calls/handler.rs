@@ -2,13 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use brokerd_protocol::{Request, error};
+use brokerd_protocol::{Error, ErrorKind, Request, error};
 
 use super::{Responder, Service};
-use crate::connection::{Connection, Deadline, Notice};
+use crate::connection::{Connection, Deadline, Notice, Session};
 use crate::{Message, Result, blocking_forms};
+
+/// A longer grace period is cut to this, which any clock can still add.
+const LONGEST_GRACE: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// What can be chosen about a handler.
 #[derive(Clone, Debug, Default)]
@@ -77,8 +80,12 @@ impl Service {
 
     /// [`handler`](Self::handler) with options.
     pub fn handler_with(&self, options: &ServeOptions) -> Result<Handler> {
-        let ServeOptions { sequence_idle, about } = options;
-        let request = Request::Serve { service: self.name(), sequence_idle: *sequence_idle, about };
+        self.register(options, false)
+    }
+
+    pub(super) fn register(&self, options: &ServeOptions, loading: bool) -> Result<Handler> {
+        let &ServeOptions { sequence_idle, ref about } = options;
+        let request = Request::Serve { service: self.name(), sequence_idle, about, loading };
         let number = self.connection.call(&request)?.value()?;
         self.connection.with(|session| {
             session.serving().add_handler(number);
@@ -133,17 +140,73 @@ impl Handler {
     /// [`work`](Self::work) as a future. Dropping it loses nothing.
     pub async fn work_async(&self, count: usize, delay: Duration) -> Result<Work> {
         loop {
-            let notice = self.connection.with(|session| {
-                session.catch_up();
-                Ok(session.serving().take_notice(self.number))
-            })?;
-            if let Some(notice) = notice {
-                return Ok(notice.into());
-            }
-            if let Some(work) = self.ask(count, delay, Deadline::after(None), true).await? {
+            if let Some(work) = self.take_notice()? {
                 return Ok(work);
             }
+            match self.ask(count, delay, Deadline::after(None), true).await {
+                Ok(Some(work)) => return Ok(work),
+                Ok(None) => {}
+                Err(error) if is_retirement(&error) => {
+                    return self.await_notice().await?.ok_or(error);
+                }
+                Err(error) => return Err(error),
+            }
         }
+    }
+
+    /// Work other than requests, if there is any now. It fails once a grace period is over.
+    pub(super) fn take_notice(&self) -> Result<Option<Work>> {
+        self.connection.with(|session| {
+            session.catch_up();
+            if self.is_out_of_time(session) {
+                return Err(error!(ShutDown, "the handler's grace period is over"));
+            }
+            Ok(session.serving().take_notice(self.number).map(Work::from))
+        })
+    }
+
+    fn is_out_of_time(&self, session: &mut Session) -> bool {
+        session.serving().drains_until(self.number).is_some_and(|due| due <= Instant::now())
+    }
+
+    /// The work of a handler that gets no more requests. `None` unless it is draining, and has both
+    /// calls and time left.
+    async fn await_notice(&self) -> Result<Option<Work>> {
+        let look = |session: &mut Session| {
+            let due = session.serving().drains_until(self.number);
+            if due.is_none() || session.has_passed(due) || !session.serving().has_calls(self.number)
+            {
+                return Some(None);
+            }
+            session.serving().take_notice(self.number).map(|notice| Some(notice.into()))
+        };
+        self.connection.until(look).await
+    }
+
+    /// Begins up to `count` of the calls that wait now, for the free places of a running batch.
+    ///
+    /// There may be none, as when the handler has been retired.
+    pub fn admit(&self, count: usize) -> Result<Vec<(Message, Responder)>> {
+        self.connection.block_on(self.admit_async(count))
+    }
+
+    /// [`admit`](Self::admit) as a future, which waits only for the daemon's answer.
+    pub async fn admit_async(&self, count: usize) -> Result<Vec<(Message, Responder)>> {
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        match self.accept_many_async(count, Duration::ZERO, Some(Duration::ZERO)).await {
+            Err(error) if error.kind() == ErrorKind::Empty || is_retirement(&error) => {
+                Ok(Vec::new())
+            }
+            admitted => admitted,
+        }
+    }
+
+    /// The next sequence that has [expired](Work::Expired), for a handler that does not wait for
+    /// [`work`](Self::work) while its batch runs.
+    pub fn take_expired(&self) -> Option<String> {
+        self.connection.if_own(|session| session.serving().take_expired(self.number))
     }
 
     /// `None` if the daemon took its answer back because another handler was quicker.
@@ -185,6 +248,14 @@ impl Handler {
             .unwrap_or(false)
     }
 
+    /// Whether the call that is being served has to make way for another, or for the handler's end.
+    pub(super) fn must_yield(&self) -> bool {
+        let look = |session: &mut Session| {
+            Ok(session.serving().has_resumed(self.number) || self.is_out_of_time(session))
+        };
+        self.connection.with(look).unwrap_or(false)
+    }
+
     /// Waits until one of its calls is cancelled, and gives the call's [number](Responder::number).
     pub async fn cancelled_async(&self) -> Result<u64> {
         self.connection.until(|session| session.serving().take_cancelled(self.number)).await
@@ -195,8 +266,31 @@ impl Handler {
     /// [`Stale`](crate::ErrorKind::Stale). Calls that have been begun go on.
     pub fn retire(&self) {
         // If the connection has ended, so has the handler.
-        let _ = self.connection.tell(&Request::Unserve { handler: self.number });
+        let _ = self.connection.with(|session| {
+            if session.serving().drains_until(self.number).is_some() {
+                session.drain_handler(self.number, Instant::now());
+            }
+            session.tell(&Request::Unserve { handler: self.number, grace: None })
+        });
     }
+
+    /// [Retires](Self::retire) the handler once its open sequences have ended, and until then takes
+    /// only their requests. This returns at once.
+    ///
+    /// [`serve`](Self::serve), [`serve_batches`](Self::serve_batches) and [`work`](Self::work) go on
+    /// until the last call has ended too. All of that lasts for at most `grace`, or until `retire`.
+    pub fn drain(&self, grace: Duration) {
+        let grace = grace.min(LONGEST_GRACE);
+        let _ = self.connection.with(|session| {
+            session.drain_handler(self.number, Instant::now() + grace);
+            session.tell(&Request::Unserve { handler: self.number, grace: Some(grace) })
+        });
+    }
+}
+
+/// Whether a wait for requests has failed because its handler has been retired.
+pub(super) fn is_retirement(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::ShutDown | ErrorKind::Stale)
 }
 
 impl From<Notice> for Work {

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::time::Duration;
 
-use brokerd_protocol::ErrorKind;
-
+use super::handler::is_retirement;
 use super::{Handler, Responder, Work};
 use crate::{Message, Outgoing, Result};
 
@@ -17,7 +16,8 @@ struct Job<T, I> {
 }
 
 impl Handler {
-    /// Serves requests on this thread until the handler is [retired](Self::retire).
+    /// Serves requests on this thread until the handler is [retired](Self::retire), or has
+    /// [drained](Self::drain).
     ///
     /// `respond` turns a request into its responses, of which an error is the last. While a caller
     /// does not read, its iterator waits and others are served. A cancelled call's is dropped.
@@ -44,9 +44,7 @@ impl Handler {
                 }),
                 Ok(Work::Resume(call)) => paused.remove(&call),
                 Ok(Work::Expired(_)) => None,
-                Err(error) if matches!(error.kind(), ErrorKind::ShutDown | ErrorKind::Stale) => {
-                    return Ok(());
-                }
+                Err(error) if is_retirement(&error) => return Ok(()),
                 Err(error) => return Err(error),
             };
             let Some(mut job) = job else { continue };
@@ -75,7 +73,7 @@ impl Handler {
             } else {
                 *next = Some(response);
             }
-            if next.is_some() || self.has_resumable() {
+            if next.is_some() || self.must_yield() {
                 return responder.pause().map(|()| true);
             }
         }

@@ -307,10 +307,10 @@ impl Router<'_> {
                 calls.forget(cx, Caller { client, id }, read);
                 Ok(0)
             }
-            Serve { service, sequence_idle, about } => {
-                calls.serve(cx.objects, client, service, sequence_idle, about)
+            Serve { service, sequence_idle, about, loading } => {
+                calls.serve(cx.objects, client, service, sequence_idle, about, loading)
             }
-            Unserve { handler } => done(calls.unserve(cx, client, handler)),
+            Unserve { handler, grace } => done(calls.unserve(cx, client, handler, grace)),
             Accept { handler, timeout, count, linger } => {
                 return calls.accept(cx, caller, handler, timeout, count, linger);
             }

@@ -91,10 +91,24 @@ impl Calls {
             let running = own().filter(|call| matches!(call.stage, Stage::Running(_))).count();
             let unbegun = own().filter(|call| call.stage != Stage::Over).count() - running;
             let paused = own().filter(|call| call.window.need.is_some()).count();
-            let handlers = self.handlers.values().filter(|it| it.service == id).count();
+            let own_handlers = || self.handlers.iter().filter(|(_, it)| it.service == id);
+            let handlers = own_handlers().count();
+            let loading = own_handlers().filter(|(_, it)| it.is_loading).count();
+            let draining = own_handlers().filter(|(_, it)| it.drains_until.is_some());
+            assert!(service.draining == draining.map(|(id, _)| id).collect(), "{service}");
+            for it in service.draining.iter().map(|&id| &self.handlers[id]) {
+                let is_timed = service.wake_at.is_some() && service.wake_at <= it.drains_until;
+                assert!(service.is_dirty || (is_timed && !it.sequences.is_empty()), "{service}");
+            }
             assert_eq!(
-                [service.running, service.unbegun, service.paused, service.handlers],
-                [running, unbegun, paused, handlers].map(|count| count as u64),
+                [
+                    service.running,
+                    service.unbegun,
+                    service.paused,
+                    service.handlers,
+                    service.loading
+                ],
+                [running, unbegun, paused, handlers, loading].map(|count| count as u64),
                 "{service}"
             );
             assert!(running + unbegun + handlers > 0 || service.is_dirty, "{service} has leaked");

@@ -34,6 +34,10 @@ impl Calls {
             let advice = format!("ask for 1 to {MAX_REQUEST_BATCH}");
             return Err(error!(Invalid, "a batch cannot have {count} requests; {advice}"));
         }
+        if self.handlers[handler].is_loading {
+            let advice = "serve the service again without `loading`";
+            return Err(error!(Invalid, "handler {} is loading; {advice}", handler.0));
+        }
         self.poll_lanes_of(cx, caller.client);
         let (user, most) = (&mut self.users[caller.client], max_calls(u64::MAX));
         if user.accepts >= MAX_ACCEPTS || user.running.len() >= most {
@@ -84,6 +88,8 @@ impl Calls {
     pub(super) fn advance_service(&mut self, cx: &mut Context, id: ServiceId) {
         let Some(service) = self.services.get_mut(id) else { return };
         service.is_dirty = false;
+        let drains_until =
+            if service.draining.is_empty() { None } else { self.remove_drained(cx, id) };
         let (mut position, mut lingers_until) = (0, None);
         while self.services[id].unbegun > 0
             && let Some(&accept) = self.services[id].accepts.get(position)
@@ -99,7 +105,10 @@ impl Calls {
                 }
             }
         }
-        let due = lingers_until.into_iter().chain(self.take_back_stalled(cx, id)).min();
+        let due = [lingers_until, drains_until, self.take_back_stalled(cx, id)]
+            .into_iter()
+            .flatten()
+            .min();
         cx.env.clock.plan(&mut self.services[id].wake_at, due, Timer::Service(id));
         self.remove_service_if_unused(cx, id);
     }
@@ -113,7 +122,9 @@ impl Calls {
             admits
         };
         let mut candidates = Vec::new();
-        for backlog in [&self.handlers[accept.handler].backlog, &self.services[id].backlog] {
+        let handler = &self.handlers[accept.handler];
+        let common = handler.drains_until.is_none().then_some(&self.services[id].backlog);
+        for backlog in [&handler.backlog].into_iter().chain(common) {
             backlog.nominate(accept.count, &mut admits, &mut candidates);
         }
         candidates.sort_unstable();

@@ -34,11 +34,15 @@ impl Calls {
             }
         }
         out.record(Record::Numbering(Kind::Handlers, self.handlers.numbering()));
-        for (HandlerId(id), &Handler { client: ClientId(client), service, sequence_idle, .. }) in
-            self.handlers.iter()
-        {
-            let service = &self.services[service].name;
-            out.record(Record::Handler(record::Handler { id, client, service, sequence_idle }));
+        for (HandlerId(id), it) in self.handlers.iter() {
+            out.record(Record::Handler(record::Handler {
+                id,
+                client: it.client.0,
+                service: &self.services[it.service].name,
+                sequence_idle: it.sequence_idle,
+                is_loading: it.is_loading,
+                drains_until: it.drains_until.map(|due| due.0),
+            }));
         }
         for it in self.sequences.values() {
             let (service, name, is_lost) = (&self.services[it.service].name, &it.name, it.is_lost);
@@ -105,12 +109,14 @@ impl Calls {
             }
             Record::Numbering(Kind::Handlers, ref keys) => self.handlers = Table::numbered(keys),
             Record::Numbering(Kind::Calls, ref keys) => self.calls = Table::numbered(keys),
-            Record::Handler(record::Handler { id, client, service, sequence_idle }) => {
-                self.handlers.restore(
-                    HandlerId(id),
-                    Handler::new(ClientId(client), self.names[service], sequence_idle),
-                );
-                self.count_handler(objects, HandlerId(id));
+            Record::Handler(ref it) => {
+                let handler = Handler {
+                    is_loading: it.is_loading,
+                    drains_until: it.drains_until.map(Time),
+                    ..Handler::new(ClientId(it.client), self.names[it.service], it.sequence_idle)
+                };
+                self.handlers.restore(HandlerId(it.id), handler);
+                self.count_handler(objects, HandlerId(it.id));
             }
             Record::Sequence(ref it) => {
                 let id = self.create_sequence(objects, self.names[it.service], it.name);

@@ -156,7 +156,11 @@ impl Calls {
 
     pub(super) fn unbind_sequence(&mut self, id: SequenceId) {
         if let Some(handler) = self.sequences[id].handler.take() {
-            self.handlers[handler].sequences.remove(&id);
+            let handler = &mut self.handlers[handler];
+            handler.sequences.remove(&id);
+            if handler.drains_until.is_some() {
+                self.mark_dirty(self.sequences[id].service);
+            }
         }
     }
 

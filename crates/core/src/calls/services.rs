@@ -22,7 +22,10 @@ use crate::time::{Time, Timer};
 pub struct Service {
     pub name: String,
     pub about: String,
+    /// All of them, of which some may be `loading` or `draining`.
     pub handlers: u64,
+    pub loading: u64,
+    pub draining: BTreeSet<HandlerId>,
     /// When its last handler went.
     pub vacant_since: Time,
     pub backlog: Backlog,
@@ -69,11 +72,16 @@ pub struct Handler {
     pub sequences: BTreeSet<SequenceId>,
     /// The next requests of those sequences.
     pub backlog: Backlog,
+    /// It stands in for a handler to come, so that requests wait.
+    pub is_loading: bool,
+    /// It takes only the requests of its open sequences, and goes with the last of them or then.
+    pub drains_until: Option<Time>,
 }
 
 impl Handler {
     pub fn new(client: ClientId, service: ServiceId, sequence_idle: Duration) -> Self {
-        Self { client, service, sequence_idle, sequences: [].into(), backlog: Backlog::default() }
+        let (sequences, backlog, is_loading, drains_until) = Default::default();
+        Self { client, service, sequence_idle, sequences, backlog, is_loading, drains_until }
     }
 }
 
@@ -121,6 +129,7 @@ impl Calls {
         name: &str,
         sequence_idle: Option<Duration>,
         about: &str,
+        is_loading: bool,
     ) -> Result<u64> {
         if self.users[client].handlers.len() >= MAX_HANDLERS {
             let what = format!("{MAX_HANDLERS} handlers");
@@ -132,21 +141,26 @@ impl Calls {
             return Err(error!(Limit, "{what} has {len} bytes; shorten it to {limit}"));
         }
         let id = self.open_service(objects, name)?;
-        objects.refund(
-            None,
-            std::mem::replace(&mut self.services[id].about, about.into()).len() as u64,
-        );
-        objects.charge(None, len as u64);
+        if !is_loading {
+            let old = std::mem::replace(&mut self.services[id].about, about.into());
+            objects.refund(None, old.len() as u64);
+            objects.charge(None, len as u64);
+        }
+        let idle = sequence_idle.unwrap_or(SEQUENCE_IDLE);
         let handler =
-            self.handlers.insert(Handler::new(client, id, sequence_idle.unwrap_or(SEQUENCE_IDLE)));
+            self.handlers.insert(Handler { is_loading, ..Handler::new(client, id, idle) });
         self.count_handler(objects, handler);
         Ok(handler.0)
     }
 
     pub(super) fn count_handler(&mut self, objects: &mut Objects, id: HandlerId) {
         objects.charge(None, RECORD_COST);
-        self.services[self.handlers[id].service].handlers += 1;
-        self.users[self.handlers[id].client].handlers.insert(id);
+        let handler = &self.handlers[id];
+        let service = &mut self.services[handler.service];
+        service.handlers += 1;
+        service.loading += u64::from(handler.is_loading);
+        service.draining.extend(handler.drains_until.map(|_| id));
+        self.users[handler.client].handlers.insert(id);
     }
 
     pub(super) fn find_handler(&self, client: ClientId, number: u64) -> Result<HandlerId> {
@@ -156,12 +170,49 @@ impl Calls {
         })
     }
 
-    pub fn unserve(&mut self, cx: &mut Context, client: ClientId, number: u64) -> Result<()> {
-        self.find_handler(client, number).map(|handler| self.remove_handler(cx, handler))
+    pub fn unserve(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        number: u64,
+        grace: Option<Duration>,
+    ) -> Result<()> {
+        let handler = self.find_handler(client, number)?;
+        // This comes first, since an offer that has been taken may open a sequence.
+        self.close_lanes_of(cx, handler);
+        let it = &mut self.handlers[handler];
+        match grace.filter(|_| !it.sequences.is_empty()) {
+            Some(grace) => {
+                let (id, due) = (it.service, cx.env.now() + grace);
+                it.drains_until = Some(it.drains_until.map_or(due, |earlier| earlier.min(due)));
+                self.services[id].draining.insert(handler);
+                self.mark_dirty(id);
+            }
+            None => self.remove_handler(cx, handler),
+        }
+        Ok(())
+    }
+
+    /// Removes the draining handlers that are done or out of time. Says when to look again.
+    pub(super) fn remove_drained(&mut self, cx: &mut Context, id: ServiceId) -> Option<Time> {
+        for handler in self.services[id].draining.clone() {
+            let it = &self.handlers[handler];
+            if it.sequences.is_empty() || it.drains_until <= Some(cx.env.now()) {
+                self.remove_handler(cx, handler);
+            }
+        }
+        self.services[id].draining.iter().filter_map(|&it| self.handlers[it].drains_until).min()
+    }
+
+    fn close_lanes_of(&mut self, cx: &mut Context, handler: HandlerId) {
+        let id = self.handlers[handler].service;
+        while let Some(lane) = self.services[id].lanes.iter().find(|lane| lane.terms == handler) {
+            self.close_lane(cx, id, lane.caller);
+        }
     }
 
     pub(super) fn remove_handler(&mut self, cx: &mut Context, handler: HandlerId) {
-        let Handler { client, service: id, .. } = self.handlers[handler];
+        let Handler { client, service: id, is_loading, .. } = self.handlers[handler];
         while let Some(accept) = self.services[id].accepts.iter().find(|it| it.handler == handler) {
             self.fail_accept(
                 cx,
@@ -170,9 +221,7 @@ impl Calls {
                 &error!(ShutDown, "the handler has been retired"),
             );
         }
-        while let Some(lane) = self.services[id].lanes.iter().find(|lane| lane.terms == handler) {
-            self.close_lane(cx, id, lane.caller);
-        }
+        self.close_lanes_of(cx, handler);
         self.lose_sequences_of(cx, handler);
         self.handlers.remove(handler);
         self.users[client].handlers.remove(&handler);
@@ -180,6 +229,8 @@ impl Calls {
         self.mark_dirty(id);
         let service = &mut self.services[id];
         service.handlers -= 1;
+        service.loading -= u64::from(is_loading);
+        service.draining.remove(&handler);
         if service.handlers == 0 {
             service.vacant_since = cx.env.now();
             let calls: Vec<CallId> = service.backlog.calls().collect();
@@ -192,8 +243,8 @@ impl Calls {
         lanes.into_iter().for_each(|accept| self.poll_lane(cx, id, accept));
         let (it, mut info) = (&self.services[id], ServiceInfo::default());
         (info.name, info.sequences) = (it.name.clone(), it.sequences.len() as u64);
-        (info.handlers, info.backlog, info.running, info.paused) =
-            (it.handlers, it.unbegun, it.running, it.paused);
+        (info.handlers, info.loading) = (it.handlers - it.loading, it.loading);
+        (info.backlog, info.running, info.paused) = (it.unbegun, it.running, it.paused);
         (info.done, info.failed, info.cancelled) = (it.done, it.failed, it.cancelled);
         info
     }

@@ -33,7 +33,7 @@ fn undo_for(request: &Request<'_>) -> Option<Undo> {
         Request::Register { .. } => {
             Some(|producer| Request::Finish { producer, failure: INTERRUPTED })
         }
-        Request::Serve { .. } => Some(|handler| Request::Unserve { handler }),
+        Request::Serve { .. } => Some(|handler| Request::Unserve { handler, grace: None }),
         Request::Enlist { .. } => Some(|worker| Request::Retire { worker: Handle(worker) }),
         _ => None,
     }

@@ -63,6 +63,8 @@ struct Notices {
     resumed: VecDeque<u64>,
     expired: VecDeque<String>,
     cancelled: BTreeSet<u64>,
+    /// When its grace period ends, if it is draining.
+    drains_until: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -80,6 +82,22 @@ impl Serving {
 
     pub fn remove_handler(&mut self, handler: u64) {
         self.handlers.remove(&handler);
+    }
+
+    /// Begins a handler's grace period, or shortens it.
+    pub fn drain(&mut self, handler: u64, until: Instant, waiters: &mut Waiters) {
+        if let Some(Notices { drains_until, .. }) = self.handlers.get_mut(&handler) {
+            *drains_until = Some(drains_until.map_or(until, |earlier| earlier.min(until)));
+            waiters.notice_if(true);
+        }
+    }
+
+    pub fn drains_until(&self, handler: u64) -> Option<Instant> {
+        self.handlers.get(&handler)?.drains_until
+    }
+
+    pub fn has_calls(&self, handler: u64) -> bool {
+        self.calls.values().any(|call| call.handler == handler)
     }
 
     pub fn begin_accept(&mut self, accept: u64, handler: u64) {
@@ -171,9 +189,13 @@ impl Serving {
     }
 
     pub fn take_notice(&mut self, handler: u64) -> Option<Notice> {
-        let notices = self.handlers.get_mut(&handler)?;
-        let expired = notices.expired.pop_front().map(Notice::Expired);
-        expired.or_else(|| notices.resumed.pop_front().map(Notice::Resumed))
+        let expired = self.take_expired(handler).map(Notice::Expired);
+        expired
+            .or_else(|| self.handlers.get_mut(&handler)?.resumed.pop_front().map(Notice::Resumed))
+    }
+
+    pub fn take_expired(&mut self, handler: u64) -> Option<String> {
+        self.handlers.get_mut(&handler)?.expired.pop_front()
     }
 
     pub fn has_resumed(&self, handler: u64) -> bool {
@@ -226,6 +248,8 @@ impl Serving {
         let Some(call) = self.calls.remove(&id) else { return false };
         if let Some(notices) = self.handlers.get_mut(&call.handler) {
             notices.cancelled.remove(&id);
+            // A draining handler waits for its last call to end.
+            waiters.notice_if(notices.drains_until.is_some());
         }
         waiters.notice_if(call.need.is_some());
         true

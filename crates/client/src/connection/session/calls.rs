@@ -140,6 +140,10 @@ impl Session {
         self.waiters.watch_notices();
     }
 
+    pub fn drain_handler(&mut self, handler: u64, until: Instant) {
+        self.mailbox.serving.drain(handler, until, &mut self.waiters);
+    }
+
     /// Sends an `Accept`, and returns its id.
     pub fn accept(
         &mut self,

@@ -35,13 +35,13 @@ pub struct Job {
 
 impl World {
     pub(super) fn serve(&mut self, client: ClientId) -> Option<()> {
-        let service = self.dice.of(&SERVICES);
-        (self.party(client).handlers.len() < 2).then(|| self.register(client, service))
+        let (service, loading) = (self.dice.of(&SERVICES), self.dice.one_in(10));
+        (self.party(client).handlers.len() < 2).then(|| self.register(client, service, loading))
     }
 
-    pub(super) fn register(&mut self, client: ClientId, service: &str) {
+    pub(super) fn register(&mut self, client: ClientId, service: &str, loading: bool) {
         let sequence_idle = self.dice.rare_duration(2);
-        let id = self.ask(client, &Request::Serve { service, sequence_idle, about: "" });
+        let id = self.ask(client, &Request::Serve { service, sequence_idle, about: "", loading });
         self.turn();
         let answer = self.party(client).inbox.iter().find_map(|output| match output.event() {
             Event::Done { value } if output.to.id == id => Some(value),
@@ -52,7 +52,14 @@ impl World {
 
     pub(super) fn unserve(&mut self, client: ClientId) -> Option<()> {
         let handler = self.party(client).handlers.pop()?;
-        self.tell(client, &Request::Unserve { handler });
+        self.tell(client, &Request::Unserve { handler, grace: None });
+        Some(())
+    }
+
+    /// It goes on accepting, for the requests of its sequences.
+    pub(super) fn drain(&mut self, client: ClientId) -> Option<()> {
+        let (handler, grace) = (*self.party(client).handlers.last()?, Some(self.dice.duration()));
+        self.tell(client, &Request::Unserve { handler, grace });
         Some(())
     }
 

@@ -40,6 +40,7 @@ const ACTIONS: &[(u64, Action)] = &[
     (2, World::cancel),
     (2, World::serve),
     (1, World::unserve),
+    (1, World::drain),
     (8, World::accept),
     (10, World::take),
     (1, World::withdraw),
@@ -228,7 +229,7 @@ impl World {
     /// however many others it leaves unread. Then everything is freed.
     fn wind_down(&mut self) {
         let standby = self.connect();
-        SERVICES.iter().for_each(|service| self.register(standby, service));
+        SERVICES.iter().for_each(|service| self.register(standby, service, false));
         let made = |(&client, party): (&ClientId, &Party)| {
             party.made.keys().map(|&id| (client, id)).collect::<Vec<_>>()
         };

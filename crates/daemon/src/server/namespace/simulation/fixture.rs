@@ -194,7 +194,8 @@ fn check_queues(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &Notes) {
 }
 
 fn leave_calls(script: &mut Script, [ann, bob]: [ClientId; 2], notes: &mut Notes) {
-    let handler = script.done(bob, Request::Serve { service: "s", sequence_idle: None, about: "" });
+    let handler = script
+        .done(bob, Request::Serve { service: "s", sequence_idle: None, about: "", loading: false });
     let step = Some(Step { sequence: "talk", start: true, end: false });
     let terms = Terms { deadline: Some(2 * HOUR), step, ..Terms::default() }.into();
     let stream = script.ask(ann, Request::Call { service: "s", post: post(b"running"), terms });
