@@ -109,12 +109,14 @@ fn the_metrics_have_histograms_of_waits_and_acknowledgements() {
     wait_until("they have waited", || daemon.info("q").oldest_age_us > Some(10_000));
     daemon.client().queue("q").unwrap().claim().unwrap().ack().unwrap();
     let samples = [
-        r#"brokerd_queue_wait_seconds_bucket{le="0.01",queue="q"} 0"#,
-        r#"brokerd_queue_wait_seconds_bucket{le="+Inf",queue="q"} 1"#,
+        r#"brokerd_queue_wait_seconds_bucket{queue="q",le="0.01"} 0"#,
+        r#"brokerd_queue_wait_seconds_bucket{queue="q",le="+Inf"} 1"#,
         r#"brokerd_queue_ack_seconds_count{queue="q"} 1"#,
         "brokerd_restarts_total 0",
     ];
-    mentions(daemon.run("metrics").ok(), &samples);
+    let metrics = daemon.run("metrics").ok().to_string();
+    mentions(&metrics, &samples);
+    assert_eq!(metrics.matches("brokerd_queue_wait_seconds_bucket{").count(), 8);
 }
 
 #[test]

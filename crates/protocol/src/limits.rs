@@ -103,6 +103,9 @@ pub const DIRECT_SLOTS: usize = 1024;
 /// The functions and pools that have workers or tasks. A small arena allows one for each 8 KiB.
 pub const MAX_FUNCTIONS: usize = 16_384;
 
+/// The most messages in a topic's history, all of which a new subscription is given in one go.
+pub const MAX_HISTORY: usize = 65_536;
+
 /// The tasks that one worker runs at once.
 pub const MAX_SLOTS: usize = 1024;
 
@@ -128,6 +131,3 @@ const _: () = {
     // A stopped client is never dropped for one reply.
     assert!(CONGESTION_BYTES + MAX_REPLY_BYTES < MAX_UNREAD_BYTES);
 };
-
-/// The most messages in a topic's history, all of which a new subscription is given in one go.
-pub const MAX_HISTORY: usize = 65_536;

@@ -42,7 +42,7 @@ fn every_limit_is_documented_with_its_value() {
         MAX_REASON_BYTES, MAX_REPLY_BYTES, MAX_STOCKS, MAX_UNREAD_BYTES, MAX_WAITING_BYTES,
         MAX_WAITING_REQUESTS, MAX_WINDOW, MIN_BUDGET_BYTES, RING_BYTES, TURN_BYTES, WORDS,
         MAX_FUNCTIONS, MAX_SLOTS, CONGESTION_BYTES, MAX_DIRECT_RINGS, MAX_DIRECT_BYTES, DIRECT_SLOTS,
-        PERMITS, MAX_RESOURCES
+        PERMITS, MAX_RESOURCES, MAX_HISTORY
     };
     values.insert("HANDSHAKE_TIMEOUT", limits::HANDSHAKE_TIMEOUT.as_secs());
     values.insert("TURN_TIMEOUT", limits::TURN_TIMEOUT.as_secs());
@@ -108,7 +108,7 @@ fn every_public_event_is_documented_with_its_fields() {
     let event = |opcode| Some((opcode, outline(Event::decode(&[0x92, opcode, 1]).ok()?.1)));
     let mut events: BTreeMap<_, _> = (0..128).filter_map(event).collect();
     events.retain(|_, (name, _)| {
-        !["offered", "closed", "credit", "spare", "direct", "warning"].contains(&&**name)
+        !["offered", "closed", "credit", "spare", "direct", "warning", "budget"].contains(&&**name)
     });
     assert_eq!(documented_frames("| Opcode | Event"), events);
 }
@@ -150,6 +150,7 @@ fn every_key_of_a_report_is_documented() {
     check("arena", ArenaInfo::default());
     check("queue", QueueInfo::default());
     check("service", ServiceInfo::default());
+    check("timings", brokerd_protocol::Timings::default());
     check("totals", Totals::default());
     check("client", ClientInfo::default());
     check("object", ObjectInfo::default());

@@ -9,7 +9,6 @@ use brokerd_protocol::{Placement, Settings, error};
 use super::{Answer, Phase, Queues, Role, Rules};
 use crate::Result;
 use crate::ids::{Caller, QueueId};
-use crate::names::check_name;
 use crate::objects::Context;
 
 /// A placement that has been checked.
@@ -91,8 +90,10 @@ impl Queues {
         {
             return Err(error!(Invalid, "{queue} is no draft that this client alone has"));
         }
-        check_name("name", name)?;
         let mut rules = queue.rules.updated(queue, &it.settings)?;
+        // A draft has no limit on attempts, which only dead letters may keep.
+        rules.max_attempts =
+            rules.max_attempts.or(Rules::named(name, &Settings::new())?.max_attempts);
         let topic = it.topic.map(|topic| self.find_topic(topic)).transpose()?;
         let replaced = match topic {
             Some(topic) => {

@@ -238,6 +238,10 @@ impl Queue {
         self.subscriptions().map_or(1, BTreeSet::len) as u64
     }
 
+    pub fn is_inbox(&self) -> bool {
+        matches!(self.role, Role::Inbox)
+    }
+
     /// Its topic, if it is a subscription.
     pub fn topic(&self) -> Option<QueueId> {
         if let Role::Subscription { topic, .. } = self.role { Some(topic) } else { None }

@@ -4,7 +4,7 @@ use brokerd_log::Change;
 use brokerd_protocol::limits::DIRECT_SLOTS;
 use brokerd_protocol::{Order, WhenFull};
 
-use super::{Queue, Queues, Role};
+use super::{Queue, Queues};
 use crate::Result;
 use crate::ids::QueueId;
 use crate::objects::{Bundle, Context, Message, Objects, Reader};
@@ -38,8 +38,7 @@ impl Queue {
     /// How many messages a new sweep could take to the disk, if that is worth beginning.
     fn spare_messages(&self, objects: &Objects) -> Option<usize> {
         // The others may have to give up any message at once.
-        let may_wait =
-            self.rules.when_full != WhenFull::DropOldest && !matches!(self.role, Role::Inbox);
+        let may_wait = self.rules.when_full != WhenFull::DropOldest && !self.is_inbox();
         // A second sweep must find more than the bundles that consumers have had opened.
         let bundles = if self.messages.backlog.is_swept() { 32 } else { 3 };
         let least = self.wanted_front(objects).saturating_add(bundles * least_bundle(objects));

@@ -46,6 +46,7 @@ impl World {
             }
         }
 
+        assert_eq!(self.broker.state.scheduler.actor_handles().count(), 0, "actors have leaked");
         let Broker { clients, queues, objects, .. } = &self.broker.state;
         assert_eq!([clients.all().len(), queues.len(), objects.blocks().len()], [0; 3]);
         assert_eq!(objects.refs().table.len(), 0, "references have leaked");
@@ -95,7 +96,6 @@ impl World {
     /// With every client gone, no task or promise may be left open.
     fn free_named_objects(&mut self) {
         (0..3).for_each(|_| self.pass(LONG));
-        assert_eq!(self.broker.state.scheduler.actor_handles().count(), 0, "actors have leaked");
         assert!(self.broker.state.scheduler.count_tasks() == 0 && self.ledger.is_all_settled());
         let client = self.connect(Peer::default());
         for name in self.broker.state.objects.refs().by_name.clone().keys() {

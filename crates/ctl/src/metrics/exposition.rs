@@ -50,7 +50,7 @@ pub fn encode_histograms<'a>(
 ) -> fmt::Result {
     let mut family = out.encode_descriptor(name, help, None, MetricType::Histogram)?;
     for (Labels(labels), Histogram { counts, sum_us }) in samples {
-        let bounds = Histogram::BOUNDS_US.iter().map(|&it| it as f64 / 1e6).chain([f64::MAX]);
+        let bounds = Histogram::BOUNDS_US.iter().map(|&it| it as f64 / 1e6).chain([f64::INFINITY]);
         // Clients count at direct rings, and the encoder adds the counts up.
         let buckets: Vec<_> = bounds.zip(counts.map(|it| it.min(1 << 60))).collect();
         let (sum, count) = (*sum_us as f64 / 1e6, buckets.iter().map(|it| it.1).sum());

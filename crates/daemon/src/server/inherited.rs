@@ -76,9 +76,7 @@ impl Inherited {
                 continue;
             };
             let recovered = loaded.recover(files, part, Arc::clone(waker));
-            let mut recovered = recovered.cannot("recover the kept state")?;
-            recovered.iter_mut().for_each(Namespace::count_takeover);
-            inherited.namespaces.extend(recovered);
+            inherited.namespaces.extend(recovered.cannot("recover the kept state")?);
         }
         let mut rest = fd_store.take_from(&mut manager.files);
         inherited.listener = rest.remove(LISTENER).and_then(|mut files| files.pop());

@@ -25,7 +25,7 @@ use memmap2::MmapRaw;
 const PLACE: u32 = MAX_DIRECT_RINGS as u32 - 1;
 
 // Where things lie in a ring: single words, then the order, and then the cells.
-const CELL_BYTES: usize = 24 + MAX_FRAME_BYTES;
+const CELL_BYTES: usize = 32 + MAX_FRAME_BYTES;
 const CELLS: usize = size_of::<DirectRing>() - shelf_cells(SHELVES - 1).end * CELL_BYTES;
 const ENTRIES: usize = 2 * DIRECT_SLOTS;
 pub const ORDER: usize = CELLS - 8 * ENTRIES;

@@ -20,8 +20,8 @@ impl Queues {
             _ if !rules.durable => Ok(()),
             None => Err(error!(
                 Invalid,
-                "only a named queue can be durable, or a group that is created so, since nothing \
-                 else would be found after a restart; use a name, or leave durable unset"
+                "only a named queue can be durable, or a subscription group that is created so, since \
+                 nothing else would be found after a restart; use a name, or leave durable unset"
             )),
             Some(_) if self.disk.is_present => Ok(()),
             Some(name) => Err(error!(

@@ -134,7 +134,8 @@ impl Model {
     /// Learns of new queues, and of what the broker has come to.
     pub(super) fn begin_step(&mut self, broker: &Rig) {
         let cancellations = broker.state.queues.names().get(CANCELLATIONS).copied();
-        self.unmodelled.extend(broker.state.scheduler.inboxes().chain(cancellations));
+        let inboxes = broker.state.queues.table().iter().filter(|(_, it)| it.is_inbox());
+        self.unmodelled.extend(inboxes.map(|(id, _)| id).chain(cancellations));
         self.census.take(broker, &self.unmodelled);
         for (id, real) in
             broker.state.queues.table().iter().filter(|(id, _)| !self.unmodelled.contains(id))

@@ -103,7 +103,8 @@ impl EventLoop {
     pub fn new(config: Config, stop: UnixStream, mut manager: Manager) -> Result<Self, Error> {
         let poll = Poll::new().cannot("create a poll")?;
         let waker = Arc::new(Waker::new(poll.registry(), WOKEN).cannot("create a waker")?);
-        let inherited = Inherited::claim(&mut manager, &waker)?;
+        let mut inherited = Inherited::claim(&mut manager, &waker)?;
+        inherited.namespaces.iter_mut().for_each(Namespace::count_takeover);
         let of_manager = manager.take_socket()?;
         let is_inherited = of_manager.is_none() && inherited.listener.is_some();
         let passed = of_manager.or(inherited.listener);
