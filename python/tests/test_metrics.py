@@ -65,7 +65,7 @@ def test_the_values_are_the_daemons():
 def test_every_family_has_a_type_and_is_in_the_manual():
     manual = (ROOT / "docs/monitoring.md").read_text()
     metric = Scrape()
-    assert {family.type for family in metric.families} == {"counter", "gauge"}
+    assert {family.type for family in metric.families} == {"counter", "gauge", "histogram"}
     assert all(family.documentation for family in metric.families)
     names = re.findall(r"^# TYPE (\S+)", metric.text, re.MULTILINE)
     assert sorted(names) == sorted(set(re.findall(r"\bbrokerd_\w+", manual)))

@@ -52,9 +52,10 @@ def test_several_results_aliases_and_closures(pool):
     shift = remote(lambda x: x + offset)
     split = remote(num_returns=2)(lambda x: (x, shift.remote(x)))
     assert get(split.remote(1)) == [1, 11]
-    assert get(remote(range).options(num_returns=3).remote(3)) == [0, 1, 2]
+    triple = remote(num_returns=3)(lambda n: range(n))
+    assert get(triple.remote(3)) == [0, 1, 2]
     with pytest.raises(ValueError, match="must return 3 values, but returned 2"):
-        get(remote(range).options(num_returns=3).remote(2))
+        get(triple.remote(2))
 
 
 def test_long_chains_of_tasks_and_of_aliases(pool):
@@ -267,7 +268,7 @@ def test_a_refused_submission_leaves_no_live_bytes(pool):
     assert get(count.remote([1])) == 1
 
 
-def test_classes_partials_and_methods_are_functions_too(pool):
+def test_partials_and_methods_are_functions_too(pool):
     class Cell:
         def __init__(self, value: "int") -> None:
             self.value = value
@@ -279,7 +280,7 @@ def test_classes_partials_and_methods_are_functions_too(pool):
     def size(scale, values: "np.ndarray"):
         return scale * values.size
 
-    cell = get(remote(Cell).remote(1))
+    cell = get(remote(lambda: Cell(1)).remote())
     assert cell.plus(2) == get(Cell.plus.remote(cell, 2)) == 3
     with pytest.raises(TypeError, match="ndarray, not str"):
         remote(functools.partial(size, 2)).remote("text")
@@ -302,12 +303,11 @@ def test_an_exception_too_large_to_store_spares_its_worker(pool):
     assert pool.pids == pids
 
 
-def test_an_async_function_is_refused_at_submission(pool):
+def test_an_async_function_is_awaited(pool):
     async def later():
-        pass
+        return 1
 
-    with pytest.raises(TypeError, match=r"later\(\) is async"):
-        remote(later).remote()
+    assert get(remote(later).remote()) == 1
 
 
 def test_a_killed_worker_is_replaced_and_its_task_retried(pool):

@@ -1,7 +1,7 @@
 //! A host whose arena, words and connections are plain values.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
@@ -66,6 +66,8 @@ pub struct FakeHost {
     pub outputs: Vec<Output>,
     /// The ranges that it has been asked to trim, and has not reported back.
     pub trimming: Vec<Extent>,
+    /// The clients on the plain socket, which have no words.
+    pub ringless: BTreeSet<ClientId>,
     pub spill_file: Vec<u8>,
     /// The payloads that the durable log has synced, by their keys.
     pub logged: BTreeMap<u64, Vec<u8>>,
@@ -215,7 +217,8 @@ impl Host for FakeHost {
     }
 
     fn advance_permit(&mut self, client: ClientId, word: usize, from: u64, to: u64) -> bool {
-        permit::advance(self.words.entry((client, word)).or_default(), from, to)
+        self.ringless.contains(&client)
+            || permit::advance(self.words.entry((client, word)).or_default(), from, to)
     }
 
     fn open_direct_ring(&mut self, key: RingKey) {

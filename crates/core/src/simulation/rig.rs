@@ -22,6 +22,7 @@ impl Rig {
 
     pub fn connect(&mut self, peer: &Peer, now: Time) -> (ClientId, u64) {
         let (client, number) = self.state.connect(peer.clone(), Access::Member, now);
+        self.host.ringless.extend((!peer.rings).then_some(client));
         self.host.record(|| Move::Connect(client, peer.clone(), now));
         (client, number)
     }
