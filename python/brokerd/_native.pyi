@@ -9,6 +9,7 @@ __all__ = [
     "GRACE",
     "VERSION",
     "Call",
+    "Cancellations",
     "Channel",
     "Claim",
     "Client",
@@ -34,9 +35,14 @@ __all__ = [
     "Task",
     "Watch",
     "Worker",
+    "actor_by_name",
+    "actor_exited",
     "arrived",
+    "client_of",
     "connect_private",
     "count_finished",
+    "create_actor",
+    "create_task_process",
     "ctl_main",
     "daemon_main",
     "decode_copy",
@@ -47,7 +53,10 @@ __all__ = [
     "find_ready",
     "get_any",
     "has_tasks",
+    "kill_actor",
+    "list_scheduled",
     "open_process",
+    "provide",
     "raise_in",
     "ref_by_handle",
     "ref_by_name",
@@ -480,14 +489,17 @@ def create_actor(
     about: Ref[Any],
     label: str,
     orders: Handle,
-    constructor: tuple[Ref[Any], Ref[Any]] | None,
+    constructor: tuple[Ref[Any], Ref[Any]],
+    inputs: list[int],
     *,
     name: str | None,
     get_if_exists: bool,
     detached: bool,
     max_restarts: int,
     needs: tuple[str, list[tuple[str, float]]] | None,
-    for_task: bool,
+) -> Ref[Any]: ...
+def create_task_process(
+    about: Ref[Any], label: str, needs: tuple[str, list[tuple[str, float]]], max_restarts: int
 ) -> Ref[Any]: ...
 def actor_by_name(client: Client, name: str) -> Ref[Any]: ...
 def kill_actor(client: Client, actor: int, restart: bool) -> None: ...

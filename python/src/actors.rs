@@ -27,27 +27,26 @@ pub fn provide(
 }
 
 #[pyfunction]
-#[pyo3(signature = (about, label, orders, constructor, *, name, get_if_exists, detached, max_restarts, needs, for_task))]
+#[pyo3(signature = (about, label, orders, constructor, inputs, *, name, get_if_exists, detached, max_restarts, needs))]
 #[allow(clippy::too_many_arguments, reason = "Python names them")]
 pub fn create_actor(
     about: &Bound<'_, Ref>,
     label: &str,
     orders: &Handle,
-    constructor: Option<(Bound<'_, Ref>, Bound<'_, Ref>)>,
+    constructor: (Bound<'_, Ref>, Bound<'_, Ref>),
+    inputs: Vec<u64>,
     name: Option<&str>,
     get_if_exists: bool,
     detached: bool,
     max_restarts: u32,
     needs: Option<(String, Amounts)>,
-    for_task: bool,
 ) -> PyResult<Ref> {
     let client = about.get().client.bind(about.py());
     let inner_of = |it: &Bound<'_, Ref>| it.get().for_use_by(client.get());
     let mut options =
         ActorOptions::new(label).about(inner_of(about)?).kept_by(&orders.queue, max_restarts);
-    if let Some((code, arguments)) = constructor {
-        options = options.constructor(inner_of(&code)?, inner_of(&arguments)?);
-    }
+    options = options.constructor(inner_of(&constructor.0)?, inner_of(&constructor.1)?);
+    options = options.after(inputs.into_iter().map(brokerd_client::Handle));
     if let Some(name) = name {
         options = options.name(name, get_if_exists);
     }
@@ -55,9 +54,24 @@ pub fn create_actor(
         options = options.needs(&pool, resources(&needs));
     }
     options = if detached { options.detached() } else { options };
-    options = if for_task { options.for_task() } else { options };
+    create(client, &options)
+}
+
+#[pyfunction]
+pub fn create_task_process(
+    about: &Bound<'_, Ref>,
+    label: &str,
+    needs: (String, Amounts),
+    max_restarts: u32,
+) -> PyResult<Ref> {
+    let client = about.get().client.bind(about.py());
+    let options = ActorOptions::new(label).about(about.get().for_use_by(client.get())?);
+    create(client, &options.needs(&needs.0, resources(&needs.1)).for_task(max_restarts))
+}
+
+fn create(client: &Bound<'_, Client>, options: &ActorOptions) -> PyResult<Ref> {
     let inner = &client.get().inner;
-    Ok(Ref::new(ask(about.py(), || inner.create_actor(&options))?.reference().clone(), client))
+    Ok(Ref::new(ask(client.py(), || inner.create_actor(options))?.reference().clone(), client))
 }
 
 #[pyfunction]

@@ -47,7 +47,9 @@ mod watch;
 mod _native {
     #[pymodule_export]
     use crate::{
-        actors::{actor_by_name, actor_exited, create_actor, kill_actor, provide},
+        actors::{
+            actor_by_name, actor_exited, create_actor, create_task_process, kill_actor, provide,
+        },
         calls::{Call, Channel, Handler, Loading, Service, Stream},
         cancellations::Cancellations,
         client::Client,

@@ -296,3 +296,58 @@ def test_actors_that_wait_for_each_other_get_an_error():
 def test_wrong_options_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Log.options(**options).remote()
+
+
+def test_actors_share_their_creator_s_pool_which_starts_with_its_first_task():
+    parent = remote(lambda: os.getppid())
+
+    @remote
+    class Submits:
+        def ask(self):
+            return parent.remote()
+
+        def ping(self):
+            pass
+
+    pair = [Submits.remote() for _ in range(2)]
+    get([actor.ping.remote() for actor in pair])
+    assert sum(it["slots"] for it in brokerd.scheduler_info()["workers"]) == 2
+    assert get([actor.ask.remote() for actor in pair]) == [os.getpid()] * 2
+
+
+def test_a_cycle_through_a_stream_or_an_await_is_an_error():
+    @remote
+    class Peer:
+        def ping(self):
+            pass
+
+        def stream(self, other):
+            yield brokerd.get(other.ping.remote())
+
+        def read(self, other):
+            return [brokerd.get(it) for it in other.stream.remote(brokerd.current_actor())]
+
+    @remote(max_concurrency=1)
+    class Alone:
+        async def again(self):
+            await brokerd.current_actor().again.remote()
+
+    for call in [Peer.remote().read.remote(Peer.remote()), Alone.remote().again.remote()]:
+        with pytest.raises(ValueError, match="cycle"):
+            get(call)
+
+
+def test_an_async_generator_runs_without_a_reader_and_a_stray_cancellation_is_an_error():
+    @remote
+    class Async:
+        async def fill(self, queue):
+            yield queue.put(1)
+
+        async def stray(self):
+            raise asyncio.CancelledError
+
+    actor, queue = Async.remote(), brokerd.Queue()
+    actor.fill.options(num_returns=0).remote(queue)
+    assert queue.get(timeout=DEADLINE) == 1
+    with pytest.raises(brokerd.TaskError, match="stray raised CancelledError"):
+        get(actor.stray.remote())

@@ -131,3 +131,53 @@ def test_a_failing_initializer_fails_the_pool(capfd):
     with pytest.raises(brokerd.WorkerLost, match="die as they start"):
         Workers(1, time.sleep, ("long",))
     assert "TypeError" in capfd.readouterr().err
+
+
+def test_an_actor_takes_nothing_before_its_arguments_are_ready():
+    @remote(resources={"db": 1})
+    class Keeps:
+        def __init__(self, value):
+            self.value = value
+
+        def read(self):
+            return self.value
+
+    with Workers(1, resources={"db": 1}):
+        start = brokerd.Promise()
+        actor = Keeps.remote(remote(resources={"db": 1})(lambda x: x + 1).remote(start.ref))
+        start.set(1)
+        assert get(actor.read.remote()) == 2
+
+
+def test_a_task_with_its_own_process_outlives_its_submitter_and_ends_with_its_pool():
+    inner = remote(num_cpus=2)(lambda: 7)
+    with Workers(2) as pool:
+        assert get(remote(num_cpus=2)(lambda: inner.remote()).remote()) == 7
+        begun, gate = brokerd.Queue(), brokerd.Queue()
+        unfinished = [hold.options(num_cpus=2).remote(begun, gate) for _ in range(2)]
+        begun.get(timeout=DEADLINE)
+        pool.terminate()
+        for ref in unfinished:
+            with pytest.raises(brokerd.WorkerLost, match="with its pool"):
+                get(ref)
+
+
+def test_a_need_of_two_resources_is_not_passed_for_ever():
+    with Workers(3, resources={"a": 1, "b": 1}):
+        begun, gates = brokerd.Queue(), [brokerd.Queue() for _ in range(2)]
+        hold.options(resources={"a": 1}).remote(begun, gates[0], "a")
+        assert begun.get(timeout=DEADLINE) == "a"
+        hold.options(resources={"a": 1, "b": 1}).remote(begun, gates[1], "both")
+        hold.options(resources={"b": 1}).remote(begun, gates[1], "b")
+        wait_until(lambda: waiting_for("b") == 2)
+        gates[0].put(None)
+        gates[1].put_many([None, None])
+        assert [begun.get(timeout=DEADLINE) for _ in range(2)] == ["both", "b"]
+
+
+def test_a_part_of_a_gpu_that_only_an_actor_s_end_would_free_lets_others_pass(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    with Workers(1):
+        holders = [Holder.options(num_gpus=0.6).remote() for _ in range(3)]
+        assert get(remote(num_gpus=0.25)(lambda: 1).remote()) == 1
+        assert len(holders) - 2 == waiting_for("GPU")

@@ -96,3 +96,13 @@ def test_a_view_of_the_last_item_does_not_keep_out_a_larger_one():
     for size in sizes:
         item = queue.get(timeout=DEADLINE)
         assert item.size == size
+
+
+@pytest.mark.arena("8MiB", "--spill-size", "0")
+def test_what_nobody_can_make_room_for_fails_although_a_pool_is_open():
+    with brokerd.Workers(1):
+        kept = [brokerd.put(block(0, 5 * MIB))]
+        with pytest.raises(brokerd.ArenaFull, match="idle or waits too"):
+            kept.append(brokerd.put(block(1, 5 * MIB)))
+        with pytest.raises(brokerd.ArenaFull, match="stored objects with 5"):
+            brokerd.get(brokerd.remote(lambda: bytes(5 * MIB)).remote())

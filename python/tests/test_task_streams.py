@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import re
+import warnings
 
 import brokerd
 import numpy as np
@@ -149,3 +150,23 @@ def test_a_forced_cancel_ends_a_worker_that_keeps_the_gil():
             get(task)
         wait_until(lambda: not is_running(pid))
         assert get(behind) == 1 and begun.empty()
+
+
+@pytest.mark.arena("16MiB")
+def test_an_endless_generator_that_is_in_the_way_runs_only_so_far_ahead():
+    @remote
+    class Source:
+        def frames(self, warned):
+            warnings.showwarning = lambda *_: warned.put(made)
+            made = 0
+            while made := made + 1:
+                yield bytes(1 << 17)
+
+        def ping(self):
+            return 1
+
+    source, warned = Source.remote(), brokerd.Queue()
+    stream, behind = source.frames.remote(warned), source.ping.remote()
+    assert 16 < warned.get(timeout=DEADLINE) <= 64
+    stream.close()
+    assert get(behind) == 1

@@ -185,3 +185,24 @@ fn what_cannot_be_saved_is_named_and_an_earlier_file_stays() {
     run(&["q"]).exits(2, &["\"q\" holds references"]);
     assert_eq!(fs::read(file).unwrap(), b"kept");
 }
+
+#[test]
+fn a_follower_goes_on_with_the_queue_that_replaces_its_own() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a"]);
+    let file = daemon.run("backup - q").bytes();
+    let follower = Running::start(&mut daemon.ctl("get q --follow"));
+    wait_until("it is taken", || daemon.info("q").totals.done == 1);
+    daemon.pipe(file, "restore --replace -").ok();
+    follower.await_stdout("aa");
+}
+
+#[test]
+fn a_link_to_a_file_that_is_not_there_yet_is_followed() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a"]);
+    let link = daemon.directory().join("newest");
+    std::os::unix::fs::symlink("monday", &link).unwrap();
+    Running::start(with_file(&daemon, "backup", &link).arg("q")).finish().ok();
+    assert!(link.is_symlink() && daemon.directory().join("monday").is_file());
+}

@@ -140,3 +140,33 @@ fn the_listing_names_subscribers_and_a_history() {
     let reader = format!("[{}]", std::process::id());
     mentions(daemon.run("queue list").ok(), &["t (history)", "1 subscription", "read by", &reader]);
 }
+
+#[test]
+fn a_requeue_drops_no_dead_letter() {
+    let daemon = Daemon::start();
+    daemon.run("queue create q --max-items 1 --when-full drop-oldest").ok();
+    daemon.fill("q.dead", ["a", "b"]);
+    daemon.run("queue requeue q").exits(2, &["no room for 2 dead letters", "-n"]);
+    daemon.run("queue requeue q -n 1").ok();
+    assert_eq!([daemon.drain("q"), daemon.drain("q.dead")], [[b"a"], [b"b"]]);
+}
+
+#[test]
+fn a_shorter_history_applies_at_once() {
+    let daemon = Daemon::start();
+    daemon.pipe("a\nb\nc", "publish t --lines --history 3").ok();
+    let mut update = daemon.ctl("queue update --max-items 1");
+    assert!(update.arg("t (history)").status().unwrap().success());
+    assert_eq!(daemon.run("subscribe t -n 1").ok(), "c");
+}
+
+#[test]
+fn a_job_knows_its_message_and_braces_within_a_word_are_warned_of() {
+    let daemon = Daemon::start();
+    daemon.fill("q", ["a"]);
+    let peeked = daemon.run("queue peek q --json").json();
+    let printed = daemon.run("work q --all -- env x={} printenv BROKERD_ID BROKERD_PUT_AT");
+    let printed = String::from_utf8(printed.exits(0, &["braces in \"x={}\""]).stdout).unwrap();
+    let (id, put_at) = printed.trim().split_once('\n').unwrap();
+    assert!(peeked[0]["id"] == id && put_at.ends_with('Z'), "{printed}");
+}

@@ -23,7 +23,10 @@ fn what_cannot_be_durable_is_told_why() {
     assert!(state.files().is_empty());
 
     let message = Envelope::new().containing(volatile.handle()).wrap("reply here");
-    mentions(fails(ErrorKind::Invalid, jobs(&client).put(message)), &["durable", "references"]);
+    mentions(
+        fails(ErrorKind::Invalid, jobs(&client).put(message)),
+        &["kept on disk", "references"],
+    );
 }
 
 #[test]

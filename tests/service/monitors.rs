@@ -29,6 +29,11 @@ fn a_monitor_sees_the_reports_and_nothing_else() {
         fails(Denied, monitor.named("value"));
         fails(Denied, monitor.object(object.handle()));
     }
+    let subscription = member.topic("news").unwrap().subscribe(&Default::default()).unwrap();
+    fails(
+        Denied,
+        daemon.join_as(BOB, &[], "default").unwrap().queue_by_handle(subscription.handle()),
+    );
     let (_, files) = as_user(BOB, &[], || daemon.greet("default"));
     assert!(files.iter().all(|file| rustix::fs::fstat(file).unwrap().st_size <= 1));
 }

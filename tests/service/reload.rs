@@ -53,7 +53,11 @@ fn a_reload_raises_and_lowers_the_budget_under_a_client() {
     assert!(*queue.get().unwrap() == vec![2; 40 * MIB] && client.budget() == 64 * MIB as u64);
 
     (0..30).for_each(|number| queue.put(vec![number; MIB]).unwrap());
-    mentions(daemon.reload(&config(65)), &["keeps its budget of 64.0 MiB", "room for 64 MiB"]);
+    mentions(daemon.reload(&config(65)), &["keeps its budget of 64.0 MiB", "room for 64.0 MiB"]);
+    let large = client.queue("large").unwrap();
+    large.put(vec![3; 9 * MIB]).unwrap();
+    mentions(daemon.reload(&config(8)), &["keeps its budget", "9.0 MiB could not be read"]);
+    large.purge().unwrap();
     daemon.reload(&config(8));
     wait_until("it has shrunk", || client.status().unwrap().arena.resident_bytes <= 9 * MIB as u64);
     fails(TooLarge, queue.put(vec![2; 40 * MIB]));

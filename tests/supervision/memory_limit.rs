@@ -44,7 +44,7 @@ fn a_full_queue_of_small_messages_outlasts_steady_use_and_a_crash() {
         let client = daemon.client();
         let (queue, first) =
             (client.queue_with("q", &Settings::new().order(order)).unwrap(), loop_pid(&client));
-        // In a priority queue, each goes before the last and so cannot spill.
+        // In a priority queue, each goes before the last.
         let put = |number: usize| {
             let item = Envelope::new().priority(-(number as i64)).wrap(payload(number));
             queue.put_timeout(item, Duration::from_secs(2))

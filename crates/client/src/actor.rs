@@ -50,6 +50,7 @@ pub struct ActorOptions {
     constructor: Option<(Ref, Ref)>,
     needs: Option<(String, Resources)>,
     for_task: bool,
+    inputs: Vec<Handle>,
 }
 
 impl ActorOptions {
@@ -97,10 +98,17 @@ impl ActorOptions {
         Self { needs: Some((pool.into(), needs)), ..self }
     }
 
-    /// Makes it no more than the process of one task, which starts when that is ready.
+    /// Has it take no resources and no process before these references are ready.
     #[must_use]
-    pub fn for_task(self) -> Self {
-        Self { for_task: true, ..self }
+    pub fn after(self, inputs: impl IntoIterator<Item = Handle>) -> Self {
+        Self { inputs: inputs.into_iter().collect(), ..self }
+    }
+
+    /// Makes it no more than the process of one task, which starts when that is ready. It is kept
+    /// by the pool of which it has [needs](Self::needs).
+    #[must_use]
+    pub fn for_task(self, max_restarts: u32) -> Self {
+        Self { for_task: true, max_restarts, ..self }
     }
 }
 
@@ -130,6 +138,7 @@ impl Client {
             pool: options.needs.as_ref().map(|it| &*it.0),
             needs: options.needs.as_ref().map(|it| it.1.on_wire()).unwrap_or_default(),
             for_task: options.for_task,
+            inputs: options.inputs.clone(),
         };
         Ok(self.actor_of(self.ask_for_reference(&Request::CreateActor { spec })?))
     }

@@ -150,9 +150,19 @@ impl From<ObjectInfo> for Holder {
 pub fn memory(global: &Global) -> Result<()> {
     let client = global.connect("memory")?;
     let arena = client.status()?.arena;
+    let (named, unnamed): (Vec<_>, Vec<_>) =
+        client.objects()?.into_iter().partition(|it| it.name.is_some());
+    let values = Holder {
+        kind: "objects".into(),
+        name: "(values and results without names)".into(),
+        pid: None,
+        items: unnamed.len() as u64,
+        bytes: unnamed.iter().filter(|it| it.alias.is_none()).map(|it| it.bytes).sum(),
+        oldest_us: None,
+    };
     let mut holders: Vec<_> = (client.clients()?.into_iter().map(Holder::from))
         .chain(client.queues()?.into_iter().map(Holder::from))
-        .chain(client.named_objects()?.into_iter().map(Holder::from))
+        .chain(named.into_iter().map(Holder::from).chain([values]))
         .filter(|holder| holder.items > 0)
         .collect();
     holders.sort_by_key(|holder| Reverse(holder.bytes));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use brokerd_client::{Client, ErrorKind, Queue, Reconnecting};
+use brokerd_client::{Client, ErrorKind, Queue, QueueInfo, Reconnecting};
 
 use super::failure::{Failure, Result};
 use super::global::Global;
@@ -25,6 +25,20 @@ pub enum WhenGone {
 
 pub struct Consumer {
     queue: Reconnecting<Queue>,
+}
+
+/// The queue or the group that has taken the place of this one, as after a restore.
+fn successor(queue: &Queue) -> Option<Queue> {
+    let (old, client) = (queue.info().ok().filter(|it| it.shut_down)?, queue.client());
+    let next = match (&old.name, &old.group) {
+        (Some(name), _) => client.existing_queue(name),
+        (None, Some(_)) => {
+            let is_same = |it: &QueueInfo| (&it.topic, &it.group) == (&old.topic, &old.group);
+            client.queue_by_handle(client.queues().ok()?.into_iter().find(is_same)?.handle)
+        }
+        (None, None) => return None,
+    };
+    next.ok().filter(|it| it.handle() != queue.handle())
 }
 
 impl Consumer {
@@ -69,7 +83,18 @@ impl Consumer {
         mut consume: impl FnMut(&Queue) -> Result<()>,
     ) -> Result<bool> {
         loop {
-            let Err(failure) = self.queue().and_then(&mut consume) else { return Ok(true) };
+            let consumed = self.queue().and_then(|queue| {
+                let mut queue = queue.clone();
+                loop {
+                    consume(&queue)?;
+                    match successor(&queue).filter(|_| matches!(when_gone, WhenGone::Wait(_))) {
+                        Some(next) if !interrupt.has_come() => queue = next,
+                        _ => return Ok(()),
+                    }
+                    report::note("the queue has been replaced; going on with the new one");
+                }
+            });
+            let Err(failure) = consumed else { return Ok(true) };
             let timeout = match when_gone {
                 WhenGone::Wait(timeout) if !self.queue.is_connected() => timeout,
                 _ => return Err(failure),
@@ -99,8 +124,7 @@ impl Consumer {
                     report::note("the new daemon does not have the queue; waiting until it does");
                     has_told = true;
                 }
-                ErrorKind::NotFound if self.queue.is_connected() => {}
-                ErrorKind::Unreachable | ErrorKind::Disconnected => {}
+                ErrorKind::NotFound | ErrorKind::Unreachable | ErrorKind::Disconnected => {}
                 _ => return Err(Failure::error(error)),
             }
             if let Some(time) = timeout.filter(|&time| started.elapsed() >= time) {

@@ -57,10 +57,12 @@ pub struct Queue<'a> {
     pub tasks: i64,
     pub totals: Totals,
     pub timings: Timings,
-    /// For a copy that is not whole yet: its source, and the bundles of that which it lacks. Each is
-    /// the priority and the serial of its first message, and the marks before it.
-    pub lack: Option<(u64, Vec<(i64, u64, u32)>)>,
+    /// For a copy that is not whole yet: its source, and the bundles of that which it lacks.
+    pub lack: Option<(u64, Vec<BundleStart>)>,
 }
+
+/// The priority and the serial of a bundle's first message, and the marks before it.
+pub type BundleStart = (i64, u64, u32);
 
 #[derive(Serialize, Deserialize)]
 pub enum Role {

@@ -35,6 +35,7 @@ pub struct Actor<'a> {
     pub rank: i64,
     pub is_detached: bool,
     pub is_for_task: bool,
+    pub inputs: Vec<u64>,
     pub restarts: u32,
     pub max_restarts: u32,
     pub life: Life,

@@ -73,6 +73,8 @@ record! {
         pub needs: Vec<Resource<'a>>,
         /// Whether it is only the process of one task, and starts when that is ready.
         pub for_task: bool,
+        /// References that must be ready before it starts.
+        pub inputs: Vec<Handle>,
     }
 }
 

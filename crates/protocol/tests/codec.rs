@@ -157,6 +157,7 @@ impl Parts {
             pool: name,
             needs: resources.clone(),
             for_task: self.flags[2],
+            inputs: alias.into_iter().collect(),
         };
         vec![
             Request::Hello(Hello {

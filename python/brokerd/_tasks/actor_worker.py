@@ -7,17 +7,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import _connection, _native, _objects
-from .._errors import ActorDied, Disconnected, NotFound, ShutDown
+from .._errors import ActorDied, Disconnected, NotFound, ShutDown, TaskError
 from .._native import Ref, Task
 from .._supervisor import report_ready
 from . import actors, hardware, initializer, keeper, pool, streams, surroundings, terms, worker
 from .checks import Checks
-
-if TYPE_CHECKING:
-    pass
 
 # How many calls an actor with async methods runs at once, unless it is told otherwise.
 _ASYNC_CONCURRENCY = 1000
@@ -122,10 +119,17 @@ class _AsyncActor(_Actor):
             self._running[task.handle] = self._loop.create_task(self._run_async(task))
 
     async def _run_async(self, task: Task) -> None:
+        import asyncio
+
+        self._thread.task = task
         try:
             if task.handle in self._cancelled:
                 raise worker.Interrupted
             task.finish(await self._call_async(task))
+        except asyncio.CancelledError as error:
+            # As it is, it would look to the caller like its own cancellation.
+            failure = TaskError(f"{task.function} raised CancelledError")
+            self._fail(task, failure.with_traceback(error.__traceback__))
         except BaseException as error:
             self._fail(task, error)
         finally:
@@ -143,12 +147,16 @@ class _AsyncActor(_Actor):
             elif given.channel is not None:
                 values = returned if checks.is_async else streams.as_async(returned)
                 await self._outlet(given.channel, checks).pour_async(values)
+            elif given.drops_result and inspect.isasyncgen(returned):
+                await worker.exhaust(returned)
+            elif given.drops_result and inspect.isgenerator(returned):
+                await worker.exhaust(streams.as_async(returned))
         return self._results(task, checks, given, returned)
 
     @contextlib.contextmanager
     def _while_waiting(self) -> Iterator[Task | None]:
-        """A coroutine may await several things, of which any one lets it go on."""
-        yield None
+        """With more slots, another call may always run."""
+        yield getattr(self._thread, "task", None) if self._slots == 1 else None
 
     def _cancel(self, handle: int) -> None:
         self._note_cancelled(handle)
@@ -172,14 +180,14 @@ def serve(origin: _connection.Origin, handle: int, plan: keeper.Plan) -> None:
         # A detached actor outlives its creator's pool.
         if plan.pool is not None and plan.settings.lifetime != "detached":
             pool.membership = (
-                pool.Address(plan.pool, environment, plan.initializer),
+                plan.pool._replace(environment=environment),
                 _connection.client().origin,
             )
         slots = plan.settings.max_concurrency
-        if plan.is_async is None:
-            if plan.initializer is not None:
-                initializer.run(plan.initializer)
-            server = worker.Worker({}, plan.pool, actor=handle)
+        if plan.is_async is None and plan.pool is not None:
+            if plan.pool.initializer is not None:
+                initializer.run(plan.pool.initializer)
+            server = worker.Worker({}, plan.pool.name, actor=handle)
         elif plan.is_async:
             server = _AsyncActor(handle, slots or _ASYNC_CONCURRENCY)
         else:

@@ -54,24 +54,20 @@ class RemoteClass(Remote[P, T]):
                 return get_actor(settings.name)
         if settings.lifetime == "detached":
             _private.warn_of_name(client, "actor", settings.name or self.__qualname__)
-        if settings.needs(default_cpus=0):
-            address: pool.Address | None = pool.chosen(client) or pool.automatic(client)
-        else:
-            address = pool.chosen(client)
+        address = pool.chosen(client)
+        if settings.lifetime != "detached" or settings.needs(default_cpus=0):
+            address = address or pool.automatic(client)
         environment = address.environment if address else surroundings.environment()
         code = self._code_for(client, environment).ref
         about = _About(self.__qualname__, methods, settings)
         stored = [_native.store(client, it, True, None) for it in [about, (args, kwargs)]]
         is_async = any(it.is_async for it in methods.values())
-        plan = keeper.Plan(
-            environment,
-            address and address.name,
-            address and address.initializer,
-            settings,
-            is_async,
-        )
+        plan = keeper.Plan(environment, address, settings, is_async)
+        inputs = [it.handle for it in [*args, *kwargs.values()] if isinstance(it, Ref)]
         label = self.name.rpartition(".")[2]
-        ref = keeper.create(client, keeper.Design(label, stored[0], (code, stored[1]), plan))
+        ref = keeper.create(
+            client, keeper.Design(label, stored[0], (code, stored[1]), inputs, plan)
+        )
         return ActorHandle(ref, about if ref == stored[0] else None)
 
     @functools.cached_property

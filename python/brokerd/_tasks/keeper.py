@@ -1,6 +1,7 @@
-"""The keeper: starts and ends the processes of the actors that this process has created.
+"""Keepers start and end the processes of actors. The daemon decides when, on a queue of orders.
 
-The daemon decides when, and says so on a queue of orders.
+A process has one for the actors that it has created, and each pool has one for those of its tasks
+that need a process of their own.
 """
 
 import contextlib
@@ -8,12 +9,14 @@ import multiprocessing
 import os
 import pickle
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from .. import _connection, _native, _private
-from .._errors import ActorDied, BrokerError, Disconnected
+from .._errors import ActorDied, BrokerError, Disconnected, NotFound
 from .._native import Client, Ref
+from .._queue import Queue
 from .._supervisor import Supervisor
 from . import hardware, launch, surroundings
 from .options import Settings
@@ -22,19 +25,26 @@ from .options import Settings
 _GRACE = 5.0
 
 
+class Address(NamedTuple):
+    """What a submitter must know of a pool."""
+
+    name: str
+    # Each of its workers starts with this.
+    environment: surroundings.Environment
+    initializer: bytes | None
+    # Its keeper's queue, unless it is known to have started its workers.
+    orders: int | None = None
+
+
 class Plan(NamedTuple):
     """What each process of an actor starts with."""
 
     environment: surroundings.Environment
     # Its tasks go there, and its resources come from there.
-    pool: str | None
-    initializer: bytes | None
+    pool: Address | None
     settings: Settings
     # `None` if it is only the process of one task.
     is_async: bool | None
-
-    def needs(self) -> list[tuple[str, float]]:
-        return self.settings.needs(default_cpus=1 if self.is_async is None else 0)
 
 
 class Design(NamedTuple):
@@ -43,7 +53,9 @@ class Design(NamedTuple):
     label: str
     about: Ref[Any]
     # Its code and its arguments.
-    constructor: tuple[Ref[Any], Ref[Any]] | None
+    constructor: tuple[Ref[Any], Ref[Any]]
+    # The arguments that are references, which must be ready before it takes any resources.
+    inputs: list[int]
     plan: Plan
 
 
@@ -51,7 +63,7 @@ class _Orders(_native.Endpoint[bytes]):
     """A queue on a connection of its own, so that waiting on it does not slow the calls."""
 
     def __init__(self, origin: _connection.Origin) -> None:
-        self.held = _native.Client(*origin[:2], "actors' keeper").queue(None, {})
+        self.held = _native.Client(*origin[:2], "keeper").queue(None, {})
 
     def _reopen(self) -> _native.Handle:
         self._bind(self.held)
@@ -59,8 +71,8 @@ class _Orders(_native.Endpoint[bytes]):
 
 
 class _Keeper:
-    def __init__(self, client: Client) -> None:
-        self._client, self._orders = client, _Orders(client.origin)
+    def __init__(self, client: Client, orders: _Orders) -> None:
+        self._client, self._orders = client, orders
         self._plans: dict[int, Plan] = {}
         self._timers: dict[int, threading.Timer] = {}
         self._supervisor = Supervisor(None, daemonic=False)
@@ -69,7 +81,8 @@ class _Keeper:
         threading.Thread(target=self._serve, name="brokerd-keeper", daemon=True).start()
 
     def create(self, design: Design) -> Ref[Any]:
-        label, about, constructor, plan = design
+        label, about, constructor, inputs, plan = design
+        needs = plan.settings.needs(default_cpus=0)
         # The order to start may come before the answer.
         self._plans[about.handle] = plan
         try:
@@ -78,12 +91,12 @@ class _Keeper:
                 label,
                 self._orders.held,
                 constructor,
+                inputs,
                 name=plan.settings.name,
                 get_if_exists=plan.settings.get_if_exists,
                 detached=plan.settings.lifetime == "detached",
                 max_restarts=plan.settings.max_restarts,
-                needs=(plan.pool, needs) if plan.pool and (needs := plan.needs()) else None,
-                for_task=plan.is_async is None,
+                needs=(plan.pool.name, needs) if plan.pool and needs else None,
             )
         except (BrokerError, ValueError):
             self._forget(about.handle)
@@ -119,7 +132,8 @@ class _Keeper:
         self._cancel_timer(actor)
         environment = hardware.with_threads(plan.environment, plan.settings.num_cpus or 1)
         context = launch.Interpreters(environment | ({hardware.GPU_VARIABLE: gpus} if gpus else {}))
-        work = self._client.origin, actor, plan._replace(environment={})
+        pool = plan.pool and plan.pool._replace(environment={})
+        work = self._client.origin, actor, plan._replace(environment={}, pool=pool)
         try:
             self._supervisor.start(actor, None, _serve_actor, *work, context=context)
         except Exception as error:
@@ -144,6 +158,42 @@ class _Keeper:
             self.is_idle.set()
 
 
+class PoolKeeper(_Keeper):
+    """Its connection is the pool's, so all that it keeps ends when that is closed."""
+
+    def __init__(
+        self, origin: _connection.Origin, pool: Address, staff: Callable[[], None]
+    ) -> None:
+        orders = _Orders(origin)
+        self.client, self._staff = orders.held.client, staff
+        self.address = pool._replace(orders=orders.held.number)
+        # A member without slots, so that tasks wait while workers start or are replaced.
+        self._anchor = _native.Worker(self.client, [], pool.name, 0, orders.held)
+        super().__init__(self.client, orders)
+
+    def close(self) -> None:
+        for child in self._supervisor.retire():
+            child.kill()
+        self.client.close()
+
+    def _obey(self, verb: bytes, actor: int, gpus: bytes) -> None:
+        if verb == b"staff":
+            return self._staff()
+        if verb == b"start":
+            try:
+                [settings] = _native.fetch([_native.ref_by_handle(self.client, actor)], True, None)
+            except NotFound:
+                return _native.actor_exited(self.client, actor, "is no longer wanted")
+            self._plans[actor] = Plan(self.address.environment, self.address, settings, None)
+        super()._obey(verb, actor, gpus)
+
+
+def ask_for_workers(client: Client, orders: int) -> None:
+    """Has a pool of another process start its workers. If it has gone, the tasks will say so."""
+    with contextlib.suppress(NotFound):
+        Queue[bytes]._around(client.queue_by_handle(orders, 0), None).put(b"staff 0 ")
+
+
 def _serve_actor(origin: _connection.Origin, actor: int, plan: Plan) -> None:
     # That module needs this one, and only workers need it.
     from .actor_worker import serve
@@ -160,7 +210,7 @@ def _keeper_for(client: Client) -> _Keeper:
         for ended in [it for it in _keepers if not it.is_connected()]:
             del _keepers[ended]
         if client not in _keepers:
-            _keepers[client] = _Keeper(client)
+            _keepers[client] = _Keeper(client, _Orders(client.origin))
         return _keepers[client]
 
 

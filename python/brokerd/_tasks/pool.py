@@ -10,26 +10,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from .. import _connection, _native, _promises
 from .._errors import Disconnected, WorkerLost
 from .._native import Client
 from .._supervisor import Supervisor
-from . import hardware, launch, options, streams, surroundings
+from . import hardware, keeper, launch, options, streams, surroundings
 from . import initializer as initializers
+from .keeper import Address
 
 # The seconds between looks at whether a pool that is closing still has tasks.
 _SHORTEST_PAUSE, _BUSY_PAUSE, _LONGEST_PAUSE = 0.001, 0.01, 0.05
-
-
-class Address(NamedTuple):
-    """What a submitter must know of a pool."""
-
-    name: str
-    # Each of its workers starts with this.
-    environment: surroundings.Environment
-    initializer: bytes | None
 
 
 _lock = threading.RLock()
@@ -69,6 +61,7 @@ class Workers:
         self._num_gpus, self._resources = num_gpus, options.named_amounts(resources or {})
         self._start(n, _connection.client(), is_automatic=False)
         try:
+            self._staff()
             self._supervisor.started.wait()
             if self._failure is not None:
                 raise WorkerLost(self._failure)
@@ -83,11 +76,16 @@ class Workers:
             raise ValueError(f"a pool needs at least 1 worker, not {n}")
         self._client, self._is_automatic, self._owner = client, is_automatic, os.getpid()
         self._name = f"pool-{self._owner}-{os.urandom(4).hex()}"
-        self._address = Address(self._name, surroundings.environment(), self._initializer)
-        # A member without slots, so that tasks wait while workers start or are replaced.
-        self._anchor: object = _native.Worker(client, [], self._name, 0, None)
-        supply = [("CPU", float(size)), *self._resources]
-        _native.provide(client, self._name, supply, hardware.gpus(self._num_gpus))
+        self._unstarted = size
+        supply, gpus = [("CPU", float(size)), *self._resources], hardware.gpus(self._num_gpus)
+        address = Address(self._name, surroundings.environment(), self._initializer)
+        self._keeper = keeper.PoolKeeper(client.origin, address, self._staff)
+        self._address = self._keeper.address
+        try:
+            _native.provide(self._keeper.client, self._name, supply, gpus)
+        except BaseException:
+            self._keeper.close()
+            raise
         environment = hardware.with_threads(
             self._address.environment, hardware.count_processors() / size
         )
@@ -98,9 +96,15 @@ class Workers:
             _open.append(self)
             version += 1
         _finish_before_child_exits(self._owner)
-        for number in range(size):
-            self._start_worker(number)
-        self._supervisor.watch(self._replace)
+
+    def _staff(self) -> None:
+        """Starts the workers, once. A pool that only actors draw on needs none."""
+        with _lock:
+            size, self._unstarted = self._unstarted, 0
+            for number in range(size):
+                self._start_worker(number)
+            if size:
+                self._supervisor.watch(self._replace)
 
     @property
     def pids(self) -> list[int]:
@@ -122,7 +126,7 @@ class Workers:
             return
         for child in self._supervisor.retire():
             child.kill()
-        self._anchor = None
+        self._keeper.close()
         with _lock:
             if self in _open:
                 _open.remove(self)
@@ -214,7 +218,7 @@ def chosen(client: Client) -> Address | None:
 
 
 def automatic(client: Client) -> Address:
-    """The pool for tasks that have nowhere else to go, which is started if need be."""
+    """The pool for tasks that have nowhere else to go, which is opened if need be."""
     for pool in list(_open):
         if pool._is_automatic and not pool._client.is_connected():
             pool.terminate()
@@ -224,6 +228,16 @@ def automatic(client: Client) -> Address:
         pool = Workers.__new__(Workers)
         pool._start(None, client, is_automatic=True)
     return pool._address
+
+
+def staff(client: Client, address: Address) -> None:
+    """Sees to it that a pool has its workers."""
+    if own := [
+        pool for pool in list(_open) if pool._address is address and pool._owner == os.getpid()
+    ]:
+        own[0]._staff()
+    elif address.orders is not None:
+        keeper.ask_for_workers(client, address.orders)
 
 
 def _is_last_thread() -> bool:

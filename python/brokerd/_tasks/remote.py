@@ -15,7 +15,7 @@ from .. import _connection, _native, _objects
 from .._by_value import include_main_script, is_importable
 from .._errors import BrokerError, Invalid
 from .._native import Client, Function, Watch
-from . import changes, imported, keeper, pool, surroundings, terms
+from . import changes, imported, pool, surroundings, terms
 from .checks import Checks
 from .options import Settings, TaskOptions
 
@@ -62,7 +62,8 @@ class _Route:
     client: Client
     settings: Settings
     # If each task needs a process of its own.
-    plan: keeper.Plan | None
+    # The pool, if the task needs a process of its own.
+    apart_in: str | None
     is_plain: bool
     pools_version: int
     expiry: float | None
@@ -208,7 +209,7 @@ class RemoteFunction(Remote[P, T]):
 
     def _find_route(self, client: Client, settings: Settings) -> _Route:
         """To the open pool; else to the workers that have it by name; else to a pool of its own."""
-        function, expiry, code, plan = Function(client, self.name, None, None), None, None, None
+        function, expiry, code, apart_in = Function(client, self.name, None, None), None, None, None
         pools_version, address, needs = pool.version, pool.chosen(client), settings.needs(1)
         if self._function is None:
             if needs or settings.retry_exceptions:
@@ -227,27 +228,30 @@ class RemoteFunction(Remote[P, T]):
                 code = self._code_for(client, address.environment)
                 function = Function(client, self.name, address.name, code.ref)
                 if settings.needs_own_process():
-                    kept = settings._replace(max_restarts=settings.max_attempts - 1)
-                    plan = keeper.Plan(
-                        address.environment, address.name, address.initializer, kept, None
-                    )
+                    apart_in = address.name
                 else:
+                    pool.staff(client, address)
                     function = function.with_needs(needs)
-            is_plain = plan is None and terms.is_plain(settings, self._checks)
+            is_plain = apart_in is None and terms.is_plain(settings, self._checks)
         function = function.with_attempts(settings.max_attempts)
         watch = code and code.watch
-        return _Route(function, client, settings, plan, is_plain, pools_version, expiry, watch)
+        return _Route(function, client, settings, apart_in, is_plain, pools_version, expiry, watch)
 
     def _place(self, route: _Route) -> Function:
         """A task that needs a process of its own is the one call of an actor."""
-        if route.plan is None:
+        if route.apart_in is None:
             return route.function
-        about = _native.store(route.client, b"", True, None)
+        about, needs = (
+            _native.store(route.client, route.settings, True, None),
+            route.settings.needs(1),
+        )
         try:
-            actor = keeper.create(route.client, keeper.Design(self.name, about, None, route.plan))
+            actor = _native.create_task_process(
+                about, self.name, (route.apart_in, needs), route.settings.max_attempts - 1
+            )
         except Invalid:
             # The daemon refuses the task too, so that its result has the error.
-            return route.function.with_needs(route.plan.needs())
+            return route.function.with_needs(needs)
         return route.function.of_actor(actor)
 
     def __repr__(self) -> str:

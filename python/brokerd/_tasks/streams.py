@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import threading
+import warnings
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
@@ -26,6 +27,9 @@ _WINDOW = 16
 
 # While it waits, it looks this often whether it is in the way of other work, in seconds.
 _PATIENCE = 0.5
+
+# About what a reference on its way counts against the budget.
+_LEAST_COST = 2048
 
 # Those of this process.
 _open: weakref.WeakSet["RefStream[Any]"] = weakref.WeakSet()
@@ -67,19 +71,55 @@ class RefStream(Generic[T]):
     def __next__(self) -> Ref[T]:
         while self._position not in self._arrived and not self._is_over:
             with self._receiving():
-                self._keep(*self._channel.get())
+                self._receive()
         return self._take(StopIteration)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Ref[T]:
-        from ..aio import Queue
-
         while self._position not in self._arrived and not self._is_over:
             with self._receiving():
-                self._keep(*await Queue.wrap(self._channel).get())
+                await self._receive_async()
         return self._take(StopAsyncIteration)
+
+    def _receive(self) -> None:
+        if _objects.while_waiting is None:
+            return self._keep(*self._channel.get())
+        import asyncio
+
+        is_in_loop = asyncio._get_running_loop() is not None
+        with _objects.while_waiting(), contextlib.suppress(queue.Empty):
+            return self._keep(*self._channel.get(timeout=None if is_in_loop else _PATIENCE))
+        asyncio.run(self._receive_or_fail())
+
+    async def _receive_async(self) -> None:
+        from ..aio import Queue
+
+        if _objects.while_waiting is None:
+            return self._keep(*await Queue.wrap(self._channel).get())
+        with _objects.while_waiting(), contextlib.suppress(queue.Empty):
+            return self._keep(*await Queue.wrap(self._channel).get(timeout=_PATIENCE))
+        await self._receive_or_fail()
+
+    async def _receive_or_fail(self) -> None:
+        """A task also waits for the generator's end, so that the daemon can tell it of a cycle."""
+        import asyncio
+
+        from .. import aio
+
+        async def receive() -> None:
+            self._keep(*await aio.Queue.wrap(self._channel).get())
+
+        item, end = map(asyncio.ensure_future, [receive(), aio.wait([self._completed])])
+        try:
+            await asyncio.wait([item, end], return_when=asyncio.FIRST_COMPLETED)
+            if not item.done():
+                end.result()
+            await item
+        finally:
+            item.cancel()
+            end.cancel()
 
     def __reduce__(self) -> Any:
         raise TypeError("a stream stays in the process that has asked for it; send its references")
@@ -87,8 +127,7 @@ class RefStream(Generic[T]):
     @contextlib.contextmanager
     def _receiving(self) -> Iterator[None]:
         try:
-            with (_objects.while_waiting or contextlib.nullcontext)():
-                yield
+            yield
         except ShutDown:
             has_failed = not self._is_over and self._completed.info()["state"] == "failed"
             with self._draining:
@@ -138,7 +177,9 @@ class Outlet:
         self, channel: Channel, check: Callable[[object], None], is_in_the_way: Callable[[], bool]
     ) -> None:
         self._channel, self._check, self._is_in_the_way = channel, check, is_in_the_way
-        self._count, self._waits = 0, True
+        self._count = 0
+        # How many more bytes it may yield without waiting, and whether it may be allowed that.
+        self._leeway, self._may_run_ahead = 0, True
 
     def pour(self, values: Any) -> None:
         with contextlib.closing(values):
@@ -174,19 +215,37 @@ class Outlet:
         except ShutDown:
             return False
         self._count += 1
+        if self._leeway > 0:
+            self._leeway -= max(value.info()["bytes"], _LEAST_COST)
         return True
 
     def _is_ahead(self) -> bool:
-        return self._waits and self._count % _WINDOW == 0
+        return self._leeway <= 0 and self._count % _WINDOW == 0
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         try:
             with (_objects.while_waiting or contextlib.nullcontext)():
                 yield
+            self._may_run_ahead = True
         except TimeoutError:
-            # The reader may be waiting for that other work before it reads on.
-            self._waits = not (self._channel.is_shutdown or self._is_in_the_way())
+            if self._channel.is_shutdown:
+                self._leeway = 1
+            elif self._is_in_the_way():
+                self._run_ahead()
+
+    def _run_ahead(self) -> None:
+        """The reader may wait for that other work before it reads on. An endless one must stop."""
+        if self._may_run_ahead:
+            budget = self._channel._handle().client.status()["arena"]["budget_bytes"]
+            self._leeway, self._may_run_ahead = budget // 4, False
+        else:
+            warnings.warn(
+                "a generator keeps other work waiting, and waits for its reader; read its stream "
+                "or close it, or give its actor a larger max_concurrency",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 async def as_async(values: Any) -> AsyncIterator[object]:

@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from types import CoroutineType
 from typing import Any
 
@@ -22,7 +22,7 @@ from .. import _connection, _native, _objects
 from .._errors import Disconnected, NotFound, ShutDown, TaskError, TooLarge
 from .._native import Ref, Task
 from .._supervisor import report_ready
-from . import initializer, loaded, pool, remote, streams, surroundings, terms
+from . import initializer, keeper, loaded, pool, remote, streams, surroundings, terms
 from .checks import Checks
 from .options import MAX_SLOTS
 from .remote import Remote
@@ -136,6 +136,8 @@ class Worker:
                     _awaited((outlet.pour_async if checks.is_async else outlet.pour)(returned))
                 elif given.drops_result and inspect.isgenerator(returned):
                     collections.deque(returned, maxlen=0)
+                elif given.drops_result and inspect.isasyncgen(returned):
+                    _awaited(exhaust(returned))
         return self._results(task, checks, given, returned)
 
     def _outlet(self, channel: streams.Channel, checks: Checks) -> streams.Outlet:
@@ -248,6 +250,11 @@ def _awaited(returned: object) -> Any:
     return asyncio.run(returned)
 
 
+async def exhaust(values: AsyncIterator[object]) -> None:
+    async for _ in values:
+        pass
+
+
 def check_returned(checks: Checks, args: Any, kwargs: dict[str, object]) -> tuple[object, ...]:
     [returned], position, count = args
     checks.result(position, kwargs[terms.RETURNED], checks.resolved_type(position, count))
@@ -285,7 +292,7 @@ def serve_pool(origin: _connection.Origin, name: str, packed_initializer: bytes 
         sys.argv[:] = ["worker"]
         _connection.connect(*origin[:2])
         pool.membership = (
-            pool.Address(name, surroundings.begin(), packed_initializer),
+            keeper.Address(name, surroundings.begin(), packed_initializer),
             _connection.client().origin,
         )
         if packed_initializer is not None:

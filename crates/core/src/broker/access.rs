@@ -5,14 +5,25 @@ use brokerd_protocol::Request;
 use crate::Result;
 use crate::clients::{Access, Clients};
 use crate::ids::{ClientId, Held};
+use crate::queues::Queues;
 
-pub fn check_access(clients: &Clients, client: ClientId, request: &Request<'_>) -> Result<()> {
+pub fn check_access(
+    clients: &Clients,
+    queues: &Queues,
+    client: ClientId,
+    request: &Request<'_>,
+) -> Result<()> {
     match clients[client].access {
         Access::Reader if is_for_readers(request) => Ok(()),
-        Access::Monitor if is_for_monitors(request) => Ok(()),
+        Access::Monitor if is_for_monitors(request) && !would_keep_alive(queues, request) => Ok(()),
         Access::PinOnly if matches!(request, Request::Pin { .. }) => Ok(()),
         _ => clients.check_member(client),
     }
+}
+
+/// A subscription that a monitor held would outlive its reader, fill up and block the publishers.
+fn would_keep_alive(queues: &Queues, request: &Request<'_>) -> bool {
+    matches!(*request, Request::Hold { handle } if queues.ends_when_unheld(handle))
 }
 
 /// The reports, and what it takes to name a queue in one.

@@ -1,5 +1,7 @@
 //! Requests for memory. How urgent one is depends on every part, so they are served from here.
 
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use brokerd_protocol::limits::MAX_BATCH;
@@ -8,8 +10,10 @@ use brokerd_units::format_size;
 
 use super::Router;
 use crate::Result;
+use crate::clients::Access;
 use crate::clients::{Awaits, Env};
 use crate::ids::{Caller, ClientId};
+use crate::objects::TASK_COST;
 use crate::objects::{BLOCK_COST, Demand, MemoryWait, PROMISE_COST, Urgency};
 
 /// After this long without progress, a process that only waits for itself is told so.
@@ -184,18 +188,20 @@ impl Router<'_> {
             self.queues.await_takes();
         }
 
-        let is_alone = self.cx.env.clients.all().len() == 1 && self.scheduler.count_tasks() == 0;
+        let is_alone = LazyCell::new(|| self.cannot_anyone_go_on());
         let is_deadlocked = |&&MemoryWait { demand, progress_at, .. }: &&MemoryWait| {
             let is_private =
                 |id| self.queues.is_private_to(self.cx.objects, id, demand.caller.client);
             now - progress_at >= DEADLOCK_AFTER
                 && self.cx.objects.is_short()
-                && demand.queue.map_or(is_alone, is_private)
+                && demand.queue.map_or_else(|| *is_alone, is_private)
         };
         if let Some(wait) = self.cx.objects.waitlist().iter().find(is_deadlocked) {
             let advice = match wait.demand.queue {
                 Some(_) => "no other process has this queue; get from it, drop what was got",
-                None => "no other process is connected; drop some references or views",
+                None => {
+                    "every other process is idle or waits too; drop some references or views, submit fewer tasks at once"
+                }
             };
             let error =
                 error!(ArenaFull, "{}; {advice}, or raise the arena size", self.shortage(wait));
@@ -217,6 +223,25 @@ impl Router<'_> {
             }
             self.cx.env.host.warn(&warning);
         }
+    }
+
+    /// Whether every process is an idle worker, or is blocked in all that it does.
+    fn cannot_anyone_go_on(&self) -> bool {
+        let clients = &self.cx.env.clients;
+        // The id of a process in another namespace may be unknown.
+        let process = |id| (clients[id].peer.pid, (clients[id].peer.pid == 0).then_some(id));
+        let mut tasks = BTreeMap::<_, Option<usize>>::new();
+        for (id, _) in clients.all().iter().filter(|(_, it)| !matches!(it.access, Access::Monitor))
+        {
+            let of_process = tasks.entry(process(id)).or_default();
+            *of_process =
+                self.scheduler.tasks_run_by(id).into_iter().chain(*of_process).reduce(|a, b| a + b);
+        }
+        let short = self.cx.objects.waitlist().iter().map(|it| it.demand.caller.client);
+        for id in short.chain(self.scheduler.blocked_clients()) {
+            tasks.entry(process(id)).and_modify(|it| *it = Some(it.unwrap_or(1).saturating_sub(1)));
+        }
+        tasks.into_values().all(|it| it == Some(0))
     }
 
     /// Why a request waits for memory, in words.
@@ -243,8 +268,12 @@ impl Router<'_> {
             self.cx.env.clients.all().iter().map(|(id, client)| (held(id), client.to_string()));
         let backlogs = self.queues.backlog_costs().map(|(cost, id)| (cost, self.queues.label(id)));
         let stored = (self.cx.objects.stored_bytes(), "stored objects".into());
+        let entries =
+            self.cx.objects.cost_of_refs() + self.scheduler.count_tasks() as u64 * TASK_COST;
+        let entries =
+            (self.cx.objects.weigh(entries), "the bookkeeping of references and tasks".into());
         let mut holders: Vec<_> =
-            clients.chain(backlogs).chain([stored]).filter(|it| it.0 > 0).collect();
+            clients.chain(backlogs).chain([stored, entries]).filter(|it| it.0 > 0).collect();
         holders.sort_by_key(|&(bytes, _)| std::cmp::Reverse(bytes));
         let name =
             |(bytes, holder): &(u64, String)| format!("{holder} with {}", format_size(*bytes));

@@ -78,6 +78,11 @@ impl Broker {
         self.router(host).set_budget(budget);
     }
 
+    /// No payload that it has is larger.
+    pub fn largest_payload(&self) -> u64 {
+        self.objects.largest_block().max(self.queues.largest_bundle())
+    }
+
     /// How much of the budget is in use outside the arena.
     pub fn bookkeeping(&self) -> u64 {
         self.objects.usage().bookkeeping
@@ -187,7 +192,7 @@ impl Router<'_> {
         match notice {
             Notice::QueueUnheld(id) => self.queues.destroy_if_unheld(&mut self.cx, id),
             Notice::Settled(watcher, id) => self.scheduler.settled(&mut self.cx, watcher, id),
-            Notice::Freed(id) => self.scheduler.actor_freed(id),
+            Notice::Freed(id) => self.scheduler.recheck_actor(id),
             Notice::TaskAwaited(id) => self.scheduler.suspect(self.cx.env.clock, id),
         }
     }

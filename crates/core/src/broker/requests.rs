@@ -139,7 +139,7 @@ impl Router<'_> {
     pub(super) fn apply(&mut self, caller: Caller, request: Request<'_>) -> Result<()> {
         use Request::*;
         let client = caller.client;
-        check_access(self.cx.env.clients, client, &request)?;
+        check_access(self.cx.env.clients, self.queues, client, &request)?;
         self.poll_for_blocks_in(client, &request);
         let (answer, last_change) = (answer_after_sync(&request), self.queues.last_change());
         let manages_durable = managed_queue(&request).is_some_and(|it| self.queues.is_durable(it));

@@ -60,6 +60,10 @@ impl Objects {
         })
     }
 
+    pub fn largest_block(&self) -> u64 {
+        self.blocks.values().map(|it| it.len).max().unwrap_or(0)
+    }
+
     /// Frees a block that nobody holds.
     pub fn free_block(&mut self, id: BlockId) {
         let Some(block) = self.blocks.remove(id) else { return };

@@ -69,6 +69,11 @@ impl Objects {
         self.refs.table.values().filter_map(|reference| reference.value()).map(Message::size).sum()
     }
 
+    /// About the bookkeeping of all references, which never spills.
+    pub fn cost_of_refs(&self) -> u64 {
+        self.refs.table.len() as u64 * (super::refs::REF_COST + super::MESSAGE_COST)
+    }
+
     /// The size of the values that are the code of functions.
     pub fn code_bytes(&self) -> u64 {
         self.refs.code_bytes

@@ -81,8 +81,9 @@ impl Owner {
 }
 
 /// Who is sent a [`Notice`] when a promise is settled.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Watcher {
+    Actor(RefId),
     Task(TaskId),
     Wait(WaitId),
 }

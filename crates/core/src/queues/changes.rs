@@ -35,7 +35,8 @@ impl Queues {
         let queue = &self.table[id];
         let wanted = queue.rules.updated(queue, changes)?;
         if queue.is_history() {
-            check_history(wanted.max_items.unwrap_or(u64::MAX))?;
+            let unbounded = || error!(Invalid, "a history needs a bound; to have none, delete it");
+            check_history(wanted.max_items.ok_or_else(unbounded)?)?;
         }
         let is_declared = queue.name.as_ref().is_some_and(|it| self.declared.contains_key(it));
         if is_declared && (Rules { paused: queue.rules.paused, ..wanted }) != queue.rules {

@@ -56,7 +56,12 @@ impl Queues {
                 messages.push(claim.message.clone());
             }
         }
-        cx.objects.check_fits(cx.objects.weigh(cost))?;
+        let cost = cx.objects.weigh(cost);
+        cx.objects.check_fits(cost).map_err(|cause| {
+            let [cost, enough] = [cost, cx.objects.used() + 2 * cost].map(brokerd_units::format_size);
+            let advice = "copy fewer queues at once, or reload with a larger arena size";
+            brokerd_protocol::Error::new(cause.kind(), format!("the arena has no room for {cost}, to copy the messages that are in memory; {advice}, such as {enough}"))
+        })?;
 
         let mut copies = Vec::new();
         let made = sources.iter().try_for_each(|&source| {

@@ -29,7 +29,7 @@ impl Queues {
         settings: &Settings,
     ) -> Result<()> {
         let rules = Rules::new(settings, true).check()?;
-        self.check_durable(Some("draft"), &rules)?;
+        self.check_durable(Some("(to be restored)"), &rules)?;
         let id = self.create_for(cx, caller.client, None, Role::Queue, rules)?;
         self.reply_opened(cx, caller, id);
         Ok(())

@@ -41,7 +41,8 @@ impl Queues {
         check_history(len)?;
         if let Some(id) = self.history_of(topic) {
             let (queue, has) = (&self.table[topic], self.table[id].rules.max_items.unwrap_or(0));
-            let advice = "open it without one, or change that with `brokerctl queue update`";
+            let advice = "open it without one, or change that with \
+                          `brokerctl queue update 'TOPIC (history)' --max-items N`";
             let error = || error!(Conflict, "{queue} has a history of {has}, not {len}; {advice}");
             return (has == len).then_some(()).ok_or_else(error);
         }
@@ -72,7 +73,8 @@ impl Queues {
             load += Load::one(it.size());
             has_room
         };
-        let len = all.iter().rev().take_while(fits).count();
+        let most = self.table[id].rules.max_items.unwrap_or(0) as usize;
+        let len = all.iter().rev().take(most).take_while(fits).count();
         let replay = |&(original, since): &(&Message, _)| {
             let mut message = replica(cx, original);
             // Its time to live goes on.

@@ -127,6 +127,11 @@ impl Queues {
             .map_or_else(|| queue.to_string(), |it| format!("{queue} of {}", self.table[it]))
     }
 
+    /// Whether a handle is that of a queue that ends with its last holder.
+    pub fn ends_when_unheld(&self, handle: brokerd_protocol::Handle) -> bool {
+        self.find_managed(handle).is_ok_and(|id| self.table[id].is_anonymous())
+    }
+
     /// About how much memory each queue's backlog takes.
     pub fn backlog_costs(&self) -> impl Iterator<Item = (u64, QueueId)> {
         let backlogs = self.table.iter().filter(|(_, queue)| queue.messages.load.items > 0);

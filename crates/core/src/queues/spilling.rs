@@ -47,6 +47,12 @@ impl Queue {
 }
 
 impl Queues {
+    /// The most payload bytes that any bundle has.
+    pub fn largest_bundle(&self) -> u64 {
+        let bundles = self.table.values().flat_map(|it| it.messages.backlog.bundles());
+        bundles.map(|it| it.load.bytes).max().unwrap_or(0)
+    }
+
     /// Something has come from the disk, or there may be room for it now.
     pub fn wake_readers(&mut self) {
         for id in std::mem::take(&mut self.awaiting_disk) {

@@ -2,7 +2,7 @@
 //!
 //! An actor is known by a reference, and ends when that is freed. Its tasks are its *calls*, and
 //! each holds that reference. The daemon starts no process. It gives orders to the actor's *keeper*,
-//! the client that has created it, which says when the process has ended.
+//! the client that has created it or else its pool, which says when the process has ended.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -14,15 +14,16 @@ use serde::{Deserialize, Serialize};
 
 use super::lifecycle::headers_of;
 use super::resources::{Holder, Needs};
+use super::waits::find_promised;
 use super::{Scheduler, Stage, Task, WorkerId};
 use crate::Result;
 use crate::ids::{ClientId, Held, QueueId, RefId, TaskId, TaskQueueId};
 use crate::names::{check_name, shorten};
-use crate::objects::{Body, Context, Message, Objects};
+use crate::objects::{Body, Context, Message, Objects, Watcher};
 use crate::queues::Queues;
 
 /// What an actor counts against the budget.
-pub(super) const ACTOR_COST: u64 = 1024;
+const ACTOR_COST: u64 = 1024;
 
 /// A constructor goes before every call.
 pub(super) const CONSTRUCTOR_RANK: i64 = i64::MIN;
@@ -40,6 +41,8 @@ pub(super) struct Actor {
     pub constructor: Option<[RefId; 2]>,
     /// The pool whose resources it takes, and how much.
     pub needs: Option<(TaskQueueId, Needs)>,
+    /// It starts once those of them that still exist are ready.
+    pub inputs: Vec<Handle>,
     /// Its place among those that wait for them.
     pub rank: i64,
     /// It holds its own reference until it is dead.
@@ -81,6 +84,11 @@ impl Life {
 impl Actor {
     pub fn is_dead(&self) -> bool {
         matches!(self.life, Life::Dead(_))
+    }
+
+    pub fn cost(&self) -> u64 {
+        let needs = self.needs.as_ref().map_or(0, |it| it.1.cost());
+        ACTOR_COST + needs + size_of_val(&*self.inputs) as u64
     }
 
     /// Whether its worker may begin a task with this rank.
@@ -184,22 +192,31 @@ impl Scheduler {
         };
         let orders = spec.orders.map(|queue| queues.find_managed(queue)).transpose()?;
         let needs = self.check_needs(spec.pool, &spec.needs)?;
+        let of_pool = needs.as_ref().filter(|_| spec.for_task && orders.is_none());
+        let (keeper, orders) =
+            of_pool.and_then(|it| self.keeper_of(it.0)).unwrap_or((client, orders));
         if orders.is_none() && (needs.is_some() || spec.max_restarts > 0) {
             return Err(error!(
                 Invalid,
                 "an actor with resources or restarts needs a queue for orders"
             ));
         }
-        cx.objects.check_fits(ACTOR_COST + needs.as_ref().map_or(0, |it| it.1.cost()))?;
+        cx.objects.check_fits(
+            ACTOR_COST
+                + size_of_val(&*spec.inputs) as u64
+                + needs.as_ref().map_or(0, |it| it.1.cost()),
+        )?;
         let actor = Actor {
             queue: self.queue_for_actor(cx.objects, id)?,
             class: spec.class.into(),
             name: spec.name.map(Into::into),
-            keeper: client,
+            keeper,
             orders,
             constructor,
             needs,
-            rank: 0,
+            inputs: spec.inputs.clone(),
+            // Like a task that is nested, it goes first if a running task may wait for it.
+            rank: if self.is_running_tasks(client) { -1 } else { 1 },
             is_detached: spec.detached,
             is_for_task: spec.for_task,
             restarts: 0,
@@ -213,8 +230,28 @@ impl Scheduler {
         Ok(id)
     }
 
+    /// Who keeps the processes of a pool's tasks, and where that takes its orders.
+    fn keeper_of(&self, pool: TaskQueueId) -> Option<(ClientId, Option<QueueId>)> {
+        let workers = self.task_queues[pool].workers.iter().map(|id| (id, &self.workers[id]));
+        let mut anchors = workers.filter(|(_, it)| it.slots == 0 && it.cancellations.is_some());
+        anchors.next().map(|(id, it)| (id.client, it.cancellations))
+    }
+
+    /// Whether one of an actor's inputs is not ready. It is looked at again once that is.
+    fn awaits_input(&self, objects: &mut Objects, id: RefId) -> bool {
+        let mut inputs = self.actors[&id].inputs.iter();
+        let promised = inputs.find_map(|&it| find_promised(objects, it).ok()?);
+        let watcher = Watcher::Actor(id);
+        if let Some(root) =
+            promised.filter(|&it| !objects.reference(it).watchers().contains(&watcher))
+        {
+            objects.watch(root, watcher, |it| self.is_there(it));
+        }
+        promised.is_some()
+    }
+
     pub(super) fn add_actor(&mut self, objects: &mut Objects, id: RefId, actor: Actor) {
-        objects.charge(None, ACTOR_COST + actor.needs.as_ref().map_or(0, |it| it.1.cost()));
+        objects.charge(None, actor.cost());
         objects.notify_when_freed(id);
         actor.holds(id).for_each(|held| objects.add_hold(held));
         self.actor_names.extend(actor.name.clone().filter(|_| !actor.is_dead()).zip(Some(id)));
@@ -234,8 +271,8 @@ impl Scheduler {
         self.mark_dirty(queue);
     }
 
-    /// For [`Notice::Freed`](crate::objects::Notice::Freed).
-    pub fn actor_freed(&mut self, id: RefId) {
+    /// It has been [freed](crate::objects::Notice::Freed), or one of its inputs is ready.
+    pub fn recheck_actor(&mut self, id: RefId) {
         if let Some(actor) = self.actors.get(&id) {
             self.mark_dirty(actor.queue);
         }
@@ -244,7 +281,7 @@ impl Scheduler {
     /// Takes the next step of an actor's life, if that is due.
     pub(super) fn advance_actor(&mut self, cx: &mut Context, queues: &mut Queues, id: RefId) {
         let (actor, is_freed) = (&self.actors[&id], cx.objects.holds_on(Held::Ref(id)).is_none());
-        // Its task's inputs may need the very resources that it would take.
+        // Its inputs, or its task's, may need the very resources that it would take.
         let is_early = actor.is_for_task && self.task_queues[actor.queue].queued.is_empty();
         match actor.life {
             Life::Dead(cause) => {
@@ -255,14 +292,12 @@ impl Scheduler {
                 }
             }
             _ if is_freed => self.end_actor(cx, queues, id, "has no handle left", "stop"),
-            Life::Unstarted if is_early => {}
+            Life::Unstarted if is_early || self.awaits_input(cx.objects, id) => {}
             Life::Unstarted if actor.needs.is_none() => self.start_actor(cx, queues, id, ""),
             Life::Unstarted => {
-                // Like a task that is nested, it goes first if a running task may wait for it.
-                let sign = if self.is_running_tasks(actor.keeper) { -1 } else { 1 };
                 let actor = self.actor(id);
                 (actor.life, actor.rank) =
-                    (Life::Lacking, sign * cx.env.clock.next_serial() as i64);
+                    (Life::Lacking, actor.rank.signum() * cx.env.clock.next_serial() as i64);
                 self.await_resources(Holder::Actor(id));
             }
             Life::Constructing(result) if cx.objects.reference(result).owner().is_none() => {
@@ -447,7 +482,10 @@ impl Scheduler {
     pub(super) fn lose_keeper(&mut self, cx: &mut Context, queues: &mut Queues, client: ClientId) {
         let kept = self.actors.iter().filter(|(_, actor)| actor.keeper == client);
         for id in kept.map(|(&id, _)| id).collect::<Vec<_>>() {
-            let did = format!("has ended with its creator, {}", cx.env.clients[client]);
+            let did = match self.actors[&id].is_for_task {
+                true => "has ended with its pool".into(),
+                false => format!("has ended with its creator, {}", cx.env.clients[client]),
+            };
             self.end_actor(cx, queues, id, &did, "kill");
             self.end_process(id);
         }
@@ -501,7 +539,7 @@ impl Scheduler {
 
     fn remove_actor(&mut self, objects: &mut Objects, id: RefId) {
         let Some(actor) = self.actors.remove(&id) else { return };
-        objects.refund(None, ACTOR_COST + actor.needs.as_ref().map_or(0, |it| it.1.cost()));
+        objects.refund(None, actor.cost());
         actor.holds(id).for_each(|held| objects.drop_hold(held));
         self.task_queues[actor.queue].actor = None;
         if let Some((pool, _)) = actor.needs {

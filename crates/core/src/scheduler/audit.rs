@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use brokerd_protocol::Handle;
 use brokerd_protocol::tasks::{CPU, GPU, UNIT};
 
-use super::actors::{ACTOR_COST, Life};
+use super::actors::Life;
 use super::resources::Holder;
 use super::task_queues::NAME_COST;
 use super::workers::MEMBER_COST;
@@ -61,7 +61,7 @@ impl Scheduler {
         tally.holds.extend(calls.map(Held::Ref).chain(streams.map(Held::Queue)));
         for (&id, actor) in &self.actors {
             tally.holds.extend(actor.holds(id));
-            tally.bookkeeping += ACTOR_COST + actor.needs.as_ref().map_or(0, |it| it.1.cost());
+            tally.bookkeeping += actor.cost();
         }
         let supplies = self.task_queues.values().filter_map(|queue| queue.supply.as_ref());
         tally.bookkeeping += self.tasks.values().map(Task::cost).sum::<u64>()

@@ -81,6 +81,7 @@ impl Scheduler {
             rank: it.rank,
             is_detached: it.is_detached,
             is_for_task: it.is_for_task,
+            inputs: it.inputs.iter().map(|it| it.0).collect(),
             restarts: it.restarts,
             max_restarts: it.max_restarts,
             life: match it.life {
@@ -112,6 +113,7 @@ impl Scheduler {
             rank: it.rank,
             is_detached: it.is_detached,
             is_for_task: it.is_for_task,
+            inputs: it.inputs.iter().copied().map(brokerd_protocol::Handle).collect(),
             restarts: it.restarts,
             max_restarts: it.max_restarts,
             life: match it.life {

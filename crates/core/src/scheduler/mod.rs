@@ -170,6 +170,7 @@ impl Scheduler {
     /// For [`Notice::Settled`](crate::objects::Notice::Settled).
     pub fn settled(&mut self, cx: &mut Context, watcher: Watcher, reference: RefId) {
         match watcher {
+            Watcher::Actor(id) => self.recheck_actor(id),
             Watcher::Task(id) => self.input_settled(cx, id, reference),
             Watcher::Wait(id) => self.wake_wait(cx, id),
         }
@@ -210,8 +211,21 @@ impl Scheduler {
         self.workers_of(client).any(|(_, worker)| !worker.assigned.is_empty())
     }
 
+    /// How many tasks a client is running, unless it is no worker that could run any.
+    pub fn tasks_run_by(&self, client: ClientId) -> Option<usize> {
+        let workers = self.workers_of(client).filter(|(_, it)| it.slots > 0);
+        workers.map(|(_, it)| it.assigned.len().min(it.slots)).reduce(|a, b| a + b)
+    }
+
+    /// The client of each wait for references that has no timeout.
+    pub fn blocked_clients(&self) -> impl Iterator<Item = ClientId> {
+        let waits = self.waits.values().filter(|it| it.blocks(it.caller.client, false));
+        waits.map(|it| it.caller.client)
+    }
+
     fn is_there(&self, watcher: &Watcher) -> bool {
         match *watcher {
+            Watcher::Actor(id) => self.actors.contains_key(&id),
             Watcher::Task(id) => self.tasks.get(id).is_some(),
             Watcher::Wait(id) => self.waits.get(id).is_some(),
         }

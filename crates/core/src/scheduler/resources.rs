@@ -91,6 +91,15 @@ impl Supply {
         self.totals.cost() + self.gpus.iter().map(|it| ENTRY_COST + it.len() as u64).sum::<u64>()
     }
 
+    /// Whole GPUs that are free, or for a part of one the fullest that has room.
+    fn choose_gpus(&self, in_use: &BTreeMap<String, u64>, amount: u64) -> Option<Vec<String>> {
+        let used = |gpu: &String| in_use.get(gpu).copied().unwrap_or(0);
+        let mut gpus: Vec<_> =
+            self.gpus.iter().filter(|it| used(it) + amount.min(UNIT) <= UNIT).collect();
+        gpus.sort_by_key(|it| UNIT - used(it));
+        Some(gpus.get(..amount.div_ceil(UNIT) as usize)?.iter().copied().cloned().collect())
+    }
+
     /// Whether a free worker is not enough for a plain task.
     #[inline]
     pub fn is_contended(&self) -> bool {
@@ -278,13 +287,15 @@ impl Scheduler {
         used
     }
 
-    /// Whole GPUs that are free, or for a part of one the fullest that has room.
-    fn choose_gpus(&self, supply: &Supply, amount: u64) -> Option<Vec<String>> {
-        let used = |gpu: &String| self.gpus_in_use.get(gpu).copied().unwrap_or(0);
-        let mut gpus: Vec<_> =
-            supply.gpus.iter().filter(|it| used(it) + amount.min(UNIT) <= UNIT).collect();
-        gpus.sort_by_key(|it| UNIT - used(it));
-        Some(gpus.get(..amount.div_ceil(UNIT) as usize)?.iter().copied().cloned().collect())
+    /// How much of each GPU the actors of all pools may keep for ever.
+    fn gpus_kept(&self) -> BTreeMap<String, u64> {
+        let mut kept = BTreeMap::new();
+        let grants = self.task_queues.values().flat_map(|it| &it.supply).flat_map(|it| &it.grants);
+        for (&holder, gpus) in grants.filter(|it| self.is_lasting(*it.0)) {
+            let share = self.needs_of(holder).map_or(0, |it| it.1.of(GPU).min(UNIT));
+            gpus.iter().for_each(|gpu| *kept.entry(gpu.clone()).or_default() += share);
+        }
+        kept
     }
 
     /// Only an actor that is not for a task may keep its resources for ever.
@@ -304,7 +315,7 @@ impl Scheduler {
             firsts.chain(first_plain.map(|(&rank, _)| (rank, &plain, None))).collect();
         firsts.sort_by_key(|it| it.0);
 
-        let (used, kept) =
+        let (mut used, kept) =
             (self.used_in(pool, supply), self.granted(supply, |it| self.is_lasting(it)));
         let exceeds = |used: &BTreeMap<&str, u64>, name: &str, amount: u64| {
             used.get(name).unwrap_or(&0) + amount > supply.totals.of(name)
@@ -320,13 +331,25 @@ impl Scheduler {
             };
             let is_lacking = |&(name, amount): &(&str, u64)| match name {
                 _ if reserved.contains(name) => true,
-                GPU => self.choose_gpus(supply, amount).is_none(),
+                GPU if supply.choose_gpus(&self.gpus_in_use, amount).is_none() => true,
                 _ => exceeds(&used, name, amount),
             };
             let lacking: Vec<_> = wanted().filter(is_lacking).collect();
+            let is_kept = |&(name, amount): &(&str, u64)| match name {
+                GPU => supply.choose_gpus(&self.gpus_kept(), amount).is_none(),
+                _ => exceeds(&kept, name, amount),
+            };
             match holder {
-                _ if wanted().any(|(name, amount)| exceeds(&kept, name, amount)) => {}
-                _ if !lacking.is_empty() => reserved.extend(lacking.into_iter().map(|it| it.0)),
+                _ if lacking.iter().any(is_kept) => {}
+                _ if !lacking.is_empty() => {
+                    reserved.extend(lacking.into_iter().map(|it| it.0));
+                    // The rest is set aside too, unless a holder may be waiting for those who need
+                    // it. Processors come free with whatever their task has held.
+                    if !supply.grants.keys().any(|&it| self.lends_processors(it)) {
+                        let rest = wanted().filter(|it| it.0 != CPU);
+                        rest.for_each(|(name, amount)| *used.entry(name).or_default() += amount);
+                    }
+                }
                 Some(Holder::Task(_)) if !has_slot => {}
                 Some(_) => return Turn { holder, ..turn },
                 None => {
@@ -357,8 +380,9 @@ impl Scheduler {
     ) {
         while let Some(holder) = self.next_holder(pool) {
             let supply = self.task_queues[pool].supply.as_deref().zip(self.needs_of(holder));
-            let gpus =
-                supply.and_then(|(supply, (_, needs))| self.choose_gpus(supply, needs.of(GPU)));
+            let gpus = supply.and_then(|(supply, (_, needs))| {
+                supply.choose_gpus(&self.gpus_in_use, needs.of(GPU))
+            });
             let gpus = gpus.unwrap_or_default();
             let listed = gpus.join(",");
             self.stop_awaiting(holder);

@@ -36,7 +36,7 @@ pub(super) enum Goal {
 }
 
 /// What a handle stands for, if that is still a promise.
-fn find_promised(objects: &mut Objects, handle: Handle) -> Result<Option<RefId>> {
+pub(super) fn find_promised(objects: &mut Objects, handle: Handle) -> Result<Option<RefId>> {
     objects.find_root(handle).map(|root| objects.reference(root).owner().map(|_| root))
 }
 

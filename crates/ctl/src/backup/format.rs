@@ -24,7 +24,7 @@ pub enum Record {
     End(u64),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct QueueRecord {
     /// The queue's, or with a `topic` the group's.
     pub name: String,

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::iter::successors;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use brokerd_client::{Client, Order, Queue, QueueInfo, Settings, Sighting};
+use brokerd_client::{Client, Order, Queue, QueueCopy, QueueInfo, Settings, Sighting};
 use clap::Args;
 use tempfile::NamedTempFile;
 
@@ -14,9 +15,15 @@ use super::format::{MessageRecord, QueueRecord, Record, Writer};
 use super::{Summary, micros_since_1970};
 use crate::failure::{Context, Failure, Result};
 use crate::global::Global;
+use crate::interrupt::Interrupt;
 use crate::progress::{Goal, Progress};
 use crate::report::queue_label;
 use crate::stdio;
+
+/// As many as the kernel follows.
+const MOST_LINKS: usize = 40;
+
+const MOST_TRIES: usize = 20;
 
 #[derive(Args)]
 pub struct Backup {
@@ -29,23 +36,30 @@ pub struct Backup {
 impl Backup {
     pub fn run(self, global: &Global) -> Result<()> {
         let client = global.connect("backup")?;
-        let chosen = self.choose(&client)?;
         if self.file == Path::new("-") {
             if io::stdout().is_terminal() {
                 return Err(Failure::error(
                     "a backup is not for a terminal; name a file, or redirect it",
                 ));
             }
-            return write(&client, &chosen, stdio::stdout()?, "standard output").map(drop);
+            return write(self.copy(&client)?, stdio::stdout()?, "standard output", || false)
+                .map(drop);
         }
-        let name = format!("{:?}", self.file);
+        let (name, copies) = (format!("{:?}", self.file), self.copy(&client)?);
         let summary = match self.file.metadata() {
             // A pipe or a device must not be replaced.
             Ok(found) if !found.is_file() => {
                 let file = File::create(&self.file).cannot(format_args!("write to {name}"))?;
-                write(&client, &chosen, file, &name)?
+                write(copies, file, &name, || false)?
             }
-            _ => self.replace_file(&name, |file| write(&client, &chosen, file, &name))?,
+            _ => {
+                // Dying at once would leave the unfinished file behind.
+                let interrupt = Interrupt::catch()?;
+                let is_stopped = || interrupt.has_come();
+                let saved = self.replace_file(&name, |file| write(copies, file, &name, is_stopped));
+                interrupt.pass_on();
+                saved?
+            }
         };
         global.report(&summary, || format!("saved {}\n", summary.text()))
     }
@@ -57,11 +71,10 @@ impl Backup {
         fill: impl FnOnce(&File) -> Result<Summary>,
     ) -> Result<Summary> {
         let action = format!("write to {name}");
-        let path = self
-            .file
-            .canonicalize()
-            .or_else(|_| std::path::absolute(&self.file))
-            .cannot(&action)?;
+        // A link is followed even if it leads to no file yet.
+        let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+        let start = std::path::absolute(&self.file).cannot(&action)?;
+        let path = successors(Some(start), follow).take(MOST_LINKS).last().unwrap_or_default();
         let directory = path.parent().unwrap_or(&path);
         let draft = NamedTempFile::with_prefix_in(".brokerd-backup-", directory).cannot(&action)?;
         let summary = fill(draft.as_file())?;
@@ -69,6 +82,25 @@ impl Backup {
         draft.persist(&path).map_err(io::Error::from).cannot(&action)?;
         File::open(directory).and_then(|it| it.sync_all()).cannot(&action)?;
         Ok(summary)
+    }
+
+    /// Begins anew if the queues have changed meanwhile, as when one gets its first dead letter.
+    fn copy(&self, client: &Client) -> Result<Vec<(QueueCopy, QueueInfo)>> {
+        let outline = |chosen: &[(Queue, QueueInfo)]| -> Vec<_> {
+            chosen.iter().map(|(_, info)| (info.handle, describe(info))).collect()
+        };
+        let mut chosen = self.choose(client)?;
+        for _ in 0..MOST_TRIES {
+            let copies =
+                client.copy_queues(&chosen.iter().map(|it| it.0.clone()).collect::<Vec<_>>())?;
+            let before = std::mem::replace(&mut chosen, self.choose(client)?);
+            if outline(&before) == outline(&chosen) {
+                return Ok(copies.into_iter().zip(before.into_iter().map(|it| it.1)).collect());
+            }
+        }
+        Err(Failure::error(
+            "queues keep being created or changed; name those to back up after the file",
+        ))
     }
 
     fn choose(&self, client: &Client) -> Result<Vec<(Queue, QueueInfo)>> {
@@ -110,25 +142,28 @@ impl Backup {
 }
 
 fn write(
-    client: &Client,
-    chosen: &[(Queue, QueueInfo)],
+    chosen: Vec<(QueueCopy, QueueInfo)>,
     out: impl Write,
     name: &str,
+    is_stopped: impl Fn() -> bool,
 ) -> Result<Summary> {
     let action = format!("write to {name}");
-    let copies = client.copy_queues(&chosen.iter().map(|it| it.0.clone()).collect::<Vec<_>>())?;
+    let queues = chosen.len() as u64;
     let mut writer = Writer::new(out).cannot(&action)?;
-    for (_, info) in chosen {
+    for (_, info) in &chosen {
         writer.add(&Record::Queue(describe(info).into()), &[]).cannot(&action)?;
     }
     let expected = chosen.iter().map(|(_, it)| it.ready + it.delayed + it.in_flight).sum();
     let mut progress = Progress::new(Goal::Messages(expected), false);
-    for (queue, (copy, (_, info))) in copies.into_iter().zip(chosen).enumerate() {
+    for (queue, (copy, info)) in chosen.into_iter().enumerate() {
         while let (batch @ [_, ..], now) = (&copy.read()?[..], SystemTime::now()) {
+            if is_stopped() {
+                return Err(Failure::error("the backup was interrupted"));
+            }
             for sighting in batch {
                 writer
                     .add(
-                        &Record::Message(record_of(sighting, queue, info, now)?),
+                        &Record::Message(record_of(sighting, queue, &info, now)?),
                         &sighting.message,
                     )
                     .cannot(&action)?;
@@ -138,7 +173,7 @@ fn write(
     }
     let (messages, bytes) = (progress.tally.messages, progress.tally.bytes);
     writer.finish(messages).cannot(&action)?;
-    Ok(Summary { queues: chosen.len() as u64, messages, bytes })
+    Ok(Summary { queues, messages, bytes })
 }
 
 fn describe(info: &QueueInfo) -> QueueRecord {

@@ -5,7 +5,7 @@ mod output;
 use std::io::{self, IsTerminal};
 use std::time::Duration;
 
-use brokerd_client::Queue;
+use brokerd_client::{ErrorKind, Queue, Settings};
 use clap::{Args, value_parser};
 
 use self::output::{Format, Output};
@@ -102,10 +102,16 @@ impl Subscribe {
         let output = if self.group.is_some() { output } else { output.ignoring_the_reader() };
         let (name, mut settings) = (format!("topic {:?}", self.topic), self.settings.settings());
         settings.durable = self.durable.then_some(true);
-        let consumer = Consumer::open(global, "subscribe", move |client, _| {
+        let consumer = Consumer::open(global, "subscribe", move |client, is_first| {
             let topic = client.topic(&self.topic)?;
             match &self.group {
-                Some(group) => topic.subscribe_group(group, &settings),
+                Some(group) => match topic.subscribe_group(group, &settings) {
+                    // It has been updated since.
+                    Err(error) if !is_first && error.kind() == ErrorKind::Conflict => {
+                        topic.subscribe_group(group, &Settings::new())
+                    }
+                    opened => opened,
+                },
                 None => topic.subscribe(&settings),
             }
         })?;
@@ -186,6 +192,7 @@ impl Delivery {
                 (Next::End, Until::End) => return Ok(()),
                 (Next::End, Until::EpochEnd) | (_, Until::Empty) if taken > 0 => return Ok(()),
                 (Next::End, _) => format!("{name} is shut down, and has no more messages"),
+                (Next::TimedOut, _) if queue.info()?.paused => format!("{name} is paused"),
                 (Next::TimedOut, _) => match timeout.filter(|timeout| !timeout.is_zero()) {
                     Some(time) => {
                         format!("no message came on {name} for {}", report::duration(time))

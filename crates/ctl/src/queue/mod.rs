@@ -6,14 +6,14 @@ mod target;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use brokerd_client::{Client, ClientInfo, Queue, QueueInfo, Settings};
+use brokerd_client::{Client, ClientInfo, Queue, QueueInfo, Settings, WhenFull};
 use brokerd_protocol::wire::micros;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 use serde_json::json;
 
 use self::target::Target;
-use super::failure::Result;
+use super::failure::{Failure, Result};
 use super::global::Global;
 use super::report::{self, Table, or_dash, queue_label, queue_state};
 use super::settings::SettingFlags;
@@ -145,7 +145,9 @@ impl Command {
                 {
                     queue.name = stem.into();
                 }
-                moved("requeued", open(&queue)?.requeue(count)?, global)
+                let queue = open(&queue)?;
+                check_room_for_dead_letters(&queue, count)?;
+                moved("requeued", queue.requeue(count)?, global)
             }
             Self::Purge(queue) => moved("purged", open(&queue)?.purge()?, global),
             Self::Shutdown { queue, immediate: false } => Ok(open(&queue)?.shutdown()?),
@@ -153,6 +155,28 @@ impl Command {
             Self::Delete(queue) => Ok(open(&queue)?.delete()?),
         }
     }
+}
+
+/// A queue that drops its oldest would drop what has just been requeued.
+fn check_room_for_dead_letters(queue: &Queue, count: Option<u64>) -> Result<()> {
+    let info = queue.info()?;
+    if info.when_full != WhenFull::DropOldest {
+        return Ok(());
+    }
+    let dead = queue.dead_letters()?.info()?;
+    let items = count.unwrap_or(u64::MAX).min(dead.ready + dead.delayed);
+    let bytes = if count.is_some() { 0 } else { dead.bytes };
+    let exceeds = |bound: Option<u64>, load| bound.is_some_and(|bound| load > bound);
+    if exceeds(info.max_items, info.ready + info.delayed + items)
+        || exceeds(info.max_bytes, info.bytes + bytes)
+    {
+        return Err(Failure::error(format!(
+            "{:?} drops its oldest, and has no room for {}; move fewer with -n, or raise its bounds",
+            queue_label(&info),
+            report::count(items, "dead letter")
+        )));
+    }
+    Ok(())
 }
 
 fn moved(verb: &str, count: u64, global: &Global) -> Result<()> {

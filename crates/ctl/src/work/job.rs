@@ -55,6 +55,15 @@ pub struct Job {
 
 impl Job {
     pub fn program(&self) -> Result<Program<'_>> {
+        let words = self.command.iter().map(|word| word.to_string_lossy());
+        let mut with_braces = words.filter(|word| word.contains(PLACEHOLDER));
+        if let Some(word) =
+            with_braces.clone().next().filter(|_| with_braces.all(|it| it != PLACEHOLDER))
+        {
+            report::note(format_args!(
+                "warning: the braces in {word:?} stay as they are; only an argument that is exactly {{}} becomes the payload"
+            ));
+        }
         if self.command[0] == PLACEHOLDER {
             return Err(Failure::error(
                 "{} can be an argument, but not the command; to run each payload as a script, \

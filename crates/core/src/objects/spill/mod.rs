@@ -196,10 +196,10 @@ impl Objects {
         match &self.spill {
             Spill { file, .. } if file.size == 0 => "spilling is off (see spill_size)",
             Spill { paused_until: Some(_), .. } => "the disk of spill_dir is full or failing",
-            Spill { file, .. } if file.used() > 0 => {
-                "spill_size is used up, or nothing more can spill"
+            Spill { file, .. } if file.size.saturating_sub(file.used()) > self.budget => {
+                "what is in memory cannot spill, as views, small values and bookkeeping never do"
             }
-            _ => "nothing can spill within spill_size",
+            _ => "spill_size is used up, or nothing more can spill",
         }
     }
 

@@ -113,7 +113,14 @@ impl Restorer<'_> {
         let body = match payload {
             Payload::Small(bytes) => Body::Inline(bytes.into()),
             Payload::Large(len) => {
-                cx.objects.cost_of_blocks(&[len]).map_err(|_| full())?;
+                let size = brokerd_units::format_size(len);
+                let too_large = |_| {
+                    error!(
+                        TooLarge,
+                        "a message of {size} is over the budget; nothing has been changed, so start again with a larger arena size"
+                    )
+                };
+                cx.objects.cost_of_blocks(&[len]).map_err(too_large)?;
                 cx.objects.add_absent(Source::Log { key: stored.key, len }, payer)
             }
         };

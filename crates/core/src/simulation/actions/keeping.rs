@@ -72,6 +72,7 @@ fn create(world: &mut World, client: ClientId) -> Option<()> {
         pool: Some(POOL),
         needs: if world.dice.one_in(3) { needs(world, &[CPU, GPU, "db"]) } else { Vec::new() },
         for_task: world.dice.one_in(6),
+        inputs: some_references(world, client, &[0, 0, 0, 1, 2]),
     };
     world.ask(client, Purpose::Hold(Kind::Ref), Request::CreateActor { spec });
     Some(())

@@ -26,7 +26,15 @@ fn resize(namespace: &mut Namespace, budget: u64) {
         tracing::warn!("{keeps}, because the machine or the cgroup allows only {memory_text}");
     } else if budget > namespace.max_budget() {
         tracing::warn!(
-            "{keeps}, because its arena has room for {room}; for more, stop and start the daemon"
+            "{keeps}, because its arena has room for {room} (see max_arena_size); for more, stop and start the daemon"
+        );
+    } else if let largest = namespace.largest_payload()
+        && budget < namespace.budget()
+        && largest > budget / 8 * 7
+    {
+        let largest = format_size(largest);
+        tracing::warn!(
+            "{keeps}, because a payload of up to {largest} could not be read; reload again once that is gone"
         );
     } else {
         tracing::info!("namespace {name:?} now has a budget of {wanted}, in place of {has}");

@@ -134,6 +134,10 @@ impl Namespace {
         self.broker.budget()
     }
 
+    pub fn largest_payload(&self) -> u64 {
+        self.broker.largest_payload()
+    }
+
     pub fn max_budget(&self) -> u64 {
         self.attributes.max_budget
     }

@@ -18,7 +18,7 @@ pub const SHELVES: usize = (MAX_DIRECT_BYTES / MAX_INLINE_BYTES).ilog2() as usiz
 
 /// The longest encoded delivery that the daemon can add. It makes a cell an odd number of lines
 /// long, which spreads the cells over all sets of a cache.
-pub const MAX_FRAME_BYTES: usize = MAX_LIGHT_BYTES + MAX_LIGHT_BYTES / 32 * 8 + 32;
+pub const MAX_FRAME_BYTES: usize = MAX_LIGHT_BYTES + MAX_LIGHT_BYTES / 32 * 8 + 128;
 
 const BLOCK_CELLS: usize = DIRECT_SLOTS.div_ceil(4);
 /// Enough for a full ring, and for those that are claimed or being written besides.
