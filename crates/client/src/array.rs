@@ -67,6 +67,11 @@ impl<'a> Array<'a> {
         Ok(Self { dtype, shape: shape.to_vec(), data })
     }
 
+    /// How many bytes the elements of such an array take.
+    pub fn data_len(dtype: &str, shape: &[usize]) -> Result<usize> {
+        data_len(dtype, shape)
+    }
+
     /// The bytes that go before the elements, for an array that is written into a loan.
     pub fn header(dtype: &str, shape: &[usize]) -> Result<Vec<u8>> {
         data_len(dtype, shape)?;

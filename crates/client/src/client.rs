@@ -98,6 +98,11 @@ impl Client {
         self.connection.budget()
     }
 
+    /// Whether `other` is this client or a clone of it.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.connection, &other.connection)
+    }
+
     /// False once the connection is known to have ended, and in a forked child.
     pub fn is_connected(&self) -> bool {
         self.connection.is_open()

@@ -12,14 +12,18 @@ use brokerd_protocol::shared::direct::Wait;
 
 use super::deadline::Deadline;
 
-struct Blocking;
+/// Were it empty, the waker would point past its allocation, and a leak checker would report that.
+struct Blocking {
+    _filler: u8,
+}
 
 impl Wake for Blocking {
     fn wake(self: Arc<Self>) {}
 }
 
 /// Marks a poll as coming from a thread that will do its own waiting.
-pub(super) static BLOCKING: LazyLock<Waker> = LazyLock::new(|| Arc::new(Blocking).into());
+pub(super) static BLOCKING: LazyLock<Waker> =
+    LazyLock::new(|| Arc::new(Blocking { _filler: 0 }).into());
 
 #[inline]
 pub(super) fn is_blocking(context: &Context<'_>) -> bool {
