@@ -44,4 +44,5 @@ mod support;
 mod tasks;
 mod threads;
 mod topics;
+mod typed;
 mod views;

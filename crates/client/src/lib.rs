@@ -79,6 +79,7 @@ mod reference;
 mod resources;
 mod select;
 mod topic;
+mod typed;
 mod view;
 mod worker;
 
@@ -122,6 +123,7 @@ pub use reference::Ref;
 pub use resources::Resources;
 pub use select::Select;
 pub use topic::Topic;
+pub use typed::{Format, InPlace, Plain, Serde, TypedClaim, TypedLoan, TypedQueue, TypedTopic};
 pub use worker::{Duty, Returned, Task, Worker, WorkerOptions};
 
 /// The result of a call to the daemon.

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use brokerd_protocol::{Request, Settings};
+use brokerd_protocol::{Handle, Request, Settings};
+use serde::Serialize;
 
 use crate::connection::Connection;
 use crate::{Client, Loan, Outgoing, Queue, QueueInfo, Result, blocking_forms};
@@ -32,8 +33,12 @@ impl Topic {
         Self { inlet }
     }
 
-    fn connection(&self) -> &Connection {
+    pub(crate) fn connection(&self) -> &Connection {
         self.inlet.connection()
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.inlet.handle()
     }
 
     /// Its name.
@@ -58,6 +63,11 @@ impl Topic {
         timeout: Option<Duration>,
     ) -> Result<()> {
         self.inlet.put_async(item, timeout).await
+    }
+
+    /// [`Queue::put_value`] for a topic.
+    pub fn publish_value(&self, value: &(impl Serialize + ?Sized)) -> Result<()> {
+        self.inlet.put_value(value)
     }
 
     /// [`Queue::put_many`] for a topic.

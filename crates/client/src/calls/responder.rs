@@ -10,11 +10,12 @@ use std::time::Instant;
 use brokerd_protocol::calls::fit_failure;
 use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{Payload, Request, error};
+use serde::Serialize;
 
 use crate::connection::{CallInfo, Connection, Session, Step};
 use crate::envelope::in_one_piece;
 use crate::view::View;
-use crate::{Outgoing, Result, loan};
+use crate::{Envelope, Outgoing, Result, loan};
 
 /// Sends the responses of a call, and then its one end. Nothing can be sent after that.
 ///
@@ -83,6 +84,13 @@ impl Responder {
     /// [`reply`](Self::reply) as a future. If it is dropped, nothing has been sent.
     pub async fn reply_async(&self, response: &impl Outgoing) -> Result<()> {
         self.respond(response, true).await
+    }
+
+    /// [`reply`](Self::reply) in MessagePack, for [`Service::call_value`](super::Service::call_value).
+    ///
+    /// For the other forms, pass them [`Envelope::wrap_value`].
+    pub fn reply_value(&self, response: &(impl Serialize + ?Sized)) -> Result<()> {
+        self.reply(Envelope::new().wrap_value(response)?)
     }
 
     /// Whether `response` can be sent without waiting for the caller. If not, room is asked for.

@@ -7,12 +7,14 @@ use std::time::Duration;
 use brokerd_protocol::calls::{self, Terms, max_calls};
 use brokerd_protocol::limits::MAX_INLINE_BYTES;
 use brokerd_protocol::{ErrorKind, Payload, Request, error};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Stream;
 use crate::connection::{Connection, Deadline, Step, due_after, unanswered};
 use crate::envelope::in_one_piece;
 use crate::view::View;
-use crate::{Client, Message, Outgoing, Result, ServiceInfo};
+use crate::{Client, Envelope, Message, Outgoing, Result, ServiceInfo};
 
 /// A service by its name, and the terms on which to call it.
 ///
@@ -131,6 +133,22 @@ impl Service {
     /// [`call`](Self::call) as a future. Dropping it cancels the call.
     pub async fn call_async(&self, request: impl Outgoing) -> Result<Message> {
         self.start_call_async(request).await?.single_async().await
+    }
+
+    /// [`call`](Self::call) with a request and a response in MessagePack.
+    pub fn call_value<T: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + ?Sized),
+    ) -> Result<T> {
+        self.connection.block_on(self.call_value_async(request))
+    }
+
+    /// [`call_value`](Self::call_value) as a future. Dropping it cancels the call.
+    pub async fn call_value_async<T: DeserializeOwned>(
+        &self,
+        request: &(impl Serialize + ?Sized),
+    ) -> Result<T> {
+        self.call_async(Envelope::new().wrap_value(request)?).await?.value()
     }
 
     /// The first half of [`call_async`](Self::call_async), of which [`Stream::single_async`] is the
