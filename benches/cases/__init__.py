@@ -4,6 +4,7 @@ from . import (
     actors,
     backup,
     bridge,
+    c,
     calls,
     conditions,
     daemon,
@@ -25,6 +26,7 @@ from . import (
 CASES = [
     *fast.CASES,
     *rust.CASES,
+    *c.CASES,
     *daemon.CASES,
     *polling.CASES,
     *supervision.CASES,

@@ -85,7 +85,9 @@ def _measure(plan: Plan, tools: Tools, options: argparse.Namespace) -> Record:
     # Building ends before any trial begins, so that no trial counts or ends a compiler's process.
     _ = tools.brokerd
     for language in {case.language for case, _ in plan}:
-        _ = tools.rust_workers if language == "rust" else tools.python
+        _ = tools.python if language == "python" else tools.rust_workers
+        if language == "c":
+            _ = tools.c_worker
     processes.prepare()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

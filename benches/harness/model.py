@@ -68,8 +68,8 @@ Contender = Callable[[Trial], Figures]
 
 @dataclass(frozen=True)
 class Case:
-    language: Literal["rust", "python"]
-    """Which workers must be built for it."""
+    language: Literal["rust", "python", "c"]
+    """Which workers must be built for it. C's are compared with Rust's, so it needs both."""
     name: str
     title: str
     contenders: Mapping[str, Contender]

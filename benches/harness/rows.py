@@ -91,6 +91,10 @@ ROWS = {
         Row("The same, with claims", "real-rust-busy", "pipe", "brokerd-ack", metric="p99"),
         Row("100 round trips a second", "real-rust-trickle", "pipe", metric="cores"),
     ],
+    "C, beside the Rust client": [
+        Row("64 B claims", "c-claims", "rust"),
+        Row("1 MiB loans", "c-loans", "rust"),
+    ],
     "Jobs from the shell": [
         Row("`work -j4`, 2,000 short jobs", "work-j4", "parallel"),
         Row("The same", "work-j4", "xargs"),

@@ -45,6 +45,17 @@ class Tools:
         return self._cargo(BENCHES)
 
     @cached_property
+    def c_worker(self) -> Path:
+        """`workers/stream.c`, with the shared library as `packaging/install-c` installs it."""
+        prefix = BENCHES / "target" / "c"
+        worker, lib = prefix / "stream", prefix / "lib"
+        if self._build:
+            _run(ROOT / "packaging/install-c", prefix)
+            library = (f"-I{prefix}/include", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lbrokerd")
+            _run("cc", "-O2", BENCHES / "workers/stream.c", *library, "-o", worker)
+        return _built(worker)
+
+    @cached_property
     def nats_server(self) -> Path:
         found = shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")
         if not found:
