@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -121,6 +122,20 @@ def test_a_program_outlives_its_daemon(installed, launch, daemon):
     program = launch(installed.compile(PROGRAMS / "library.c"), "outlive_the_daemon")
     assert program.stdout.readline() == "connected\n"
     daemon.kill()
+    assert program.wait(DEADLINE) == 0
+
+
+def test_a_timeout_holds_while_the_daemon_is_stopped_and_leaves_no_thread(
+    installed, launch, daemon
+):
+    program = launch(installed.compile(PROGRAMS / "library.c"), "outlast_a_stopped_daemon")
+    assert program.stdout.readline() == "connected\n"
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        assert program.stdout.readline() == "timed out\n"
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    brokerd.Queue(name="q").put(b"resumed")
     assert program.wait(DEADLINE) == 0
 
 

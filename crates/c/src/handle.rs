@@ -78,8 +78,14 @@ macro_rules! kind {
 pub(crate) use kind;
 
 pub(crate) const fn number_of(name: &str) -> usize {
+    const fn are_equal(left: &[u8], right: &[u8]) -> bool {
+        match (left, right) {
+            ([a, left @ ..], [b, right @ ..]) => *a == *b && are_equal(left, right),
+            _ => left.len() == right.len(),
+        }
+    }
     let mut number = 1;
-    while !KINDS[number].as_bytes().eq_ignore_ascii_case(name.as_bytes()) {
+    while !are_equal(KINDS[number].as_bytes(), name.as_bytes()) {
         number += 1;
     }
     number

@@ -150,9 +150,12 @@ SCENARIO(claims_end_in_each_way) {
   OK(brokerd_claim_ack(letter));
   OK(brokerd_queue_join(letters, DEADLINE_MS));
 
+  brokerd_claim *late, *again;
+  queue = open_with("slow", (brokerd_settings){.max_attempts = 10000, .claim_deadline_ms = 20});
   put(queue, "slow");
-  brokerd_claim *late = claim_attempt(open_with("q", (brokerd_settings){.claim_deadline_ms = 1}), 1);
-  OK(brokerd_claim_ack(claim_attempt(queue, 2)));
+  OK(brokerd_queue_claim(queue, DEADLINE_MS, &late));
+  OK(brokerd_queue_claim(open_queue("slow"), DEADLINE_MS, &again));
+  OK(brokerd_claim_ack(again));
   CHECK(brokerd_claim_ack(late) == BROKERD_CLAIM_EXPIRED);
 }
 
@@ -561,7 +564,7 @@ SCENARIO(a_forked_child_reads_what_it_inherits_and_connects_anew) {
   CHECK(len(queue) == 0);
 }
 
-// The rest are for tests that kill something, once they have read a line.
+// The rest are for tests that kill or stop something, once they have read a line.
 
 static void hold_a_claim(void) {
   brokerd_queue *queue = open_queue("jobs");
@@ -586,6 +589,19 @@ static void outlive_the_daemon(void) {
   OK(brokerd_queue_free(queue));
 }
 
+static void outlast_a_stopped_daemon(void) {
+  brokerd_queue *queue = open_queue("q");
+  brokerd_message *message;
+  puts("connected");
+  fflush(stdout);
+  do FAILS(BROKERD_EMPTY, "", brokerd_queue_get(queue, 1, &message));
+  while (!strstr(brokerd_error(), "not answered"));
+  puts("timed out");
+  fflush(stdout);
+  CHECK(says(get(queue), "resumed"));
+  while (count_threads() > 1) usleep(1000);
+}
+
 int main(int argc, char **argv) {
   OK(brokerd_connect(NULL, &client));
   RUN(puts_and_loans_arrive_in_order_without_a_thread);
@@ -606,5 +622,6 @@ int main(int argc, char **argv) {
   RUN(a_forked_child_reads_what_it_inherits_and_connects_anew);
   RUN(hold_a_claim);
   RUN(outlive_the_daemon);
+  RUN(outlast_a_stopped_daemon);
   return 2;
 }
