@@ -145,7 +145,7 @@ def test_an_actor_takes_nothing_before_its_arguments_are_ready():
     with Workers(1, resources={"db": 1}):
         start = brokerd.Promise()
         actor = Keeps.remote(remote(resources={"db": 1})(lambda x: x + 1).remote(start.ref))
-        start.set(1)
+        start.fulfil(1)
         assert get(actor.read.remote()) == 2
 
 
