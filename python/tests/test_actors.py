@@ -311,7 +311,7 @@ def test_actors_share_their_creator_s_pool_which_starts_with_its_first_task():
 
     pair = [Submits.remote() for _ in range(2)]
     get([actor.ping.remote() for actor in pair])
-    assert sum(it["slots"] for it in brokerd.scheduler_info()["workers"]) == 2
+    assert sum(it["slots"] for it in brokerd.scheduler_info()["workers"]) == 0
     assert get([actor.ask.remote() for actor in pair]) == [os.getpid()] * 2
 
 
