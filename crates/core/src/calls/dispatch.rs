@@ -51,6 +51,7 @@ impl Calls {
         cx.env.park(caller, Awaits::Requests(id), timeout)?;
         user.accepts += 1;
         self.services[id].lanes.note_request(caller.client);
+        self.services[id].unfilled.remove(&handler);
         self.services[id].accepts.push_back(Accept { caller, handler, count, linger });
         self.mark_dirty(id);
         Ok(())
@@ -75,12 +76,11 @@ impl Calls {
             return;
         };
         match self.choose(cx, id, &accept) {
-            calls if calls.is_empty() => self.fail_accept(
-                cx,
-                id,
-                caller,
-                &error!(Empty, "{} has no request", self.services[id]),
-            ),
+            calls if calls.is_empty() => {
+                self.services[id].unfilled.insert(accept.handler, accept.count);
+                let error = error!(Empty, "{} has no request", self.services[id]);
+                self.fail_accept(cx, id, caller, &error);
+            }
             calls => self.deliver(cx, id, &accept, calls),
         }
     }

@@ -32,6 +32,8 @@ pub struct Service {
     pub sequences: BTreeMap<Box<str>, SequenceId>,
     /// Those that wait, oldest first.
     pub accepts: VecDeque<Accept>,
+    /// The count of each handler whose last accept timed out. A running batch asks in that way.
+    pub unfilled: BTreeMap<HandlerId, usize>,
     pub lanes: Lanes<HandlerId, CallId>,
 
     pub unbegun: u64,
@@ -231,6 +233,7 @@ impl Calls {
         service.handlers -= 1;
         service.loading -= u64::from(is_loading);
         service.draining.remove(&handler);
+        service.unfilled.remove(&handler);
         if service.handlers == 0 {
             service.vacant_since = cx.env.now();
             let calls: Vec<CallId> = service.backlog.calls().collect();
@@ -244,6 +247,8 @@ impl Calls {
         let (it, mut info) = (&self.services[id], ServiceInfo::default());
         (info.name, info.sequences) = (it.name.clone(), it.sequences.len() as u64);
         (info.handlers, info.loading) = (it.handlers - it.loading, it.loading);
+        let waiting = it.accepts.iter().map(|accept| accept.count);
+        info.free = waiting.chain(it.unfilled.values().copied()).sum::<usize>() as u64;
         (info.backlog, info.running, info.paused) = (it.unbegun, it.running, it.paused);
         (info.done, info.failed, info.cancelled) = (it.done, it.failed, it.cancelled);
         info
