@@ -10,6 +10,17 @@ use crate::config::Config;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 
+pub fn connect(config: &Config) -> Result<Client> {
+    let mut options = Client::options();
+    if let Some(socket) = &config.socket {
+        options = options.socket(socket);
+    }
+    if let Some(namespace) = &config.namespace {
+        options = options.namespace(namespace);
+    }
+    Ok(options.connect()?)
+}
+
 /// Connects, and waits until the queue exists and `obstacle` names nothing to wait for.
 ///
 /// The bridge creates no queue: its settings would conflict with those that the programs ask for.
@@ -18,14 +29,7 @@ pub async fn open(
     name: &str,
     obstacle: impl Fn(&QueueInfo) -> Option<&'static str>,
 ) -> Result<Queue> {
-    let mut options = Client::options();
-    if let Some(socket) = &config.socket {
-        options = options.socket(socket);
-    }
-    if let Some(namespace) = &config.namespace {
-        options = options.namespace(namespace);
-    }
-    let (client, mut said) = (options.connect()?, "");
+    let (client, mut said) = (connect(config)?, "");
     loop {
         let reason = match client.existing_queue(name) {
             Ok(queue) => match obstacle(&queue.info()?) {

@@ -1,4 +1,4 @@
-//! `brokerd-bridge` carries queues between machines, through NATS JetStream.
+//! `brokerd-bridge` carries queues, calls and tasks between machines, through NATS.
 //!
 //! It is an ordinary client of the daemon. Each route has a thread, and its own connections to the
 //! daemon and to NATS, so one that waits holds up no other. `docs/scaling.md` is the manual.
@@ -11,8 +11,10 @@ mod import;
 mod local;
 mod nats;
 mod objects;
+mod peers;
 mod retry;
 mod route;
+mod services;
 mod streams;
 
 use std::io::{self, IsTerminal, Write};
@@ -32,7 +34,7 @@ use tracing_subscriber::prelude::*;
 
 use crate::config::Config;
 
-/// Carries brokerd's queues between machines, through NATS JetStream.
+/// Carries brokerd's queues, calls and tasks between machines, through NATS.
 #[derive(Parser)]
 #[command(name = "brokerd-bridge", version, after_help = "SIGTERM and SIGINT stop it.")]
 struct Arguments {
@@ -81,7 +83,7 @@ fn run(arguments: Arguments) -> Result<()> {
     if arguments.check {
         let mut out = io::stdout();
         writeln!(out, "the config {:?} is valid", arguments.config)?;
-        return Ok(config.routes.iter().try_for_each(|route| writeln!(out, "{route}"))?);
+        return Ok(config.descriptions().iter().try_for_each(|route| writeln!(out, "{route}"))?);
     }
     heap::keep_spare_memory();
     start_log(arguments.log_format);
@@ -104,12 +106,13 @@ async fn serve(config: Arc<Config>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let (stop, stopping) = watch::channel(false);
+    let routes = config.descriptions();
     let spawn = |index| route::spawn(Arc::clone(&config), index, stopping.clone());
-    let mut ends = (0..config.routes.len()).map(spawn).collect::<Result<Vec<_>>>()?;
+    let mut ends = (0..routes.len()).map(spawn).collect::<Result<Vec<_>>>()?;
     tokio::select! {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
-        (_, index, _) = select_all(&mut ends) => bail!("{} has crashed", config.routes[index]),
+        (_, index, _) = select_all(&mut ends) => bail!("{} has crashed", routes[index]),
     }
     tracing::info!("stopping");
     stop.send_replace(true);

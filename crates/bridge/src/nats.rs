@@ -15,6 +15,10 @@ use crate::retry::{Retry, backoff, printable};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(25);
 
+pub const UNTRUSTED_PICKLE: &str = "it is a pickle, which can run code in Python workers, and the \
+    route takes none; make the servers require a login and give the bridge one, or trust every \
+    publisher with `pickle = true` in the route";
+
 pub struct Link {
     pub client: Client,
     pub jetstream: Context,
@@ -56,12 +60,16 @@ impl Link {
         self.client.connection_state() == State::Connected
     }
 
-    /// Does `work` once there is a connection, and gives it up if that is lost: what was on its way
-    /// then may never be answered.
-    pub async fn while_up<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn up(&self) {
         while !self.is_up() {
             sleep(LOOK_INTERVAL).await;
         }
+    }
+
+    /// Does `work` once there is a connection, and gives it up if that is lost: what was on its way
+    /// then may never be answered.
+    pub async fn while_up<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.up().await;
         let mut disconnections = self.disconnections.clone();
         disconnections.mark_unchanged();
         tokio::select! {

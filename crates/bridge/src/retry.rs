@@ -66,6 +66,10 @@ pub fn printable(text: impl ToString) -> String {
 pub struct Stop(pub watch::Receiver<bool>);
 
 impl Stop {
+    pub fn is_requested(&self) -> bool {
+        *self.0.borrow()
+    }
+
     pub async fn requested(&self) {
         let _ = self.0.clone().wait_for(|&stop| stop).await;
     }

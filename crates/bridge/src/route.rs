@@ -7,16 +7,18 @@ use anyhow::{Context, Result};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::{oneshot, watch};
 
-use crate::config::{Config, Direction, Route};
+use crate::config::{Config, Direction, Role, Route, Share};
 use crate::nats::Link;
+use crate::peers::Site;
 use crate::retry::{Retry, Stop};
-use crate::{export, import, objects};
+use crate::{export, import, objects, services};
 
 pub fn runtime() -> Result<Runtime> {
     runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")
 }
 
-/// Starts a route. The result is ready once its thread has ended, however it did.
+/// Starts the route with this index among the [descriptions](Config::descriptions). The
+/// result is ready once its thread has ended, however it did.
 pub fn spawn(
     config: Arc<Config>,
     index: usize,
@@ -24,9 +26,15 @@ pub fn spawn(
 ) -> Result<oneshot::Receiver<()>> {
     let (runtime, (alive, end)) = (runtime()?, oneshot::channel());
     let body = move || {
-        let route = &config.routes[index];
-        let _span = tracing::info_span!("route", queue = route.queue).entered();
-        runtime.block_on(run(&config, route, &Stop(stopping)));
+        let stop = Stop(stopping);
+        if let Some(route) = config.routes.get(index) {
+            let _span = tracing::info_span!("route", queue = route.queue).entered();
+            runtime.block_on(run(&config, route, &stop));
+        } else {
+            let share = &config.shares[index - config.routes.len()];
+            let _span = tracing::info_span!("route", name = share.name).entered();
+            runtime.block_on(run_share(&config, share, &stop));
+        }
         drop(alive);
     };
     thread::Builder::new().name("route".into()).spawn(body).context("cannot start a thread")?;
@@ -54,6 +62,29 @@ async fn run_sessions(config: &Config, route: &Route, link: &Link, stop: &Stop) 
         let Err(error) = ended else { return };
         if stop.unless(retry.after(&error)).await.is_none() {
             return;
+        }
+    }
+}
+
+async fn run_share(config: &Config, share: &Share, stop: &Stop) {
+    let Some(link) = stop.unless(Link::connect(&config.nats)).await else { return };
+    let retry = Retry::default();
+    while stop.unless(link.up()).await.is_some() {
+        let meetings = async { meet(&Site::open(config, share, &link, stop)?, &retry).await };
+        let Err(error) = link.while_up(meetings).await else { break };
+        stop.unless(retry.after(&error)).await;
+    }
+    link.flush().await;
+}
+
+async fn meet(site: &Site<'_>, retry: &Retry) -> Result<()> {
+    match site.share.role {
+        Role::Offer => {
+            site.meet(retry, async |o, i| services::offer::session(site, o, i).await).await
+        }
+        Role::Use => {
+            let all = Default::default();
+            site.meet(retry, async |o, i| services::proxy::session(site, &all, o, i).await).await
         }
     }
 }

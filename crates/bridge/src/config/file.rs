@@ -21,6 +21,10 @@ pub struct File {
     pub export: Vec<Route>,
     #[serde(default)]
     pub import: Vec<Route>,
+    #[serde(default)]
+    pub offer: Vec<Share>,
+    #[serde(default, rename = "use")]
+    pub uses: Vec<Share>,
 }
 
 #[derive(Default, Deserialize)]
@@ -53,7 +57,7 @@ pub struct Streams {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, like [[export]] with a `queue` in it")]
 pub struct Route {
-    pub queue: QueueName,
+    pub queue: LocalName,
     pub subject: Option<Subject>,
     pub stream: Option<Name>,
     /// The NATS client keeps 65,536 unread messages for a subscription.
@@ -62,6 +66,15 @@ pub struct Route {
     pub consumer: Option<Name>,
     pub ack_wait: Option<Period>,
     pub pickle: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, like [[offer]] with a `service` in it")]
+pub struct Share {
+    pub service: LocalName,
+    pub subject: Option<Subject>,
+    pub pickle: Option<bool>,
+    pub sequence_idle: Option<Period>,
 }
 
 #[derive(Deserialize)]
@@ -164,11 +177,12 @@ impl TryFrom<Amount> for Period {
 
 const MAX_NAME_BYTES: usize = 200;
 
+/// The name of something in the daemon.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-pub struct QueueName(pub String);
+pub struct LocalName(pub String);
 
-impl TryFrom<String> for QueueName {
+impl TryFrom<String> for LocalName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
@@ -176,7 +190,7 @@ impl TryFrom<String> for QueueName {
         match is_clean && (1..=MAX_NAME_BYTES).contains(&name.len()) {
             true => Ok(Self(name)),
             false => Err(format!(
-                "{name:?} is no queue's name; use 1 to {MAX_NAME_BYTES} bytes, with no control \
+                "{name:?} is no name; use 1 to {MAX_NAME_BYTES} bytes, with no control \
                  characters and no space at either end"
             )),
         }

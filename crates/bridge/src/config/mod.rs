@@ -1,6 +1,7 @@
 //! The config, with its defaults filled in and its secrets read.
 
 mod file;
+mod share;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use async_nats::ConnectOptions;
 use async_nats::jetstream::stream::StorageType;
 
 use self::file::{File, Name, Subject};
+pub use self::share::{Role, Share};
 
 pub struct Config {
     pub socket: Option<PathBuf>,
@@ -18,6 +20,7 @@ pub struct Config {
     pub nats: Nats,
     pub streams: Streams,
     pub routes: Vec<Route>,
+    pub shares: Vec<Share>,
 }
 
 pub struct Nats {
@@ -88,6 +91,12 @@ impl Config {
         text.and_then(|text| Self::parse(&text, directory)).context(Mistake(path.into()))
     }
 
+    /// What each route does: those of queues, and then the others.
+    pub fn descriptions(&self) -> Vec<String> {
+        let queues = self.routes.iter().map(Route::to_string);
+        queues.chain(self.shares.iter().map(Share::to_string)).collect()
+    }
+
     fn parse(text: &str, directory: &Path) -> Result<Self> {
         // The parser's own report quotes the line, which might hold a secret.
         let file: File = toml::from_str(text).map_err(|error| {
@@ -98,6 +107,11 @@ impl Config {
         let routes: Vec<_> =
             exports.chain(file.import.into_iter().map(Route::import)).collect::<Result<_>>()?;
         check_routes(&routes)?;
+        let shares = Share::all(file.offer, file.uses)?;
+        ensure!(
+            routes.len() + shares.len() > 0,
+            "it has no route; add an [[export]], an [[import]], an [[offer]] or a [[use]]"
+        );
         let is_abstract = |socket: &Path| socket.as_os_str().as_encoded_bytes().starts_with(b"@");
         Ok(Self {
             socket: file.socket.map(|it| if is_abstract(&it) { it } else { directory.join(it) }),
@@ -105,6 +119,7 @@ impl Config {
             nats: Nats::new(file.nats, directory)?,
             streams: Streams::new(file.streams),
             routes,
+            shares,
         })
     }
 }
@@ -112,7 +127,7 @@ impl Config {
 /// Puts the parser's complaints about types in a user's terms.
 fn reword(complaint: &str) -> String {
     if complaint == "invalid type: map, expected a sequence" {
-        return "write each route with double brackets: [[export]] or [[import]]".into();
+        return "write each route with double brackets, like [[export]]".into();
     }
     let complaint = complaint.replace("expected i64", "expected a whole number");
     // Text in the wrong place is left out: it may be an address with a password.
@@ -246,10 +261,6 @@ impl Route {
 }
 
 fn check_routes(routes: &[Route]) -> Result<()> {
-    ensure!(
-        !routes.is_empty(),
-        "it has no route; add an [[export]] or an [[import]] with a `queue`"
-    );
     for (index, route) in routes.iter().enumerate() {
         for earlier in routes[..index].iter().filter(|earlier| earlier.queue == route.queue) {
             let queue = &route.queue;

@@ -24,10 +24,6 @@ const TTL_REFRESH: Duration = Duration::from_millis(100);
 /// How many messages that stay in the stream are logged within one `ack_wait`.
 const MAX_COMPLAINTS: u32 = 10;
 
-const UNTRUSTED_PICKLE: &str = "it is a pickle, which can run code in Python workers, and the \
-    route takes none; make the servers require a login and give the bridge one, or trust every \
-    publisher with `pickle = true` in the route";
-
 /// A message that is ready for the local queue.
 struct Item {
     sequence: u64,
@@ -115,7 +111,7 @@ impl Importer<'_> {
             None => nats::requires_authentication(&self.config.nats).await?,
         };
         self.takes_pickles.set(Some(takes_pickles));
-        if takes_pickles { Ok(decoded) } else { Err(anyhow!(UNTRUSTED_PICKLE)) }
+        if takes_pickles { Ok(decoded) } else { Err(anyhow!(nats::UNTRUSTED_PICKLE)) }
     }
 
     /// Empties `batch`, with as few requests as may be.

@@ -29,7 +29,8 @@ fn the_example_is_valid_however_it_is_saved() {
     let enable = |line: &'static str| line.strip_prefix('#').filter(|rest| !rest.starts_with(' '));
     let lines: Vec<_> = EXAMPLE.lines().map(|line| enable(line).unwrap_or(line)).collect();
     let clean = check(lines.join("\n"));
-    assert_eq!(clean, check(format!("{EXPORT}[[import]]\nqueue = 'results'")));
+    let shares = "[[offer]]\nservice = 'speech'\n[[use]]\nservice = 'translate'";
+    assert_eq!(clean, check(format!("{EXPORT}[[import]]\nqueue = 'results'\n{shares}")));
     mentions(&clean.1, &["is valid", r#"export queue "jobs" to "brokerd.jobs""#]);
 
     let windows = format!("\u{feff}{}", lines.join("\r\n"));
@@ -63,6 +64,8 @@ fn a_mistake_is_named_and_a_secret_is_not() {
         (&format!("{IMPORT}{EXPORT}"), "circle"),
         ("[nats]\nservers = ['http://127.0.0.1']", "is no address"),
         ("[nats]\nservers = 'nats://ada:sesame@127.0.0.1'", "has credentials in it"),
+        ("[[offer]]\nservice = 'a'\n[[use]]\nservice = 'a'", "could circle"),
+        ("[[offer]]\nservice = 'a'\nsequence_idle = 5", "only the [[use]]"),
         ("[nats]\nservers = []", "line 2: `servers` is empty"),
         ("[export]\nqueue = 'a'", "double brackets"),
         ("[[export]]\nqueue = 'a'\nwindow = '16'", "line 3: expected a whole number"),

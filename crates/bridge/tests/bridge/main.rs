@@ -9,7 +9,9 @@ mod flow;
 mod keeping;
 mod kit;
 mod large;
+mod partition;
 mod security;
+mod services;
 
 use libtest_mimic::Arguments;
 
@@ -22,7 +24,9 @@ fn main() {
         flow::ALL,
         keeping::ALL,
         large::ALL,
+        partition::ALL,
         security::ALL,
+        services::ALL,
     ];
     let mut arguments = Arguments::from_args();
     // They mostly wait for timers.

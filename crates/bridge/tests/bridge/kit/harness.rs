@@ -14,7 +14,7 @@ pub enum Body {
 pub struct Test {
     pub path: &'static str,
     pub body: Body,
-    /// The other programs that it runs.
+    /// The other programs that it runs, or "network namespaces".
     pub needs: &'static [&'static str],
 }
 
@@ -33,7 +33,10 @@ pub(crate) use tests;
 impl Test {
     pub fn trials(&self, servers: &[Nats]) -> Vec<Trial> {
         let name = self.path.trim_start_matches("bridge::");
-        let is_missing = |program: &&&str| command(program).arg("--help").output().is_err();
+        let is_missing = |need: &&&str| match **need {
+            "network namespaces" => Network::try_new().is_none(),
+            program => command(program).arg("--help").output().is_err(),
+        };
         if let Some(program) = self.needs.iter().find(is_missing) {
             return vec![skipped(name, program)];
         }

@@ -25,13 +25,22 @@ impl Machine {
 
     /// The daemon runs in the machine's own directory, with these further flags.
     pub fn with_daemon(servers: &[&Server], config: &str, flags: &[&str]) -> Self {
+        Self::launch(command(BRIDGE), servers, config, flags)
+    }
+
+    /// Its first bridge runs on one side of a [`Network`].
+    pub fn start_in(side: &Side, server: &Server, config: &str) -> Self {
+        Self::launch(side.command(BRIDGE), &[server], config, &[])
+    }
+
+    fn launch(bridge: Command, servers: &[&Server], config: &str, flags: &[&str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let urls: Vec<_> = servers.iter().map(|server| server.url()).collect();
         let config = format!("socket = 'brokerd.sock'\n[nats]\nservers = {urls:?}\n{config}");
         fs::write(directory.path().join("bridge.toml"), config).unwrap();
         let daemon_flags: Vec<_> = flags.iter().map(|&flag| flag.into()).collect();
         let daemon = start_daemon(directory.path(), &daemon_flags);
-        Self { bridge: start_bridge(directory.path()), daemon, daemon_flags, directory }
+        Self { bridge: start_bridge(bridge, directory.path()), daemon, daemon_flags, directory }
     }
 
     pub fn socket(&self) -> PathBuf {
@@ -52,7 +61,7 @@ impl Machine {
 
     pub fn restart_bridge(&mut self) {
         self.bridge.kill();
-        self.bridge = start_bridge(self.directory.path());
+        self.bridge = start_bridge(command(BRIDGE), self.directory.path());
     }
 
     pub fn restart_daemon(&mut self) {
@@ -72,8 +81,7 @@ fn start_daemon(directory: &Path, flags: &[String]) -> Process {
     )
 }
 
-fn start_bridge(directory: &Path) -> Process {
-    let mut bridge = command(BRIDGE);
+fn start_bridge(mut bridge: Command, directory: &Path) -> Process {
     bridge.arg("--config").arg(directory.join("bridge.toml")).env("RUST_LOG", "trace");
     Process::spawn(&mut bridge, directory.join("bridge.log"))
 }

@@ -2,6 +2,7 @@
 
 mod harness;
 mod machine;
+mod network;
 mod server;
 
 use std::fs::File;
@@ -19,6 +20,7 @@ use rustix::process::{Pid, kill_process};
 
 pub use self::harness::*;
 pub use self::machine::*;
+pub use self::network::*;
 pub use self::server::*;
 
 /// Far longer than anything should take, even on a busy machine.

@@ -1,7 +1,6 @@
 //! NATS servers, and a client to look at them.
 
 use std::net::Ipv4Addr;
-use std::path::Path;
 use std::process;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -95,15 +94,20 @@ impl Nats {
     }
 
     pub fn start_at(&self, address: Ipv4Addr, config: &str) -> Server {
-        self.launch(address, config, "")
+        self.launch(command(&self.program), address, config, "")
+    }
+
+    /// A server on the near side of a [`Network`].
+    pub fn start_in(&self, near: &Side) -> Server {
+        self.launch(near.command(&self.program), NEAR, "", "")
     }
 
     /// A server with these further settings of JetStream.
     pub fn start_with_jetstream(&self, settings: &str) -> Server {
-        self.launch(own_address(), "", settings)
+        self.launch(command(&self.program), own_address(), "", settings)
     }
 
-    fn launch(&self, address: Ipv4Addr, config: &str, jetstream: &str) -> Server {
+    fn launch(&self, server: Command, address: Ipv4Addr, config: &str, jetstream: &str) -> Server {
         let directory = tempfile::tempdir().unwrap();
         let config = format!(
             "server_name: \"{}\"\nlisten: \"{address}:{CLIENT_PORT}\"\n{config}\n\
@@ -113,7 +117,7 @@ impl Nats {
         );
         fs::write(directory.path().join("nats.conf"), config).unwrap();
         let program = self.program.clone();
-        Server { process: spawn(&program, &directory), address, program, directory }
+        Server { process: spawn(server, &directory), address, program, directory }
     }
 }
 
@@ -129,7 +133,7 @@ impl Server {
     /// `kill -9`, and a start from what is on disk.
     pub fn restart(&mut self) {
         self.process.kill();
-        self.process = spawn(&self.program, &self.directory);
+        self.process = spawn(command(&self.program), &self.directory);
     }
 
     pub fn observer(&self) -> Observer {
@@ -146,8 +150,7 @@ fn name(address: Ipv4Addr) -> String {
     format!("server{}", address.octets()[3])
 }
 
-fn spawn(program: &Path, directory: &TempDir) -> Process {
-    let mut server = command(program);
+fn spawn(mut server: Command, directory: &TempDir) -> Process {
     server.arg("--config").arg(directory.path().join("nats.conf"));
     let process = Process::spawn(&mut server, directory.path().join("nats.log"));
     process.await_log("Server is ready");

@@ -1,0 +1,259 @@
+//! Stands in for another machine's handlers.
+
+use std::collections::{HashMap, HashSet};
+use std::future::pending;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use brokerd_client::{ErrorKind, Handler, Loading, Message, Responder, ServeOptions, Service};
+use futures_util::future::{Fuse, FusedFuture, FutureExt, select_all};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+
+use super::{Amount, Ending, Order, Report, Supply, Terms};
+use crate::peers::{Body, Inbox, Label, Outbox, Site};
+
+/// The places of all machines together.
+pub type AllPlaces = watch::Sender<usize>;
+
+enum Arrival {
+    Response(Label, Body),
+    End(Ending, Body),
+}
+
+struct Proxy<'a> {
+    outbox: &'a Outbox<Order>,
+    all_places: &'a AllPlaces,
+    service: Service,
+    options: ServeOptions,
+    supply: Supply,
+    /// The last takes requests while the machine has handlers. Others may still have calls.
+    handlers: Vec<Rc<Handler>>,
+    loading: Option<Loading>,
+    sequences: HashSet<String>,
+    /// The calls that the other machine has not ended. Those that have ended here have no sender.
+    calls: HashMap<u64, Option<mpsc::UnboundedSender<Arrival>>>,
+}
+
+/// Whatever ends it drops the responders, which gives their callers `WorkerLost`.
+pub async fn session(
+    site: &Site<'_>,
+    all_places: &AllPlaces,
+    outbox: Outbox<Order>,
+    mut inbox: Inbox<Report>,
+) -> Result<()> {
+    let (service, outbox) = (site.client.service(&site.share.name), &outbox);
+    let options = ServeOptions::new();
+    let options = site.share.sequence_idle.into_iter().fold(options, ServeOptions::sequence_idle);
+    let (supply, handlers, loading, sequences, calls) = Default::default();
+    let mut proxy =
+        Proxy { outbox, all_places, service, options, supply, handlers, loading, sequences, calls };
+    let (mut deliveries, mut others) = (FuturesUnordered::new(), all_places.subscribe());
+    let mut accept = Box::pin(Fuse::terminated());
+    loop {
+        if deliveries.is_empty() {
+            if proxy.supply == Supply::Leaving {
+                return Ok(());
+            }
+            proxy.forget_retired();
+        }
+        match proxy.free_handler() {
+            Some(handler) if accept.is_terminated() => accept.set(next_request(handler).fuse()),
+            Some(_) => {}
+            None => accept.set(Fuse::terminated()),
+        }
+        tokio::select! {
+            biased;
+            Some(call) = deliveries.next() => proxy.cancel(call),
+            (report, body) = inbox.next() => proxy.take(report, body)?,
+            accepted = &mut accept, if !accept.is_terminated() => {
+                let (request, responder) = accepted?;
+                if let Some(arrivals) = proxy.forward(request, &responder) {
+                    deliveries.push(deliver(site, outbox, responder, arrivals));
+                }
+            }
+            call = next_cancelled(&proxy.handlers) => proxy.cancel(call?),
+            _ = others.changed() => {}
+            () = site.stop.requested(), if proxy.supply != Supply::Leaving => {
+                proxy.set_supply(Supply::Leaving)?;
+            }
+        }
+    }
+}
+
+async fn next_request(handler: Rc<Handler>) -> Result<(Message, Responder)> {
+    Ok(handler.accept_async(None).await?)
+}
+
+async fn next_cancelled(handlers: &[Rc<Handler>]) -> Result<u64> {
+    Ok(match handlers {
+        [] => pending().await,
+        [handler] => handler.cancelled_async().await?,
+        _ => select_all(handlers.iter().map(|it| Box::pin(it.cancelled_async()))).await.0?,
+    })
+}
+
+impl Proxy<'_> {
+    fn places(&self) -> Option<usize> {
+        if let Supply::Places(places) = self.supply { Some(places) } else { None }
+    }
+
+    fn free_handler(&mut self) -> Option<Rc<Handler>> {
+        let (places, handler) = (self.places()?, self.handlers.last()?);
+        while !self.sequences.is_empty()
+            && let Some(expired) = handler.take_expired()
+        {
+            self.sequences.remove(&expired);
+        }
+        // Other callers could keep the machine busy for ever. A request that has nowhere else to go
+        // therefore waits there, where callers take turns.
+        let must_queue = *self.all_places.borrow() == 0 || !self.sequences.is_empty();
+        (self.calls.len() < places.max(must_queue.into())).then(|| Rc::clone(handler))
+    }
+
+    fn forget_retired(&mut self) {
+        let retired = self.handlers.len() - usize::from(self.places().is_some());
+        self.handlers.drain(..retired);
+    }
+
+    fn take(&mut self, report: Report, body: Body) -> Result<()> {
+        match report {
+            Report::Supply(_) if self.supply == Supply::Leaving => {}
+            Report::Supply(supply) => self.set_supply(supply)?,
+            Report::About(about) => {
+                self.options = self.options.clone().about(&about);
+                if self.places().is_some() {
+                    // The service keeps the text, and the handler that stays keeps its sequences.
+                    self.service.handler_with(&self.options)?;
+                }
+            }
+            Report::Response(call, label) => {
+                if let Some(Some(arrivals)) = self.calls.get(&call) {
+                    let _ = arrivals.send(Arrival::Response(label, body));
+                }
+            }
+            Report::End(call, ending) => {
+                if let Some(Some(arrivals)) = self.calls.remove(&call) {
+                    let _ = arrivals.send(Arrival::End(ending, body));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn set_supply(&mut self, supply: Supply) -> Result<()> {
+        // What is new is registered before the old goes, so that waiting requests see no gap.
+        let loading = (supply == Supply::Loading).then(|| self.service.loading()).transpose()?;
+        let before = self.places();
+        match (before, supply) {
+            (None, Supply::Places(_)) => {
+                self.handlers.push(Rc::new(self.service.handler_with(&self.options)?));
+            }
+            (Some(_), Supply::Places(_)) | (None, _) => {}
+            (Some(_), _) => {
+                self.handlers.last().inspect(|handler| handler.retire());
+                self.sequences.clear();
+            }
+        }
+        (self.supply, self.loading) = (supply, loading);
+        self.count_places(before, self.places());
+        Ok(())
+    }
+
+    fn count_places(&self, before: Option<usize>, now: Option<usize>) {
+        self.all_places.send_if_modified(|all| {
+            let had_none = *all == 0;
+            *all = all.wrapping_sub(before.unwrap_or(0)).wrapping_add(now.unwrap_or(0));
+            had_none != (*all == 0)
+        });
+    }
+
+    fn forward(
+        &mut self,
+        request: Message,
+        responder: &Responder,
+    ) -> Option<mpsc::UnboundedReceiver<Arrival>> {
+        let (label, bytes) = Label::split(request)
+            .map_err(|why| responder.fail(&format!("the request cannot leave its machine: {why}")))
+            .ok()?;
+        let step = responder.step().map(|step| (step.sequence.clone(), step.start, step.end));
+        match &step {
+            Some((sequence, _, true)) => drop(self.sequences.remove(sequence)),
+            Some((sequence, true, _)) => drop(self.sequences.insert(sequence.clone())),
+            _ => {}
+        }
+        let time_left = responder.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+        let terms = Terms { label, request_id: responder.request_id().into(), time_left, step };
+        self.outbox.send_with(&Order::Call(responder.number(), terms), bytes);
+        let (sender, arrivals) = mpsc::unbounded_channel();
+        self.calls.insert(responder.number(), Some(sender));
+        Some(arrivals)
+    }
+
+    /// Does nothing if the other machine has ended the call.
+    fn cancel(&mut self, call: u64) {
+        if self.calls.get_mut(&call).and_then(Option::take).is_some() {
+            self.outbox.send(&Order::Cancel(call));
+        }
+    }
+}
+
+impl Drop for Proxy<'_> {
+    fn drop(&mut self) {
+        self.count_places(self.places(), None);
+    }
+}
+
+/// Passes a call's responses and its end to the daemon, as fast as the caller reads them.
+async fn deliver(
+    site: &Site<'_>,
+    outbox: &Outbox<Order>,
+    responder: Responder,
+    mut arrivals: mpsc::UnboundedReceiver<Arrival>,
+) -> u64 {
+    let (call, mut read) = (responder.number(), Amount::default());
+    // The daemon's refusal of an end means that the call has one already.
+    let refuse = |why: String| drop(responder.fail(&format!("a response is refused: {why}")));
+    while let Some(arrival) = arrivals.recv().await {
+        match arrival {
+            Arrival::Response(label, body) => {
+                read.add_response(body.as_ref().map_or(0, |bytes| bytes.len()));
+                let sent = match site.gate.admit(label, body).await {
+                    Ok(response) => responder.send_async(&response).await,
+                    Err(why) => {
+                        refuse(why.to_string());
+                        break;
+                    }
+                };
+                match sent {
+                    Ok(()) if read.fills_window(2) => {
+                        outbox.send(&Order::Read(call, std::mem::take(&mut read)));
+                    }
+                    Ok(()) => {}
+                    Err(error) if error.kind() == ErrorKind::Cancelled => break,
+                    Err(error) => {
+                        refuse(error.to_string());
+                        break;
+                    }
+                }
+            }
+            Arrival::End(Ending::Done, _) => drop(responder.end()),
+            Arrival::End(Ending::Failed(message), detail) => {
+                // Python unpickles the detail. Without it, the caller still gets the text.
+                let detail = detail.unwrap_or_default();
+                let is_safe = detail.is_empty() || site.gate.admit_pickle().await.is_ok();
+                let _ = responder.fail_with(&message, if is_safe { &detail } else { &[] });
+            }
+            Arrival::End(Ending::Lost, _) => {
+                // A call that has outlived its deadline gets that error, from its own daemon.
+                let is_late = responder.deadline().is_some_and(|due| due <= Instant::now());
+                while is_late && !responder.is_cancelled() {
+                    sleep(Duration::from_millis(1)).await;
+                }
+            }
+        }
+    }
+    call
+}
