@@ -278,6 +278,8 @@ fn a_refused_task_fails_its_result(daemon: &Daemon) {
     let client = daemon.client();
     fails(Invalid, client.function("").submit(item(4), &[]).unwrap().get());
     fails(Invalid, client.function("f").max_attempts(0).submit(b"", &[]).unwrap().get());
+    let used_up = client.function("f").only_attempt(3).max_attempts(2);
+    fails(Invalid, used_up.submit(b"", &[]).unwrap().get());
     let stale = client.put(b"").unwrap().handle();
     let arguments = Envelope::new().containing(stale).wrap(item(4));
     fails(Stale, client.function("f").submit(arguments, &[]).unwrap().get());

@@ -32,6 +32,7 @@ pub struct Function {
     pool: Option<String>,
     code: Option<Ref>,
     max_attempts: Option<u32>,
+    failures: u32,
     actor: Option<Ref>,
     needs: Resources,
     stream: Option<Queue>,
@@ -47,6 +48,13 @@ impl Function {
     #[must_use]
     pub fn max_attempts(self, max_attempts: u32) -> Self {
         Self { max_attempts: Some(max_attempts), ..self }
+    }
+
+    /// Gives each task one attempt, which has this [number](crate::Message::attempt). That is for a
+    /// task which stands in for an attempt at another.
+    #[must_use]
+    pub fn only_attempt(self, number: u32) -> Self {
+        Self { max_attempts: Some(number), failures: number.saturating_sub(1), ..self }
     }
 
     /// Sends the tasks to the workers of a [pool](crate::WorkerOptions::pool), whatever they have.
@@ -153,6 +161,7 @@ impl Function {
             actor: self.actor.as_ref().map(Ref::handle),
             needs: self.needs.on_wire(),
             stream: self.stream.as_ref().map(Queue::handle),
+            failures: self.failures,
         };
         let posted = post(connection, &Request::Submit { job }, deadline.remaining())?;
         staged.hand_over();
@@ -170,8 +179,8 @@ impl Client {
     /// The function with this name. Its tasks fail if no worker has it for five seconds.
     pub fn function(&self, name: &str) -> Function {
         let (client, name) = (self.clone(), name.into());
-        let (pool, code, max_attempts, actor, needs, stream) = Default::default();
-        Function { client, name, pool, code, max_attempts, actor, needs, stream }
+        let (pool, code, max_attempts, failures, actor, needs, stream) = Default::default();
+        Function { client, name, pool, code, max_attempts, failures, actor, needs, stream }
     }
 
     /// The functions, the workers, and how many tasks are in each state.

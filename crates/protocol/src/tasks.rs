@@ -131,5 +131,7 @@ record! {
         pub needs: Vec<Resource<'a>>,
         /// A queue that is shut down when the task ends, or this client goes.
         pub stream: Option<Handle>,
+        /// How many of its attempts have failed already, elsewhere.
+        pub failures: u32,
     }
 }

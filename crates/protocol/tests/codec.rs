@@ -143,6 +143,7 @@ impl Parts {
             actor: alias,
             needs: resources.clone(),
             stream: self.maybe(1, queue),
+            failures: c as u32,
         };
         let spec = ActorSpec {
             reference: handle,

@@ -92,7 +92,7 @@ impl Scheduler {
         let message = receive_value(cx, queues, client, Value { refs, ..job.arguments }, &headers);
         self.count_task(cx.objects, queue, job.function, message.is_ok().into());
         let mut message = message?;
-        message.since = cx.env.now();
+        (message.since, message.failures) = (cx.env.now(), job.failures);
         cx.objects.charge_message(&message);
 
         // What a task submits to its own workers goes first, newest first, so that few of their tasks
@@ -188,6 +188,13 @@ impl Scheduler {
             return Err(error!(
                 Invalid,
                 "max_attempts cannot be 0; give at least 1, or leave it unset"
+            ));
+        }
+        if job.failures >= job.max_attempts.unwrap_or(1).max(1) {
+            let failures = job.failures;
+            return Err(error!(
+                Invalid,
+                "a task with {failures} failures needs more `max_attempts`"
             ));
         }
         let refs = job.inputs.len() + job.arguments.refs.len();
