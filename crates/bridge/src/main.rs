@@ -16,6 +16,7 @@ mod retry;
 mod route;
 mod services;
 mod streams;
+mod tasks;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;

@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::{oneshot, watch};
 
-use crate::config::{Config, Direction, Role, Route, Share};
+use crate::config::{Config, Direction, Kind, Role, Route, Share};
 use crate::nats::Link;
 use crate::peers::Site;
 use crate::retry::{Retry, Stop};
-use crate::{export, import, objects, services};
+use crate::{export, import, objects, services, tasks};
 
 pub fn runtime() -> Result<Runtime> {
     runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")
@@ -78,13 +78,21 @@ async fn run_share(config: &Config, share: &Share, stop: &Stop) {
 }
 
 async fn meet(site: &Site<'_>, retry: &Retry) -> Result<()> {
-    match site.share.role {
-        Role::Offer => {
-            site.meet(retry, async |o, i| services::offer::session(site, o, i).await).await
+    let (places, roster) = Default::default();
+    match (site.share.kind, site.share.role) {
+        (Kind::Service, Role::Offer) => {
+            site.meet(retry, async |to, from| services::offer::session(site, to, from).await).await
         }
-        Role::Use => {
-            let all = Default::default();
-            site.meet(retry, async |o, i| services::proxy::session(site, &all, o, i).await).await
+        (Kind::Service, Role::Use) => {
+            let session = async |to, from| services::proxy::session(site, &places, to, from).await;
+            site.meet(retry, session).await
+        }
+        (Kind::Tasks, Role::Offer) => {
+            site.meet(retry, async |to, from| tasks::offer::session(site, to, from).await).await
+        }
+        (Kind::Tasks, Role::Use) => {
+            let session = async |to, from| tasks::proxy::session(site, &roster, to, from).await;
+            site.meet(retry, session).await
         }
     }
 }

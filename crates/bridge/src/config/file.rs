@@ -71,7 +71,8 @@ pub struct Route {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, like [[offer]] with a `service` in it")]
 pub struct Share {
-    pub service: LocalName,
+    pub service: Option<LocalName>,
+    pub tasks: Option<LocalName>,
     pub subject: Option<Subject>,
     pub pickle: Option<bool>,
     pub sequence_idle: Option<Period>,

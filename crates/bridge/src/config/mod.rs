@@ -12,7 +12,7 @@ use async_nats::ConnectOptions;
 use async_nats::jetstream::stream::StorageType;
 
 use self::file::{File, Name, Subject};
-pub use self::share::{Role, Share};
+pub use self::share::{Kind, Role, Share};
 
 pub struct Config {
     pub socket: Option<PathBuf>,

@@ -27,7 +27,7 @@ use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use self::frames::{Body, Inbox, Outbox};
-pub use self::value::{Gate, Label};
+pub use self::value::{Gate, Label, Value};
 use self::wire::Wire;
 use crate::config::{Config, Role, Share};
 use crate::local;

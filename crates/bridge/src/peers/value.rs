@@ -14,7 +14,7 @@ use crate::nats::{self, UNTRUSTED_PICKLE};
 pub type Value = Wrapped<Bytes>;
 
 /// What a frame's head says about the payload in its body.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Label {
     encoding: Encoding,
     headers: Vec<(String, String)>,
@@ -36,8 +36,8 @@ impl Label {
     pub fn check(message: &Message) -> Result<()> {
         ensure!(
             message.contained().is_empty(),
-            "it holds a reference, an actor's handle, an object or a queue, which exist only on \
-             their own machine; pass values instead"
+            "it holds a reference, an actor's handle, a generator's stream, an object or a queue, \
+             which exist only on their own machine"
         );
         Ok(())
     }

@@ -16,6 +16,7 @@ const UNIT: &str = include_str!("../../../../systemd/brokerd-bridge.service");
 fn check(config: impl AsRef<[u8]>) -> (i32, String) {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("bridge.toml"), config).unwrap();
+    fs::write(directory.path().join("nats.token"), "token").unwrap();
     let mut bridge = command(BRIDGE);
     bridge.current_dir(&directory).args(["--check", "--config", "bridge.toml"]);
     let output = bridge.output().unwrap();
@@ -29,7 +30,8 @@ fn the_example_is_valid_however_it_is_saved() {
     let enable = |line: &'static str| line.strip_prefix('#').filter(|rest| !rest.starts_with(' '));
     let lines: Vec<_> = EXAMPLE.lines().map(|line| enable(line).unwrap_or(line)).collect();
     let clean = check(lines.join("\n"));
-    let shares = "[[offer]]\nservice = 'speech'\n[[use]]\nservice = 'translate'";
+    let shares =
+        "[[offer]]\nservice = 'speech'\n[[use]]\nservice = 'translate'\n[[use]]\ntasks = 'render'";
     assert_eq!(clean, check(format!("{EXPORT}[[import]]\nqueue = 'results'\n{shares}")));
     mentions(&clean.1, &["is valid", r#"export queue "jobs" to "brokerd.jobs""#]);
 
@@ -66,6 +68,8 @@ fn a_mistake_is_named_and_a_secret_is_not() {
         ("[nats]\nservers = 'nats://ada:sesame@127.0.0.1'", "has credentials in it"),
         ("[[offer]]\nservice = 'a'\n[[use]]\nservice = 'a'", "could circle"),
         ("[[offer]]\nservice = 'a'\nsequence_idle = 5", "only the [[use]]"),
+        ("[[offer]]\ntasks = 'a'\n[[use]]\ntasks = 'a.f'", "could circle"),
+        ("[[use]]\ntasks = 'a'\nservice = 'a'", "either a `service` or `tasks`"),
         ("[nats]\nservers = []", "line 2: `servers` is empty"),
         ("[export]\nqueue = 'a'", "double brackets"),
         ("[[export]]\nqueue = 'a'\nwindow = '16'", "line 3: expected a whole number"),

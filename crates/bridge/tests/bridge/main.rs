@@ -12,6 +12,7 @@ mod large;
 mod partition;
 mod security;
 mod services;
+mod tasks;
 
 use libtest_mimic::Arguments;
 
@@ -27,6 +28,7 @@ fn main() {
         partition::ALL,
         security::ALL,
         services::ALL,
+        tasks::ALL,
     ];
     let mut arguments = Arguments::from_args();
     // They mostly wait for timers.
