@@ -107,6 +107,8 @@ ROWS = {
         Row("Bridged 64 B", "bridge-64b", "async-nats"),
         Row("Bridged 1 MiB", "bridge-1mib", "async-nats"),
         Row("The same, through the object store", "bridge-objects", "async-nats-no-ids"),
+        Row("A bridged call", "machines-call", "async-nats"),
+        Row("Tasks of 10 ms on three daemons", "machines-tasks", "1 daemon", "3 daemons"),
     ],
     "More than fits in memory": [
         Row("16 MiB objects, out and back", "spill-objects", "synced-file"),

@@ -1,6 +1,7 @@
 //! A process of a benchmark that uses brokerd: as a transport, or to measure its daemon.
 
 mod backlog;
+mod calls;
 
 use std::thread;
 use std::time::Duration;
@@ -25,6 +26,8 @@ fn main() -> Result {
         Role::Idle => idle(&job),
         Role::Queues => queues(&job),
         Role::Probe => probe(&job),
+        Role::Call => calls::call(&job),
+        Role::Serve => calls::serve(&job),
         Role::Recover => backlog::recover(&job),
         Role::Watch => backlog::watch(&job),
         _ => play(&job, &Broker::open(&job)?),

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 pub use roles::play;
 pub use tally::Tally;
-pub use timing::{percentile, report};
+pub use timing::{latency, percentile, report};
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -79,6 +79,8 @@ pub enum Role {
     Consume,
     Ping,
     Echo,
+    Call,
+    Serve,
     Churn,
     Feed,
     Drain,

@@ -3,6 +3,8 @@
 //! Publishes are pipelined and each is confirmed. If the job's `count` is 1, each also has an id, as
 //! the bridge's do. The consumer pulls `depth` messages at a time, and acknowledges each.
 
+mod requests;
+
 use std::collections::VecDeque;
 
 use async_nats::jetstream::consumer::{AckPolicy, pull};
@@ -13,7 +15,7 @@ use async_nats::{Client, Subject};
 use futures_util::StreamExt;
 use tokio::runtime::{self, Runtime};
 
-use bench_common::{Job, Result, Transport, payload, play};
+use bench_common::{Job, Result, Role, Transport, payload, play};
 
 /// How many pulls the producer may run ahead. A full stream would refuse messages instead.
 const PULLS_AHEAD: u64 = 4;
@@ -24,6 +26,11 @@ fn main() -> Result {
     let job = Job::from_arguments()?;
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
     let client = runtime.block_on(async_nats::connect(&job.address))?;
+    match job.role {
+        Role::Call => return requests::call(&job, &runtime, &client),
+        Role::Serve => return runtime.block_on(requests::serve(&client)),
+        _ => {}
+    }
     let context = runtime.block_on(async { jetstream::new(client.clone()) });
     play(&job, &Direct { job: &job, runtime, client, context })
 }
