@@ -13,7 +13,7 @@ tests! { WithNats:
     a_stream_keeps_its_order_and_pauses_for_its_caller,
     requests_go_where_a_handler_is_free_and_sequences_stay,
     a_lost_part_ends_its_calls_and_the_rest_goes_on,
-    pickles_and_references_are_refused_with_the_reason,
+    what_cannot_cross_is_refused_with_the_reason,
 }
 
 pub const OFFER: &str = "[[offer]]\nservice = 'echo'\n";
@@ -130,8 +130,9 @@ fn a_stream_keeps_its_order_and_pauses_for_its_caller(nats: &Nats) {
 }
 
 fn requests_go_where_a_handler_is_free_and_sequences_stay(nats: &Nats) {
-    let server = nats.start("");
-    let [near, a, b] = [USE, OFFER, OFFER].map(|route| Machine::start(&[&server], route));
+    let servers = nats.cluster("");
+    let [near, a, b] = [(0, USE), (1, OFFER), (2, OFFER)]
+        .map(|(at, route)| Machine::start(&[&servers[at]], route));
     let echo = service(&near);
     let handlers = [&a, &b].map(|machine| service(machine).handler().unwrap());
     await_machines(&echo, 2);
@@ -223,13 +224,16 @@ fn a_lost_part_ends_its_calls_and_the_rest_goes_on(nats: &Nats) {
     assert!(b.bridge.terminate().success());
 }
 
-fn pickles_and_references_are_refused_with_the_reason(nats: &Nats) {
+fn what_cannot_cross_is_refused_with_the_reason(nats: &Nats) {
     let server = nats.start("");
-    let [near, far] = [USE, OFFER].map(|route| Machine::start(&[&server], route));
+    let near = Machine::start(&[&server], USE);
+    let far = Machine::with_daemon(&[&server], OFFER, &["--arena-size", "8MiB"]);
     let (client, handler) = (near.client(), service(&far).handler().unwrap());
     let echo = client.service("echo").deadline(DEADLINE).handler_wait(DEADLINE);
     let pickle = || Envelope::new().encoding(Encoding::PICKLE).wrap("code");
     mentions(echo.call(pickle()).unwrap_err().message(), &["request", "pickle = true"]);
+
+    mentions(echo.call(item(0, 9 << 20)).unwrap_err().message(), &["9437184 bytes", "arena size"]);
 
     let stored = client.put("value").unwrap();
     let nested = Envelope::new().containing(stored.handle()).wrap("list");

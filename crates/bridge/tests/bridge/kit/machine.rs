@@ -75,10 +75,10 @@ fn start_daemon(directory: &Path, flags: &[String]) -> Process {
     assert!(program.exists(), "these tests need {program:?}; run `cargo build --bin brokerd`");
     let mut daemon = command(program);
     daemon.current_dir(directory).arg("--socket").arg(directory.join("brokerd.sock"));
-    Process::spawn(
-        daemon.args(["--no-supervise", "--arena-size", "128MiB"]).args(flags),
-        directory.join("daemon.log"),
-    )
+    if !flags.iter().any(|flag| flag == "--arena-size") {
+        daemon.args(["--arena-size", "128MiB"]);
+    }
+    Process::spawn(daemon.arg("--no-supervise").args(flags), directory.join("daemon.log"))
 }
 
 fn start_bridge(mut bridge: Command, directory: &Path) -> Process {
