@@ -112,7 +112,10 @@ fn a_full_ring_or_socket_holds_up_no_timeout(daemon: &Daemon) {
     // The release was behind the batch, and this client does nothing more to send it.
     wait_until("it is released", || other.client().status().unwrap().objects == 0);
     queue.len().unwrap();
-    assert_eq!(other.purge().unwrap(), if daemon.socket_only { 4000 } else { 0 });
+    // The get that gave up may have been served, and its message is then on its way back.
+    let expected = if daemon.socket_only { 4000 } else { 0 };
+    wait_until("all are queued", || other.len().unwrap() >= expected);
+    assert_eq!(other.purge().unwrap(), expected);
 }
 
 fn what_comes_too_late_goes_back_while_the_client_is_idle(daemon: &Daemon) {
