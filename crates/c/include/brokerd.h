@@ -667,4 +667,4 @@ brokerd_status brokerd_topic_free(brokerd_topic *topic);
 
 #endif  /* BROKERD_H */
 
-/* Made by generate-header from sources with the checksum 2599696974. */
+/* Made by generate-header from sources with the checksum 1491737582. */

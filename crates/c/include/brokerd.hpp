@@ -54,6 +54,10 @@ struct Bytes : brokerd_bytes {
   Bytes(const void* first, size_t count) : brokerd_bytes{first, count} {}
   Bytes(brokerd_bytes bytes) : brokerd_bytes(bytes) {}
   Bytes(const char* text) : Bytes(std::string_view(text)) {}
+  // A buffer may be text or not, so give its size.
+  template <size_t N>
+  Bytes(char (&)[N]) = delete;
+  Bytes(std::nullptr_t) = delete;
   template <class Container, class Value = typename Container::value_type,
             class = std::enable_if_t<std::is_trivially_copyable_v<Value>>>
   Bytes(const Container& values) : Bytes(std::data(values), std::size(values) * sizeof(Value)) {}

@@ -63,6 +63,15 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a 
     unsafe { optional_text(pointer, name) }?.ok_or_else(|| null(name))
 }
 
+/// Text for people, which may quote any bytes. Null is none.
+///
+/// # Safety
+/// As for [`optional_text`].
+pub(crate) unsafe fn prose(pointer: *const c_char) -> Option<String> {
+    // SAFETY: it is not null, and the caller promises the rest.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
+}
+
 #[inline(always)]
 fn check_list<T>(first: *const T, count: usize, name: &str) -> Result<()> {
     if first.is_null() {

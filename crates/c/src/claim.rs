@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use brokerd_client::{Claim, Outcome};
 
-use crate::arguments::optional_text;
+use crate::arguments;
 use crate::handle::{self, kind};
 use crate::message::brokerd_message;
 use crate::status::{brokerd_status, guard};
@@ -41,9 +41,8 @@ pub unsafe extern "C" fn brokerd_claim_reject(
     guard(|| {
         let claim = handle::take(claim)?.0;
         // SAFETY: the contract.
-        let reason = unsafe { optional_text(reason, "reason") }?;
-        // The reason may lie in the message, which settling drops first.
-        claim.settle(Outcome::Reject(&String::from(reason.unwrap_or_default())))
+        let reason = unsafe { arguments::prose(reason) };
+        claim.settle(Outcome::Reject(&reason.unwrap_or_default()))
     })
 }
 

@@ -84,6 +84,14 @@ impl Wrapping {
             (given, dtype, shape, headers, objects)
         };
         let (encoding, prefix) = match (dtype, u8::try_from(given.encoding)) {
+            (Some(_), Ok(other))
+                if ![Encoding::RAW, Encoding::ARRAY].contains(&Encoding(other)) =>
+            {
+                return Err(error!(
+                    Invalid,
+                    "a `dtype` makes an array, but `encoding` is {other}; leave one out"
+                ));
+            }
             (Some(dtype), _) => (Encoding::ARRAY, array_prefix(dtype, shape, size)?),
             (None, _) if !shape.is_empty() => {
                 return Err(error!(Invalid, "the shape {shape:?} has no `dtype`; set that too"));

@@ -174,8 +174,13 @@ pub unsafe extern "C" fn brokerd_responder_fail(
     responder: *const brokerd_responder,
     message: *const c_char,
 ) -> brokerd_status {
-    // SAFETY: the contract.
-    guard(|| handle::get(responder)?.responder.fail(unsafe { text(message, "message") }?))
+    guard(|| {
+        // SAFETY: the contract.
+        let message = unsafe { crate::arguments::prose(message) };
+        handle::get(responder)?
+            .responder
+            .fail(&message.ok_or_else(|| crate::arguments::null("message"))?)
+    })
 }
 
 /// Gives BROKERD_CANCELLED once nobody will read another response, so that long work can stop.

@@ -54,6 +54,8 @@ reports! {
         pub handlers: u64,
         /// Further ones that have announced that they are still loading.
         pub loading: u64,
+        /// Those of `handlers` that take only the requests of their open sequences.
+        pub draining: u64,
         /// How many more requests its handlers would take now.
         pub free: u64,
         /// Requests that no handler has begun.

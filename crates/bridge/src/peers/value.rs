@@ -14,7 +14,7 @@ use crate::nats::{self, UNTRUSTED_PICKLE};
 pub type Value = Wrapped<Bytes>;
 
 /// What a frame's head says about the payload in its body.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Label {
     encoding: Encoding,
     headers: Vec<(String, String)>,
@@ -31,6 +31,12 @@ impl Label {
     pub fn split_bare(message: Message) -> Result<(Self, Bytes)> {
         Self::check(&message)?;
         Ok((Self { encoding: message.encoding(), headers: Vec::new() }, Bytes::from_owner(message)))
+    }
+
+    /// Undoes [`split`](Self::split).
+    pub fn join(&self, bytes: Bytes) -> Value {
+        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        Envelope::new().encoding(self.encoding).headers(headers).wrap(bytes)
     }
 
     pub fn check(message: &Message) -> Result<()> {
@@ -62,8 +68,7 @@ impl<'a> Gate<'a> {
         if label.encoding == Encoding::PICKLE {
             self.admit_pickle().await?;
         }
-        let headers = label.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        Ok(Envelope::new().encoding(label.encoding).headers(headers).wrap(bytes))
+        Ok(label.join(bytes))
     }
 
     pub async fn admit_pickle(&self) -> Result<()> {

@@ -52,6 +52,8 @@ pub enum Supply {
     #[default]
     NoHandler,
     Loading,
+    /// Its handlers take only the requests of their open sequences.
+    Draining,
     /// How many of this session's calls can run at once.
     Places(usize),
     /// The bridge is stopping. The session is to be closed when its calls have ended.
@@ -63,6 +65,8 @@ pub enum Ending {
     Done,
     Failed(String),
     Lost,
+    /// The last handler went before it had begun the call, so another may have that.
+    NotBegun,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

@@ -121,7 +121,10 @@ impl Offer<'_> {
         let request = self.site.gate.admit(terms.label, body).await.map_err(|why| {
             failure(format!("the machine that has the service refuses the request: {why}"))
         })?;
-        let mut service = self.service.clone().max_items(WINDOW.items).max_bytes(WINDOW.bytes);
+        let service = self.service.clone().max_items(WINDOW.items).max_bytes(WINDOW.bytes);
+        // Only a request that belongs to no sequence can go to another machine instead.
+        let mut service =
+            if terms.step.is_none() { service.handler_wait(Duration::ZERO) } else { service };
         if !terms.request_id.is_empty() {
             service = service.request_id(&terms.request_id);
         }
@@ -163,10 +166,11 @@ impl Offer<'_> {
 /// The session's own calls count as places, so the end of one frees its place without a report.
 fn supply(info: &ServiceInfo, own: u64) -> Supply {
     // A handler is between two accepts for a moment after each call.
-    let free = info.free.max(info.handlers.saturating_sub(info.running));
+    let free = info.free.max(info.handlers.saturating_sub(info.draining + info.running));
     match (info.handlers, info.loading) {
         (0, 0) => Supply::NoHandler,
         (0, _) => Supply::Loading,
+        (handlers, _) if handlers <= info.draining => Supply::Draining,
         _ => Supply::Places((own + free).saturating_sub(info.backlog) as usize),
     }
 }
@@ -178,7 +182,8 @@ fn failure(message: String) -> End {
 fn ending(error: &brokerd_client::Error, detail: &[u8]) -> End {
     use ErrorKind::{Disconnected, NoHandler, NotFound, TimedOut, WorkerLost};
     match error.kind() {
-        WorkerLost | NoHandler | NotFound | Disconnected | TimedOut => (Ending::Lost, Bytes::new()),
+        NoHandler => (Ending::NotBegun, Bytes::new()),
+        WorkerLost | NotFound | Disconnected | TimedOut => (Ending::Lost, Bytes::new()),
         _ => (Ending::Failed(error.message().into()), Bytes::copy_from_slice(detail)),
     }
 }

@@ -10,10 +10,13 @@ use brokerd_client::{ErrorKind, Handler, Loading, Message, Responder, ServeOptio
 use futures_util::future::{Fuse, FusedFuture, FutureExt, select_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::{mpsc, watch};
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{Amount, Ending, Order, Report, Supply, Terms};
-use crate::peers::{Body, Inbox, Label, Outbox, Site};
+use crate::peers::{Body, Inbox, Label, Outbox, Site, Value};
+
+/// How often a proxy with no place looks whether requests are waiting here.
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The places of all machines together.
 pub type AllPlaces = watch::Sender<usize>;
@@ -21,6 +24,13 @@ pub type AllPlaces = watch::Sender<usize>;
 enum Arrival {
     Response(Label, Body),
     End(Ending, Body),
+}
+
+/// A call that has gone to the other machine.
+struct Forwarded {
+    arrivals: mpsc::UnboundedReceiver<Arrival>,
+    /// Kept until the call has begun, if it could go elsewhere.
+    request: Option<Value>,
 }
 
 struct Proxy<'a> {
@@ -31,7 +41,11 @@ struct Proxy<'a> {
     supply: Supply,
     /// The last takes requests while the machine has handlers. Others may still have calls.
     handlers: Vec<Rc<Handler>>,
+    /// One that has just begun to drain, and is still to be asked for the steps of its sequences.
+    drained: Option<Rc<Handler>>,
     loading: Option<Loading>,
+    /// Whether the last look has found a request that no handler here is free for.
+    has_backlog: bool,
     sequences: HashSet<String>,
     /// The calls that the other machine has not ended. Those that have ended here have no sender.
     calls: HashMap<u64, Option<mpsc::UnboundedSender<Arrival>>>,
@@ -47,9 +61,22 @@ pub async fn session(
     let (service, outbox) = (site.client.service(&site.share.name), &outbox);
     let options = ServeOptions::new();
     let options = site.share.sequence_idle.into_iter().fold(options, ServeOptions::sequence_idle);
-    let (supply, handlers, loading, sequences, calls) = Default::default();
-    let mut proxy =
-        Proxy { outbox, all_places, service, options, supply, handlers, loading, sequences, calls };
+    let (supply, handlers, drained, loading, has_backlog, sequences, calls) = Default::default();
+    let mut proxy = Proxy {
+        outbox,
+        all_places,
+        service,
+        options,
+        supply,
+        handlers,
+        drained,
+        loading,
+        has_backlog,
+        sequences,
+        calls,
+    };
+    let (mut steps, mut looks) = (FuturesUnordered::new(), interval(LOOK_INTERVAL));
+    looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut deliveries, mut others) = (FuturesUnordered::new(), all_places.subscribe());
     let mut accept = Box::pin(Fuse::terminated());
     loop {
@@ -59,6 +86,7 @@ pub async fn session(
             }
             proxy.forget_retired();
         }
+        steps.extend(proxy.drained.take().map(next_step));
         match proxy.free_handler() {
             Some(handler) if accept.is_terminated() => accept.set(next_request(handler).fuse()),
             Some(_) => {}
@@ -70,9 +98,16 @@ pub async fn session(
             (report, body) = inbox.next() => proxy.take(report, body)?,
             accepted = &mut accept, if !accept.is_terminated() => {
                 let (request, responder) = accepted?;
-                if let Some(arrivals) = proxy.forward(request, &responder) {
-                    deliveries.push(deliver(site, outbox, responder, arrivals));
-                }
+                let forwarded = proxy.forward(request, &responder);
+                deliveries.extend(forwarded.map(|it| deliver(site, outbox, responder, it)));
+            }
+            Some(step) = steps.next() => if let Some((handler, (request, responder))) = step {
+                let forwarded = proxy.forward(request, &responder);
+                deliveries.extend(forwarded.map(|it| deliver(site, outbox, responder, it)));
+                steps.push(next_step(handler));
+            },
+            _ = looks.tick(), if proxy.places().is_some() && *all_places.borrow() == 0 => {
+                proxy.has_backlog = proxy.service.info_async().await?.backlog > 0;
             }
             call = next_cancelled(&proxy.handlers) => proxy.cancel(call?),
             _ = others.changed() => {}
@@ -85,6 +120,12 @@ pub async fn session(
 
 async fn next_request(handler: Rc<Handler>) -> Result<(Message, Responder)> {
     Ok(handler.accept_async(None).await?)
+}
+
+/// `None` once a handler that drains has ended.
+async fn next_step(handler: Rc<Handler>) -> Option<(Rc<Handler>, (Message, Responder))> {
+    let accepted = handler.accept_async(None).await.ok()?;
+    Some((handler, accepted))
 }
 
 async fn next_cancelled(handlers: &[Rc<Handler>]) -> Result<u64> {
@@ -109,13 +150,16 @@ impl Proxy<'_> {
         }
         // Other callers could keep the machine busy for ever. A request that has nowhere else to go
         // therefore waits there, where callers take turns.
-        let must_queue = *self.all_places.borrow() == 0 || !self.sequences.is_empty();
+        let must_queue =
+            (self.has_backlog && *self.all_places.borrow() == 0) || !self.sequences.is_empty();
         (self.calls.len() < places.max(must_queue.into())).then(|| Rc::clone(handler))
     }
 
     fn forget_retired(&mut self) {
-        let retired = self.handlers.len() - usize::from(self.places().is_some());
-        self.handlers.drain(..retired);
+        let current = self.places().and_then(|_| self.handlers.pop());
+        // One that drains is also held by its wait for the next step.
+        self.handlers.retain(|handler| Rc::strong_count(handler) > 1);
+        self.handlers.extend(current);
     }
 
     fn take(&mut self, report: Report, body: Body) -> Result<()> {
@@ -151,9 +195,13 @@ impl Proxy<'_> {
             (None, Supply::Places(_)) => {
                 self.handlers.push(Rc::new(self.service.handler_with(&self.options)?));
             }
-            (Some(_), Supply::Places(_)) | (None, _) => {}
-            (Some(_), _) => {
-                self.handlers.last().inspect(|handler| handler.retire());
+            (Some(_), Supply::Places(_)) | (None, Supply::Draining) => {}
+            (Some(_), Supply::Draining) => {
+                self.drained = self.handlers.last().cloned().inspect(|it| it.drain(Duration::MAX));
+                self.sequences.clear();
+            }
+            _ => {
+                self.handlers.iter().for_each(|handler| handler.retire());
                 self.sequences.clear();
             }
         }
@@ -170,11 +218,8 @@ impl Proxy<'_> {
         });
     }
 
-    fn forward(
-        &mut self,
-        request: Message,
-        responder: &Responder,
-    ) -> Option<mpsc::UnboundedReceiver<Arrival>> {
+    fn forward(&mut self, request: Message, responder: &Responder) -> Option<Forwarded> {
+        self.has_backlog = false;
         let (label, bytes) = Label::split(request)
             .map_err(|why| responder.fail(&format!("the request cannot leave its machine: {why}")))
             .ok()?;
@@ -184,12 +229,13 @@ impl Proxy<'_> {
             Some((sequence, true, _)) => drop(self.sequences.insert(sequence.clone())),
             _ => {}
         }
-        let time_left = responder.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+        let (time_left, request) =
+            (time_left(responder), step.is_none().then(|| label.join(bytes.clone())));
         let terms = Terms { label, request_id: responder.request_id().into(), time_left, step };
         self.outbox.send_with(&Order::Call(responder.number(), terms), bytes);
         let (sender, arrivals) = mpsc::unbounded_channel();
         self.calls.insert(responder.number(), Some(sender));
-        Some(arrivals)
+        Some(Forwarded { arrivals, request })
     }
 
     /// Does nothing if the other machine has ended the call.
@@ -206,12 +252,43 @@ impl Drop for Proxy<'_> {
     }
 }
 
+fn time_left(responder: &Responder) -> Option<Duration> {
+    responder.deadline().map(|at| at.saturating_duration_since(Instant::now()))
+}
+
+/// Makes a call anew on this machine, for whichever handler or machine is free now.
+async fn call_again(site: &Site<'_>, responder: &Responder, request: Value) {
+    let service = site.client.service(&site.share.name).request_id(responder.request_id());
+    let service = time_left(responder).into_iter().fold(service, Service::deadline);
+    let Ok(stream) = service.stream_async(request).await else { return };
+    while !responder.is_cancelled() {
+        if !stream.poll_async(Some(LOOK_INTERVAL)).await {
+            continue;
+        }
+        match stream.get_async().await.map(|next| next.map(Label::split)) {
+            Ok(Some(Ok((label, bytes)))) => {
+                let sent = responder.send_async(&label.join(bytes)).await;
+                if sent.is_ok() {
+                    continue;
+                }
+            }
+            Ok(Some(Err(why))) => _ = responder.fail(&format!("a response is refused: {why}")),
+            Ok(None) => _ = responder.end(),
+            Err(error) if error.kind() == ErrorKind::HandlerFailed => {
+                _ = responder.fail_with(error.message(), stream.failure_detail());
+            }
+            _ => {}
+        }
+        return;
+    }
+}
+
 /// Passes a call's responses and its end to the daemon, as fast as the caller reads them.
 async fn deliver(
     site: &Site<'_>,
     outbox: &Outbox<Order>,
     responder: Responder,
-    mut arrivals: mpsc::UnboundedReceiver<Arrival>,
+    Forwarded { mut arrivals, mut request }: Forwarded,
 ) -> u64 {
     let (call, mut read) = (responder.number(), Amount::default());
     // The daemon's refusal of an end means that the call has one already.
@@ -219,6 +296,7 @@ async fn deliver(
     while let Some(arrival) = arrivals.recv().await {
         match arrival {
             Arrival::Response(label, body) => {
+                request = None;
                 read.add_response(body.as_ref().map_or(0, |bytes| bytes.len()));
                 let sent = match site.gate.admit(label, body).await {
                     Ok(response) => responder.send_async(&response).await,
@@ -245,6 +323,11 @@ async fn deliver(
                 let detail = detail.unwrap_or_default();
                 let is_safe = detail.is_empty() || site.gate.admit_pickle().await.is_ok();
                 let _ = responder.fail_with(&message, if is_safe { &detail } else { &[] });
+            }
+            Arrival::End(Ending::NotBegun, _) => {
+                if let Some(request) = request.take() {
+                    call_again(site, &responder, request).await;
+                }
             }
             Arrival::End(Ending::Lost, _) => {
                 // A call that has outlived its deadline gets that error, from its own daemon.

@@ -14,6 +14,7 @@ tests! { WithNats:
     requests_go_where_a_handler_is_free_and_sequences_stay,
     a_lost_part_ends_its_calls_and_the_rest_goes_on,
     what_cannot_cross_is_refused_with_the_reason,
+    a_handler_that_goes_fails_no_call_that_it_had_not_begun,
 }
 
 pub const OFFER: &str = "[[offer]]\nservice = 'echo'\n";
@@ -249,4 +250,34 @@ fn what_cannot_cross_is_refused_with_the_reason(nats: &Nats) {
     responder.fail_with("it broke", b"a pickled exception").unwrap();
     assert_eq!(stream.get().unwrap_err().message(), "it broke");
     assert_eq!(stream.failure_detail(), b"");
+}
+
+fn a_handler_that_goes_fails_no_call_that_it_had_not_begun(nats: &Nats) {
+    let server = nats.start("");
+    let [near, far] = [USE, OFFER].map(|route| Machine::start(&[&server], route));
+    let (echo, there) = (service(&near), service(&far));
+    let answer = |handler: &Handler, stream: Stream| {
+        let (request, responder) = accept(handler);
+        responder.reply(&*request).unwrap();
+        stream.map(|it| it.unwrap().to_vec()).collect::<Vec<_>>()
+    };
+
+    let old = there.handler().unwrap();
+    let waiting = echo.stream("waits").unwrap();
+    wait_until("it has crossed", || there.info().unwrap().backlog == 1);
+    let local = echo.handler().unwrap();
+    old.retire();
+    assert_eq!(answer(&local, waiting), [b"waits"]);
+    drop((old, local));
+
+    // One that drains gets the steps of its sequence, and nothing else.
+    let old = there.handler().unwrap();
+    let step = |start, end| echo.clone().sequence("s", start, end).stream("step").unwrap();
+    answer(&old, step(true, false));
+    old.drain(DEADLINE);
+    wait_until("it drains here too", || echo.info().unwrap().draining == 1);
+    let other = echo.stream("other").unwrap();
+    answer(&old, step(false, false));
+    assert_eq!(there.info().unwrap().backlog, 0);
+    assert_eq!(answer(&there.handler().unwrap(), other), [b"other"]);
 }

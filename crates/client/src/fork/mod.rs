@@ -8,8 +8,8 @@
 
 mod memory;
 
-use std::cell::RefCell;
-use std::mem;
+use std::cell::Cell;
+use std::mem::{self, ManuallyDrop};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
@@ -38,7 +38,8 @@ struct Inherited {
 }
 
 thread_local! {
-    static UNDER_WAY: RefCell<Option<Fork>> = const { RefCell::new(None) };
+    /// Without a destructor, so that it still works for a fork in an `atexit` handler.
+    static UNDER_WAY: Cell<Option<ManuallyDrop<Fork>>> = const { Cell::new(None) };
 }
 
 pub(crate) fn register(connection: &Arc<Connection>) {
@@ -72,16 +73,19 @@ extern "C" fn before() {
         let plan = Plan::new(connection.arena(), &mut ranges, pin);
         Inherited { ranges, plan, connection }
     });
-    UNDER_WAY.set(Some(Fork { registry, inherited: inherited.collect() }));
+    UNDER_WAY.set(Some(ManuallyDrop::new(Fork { registry, inherited: inherited.collect() })));
 }
 
 extern "C" fn in_parent() {
-    UNDER_WAY.take();
+    drop(UNDER_WAY.take().map(ManuallyDrop::into_inner));
 }
 
 extern "C" fn in_child() {
     fork_generation::advance();
-    let Some(Fork { mut registry, inherited }) = UNDER_WAY.take() else { return };
+    let Some(Fork { mut registry, inherited }) = UNDER_WAY.take().map(ManuallyDrop::into_inner)
+    else {
+        return;
+    };
     registry.clear();
     for Inherited { mut ranges, plan, connection } in inherited {
         ranges.unmap_idle();

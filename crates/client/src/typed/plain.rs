@@ -36,7 +36,7 @@ impl<T: Pod> Format<T> for Plain {
 
     #[inline]
     fn decode(message: Message) -> Result<InPlace<T>> {
-        if message.len() != size_of::<T>() {
+        if message.len() != size_of::<T>() || message.encoding() != crate::Encoding::RAW {
             let (len, wanted) = (message.len(), <Self as Format<T>>::describe());
             return Err(error!(
                 Encoding,

@@ -3,9 +3,13 @@
 //! The name has the queue's handle. So giving it is atomic, and a queue that has been deleted and
 //! made again has no type.
 
+use std::collections::BTreeSet;
+
 use brokerd_protocol::{ErrorKind, Handle, error};
 
 use crate::{Client, Result};
+
+const PREFIX: &str = "brokerd.type.";
 
 /// Records `wanted` as the type of the `kind` of thing with this name, or compares it with its own.
 pub(super) fn check(
@@ -13,16 +17,14 @@ pub(super) fn check(
     (kind, name, handle): (&str, &str, Handle),
     wanted: &str,
 ) -> Result<()> {
-    // The name itself may be too long to be a part of another.
-    let family = format!("brokerd.type.{kind}.{:016x}.", fnv1a(name));
-    let label = format!("{family}{handle}");
+    let label = format!("{PREFIX}{handle}");
     let record = loop {
         match client.named(&label) {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             found => break found?.get()?,
         }
         match client.try_put(wanted).and_then(|record| record.set_name(&label)) {
-            Ok(()) => return forget_others(client, &family, &label),
+            Ok(()) => return forget_the_gone(client),
             Err(error) => match error.kind() {
                 ErrorKind::Conflict => {}
                 // A reader may not store, and a consumer must get to a queue that fills the arena.
@@ -41,18 +43,14 @@ pub(super) fn check(
     ))
 }
 
-/// Deletes the records of earlier queues that had the same name.
-fn forget_others(client: &Client, family: &str, label: &str) -> Result<()> {
+/// Deletes the records of the queues and topics that have gone.
+fn forget_the_gone(client: &Client) -> Result<()> {
+    // In this order, so that a queue which is made meanwhile keeps its record.
     let labels = client.named_objects()?.into_iter().filter_map(|object| object.name);
-    for other in labels.filter(|other| other.starts_with(family) && other != label) {
+    let live: BTreeSet<_> = client.queues()?.iter().map(|it| it.handle.to_string()).collect();
+    for label in labels.filter(|it| it.strip_prefix(PREFIX).is_some_and(|it| !live.contains(it))) {
         // Another client may have been quicker.
-        let _ = client.delete_named(&other);
+        let _ = client.delete_named(&label);
     }
     Ok(())
-}
-
-/// Unlike the standard library's hash, this is the same in every program.
-fn fnv1a(text: &str) -> u64 {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
 }

@@ -247,8 +247,10 @@ impl Calls {
         let (it, mut info) = (&self.services[id], ServiceInfo::default());
         (info.name, info.sequences) = (it.name.clone(), it.sequences.len() as u64);
         (info.handlers, info.loading) = (it.handlers - it.loading, it.loading);
-        let waiting = it.accepts.iter().map(|accept| accept.count);
-        info.free = waiting.chain(it.unfilled.values().copied()).sum::<usize>() as u64;
+        let waiting = it.accepts.iter().map(|accept| (&accept.handler, &accept.count));
+        let free = waiting.chain(&it.unfilled).filter(|(id, _)| !it.draining.contains(id));
+        info.free = free.map(|(_, count)| count).sum::<usize>() as u64;
+        info.draining = it.draining.len() as u64;
         (info.backlog, info.running, info.paused) = (it.unbegun, it.running, it.paused);
         (info.done, info.failed, info.cancelled) = (it.done, it.failed, it.cancelled);
         info
