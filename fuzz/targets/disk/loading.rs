@@ -114,10 +114,10 @@ pub fn load_and_drain(catalog: &mut Catalog<Simulated>) {
     };
     let mut buffer = Vec::new();
     for segment in catalog.numbers() {
-    for entry in catalog.entries_in(segment).unwrap() {
-        let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
-        restorer.add(&metadata, payload).unwrap();
-    }
+        for entry in catalog.entries_in(segment).unwrap() {
+            let (metadata, payload) = catalog.message(entry, &mut buffer).unwrap();
+            restorer.add(&metadata, payload).unwrap();
+        }
     }
 
     let (client, _) = broker.connect(Peer::default(), Access::Member, Time(2));
