@@ -25,6 +25,9 @@ const LONG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Asking whether this is the main thread runs Python code, so a wait first sleeps this often.
 const SHORT_WAIT_SLEEPS: u32 = 3;
 
+/// The main thread counts the program's threads about once a second, as each other one does.
+const SLEEPS_PER_COUNT: u32 = 20;
+
 /// As the `block` of any operation, this makes it return a [`Pending`] for an event loop to drive.
 #[pyclass(frozen, module = "brokerd._native")]
 pub struct Later;
@@ -193,6 +196,9 @@ fn wait<F: Future + ?Sized>(
         if let Some(warning) = (sleeps > SHORT_WAIT_SLEEPS).then(|| client.take_warning()).flatten()
         {
             call(imported!(py, "warnings", "warn")?, (warning, py.get_type::<PyRuntimeWarning>()))?;
+        }
+        if interval == LONG_CHECK_INTERVAL || sleeps.is_multiple_of(SLEEPS_PER_COUNT) {
+            client.set_threads(call(imported!(py, "brokerd._threads", "count")?, ())?.extract()?);
         }
         Ok(py.check_signals()?)
     });

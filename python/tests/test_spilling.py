@@ -106,3 +106,33 @@ def test_what_nobody_can_make_room_for_fails_although_a_pool_is_open():
             kept.append(brokerd.put(block(1, 5 * MIB)))
         with pytest.raises(brokerd.ArenaFull, match="stored objects with 5"):
             brokerd.get(brokerd.remote(lambda: bytes(5 * MIB)).remote())
+
+
+@pytest.mark.arena("4MiB", "--spill-size", "4MiB")
+@pytest.mark.parametrize("kind", ["queue", "values"])
+def test_with_no_room_left_a_put_waits_for_a_thread_that_is_late(kind):
+    queue, refs = brokerd.Queue(), []
+
+    def put(item):
+        queue.put(item) if kind == "queue" else refs.append(brokerd.put(item))
+
+    def free():
+        wait_until(lambda: refs or kind == "queue")
+        queue.get(timeout=DEADLINE) if kind == "queue" else refs.pop()
+
+    with pytest.warns(RuntimeWarning, match="spill_size") as caught:
+
+        def drain():
+            # The warning comes later than a false `ArenaFull` would.
+            wait_until(lambda: caught.list)
+            for _ in range(40):
+                free()
+
+        consumer = threading.Thread(target=drain)
+        consumer.start()
+        for number in range(40):
+            put(block(number, MIB // 4))
+    consumer.join()
+    with pytest.raises(brokerd.ArenaFull):
+        for number in range(40):
+            put(block(number, MIB // 4))

@@ -111,3 +111,21 @@ fn a_backlog_that_filled_the_arena_fits_again() {
         assert_eq!(jobs(&daemon.client()).len().unwrap(), claims.len() as u64);
     }
 }
+
+#[test]
+fn a_long_backlog_with_delays_and_times_to_live_comes_back() {
+    let (state, hour) = (State::new(), std::time::Duration::from_secs(3600));
+    let daemon = state.launch(&["--arena-size", "4MiB"]);
+    let wrap = |number: u32| {
+        let envelope = brokerd_client::Envelope::new().ttl(hour);
+        if number.is_multiple_of(2) { envelope } else { envelope.delay(hour) }
+            .wrap(number.to_le_bytes())
+    };
+    let queue = jobs(&daemon.client());
+    (0..40).for_each(|it| _ = queue.put_many((it * 1000..it * 1000 + 1000).map(wrap)).unwrap());
+    drop(daemon);
+    let daemon = state.launch(&["--arena-size", "4MiB"]);
+    let queue = jobs(&daemon.client());
+    assert_eq!(queue.info().map(|it| (it.ready, it.delayed)).unwrap(), (20_000, 20_000));
+    (0..20_000u32).for_each(|it| assert!(*queue.get().unwrap() == (2 * it).to_le_bytes()));
+}

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
-use brokerd_client::{Batch, Envelope, Order};
+use brokerd_client::{Batch, Envelope, Order, Peeked};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
 use crate::kit::*;
@@ -13,6 +13,20 @@ const BUDGET: &str = "8MiB";
 
 fn large(number: u32) -> Vec<u8> {
     number.to_le_bytes().repeat(MIB / 16)
+}
+
+fn small(number: u32) -> Vec<u8> {
+    number.to_le_bytes().repeat(16)
+}
+
+fn number_of_small(payload: &[u8]) -> u32 {
+    let number = u32::from_le_bytes(*payload.first_chunk().unwrap());
+    assert!(*payload == small(number));
+    number
+}
+
+fn used(client: &Client) -> u64 {
+    client.status().unwrap().arena.used_bytes
 }
 
 fn spilled(client: &Client) -> u64 {
@@ -103,6 +117,74 @@ fn a_backlog_in_any_order_leaves_with_its_bookkeeping() {
             got.sort_unstable();
         }
         assert!(got == all);
+    }
+}
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[test]
+fn messages_with_a_time_to_live_spill_and_expire_on_the_disk() {
+    for order in [Order::Fifo, Order::Priority] {
+        let daemon = Daemon::with_arena(BUDGET);
+        let client = daemon.client();
+        let queue = client.queue_with("q", &Settings::new().order(order)).unwrap();
+        // Those that last stand before, among and behind the others.
+        let lasts = |number: &u32| !(2000..58_000).contains(number) || number.is_multiple_of(100);
+        let wrap = |number: u32| {
+            let envelope = Envelope::new().priority((number % 7).into());
+            if lasts(&number) { envelope } else { envelope.ttl(Duration::from_secs(3)) }
+                .wrap(small(number))
+        };
+        for start in (0..60_000).step_by(1000) {
+            queue.put_many((start..start + 1000).map(wrap)).unwrap();
+        }
+        let mut lasting: Vec<u32> = (0..60_000).filter(lasts).collect();
+        wait_until("the others have expired", || queue.len().unwrap() == lasting.len() as u64);
+        lasting.sort_by_key(|it| if order == Order::Fifo { 0 } else { it % 7 });
+        lasting.iter().for_each(|&next| assert_eq!(number_of_small(&queue.get().unwrap()), next));
+
+        let wrap = |number| Envelope::new().ttl(HOUR).wrap(small(number));
+        (0..60).for_each(|_| _ = queue.put_many((0..1000).map(wrap)).unwrap());
+        wait_until("little stays in memory", || used(&client) < 2 * MIB as u64);
+        assert_eq!(queue.purge().unwrap(), 60_000);
+    }
+}
+
+#[test]
+fn a_backlog_that_is_retried_with_a_delay_stays_within_the_budget() {
+    let daemon = Daemon::with_arena(BUDGET);
+    let client = daemon.client();
+    let queue = client.queue("q").unwrap();
+    for start in (0..40_000).step_by(1000) {
+        queue.put_many((start..start + 1000).map(small)).unwrap();
+    }
+    for _ in 0..40 {
+        let claims = queue.claim_many(Batch::exactly(1000)).unwrap();
+        claims.into_iter().for_each(|claim| claim.retry_after(HOUR).unwrap());
+    }
+    wait_until("little stays in memory", || used(&client) < MIB as u64);
+    assert_eq!(queue.info().unwrap().delayed, 40_000);
+    let next = queue.peek_at(Peeked::Delayed, 1000).unwrap();
+    assert!(next.iter().map(|it| number_of_small(&it.message)).eq(0..1000));
+    assert_eq!(queue.purge().unwrap(), 40_000);
+    wait_until("the file is empty", || spilled(&client) == 0);
+}
+
+#[test]
+fn delayed_messages_fall_due_from_the_disk_and_none_early() {
+    let daemon = Daemon::with_arena(BUDGET);
+    let (queue, start) = (daemon.client().queue("q").unwrap(), Instant::now());
+    let delay = |number: u32| Duration::from_secs([3, 2, 4][number as usize % 3]);
+    let wrap = |number| Envelope::new().delay(delay(number)).wrap(small(number));
+    for first in (0..60_000).step_by(1000) {
+        queue.put_many((first..first + 1000).map(wrap)).unwrap();
+    }
+    // Those with one delay keep their order.
+    let mut next = [0, 1, 2];
+    for _ in 0..60_000 {
+        let number = number_of_small(&queue.get().unwrap());
+        assert!(start.elapsed() >= delay(number));
+        assert_eq!(std::mem::replace(&mut next[number as usize % 3], number + 3), number);
     }
 }
 

@@ -93,6 +93,12 @@ impl Client {
         self.connection.if_own(|session| session.take_warning())
     }
 
+    /// Says how many threads of this program might free memory. At first that is 1. A wait for memory
+    /// that no other process can end fails with `ArenaFull` only once so many wait.
+    pub fn set_threads(&self, count: u32) {
+        self.connection.change(|session| session.set_threads(count));
+    }
+
     /// The arena's budget in bytes, which no payload can exceed.
     pub fn budget(&self) -> u64 {
         self.connection.budget()

@@ -57,6 +57,7 @@ pub struct Client<'a> {
     pub mapped: bool,
     /// If it has rings: a count above that of every ticket that it was ever given.
     pub next_ticket: Option<u64>,
+    pub other_threads: u32,
 }
 
 /// What a client may ask for.

@@ -57,12 +57,18 @@ pub struct Queue<'a> {
     pub tasks: i64,
     pub totals: Totals,
     pub timings: Timings,
-    /// For a copy that is not whole yet: its source, and the bundles of that which it lacks.
-    pub lack: Option<(u64, Vec<BundleStart>)>,
+    pub lack: Option<Lack>,
 }
 
-/// The priority and the serial of a bundle's first message, and the marks before it.
-pub type BundleStart = (i64, u64, u32);
+/// For a copy that is not whole yet: the bundles of its source that it lacks, by their first messages.
+#[derive(Serialize, Deserialize)]
+pub struct Lack {
+    pub source: u64,
+    /// The priority, the serial, and the marks before it.
+    pub ready: Vec<(i64, u64, u32)>,
+    /// When it is due, and the serial.
+    pub delayed: Vec<(i64, u64)>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub enum Role {
@@ -93,6 +99,12 @@ pub struct Bundle<'a> {
     pub first: (i64, u64),
     pub last: (i64, u64),
     pub since: u64,
+    /// If so, they are in the order in which they fall due, which each has for when it was put.
+    pub is_delayed: bool,
+    /// When the last of those with a time to live expires.
+    pub expiry: Option<u64>,
+    /// What they count against each account.
+    pub charges: Vec<(NonZeroU32, u64)>,
     /// The handles that its messages hold, and the keys of those that are durable.
     pub holds: Vec<u64>,
     pub keys: Keys,
@@ -124,6 +136,8 @@ pub struct Bundled<'a> {
     pub failures: u32,
     pub is_suspect: bool,
     pub key: u64,
+    pub ttl: Option<Duration>,
+    pub account: u32,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

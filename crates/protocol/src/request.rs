@@ -215,6 +215,8 @@ frames! {
         91 => Draft { settings: Box<Settings> },
         /// Gives all `drafts` their names, or none. With `replace`, the queues that have those are deleted.
         92 => Install { drafts: Vec<Placement<'a>>, replace: bool },
+        /// Says how many threads of this client's program might free memory, those that wait included.
+        93 => Threads { count: u32 },
     }
 }
 

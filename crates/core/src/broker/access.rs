@@ -36,6 +36,7 @@ fn is_for_monitors(request: &Request<'_>) -> bool {
             request,
             Hello(_)
                 | Cancel { .. }
+                | Threads { .. }
                 | Release { .. }
                 | Size { .. }
                 | Status {}

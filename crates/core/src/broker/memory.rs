@@ -190,8 +190,10 @@ impl Router<'_> {
 
         let is_alone = LazyCell::new(|| self.cannot_anyone_go_on());
         let is_deadlocked = |&&MemoryWait { demand, progress_at, .. }: &&MemoryWait| {
-            let is_private =
-                |id| self.queues.is_private_to(self.cx.objects, id, demand.caller.client);
+            let client = demand.caller.client;
+            let is_private = |id| {
+                self.queues.is_private_to(self.cx.objects, id, client) && self.is_all_stuck(client)
+            };
             now - progress_at >= DEADLOCK_AFTER
                 && self.cx.objects.is_short()
                 && demand.queue.map_or_else(|| *is_alone, is_private)
@@ -225,6 +227,13 @@ impl Router<'_> {
         }
     }
 
+    /// Whether each thread of a client's program waits for memory.
+    fn is_all_stuck(&self, client: ClientId) -> bool {
+        let waits =
+            self.cx.objects.waitlist().iter().filter(|it| it.demand.caller.client == client);
+        waits.count() > self.cx.env.clients[client].other_threads as usize
+    }
+
     /// Whether every process is an idle worker, or is blocked in all that it does.
     fn cannot_anyone_go_on(&self) -> bool {
         let clients = &self.cx.env.clients;
@@ -239,7 +248,10 @@ impl Router<'_> {
         }
         let short = self.cx.objects.waitlist().iter().map(|it| it.demand.caller.client);
         for id in short.chain(self.scheduler.blocked_clients()) {
-            tasks.entry(process(id)).and_modify(|it| *it = Some(it.unwrap_or(1).saturating_sub(1)));
+            let threads = clients[id].other_threads as usize + 1;
+            let block_one =
+                |it: &mut Option<usize>| *it = Some(it.unwrap_or(threads).saturating_sub(1));
+            tasks.entry(process(id)).and_modify(block_one);
         }
         tasks.into_values().all(|it| it == Some(0))
     }

@@ -204,6 +204,10 @@ impl Router<'_> {
                 queues.relieve_ring(cx, client, place, shelf);
                 Ok(0)
             }
+            Threads { count } => {
+                cx.env.clients.set_threads(client, count);
+                Ok(0)
+            }
             Cancel { request: id } => {
                 self.cancel(Caller { client, id });
                 Ok(0)

@@ -76,6 +76,8 @@ pub struct Client {
     pub since: Time,
     /// False once it has hung up. It lingers for as long as it may have views.
     pub is_connected: bool,
+    /// How many threads its program has beside one, as far as it has said.
+    pub other_threads: u32,
     /// The requests that wait, by their ids.
     pub parked: BTreeMap<u64, Parked>,
     /// The requests that have been answered with offers, by their ids.
@@ -106,6 +108,10 @@ impl Index<ClientId> for Clients {
 impl Clients {
     pub fn all(&self) -> &Table<ClientId, Client> {
         &self.0
+    }
+
+    pub fn set_threads(&mut self, id: ClientId, count: u32) {
+        self.0[id].other_threads = count.saturating_sub(1);
     }
 
     pub fn connect(&mut self, peer: Peer, access: Access, number: u64, since: Time) -> ClientId {
@@ -222,6 +228,7 @@ impl Clients {
                 is_connected,
                 mapped,
                 next_ticket,
+                other_threads: client.other_threads,
             }));
         }
     }
@@ -233,7 +240,7 @@ impl Clients {
                 let (name, rings) = (it.name.into(), it.next_ticket.is_some());
                 let (peer, since) = (Peer { name, pid, uid, mapped, rings }, Time(it.since));
                 let mut client = Client { peer, access, number, since, ..Client::default() };
-                client.is_connected = it.is_connected;
+                (client.is_connected, client.other_threads) = (it.is_connected, it.other_threads);
                 client.words.fresh_count = it.next_ticket.unwrap_or(0);
                 self.0.restore(ClientId(it.id), client);
             }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 
 /// Names an account, from 1. It is small, because every message has one.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Payer(pub NonZeroU32);
 
 impl Payer {

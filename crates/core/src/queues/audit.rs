@@ -62,7 +62,7 @@ impl Queues {
         for queue in self.table.values() {
             tally.messages.extend(queue.unclaimed());
             tally.pins.extend(queue.offered().filter_map(Message::block));
-            for bundle in queue.messages.backlog.bundles() {
+            for bundle in queue.messages.bundles() {
                 tally.holds.extend(&bundle.holds);
                 tally.bundles.push(bundle);
                 tally.bookkeeping += bundle.cost();
@@ -115,7 +115,7 @@ impl Queues {
     }
 
     fn audit_counts(&self, id: QueueId, queue: &Queue) {
-        let (bundles, mut load) = (|| queue.messages.backlog.bundles(), Load::default());
+        let (bundles, mut load) = (|| queue.messages.bundles(), Load::default());
         let loads = queue.unclaimed().map(|it| Load::one(it.size()));
         loads.chain(bundles().map(|it| it.load)).for_each(|it| load += it);
         let claimed = || self.claims().filter(|it| it.2.queue == id).map(|it| &it.2.message);
@@ -127,10 +127,13 @@ impl Queues {
             all.filter(|it| it.segment <= messages.segments.passed()).count() as u64
         };
         let first = messages.segments.first();
-        let bundled = bundles().filter(|it| it.segment <= messages.segments.passed());
-        let bundled = bundled.map(|it| it.load.items).sum::<u64>();
-        assert_eq!(first.ready, bundled + count(&mut messages.backlog.iter()), "{id:?}");
-        assert_eq!(first.delayed, count(&mut messages.delayed.values()), "{id:?}");
+        for (expected, backlog) in
+            [(first.ready, &messages.backlog), (first.delayed, &messages.delayed)]
+        {
+            let bundled = backlog.bundles().filter(|it| it.segment <= messages.segments.passed());
+            let bundled = bundled.map(|it| it.load.items).sum::<u64>();
+            assert_eq!(expected, bundled + count(&mut backlog.iter()), "{id:?}");
+        }
         assert_eq!(first.offered, count(&mut queue.offered()), "{id:?}");
         assert_eq!(first.claimed, count(&mut claimed()), "{id:?}");
     }

@@ -1,4 +1,4 @@
-//! The messages that are ready, in the order in which they will go.
+//! The messages that are ready, in the order in which they will go, or those that are delayed.
 //!
 //! Most of a long backlog may be in [bundles](Bundle). Each is sorted, and their ranges may overlap.
 //! Nothing behind a bundle's first message goes before that bundle has been opened.
@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use crate::objects::{Bundle, Message};
 use crate::time::Time;
 
-/// Segment, rank and serial. The smallest goes first.
-type Position = (u32, i64, u64);
+/// Segment, rank and serial, or 0, due time and serial. The smallest goes first.
+pub type Position = (u32, i64, u64);
 
 const BEFORE_ALL: Position = (0, i64::MIN, 0);
 
@@ -22,9 +22,19 @@ const KEPT_CAPACITY: usize = 4096;
 /// So many messages of the run may be moved to let those of a bundle in behind them.
 const MOST_SHIFTED: usize = 1 << 15;
 
+/// What orders a backlog, before the serials do.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum SortBy {
+    #[default]
+    Segment,
+    Rank,
+    /// A delayed message's `since` is when it is due.
+    Due,
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Backlog {
-    ranked: bool,
+    sort_by: SortBy,
     /// Messages that came in order, which in a FIFO queue is nearly all. It is sorted.
     run: VecDeque<Message>,
     /// The others, and all that may have to be removed from the middle.
@@ -34,6 +44,8 @@ pub struct Backlog {
     by_age: Option<BTreeMap<u64, Position>>,
     /// By their first messages.
     bundles: BTreeMap<Position, Bundle>,
+    bundles_by_expiry: BTreeSet<(Time, Position)>,
+    bundled_len: u64,
     sweep: Option<Sweep>,
     /// About how many messages the last sweep has found that no bundle can hold.
     passed_over: usize,
@@ -47,18 +59,29 @@ struct Sweep {
 }
 
 impl Backlog {
-    pub fn new(ranked: bool, drops_oldest: bool) -> Self {
-        Self { ranked, by_age: (ranked && drops_oldest).then(BTreeMap::new), ..Self::default() }
+    pub fn new(sort_by: SortBy, drops_oldest: bool) -> Self {
+        let by_age = (sort_by == SortBy::Rank && drops_oldest).then(BTreeMap::new);
+        Self { sort_by, by_age, ..Self::default() }
     }
 
     #[inline]
     fn key(&self, message: &Message) -> Position {
-        self.position(message.segment, (message.rank, message.serial))
+        self.position(message.segment, (message.rank, message.serial), message.since)
     }
 
     #[inline]
-    fn position(&self, segment: u32, (rank, serial): (i64, u64)) -> Position {
-        (segment, if self.ranked { rank } else { 0 }, serial)
+    fn position(&self, segment: u32, (rank, serial): (i64, u64), since: Time) -> Position {
+        match self.sort_by {
+            SortBy::Segment => (segment, 0, serial),
+            SortBy::Rank => (segment, rank, serial),
+            SortBy::Due => (0, since.0.try_into().unwrap_or(i64::MAX), serial),
+        }
+    }
+
+    /// A time to live begins when the delay ends.
+    #[inline]
+    fn expiry(&self, message: &Message) -> Option<Time> {
+        message.expiry().filter(|_| self.sort_by != SortBy::Due)
     }
 
     /// Whether a message with this key goes before all that are in bundles.
@@ -70,7 +93,7 @@ impl Backlog {
     #[inline]
     pub fn insert(&mut self, message: Message) {
         let key = self.key(&message);
-        let may_run = self.by_age.is_none() && message.ttl().is_none();
+        let may_run = self.by_age.is_none() && self.expiry(&message).is_none();
         if may_run && self.run.back().is_none_or(|last| self.key(last) < key) {
             self.run.push_back(message);
         } else {
@@ -82,7 +105,7 @@ impl Backlog {
         if may_run && self.run.front().is_some_and(|first| key < self.key(first)) {
             return self.run.push_front(message);
         }
-        if let Some(expiry) = message.expiry() {
+        if let Some(expiry) = self.expiry(&message) {
             self.by_expiry.insert((expiry, key));
         }
         if let Some(by_age) = &mut self.by_age {
@@ -96,6 +119,10 @@ impl Backlog {
     fn first_of_rest(&self) -> Option<Position> {
         let (&key, _) = self.rest.first_key_value()?;
         self.run.front().is_none_or(|first| key < self.key(first)).then_some(key)
+    }
+
+    pub fn len(&self) -> u64 {
+        (self.run.len() + self.rest.len()) as u64 + self.bundled_len
     }
 
     pub fn is_empty(&self) -> bool {
@@ -150,9 +177,13 @@ impl Backlog {
     }
 
     fn remove(&mut self, key: Position) -> Option<Message> {
-        let message = self.rest.remove(&key)?;
         self.passed_over = self.passed_over.saturating_sub(1);
-        if let Some(expiry) = message.expiry() {
+        self.take_from_rest(key)
+    }
+
+    fn take_from_rest(&mut self, key: Position) -> Option<Message> {
+        let message = self.rest.remove(&key)?;
+        if let Some(expiry) = self.expiry(&message) {
             self.by_expiry.remove(&(expiry, key));
         }
         if let Some(by_age) = &mut self.by_age {
@@ -201,14 +232,15 @@ impl Backlog {
         self.bundles.values()
     }
 
-    #[inline]
-    pub fn has_bundles(&self) -> bool {
-        !self.bundles.is_empty()
+    /// The bundle that is first to have only messages that have expired, or that never will.
+    pub fn next_bundle_to_expire(&self) -> Option<(Time, &Bundle)> {
+        self.bundles_by_expiry.first().map(|(expiry, at)| (*expiry, &self.bundles[at]))
     }
 
     /// When the oldest message in a bundle was put.
     pub fn bundled_since(&self) -> Option<Time> {
-        self.bundles().take(if self.ranked { usize::MAX } else { 1 }).map(|it| it.since).min()
+        let candidates = if self.sort_by == SortBy::Rank { usize::MAX } else { 1 };
+        self.bundles().take(candidates).map(|it| it.since).min()
     }
 
     /// Whether a bundle begins among the first `len` messages.
@@ -249,8 +281,8 @@ impl Backlog {
                 done_to = done_to.max(self.key(last));
                 has_enough(done_to)
             });
-        self.sweep =
-            (is_due || self.has_bundles()).then_some(Sweep { done_to, has_caught_up: !is_due });
+        self.sweep = (is_due || !self.bundles.is_empty())
+            .then_some(Sweep { done_to, has_caught_up: !is_due });
         is_due
     }
 
@@ -286,7 +318,7 @@ impl Backlog {
             in_rest.map(|(&key, it)| (key, Bundle::can_hold(it))).collect::<Vec<_>>()
         {
             match can_hold {
-                true => messages.extend(self.rest.remove(&key)),
+                true => messages.extend(self.take_from_rest(key)),
                 false => self.passed_over += 1,
             }
         }
@@ -296,33 +328,43 @@ impl Backlog {
         }
     }
 
+    pub fn position_of(&self, bundle: &Bundle) -> Position {
+        self.position(bundle.segment, bundle.first, bundle.since)
+    }
+
     pub fn insert_bundle(&mut self, bundle: Bundle) {
-        self.bundles.insert(self.position(bundle.segment, bundle.first), bundle);
+        let at = self.position_of(&bundle);
+        let expiry = bundle.expiry.filter(|_| self.sort_by != SortBy::Due);
+        self.bundles_by_expiry.extend(expiry.map(|it| (it, at)));
+        self.bundled_len += bundle.load.items;
+        self.bundles.insert(at, bundle);
     }
 
-    /// The bundle of a segment whose `first` message has this rank and serial.
-    pub fn bundle_at(&self, segment: u32, first: (i64, u64)) -> &Bundle {
-        &self.bundles[&self.position(segment, first)]
+    pub fn bundle_at(&self, at: Position) -> &Bundle {
+        &self.bundles[&at]
     }
 
-    /// Removes that bundle, whose messages are to be [inserted](Self::insert_opened).
-    pub fn remove_bundle(&mut self, segment: u32, first: (i64, u64)) -> Bundle {
-        self.bundles.remove(&self.position(segment, first)).expect("the bundle is there")
+    /// Removes a bundle, whose messages are to be [inserted](Self::insert_opened).
+    pub fn remove_bundle(&mut self, at: Position) -> Bundle {
+        let bundle = self.bundles.remove(&at).expect("the bundle is there");
+        bundle.expiry.inspect(|&it| _ = self.bundles_by_expiry.remove(&(it, at)));
+        self.bundled_len -= bundle.load.items;
+        bundle
     }
 
     pub fn insert_opened(&mut self, messages: Vec<Message>) {
         let [at, end] = [0, messages.len() - 1].map(|it| self.run_through(self.key(&messages[it])));
-        if at == end && at <= MOST_SHIFTED {
+        if at == end && at <= MOST_SHIFTED && messages.iter().all(|it| self.expiry(it).is_none()) {
             let front: Vec<Message> = self.run.drain(..at).chain(messages).collect();
             front.into_iter().rev().for_each(|it| self.run.push_front(it));
         } else {
-            messages.into_iter().for_each(|it| _ = self.rest.insert(self.key(&it), it));
+            messages.into_iter().for_each(|it| self.insert_out_of_order(self.key(&it), it, false));
         }
         self.sweep.take_if(|_| self.bundles.is_empty());
     }
 
     pub fn take_bundles(&mut self) -> Vec<Bundle> {
-        self.sweep = None;
+        (self.sweep, self.bundles_by_expiry, self.bundled_len) = Default::default();
         std::mem::take(&mut self.bundles).into_values().collect()
     }
 }

@@ -4,11 +4,13 @@
 //! in bundles joins it later, whenever each is opened: for a consumer, or because the copy's reader
 //! has come that far. So nothing waits for the reader, and a long backlog need not fit in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use brokerd_protocol::{Event, Handle, Order, Settings, error};
 use serde::{Deserialize, Serialize};
 
+use super::backlog::Position;
+use super::messages::State;
 use super::{Queues, Role, Rules};
 use crate::Result;
 use crate::ids::{Caller, Held, QueueId};
@@ -23,6 +25,14 @@ pub struct Lack {
     pub source: QueueId,
     /// By the places of their first messages in the copy: the segments of the source's bundles.
     pub bundles: BTreeMap<(i64, u64), u32>,
+    /// The bundles of delayed messages, which may belong anywhere in the copy.
+    pub delayed: BTreeSet<Position>,
+}
+
+impl Lack {
+    fn is_empty(&self) -> bool {
+        self.bundles.is_empty() && self.delayed.is_empty()
+    }
 }
 
 /// A message that concerns neither the disk, nor a producer, nor a quota.
@@ -88,17 +98,13 @@ impl Queues {
 
     fn fill_copy(&mut self, cx: &mut Context, source: QueueId, id: QueueId, claimed: Vec<Message>) {
         let messages = &self.table[source].messages;
-        let mut all: Vec<_> =
-            messages.backlog.iter().chain(&claimed).map(|it| replica(cx, it)).collect();
-        for (&(due, _), original) in &messages.delayed {
-            let mut message = replica(cx, original);
-            message.since = due;
-            all.push(message);
-        }
+        let originals = messages.backlog.iter().chain(&claimed).chain(messages.delayed.iter());
+        let all = originals.map(|it| replica(cx, it)).collect();
         let places = messages.backlog.bundles().map(|it| (self.place_in(id, it.first), it.segment));
-        let bundles: BTreeMap<_, _> = places.collect();
-        if !bundles.is_empty() {
-            self.lacks.insert(id, Lack { source, bundles });
+        let delayed = messages.delayed.bundles().map(|it| messages.delayed.position_of(it));
+        let lack = Lack { source, bundles: places.collect(), delayed: delayed.collect() };
+        if !lack.is_empty() {
+            self.lacks.insert(id, lack);
         }
         self.add_to_copy(cx, id, all);
     }
@@ -121,18 +127,22 @@ impl Queues {
         &mut self,
         cx: &mut Context,
         source: QueueId,
+        (state, at): (State, Position),
         messages: &[Message],
     ) {
         let ids: Vec<_> =
             self.lacks.iter().filter(|it| it.1.source == source).map(|it| *it.0).collect();
         for id in ids {
-            let place = self.place_in(id, (messages[0].rank, messages[0].serial));
-            if self.lacks.get_mut(&id).is_some_and(|it| it.bundles.remove(&place).is_some()) {
+            let cross_off = |lack: &mut Lack| match state {
+                State::Delayed => lack.delayed.remove(&at),
+                _ => lack.bundles.remove(&(at.1, at.2)).is_some(),
+            };
+            if self.lacks.get_mut(&id).is_some_and(cross_off) {
                 let replicas = messages.iter().map(|it| replica(cx, it)).collect();
                 self.add_to_copy(cx, id, replicas);
             }
         }
-        self.lacks.retain(|_, lack| !lack.bundles.is_empty());
+        self.lacks.retain(|_, lack| !lack.is_empty());
     }
 
     /// A queue drops its bundles. If it is a copy it needs no more, and its own copies stay incomplete.
@@ -188,26 +198,29 @@ impl Queues {
     /// Opens bundles of a copy's source, until its next message comes before all that it lacks.
     /// Returns the place of the first of those, unless it waits for the disk.
     fn close_gap(&mut self, cx: &mut Context, id: QueueId) -> Result<Option<(i64, u64)>> {
-        while let Some(Lack { source, bundles }) = self.lacks.get(&id)
-            && let Some((&gap, &segment)) = bundles.first_key_value()
-        {
-            let (source, backlog) = (*source, &self.table[id].messages.backlog);
-            let next = backlog.first().map(|it| (it.rank, it.serial));
-            if next
-                .or(backlog.bundles().next().map(|it| it.first))
-                .is_some_and(|it| self.place_in(id, it) < gap)
-            {
-                return Ok(Some(gap));
-            }
-            let bundle = self.table[source].messages.backlog.bundle_at(segment, gap);
+        while let Some(&Lack { source, ref bundles, ref delayed }) = self.lacks.get(&id) {
+            let (state, at) = match (delayed.first(), bundles.first_key_value()) {
+                (Some(&at), _) => (State::Delayed, at),
+                (_, Some((&gap, _))) if self.next_place(id).is_some_and(|it| it < gap) => {
+                    return Ok(Some(gap));
+                }
+                (_, Some((&(rank, serial), &segment))) => (State::Ready, (segment, rank, serial)),
+                (None, None) => break,
+            };
+            let bundle = self.table[source].messages.backlog_of(state).bundle_at(at);
             cx.objects.check_recall(bundle)?;
             if !cx.objects.recall_bundle(&mut cx.env, bundle) {
                 self.awaiting_disk.insert(id);
                 return Ok(None);
             }
-            self.open_bundle(cx, source, segment, gap);
-            self.mark_dirty(source);
+            self.open_bundle(cx, source, state, at);
         }
         Ok(Some((i64::MAX, u64::MAX)))
+    }
+
+    fn next_place(&self, id: QueueId) -> Option<(i64, u64)> {
+        let backlog = &self.table[id].messages.backlog;
+        let next = backlog.first().map(|it| (it.rank, it.serial));
+        next.or(backlog.bundles().next().map(|it| it.first)).map(|it| self.place_in(id, it))
     }
 }

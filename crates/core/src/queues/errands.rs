@@ -41,7 +41,10 @@ enum Work {
 impl Errand {
     /// How many messages it needs at once.
     pub fn wanted(&self) -> u64 {
-        if let Work::Peek { count, which: Peeked::Ready } = self.work { count.into() } else { 1 }
+        match self.work {
+            Work::Peek { count, which: Peeked::Ready | Peeked::Delayed } => count.into(),
+            _ => 1,
+        }
     }
 
     /// The request for what is left of it.
@@ -193,7 +196,7 @@ impl Queues {
         // What is moved must go back to the disk as quickly as it comes from there.
         let must_pause =
             *moved > 0 && cx.objects.is_spilling() && !cx.objects.fits(cx.objects.budget() / 4);
-        while *left > 0 && !must_pause && !self.table[from].messages.backlog.is_held_up() {
+        while *left > 0 && !must_pause && !self.table[from].messages.is_held_up() {
             let Some(mut message) = self.table[from].messages.pop_oldest() else { return Ok(true) };
             self.table[from].totals.done += 1;
             cx.objects.refund_message(&message);
@@ -203,9 +206,7 @@ impl Queues {
             self.mark_dirty(from);
             (*left, *moved) = (*left - 1, *moved + 1);
         }
-        if let Some(bundle) =
-            self.table[from].messages.backlog.bundles().next().filter(|_| *left > 0)
-        {
+        if let Some(bundle) = self.table[from].messages.bundles().next().filter(|_| *left > 0) {
             cx.objects.check_recall(bundle)?;
         }
         self.awaiting_disk.extend((*left > 0).then_some(from));

@@ -8,6 +8,7 @@ use super::copies::Lack;
 use super::credit::reserve;
 use super::direct::Places;
 use super::durable::{Disk, HeldAnswer, Unsynced, UnsyncedPut};
+use super::messages::State;
 use super::queue::OnDisk;
 use super::segments::Segments;
 use super::waiting::{Credit, Offer, Terms, Turn, WaitingPut};
@@ -65,14 +66,10 @@ impl Queues {
                 tasks: queue.tasks,
                 totals: queue.totals.clone(),
                 timings: queue.timings,
-                lack: self.lacks.get(&id).map(|Lack { source, bundles }| {
-                    (
-                        source.0,
-                        bundles
-                            .iter()
-                            .map(|(&(rank, serial), &segment)| (rank, serial, segment))
-                            .collect(),
-                    )
+                lack: self.lacks.get(&id).map(|Lack { source, bundles, delayed }| record::Lack {
+                    source: source.0,
+                    ready: bundles.iter().map(|(it, &segment)| (it.0, it.1, segment)).collect(),
+                    delayed: delayed.iter().map(|&(_, due, serial)| (due, serial)).collect(),
                 }),
             })));
         }
@@ -81,10 +78,15 @@ impl Queues {
     pub fn export_holds(&self, objects: &Objects, out: &mut Export) {
         for (id, queue) in self.table.iter() {
             assert!(queue.gets.lanes.is_empty(), "an offer has not been taken back");
-            for bundle in queue.messages.backlog.bundles() {
-                out.record(Record::Bundle(Box::new(objects.export_bundle(id.0, bundle))));
+            for state in State::WAITING {
+                for bundle in queue.messages.backlog_of(state).bundles() {
+                    let is_delayed = state == State::Delayed;
+                    let bundle =
+                        record::Bundle { is_delayed, ..objects.export_bundle(id.0, bundle) };
+                    out.record(Record::Bundle(Box::new(bundle)));
+                }
             }
-            let delayed = queue.messages.delayed.iter().map(|(&(due, _), it)| (it, Some(due.0)));
+            let delayed = queue.messages.delayed.iter().map(|it| (it, Some(it.since.0)));
             for (message, due) in queue.messages.backlog.iter().map(|it| (it, None)).chain(delayed)
             {
                 out.record(Record::Queued(record::Queued {
@@ -162,16 +164,18 @@ impl Queues {
                 objects.add_queue(id, queue.payer);
                 self.table.restore(id, queue);
                 self.link(objects, id, it.is_named);
-                if let Some((source, bundles)) = &it.lack {
-                    let bundles =
-                        bundles.iter().map(|&(rank, serial, segment)| ((rank, serial), segment));
-                    self.lacks
-                        .insert(id, Lack { source: QueueId(*source), bundles: bundles.collect() });
+                if let Some(record::Lack { source, ready, delayed }) = &it.lack {
+                    let bundles = ready.iter().map(|it| ((it.0, it.1), it.2)).collect();
+                    let delayed = delayed.iter().map(|&(due, serial)| (0, due, serial)).collect();
+                    self.lacks.insert(id, Lack { source: QueueId(*source), bundles, delayed });
                 }
                 self.mark_dirty(id);
             }
             Record::Bundle(ref it) => {
-                self.table[QueueId(it.queue)].messages.push_bundle(objects.import_bundle(it));
+                let state = if it.is_delayed { State::Delayed } else { State::Ready };
+                self.table[QueueId(it.queue)]
+                    .messages
+                    .push_bundle(state, objects.import_bundle(it));
             }
             Record::Queued(ref it) => {
                 let (messages, message) = (

@@ -63,20 +63,18 @@ impl Queues {
         let Some(id) = self.history_of(topic) else { return };
         self.take_back_offers(cx, id);
         let (messages, queue, now) = (&self.table[id].messages, &self.table[to], cx.env.now());
-        let delayed = messages.delayed.iter().map(|(&(due, _), it)| (it, due));
-        let mut all: Vec<_> =
-            messages.backlog.iter().map(|it| (it, it.since)).chain(delayed).collect();
-        all.retain(|(it, _)| queue.can_ever_hold(it.size()) && queue.check_storable(it).is_ok());
+        let mut all: Vec<_> = messages.backlog.iter().chain(messages.delayed.iter()).collect();
+        all.retain(|it| queue.can_ever_hold(it.size()) && queue.check_storable(it).is_ok());
         let mut load = Load::default();
-        let fits = |(it, _): &&(&Message, _)| {
+        let fits = |it: &&&Message| {
             let has_room = queue.room(load, it.size()) > 0;
             load += Load::one(it.size());
             has_room
         };
         let most = self.table[id].rules.max_items.unwrap_or(0) as usize;
         let len = all.iter().rev().take(most).take_while(fits).count();
-        let replay = |&(original, since): &(&Message, _)| {
-            let mut message = replica(cx, original);
+        let replay = |original: &&Message| {
+            let (mut message, since) = (replica(cx, original), original.since);
             // Its time to live goes on.
             message
                 .extras

@@ -1,11 +1,9 @@
 //! The messages of one queue that wait, and the counts of all that are unfinished.
 
-use std::collections::BTreeMap;
-
 use brokerd_protocol::{Order, WhenFull};
 use serde::{Deserialize, Serialize};
 
-use super::backlog::Backlog;
+use super::backlog::{Backlog, SortBy};
 use super::rules::Rules;
 use super::segments::Segments;
 use crate::objects::{Bundle, Load, Message};
@@ -24,11 +22,15 @@ pub enum State {
     Claimed,
 }
 
+impl State {
+    /// Those that have a [backlog](Messages::backlog_of).
+    pub const WAITING: [Self; 2] = [Self::Ready, Self::Delayed];
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Messages {
     pub backlog: Backlog,
-    /// By when they are due, and their serials.
-    pub delayed: BTreeMap<(Time, u64), Message>,
+    pub delayed: Backlog,
     pub segments: Segments,
     /// What counts against the queue's bounds: all but the claimed messages.
     pub load: Load,
@@ -39,18 +41,33 @@ pub struct Messages {
 
 impl Messages {
     pub fn new(rules: &Rules, seed: u64) -> Self {
-        let is_ranked = rules.order != Order::Fifo;
-        let backlog = Backlog::new(is_ranked, rules.when_full == WhenFull::DropOldest);
+        let sort_by = if rules.order == Order::Fifo { SortBy::Segment } else { SortBy::Rank };
+        let backlog = Backlog::new(sort_by, rules.when_full == WhenFull::DropOldest);
+        let delayed = Backlog::new(SortBy::Due, false);
         let shuffle =
             (rules.order == Order::Shuffle).then(|| (Random(rules.seed.unwrap_or(seed)), 0));
-        let (delayed, segments, load, claimed) = Default::default();
+        let (segments, load, claimed) = Default::default();
         Self { backlog, delayed, segments, load, claimed, shuffle }
+    }
+
+    #[inline]
+    pub fn backlog_of(&self, state: State) -> &Backlog {
+        if state == State::Delayed { &self.delayed } else { &self.backlog }
+    }
+
+    pub fn backlog_of_mut(&mut self, state: State) -> &mut Backlog {
+        if state == State::Delayed { &mut self.delayed } else { &mut self.backlog }
+    }
+
+    /// Those of ready messages first.
+    pub fn bundles(&self) -> impl Iterator<Item = &Bundle> + Clone {
+        self.backlog.bundles().chain(self.delayed.bundles())
     }
 
     /// Counts a message into a state.
     #[inline]
     pub fn enter(&mut self, state: State, message: &Message) {
-        *self.count_of(state, message) += 1;
+        *self.count_of(state, message.segment) += 1;
         if state == State::Claimed {
             self.claimed += 1
         } else {
@@ -61,7 +78,7 @@ impl Messages {
     /// Counts a message out of a state.
     #[inline]
     pub fn leave(&mut self, state: State, message: &Message) {
-        *self.count_of(state, message) -= 1;
+        *self.count_of(state, message.segment) -= 1;
         if state == State::Claimed {
             self.claimed -= 1
         } else {
@@ -70,8 +87,8 @@ impl Messages {
     }
 
     #[inline]
-    fn count_of(&mut self, state: State, message: &Message) -> &mut u64 {
-        let segment = self.segments.of(message.segment);
+    fn count_of(&mut self, state: State, segment: u32) -> &mut u64 {
+        let segment = self.segments.of(segment);
         match state {
             State::Delayed => &mut segment.delayed,
             State::Ready => &mut segment.ready,
@@ -101,9 +118,10 @@ impl Messages {
         self.backlog.insert(message);
     }
 
-    pub fn push_delayed(&mut self, message: Message, due: Time) {
+    pub fn push_delayed(&mut self, mut message: Message, due: Time) {
+        message.since = due;
         self.enter(State::Delayed, &message);
-        self.delayed.insert((due, message.serial), message);
+        self.delayed.insert(message);
     }
 
     /// The message that is next, unless a mark or a bundle comes first.
@@ -132,35 +150,44 @@ impl Messages {
     /// The oldest that is ready, else the first that is delayed.
     pub fn pop_oldest(&mut self) -> Option<Message> {
         let ready = self.backlog.pop_oldest().inspect(|message| self.leave(State::Ready, message));
-        ready.or_else(|| self.pop_delayed(Time(u64::MAX)).map(|(_, message)| message))
+        ready.or_else(|| self.pop_delayed(Time(u64::MAX)))
     }
 
-    /// A delayed message that is due by `now`, and when it was.
-    pub fn pop_delayed(&mut self, now: Time) -> Option<(Time, Message)> {
-        let first = self.delayed.first_entry().filter(|first| first.key().0 <= now)?;
-        let ((due, _), message) = first.remove_entry();
-        self.leave(State::Delayed, &message);
-        Some((due, message))
+    /// Whether the [oldest](Self::pop_oldest) is in a bundle.
+    pub fn is_held_up(&self) -> bool {
+        if self.backlog.is_empty() { self.delayed.is_held_up() } else { self.backlog.is_held_up() }
     }
 
-    pub fn push_bundle(&mut self, bundle: Bundle) {
-        self.segments.of(bundle.segment).ready += bundle.load.items;
+    /// A delayed message that is due by `now`.
+    #[inline]
+    pub fn pop_delayed(&mut self, now: Time) -> Option<Message> {
+        self.delayed.first().filter(|first| first.since <= now)?;
+        self.delayed.pop_first().inspect(|message| self.leave(State::Delayed, message))
+    }
+
+    pub fn push_bundle(&mut self, state: State, bundle: Bundle) {
+        *self.count_of(state, bundle.segment) += bundle.load.items;
         self.load += bundle.load;
-        self.backlog.insert_bundle(bundle);
+        self.backlog_of_mut(state).insert_bundle(bundle);
     }
 
     pub fn take_bundles(&mut self) -> Vec<Bundle> {
-        let bundles = self.backlog.take_bundles();
-        for bundle in &bundles {
-            self.segments.of(bundle.segment).ready -= bundle.load.items;
-            self.load -= bundle.load;
+        let mut bundles = Vec::new();
+        for state in State::WAITING {
+            for bundle in self.backlog_of_mut(state).take_bundles() {
+                *self.count_of(state, bundle.segment) -= bundle.load.items;
+                self.load -= bundle.load;
+                bundles.push(bundle);
+            }
         }
         bundles
     }
 
     /// When the next delay or time to live ends.
-    pub fn next_due(&self) -> Option<Time> {
-        let delay = self.delayed.first_key_value().map(|(&(due, _), _)| due);
-        delay.into_iter().chain(self.backlog.next_expiry()).min()
+    pub fn next_due(&self, now: Time) -> Option<Time> {
+        let delay = self.delayed.first().map(|first| first.since);
+        // One that has expired already is on its way from the disk.
+        let bundle = self.backlog.next_bundle_to_expire().map(|it| it.0).filter(|&it| it > now);
+        delay.into_iter().chain(self.backlog.next_expiry()).chain(bundle).min()
     }
 }

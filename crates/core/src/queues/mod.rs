@@ -185,7 +185,8 @@ impl Queues {
         self.spill_backlog(cx, id);
 
         let Queue { messages, direct, .. } = &self.table[id];
-        if let Some(due) = messages.next_due().into_iter().chain(direct.first_expiry()).min() {
+        let dues = messages.next_due(cx.env.now()).into_iter().chain(direct.first_expiry());
+        if let Some(due) = dues.min() {
             self.wake_by(cx, id, due);
         }
         if let Some(topic) = self.table[id].topic().filter(|&it| self.table[it].puts.awaits_room())
@@ -205,14 +206,19 @@ impl Queues {
     /// Makes delayed messages ready, and drops those that have outlived their time to live.
     fn pass_time(&mut self, cx: &mut Context, id: QueueId) {
         let now = cx.env.now();
-        while let Some((due, mut message)) = self.table[id].messages.pop_delayed(now) {
-            (message.serial, message.since) = (cx.env.clock.next_serial(), due);
+        while let Some(mut message) = self.table[id].messages.pop_delayed(now) {
+            message.serial = cx.env.clock.next_serial();
             self.store_move(cx, id, &message, None);
             self.close_ring_if_ranked(cx, id);
             self.table[id].messages.push(message);
         }
         self.close_ring_if_expired(cx, id);
-        while let Some(message) = self.table[id].messages.pop_expired(now) {
+        self.drop_expired(cx, id);
+    }
+
+    #[inline]
+    fn drop_expired(&mut self, cx: &mut Context, id: QueueId) {
+        while let Some(message) = self.table[id].messages.pop_expired(cx.env.now()) {
             self.table[id].totals.expired += 1;
             self.discard(cx, message, Fate::Dropped);
         }
@@ -353,7 +359,7 @@ impl Queues {
     /// The queues and references that a queue keeps alive.
     pub fn holds_of(&self, id: QueueId) -> impl Iterator<Item = Held> {
         let contained = self.messages(id).flat_map(Message::refs).copied();
-        let bundled = self.table[id].messages.backlog.bundles().flat_map(|it| &it.holds).copied();
+        let bundled = self.table[id].messages.bundles().flat_map(|it| &it.holds).copied();
         contained.chain(bundled).chain(self.table[id].dead_letters.map(Held::Queue))
     }
 }

@@ -4,6 +4,7 @@ use brokerd_protocol::{Delivery, Event, Order, Peeked, error};
 
 use super::Queues;
 use super::gets::delivery;
+use super::messages::State;
 use crate::Result;
 use crate::ids::{Caller, ClientId, QueueId};
 use crate::objects::{Context, Message, Reader};
@@ -28,24 +29,26 @@ impl Queues {
         // An offer may have promised its consumer the only view.
         self.take_back_offers(cx, id);
         let by = Reader { client: to.client, is_overdue: true };
+        if which == Peeked::Delayed {
+            self.recall_bundles(cx, id, State::Delayed);
+        }
         let messages = &self.table[id].messages;
         if which == Peeked::Ready {
-            let ready = count.min(messages.load.items as usize - messages.delayed.len());
+            let ready = count.min(messages.backlog.len() as usize);
             let len = within_reach(cx, messages.backlog.upcoming().take(ready)).unwrap_or(ready);
             let Some(len) = self.recall_next(cx, id, (len, len), by)? else { return Ok(false) };
             let next = self.table[id].messages.backlog.upcoming().take(len);
             self.show(cx, id, to, &next.map(|it| (it, None)).collect::<Vec<_>>());
             return Ok(true);
         }
-        let as_due = |(&(due, _), original): (&(Time, u64), &Message)| {
-            let mut message = original.clone();
-            message.since = due;
-            message
-        };
-        let delayed: Vec<Message>;
         let mut shown: Vec<Shown<'_>> = if which == Peeked::Delayed {
-            delayed = messages.delayed.iter().take(count).map(as_due).collect();
-            delayed.iter().map(|it| (it, None)).collect()
+            let delayed = &messages.delayed;
+            if let Some(bundle) =
+                delayed.bundles().next().filter(|_| delayed.has_bundle_within(count))
+            {
+                return cx.objects.check_recall(bundle).map(|()| false);
+            }
+            delayed.upcoming().take(count).map(|it| (it, None)).collect()
         } else {
             let claims = self.claims().filter(|it| it.2.queue == id);
             claims.map(|(client, _, it)| (&it.message, Some((client, it.since)))).collect()

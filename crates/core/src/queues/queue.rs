@@ -87,6 +87,8 @@ pub struct Queue {
 
     /// Its bundles are coming back and it makes no more, since it is to become durable.
     pub is_gathering: bool,
+    /// Until then, it opens bundles only for its clients, and not for the clock.
+    pub rests_until: Time,
     pub is_dirty: bool,
     pub wake_at: Option<Time>,
 }
@@ -115,6 +117,7 @@ impl Queue {
             totals,
             timings: Timings::default(),
             is_gathering: false,
+            rests_until: Time::default(),
             is_dirty,
             wake_at,
         }
@@ -128,7 +131,7 @@ impl Queue {
     /// Every message that it keeps, outside bundles. The claimed ones are kept by their clients.
     pub fn unclaimed(&self) -> impl Iterator<Item = &Message> {
         let Messages { backlog, delayed, .. } = &self.messages;
-        self.offered().chain(backlog.iter()).chain(delayed.values())
+        self.offered().chain(backlog.iter()).chain(delayed.iter())
     }
 
     /// What counts against its bounds. A queue whose bytes are bounded has no direct puts.

@@ -82,8 +82,7 @@ impl Queues {
             (info.kind, info.history) = ("topic".into(), history.unwrap_or(0));
             info.subscribers = subscriptions.len() as u64 - u64::from(history.is_some());
         }
-        (info.delayed, info.in_flight) =
-            (messages.delayed.len() as u64, messages.claimed + ring.claimed);
+        (info.delayed, info.in_flight) = (messages.delayed.len(), messages.claimed + ring.claimed);
         info.ready = messages.load.items - info.delayed + ring.ready.items;
         info.unfinished_tasks = (queue.unfinished_tasks() + ring.tasks).max(0) as u64;
         info.bytes = messages.load.bytes + ring.ready.bytes;
@@ -166,7 +165,7 @@ impl Queues {
             *loads.entry(id).or_default() += Load::one(message.size());
         }
         for (id, queue) in self.table.iter() {
-            for bundle in queue.messages.backlog.bundles().filter(|it| it.keys.words() == 0) {
+            for bundle in queue.messages.bundles().filter(|it| it.keys.words() == 0) {
                 *loads.entry(id).or_default() += bundle.load;
             }
         }

@@ -1,9 +1,13 @@
 //! A backlog that is larger than memory: all but its front goes to the disk, and comes back in order.
 
+use std::time::Duration;
+
 use brokerd_log::Change;
 use brokerd_protocol::limits::DIRECT_SLOTS;
 use brokerd_protocol::{Order, WhenFull};
 
+use super::backlog::Position;
+use super::messages::State;
 use super::{Queue, Queues};
 use crate::Result;
 use crate::ids::QueueId;
@@ -14,6 +18,10 @@ const BUNDLES_AT_ONCE: usize = 4;
 
 /// The payloads of so many messages are recalled ahead, at most.
 const MESSAGES_AHEAD: usize = 256;
+
+/// How soon a bundle that the clock asks for is tried again: if memory was short, and if its read failed.
+const AFTER_SHORTAGE: Duration = Duration::from_secs(1);
+const AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 /// How many messages a backlog's first bundles have. Later ones have up to sixteen times as many.
 fn least_bundle(objects: &Objects) -> usize {
@@ -35,21 +43,28 @@ impl Queue {
         if self.is_gathering { usize::MAX } else { ahead.max(self.largest_batch()) }
     }
 
+    /// Whether its consumers can go on without any of its delayed messages.
+    fn has_plenty_ready(&self) -> bool {
+        let needed = self.wanted().max(self.rules.min_after_dequeue.saturating_add(1));
+        self.messages.segments.first().ready >= needed
+    }
+
     /// How many messages a new sweep could take to the disk, if that is worth beginning.
-    fn spare_messages(&self, objects: &Objects) -> Option<usize> {
+    fn spare_messages(&self, objects: &Objects, state: State) -> Option<usize> {
+        let backlog = self.messages.backlog_of(state);
         // The others may have to give up any message at once.
         let may_wait = self.rules.when_full != WhenFull::DropOldest && !self.is_inbox();
         // A second sweep must find more than the bundles that consumers have had opened.
-        let bundles = if self.messages.backlog.is_swept() { 32 } else { 3 };
+        let bundles = if backlog.is_swept() { 32 } else { 3 };
         let least = self.wanted_front(objects).saturating_add(bundles * least_bundle(objects));
-        Some(self.messages.backlog.unswept_len()).filter(|&len| may_wait && len >= least)
+        Some(backlog.unswept_len()).filter(|&len| may_wait && len >= least)
     }
 }
 
 impl Queues {
     /// The most payload bytes that any bundle has.
     pub fn largest_bundle(&self) -> u64 {
-        let bundles = self.table.values().flat_map(|it| it.messages.backlog.bundles());
+        let bundles = self.table.values().flat_map(|it| it.messages.bundles());
         bundles.map(|it| it.load.bytes).max().unwrap_or(0)
     }
 
@@ -66,28 +81,31 @@ impl Queues {
     /// the longest backlog of all.
     #[inline]
     pub(super) fn spill_backlog(&mut self, cx: &mut Context, id: QueueId) {
-        if self.table[id].messages.backlog.is_swept() && !self.table[id].is_gathering {
-            self.add_bundles(cx, id);
-        }
-        let objects = &*cx.objects;
-        if objects.has_much_bookkeeping()
-            && self.table[id].spare_messages(objects).is_some()
-            && objects.can_spill(cx.env.now(), objects.budget() / 256)
-            && let lens =
-                self.table.iter().filter_map(|(id, it)| Some((it.spare_messages(objects)?, id)))
-            && let Some((_, longest)) = lens.max()
-        {
-            self.table[longest].messages.backlog.begin_sweep();
-            self.add_bundles(cx, longest);
+        for state in State::WAITING {
+            let queue = &self.table[id];
+            if queue.messages.backlog_of(state).is_swept() && !queue.is_gathering {
+                self.add_bundles(cx, id, state);
+            }
+            let objects = &*cx.objects;
+            let spare =
+                |(id, queue): (_, &Queue)| Some((queue.spare_messages(objects, state)?, id));
+            if objects.has_much_bookkeeping()
+                && spare((id, &self.table[id])).is_some()
+                && objects.can_spill(cx.env.now(), objects.budget() / 256)
+                && let Some((_, longest)) = self.table.iter().filter_map(spare).max()
+            {
+                self.table[longest].messages.backlog_of_mut(state).begin_sweep();
+                self.add_bundles(cx, longest, state);
+            }
         }
     }
 
-    fn add_bundles(&mut self, cx: &mut Context, id: QueueId) {
+    fn add_bundles(&mut self, cx: &mut Context, id: QueueId, state: State) {
         let (least, bytes) = (least_bundle(cx.objects), cx.objects.budget() as usize / 256);
         let queue = &mut self.table[id];
-        let (front, is_fifo) =
-            (queue.wanted_front(cx.objects) + least, queue.rules.order == Order::Fifo);
-        let backlog = &mut queue.messages.backlog;
+        let front = queue.wanted_front(cx.objects) + least;
+        let is_fifo = queue.rules.order == Order::Fifo && state == State::Ready;
+        let backlog = queue.messages.backlog_of_mut(state);
         for _ in 0..BUNDLES_AT_ONCE {
             // Larger ones keep the list of a very long backlog short. Unless it is FIFO, many
             // bundles are open at once.
@@ -109,23 +127,64 @@ impl Queues {
     #[inline]
     pub(super) fn recall_ahead(&mut self, cx: &mut Context, id: QueueId) {
         if cx.objects.has_spilled() {
-            self.recall_bundles(cx, id);
+            self.recall_for_clock(cx, id);
+            self.recall_bundles(cx, id, State::Ready);
             self.recall_payloads(cx, id);
         }
     }
 
-    fn recall_bundles(&mut self, cx: &mut Context, id: QueueId) {
+    pub(super) fn recall_bundles(&mut self, cx: &mut Context, id: QueueId, state: State) {
         let wanted = self.table[id].wanted_front(cx.objects);
-        while self.table[id].messages.backlog.has_bundle_within(wanted) {
-            let next = self.table[id].messages.backlog.bundles().take(BUNDLES_AT_ONCE);
-            let recall =
-                |it: &Bundle| (cx.objects.recall_bundle(&mut cx.env, it), it.segment, it.first);
-            let (true, segment, first) = next.map(recall).collect::<Vec<_>>()[0] else {
+        while let backlog = self.table[id].messages.backlog_of(state)
+            && backlog.has_bundle_within(wanted)
+        {
+            let next = backlog.bundles().take(BUNDLES_AT_ONCE);
+            let recall = |it| (cx.objects.recall_bundle(&mut cx.env, it), backlog.position_of(it));
+            let (true, at) = next.map(recall).collect::<Vec<_>>()[0] else {
                 self.awaiting_disk.insert(id);
                 return;
             };
-            self.open_bundle(cx, id, segment, first);
+            self.open_bundle(cx, id, state, at);
         }
+    }
+
+    /// Opens a bundle whose messages are the next to fall due, or one whose messages have expired.
+    fn recall_for_clock(&mut self, cx: &mut Context, id: QueueId) {
+        let (queue, now) = (&self.table[id], cx.env.now());
+        let (ready, delayed) = (&queue.messages.backlog, &queue.messages.delayed);
+        let is_next_due = |_: &_| delayed.has_bundle_within(least_bundle(cx.objects));
+        let (state, bundle) =
+            match (delayed.bundles().next().filter(is_next_due), ready.next_bundle_to_expire()) {
+                (Some(bundle), _) => (State::Delayed, bundle),
+                (_, Some((expiry, bundle))) if expiry <= now => (State::Ready, bundle),
+                _ => return,
+            };
+        if now < queue.rests_until {
+            return self.wake_by(cx, id, queue.rests_until);
+        }
+        // No consumer sets the pace here, so the budget must, unless they would have nothing to take.
+        let cost = cx.objects.weigh(cx.objects.cost_of_opening(bundle));
+        let rest = match cx.objects.check_recall(bundle) {
+            Err(error) => {
+                cx.env.host.warn(&format!("{queue} will try again: {}", error.message()));
+                AFTER_FAILURE
+            }
+            _ if !cx.objects.fits(cost + cx.objects.budget() / 8)
+                && (state == State::Ready || queue.has_plenty_ready()) =>
+            {
+                AFTER_SHORTAGE
+            }
+            _ if cx.objects.recall_bundle(&mut cx.env, bundle) => {
+                let at = queue.messages.backlog_of(state).position_of(bundle);
+                return self.open_bundle(cx, id, state, at);
+            }
+            _ => {
+                self.awaiting_disk.insert(id);
+                return;
+            }
+        };
+        self.table[id].rests_until = now + rest;
+        self.wake_by(cx, id, now + rest);
     }
 
     /// Replaces a bundle that has come back by its messages.
@@ -133,20 +192,22 @@ impl Queues {
         &mut self,
         cx: &mut Context,
         id: QueueId,
-        segment: u32,
-        first: (i64, u64),
+        state: State,
+        at: Position,
     ) {
-        let messages =
-            cx.objects.unbundle(self.table[id].messages.backlog.remove_bundle(segment, first));
-        self.pass_to_copies(cx, id, &messages);
-        self.table[id].messages.backlog.insert_opened(messages);
+        let bundle = self.table[id].messages.backlog_of_mut(state).remove_bundle(at);
+        let messages = cx.objects.unbundle(bundle);
+        self.pass_to_copies(cx, id, (state, at), &messages);
+        self.table[id].messages.backlog_of_mut(state).insert_opened(messages);
+        self.drop_expired(cx, id);
+        self.mark_dirty(id);
     }
 
     /// Brings all of a queue's bundles back, and says whether that is done.
     pub(super) fn gather_bundles(&mut self, cx: &mut Context, id: QueueId) -> Result<bool> {
         self.table[id].is_gathering = true;
-        self.recall_bundles(cx, id);
-        let Some(next) = self.table[id].messages.backlog.bundles().next() else { return Ok(true) };
+        State::WAITING.into_iter().for_each(|state| self.recall_bundles(cx, id, state));
+        let Some(next) = self.table[id].messages.bundles().next() else { return Ok(true) };
         cx.objects.check_recall(next).map(|()| false)
     }
 

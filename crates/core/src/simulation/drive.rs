@@ -83,14 +83,14 @@ fn picture(broker: &Rig) -> Vec<String> {
         lines.push(format!("{name} {facts:?}"));
         let claims = broker.state.queues.claims();
         let claims = claims.filter(|(.., claim)| claim.queue == id && queue.may_have_backlog());
-        let bundled = broker.bundled_in(id);
+        let [bundled, delayed] = [&queue.messages.backlog, &queue.messages.delayed]
+            .map(|it| broker.look_into(it.bundles()));
         let ready = claims
             .map(|(.., claim)| &claim.message)
             .chain(queue.offered())
             .chain(&bundled)
             .chain(queue.messages.backlog.iter());
-        let delayed =
-            queue.messages.delayed.iter().map(|(&(_, serial), message)| (true, serial, message));
+        let delayed = queue.messages.delayed.iter().chain(&delayed).map(|it| (true, it.serial, it));
         let mut messages: Vec<_> = ready.map(|it| (false, it.serial, it)).chain(delayed).collect();
         messages.sort_by_key(|&(is_delayed, serial, _)| (is_delayed, serial));
         for (is_delayed, _, message) in messages {
@@ -367,8 +367,8 @@ impl World {
             self.hang_up(admin);
         }
         self.pass(Duration::from_secs(10));
-        self.finish_transfers();
         self.sync_everything();
+        self.finish_transfers();
         assert_eq!(self.broker.state.objects.spilled_bytes(), 0);
         let catalog = Catalog::read(self.after_power_cut()).unwrap();
         assert_eq!((catalog.index.queues.len(), catalog.index.count()), (0, 0));

@@ -6,7 +6,7 @@ use brokerd_protocol::Request;
 use super::host::FakeHost;
 use super::tape::Move;
 use crate::ids::QueueId;
-use crate::objects::{Message, Tally};
+use crate::objects::{Bundle, Message, Tally};
 use crate::{Access, Broker, ClientId, Extent, Peer, SPILL_ADDRESS, Time, arena_len};
 
 pub struct Rig {
@@ -62,7 +62,10 @@ impl Rig {
 
     /// Copies of the messages in the bundles of a queue.
     pub fn bundled_in(&self, id: QueueId) -> Vec<Message> {
-        let bundles = self.state.queues.table()[id].messages.backlog.bundles();
+        self.look_into(self.state.queues.table()[id].messages.bundles())
+    }
+
+    pub fn look_into<'a>(&self, bundles: impl Iterator<Item = &'a Bundle>) -> Vec<Message> {
         bundles
             .flat_map(|it| {
                 self.state.objects.look_into(it, &self.host.spill_file, &self.host.logged)

@@ -158,7 +158,7 @@ impl World {
             // The model's requeue is one step, and one that waits for the disk is several.
             let queues = self.broker.state.queues.table();
             if matches!(request, Request::Requeue { .. })
-                && queues.values().any(|it| it.messages.backlog.has_bundles())
+                && queues.values().any(|it| it.messages.bundles().next().is_some())
             {
                 request = Request::Status {};
             }

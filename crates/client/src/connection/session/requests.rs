@@ -16,6 +16,14 @@ impl Session {
         self.mailbox.warning.take()
     }
 
+    pub fn set_threads(&mut self, count: u32) {
+        if mem::replace(&mut self.threads, count) != count {
+            // It has an id, so that a daemon which does not know it says so and does not hang up.
+            let id = self.next_id();
+            let _ = self.transport.send(id, &Request::Threads { count });
+        }
+    }
+
     /// Sends a request, and returns the id under which its answer will be kept.
     pub fn ask(&mut self, request: &Request<'_>) -> Result<u64> {
         use Request::{Accept, Fetch, Get, Peek, ReadCopy};

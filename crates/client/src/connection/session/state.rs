@@ -38,6 +38,8 @@ pub(crate) struct Session {
     pub(super) scratch: Vec<u8>,
     /// The monotonic clock at the kernel's last tick before the lock was taken, in nanoseconds.
     pub(super) rough_time: u64,
+    /// How many the daemon takes this program to have.
+    pub(super) threads: u32,
     /// Whether sends were blocked when the lock was last let go.
     was_blocked: bool,
     last_id: u64,
@@ -73,6 +75,7 @@ impl Session {
             mailbox: Mailbox::default(),
             promises: SparePromises::default(),
             scratch: Vec::new(),
+            threads: 1,
             rough_time: 0,
             was_blocked: false,
             last_id: 0,

@@ -2,7 +2,8 @@
 //!
 //! A payload that is on a disk already gives up its block, and gets a new one when it is unbundled.
 
-use std::num::NonZeroU64;
+use std::collections::BTreeMap;
+use std::num::{NonZeroU32, NonZeroU64};
 
 use brokerd_handover::{self as record, Bundled, BundledPayload};
 use brokerd_log::Keys;
@@ -14,13 +15,13 @@ use super::{Job, OnDisk, Source, Spilled};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{BlockId, BundleId, Held};
-use crate::objects::{BLOCK_COST, Body, Load, MESSAGE_COST, Message, Objects};
+use crate::objects::{BLOCK_COST, Body, Load, MESSAGE_COST, Message, Objects, Payer};
 use crate::time::Time;
 
 /// What a bundle's own bookkeeping counts against the budget.
 const BUNDLE_COST: u64 = 256;
 
-/// What a word of keys or a payload in the durable log counts, with its place in that log's index.
+/// What a payer counts, or a word of keys or a payload with its place in the durable log's index.
 const INDEX_COST: u64 = 32;
 
 /// A payload up to this size spills for its bundle's sake. Beside a larger one, a block's
@@ -38,6 +39,10 @@ pub struct Bundle {
     pub last: (i64, u64),
     /// When the oldest was put.
     pub since: Time,
+    /// When the last of those with a time to live expires.
+    pub expiry: Option<Time>,
+    /// What its messages go on counting against quotas.
+    charges: BTreeMap<Payer, u64>,
     pub holds: Vec<Held>,
     /// Those of its durable messages.
     pub keys: Keys,
@@ -47,14 +52,15 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    /// The others must be at hand when they expire or are dropped, for their producer or its quota.
+    /// The others must be at hand when they are dropped, since their producer is to be told.
     pub fn can_hold(message: &Message) -> bool {
-        message.payer.is_none() && message.receipt().is_none() && message.ttl().is_none()
+        message.receipt().is_none()
     }
 
     pub fn cost(&self) -> u64 {
         let lists = size_of_val(&*self.holds) + size_of_val(&*self.extents);
-        BUNDLE_COST + lists as u64 + (self.keys.words() as u64 + self.logged.items) * INDEX_COST
+        let entries = (self.keys.words() + self.charges.len()) as u64 + self.logged.items;
+        BUNDLE_COST + lists as u64 + entries * INDEX_COST
     }
 
     fn add_extent(&mut self, extent: Extent) {
@@ -89,6 +95,8 @@ fn encode(message: &Message, payload: BundledPayload<'_>, out: &mut Vec<u8>) {
         failures: message.failures,
         is_suspect: message.is_suspect,
         key: message.key().map_or(0, NonZeroU64::get),
+        ttl: message.ttl(),
+        account: message.payer.map_or(0, |it| it.0.get()),
     };
     postcard::to_io(&bundled, out).expect("messages serialize");
 }
@@ -103,9 +111,11 @@ pub(super) fn decode(it: Bundled<'_>, segment: u32, mut message: Message) -> Mes
     (message.encoding, message.rank) = (Encoding(it.encoding), it.priority);
     (message.id, message.serial, message.since) = (it.id ^ it.serial, it.serial, Time(it.since));
     (message.segment, message.failures, message.is_suspect) = (segment, it.failures, it.is_suspect);
-    if !it.headers.is_empty() || !it.refs.is_empty() || it.key != 0 {
+    message.payer = NonZeroU32::new(it.account).map(Payer);
+    if !it.headers.is_empty() || !it.refs.is_empty() || it.key != 0 || it.ttl.is_some() {
         let extras = message.extras_mut();
-        (extras.headers, extras.key) = (it.headers.into(), NonZeroU64::new(it.key));
+        (extras.headers, extras.ttl) = (it.headers.into(), it.ttl);
+        extras.key = NonZeroU64::new(it.key);
         extras.refs = it.refs.into_iter().map(Held::import).collect();
     }
     message
@@ -190,6 +200,8 @@ impl Objects {
             first: (first.rank, first.serial),
             last: (last.rank, last.serial),
             since: messages.iter().map(|it| it.since).fold(first.since, Time::min),
+            expiry: messages.iter().filter_map(Message::expiry).max(),
+            charges: BTreeMap::new(),
             holds: Vec::new(),
             keys: Keys::default(),
             extents: Vec::new(),
@@ -201,6 +213,7 @@ impl Objects {
             bundle.load += Load::one(message.size());
             bundle.holds.extend(message.refs());
             message.key().inspect(|key| _ = bundle.keys.insert(key.get()));
+            message.payer.inspect(|&it| *bundle.charges.entry(it).or_default() += message.cost());
             self.refund_message(&message);
             self.recycler.keep(message);
         }
@@ -212,6 +225,7 @@ impl Objects {
 
     fn add_bundle(&mut self, bundle: &Bundle, bytes: ByteBuf) {
         self.charge(None, bundle.cost());
+        bundle.charges.iter().for_each(|(&payer, &cost)| self.accounts.charge(Some(payer), cost));
         self.spill.in_log += bundle.logged.bytes;
         self.set_bytes(bundle.id, bytes);
     }
@@ -325,6 +339,7 @@ impl Objects {
         copy.into_iter().for_each(|copy| self.spill.file.free(copy.extent));
         self.spill.unwritten.remove(&bundle.id);
         self.refund(None, bundle.cost());
+        bundle.charges.iter().for_each(|(&payer, &cost)| self.accounts.refund(Some(payer), cost));
         self.spill.in_log -= bundle.logged.bytes;
         bytes
     }
@@ -340,6 +355,9 @@ impl Objects {
             first,
             last,
             since: since.0,
+            is_delayed: false,
+            expiry: bundle.expiry.map(|it| it.0),
+            charges: bundle.charges.iter().map(|(payer, &cost)| (payer.0, cost)).collect(),
             holds: bundle.holds.iter().map(|held| held.handle().0).collect(),
             keys: bundle.keys.clone(),
             extents: bundle.extents.clone(),
@@ -358,6 +376,8 @@ impl Objects {
             first: it.first,
             last: it.last,
             since: Time(it.since),
+            expiry: it.expiry.map(Time),
+            charges: it.charges.iter().map(|&(account, cost)| (Payer(account), cost)).collect(),
             holds: it.holds.iter().copied().map(Held::import).collect(),
             keys: it.keys.clone(),
             extents: it.extents.clone(),

@@ -86,7 +86,7 @@ impl Queues {
         }
         let plain = queue.unclaimed().filter(|message| message.extras.is_none()).count() as u64;
         let both = [Some(id), self.find_dead_letters(id)].into_iter().flatten();
-        let bundles = both.clone().flat_map(|it| self.table[it].messages.backlog.bundles());
+        let bundles = both.clone().flat_map(|it| self.table[it].messages.bundles());
         let bundled =
             bundles.map(|it| cx.objects.cost_of_opening(it) + it.load.items * EXTRAS_COST);
         let cost =
@@ -151,7 +151,7 @@ impl Queues {
             .messages
             .backlog
             .iter_mut()
-            .chain(queue.messages.delayed.values_mut())
+            .chain(queue.messages.delayed.iter_mut())
             .for_each(&mut add_key);
         for (client, number) in &claims {
             self.users[*client]
@@ -160,8 +160,7 @@ impl Queues {
                 .into_iter()
                 .for_each(|it| add_key(&mut it.message));
         }
-        if let bundled @ 1.. = queue.messages.backlog.bundles().map(|it| it.load.items).sum::<u64>()
-        {
+        if let bundled @ 1.. = queue.messages.bundles().map(|it| it.load.items).sum::<u64>() {
             cx.env.host.warn(&format!(
                 "{queue} is durable now, but {bundled} of its messages had been spilled, and would not \
                  outlast a stop"
@@ -175,7 +174,7 @@ impl Queues {
         }
         let claimed = claims.iter().filter_map(|(client, it)| self.users[*client].claims.get(it));
         let ready = claimed.map(|claim| &claim.message).chain(queue.messages.backlog.iter());
-        let delayed = queue.messages.delayed.iter().map(|(&(due, _), it)| (it, Some(due)));
+        let delayed = queue.messages.delayed.iter().map(|it| (it, Some(it.since)));
         for (message, due) in
             ready.map(|it| (it, None)).chain(delayed).filter(|it| it.0.key().is_some())
         {

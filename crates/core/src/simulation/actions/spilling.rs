@@ -1,5 +1,7 @@
 //! Filling memory, and what the spill file's disk does.
 
+use std::time::Duration;
+
 use brokerd_protocol::{Payload, Post};
 
 use super::Family;
@@ -15,7 +17,11 @@ fn pour(world: &mut World, client: ClientId) -> Option<()> {
     let (queue, budget) = (world.held(client, &[Kind::Queue])?, world.broker.state.budget());
     let (len, count) =
         world.dice.of(&[(16, 14), (400, 10), (700, 8), (budget / 10, 3), (budget / 2, 1)]);
+    let [delays, ttls] =
+        [(); 2].map(|()| world.dice.of(&[&[0][..], &[0], &[0], &[0], &[300], &[0, 20, 300, 3000]]));
     for _ in 0..count {
+        let [delay, ttl] = [delays, ttls].map(|it| Duration::from_millis(world.dice.of(it)));
+        let ttl = Some(ttl).filter(|it| !it.is_zero());
         (!is_swamped(world, client)).then_some(())?;
         world.last_tag += 1;
         let (bytes, priority) =
@@ -24,7 +30,7 @@ fn pour(world: &mut World, client: ClientId) -> Option<()> {
             world,
             client,
             queue,
-            Post { payload: Payload::Bytes(&bytes), priority, ..Post::default() },
+            Post { payload: Payload::Bytes(&bytes), priority, delay, ttl, ..Post::default() },
         );
         take_put_ticket(world, client);
         world.turn();

@@ -6,7 +6,7 @@ use std::mem;
 use brokerd_protocol::shared::direct::{Taker, Use};
 use brokerd_protocol::{Event, WhenFull};
 
-use super::queue::{Arrival, Entry, Lapse, Queue, Stage};
+use super::queue::{Arrival, BehindDisk, Entry, Lapse, Queue, Stage};
 use super::{CANCELLATIONS, Model};
 use crate::Time;
 use crate::ids::QueueId;
@@ -39,6 +39,7 @@ pub struct Census {
     /// By queue and tag.
     messages: BTreeMap<(QueueId, u64), Sighting>,
     delivered: BTreeSet<(QueueId, u64)>,
+    behind_disk: BTreeMap<QueueId, BehindDisk>,
     /// The marks passed by each queue that has not been abandoned.
     passed: BTreeMap<QueueId, u32>,
     /// Claims whose tickets are taken, which the broker has not noticed yet.
@@ -59,10 +60,20 @@ impl Census {
         };
         for (id, queue) in state.queues.table().iter().filter(|(id, _)| !unmodelled.contains(id)) {
             queue.messages.backlog.iter().for_each(|message| sight(id, message, Sighted::Ready));
-            broker.bundled_in(id).iter().for_each(|message| sight(id, message, Sighted::Ready));
-            for (&(due, _), message) in &queue.messages.delayed {
-                sight(id, message, Sighted::Delayed(due));
+            let (ready, delayed) = (&queue.messages.backlog, &queue.messages.delayed);
+            let [bundled, bundled_delayed] =
+                [ready, delayed].map(|it| broker.look_into(it.bundles()));
+            bundled.iter().for_each(|message| sight(id, message, Sighted::Ready));
+            for message in delayed.iter().chain(&bundled_delayed) {
+                sight(id, message, Sighted::Delayed(message.since));
             }
+            let held_up = delayed.iter().skip(delayed.upcoming().count());
+            let tag = |it: &Message| tag_of(it.headers(), broker.payload_of(it));
+            let behind = BehindDisk {
+                delayed: bundled_delayed.iter().chain(held_up).map(tag).collect(),
+                ready: bundled.iter().map(tag).collect(),
+            };
+            self.behind_disk.insert(id, behind);
             for lane in queue.gets.lanes.iter() {
                 let (first, client) = (lane.tickets.next(), lane.caller.client);
                 for (count, offer) in (first.count()..).zip(&lane.offers) {
@@ -148,6 +159,7 @@ impl Model {
                 |name| broker.state.queues.names().get(&format!("{name}{DEAD_SUFFIX}")).copied();
             queue.dead_letters = real.name.as_ref().map_or(real.dead_letters, named);
             queue.awaits_puts = real.puts.reserved.items > 0;
+            queue.behind_disk = self.census.behind_disk.remove(&id).unwrap_or_default();
             queue.crowd = queue.load(|_| true);
         }
     }

@@ -150,6 +150,13 @@ pub fn wanted_by(get: &Get, rules: &Rules) -> u64 {
     rules.min_after_dequeue.saturating_add(batch.into())
 }
 
+/// The tags of the messages that cannot fall due, or expire, until a bundle has been opened.
+#[derive(Default)]
+pub struct BehindDisk {
+    pub delayed: BTreeSet<u64>,
+    pub ready: BTreeSet<u64>,
+}
+
 pub struct Queue {
     pub rules: Rules,
     pub phase: Phase,
@@ -175,6 +182,7 @@ pub struct Queue {
     pub crowd: Load,
     /// What it has dropped in this step.
     pub dropped: Vec<Entry>,
+    pub behind_disk: BehindDisk,
 }
 
 impl Queue {
@@ -199,6 +207,7 @@ impl Queue {
             stretch: 0,
             crowd: Load::default(),
             dropped: Vec::new(),
+            behind_disk: BehindDisk::default(),
         }
     }
 
@@ -252,11 +261,13 @@ impl Queue {
         self.entries.retain_mut(|entry| {
             if let Stage::Delayed(due, tie) = entry.stage
                 && due <= now
+                && !self.behind_disk.delayed.contains(&entry.letter.tag)
             {
                 (entry.stage, entry.arrival) = (Stage::Ready, Arrival::Due(due, tie));
                 entry.since = due;
             }
             entry.stage != Stage::Ready
+                || self.behind_disk.ready.contains(&entry.letter.tag)
                 || entry.letter.ttl.is_none_or(|ttl| now < entry.since + ttl)
         });
     }
