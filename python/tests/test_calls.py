@@ -406,3 +406,12 @@ def test_a_private_service_on_a_private_daemon_draws_no_warning(programs, monkey
         print(brokerd.call(service, -3))
     """
     assert programs.run(program) == "3"
+
+
+@pytest.mark.arena("32MiB")
+def test_a_handler_can_keep_more_requests_than_fit():
+    kept = []
+    with serving(kept.append):
+        for number in range(48):
+            brokerd.call("s", np.full(2 * MIB, number, np.uint8), timeout=DEADLINE)
+    assert [int(it[-1]) for it in kept] == list(range(48))

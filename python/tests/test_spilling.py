@@ -5,7 +5,7 @@ import threading
 import brokerd
 import numpy as np
 import pytest
-from support import DEADLINE, MIB, wait_until
+from support import DEADLINE, MIB, in_arena, wait_until
 
 pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.arena("32MiB")]
 
@@ -34,6 +34,47 @@ def test_references_and_slices_of_their_values_can_be_kept():
     assert arena()["spilled_bytes"] > 32 * MIB
     del refs, slices
     wait_until(lambda: arena()["spilled_bytes"] == 0)
+
+
+class Keeper:
+    def __init__(self):
+        self.kept = []
+
+    def keep(self, array):
+        self.kept.append(array)
+        return [int(it[-1]) for it in self.kept]
+
+    def look(self, array):
+        return in_arena(array)
+
+
+# Without spilling, since the daemon asks for copies of all stored values once any has spilled.
+@pytest.mark.arena("32MiB", "--spill-size", "0")
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("send", [np.asarray, brokerd.put], ids=["value", "reference"])
+def test_actors_can_keep_more_arguments_than_fit(send, count):
+    actors = [brokerd.remote(Keeper).remote() for _ in range(count)]
+    for number in range(48):
+        kept = brokerd.get(
+            actors[number % count].keep.remote(send(block(number, 2 * MIB))), DEADLINE
+        )
+        assert kept == list(range(number % count, number + 1, count))
+
+
+@pytest.mark.parametrize("send", [np.asarray, brokerd.put], ids=["value", "reference"])
+def test_a_task_can_keep_more_arguments_than_fit(send):
+    keeper = Keeper()
+    keep = brokerd.remote(lambda array: keeper.keep(array))
+    with brokerd.Workers(1):
+        for number in range(48):
+            kept = brokerd.get(keep.remote(send(block(number, 2 * MIB))), DEADLINE)
+            assert kept == list(range(number + 1))
+
+
+def test_a_stored_value_of_most_of_the_arena_is_still_an_argument_in_place():
+    actor, large = brokerd.remote(Keeper).remote(), brokerd.put(block(0, 18 * MIB))
+    actor.keep.remote(brokerd.put(block(1, MIB // 4)))
+    assert brokerd.get([actor.look.remote(large) for _ in range(3)], DEADLINE) == [True] * 3
 
 
 def test_reducers_run_behind_mappers_whose_results_do_not_fit():
