@@ -110,10 +110,20 @@ def test_later_and_kept_batches_leave_room_for_a_late_one(late_size, tmp_path):
     assert_drains()
 
 
-@pytest.mark.arena("16MiB")
-def test_a_batch_beyond_the_arena_is_an_error():
-    with pytest.raises(brokerd.TooLarge, match=r"arena size.*samples \[0, 1\]"):
-        list(data.DataLoader([np.ones(9 * MIB, np.uint8)] * 2, 2, num_workers=1))
+@pytest.mark.parametrize("collate", [None, np.stack], ids=["default", "custom"])
+@pytest.mark.parametrize(
+    "spill_size",
+    [
+        pytest.param(it, marks=pytest.mark.arena("16MiB", "--spill-size", it))
+        for it in ["0", "1GiB"]
+    ],
+)
+def test_a_batch_may_be_larger_than_the_arena(collate, spill_size):
+    samples = Samples(9, {}, lambda n: np.full(9 * MIB, n, np.uint8))
+    batches = data.DataLoader(samples, 2, num_workers=2, collate_fn=collate, timeout=DEADLINE)
+    rows = [(len(row), int(row.min()), int(row.max())) for batch in batches for row in batch]
+    assert rows == [(9 * MIB, n, n) for n in range(9)]
+    assert_drains()
 
 
 @pytest.mark.parametrize("persistent", [False, True])

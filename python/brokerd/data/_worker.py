@@ -7,7 +7,7 @@ import queue
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._errors import Disconnected, ShutDown
+from .._errors import Disconnected, ShutDown, TooLarge
 from .._failures import Failure
 from .._queue import Queue
 from .._supervisor import report_ready
@@ -192,7 +192,7 @@ class _Worker:
         self._board.begin_step(COLLATING)
 
     def _send(self, answer: Answer, stacks: Sequence[_collate.Stack]) -> bool:
-        """False if the trainer has taken all that it can, and still there is no room."""
+        """False if it is too large, or finds no room once the trainer has taken all it can."""
         while True:
             self._begin_sending()
             try:
@@ -200,6 +200,8 @@ class _Worker:
                     self._out.put(answer, True, _PATIENCE_SECONDS)
                     return True
                 loan = self._out._loan(answer, True, _PATIENCE_SECONDS)
+            except TooLarge:
+                return False
             except queue.Full:
                 if self._out.empty():
                     return False
@@ -209,7 +211,7 @@ class _Worker:
                 return True
 
     def _send_in_pieces(self, answer: Answer) -> None:
-        """Slow, but it gets a late batch past the later and the kept ones that hold the memory."""
+        """Slow, but it carries any size, and gets past the batches that hold the memory."""
         data = pickle.dumps(answer, 5)
         budget = self._out._handle().client.status()["arena"]["budget_bytes"]
         size = min(_PIECE_BYTES, budget // 32)
