@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import os
 import shutil
 import signal
@@ -96,6 +97,76 @@ def test_a_rebound_global_of_an_imported_module_reaches_the_next_call(tmp_path, 
         for settings.RATE in [2, 3, 1]:
             assert get(reader.remote()) == settings.RATE
     assert settings.pid() != get(settings.pid.remote())
+
+
+EDITED = """
+import brokerd
+STATE = None
+def helper(): return {0}
+def prepare(): global STATE; STATE = {0}
+def state(): return STATE
+@brokerd.remote
+def own(): return {0}
+@brokerd.remote
+def helped(): return helper()
+"""
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Writes the module `edited` with a number, and imports or reloads it."""
+
+    def edit(number):
+        (tmp_path / "edited.py").write_text(EDITED.format(number))
+        module = sys.modules.get("edited")
+        return importlib.reload(module) if module else importlib.import_module("edited")
+
+    # Python takes a cached file for current if the source has the same size and second.
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield edit
+    del sys.modules["edited"]
+
+
+def test_tasks_run_the_code_of_a_reloaded_module(edit):
+    edited = edit(0)
+    earlier = [
+        edited.helped,
+        remote(lambda: edited.helper()),
+        remote(lambda: __import__("edited").helper()),
+        remote(lambda: edited.own.remote()),
+    ]
+    for number in range(3):
+        assert get([it.remote() for it in [*earlier, edited.own]]) == [number] * 5
+        edit(number + 1)
+
+
+def test_a_worker_reloads_a_module_once(edit):
+    edited = edit(1)
+    assert get(edited.own.remote()) == 1
+    edit(2)
+    get(remote(edited.prepare).remote())
+    assert get(remote(lambda: __import__("edited").state()).remote()) == 2
+
+
+def test_an_initializer_sets_up_a_reloaded_module_again(edit):
+    edited = edit(1)
+    with brokerd.Workers(1, edited.prepare):
+        assert get(remote(edited.state).remote()) == 1
+        edit(2)
+        assert get(remote(edited.state).remote()) == 2
+
+
+def test_a_reload_that_fails_in_a_worker_fails_its_tasks_until_it_is_mended(edit):
+    edited = edit(1)
+    assert get(edited.own.remote()) == 1
+    edit(2)
+    Path(edited.__file__).write_text("raise ValueError('half edited')")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="half edited"):
+            get(edited.own.remote())
+    assert get(edit(3).own.remote()) == 3
 
 
 def test_a_step_of_training_reaches_the_next_call():

@@ -1,7 +1,8 @@
 """The initializer of a `Workers` pool."""
 
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _by_value
@@ -9,6 +10,9 @@ from . import changes
 
 # In a worker: the globals that an initializer which came by value has set or changed.
 _assigned: dict[str, object] = {}
+
+# In a worker: its initializer, and the modules that had been imported when that returned.
+_ran: tuple[bytes, frozenset[str]] | None = None
 
 
 def pack(initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> bytes | None:
@@ -19,6 +23,7 @@ def pack(initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> by
 
 
 def run(packed: bytes) -> None:
+    global _ran
     initializer, args = pickle.loads(packed)
     scope = {} if _by_value.is_importable(initializer) else getattr(initializer, "__globals__", {})
     before = {
@@ -29,6 +34,13 @@ def run(packed: bytes) -> None:
         is_old = name in before and before[name][0] is value and before[name][1].is_unchanged()
         if name == "__name__" or not (is_old or name.startswith("__")):
             _assigned[name] = value
+    _ran = packed, frozenset(sys.modules)
+
+
+def repeat_if_it_used(reloaded: Iterable[str]) -> None:
+    """A reload resets the globals that the initializer may have set in a module."""
+    if _ran is not None and not _ran[1].isdisjoint(reloaded):
+        run(_ran[0])
 
 
 def share_globals_with(function: object) -> None:

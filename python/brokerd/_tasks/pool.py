@@ -16,7 +16,7 @@ from .. import _connection, _native, _promises
 from .._errors import Disconnected, WorkerLost
 from .._native import Client
 from .._supervisor import Supervisor
-from . import hardware, keeper, launch, options, streams, surroundings
+from . import hardware, keeper, launch, options, reloads, streams, surroundings
 from . import initializer as initializers
 from .keeper import Address
 
@@ -74,6 +74,7 @@ class Workers:
         size = hardware.count_processors() if n is None else operator.index(n)
         if size < 1:
             raise ValueError(f"a pool needs at least 1 worker, not {n}")
+        reloads.observe()
         self._client, self._is_automatic, self._owner = client, is_automatic, os.getpid()
         self._name = f"pool-{self._owner}-{os.urandom(4).hex()}"
         self._unstarted = size

@@ -15,7 +15,7 @@ from .. import _connection, _native, _objects
 from .._by_value import include_main_script, is_importable
 from .._errors import BrokerError, Invalid
 from .._native import Client, Function, Watch
-from . import changes, imported, pool, surroundings, terms
+from . import changes, imported, pool, reloads, surroundings, terms
 from .checks import Checks
 from .options import Settings, TaskOptions
 
@@ -116,7 +116,8 @@ class Remote(changes.Carrier, Generic[P, T]):
             code = self._code = self._route = None
             rebound, watch = imported.rebound(self._function)
             watch = watch.joined(self._current_version().watch).joined(surroundings.watch())
-            ref = _native.store(client, (surroundings.current(initial), self, rebound), True, None)
+            parts = surroundings.current(initial), reloads.SoFar(), self, rebound
+            ref = _native.store(client, parts, True, None)
             code = self._code = _Code(client, initial, ref, watch)
         return code
 
@@ -124,7 +125,8 @@ class Remote(changes.Carrier, Generic[P, T]):
         old = self._version
         if old is not None and old.watch.is_unchanged():
             return old
-        new = self._version = _Version(os.urandom(16), changes.watch(self._carried()))
+        watch = changes.watch(self._carried()).joined(reloads.watch())
+        new = self._version = _Version(os.urandom(16), watch)
         _by_identity[new.identity] = self
         if old is not None:
             _by_identity.pop(old.identity, None)
@@ -269,12 +271,13 @@ def load(
     arrivals: list[tuple[Remote[..., Any], bytes]] = []
     token = _arrivals.set(arrivals)
     try:
-        [(entered, function, rebound)] = _native.fetch([code], True, None)
+        [(entered, _, function, rebound)] = _native.fetch([code], True, None)
     finally:
         _arrivals.reset(token)
     # Only now are their globals complete. Until a task changes those, they are the same version.
     for arrival, identity in arrivals:
-        arrival._version = _Version(identity, changes.watch(arrival._function))
+        watch = changes.watch(arrival._function).joined(reloads.watch())
+        arrival._version = _Version(identity, watch)
     return entered, function, rebound
 
 

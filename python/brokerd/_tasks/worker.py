@@ -22,7 +22,7 @@ from .. import _connection, _native, _objects
 from .._errors import Disconnected, NotFound, ShutDown, TaskError, TooLarge
 from .._native import Ref, Task
 from .._supervisor import report_ready
-from . import initializer, keeper, loaded, pool, remote, streams, surroundings, terms
+from . import initializer, keeper, loaded, pool, reloads, remote, streams, surroundings, terms
 from .checks import Checks
 from .options import MAX_SLOTS
 from .remote import Remote
@@ -76,6 +76,7 @@ class Worker:
 
     def _begin(self) -> None:
         _objects.while_waiting = self._while_waiting
+        reloads.observe()
         os.register_at_fork(after_in_child=lambda: setattr(_objects, "while_waiting", None))
         signal.signal(_INTERRUPT, self._interrupt)
         threading.Thread(target=self._watch, name="brokerd-watcher", daemon=True).start()
