@@ -39,27 +39,8 @@ pub fn value_of<'py>(
     client: &Client,
     value: Message,
 ) -> PyResult<Bound<'py, PyAny>> {
-    value_as(py, client, value, Access::Stored)
-}
-
-/// The same, for a task's input.
-pub fn input_of<'py>(
-    py: Python<'py>,
-    client: &Client,
-    value: Message,
-) -> PyResult<Bound<'py, PyAny>> {
-    value_as(py, client, value, Access::Input)
-}
-
-#[inline]
-fn value_as<'py>(
-    py: Python<'py>,
-    client: &Client,
-    value: Message,
-    access: Access,
-) -> PyResult<Bound<'py, PyAny>> {
     let failure = value.failure();
-    let object = decode_as(py, client, value, access);
+    let object = decode_as(py, client, value, Access::Stored);
     let Some(error) = failure else { return object };
     let revive = imported!(py, "brokerd._failures", "revive")?;
     Err(PyErr::from_value(call(revive, (error.kind().code(), error.message(), object.ok()))?))
@@ -73,8 +54,6 @@ enum Access {
     Shared,
     /// A stored value, also read-only. A copy would free no memory, so it is always read in place.
     Stored,
-    /// The same, as an argument. Its views count as pinned, since they may outlast its reference.
-    Input,
 }
 
 #[inline]
@@ -180,15 +159,10 @@ fn split_into_views(
     access: Access,
 ) -> PyResult<(Span, Vec<Memory>)> {
     let largest = buffers.iter().map(Range::len).max().unwrap_or(0);
-    let writable = access == Access::Owned;
-    let is_stored = matches!(access, Access::Stored | Access::Input);
+    let (writable, is_stored) = (access == Access::Owned, access == Access::Stored);
     let small = SMALL_BUFFER_BYTES.max(if is_stored { 0 } else { largest / SMALL_BUFFER_RATIO });
-    let pin = match access {
-        _ if largest < small => None,
-        Access::Owned | Access::Shared => PinnedBytes::if_room(client, &message),
-        Access::Input => message.is_in_arena().then(|| PinnedBytes::new(client, &message)),
-        Access::Stored => None,
-    };
+    let pin =
+        (largest >= small && !is_stored).then(|| PinnedBytes::new(client, &message)).flatten();
     let may_keep = largest >= small && (is_stored || pin.is_some());
     // SAFETY: `PayloadOwner` drops it before the message, which is then not written to.
     let private = (may_keep && message.is_shared()).then(|| unsafe { message.copy_on_write() });
@@ -220,16 +194,10 @@ struct PinnedBytes {
 }
 
 impl PinnedBytes {
-    fn new(client: &Client, message: &Message) -> Self {
-        let len = message.len() as u64;
-        client.pinned.fetch_add(len, Ordering::Relaxed);
-        Self { pinned: Arc::clone(&client.pinned), len }
-    }
-
     /// `None` if keeping the payload could leave producers without room.
-    fn if_room(client: &Client, message: &Message) -> Option<Self> {
-        let pin = Self::new(client, message);
-        let pinned = pin.pinned.load(Ordering::Relaxed);
+    fn new(client: &Client, message: &Message) -> Option<Self> {
+        let pin = Self { pinned: Arc::clone(&client.pinned), len: message.len() as u64 };
+        let pinned = pin.pinned.fetch_add(pin.len, Ordering::Relaxed) + pin.len;
         // The daemon's flag covers all clients, but is stale if the message was sent before it was
         // asked for. This process's own count is always current.
         (!message.is_arena_tight() && pinned <= client.inner.budget() / 2).then_some(pin)

@@ -4,8 +4,6 @@
 //! places are the positions and keywords at which its inputs belong. Other languages send and
 //! receive a MessagePack array of positional arguments, which the inputs follow.
 
-use std::sync::atomic::Ordering;
-
 use brokerd_client::{Duty, Encoding, ErrorKind, Message, Returned, TaskContext, WorkerOptions};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -14,7 +12,7 @@ use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 
 use crate::actors::resources;
 use crate::client::Client;
-use crate::decode::{decode, input_of};
+use crate::decode::{decode, value_of};
 use crate::encode::{Item, Pickling, encode_failure};
 use crate::handle::Handle;
 use crate::interpreter::ask;
@@ -230,8 +228,6 @@ pub struct Task {
     is_portable: bool,
     arguments: Option<Message>,
     inputs: Vec<brokerd_client::Ref>,
-    /// The bytes of the arena that this process kept views of when the task arrived.
-    kept: u64,
     duty: Option<Duty>,
     client: Py<Client>,
 }
@@ -253,7 +249,6 @@ impl Task {
             is_portable,
             arguments,
             inputs,
-            kept: client.get().pinned.load(Ordering::Relaxed),
             duty,
             client,
         }
@@ -287,23 +282,10 @@ impl Task {
     }
 
     /// The values of its inputs. They can be taken once.
-    ///
-    /// A copy of a stored value frees memory only if the view would outlast the reference. That is
-    /// taken to be so in a process that keeps as much from earlier tasks, as a replay buffer does.
     fn take_inputs<'py>(&mut self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (client, inputs) = (self.client.bind(py), std::mem::take(&mut self.inputs));
-        let inner = &client.get().inner;
-        let mut values = blocking(client, inner.fetch_async(&inputs, None))?;
-        let may_be_kept = |value: &Message| value.is_in_arena() && value.len() as u64 <= self.kept;
-        // Other processes may keep views too, and the daemon flags stored values only if they spill.
-        if values.iter().any(may_be_kept)
-            && ask(py, || inner.status())?.arena.live_bytes > inner.budget() / 2
-        {
-            for value in values.iter_mut().filter(|value| may_be_kept(value)) {
-                value.make_mut();
-            }
-        }
-        values.into_iter().map(|value| input_of(py, client.get(), value)).collect()
+        let values = blocking(client, client.get().inner.fetch_async(&inputs, None))?;
+        values.into_iter().map(|value| value_of(py, client.get(), value)).collect()
     }
 
     /// Gives it up as a failed attempt, unless it has been taken from this worker.

@@ -36,6 +36,11 @@ def test_references_and_slices_of_their_values_can_be_kept():
     wait_until(lambda: arena()["spilled_bytes"] == 0)
 
 
+def test_slices_can_be_kept_of_values_whose_references_have_gone():
+    slices = [brokerd.get(brokerd.put(block(number, 2 * MIB)))[:64] for number in range(40)]
+    assert [int(part[-1]) for part in slices] == list(range(40))
+
+
 class Keeper:
     def __init__(self):
         self.kept = []

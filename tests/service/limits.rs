@@ -135,7 +135,9 @@ fn queues_of_every_kind_are_limited_for_each_client_and_user() {
 
 #[test]
 fn small_messages_that_have_spilled_go_on_counting() {
-    let daemon = Daemon::with_config("[namespaces.default]\narena_size = '4MiB'\nper_client.max_bytes = '12MiB'");
+    let daemon = Daemon::with_config(
+        "[namespaces.default]\narena_size = '4MiB'\nper_client.max_bytes = '12MiB'",
+    );
     let (queue, payload) = (daemon.client().queue("jobs").unwrap(), [0; 384]);
     for _ in 0..2 {
         let refusal = std::iter::repeat_with(|| queue.put(payload)).find(Result::is_err);

@@ -132,6 +132,8 @@ impl Objects {
         assert_eq!(usage.live, inline.chain(self.blocks.values().map(|it| it.len)).sum::<u64>());
         let with_clients = self.blocks.values().filter(|block| block.holds.clients > 0);
         assert_eq!(usage.with_clients, with_clients.map(|block| block.len).sum::<u64>());
+        let only = self.blocks.values().filter(|block| block.holds.is_only_clients());
+        assert_eq!(usage.only_with_clients, only.map(|block| block.len).sum::<u64>());
         let code = self
             .refs
             .table

@@ -80,9 +80,8 @@ impl Objects {
     pub(super) fn resize(&mut self, id: BlockId, len: u64) {
         let block = &mut self.blocks[id];
         self.usage.live = self.usage.live - block.len + len;
-        if block.holds.clients > 0 {
-            self.usage.with_clients = self.usage.with_clients - block.len + len;
-        }
+        self.usage.remove_views(block.holds, block.len);
+        self.usage.add_views(block.holds, len);
         self.accounts.refund(block.payer, std::mem::replace(&mut block.len, len));
         self.accounts.charge(block.payer, len);
         // A block that is only a little too large is worth more whole, for the next of its size.

@@ -7,7 +7,7 @@ use std::collections::hash_map::Entry;
 
 use brokerd_protocol::{Error, Handle, error};
 
-use super::{HoldCount, Holding, Message, Notice, Objects, Payer};
+use super::{HoldCount, Holding, Message, Notice, Objects, Payer, Usage};
 use crate::Result;
 use crate::clients::Env;
 use crate::ids::{ClientId, Held, QueueId};
@@ -19,6 +19,21 @@ pub const QUEUE_COST: u64 = 1024;
 pub fn not_held(handle: Handle) -> Error {
     let cause = "it was released, or is another client's";
     error!(Stale, "this client does not hold handle {handle}: {cause}")
+}
+
+impl Usage {
+    /// Counts a block of `len` bytes with these holds.
+    #[inline]
+    pub(super) fn add_views(&mut self, holds: HoldCount, len: u64) {
+        self.with_clients += if holds.clients > 0 { len } else { 0 };
+        self.only_with_clients += if holds.is_only_clients() { len } else { 0 };
+    }
+
+    #[inline]
+    pub(super) fn remove_views(&mut self, holds: HoldCount, len: u64) {
+        self.with_clients -= if holds.clients > 0 { len } else { 0 };
+        self.only_with_clients -= if holds.is_only_clients() { len } else { 0 };
+    }
 }
 
 impl Objects {
@@ -44,25 +59,32 @@ impl Objects {
         }
     }
 
+    /// Adds to the number of holds on a thing, and to that of its clients. Returns the new count.
     #[inline]
-    fn count_of(&mut self, held: Held) -> &mut HoldCount {
-        match held {
-            Held::Block(id) => &mut self.blocks[id].holds,
-            Held::Queue(id) => self.queue_holds.get_mut(&id).expect("a held queue exists"),
-            Held::Ref(id) => &mut self.refs.table[id].holds,
-        }
+    fn recount(&mut self, held: Held, all: i64, clients: i64) -> HoldCount {
+        let (count, len) = match held {
+            Held::Block(id) => {
+                let block = &mut self.blocks[id];
+                (&mut block.holds, block.len)
+            }
+            Held::Queue(id) => (self.queue_holds.get_mut(&id).expect("a held queue exists"), 0),
+            Held::Ref(id) => (&mut self.refs.table[id].holds, 0),
+        };
+        self.usage.remove_views(*count, len);
+        count.all = count.all.wrapping_add_signed(all);
+        count.clients = count.clients.wrapping_add_signed(clients);
+        self.usage.add_views(*count, len);
+        *count
     }
 
     #[inline]
     pub fn add_hold(&mut self, held: Held) {
-        self.count_of(held).all += 1;
+        self.recount(held, 1, 0);
     }
 
     /// Only a block goes at once. Anything else may contain further holds, to any depth.
     pub fn drop_hold(&mut self, held: Held) {
-        let count = self.count_of(held);
-        count.all -= 1;
-        match (held, *count) {
+        match (held, self.recount(held, -1, 0)) {
             (Held::Block(id), HoldCount { all: 0, .. }) => self.free_block(id),
             (Held::Queue(id), HoldCount { all: 0, .. }) => {
                 self.notices.push_back(Notice::QueueUnheld(id));
@@ -105,11 +127,7 @@ impl Objects {
             Entry::Occupied(known) => return known.into_mut().count += holding.count,
             Entry::Vacant(vacant) => _ = vacant.insert(holding),
         }
-        let count = self.count_of(held);
-        (count.all, count.clients) = (count.all + 1, count.clients + 1);
-        if let (Held::Block(id), 1) = (held, count.clients) {
-            self.usage.with_clients += self.blocks[id].len;
-        }
+        self.recount(held, 1, 1);
     }
 
     pub fn is_held_by(&self, client: ClientId, held: Held) -> bool {
@@ -145,13 +163,9 @@ impl Objects {
     }
 
     fn end_holding(&mut self, env: &Env, client: ClientId, held: Held) {
-        self.count_of(held).clients -= 1;
+        self.recount(held, 0, -1);
         match held {
-            Held::Block(id) => {
-                let block = &mut self.blocks[id];
-                block.writer.take_if(|writer| *writer == client);
-                self.usage.with_clients -= if block.holds.clients == 0 { block.len } else { 0 };
-            }
+            Held::Block(id) => _ = self.blocks[id].writer.take_if(|writer| *writer == client),
             Held::Ref(id) => self.break_promise_of(env, client, id),
             Held::Queue(_) => {}
         }

@@ -107,6 +107,8 @@ pub struct Usage {
     pub live: u64,
     /// Those of them in blocks that a client holds.
     pub with_clients: u64,
+    /// Those of them that nothing else holds, so that only a client can free them.
+    pub only_with_clients: u64,
     /// What is handed out ahead, as credit, spare blocks or direct rings.
     pub ahead: u64,
 }
@@ -116,6 +118,13 @@ pub struct Usage {
 pub struct HoldCount {
     pub all: u64,
     pub clients: u64,
+}
+
+impl HoldCount {
+    #[inline]
+    fn is_only_clients(self) -> bool {
+        self.clients > 0 && self.all == self.clients
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -255,12 +255,14 @@ fn recall_values(cx: &mut Context, roots: &[RefId], by: Reader) -> Result<usize>
 
 fn send_value(cx: &mut Context, to: Caller, id: RefId) {
     let Some(value) = cx.objects.reference(id).value() else { return };
-    // The reference keeps its value, so a copy is of use only once values take turns in memory.
+    // The reference keeps its value, so a copy is of use only once values take turns in memory, or
+    // if as many bytes of views have outlasted their references, as this one then may.
     let can_spill = cx.objects.has_spilled() && cx.objects.can_spill(cx.env.now(), value.size());
+    let may_outlast = cx.objects.usage().only_with_clients >= value.size();
     cx.objects.send(&mut cx.env, to, value, |it| {
         Event::Message(Delivery {
             shared: matches!(it.payload, Payload::Block(_)),
-            tight: it.tight && can_spill,
+            tight: it.tight && (can_spill || may_outlast),
             ..it
         })
     });

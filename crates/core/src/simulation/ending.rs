@@ -120,7 +120,10 @@ impl World {
                 self.ask(client, Purpose::Nothing, Request::Get(get));
                 self.turn();
                 self.await_answers(client);
-                assert!(self.actors[&client].unanswered.is_empty(), "{id:?} does not drain");
+                // All that was ready may have expired on the disk.
+                let is_answered = self.actors[&client].unanswered.is_empty();
+                let has_more = self.model.has_messages_for_consumers(id);
+                assert!(is_answered || !has_more, "{id:?} does not drain");
             }
             self.ask(client, Purpose::Nothing, Request::Delete { queue });
             self.turn();

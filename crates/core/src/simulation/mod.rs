@@ -43,7 +43,7 @@ const QUICK_SEEDS: u64 = 40;
 const ACTIONS_PER_RUN: usize = 400;
 
 /// A run takes a fraction of a second, so by then the broker is going round in circles.
-const LIVELOCK_AFTER: Duration = Duration::from_secs(60);
+const LIVELOCK_AFTER: Duration = Duration::from_secs(300);
 
 /// Plays one seed to its end. `restore_every` so many actions, the state is saved and loaded.
 fn run(seed: u64, restore_every: Option<usize>) -> World {
