@@ -54,6 +54,46 @@ impl fmt::Display for MessageId {
     }
 }
 
+/// The ways to end a claim, other than `ack`, for a type with a `lease` and a view of the payload.
+macro_rules! settling_methods {
+    ($payload:ident) => {
+        /// Queues the message again, as a failed attempt.
+        pub fn retry(self) -> Result<()> {
+            self.retry_after(Duration::ZERO)
+        }
+
+        /// Queues the message again after `delay`, as a failed attempt.
+        pub fn retry_after(self, delay: Duration) -> Result<()> {
+            self.settle(Outcome::Retry { delay, reason: "" })
+        }
+
+        /// Moves the message to the dead letters.
+        pub fn reject(self, reason: &str) -> Result<()> {
+            self.settle(Outcome::Reject(reason))
+        }
+
+        /// Returns the message to its old place, as no attempt.
+        pub fn release(self) -> Result<()> {
+            self.settle(Outcome::Release)
+        }
+
+        /// Ends the claim in any of those ways.
+        #[inline]
+        pub fn settle(self, outcome: Outcome<'_>) -> Result<()> {
+            drop(self.$payload);
+            self.lease.settle(outcome)
+        }
+
+        /// [`settle`](Self::settle) as a future.
+        pub async fn settle_async(self, outcome: Outcome<'_>) -> Result<()> {
+            drop(self.$payload);
+            self.lease.settle_async(outcome).await
+        }
+    };
+}
+
+pub(crate) use settling_methods;
+
 /// A claimed message. If it is dropped, or its process dies, the message is retried.
 pub struct Claim {
     // Dropped first, so that the next consumer finds the payload unshared.
@@ -138,38 +178,7 @@ impl Claim {
         claims.into_iter().try_for_each(Self::ack)
     }
 
-    /// Queues the message again, as a failed attempt.
-    pub fn retry(self) -> Result<()> {
-        self.retry_after(Duration::ZERO)
-    }
-
-    /// Queues the message again after `delay`, as a failed attempt.
-    pub fn retry_after(self, delay: Duration) -> Result<()> {
-        self.settle(Outcome::Retry { delay, reason: "" })
-    }
-
-    /// Moves the message to the dead letters.
-    pub fn reject(self, reason: &str) -> Result<()> {
-        self.settle(Outcome::Reject(reason))
-    }
-
-    /// Returns the message to its old place, as no attempt.
-    pub fn release(self) -> Result<()> {
-        self.settle(Outcome::Release)
-    }
-
-    /// Ends the claim in any of those ways.
-    #[inline]
-    pub fn settle(self, outcome: Outcome<'_>) -> Result<()> {
-        drop(self.message);
-        self.lease.settle(outcome)
-    }
-
-    /// [`settle`](Self::settle) as a future.
-    pub async fn settle_async(self, outcome: Outcome<'_>) -> Result<()> {
-        drop(self.message);
-        self.lease.settle_async(outcome).await
-    }
+    settling_methods!(message);
 
     /// See [`Lease::extend`].
     pub fn extend(&mut self, deadline: Duration) -> Result<()> {

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::time::Duration;
 
 use super::{Format, Serde};
+use crate::claim::settling_methods;
 use crate::{Claim, Error, Lease, Outcome, Result};
 
 /// A claimed `T`. If it is dropped, or its process dies, the message is retried.
@@ -38,38 +39,7 @@ impl<T, F: Format<T>> TypedClaim<T, F> {
         self.settle(Outcome::Ack)
     }
 
-    /// See [`Claim::retry`].
-    pub fn retry(self) -> Result<()> {
-        self.retry_after(Duration::ZERO)
-    }
-
-    /// See [`Claim::retry_after`].
-    pub fn retry_after(self, delay: Duration) -> Result<()> {
-        self.settle(Outcome::Retry { delay, reason: "" })
-    }
-
-    /// See [`Claim::reject`].
-    pub fn reject(self, reason: &str) -> Result<()> {
-        self.settle(Outcome::Reject(reason))
-    }
-
-    /// See [`Claim::release`].
-    pub fn release(self) -> Result<()> {
-        self.settle(Outcome::Release)
-    }
-
-    /// Ends the claim in any of those ways.
-    #[inline]
-    pub fn settle(self, outcome: Outcome<'_>) -> Result<()> {
-        drop(self.value);
-        self.lease.settle(outcome)
-    }
-
-    /// [`settle`](Self::settle) as a future.
-    pub async fn settle_async(self, outcome: Outcome<'_>) -> Result<()> {
-        drop(self.value);
-        self.lease.settle_async(outcome).await
-    }
+    settling_methods!(value);
 
     /// Separates the value from the duty to settle it, which can also be given a deadline.
     pub fn into_parts(self) -> (F::Received, Lease) {
