@@ -17,6 +17,7 @@ mod route;
 mod services;
 mod streams;
 mod tasks;
+mod ticks;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;

@@ -24,15 +24,15 @@ use futures_util::stream::{self, FuturesUnordered, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::sleep;
 
 pub use self::frames::{Body, Inbox, Outbox};
 pub use self::value::{Gate, Label, Value};
 use self::wire::Wire;
 use crate::config::{Config, Role, Share};
-use crate::local;
 use crate::nats::Link;
 use crate::retry::{Retry, Stop, printable};
+use crate::{local, ticks};
 
 /// What the sessions of one route have in common.
 pub struct Site<'a> {
@@ -75,8 +75,7 @@ impl<'a> Site<'a> {
         // By session: the peer's id, and where its packets go.
         let mut peers = HashMap::<String, (String, mpsc::UnboundedSender<Message>)>::new();
         let mut sessions = FuturesUnordered::new();
-        let mut beats = interval(wire::heartbeat(self.link));
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut beats = ticks::every(wire::heartbeat(self.link));
         let mut out_of_time = pin!(async {
             self.stop.requested().await;
             sleep(self.link.timeout).await;

@@ -17,10 +17,10 @@ use async_nats::{Message, StatusCode, Subject};
 use bytes::{Buf, BufMut, Bytes};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::frames::{Incoming, Outgoing};
 use crate::nats::Link;
+use crate::ticks;
 
 const VERSION: u8 = 1;
 const HEADER_BYTES: usize = 18;
@@ -66,9 +66,9 @@ impl<'a> Wire<'a> {
         mut outgoing: Outgoing,
         mut incoming: Incoming<In>,
     ) -> Result<()> {
-        let period = heartbeat(self.link);
-        let (mut beats, mut silent) = (interval_at(Instant::now() + period, period), 0);
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut beats, mut silent) = (ticks::every(heartbeat(self.link)), 0);
+        // The first packet stands for the first beat.
+        beats.reset();
         self.send(self.header(opens)).await?;
         loop {
             tokio::select! {

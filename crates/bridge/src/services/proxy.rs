@@ -1,6 +1,7 @@
 //! Stands in for another machine's handlers.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 use std::future::pending;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -10,10 +11,11 @@ use brokerd_client::{ErrorKind, Handler, Loading, Message, Responder, ServeOptio
 use futures_util::future::{Fuse, FusedFuture, FutureExt, select_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::sleep;
 
 use super::{Amount, Ending, Order, Report, Supply, Terms};
 use crate::peers::{Body, Inbox, Label, Outbox, Site, Value};
+use crate::ticks;
 
 /// How often a proxy with no place looks whether requests are waiting here.
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
@@ -75,8 +77,7 @@ pub async fn session(
         sequences,
         calls,
     };
-    let (mut steps, mut looks) = (FuturesUnordered::new(), interval(LOOK_INTERVAL));
-    looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut steps, mut looks) = (FuturesUnordered::new(), ticks::every(LOOK_INTERVAL));
     let (mut deliveries, mut others) = (FuturesUnordered::new(), all_places.subscribe());
     let mut accept = Box::pin(Fuse::terminated());
     loop {
@@ -256,6 +257,12 @@ fn time_left(responder: &Responder) -> Option<Duration> {
     responder.deadline().map(|at| at.saturating_duration_since(Instant::now()))
 }
 
+/// Ends a call whose response cannot be passed on.
+fn refuse(responder: &Responder, why: impl Display) {
+    // The daemon's refusal of an end means that the call has one already.
+    let _ = responder.fail(&format!("a response is refused: {why}"));
+}
+
 /// Makes a call anew on this machine, for whichever handler or machine is free now.
 async fn call_again(site: &Site<'_>, responder: &Responder, request: Value) {
     let service = site.client.service(&site.share.name).request_id(responder.request_id());
@@ -272,7 +279,7 @@ async fn call_again(site: &Site<'_>, responder: &Responder, request: Value) {
                     continue;
                 }
             }
-            Ok(Some(Err(why))) => _ = responder.fail(&format!("a response is refused: {why}")),
+            Ok(Some(Err(why))) => refuse(responder, why),
             Ok(None) => _ = responder.end(),
             Err(error) if error.kind() == ErrorKind::HandlerFailed => {
                 _ = responder.fail_with(error.message(), stream.failure_detail());
@@ -291,8 +298,6 @@ async fn deliver(
     Forwarded { mut arrivals, mut request }: Forwarded,
 ) -> u64 {
     let (call, mut read) = (responder.number(), Amount::default());
-    // The daemon's refusal of an end means that the call has one already.
-    let refuse = |why: String| drop(responder.fail(&format!("a response is refused: {why}")));
     while let Some(arrival) = arrivals.recv().await {
         match arrival {
             Arrival::Response(label, body) => {
@@ -301,7 +306,7 @@ async fn deliver(
                 let sent = match site.gate.admit(label, body).await {
                     Ok(response) => responder.send_async(&response).await,
                     Err(why) => {
-                        refuse(why.to_string());
+                        refuse(&responder, why);
                         break;
                     }
                 };
@@ -312,7 +317,7 @@ async fn deliver(
                     Ok(()) => {}
                     Err(error) if error.kind() == ErrorKind::Cancelled => break,
                     Err(error) => {
-                        refuse(error.to_string());
+                        refuse(&responder, error);
                         break;
                     }
                 }

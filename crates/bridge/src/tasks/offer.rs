@@ -9,11 +9,11 @@ use brokerd_client::{Message, Ref};
 use bytes::Bytes;
 use futures_util::future::{AbortHandle, FutureExt, LocalBoxFuture, Shared, abortable};
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use tokio::time::{MissedTickBehavior, interval};
 
 use super::attempt::Attempt;
 use super::{Job, Order, Outcome, Report, Supply};
 use crate::peers::{Body, Inbox, Label, Outbox, Site};
+use crate::ticks;
 
 /// How often the daemon is asked for its workers.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -39,8 +39,7 @@ pub async fn session(
     let offer = Offer { site, outbox, told: RefCell::default() };
     let mut values = HashMap::<u64, Stored>::new();
     let (mut tasks, mut aborts) = (FuturesUnordered::new(), HashMap::<u64, AbortHandle>::new());
-    let mut looks = interval(LOOK_INTERVAL);
-    looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut looks = ticks::every(LOOK_INTERVAL);
     loop {
         tokio::select! {
             biased;

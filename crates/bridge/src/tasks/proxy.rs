@@ -11,7 +11,6 @@ use bytes::Bytes;
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::mpsc;
-use tokio::time::{MissedTickBehavior, interval};
 
 use super::attempt::Call;
 use super::copies::{Copies, Input};
@@ -19,6 +18,7 @@ use super::roster::Member;
 pub use super::roster::Roster;
 use super::{Job, Order, Outcome, Report, Supply, local};
 use crate::peers::{Body, Inbox, Label, Outbox, Site, Value};
+use crate::ticks;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -44,8 +44,7 @@ pub async fn session(
     let proxy = Proxy { site, roster, outbox, budget, copies, sent };
     let (mut member, mut is_leaving) = (None::<Rc<Member>>, false);
     let (mut tasks, mut next) = (FuturesUnordered::new(), Box::pin(Fuse::terminated()));
-    let mut sweeps = interval(SWEEP_INTERVAL);
-    sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut sweeps = ticks::every(SWEEP_INTERVAL);
     while !(is_leaving && tasks.is_empty()) {
         if let Some(member) = member.as_ref().filter(|_| next.is_terminated()) {
             next.set(next_task(Rc::clone(member)).fuse());
