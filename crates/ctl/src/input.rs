@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::failure::{Context, Failure, Result};
+use super::progress::STEP_BYTES;
 use brokerd_units::format_size;
 
 /// How long a pipe that is too large is read on, to tell the user its size.
@@ -68,13 +69,39 @@ impl<'a> Source<'a> {
 
     pub fn read_all(&self, limit: Limit) -> Result<Vec<u8>> {
         limit.admit(self, self.size.unwrap_or(0))?;
-        let (file, mut bytes) = (self.open()?, Vec::new());
-        let size = self.reading((&file).take(limit.bytes + 1).read_to_end(&mut bytes))? as u64;
-        if size > limit.bytes {
-            let (rest, is_whole) = measure_rest(&file);
-            return Err(limit.refuse(self, size + rest, is_whole));
+        self.read_rest(&self.open()?, limit, |_| {})
+    }
+
+    /// Reads this source's `file` to its end, and tells `advance` the length of each step.
+    pub fn read_rest(
+        &self,
+        file: &File,
+        limit: Limit,
+        mut advance: impl FnMut(usize),
+    ) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        loop {
+            let step = (limit.bytes + 1 - bytes.len() as u64).min(STEP_BYTES as u64);
+            let len = self.reading(file.take(step).read_to_end(&mut bytes))?;
+            advance(len);
+            if bytes.len() as u64 > limit.bytes {
+                let (rest, is_whole) = measure_rest(file);
+                return Err(limit.refuse(self, bytes.len() as u64 + rest, is_whole));
+            }
+            if (len as u64) < step {
+                return Ok(bytes);
+            }
         }
-        Ok(bytes)
+    }
+
+    /// Fails if `file` goes on after the `size` that it had. `verb` is what the user was doing.
+    pub fn check_end(&self, mut file: &File, size: u64, verb: &str) -> Result<()> {
+        if self.reading(read_some(&mut file, &mut [0]))? > 0 {
+            return Err(Failure::error(format!(
+                "{self} has grown past its {size} bytes; {verb} it once it is complete"
+            )));
+        }
+        Ok(())
     }
 
     /// Names this source in the error of a read.
@@ -132,7 +159,7 @@ impl Limit {
 }
 
 /// Counts what is left in `pipe` for a moment, and says whether that reached its end.
-pub fn measure_rest(mut pipe: &File) -> (u64, bool) {
+fn measure_rest(mut pipe: &File) -> (u64, bool) {
     let (deadline, mut rest, mut scrap) = (Instant::now() + MEASURING_TIME, 0, vec![0; 1 << 16]);
     while let Some(left) = deadline.checked_duration_since(Instant::now())
         && let Ok(left) = Timespec::try_from(left)

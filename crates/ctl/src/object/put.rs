@@ -11,7 +11,7 @@ use clap::Args;
 
 use crate::failure::{Failure, Result};
 use crate::global::Global;
-use crate::input::{Limit, Source, read_some};
+use crate::input::{Limit, Source};
 use crate::progress::{Goal, Progress, STEP_BYTES};
 use brokerd_units::parse_duration;
 
@@ -73,11 +73,7 @@ impl Put {
         let (file, outcome) = (source.open()?, RefCell::new(Ok(())));
         let object = self.store(client, Contents { file: &file, size, outcome: &outcome })?;
         source.reading(outcome.into_inner())?;
-        if source.reading(read_some(&mut &file, &mut [0]))? > 0 {
-            return Err(Failure::error(format!(
-                "{source} has grown past its {size} bytes; store it once it is complete"
-            )));
-        }
+        source.check_end(&file, size, "store")?;
         Ok(object)
     }
 }

@@ -12,7 +12,7 @@ use super::envelope::EnvelopeFlags;
 use super::lines::{Lines, Separator};
 use super::{json, text};
 use crate::failure::{Failure, Result};
-use crate::input::{Limit, Source, measure_rest, read_some};
+use crate::input::{Limit, Source, read_some};
 use crate::progress::{Progress, STEP_BYTES};
 use crate::report;
 
@@ -118,11 +118,7 @@ impl Sender<'_> {
             filled += len;
             self.progress.advance(0, len);
         }
-        if source.reading(read_some(&mut file, &mut [0]))? > 0 {
-            return Err(Failure::error(format!(
-                "{source} has grown past its {size} bytes; send it once it is complete"
-            )));
-        }
+        source.check_end(&file, size as u64, "send")?;
         loan.truncate(filled);
         loan.set_envelope(self.flags.of_file(source));
         Ok(self.destination.block_on(loan.send_async(timeout)).map_err(Error::from)?)
@@ -130,20 +126,8 @@ impl Sender<'_> {
 
     /// A pipe's size is known only at its end, and a slow one should hold no arena until then.
     fn send_buffered(&mut self, source: &Source<'_>, file: &File, limit: Limit) -> Result<()> {
-        let mut payload = Vec::new();
-        loop {
-            let step = (limit.bytes + 1 - payload.len() as u64).min(STEP_BYTES as u64);
-            let len = source.reading(file.take(step).read_to_end(&mut payload))?;
-            self.progress.advance(0, len);
-            if payload.len() as u64 > limit.bytes {
-                let (rest, is_whole) = measure_rest(file);
-                return Err(limit.refuse(source, payload.len() as u64 + rest, is_whole));
-            }
-            if (len as u64) < step {
-                let envelope = self.flags.of_file(source);
-                return self.destination.put(Item(&payload, &envelope), self.timeout);
-            }
-        }
+        let payload = source.read_rest(file, limit, |len| self.progress.advance(0, len))?;
+        self.destination.put(Item(&payload, &self.flags.of_file(source)), self.timeout)
     }
 
     /// Sends each line of `source` as a message.
