@@ -22,7 +22,7 @@ from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, Sequ
 
 from . import _by_value, _connection, _native, _objects
 from ._tasks import launch, script, surroundings
-from ._tasks.dispatcher import Call, Dispatcher
+from ._tasks.dispatcher import Dispatcher, Piece
 from ._tasks.runner import BY_VALUE, IN_PARTS, Deaths, Setup
 
 __all__ = ["Backend"]
@@ -139,13 +139,12 @@ class _Batch:
         """`whole` is the size of what `items` are one half of."""
         if not self._missing:
             return
-        pool, piece = self._pool, _Piece(self, start)
+        pool, piece = self._pool, Piece(self, start)
         route, args = pool.route(_run_batch), (operator.call, items, *self._nested)
         pool.arrays.begin_call()
         if (item := pool.encode(piece, route, args, {}, IN_PARTS | BY_VALUE)) is None:
             return
-        # Halving is no use if most of it is one object that all items share.
-        if (half := len(items) // 2) and pool.max_bytes < item.size < 0.75 * whole:
+        if (half := len(items) // 2) and pool.should_halve(item, whole):
             pool.arrays.discard_call()
             self.send(start, items[:half], item.size)
             self.send(start + half, items[half:], item.size)
@@ -179,14 +178,6 @@ class _Batch:
         finally:
             self._pool.count_batch(-1)
             del self._callback
-
-
-class _Piece(Call):
-    def __init__(self, batch: _Batch, start: int) -> None:
-        self._batch, self._start = batch, start
-
-    def settle(self, is_success: bool, value: Any) -> None:
-        self._batch.receive(self._start, is_success, value)
 
 
 class _SharedArrays:

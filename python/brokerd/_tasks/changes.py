@@ -40,7 +40,8 @@ _OPAQUE = {
     "random": ["Random"],
 }
 
-_ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
+# The types whose values never change, and lead to no other object.
+ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
 
 
 class Carrier:
@@ -98,12 +99,12 @@ class _Search:
         )
 
     def _follow(self, values: Iterable[object]) -> None:
-        self._due.extend(it for it in values if type(it) not in _ATOMS)
+        self._due.extend(it for it in values if type(it) not in ATOMS)
 
     def _follow_items(self, items: Iterable[object]) -> None:
         """Of many, only the first are searched. But their classes are, and the functions."""
         listed = list(items)
-        kinds = set(map(type, listed)) - _ATOMS
+        kinds = set(map(type, listed)) - ATOMS
         count = min(len(listed), _MAX_VISITS_EACH, self._visits_left) if kinds else 0
         self._visits_left -= count
         self._follow([*kinds, *listed[:count]])

@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .. import _failures, _native
 from .._errors import BrokerError, ShutDown, TaskError, WorkerLost
@@ -19,7 +19,8 @@ from .._queue import Queue
 from .._supervisor import Supervisor
 from . import runner
 from .callbacks import Callbacks
-from .runner import ATOMS, AWAITED, BY_VALUE, Deaths, Outcome, Setup
+from .changes import ATOMS
+from .runner import AWAITED, BY_VALUE, Deaths, Outcome, Setup
 from .script import ByValue, Completed, Pickler, Script
 
 # How often a call is started if deaths are retried.
@@ -42,6 +43,20 @@ class Call:
 
     def settle(self, is_success: bool, value: Any) -> None:
         raise NotImplementedError
+
+
+class _Whole(Protocol):
+    def receive(self, position: int, is_success: bool, value: Any, /) -> None: ...
+
+
+class Piece(Call):
+    """One of the calls that a larger piece of work was cut into, which is told of its outcome."""
+
+    def __init__(self, whole: _Whole, position: int) -> None:
+        self._whole, self._position = whole, position
+
+    def settle(self, is_success: bool, value: Any) -> None:
+        self._whole.receive(self._position, is_success, value)
 
 
 class Route(NamedTuple):
@@ -243,6 +258,11 @@ class Dispatcher:
             # That search for failed tasks may have come before the call had its reference.
             self._tell(runner.FAILED, ref.handle)
         return item.size
+
+    def should_halve(self, item: Encoded, whole: float) -> bool:
+        """Whether a call for several items is too large. It is one half of `whole` bytes."""
+        # Halving is no use if most of it is one object that all items share.
+        return self.max_bytes < item.size < 0.75 * whole
 
     def hold(self, call: Call) -> None:
         """Keep the workers until `forget(call)`. It is settled only if the pool fails."""

@@ -81,14 +81,20 @@ def _read_by(root: object) -> set[Variable]:
                 if is_own:
                     read.update((home, name) for name in loads & scope.keys())
                     assigned.update((home, name) for name in stores)
-                found = [scope.get(name) for name in loads]
-                for cell in value.__closure__ or ():
-                    with contextlib.suppress(ValueError):
-                        found.append(cell.cell_contents)
+                found = [*map(scope.get, loads), *enclosed_by(value)]
         else:
             found = code_behind(value)
         due += [(it, attributes) for it in found]
     return read - assigned
+
+
+def enclosed_by(function: FunctionType) -> list[object]:
+    """The values in its closure. A cell that is still empty has none."""
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            values.append(cell.cell_contents)
+    return values
 
 
 def code_behind(value: Any) -> list[object]:

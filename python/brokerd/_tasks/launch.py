@@ -38,12 +38,8 @@ class Interpreters:
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...], **options: Any) -> Any:
         if self.get_start_method() is None:
-            heritage = _Heritage(
-                bytes(multiprocessing.current_process().authkey),
-                _connection.chosen(),
-                resource_tracker.getfd() if self._shares_tracker else None,
-            )
-            return _Interpreter(self._environment, heritage, target, args)
+            tracker = resource_tracker.getfd() if self._shares_tracker else None
+            return _Interpreter(self._environment, tracker, target, args)
         return multiprocessing.get_context("fork").Process(
             target=_run_forked, args=(self._environment, target, args), **options
         )
@@ -51,10 +47,7 @@ class Interpreters:
 
 def detach(environment: Environment, target: Callable[..., None], *args: object) -> None:
     """Run `target(*args)` in an interpreter that outlives this one, and has none of its output."""
-    heritage = _Heritage(
-        bytes(multiprocessing.current_process().authkey), _connection.chosen(), None
-    )
-    process = _Interpreter(environment, heritage, target, args)
+    process = _Interpreter(environment, None, target, args)
     process.start(start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     threading.Thread(target=process.join, name="brokerd-reaper", daemon=True).start()
 
@@ -81,8 +74,10 @@ def _begin(heritage: _Heritage) -> None:
 class _Interpreter:
     """As much of a multiprocessing process as a `Child` needs."""
 
-    def __init__(self, environment: Environment, heritage: _Heritage, *work: object) -> None:
-        self._environment, self._heritage, self._work = environment, heritage, work
+    def __init__(self, environment: Environment, tracker: int | None, *work: object) -> None:
+        self._environment, self._work = environment, work
+        authkey = bytes(multiprocessing.current_process().authkey)
+        self._heritage = _Heritage(authkey, _connection.chosen(), tracker)
 
     def start(self, **options: Any) -> None:
         inherited = [] if self._heritage.tracker is None else [self._heritage.tracker]

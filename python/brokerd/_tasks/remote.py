@@ -61,7 +61,6 @@ class _Route:
     function: Function
     client: Client
     settings: Settings
-    # If each task needs a process of its own.
     # The pool, if the task needs a process of its own.
     apart_in: str | None
     is_plain: bool

@@ -7,7 +7,6 @@ import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import NoneType
 from typing import Any, NamedTuple
 
 from .. import _failures, _native
@@ -16,6 +15,7 @@ from .._native import Encoded, Task
 from .._queue import Queue
 from .._supervisor import report_ready
 from . import script
+from .changes import ATOMS
 
 # A call is the tuple of its number, these flags, its function, its arguments and its keywords.
 # The function is `None` if it is the task's code. They are plain integers, which pickle quickest.
@@ -35,7 +35,6 @@ Outcome = tuple[int, int, Any]
 # Has the call's number, for when the outcome cannot be unpickled.
 NUMBER_HEADER = "call"
 
-ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
 
 # Parts of about this size stay in the processor's cache, and keep little else in the arena.
 _PART_BYTES = 1 << 20

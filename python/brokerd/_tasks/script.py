@@ -6,7 +6,6 @@ is newer than the workers goes by value, and so does one that uses such a one.
 """
 
 import ast
-import contextlib
 import functools
 import io
 import pickle
@@ -89,9 +88,7 @@ class Script:
             if type(value) is FunctionType:
                 if value.__globals__.get("__name__") in _MAIN_NAMES:
                     names |= changes.global_names(value.__code__)
-                for cell in value.__closure__ or ():
-                    with contextlib.suppress(ValueError):
-                        due.append(cell.cell_contents)
+                due += imported.enclosed_by(value)
             elif type(value) is _by_value.CACHED:
                 due.append(value.__wrapped__)  # type: ignore[attr-defined]
             else:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .._tasks.dispatcher import Call, Dispatcher
+from .._tasks.dispatcher import Call, Dispatcher, Piece
 from .._tasks.runner import IN_PARTS
 from ._results import Gatherer
 
@@ -50,7 +50,7 @@ class Job(Call):
         def send() -> None:
             for position, item in enumerate(items):
                 self._sent += 1
-                if not self._pace(submit(_Piece(self, position), route, (*args, item), keywords)):
+                if not self._pace(submit(Piece(self, position), route, (*args, item), keywords)):
                     return
 
         return self._prepared(send)
@@ -61,12 +61,11 @@ class Job(Call):
         route = dispatcher.route(self._function, is_reused=True)
 
         def send_chunk(chunk: list[Any], whole: float) -> bool:
-            piece = _Piece(self, self._sent)
+            piece = Piece(self, self._sent)
             self._sent += 1
             if (item := dispatcher.encode(piece, route, (mapper, chunk), {}, IN_PARTS)) is None:
                 return self._pace(0)
-            # Halving is no use if most of it is one object that all items share.
-            if (half := len(chunk) // 2) and dispatcher.max_bytes < item.size < 0.75 * whole:
+            if (half := len(chunk) // 2) and dispatcher.should_halve(item, whole):
                 self._sent -= 1
                 return send_chunk(chunk[:half], item.size) and send_chunk(chunk[half:], item.size)
             return self._pace(dispatcher.send(piece, route, item))
@@ -145,14 +144,6 @@ class _Ended(Gatherer):
 
     def end(self) -> None:
         pass
-
-
-class _Piece(Call):
-    def __init__(self, job: Job, position: int) -> None:
-        self._job, self._position = job, position
-
-    def settle(self, is_success: bool, value: Any) -> None:
-        self._job.receive(self._position, is_success, value)
 
 
 class Sender:
