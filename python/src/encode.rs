@@ -144,12 +144,8 @@ impl Item {
     }
 
     /// Serializes a call for an executor. As with the standard one, shared tensors stay shared.
-    pub fn for_executor(
-        obj: &Bound<'_, PyAny>,
-        pickling: Pickling,
-        client: &Py<Client>,
-    ) -> PyResult<Self> {
-        let item = Self::new(obj, pickling, Sharing::Always, Envelope::new(), client)?;
+    pub fn for_executor(obj: &Bound<'_, PyAny>, client: &Py<Client>) -> PyResult<Self> {
+        let item = Self::new(obj, Pickling::Standard, Sharing::Always, Envelope::new(), client)?;
         if item.is_oversize(client) { item.fit(obj.py(), client, None) } else { Ok(item) }
     }
 

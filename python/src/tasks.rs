@@ -149,9 +149,8 @@ impl Function {
 
     /// Submits one object as the arguments. References in it are no inputs: the task does not wait
     /// for them.
-    fn submit_object(&self, object: &Bound<'_, PyAny>, by_value: bool) -> PyResult<Py<PyAny>> {
-        let pickling = if by_value { Pickling::ByValue } else { Pickling::Standard };
-        self.send(object.py(), Item::for_executor(object, pickling, &self.client)?, &[], 1)
+    fn submit_object(&self, object: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
+        self.send(object.py(), Item::for_executor(object, &self.client)?, &[], 1)
     }
 }
 

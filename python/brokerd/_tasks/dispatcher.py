@@ -244,7 +244,7 @@ class Dispatcher:
         self.pending[call.number], searches = call, self._searches
         try:
             if self.failure is None:
-                call.ref = route.to.submit_object(item, False)
+                call.ref = route.to.submit_object(item)
         except Exception as error:
             self._settle(call.number, False, self.failure or error)
         except BaseException:
@@ -317,7 +317,7 @@ class Dispatcher:
                 self._receive(self._outcomes)
             children = self.supervisor.retire()
             for _ in children:
-                self._inline.submit_object(None, False)
+                self._inline.submit_object(None)
             for child in children:
                 child.process.join()
             self.terminate(Terminated("the pool has been closed"))
