@@ -13,7 +13,7 @@ from .supervision import LONGEST
 
 BUDGET = 128 * MIB
 SMALL_BUDGET = 256 * MIB
-BACKLOGS = {"100k-queued": 100_000, "1m-queued": 1_000_000, "20m-queued": 20_000_000}
+BACKLOGS = {"100k-queued": 100_000, "1m-queued": 1_000_000, "100m-queued": 100_000_000}
 
 
 def there_and_back(store: str, size: int, trial: Trial, *, syncs: bool = False) -> Figures:
@@ -81,17 +81,17 @@ CASES = [
         {name: partial(churn, count) for name, count in BACKLOGS.items()},
         [COST, MEMORY],
         [
-            Target(COST, "1m-queued", at_most=2, subject="20m-queued"),
-            Target(MEMORY, at_most=1.25 * SMALL_BUDGET / MIB, subject="20m-queued"),
+            Target(COST, "1m-queued", at_most=2, subject="100m-queued"),
+            Target(MEMORY, at_most=1.25 * SMALL_BUDGET / MIB, subject="100m-queued"),
         ],
     ),
     *(
         Case(
             "rust",
             f"spill-{measure.__name__}",
-            f"{what}, with 20 million messages spilled or 100,000 in memory",
+            f"{what}, with 100 million messages spilled or 100,000 in memory",
             {
-                "spilled": partial(measure, BACKLOGS["20m-queued"], str(SMALL_BUDGET)),
+                "spilled": partial(measure, BACKLOGS["100m-queued"], str(SMALL_BUDGET)),
                 "in-memory": partial(measure, BACKLOGS["100k-queued"], None),
             },
             [metric],

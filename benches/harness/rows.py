@@ -114,7 +114,7 @@ ROWS = {
         Row("16 MiB objects, out and back", "spill-objects", "synced-file"),
         Row("1 MiB messages, out and back", "spill-messages", "synced-file"),
         Row("The same", "spill-messages", "cached-file"),
-        Row("20 million queued", "spill-backlog", "1m-queued", "20m-queued"),
+        Row("100 million queued", "spill-backlog", "1m-queued", "100m-queued"),
         Row("Claims beside a queue that spills", "spill-neighbour", "alone", "beside"),
     ],
     "The daemon, beside itself": [
