@@ -1,4 +1,4 @@
-//! The timer of everything that the bridge does regularly.
+//! Timers that tick at a steady interval.
 
 use std::time::Duration;
 

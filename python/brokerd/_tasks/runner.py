@@ -35,7 +35,6 @@ Outcome = tuple[int, int, Any]
 # Has the call's number, for when the outcome cannot be unpickled.
 NUMBER_HEADER = "call"
 
-
 # Parts of about this size stay in the processor's cache, and keep little else in the arena.
 _PART_BYTES = 1 << 20
 
