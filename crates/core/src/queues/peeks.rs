@@ -30,7 +30,7 @@ impl Queues {
         self.take_back_offers(cx, id);
         let by = Reader { client: to.client, is_overdue: true };
         if which == Peeked::Delayed {
-            self.recall_bundles(cx, id, State::Delayed);
+            self.recall_bundles(cx, id, State::Delayed, count);
         }
         let messages = &self.table[id].messages;
         if which == Peeked::Ready {

@@ -128,13 +128,19 @@ impl Queues {
     pub(super) fn recall_ahead(&mut self, cx: &mut Context, id: QueueId) {
         if cx.objects.has_spilled() {
             self.recall_for_clock(cx, id);
-            self.recall_bundles(cx, id, State::Ready);
+            self.recall_bundles(cx, id, State::Ready, self.table[id].wanted_front(cx.objects));
             self.recall_payloads(cx, id);
         }
     }
 
-    pub(super) fn recall_bundles(&mut self, cx: &mut Context, id: QueueId, state: State) {
-        let wanted = self.table[id].wanted_front(cx.objects);
+    /// Opens the bundles among a backlog's first `wanted` messages, as they come from the disk.
+    pub(super) fn recall_bundles(
+        &mut self,
+        cx: &mut Context,
+        id: QueueId,
+        state: State,
+        wanted: usize,
+    ) {
         while let backlog = self.table[id].messages.backlog_of(state)
             && backlog.has_bundle_within(wanted)
         {
@@ -206,7 +212,7 @@ impl Queues {
     /// Brings all of a queue's bundles back, and says whether that is done.
     pub(super) fn gather_bundles(&mut self, cx: &mut Context, id: QueueId) -> Result<bool> {
         self.table[id].is_gathering = true;
-        State::WAITING.into_iter().for_each(|state| self.recall_bundles(cx, id, state));
+        State::WAITING.into_iter().for_each(|state| self.recall_bundles(cx, id, state, usize::MAX));
         let Some(next) = self.table[id].messages.bundles().next() else { return Ok(true) };
         cx.objects.check_recall(next).map(|()| false)
     }
