@@ -122,7 +122,7 @@ fn a_long_backlog_with_delays_and_times_to_live_comes_back() {
             .wrap(number.to_le_bytes())
     };
     let queue = jobs(&daemon.client());
-    (0..40).for_each(|it| _ = queue.put_many((it * 1000..it * 1000 + 1000).map(wrap)).unwrap());
+    (0..40).for_each(|it| queue.put_many((it * 1000..it * 1000 + 1000).map(wrap)).unwrap());
     drop(daemon);
     let daemon = state.launch(&["--arena-size", "4MiB"]);
     let queue = jobs(&daemon.client());

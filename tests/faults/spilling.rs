@@ -144,7 +144,7 @@ fn messages_with_a_time_to_live_spill_and_expire_on_the_disk() {
         lasting.iter().for_each(|&next| assert_eq!(number_of_small(&queue.get().unwrap()), next));
 
         let wrap = |number| Envelope::new().ttl(HOUR).wrap(small(number));
-        (0..60).for_each(|_| _ = queue.put_many((0..1000).map(wrap)).unwrap());
+        (0..60).for_each(|_| queue.put_many((0..1000).map(wrap)).unwrap());
         wait_until("little stays in memory", || used(&client) < 2 * MIB as u64);
         assert_eq!(queue.purge().unwrap(), 60_000);
     }

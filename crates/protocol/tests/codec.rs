@@ -290,7 +290,6 @@ impl Parts {
             Request::KillActor { actor: handle, restart: flag },
             Request::ActorExited { actor: handle, how: text },
             Request::Reopen { queue },
-            Request::Threads { count: a as u32 },
             Request::Copy { queues: vec![queue; a as usize % 3] },
             Request::ReadCopy { copy: handle, count: b as u32 },
             Request::Draft { settings: self.settings() },
@@ -304,6 +303,7 @@ impl Parts {
                 }],
                 replace: self.flags[2],
             },
+            Request::Threads { count: a as u32 },
         ]
     }
 
