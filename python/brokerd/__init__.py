@@ -33,8 +33,8 @@ from ._queue import JoinableQueue, Queue, get_any
 from ._topic import Topic
 
 if TYPE_CHECKING:
-    # Only the extension imports this, where a freezer such as PyInstaller cannot see it.
-    from . import _greenlets  # noqa: F401
+    # Only the extension imports these, where a freezer such as PyInstaller cannot see it.
+    from . import _greenlets, _threads  # noqa: F401
     from . import aio as aio
     from . import compat as compat
     from . import data as data

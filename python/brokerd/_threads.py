@@ -1,8 +1,12 @@
 """The program's own threads. While one of them runs, a wait for memory may yet end."""
 
 import functools
+import sys
 import threading
 import time
+import traceback
+
+from ._libraries import is_library
 
 
 def count() -> int:
@@ -12,5 +16,13 @@ def count() -> int:
 
 @functools.lru_cache(maxsize=1)
 def _count_in(half_second: int) -> int:
-    own = (it for it in threading.enumerate() if not it.name.startswith("brokerd"))
-    return sum(it.is_alive() for it in own)
+    frames = sys._current_frames()
+
+    def is_own(thread: threading.Thread) -> bool:
+        if thread.ident not in frames or thread.name.startswith("brokerd"):
+            return False
+        # Libraries keep daemonic threads, such as a progress bar's, that will never free anything.
+        files = (it.f_code.co_filename for it, _ in traceback.walk_stack(frames[thread.ident]))
+        return not thread.daemon or not all(map(is_library, files))
+
+    return sum(map(is_own, threading.enumerate()))

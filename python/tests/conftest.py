@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import brokerd
@@ -74,6 +75,14 @@ def daemon(request, default_socket, monkeypatch):
         child.join()
     brokerd.disconnect()
     daemon.kill()
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Keeps the threads that earlier tests have left from counting as ones that may free memory."""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            monkeypatch.setattr(thread, "name", f"brokerd: left over {thread.name}")
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def take_some(_gate, inbox, count):
 
 
 @pytest.mark.arena("16MiB", "--spill-size", "0")
-def test_a_full_arena_waits_for_a_child_that_is_slow_to_start(start):
+def test_a_full_arena_waits_for_a_child_that_is_slow_to_start(start, one_thread):
     q, item = brokerd.Queue(), bytes(4 * MIB)
     worker = start(take_some, Gate(), q, 2, context=multiprocessing.get_context("spawn"))
     q.put_many([item] * 2)

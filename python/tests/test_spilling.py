@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import DEADLINE, MIB, in_arena, wait_until
 
-pytestmark = [pytest.mark.usefixtures("daemon"), pytest.mark.arena("32MiB")]
+pytestmark = [pytest.mark.usefixtures("daemon", "one_thread"), pytest.mark.arena("32MiB")]
 
 
 def block(number, size=MIB):
@@ -174,11 +174,15 @@ def test_with_no_room_left_a_put_waits_for_a_thread_that_is_late(kind):
             for _ in range(40):
                 free()
 
-        consumer = threading.Thread(target=drain)
+        consumer = threading.Thread(target=drain, daemon=kind == "queue")
         consumer.start()
         for number in range(40):
             put(block(number, MIB // 4))
     consumer.join()
+    # A library's idle thread is no reason to wait.
+    done = threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
     with pytest.raises(brokerd.ArenaFull):
         for number in range(40):
             put(block(number, MIB // 4))
+    done.set()

@@ -121,7 +121,9 @@ def _cancel_later(future: CallFuture[Any]) -> None:
         if len(_unanswered) == 1:
             # In a context of its own, which has no time limit.
             run = contextvars.Context().run
-            threading.Thread(target=run, args=[_cancel_unanswered], name="brokerd-cancel", daemon=True).start()
+            threading.Thread(
+                target=run, args=[_cancel_unanswered], name="brokerd-cancel", daemon=True
+            ).start()
 
 
 def _cancel_unanswered() -> None:

@@ -4,13 +4,12 @@ import contextlib
 import dis
 import functools
 import importlib
-import os
 import sys
-import sysconfig
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .. import _by_value
+from .._libraries import is_library
 from .._native import Watch
 from . import changes
 
@@ -20,8 +19,6 @@ Variable = tuple[str, str]
 # The first value that each was seen to have. `_REBOUND` once it has had another.
 _first: dict[Variable, object] = {}
 _REBOUND = object()
-
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(_by_value.__file__) + os.sep)
 
 
 def rebound(function: object) -> tuple[dict[Variable, object], Watch]:
@@ -117,7 +114,7 @@ def _is_own(name: Any) -> bool:
     """Whether a module that workers import is the program's, and no installed library."""
     module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
     file = vars(module).get("__file__") if type(module) is ModuleType else None
-    return isinstance(file, str) and not file.startswith(_LIBRARIES) and "-packages/" not in file
+    return isinstance(file, str) and not is_library(file)
 
 
 @functools.lru_cache(1024)
