@@ -2,11 +2,16 @@
 
 import functools
 import sys
+import sysconfig
 import threading
 import time
 import traceback
+from types import FrameType
 
 from ._libraries import is_library
+
+# Looking at other threads' frames can deadlock before 3.11.9, and crash without the GIL.
+CAN_SEE_FRAMES = sys.version_info >= (3, 11, 9) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def count() -> int:
@@ -16,13 +21,17 @@ def count() -> int:
 
 @functools.lru_cache(maxsize=1)
 def _count_in(half_second: int) -> int:
-    frames = sys._current_frames()
+    # Libraries keep daemonic threads, such as a progress bar's, that will never free anything.
+    idle = _in_libraries() if CAN_SEE_FRAMES else set()
+    own = (it for it in threading.enumerate() if not it.name.startswith("brokerd"))
+    return sum(it.is_alive() and not (it.daemon and it.ident in idle) for it in own)
 
-    def is_own(thread: threading.Thread) -> bool:
-        if thread.ident not in frames or thread.name.startswith("brokerd"):
-            return False
-        # Libraries keep daemonic threads, such as a progress bar's, that will never free anything.
-        files = (it.f_code.co_filename for it, _ in traceback.walk_stack(frames[thread.ident]))
-        return not thread.daemon or not all(map(is_library, files))
 
-    return sum(map(is_own, threading.enumerate()))
+def _in_libraries() -> set[int]:
+    """The ids of the threads that run none of the program's own code."""
+    # A variable with the frames would make a cycle, which keeps the callers' views in the arena.
+    return {ident for ident, frame in sys._current_frames().items() if _is_all_library(frame)}
+
+
+def _is_all_library(frame: FrameType) -> bool:
+    return all(is_library(it.f_code.co_filename) for it, _ in traceback.walk_stack(frame))

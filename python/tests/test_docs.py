@@ -72,7 +72,11 @@ def test_the_shell_examples_print_what_their_comments_say(
         daemon = Daemon(socket, "256MiB", "--supervise", *(options or "").split())
         monkeypatch.setenv("BROKERD_SOCKET", daemon.socket)
         try:
-            output = subprocess.check_output(["sh", "-ec", rest], text=True, timeout=DEADLINE)
+            # When a job of `work` ends, Linux may hang up its group, if another test has stopped
+            # a process in that.
+            output = subprocess.check_output(
+                ["sh", "-ec", rest], text=True, timeout=DEADLINE, process_group=0
+            )
         finally:
             daemon.process.terminate()
             daemon.process.wait()

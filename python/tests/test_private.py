@@ -164,6 +164,12 @@ def test_the_environment_sets_its_budget(programs):
     assert "plenty" in programs.run(source, BROKERD_ARENA_SIZE="plenty")
 
 
+def test_the_environment_sets_where_and_how_much_it_spills(programs):
+    source = 'import brokerd; print(brokerd.status()["arena"]["spill_size_bytes"])'
+    assert programs.run(source, BROKERD_SPILL_SIZE="48MiB") == str(48 << 20)
+    assert programs.start(source, BROKERD_SPILL_DIR="/proc/none").stdout.readline() == "0\n"
+
+
 def test_a_path_that_does_not_answer_is_an_error(default_socket, monkeypatch):
     missing = default_socket.with_name("missing.sock")
     with pytest.raises(brokerd.Disconnected, match=r"missing\.sock"):

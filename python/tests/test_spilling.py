@@ -94,6 +94,20 @@ def test_reducers_run_behind_mappers_whose_results_do_not_fit():
         assert [int(it[-1]) for it in brokerd.get(mapped, timeout=DEADLINE)] == list(range(48))
 
 
+@pytest.mark.parametrize("held", [0, 22 * MIB])
+def test_a_task_that_has_got_its_input_goes_first_while_memory_is_tight(held):
+    gate, order = brokerd.Queue(), brokerd.Queue()
+    wait, note = brokerd.remote(lambda: gate.get()), brokerd.remote(lambda it: order.put(it))
+    with brokerd.Workers(1), brokerd.Queue().loan(held):
+        opened = wait.remote()
+        refs = [note.remote("later") for _ in range(200)] + [note.remote(opened)]
+        gate.put("reducer")
+        brokerd.get(refs, timeout=DEADLINE)
+    place = order.get_many(201, exact=True).index("reducer")
+    # The worker may have been handed some tasks ahead.
+    assert place < 100 if held else place == 200
+
+
 @pytest.mark.parametrize("size", [18 * MIB, 70 * MIB])
 def test_an_executor_takes_and_returns_most_of_the_arena_or_more(size):
     with brokerd.Executor(1) as executor:
@@ -181,7 +195,8 @@ def test_with_no_room_left_a_put_waits_for_a_thread_that_is_late(kind):
     consumer.join()
     # A library's idle thread is no reason to wait.
     done = threading.Event()
-    threading.Thread(target=done.wait, daemon=True).start()
+    if brokerd._threads.CAN_SEE_FRAMES:
+        threading.Thread(target=done.wait, daemon=True).start()
     with pytest.raises(brokerd.ArenaFull):
         for number in range(40):
             put(block(number, MIB // 4))

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, PipeWriter, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -32,6 +33,9 @@ impl Daemon {
         let mut command = Command::new(program);
         command.env("BROKERD_SOCKET", &self.socket).env_remove("BROKERD_NAMESPACE");
         command.current_dir(self.directory()).stdin(Stdio::null());
+        // When a job of `work` ends, Linux may hang up its group, if another test has stopped a
+        // process in that.
+        command.process_group(0);
         command
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::time::Instant;
 
@@ -36,7 +36,7 @@ impl Terminal {
         rustix::io::ioctl_fionbio(&device, true).unwrap();
         tcsetwinsize(&device, size(80, 24)).unwrap();
         let peer = || ioctl_tiocgptpeer(&device, flags).unwrap();
-        let top = Process::spawn(command.stdin(peer()).stdout(peer()).process_group(0));
+        let top = Process::spawn(command.stdin(peer()).stdout(peer()));
         Self { top, device, emulator: vt100::Parser::default() }
     }
 
@@ -92,6 +92,27 @@ impl Terminal {
 /// The words of the line that starts with `name`.
 fn row<'a>(text: &'a str, name: &str) -> Vec<&'a str> {
     text.lines().find(|line| line.starts_with(name)).unwrap_or("").split_whitespace().collect()
+}
+
+#[test]
+fn it_shows_what_has_spilled_as_the_status_and_the_metrics_do() {
+    let daemon = Daemon::with(&["--arena-size", "4MiB", "--spill-size", "1GiB"]);
+    daemon.fill("jobs", vec![pattern(1 << 20); 20]);
+    let (client, mut terminal) = (daemon.client(), Terminal::start(&daemon, ""));
+    terminal.resize(120, 24);
+    terminal.shows(|text| {
+        let spilled = client.status().unwrap().arena.spilled_bytes;
+        let size = format!("{:.1} MiB", spilled as f64 / f64::from(1 << 20));
+        let is_gauge = |line: &str| {
+            line.starts_with("brokerd_arena_spilled_bytes")
+                && line.ends_with(&format!(" {spilled}"))
+        };
+        spilled >= 16 << 20
+            && text.contains(&format!("spilled {size}"))
+            && daemon.run("status").ok().contains(&format!("{size} of 1.0 GiB"))
+            && daemon.run("metrics").ok().lines().any(is_gauge)
+    });
+    terminal.quit();
 }
 
 #[test]

@@ -1,5 +1,4 @@
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
@@ -107,7 +106,7 @@ fn ctrl_c_costs_no_attempt() {
     let daemon = Daemon::start();
     daemon.run("queue create q --max-attempts 1").ok();
     daemon.fill("q", ["a"]);
-    let work = Running::start(worker(&daemon, "", ": > started; exec sleep 60").process_group(0));
+    let work = Running::start(&mut worker(&daemon, "", ": > started; exec sleep 60"));
     await_file(&daemon, "started");
     kill_process_group(Pid::from_child(&work.process.0), Signal::TERM).unwrap();
     work.finish().ok();
@@ -120,7 +119,7 @@ fn an_interrupted_drain_fails_and_a_command_that_catches_the_signal_uses_no_atte
     daemon.run("queue create q --max-attempts 1").ok();
     daemon.fill("q", ["a"]);
     let script = "trap 'exit 1' TERM; : > started; while :; do sleep 0.1; done";
-    let work = Running::start(worker(&daemon, "--all", script).process_group(0));
+    let work = Running::start(&mut worker(&daemon, "--all", script));
     await_file(&daemon, "started");
     kill_process_group(Pid::from_child(&work.process.0), Signal::TERM).unwrap();
     work.finish().exits(1, &["stopped before"]);
@@ -163,7 +162,7 @@ fn all_that_a_killed_worker_has_started_dies_with_it() {
     for (flags, whole_group) in [("", false), ("", true), ("--deadline 1h", true)] {
         let daemon = Daemon::start();
         daemon.fill("q", ["a"]);
-        let mut work = Running::start(worker(&daemon, flags, &family()).process_group(0));
+        let mut work = Running::start(&mut worker(&daemon, flags, &family()));
         wait_until("all have started", || family_members(&daemon).len() == 4);
         if whole_group {
             kill_process_group(Pid::from_child(&work.process.0), Signal::KILL).unwrap();

@@ -25,6 +25,7 @@ fn large_payloads_need_no_spill_file_and_a_start_does_not_read_them() {
     let daemon = state.launch(&SMALL_AND_UNSPILLED);
     let queue = jobs(&daemon.client());
     (0..200).for_each(|number| queue.put(large(number)).unwrap());
+    assert_eq!(daemon.client().status().unwrap().arena.spilled_bytes, 0);
     drop(daemon);
     let daemon = state.launch(&SMALL_AND_UNSPILLED);
     let queue = jobs(&daemon.client());

@@ -326,10 +326,13 @@ fn a_reader_whose_own_views_leave_no_room_is_told() {
 
 #[test]
 fn without_a_disk_it_says_so_once_and_works() {
-    let daemon = Daemon::with(&["--arena-size", BUDGET, "--spill-dir", "/proc/none"]);
-    assert_serves(&daemon);
-    assert_eq!(daemon.log().matches("nothing will spill").count(), 1);
-    assert_eq!(daemon.client().status().unwrap().arena.spill_size_bytes, 0);
+    let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    for directory in ["/proc/none", in_memory.path().to_str().unwrap()] {
+        let daemon = Daemon::with(&["--arena-size", BUDGET, "--spill-dir", directory]);
+        assert_serves(&daemon);
+        assert_eq!(daemon.log().matches("nothing will spill").count(), 1);
+        assert_eq!(daemon.client().status().unwrap().arena.spill_size_bytes, 0);
+    }
 }
 
 #[test]

@@ -36,6 +36,14 @@ fn a_backlog_counts_exactly_whether_or_not_it_went_in_on_credit() {
 }
 
 #[test]
+fn a_queue_that_fills_the_limit_can_be_opened_with_a_type() {
+    let daemon = limited("per_client.max_bytes = '1MiB'");
+    let client = daemon.client();
+    fill(&client.queue("jobs").unwrap(), 1);
+    assert_eq!(*client.plain_queue::<u8>("jobs", &Settings::new()).unwrap().get().unwrap(), 1);
+}
+
+#[test]
 fn loans_count_until_they_are_freed() {
     let daemon = limited("per_client.max_bytes = '1MiB'");
     let client = daemon.client();

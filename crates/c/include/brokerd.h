@@ -335,7 +335,7 @@ brokerd_status brokerd_stream_open(const brokerd_client *client,
                                    brokerd_stream **stream);
 
 // Waits for the next response, or gives BROKERD_EMPTY, after which the call goes on. After the last
-// response this succeeds, and stores NULL.
+// response, or any other error, this succeeds and stores NULL.
 brokerd_status brokerd_stream_get(const brokerd_stream *stream,
                                   int64_t timeout_ms,
                                   brokerd_message **response);
@@ -408,8 +408,8 @@ brokerd_status brokerd_handler_retire(const brokerd_handler *handler);
 // Retires the handler, and frees the handle.
 brokerd_status brokerd_handler_free(brokerd_handler *handler);
 
-// Sends a response. It waits while the caller has too much unread, and then gives BROKERD_FULL. Once
-// nobody will read the response, it gives BROKERD_CANCELLED.
+// Sends a response. It waits while the caller has too much unread or the arena is full, and then
+// gives BROKERD_FULL. Once nobody will read the response, it gives BROKERD_CANCELLED.
 brokerd_status brokerd_responder_send(const brokerd_responder *responder,
                                       const void *data,
                                       size_t size,
@@ -667,4 +667,4 @@ brokerd_status brokerd_topic_free(brokerd_topic *topic);
 
 #endif  /* BROKERD_H */
 
-/* Made by generate-header from sources with the checksum 1491737582. */
+/* Made by generate-header from sources with the checksum 672385276. */

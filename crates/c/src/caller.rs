@@ -109,7 +109,7 @@ pub unsafe extern "C" fn brokerd_stream_open(
 }
 
 /// Waits for the next response, or gives BROKERD_EMPTY, after which the call goes on. After the last
-/// response this succeeds, and stores NULL.
+/// response, or any other error, this succeeds and stores NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn brokerd_stream_get(
     stream: *const brokerd_stream,

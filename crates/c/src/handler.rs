@@ -110,17 +110,14 @@ pub extern "C" fn brokerd_handler_free(handler: *mut brokerd_handler) -> brokerd
 impl brokerd_responder {
     fn respond(&self, response: &Item<'_>, is_last: bool, timeout_ms: i64) -> Result<()> {
         let Self { responder, client } = self;
-        let send = async || match is_last {
-            true => responder.reply_async(response).await,
-            false => responder.send_async(response).await,
-        };
-        let Some(timeout) = timeout(timeout_ms)? else { return block_on(client, send()) };
+        let send = |timeout| responder.respond_async(response, is_last, timeout);
+        let Some(timeout) = timeout(timeout_ms)? else { return block_on(client, send(None)) };
         // As with a put, the daemon's answers may come after the timeout. Room may not.
         let started = Instant::now();
         let left = |grace| (timeout + grace).saturating_sub(started.elapsed());
         let sent = match block_for(client, left(GRACE), responder.has_room_async(response)) {
-            Some(Ok(true)) => block_for(client, left(GRACE), send()),
-            Some(Ok(false)) => block_for(client, left(Duration::ZERO), send()),
+            Some(Ok(true)) => block_for(client, left(GRACE), send(Some(left(Duration::ZERO)))),
+            Some(Ok(false)) => block_for(client, left(Duration::ZERO), send(None)),
             failed => failed.map(|outcome| outcome.map(drop)),
         };
         sent.unwrap_or_else(|| {
@@ -129,8 +126,8 @@ impl brokerd_responder {
     }
 }
 
-/// Sends a response. It waits while the caller has too much unread, and then gives BROKERD_FULL. Once
-/// nobody will read the response, it gives BROKERD_CANCELLED.
+/// Sends a response. It waits while the caller has too much unread or the arena is full, and then
+/// gives BROKERD_FULL. Once nobody will read the response, it gives BROKERD_CANCELLED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn brokerd_responder_send(
     responder: *const brokerd_responder,

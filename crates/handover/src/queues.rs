@@ -108,10 +108,10 @@ pub struct Bundle<'a> {
     /// The handles that its messages hold, and the keys of those that are durable.
     pub holds: Vec<u64>,
     pub keys: Keys,
-    /// Of the payloads that have no block: where those in the spill file lie, and the number and
-    /// the bytes of those in the durable log.
+    /// Of the payloads that have no block: where those in the spill file lie, and how many
+    /// the durable log has.
     pub extents: Vec<Extent>,
-    pub logged: (u64, u64),
+    pub logged: u64,
     /// One [`Bundled`] after the other. They are either here or in the spill file.
     #[serde(with = "serde_bytes")]
     pub contents: &'a [u8],

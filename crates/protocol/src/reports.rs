@@ -93,7 +93,7 @@ reports! {
         pub ahead_bytes: u64,
         /// The rest of `used_bytes`: bookkeeping, its copies for a recovery, and rounding.
         pub overhead_bytes: u64,
-        /// What is on the disk for want of memory.
+        /// What is in the spill file. A durable payload needs no room there.
         pub spilled_bytes: u64,
         /// The bound on `spilled_bytes`. With 0, nothing spills.
         pub spill_size_bytes: u64,

@@ -334,6 +334,26 @@ SCENARIO(streams_pause_end_and_are_cancelled) {
   OK(brokerd_stream_free(streams[1]));
 }
 
+SCENARIO(the_daemon_refuses_a_response_that_cannot_wait_for_memory) {
+  static char large[16 << 20];
+  brokerd_handler *handler;
+  brokerd_stream *stream;
+  brokerd_message *request, *response;
+  brokerd_responder *responder;
+  brokerd_draft *hoard[16];
+  size_t count = 0;
+  OK(brokerd_handler_open(client, "s", &handler));
+  OK(brokerd_stream_open(client, "s", "a", 1, NULL, BROKERD_FOREVER, &stream));
+  OK(brokerd_handler_accept(handler, DEADLINE_MS, &request, &responder));
+  while (!brokerd_object_create(client, sizeof large, 0, &hoard[count])) count++;
+  CHECK(brokerd_responder_reply(responder, large, sizeof large, NULL, 0) == BROKERD_FULL);
+  CHECK(strstr(brokerd_error(), "the arena has no room for 16.0 MiB"));
+  while (count > 0) OK(brokerd_draft_free(hoard[--count]));
+  OK(brokerd_responder_reply(responder, large, sizeof large, NULL, DEADLINE_MS));
+  OK(brokerd_stream_get(stream, DEADLINE_MS, &response));
+  CHECK(response);
+}
+
 static int is_readable(brokerd_poller *poller, int timeout_ms) {
   struct pollfd watched = {.events = POLLIN};
   OK(brokerd_poller_fd(poller, &watched.fd));
@@ -613,6 +633,7 @@ int main(int argc, char **argv) {
   RUN(an_object_lives_while_a_message_holds_it);
   RUN(a_call_gives_its_response_or_why_it_has_none);
   RUN(streams_pause_end_and_are_cancelled);
+  RUN(the_daemon_refuses_a_response_that_cannot_wait_for_memory);
   RUN(a_poller_wakes_an_event_loop);
   RUN(a_poller_serves_and_reads_calls);
   RUN(wrong_arguments_are_errors);

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use brokerd_protocol::calls::fit_failure;
 use brokerd_protocol::limits::MAX_INLINE_BYTES;
@@ -73,7 +73,7 @@ impl Responder {
     /// [`send`](Self::send) as a future. If it is dropped, nothing has been sent.
     #[inline]
     pub async fn send_async(&self, response: &impl Outgoing) -> Result<()> {
-        self.respond(response, false).await
+        self.respond_async(response, false, None).await
     }
 
     /// [Sends](Self::send) a response and ends the call.
@@ -83,7 +83,7 @@ impl Responder {
 
     /// [`reply`](Self::reply) as a future. If it is dropped, nothing has been sent.
     pub async fn reply_async(&self, response: &impl Outgoing) -> Result<()> {
-        self.respond(response, true).await
+        self.respond_async(response, true, None).await
     }
 
     /// [`reply`](Self::reply) in MessagePack, for [`Service::call_value`](super::Service::call_value).
@@ -165,8 +165,16 @@ impl Responder {
         Ok(size + response.envelope().post(Payload::default())?.weight() as u64)
     }
 
+    /// [`send_async`](Self::send_async), or for the `last` response [`reply_async`](Self::reply_async).
+    ///
+    /// If the arena has no room within `timeout`, it fails with [`Full`](crate::ErrorKind::Full).
     #[inline]
-    async fn respond(&self, response: &impl Outgoing, last: bool) -> Result<()> {
+    pub async fn respond_async(
+        &self,
+        response: &impl Outgoing,
+        last: bool,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
         let (call, bytes, mut loan) = (self.number(), self.weigh(response)?, None);
         let small;
         let payload = if response.size() <= MAX_INLINE_BYTES {
@@ -175,7 +183,7 @@ impl Responder {
         } else {
             // Room first, so that a paused stream takes none of the arena.
             self.with_room(bytes, |_| Ok(())).await?;
-            let view = loan.insert(self.borrow(response.size()).await?);
+            let view = loan.insert(self.borrow(response.size(), timeout).await?);
             response.write_to(view.bytes_mut());
             Payload::Block(view.block())
         };
@@ -218,8 +226,8 @@ impl Responder {
     }
 
     /// Waits for memory, unless the call is cancelled meanwhile.
-    async fn borrow(&self, len: usize) -> Result<View> {
-        let mut borrowed = pin!(loan::borrow(&self.connection, None, len, None));
+    async fn borrow(&self, len: usize, timeout: Option<Duration>) -> Result<View> {
+        let mut borrowed = pin!(loan::borrow(&self.connection, None, len, timeout));
         let mut cancelled =
             pin!(self.connection.until(|session| session.check_call(self.number()).err()));
         poll_fn(|context| match borrowed.as_mut().poll(context) {

@@ -56,7 +56,8 @@ pub(super) fn name_of<T>() -> String {
         name.truncate(name.trim_end_matches(in_path).len());
         name += piece;
     }
-    name
+    // Only some compilers show lifetimes.
+    name.replace("<'_>", "").replace("'_, ", "")
 }
 
 #[cfg(test)]
@@ -70,5 +71,6 @@ mod tests {
             name_of::<(Vec<Job>, [Option<String>; 2], u8)>()
         };
         assert_eq!(in_closure(), "(Vec<Job>, [Option<String>; 2], u8)");
+        assert_eq!(name_of::<(std::borrow::Cow<str>, std::str::Chars)>(), "(Cow<str>, Chars)");
     }
 }

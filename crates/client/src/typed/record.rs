@@ -27,8 +27,11 @@ pub(super) fn check(
             Ok(()) => return forget_the_gone(client),
             Err(error) => match error.kind() {
                 ErrorKind::Conflict => {}
-                // A reader may not store, and a consumer must get to a queue that fills the arena.
-                ErrorKind::Denied | ErrorKind::Full | ErrorKind::ArenaFull => return Ok(()),
+                // A reader may not store, and a consumer must get to a queue that fills the arena,
+                // or its user's share.
+                ErrorKind::Denied | ErrorKind::Full | ErrorKind::ArenaFull | ErrorKind::Limit => {
+                    return Ok(());
+                }
                 _ => return Err(error),
             },
         }

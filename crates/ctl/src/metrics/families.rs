@@ -29,7 +29,7 @@ const DAEMON: &[Family<Status>] = &[
     ("arena_used_bytes", "All that counts against the budget.", |s| Some(s.arena.used_bytes)),
     ("arena_live_bytes", "Payloads in memory that someone holds.", |s| Some(s.arena.live_bytes)),
     ("arena_resident_bytes", "The arena's pages in memory.", |s| Some(s.arena.resident_bytes)),
-    ("arena_spilled_bytes", "What is on the disk for want of memory.", |s| Some(s.arena.spilled_bytes)),
+    ("arena_spilled_bytes", "What is in the spill file.", |s| Some(s.arena.spilled_bytes)),
     ("arena_spill_size_bytes", "The bound on what is spilled.", |s| Some(s.arena.spill_size_bytes)),
     ("arena_waiting_requests", "Requests that wait for memory.", |s| Some(s.arena.waiting)),
 ];

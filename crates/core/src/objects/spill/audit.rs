@@ -50,14 +50,8 @@ impl Objects {
         let spill = &self.spill;
         assert_eq!(spill.bundles.len(), tally.bundles.len());
         assert_eq!(spill.leaving, spill.jobs.values().map(|job| job.relief()).sum::<u64>());
-        let absent = || self.blocks.values().filter(|block| block.allocation.is_none());
-        assert_eq!(spill.absent, absent().map(|block| block.len).sum::<u64>());
-        let logged =
-            absent().filter(|block| block.residency.copy().is_none()).map(|block| block.len);
-        assert_eq!(
-            spill.in_log,
-            logged.chain(tally.bundles.iter().map(|it| it.logged.bytes)).sum::<u64>()
-        );
+        let absent = self.blocks.values().filter(|block| block.allocation.is_none());
+        assert_eq!(spill.absent, absent.map(|block| block.len).sum::<u64>());
         for (id, block) in self.blocks.iter() {
             assert!(
                 block.allocation.is_some()

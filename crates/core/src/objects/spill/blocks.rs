@@ -84,13 +84,11 @@ impl Spill {
     fn begin_absence(&mut self, block: &BlockEntry) {
         (self.absent, self.longest_absent) =
             (self.absent + block.len, self.longest_absent.max(block.len));
-        self.in_log += if block.residency.copy().is_none() { block.len } else { 0 };
     }
 
     fn end_absence(&mut self, block: &BlockEntry) {
         self.absent -= block.len;
         self.longest_absent = if self.absent == 0 { 0 } else { self.longest_absent };
-        self.in_log -= if block.residency.copy().is_none() { block.len } else { 0 };
     }
 }
 

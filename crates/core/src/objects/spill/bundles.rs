@@ -46,9 +46,9 @@ pub struct Bundle {
     pub holds: Vec<Held>,
     /// Those of its durable messages.
     pub keys: Keys,
-    /// The payloads that have no block: those in the spill file, and those in the durable log.
+    /// The payloads that have no block: those in the spill file, and how many in the durable log.
     pub(super) extents: Vec<Extent>,
-    pub(super) logged: Load,
+    logged: u64,
 }
 
 impl Bundle {
@@ -59,7 +59,7 @@ impl Bundle {
 
     pub fn cost(&self) -> u64 {
         let lists = size_of_val(&*self.holds) + size_of_val(&*self.extents);
-        let entries = (self.keys.words() + self.charges.len()) as u64 + self.logged.items;
+        let entries = (self.keys.words() + self.charges.len()) as u64 + self.logged;
         BUNDLE_COST + lists as u64 + entries * INDEX_COST
     }
 
@@ -184,7 +184,7 @@ impl Objects {
                 BundledPayload::Spilled(copy)
             }
             None => {
-                bundle.logged += Load::one(len);
+                bundle.logged += 1;
                 BundledPayload::Logged { len }
             }
         }
@@ -205,7 +205,7 @@ impl Objects {
             holds: Vec::new(),
             keys: Keys::default(),
             extents: Vec::new(),
-            logged: Load::default(),
+            logged: 0,
         };
         let mut bytes = Vec::new();
         for message in messages {
@@ -226,7 +226,6 @@ impl Objects {
     fn add_bundle(&mut self, bundle: &Bundle, bytes: ByteBuf) {
         self.charge(None, bundle.cost());
         bundle.charges.iter().for_each(|(&payer, &cost)| self.accounts.charge(Some(payer), cost));
-        self.spill.in_log += bundle.logged.bytes;
         self.set_bytes(bundle.id, bytes);
     }
 
@@ -340,7 +339,6 @@ impl Objects {
         self.spill.unwritten.remove(&bundle.id);
         self.refund(None, bundle.cost());
         bundle.charges.iter().for_each(|(&payer, &cost)| self.accounts.refund(Some(payer), cost));
-        self.spill.in_log -= bundle.logged.bytes;
         bytes
     }
 
@@ -361,7 +359,7 @@ impl Objects {
             holds: bundle.holds.iter().map(|held| held.handle().0).collect(),
             keys: bundle.keys.clone(),
             extents: bundle.extents.clone(),
-            logged: (bundle.logged.items, bundle.logged.bytes),
+            logged: bundle.logged,
             contents,
             copy: on_disk.copy,
         }
@@ -381,7 +379,7 @@ impl Objects {
             holds: it.holds.iter().copied().map(Held::import).collect(),
             keys: it.keys.clone(),
             extents: it.extents.clone(),
-            logged: Load { items: it.logged.0, bytes: it.logged.1 },
+            logged: it.logged,
         };
         self.add_bundle(&bundle, ByteBuf::from(it.contents));
         bundle.extents.iter().for_each(|&extent| self.spill.file.adopt(extent));

@@ -126,8 +126,6 @@ pub struct Spill {
     absent: u64,
     /// The largest of them since there were none.
     longest_absent: u64,
-    /// The payload bytes that only the durable log has.
-    in_log: u64,
     /// The most memory that a recall lacks, and from when to when one has lacked any.
     shortfall: u64,
     shortage: Option<(Time, Time)>,
@@ -159,9 +157,9 @@ impl Objects {
         self.spill.file.extend_to(end);
     }
 
-    /// How much of the spill file is in use, and what only the durable log has.
+    /// How much of the spill file is in use.
     pub fn spilled_bytes(&self) -> u64 {
-        self.spill.file.used() + self.spill.in_log
+        self.spill.file.used()
     }
 
     /// The payload bytes of the blocks that are not in memory.
