@@ -10,8 +10,8 @@ from types import FrameType
 
 from ._libraries import is_library
 
-# Looking at other threads' frames can deadlock before 3.11.9, and crash without the GIL.
-CAN_SEE_FRAMES = sys.version_info >= (3, 11, 9) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+# Looking at other threads' frames can deadlock in Python 3.11, and crash without the GIL.
+CAN_SEE_FRAMES = sys.version_info >= (3, 12) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def count() -> int:

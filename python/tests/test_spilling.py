@@ -98,7 +98,7 @@ def test_reducers_run_behind_mappers_whose_results_do_not_fit():
 def test_a_task_that_has_got_its_input_goes_first_while_memory_is_tight(held):
     gate, order = brokerd.Queue(), brokerd.Queue()
     wait, note = brokerd.remote(lambda: gate.get()), brokerd.remote(lambda it: order.put(it))
-    with brokerd.Workers(1), brokerd.Queue().loan(held):
+    with brokerd.Workers(1), brokerd.Queue().loan(held, "u1"):
         opened = wait.remote()
         refs = [note.remote("later") for _ in range(200)] + [note.remote(opened)]
         gate.put("reducer")
