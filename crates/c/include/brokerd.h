@@ -519,7 +519,8 @@ brokerd_status brokerd_poller_fd(brokerd_poller *poller, int *fd);
 // BROKERD_EMPTY. Operations begin and go on only in here.
 brokerd_status brokerd_poller_next(brokerd_poller *poller, brokerd_event *event);
 
-// Begins a brokerd_queue_put() of a copy of the payload.
+// Begins a brokerd_queue_put() of a copy of the payload. A poller's puts on one queue keep their
+// order: each starts, and its timeout too, when the one before has ended.
 brokerd_status brokerd_poller_put(brokerd_poller *poller,
                                   uint64_t tag,
                                   const brokerd_queue *queue,
@@ -667,4 +668,4 @@ brokerd_status brokerd_topic_free(brokerd_topic *topic);
 
 #endif  /* BROKERD_H */
 
-/* Made by generate-header from sources with the checksum 672385276. */
+/* Made by generate-header from sources with the checksum 3849444291. */

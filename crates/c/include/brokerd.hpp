@@ -49,6 +49,16 @@ struct Timeout {
 inline constexpr Timeout forever{};
 inline constexpr Timeout no_wait{std::chrono::milliseconds(0)};
 
+namespace detail {
+
+// Whether its bytes are more than the address of something else.
+template <class T>
+constexpr bool is_plain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
+                          !std::is_same_v<T, std::string_view> &&
+                          !std::is_base_of_v<brokerd_bytes, T>;
+
+}  // namespace detail
+
 // Bytes that belong to something else: text, or a contiguous container of plain values.
 struct Bytes : brokerd_bytes {
   Bytes(const void* first, size_t count) : brokerd_bytes{first, count} {}
@@ -59,7 +69,7 @@ struct Bytes : brokerd_bytes {
   Bytes(char (&)[N]) = delete;
   Bytes(std::nullptr_t) = delete;
   template <class Container, class Value = typename Container::value_type,
-            class = std::enable_if_t<std::is_trivially_copyable_v<Value>>>
+            class = std::enable_if_t<detail::is_plain<Value>>>
   Bytes(const Container& values) : Bytes(std::data(values), std::size(values) * sizeof(Value)) {}
 
   std::string_view text() const { return {static_cast<const char*>(data), size}; }
@@ -84,6 +94,8 @@ struct Array {
   size_t size;
   std::vector<size_t> shape;
 
+  // The elements alone, to send them on.
+  Bytes bytes() const { return {data, size * sizeof(T)}; }
   const T* begin() const { return data; }
   const T* end() const { return data + size; }
   const T& operator[](size_t index) const { return data[index]; }
@@ -95,6 +107,13 @@ namespace detail {
 
 inline void check(brokerd_status status) {
   if (status != BROKERD_OK) fail(status);
+}
+
+// C would cut it off at a NUL.
+inline const char* c_text(const std::string& text) {
+  if (text.find('\0') == std::string::npos) return text.c_str();
+  throw Error(BROKERD_INVALID, "the text has a NUL after \"" + std::string(text.c_str()) +
+                                   "\"; remove it, or send such bytes as a payload");
 }
 
 // False for the one failure that is `expected`.
@@ -157,7 +176,7 @@ class Readable {
 
   std::optional<std::string_view> header(const std::string& name) const& {
     brokerd_bytes value;
-    if (!succeeds(brokerd_message_header(message(), name.c_str(), &value), BROKERD_NOT_FOUND)) {
+    if (!succeeds(brokerd_message_header(message(), c_text(name), &value), BROKERD_NOT_FOUND)) {
       return std::nullopt;
     }
     return Bytes(value).text();
@@ -234,9 +253,11 @@ class Envelope {
   auto with_raw(Use use) const {
     if (is_empty_) return use(static_cast<const brokerd_envelope*>(nullptr));
     std::vector<brokerd_header> headers;
-    for (const auto& [name, value] : headers_) headers.push_back({name.c_str(), value.c_str()});
+    for (const auto& [name, value] : headers_) {
+      headers.push_back({detail::c_text(name), detail::c_text(value)});
+    }
     brokerd_envelope raw = plain_;
-    raw.dtype = dtype_.empty() ? nullptr : dtype_.c_str();
+    raw.dtype = dtype_.empty() ? nullptr : detail::c_text(dtype_);
     raw.shape = shape_.data();
     raw.dimensions = shape_.size();
     raw.headers = headers.data();
@@ -285,7 +306,8 @@ class Claim : public detail::Handle<brokerd_claim, brokerd_claim_free>,
     detail::check(brokerd_claim_retry(detach(), static_cast<uint64_t>(Timeout(delay).ms)));
   }
   void reject(const std::string& reason) {
-    detail::check(brokerd_claim_reject(detach(), reason.c_str()));
+    const char* text = detail::c_text(reason);
+    detail::check(brokerd_claim_reject(detach(), text));
   }
   void release() { detail::check(brokerd_claim_release(detach())); }
   void extend(std::chrono::milliseconds deadline) {
@@ -408,7 +430,7 @@ class Topic : public detail::Handle<brokerd_topic, brokerd_topic_free> {
   }
   Queue subscribe(const Settings& settings = {}) const { return open(nullptr, settings); }
   Queue subscribe_group(const std::string& group, const Settings& settings = {}) const {
-    return open(group.c_str(), settings);
+    return open(detail::c_text(group), settings);
   }
 
  private:
@@ -442,7 +464,7 @@ class Stream : public detail::Handle<brokerd_stream, brokerd_stream_free> {
  public:
   using Handle::Handle;
 
-  // The next response, or nothing after the last.
+  // The next response, or nothing once the last has come or the call's failure has been thrown.
   std::optional<Message> get(Timeout timeout = forever) const {
     Message next(detail::result<brokerd_message*>(brokerd_stream_get, raw(), timeout.ms));
     if (!next) return std::nullopt;
@@ -457,14 +479,19 @@ class Responder : public detail::Handle<brokerd_responder, brokerd_responder_fre
   using Handle::Handle;
 
   void send(Bytes payload, const Envelope& envelope = plain(), Timeout timeout = forever) const {
-    respond(brokerd_responder_send, payload, envelope, timeout);
+    detail::check(respond(brokerd_responder_send, payload, envelope, timeout));
+  }
+  [[nodiscard]] bool try_send(Bytes payload, const Envelope& envelope = plain(),
+                              Timeout timeout = no_wait) const {
+    return detail::succeeds(respond(brokerd_responder_send, payload, envelope, timeout),
+                            BROKERD_FULL);
   }
   void reply(Bytes payload, const Envelope& envelope = plain(), Timeout timeout = forever) const {
-    respond(brokerd_responder_reply, payload, envelope, timeout);
+    detail::check(respond(brokerd_responder_reply, payload, envelope, timeout));
   }
   void end() const { detail::check(brokerd_responder_end(raw())); }
   void fail(const std::string& message) const {
-    detail::check(brokerd_responder_fail(raw(), message.c_str()));
+    detail::check(brokerd_responder_fail(raw(), detail::c_text(message)));
   }
   bool is_cancelled() const {
     return !detail::succeeds(brokerd_responder_check(raw()), BROKERD_CANCELLED);
@@ -476,9 +503,9 @@ class Responder : public detail::Handle<brokerd_responder, brokerd_responder_fre
 
  private:
   template <class Send>
-  void respond(Send how, Bytes payload, const Envelope& envelope, Timeout timeout) const {
-    detail::check(envelope.with_raw(
-        [&](auto it) { return how(raw(), payload.data, payload.size, it, timeout.ms); }));
+  brokerd_status respond(Send how, Bytes payload, const Envelope& envelope, Timeout timeout) const {
+    return envelope.with_raw(
+        [&](auto it) { return how(raw(), payload.data, payload.size, it, timeout.ms); });
   }
 };
 
@@ -578,10 +605,11 @@ class Client : public detail::Handle<brokerd_client, brokerd_client_free> {
 
   Queue queue(const std::string& name, const Settings& settings = {}) const {
     return Queue(
-        detail::result<brokerd_queue*>(brokerd_queue_open, raw(), name.c_str(), &settings));
+        detail::result<brokerd_queue*>(brokerd_queue_open, raw(), detail::c_text(name), &settings));
   }
   Topic topic(const std::string& name, uint64_t history = 0) const {
-    return Topic(detail::result<brokerd_topic*>(brokerd_topic_open, raw(), name.c_str(), history));
+    return Topic(
+        detail::result<brokerd_topic*>(brokerd_topic_open, raw(), detail::c_text(name), history));
   }
   Draft create_object(size_t size, Timeout timeout = forever) const {
     return Draft(detail::result<brokerd_draft*>(brokerd_object_create, raw(), size, timeout.ms));
@@ -590,7 +618,8 @@ class Client : public detail::Handle<brokerd_client, brokerd_client_free> {
     return Object(detail::result<brokerd_object*>(brokerd_object_open, raw(), id));
   }
   Handler handler(const std::string& service) const {
-    return Handler(detail::result<brokerd_handler*>(brokerd_handler_open, raw(), service.c_str()));
+    return Handler(
+        detail::result<brokerd_handler*>(brokerd_handler_open, raw(), detail::c_text(service)));
   }
   Message call(const std::string& service, Bytes request, Timeout timeout = forever,
                const CallOptions& options = {}) const {
@@ -612,10 +641,10 @@ class Client : public detail::Handle<brokerd_client, brokerd_client_free> {
     return options.envelope.with_raw([&](auto envelope) {
       detail::Options<brokerd_call_options> terms;
       terms.envelope = envelope;
-      terms.request_id = options.request_id.c_str();
+      terms.request_id = detail::c_text(options.request_id);
       terms.handler_wait_ms = options.handler_wait_ms;
-      return detail::result<T*>(how, raw(), service.c_str(), request.data, request.size, &terms,
-                                timeout.ms);
+      return detail::result<T*>(how, raw(), detail::c_text(service), request.data, request.size,
+                                &terms, timeout.ms);
     });
   }
 };

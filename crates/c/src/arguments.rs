@@ -28,7 +28,7 @@ impl brokerd_bytes {
 
 #[cold]
 pub(crate) fn null(name: &str) -> Error {
-    error!(Invalid, "`{name}` is NULL; check the call that should have made it")
+    error!(Invalid, "`{name}` is NULL; it was not made, or has been sent, settled or moved")
 }
 
 /// Where a result is to be stored. It holds `empty` until then.

@@ -3,6 +3,7 @@
 //! The client's own descriptor is not enough: any other call on the client may read the news that a
 //! future waits for. So wakers make an eventfd readable, and an epoll joins the two.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::pin::Pin;
@@ -10,14 +11,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::{mem, process};
 
-use brokerd_client::{Client, Result};
+use brokerd_client::{Client, Handle, Result};
 use brokerd_protocol::error;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
-type Task<T> = (Pin<Box<dyn Future<Output = T> + Send>>, Waker);
+struct Task<T> {
+    future: Pin<Box<dyn Future<Output = T> + Send>>,
+    waker: Waker,
+    line: Option<Handle>,
+}
 
 pub(crate) struct Executor<T> {
     tasks: HashMap<u64, Task<T>>,
+    /// The tags of the tasks that run one after the other. Only the first of a line is polled.
+    lines: HashMap<Handle, VecDeque<u64>>,
     /// The tags that are left of this round. Taking turns by rounds keeps a busy queue from starving
     /// those whose news must first be read.
     round: VecDeque<u64>,
@@ -82,8 +89,8 @@ impl<T> Executor<T> {
             error!(Limit, "cannot make a poller's descriptors: {cause}; raise `ulimit -n`")
         })?;
         let signal = Arc::new(Signal { eventfd, woken: Mutex::default() });
-        let (tasks, round) = Default::default();
-        Ok(Self { tasks, round, signal, epoll, client, process: process::id() })
+        let (tasks, lines, round) = Default::default();
+        Ok(Self { tasks, lines, round, signal, epoll, client, process: process::id() })
     }
 
     pub fn descriptor(&self) -> RawFd {
@@ -98,11 +105,12 @@ impl<T> Executor<T> {
         Err(error!(Disconnected, "this poller belongs to the parent; connect anew after a fork"))
     }
 
-    /// `client` is the one that the future waits for.
+    /// `client` is the one that the future waits for. It starts after the earlier ones of its `line`.
     pub fn spawn(
         &mut self,
         tag: u64,
         client: &Client,
+        line: Option<Handle>,
         future: impl Future<Output = T> + Send + 'static,
     ) -> Result<()> {
         self.check_process()?;
@@ -117,13 +125,25 @@ impl<T> Executor<T> {
         }
         let waker = Waker::from(Arc::new(TagWaker(tag, Arc::clone(&self.signal))));
         waker.wake_by_ref();
-        self.tasks.insert(tag, (Box::pin(future), waker));
+        self.tasks.insert(tag, Task { future: Box::pin(future), waker, line });
+        if let Some(line) = line {
+            self.lines.entry(line).or_default().push_back(tag);
+        }
         Ok(())
     }
 
-    pub fn cancel(&mut self, tag: u64) -> Result<()> {
+    pub fn remove(&mut self, tag: u64) -> Result<()> {
         let task = self.tasks.remove(&tag);
-        task.map(drop).ok_or_else(|| error!(NotFound, "no operation has the tag {tag}"))
+        let task = task.ok_or_else(|| error!(NotFound, "no operation has the tag {tag}"))?;
+        if let Some(Entry::Occupied(mut line)) = task.line.map(|it| self.lines.entry(it)) {
+            let tags = line.get_mut();
+            tags.iter().position(|&it| it == tag).and_then(|index| tags.remove(index));
+            match tags.front() {
+                Some(next) => self.tasks[next].waker.wake_by_ref(),
+                None => drop(line.remove()),
+            }
+        }
+        Ok(())
     }
 
     /// The output of a future that can finish now. Only this polls them, so none has taken a message
@@ -136,9 +156,12 @@ impl<T> Executor<T> {
                 self.round = self.signal.take();
             }
             let Some(tag) = self.round.pop_front() else { break };
-            let Some((future, waker)) = self.tasks.get_mut(&tag) else { continue };
+            let Some(Task { future, waker, line }) = self.tasks.get_mut(&tag) else { continue };
+            if line.is_some_and(|it| self.lines[&it][0] != tag) {
+                continue;
+            }
             if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(waker)) {
-                self.tasks.remove(&tag);
+                self.remove(tag)?;
                 return Ok(Some((tag, output)));
             }
         }

@@ -99,7 +99,8 @@ pub extern "C" fn brokerd_poller_next(
     })
 }
 
-/// Begins a brokerd_queue_put() of a copy of the payload.
+/// Begins a brokerd_queue_put() of a copy of the payload. A poller's puts on one queue keep their
+/// order: each starts, and its timeout too, when the one before has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn brokerd_poller_put(
     poller: *mut brokerd_poller,
@@ -114,7 +115,7 @@ pub unsafe extern "C" fn brokerd_poller_put(
         let (queue, timeout) = (Arc::clone(&handle::get(queue)?.0), timeout(timeout_ms)?);
         // SAFETY: the contract.
         let item = unsafe { Item::read(data, size, envelope) }?.into_owned();
-        handle::get_mut(poller)?.0.spawn(tag, &queue.client(), async move {
+        handle::get_mut(poller)?.0.spawn(tag, &queue.client(), Some(queue.handle()), async move {
             queue.put_async(item, timeout).await.map(|()| Outcome::Nothing)
         })
     })
@@ -130,7 +131,7 @@ pub extern "C" fn brokerd_poller_get(
 ) -> brokerd_status {
     guard(|| {
         let (queue, timeout) = (Arc::clone(&handle::get(queue)?.0), timeout(timeout_ms)?);
-        handle::get_mut(poller)?.0.spawn(tag, &queue.client(), async move {
+        handle::get_mut(poller)?.0.spawn(tag, &queue.client(), None, async move {
             queue.get_async(timeout).await.map(Outcome::Message)
         })
     })
@@ -146,7 +147,7 @@ pub extern "C" fn brokerd_poller_claim(
 ) -> brokerd_status {
     guard(|| {
         let (queue, timeout) = (Arc::clone(&handle::get(queue)?.0), timeout(timeout_ms)?);
-        handle::get_mut(poller)?.0.spawn(tag, &queue.client(), async move {
+        handle::get_mut(poller)?.0.spawn(tag, &queue.client(), None, async move {
             queue.claim_async(timeout).await.map(Outcome::Claim)
         })
     })
@@ -163,7 +164,7 @@ pub extern "C" fn brokerd_poller_accept(
     guard(|| {
         let (it, timeout) = (handle::get(handler)?, timeout(timeout_ms)?);
         let (handler, client) = (Arc::clone(&it.handler), it.client.clone());
-        handle::get_mut(poller)?.0.spawn(tag, &it.client, async move {
+        handle::get_mut(poller)?.0.spawn(tag, &it.client, None, async move {
             let (request, responder) = handler.accept_async(timeout).await?;
             Ok(Outcome::Request(request, brokerd_responder { responder, client }))
         })
@@ -181,7 +182,7 @@ pub extern "C" fn brokerd_poller_response(
     guard(|| {
         let (it, timeout) = (handle::get(stream)?, timeout(timeout_ms)?);
         let stream = Arc::clone(&it.stream);
-        handle::get_mut(poller)?.0.spawn(tag, &it.client, async move {
+        handle::get_mut(poller)?.0.spawn(tag, &it.client, None, async move {
             Ok(caller::next(&stream, timeout).await?.map_or(Outcome::Nothing, Outcome::Message))
         })
     })
@@ -190,7 +191,7 @@ pub extern "C" fn brokerd_poller_response(
 /// Gives an operation up, without an event. That loses no message. A put may or may not happen.
 #[unsafe(no_mangle)]
 pub extern "C" fn brokerd_poller_cancel(poller: *mut brokerd_poller, tag: u64) -> brokerd_status {
-    guard(|| handle::get_mut(poller)?.0.cancel(tag))
+    guard(|| handle::get_mut(poller)?.0.remove(tag))
 }
 
 /// Cancels all its operations, closes its descriptor, and frees the handle.

@@ -27,6 +27,10 @@ template <class T>
 constexpr bool has_view<T, std::void_t<decltype(std::declval<T>().text())>> = true;
 static_assert(has_view<Message&> && !has_view<Message> && !has_view<Claim>);
 
+template <class... T>
+constexpr bool no_payloads = (!std::is_convertible_v<std::vector<T>, Bytes> && ...);
+static_assert(no_payloads<Bytes, std::string_view, const char*> && !no_payloads<float>);
+
 static_assert(Timeout(1us).ms == 1 && Timeout(-1s).ms == 0 && Timeout(1.5s).ms == 1500);
 static_assert(Timeout(std::chrono::hours::max()).ms == BROKERD_FOREVER);
 
@@ -139,7 +143,7 @@ SCENARIO(calls_and_pollers_work_together) {
   const auto call = await_event(poller);
   CHECK(call.tag == 1 && call.message.text() == "ping" && call.responder.request_id() == "label");
   CHECK(!call.responder.is_cancelled());
-  call.responder.send("pong");
+  CHECK(call.responder.try_send("pong"));
   call.responder.end();
   poller.response(2, stream);
   CHECK(text(await_event(poller).message) == "pong" && !stream.get());
@@ -159,10 +163,39 @@ SCENARIO(calls_and_pollers_work_together) {
   CHECK(text(await_event(poller).claim) == "job");
 }
 
+SCENARIO(a_poller_keeps_the_order_of_its_puts) {
+  const auto client = Client::connect();
+  const auto queue = client.queue("q");
+  auto poller = client.poller();
+  const auto payload = [](int tag) { return std::string(tag % 2 ? 1 : 100000, char(tag)); };
+  for (int tag = 0; tag < 10; tag++) poller.put(tag, queue, payload(tag));
+  poller.cancel(0);
+  poller.cancel(5);
+  for (int tag : {1, 2, 3, 4, 6, 7, 8, 9}) CHECK(await_event(poller).tag == uint64_t(tag));
+  for (int tag : {1, 2, 3, 4, 6, 7, 8, 9}) CHECK(text(queue.get()) == payload(tag));
+}
+
+SCENARIO(text_is_never_cut_off_and_an_array_can_be_sent_on) {
+  const auto client = Client::connect();
+  const auto queue = client.queue("q");
+  const std::string cut("q\0more", 6);
+  CHECK(throws(BROKERD_INVALID, "NUL", [&] { client.queue(cut); }));
+  CHECK(throws(BROKERD_INVALID, "NUL", [&] { queue.put("", Envelope().header("a", cut)); }));
+
+  queue.put(std::vector<double>{1, 2}, Envelope().array<double>({2}));
+  const auto first = queue.get();
+  const auto array = first.array<double>();
+  queue.put(array.bytes(), Envelope().array<double>(array.shape));
+  const auto second = queue.get();
+  CHECK(second.array<double>()[1] == 2);
+}
+
 int main(int argc, char** argv) {
   RUN(objects_clean_up_after_themselves);
   RUN(queues_have_all_their_forms);
   RUN(topics_carry_arrays_and_objects);
   RUN(calls_and_pollers_work_together);
+  RUN(a_poller_keeps_the_order_of_its_puts);
+  RUN(text_is_never_cut_off_and_an_array_can_be_sent_on);
   return 2;
 }
