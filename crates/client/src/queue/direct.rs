@@ -106,7 +106,7 @@ async fn outlast(queue: &Hold, refusal: Refusal, wait: &mut DirectWait) -> Resul
     let (may_wait, shelf) = match refusal {
         Refusal::Gate(_) => return Ok(connection.await_direct_ring(wait, Wait::Gate).await),
         Refusal::Full if access.holds_all && wait.deadline.has_passed() => {
-            return Err(error!(Full, "the queue is full, with {} messages", access.room));
+            return Err(error!(Full, "the queue is full, at its bound of {}", access.room));
         }
         Refusal::Full if access.holds_all => {
             return Ok(connection.await_direct_ring(wait, Wait::Room).await);

@@ -275,9 +275,10 @@ impl Queue {
 
     pub fn full(&self) -> Error {
         let Load { items, bytes } = self.expected_load();
+        let noun = if items == 1 { "message" } else { "messages" };
         match self.role {
             Role::Topic { .. } => error!(Full, "a subscriber of {self} is full"),
-            _ => error!(Full, "{self} is full, with {items} messages of {bytes} bytes"),
+            _ => error!(Full, "{self} is full, with {items} {noun} of {bytes} B"),
         }
     }
 }
