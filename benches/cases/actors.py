@@ -15,7 +15,8 @@ def run(pattern: str, library: str, size: int, trial: Trial) -> Figures:
     prepare("brokerd", trial)
     trial.tools.require(library.lower())
     if library == "brokerd":
-        trial.start_brokerd("4GiB")
+        # A million unfinished tasks need over 4 GiB of the budget.
+        trial.start_brokerd("8GiB")
     return trial.measure(trial.start_python("actors", pattern=pattern, library=library, size=size))
 
 

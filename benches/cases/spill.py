@@ -40,19 +40,24 @@ def ten_times(store: str, size: int) -> Case:
     )
 
 
+def start_for_backlog(count: int, budget: str | None, trial: Trial) -> None:
+    trial.grace += count / 200_000
+    trial.start_brokerd(budget)
+
+
 def churn(count: int, trial: Trial) -> Figures:
-    trial.start_brokerd(str(SMALL_BUDGET))
+    start_for_backlog(count, str(SMALL_BUDGET), trial)
     figures = trial.measure(workers(trial, trial.socket)(role="churn", count=count))
     return figures | {"cost": 1 / figures["rate"]}
 
 
 def recovery(count: int, budget: str | None, trial: Trial) -> Figures:
-    trial.start_brokerd(budget)
+    start_for_backlog(count, budget, trial)
     return trial.read(workers(trial, trial.socket)(role="recover", count=count))
 
 
 def pause(count: int, budget: str | None, trial: Trial) -> Figures:
-    trial.start_brokerd(budget)
+    start_for_backlog(count, budget, trial)
     Tally(trial.directory, 2)
     start = workers(trial, trial.socket, CLAIMS)
     watcher = start(role="watch", count=count)

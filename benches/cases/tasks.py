@@ -17,7 +17,9 @@ SLOW_P50 = Metric("p50", "p50, ms", 1e3)
 def run(pattern: str, pool: str, size: int, trial: Trial) -> Figures:
     prepare("brokerd", trial)
     if pool != STANDARD:
-        trial.start_brokerd("4GiB")
+        # A million unfinished tasks need over 4 GiB of the budget.
+        trial.start_brokerd("8GiB")
+    trial.grace += 120 if pattern == "graph" else 0
     return trial.measure(trial.start_python("tasks", pattern=pattern, pool=pool, size=size))
 
 

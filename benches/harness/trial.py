@@ -33,6 +33,8 @@ class Trial:
     def __init__(self, tools: Tools, seconds: float) -> None:
         self.tools = tools
         self.seconds = seconds
+        self.grace: float = GRACE_SECONDS
+        """How late a worker's figures may be. A case with a long set-up raises this."""
         self.directory = Path(tempfile.mkdtemp(prefix="brokerd-bench-"))
         self.socket = self.directory / "brokerd.sock"
         self.prefix = f"{self.directory.name}-"
@@ -139,7 +141,7 @@ class Trial:
     ) -> Figures:
         """Waits for the next line of JSON from `process`."""
         assert process.stdout
-        deadline = time.monotonic() + self.seconds + GRACE_SECONDS
+        deadline = time.monotonic() + self.seconds + self.grace
         while not select.select([process.stdout], [], [], MEMORY_INTERVAL_SECONDS)[0]:
             self.check(deadline)
             meanwhile()
@@ -209,7 +211,7 @@ class Trial:
             if process.poll() is not None:
                 raise self._error(f"status {process.returncode} from {process.args!r}")
         if time.monotonic() > deadline:
-            raise self._error(f"no result within {GRACE_SECONDS} s of its time")
+            raise self._error("no result in time")
 
     def _error(self, what: str) -> TrialError:
         log = self._log.read_text(errors="replace").splitlines()
