@@ -17,7 +17,12 @@ def run(pattern: str, library: str, size: int, trial: Trial) -> Figures:
     if library == "brokerd":
         # A million unfinished tasks need over 4 GiB of the budget.
         trial.start_brokerd("8GiB")
-    return trial.measure(trial.start_python("actors", pattern=pattern, library=library, size=size))
+    caller = trial.start_python("actors", pattern=pattern, library=library, size=size)
+    if pattern != "idle":
+        return trial.measure(caller)
+    # Sampling the memory of hundreds of processes would keep a core busy.
+    trial.read(caller)
+    return trial.read(caller)
 
 
 def libraries(pattern: str, size: int) -> dict[str, Contender]:
