@@ -26,6 +26,9 @@ const BYTES: u64 = 2 * HEAD;
 const REQUESTS: u64 = 0;
 const EVENTS: u64 = size_of::<SharedRing>() as u64;
 
+/// A cursor has its position above the flags, which this client leaves clear.
+const FLAG_BITS: u32 = 2;
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = play(&mut Unstructured::new(bytes));
 });
@@ -76,11 +79,11 @@ impl Client {
     fn get(&self, offset: u64) -> u64 {
         let mut word = [0; 8];
         self.0.read_exact_at(&mut word, offset).unwrap();
-        u64::from_ne_bytes(word)
+        u64::from_ne_bytes(word) >> FLAG_BITS
     }
 
     fn set(&self, offset: u64, position: u64) {
-        self.0.write_all_at(&position.to_ne_bytes(), offset).unwrap();
+        self.0.write_all_at(&(position << FLAG_BITS).to_ne_bytes(), offset).unwrap();
     }
 
     fn scribble(&self, position: u64, bytes: &[u8]) {

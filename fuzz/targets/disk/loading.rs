@@ -23,9 +23,11 @@ struct Listener {
 
 impl Host for Listener {
     fn send(&mut self, _: ClientId, id: u64, event: &Event<'_>) {
-        let mut frame = Vec::new();
+        // The frames are compared, since encoding rounds a duration up to microseconds.
+        let (mut frame, mut again) = (Vec::new(), Vec::new());
         event.encode(id, &mut frame);
-        assert_eq!(&Event::decode(&frame[PREFIX_BYTES..]).unwrap().1, event);
+        Event::decode(&frame[PREFIX_BYTES..]).unwrap().1.encode(id, &mut again);
+        assert_eq!(frame, again);
         match event {
             Event::Opened { handle, .. } => self.queue = *handle,
             Event::Done { value } => self.value = *value,
