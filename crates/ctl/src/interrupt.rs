@@ -1,10 +1,12 @@
 //! SIGINT and SIGTERM for commands that hold claims. Dying with them would count as an attempt.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread;
+use std::thread::{self, Scope};
 use std::time::Duration;
 
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
@@ -37,12 +39,17 @@ impl Interrupt {
         self.signal.load(Ordering::SeqCst) != 0
     }
 
-    /// For a thread that has seen a signal's effect, maybe before another has run the handler.
-    pub fn comes_soon(&self) -> bool {
-        if !self.has_come() {
-            thread::sleep(CHECK_INTERVAL);
-        }
-        self.has_come()
+    /// Starts a thread that never takes the signals. While all others are such, this thread runs
+    /// the handler before it learns of anything that followed a signal.
+    pub fn spawn_deaf<'scope>(
+        scope: &'scope Scope<'scope, '_>,
+        run: impl FnOnce() + Send + 'scope,
+    ) -> io::Result<()> {
+        let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+        let before = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let spawned = thread::Builder::new().spawn_scoped(scope, run);
+        before.thread_set_mask()?;
+        spawned.map(drop)
     }
 
     /// Dies of the signal, if one has come, so that a calling script stops too.

@@ -6,6 +6,8 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use brokerd_client::{Claim, ErrorKind, Outcome, Queue};
@@ -20,7 +22,7 @@ use super::log::{Attempt, Fate, Log};
 use super::output::{Output, Routes};
 use super::payload::{self, PLACEHOLDER};
 use crate::failure::{Context, Failure, Result};
-use crate::interrupt::{Interrupt, SIGNALS};
+use crate::interrupt::{CHECK_INTERVAL, Interrupt, SIGNALS};
 use crate::reader::Reader;
 use crate::{report, stdio, sys};
 use brokerd_units::parse_duration;
@@ -91,6 +93,13 @@ pub struct Runner<'a> {
     pub dead_letters: AtomicU64,
 }
 
+/// What a job's thread tells the main thread.
+pub enum Report {
+    Finished(Result<()>),
+    /// The command has failed. The answer says whether a signal has come.
+    AsksForSignal(mpsc::Sender<bool>),
+}
+
 /// What an attempt should do to its message.
 enum Verdict {
     Done,
@@ -106,7 +115,7 @@ impl Verdict {
 
 impl Runner<'_> {
     /// Runs the command and settles the claim. An error means that no further job could run.
-    pub fn run(&self, queue: &Queue, mut claim: Claim) -> Result<()> {
+    pub fn run(&self, queue: &Queue, mut claim: Claim, main: &mpsc::Sender<Report>) -> Result<()> {
         let mut attempt = Attempt {
             message: Label::of(&claim),
             number: claim.attempt(),
@@ -114,7 +123,7 @@ impl Runner<'_> {
             duration: Duration::ZERO,
             status: None,
         };
-        let verdict = self.attempt(queue, &mut claim, &mut attempt);
+        let verdict = self.attempt(queue, &mut claim, &mut attempt, main);
         let reason = match &verdict {
             Ok(Verdict::Failed { cause, stderr_end, .. }) => Some(explain(cause, stderr_end)),
             Ok(Verdict::Done | Verdict::Interrupted) => None,
@@ -149,8 +158,25 @@ impl Runner<'_> {
         logged
     }
 
+    /// For the main thread: answers a question, or gives the result of a job that has finished.
+    pub fn receive(&self, report: Report) -> Option<Result<()>> {
+        match report {
+            Report::Finished(result) => Some(result),
+            Report::AsksForSignal(reply) => {
+                let _ = reply.send(self.interrupt.has_come());
+                None
+            }
+        }
+    }
+
     /// An error is not the message's fault.
-    fn attempt(&self, queue: &Queue, claim: &mut Claim, attempt: &mut Attempt) -> Result<Verdict> {
+    fn attempt(
+        &self,
+        queue: &Queue,
+        claim: &mut Claim,
+        attempt: &mut Attempt,
+        main: &mpsc::Sender<Report>,
+    ) -> Result<Verdict> {
         stdio::check_stdout()?;
         let is_argument = self.job.command.iter().any(|word| word == PLACEHOLDER);
         let payload = match is_argument.then(|| payload::as_argument(claim)).transpose() {
@@ -177,9 +203,7 @@ impl Runner<'_> {
             Ending::Exited(status) => {
                 let status = ExitStatus::from_raw(status);
                 // Ctrl-C reaches the command too, which is not the message's fault.
-                if self.interrupt.has_come()
-                    || was_interrupted(status) && self.interrupt.comes_soon()
-                {
+                if self.is_interrupted(status, main) {
                     return Ok(Verdict::Interrupted);
                 }
                 let is_final = status.code().is_some_and(|code| self.job.reject_on.contains(&code));
@@ -197,6 +221,18 @@ impl Runner<'_> {
         // Nor is it the message's fault if the command could not write.
         stdio::check_stdout().and_then(|()| stdio::check_stderr())?;
         Ok(Verdict::Failed { cause, stderr_end, is_final })
+    }
+
+    /// The command may have ended of a signal that the main thread has not yet woken up to, so
+    /// only that thread can tell.
+    fn is_interrupted(&self, status: ExitStatus, main: &mpsc::Sender<Report>) -> bool {
+        // One who signals the processes one by one may not have got to this one.
+        if is_from_signal(status) && !self.interrupt.has_come() {
+            thread::sleep(CHECK_INTERVAL);
+        }
+        let (reply, answer) = mpsc::channel();
+        self.interrupt.has_come()
+            || main.send(Report::AsksForSignal(reply)).is_ok() && answer.recv() == Ok(true)
     }
 
     fn launch(&self, payload: &[u8], invocation: &Invocation) -> io::Result<(Ending, Output<'_>)> {
@@ -286,7 +322,7 @@ fn explain(cause: &str, stderr_end: &[u8]) -> String {
 }
 
 /// Shells report a signal as 128 plus its number.
-fn was_interrupted(status: ExitStatus) -> bool {
+fn is_from_signal(status: ExitStatus) -> bool {
     let signal = status.signal().or(status.code().map(|code| code - 128));
     signal.is_some_and(|signal| SIGNALS.contains(&signal))
 }

@@ -25,7 +25,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::bar::{Bar, Counts, DRAW_INTERVAL};
 use self::console::Console;
-use self::job::{DEADLINE_GRACE, Job, Runner};
+use self::job::{DEADLINE_GRACE, Job, Report, Runner};
 use self::launcher::Launcher;
 use self::log::Log;
 use self::output::{Route, Routes};
@@ -135,12 +135,14 @@ impl Work {
             Some(deadline) => queue.with_claim_deadline(deadline.saturating_add(DEADLINE_GRACE)),
             None => queue.clone(),
         };
-        let (finished, results) = mpsc::channel();
-        let dispatched =
-            thread::scope(|scope| self.dispatch(scope, runner, queue, finished, &results));
+        let (main, reports) = mpsc::channel();
+        let (dispatched, last_results) = thread::scope(|scope| {
+            let dispatched = self.dispatch(scope, runner, queue, main, &reports);
+            (dispatched, Vec::from_iter(reports.iter().filter_map(|it| runner.receive(it))))
+        });
         runner.console.turn().clear_bar();
         dispatched?;
-        results.try_iter().collect::<Result<()>>()?;
+        last_results.into_iter().collect::<Result<()>>()?;
         if self.all && runner.interrupt.has_come() && !queue.is_empty()? {
             return Err(self.undrained());
         }
@@ -157,16 +159,17 @@ impl Work {
         scope: &'scope thread::Scope<'scope, '_>,
         runner: &'scope Runner<'_>,
         queue: &'scope Queue,
-        finished: mpsc::Sender<Result<()>>,
-        results: &mpsc::Receiver<Result<()>>,
+        main: mpsc::Sender<Report>,
+        reports: &mpsc::Receiver<Report>,
     ) -> Result<()> {
         let Runner { console, interrupt, .. } = runner;
         let next_draw = if console.has_bar { DRAW_INTERVAL } else { Duration::MAX };
         let (mut running, mut last_busy) = (0, Instant::now());
         loop {
             let is_full = running == self.jobs.get();
-            let awaited = is_full.then(|| results.recv_timeout(next_draw).ok()).flatten();
-            for result in awaited.into_iter().chain(results.try_iter()) {
+            let awaited = is_full.then(|| reports.recv_timeout(next_draw).ok()).flatten();
+            let arrived = awaited.into_iter().chain(reports.try_iter());
+            for result in arrived.filter_map(|report| runner.receive(report)) {
                 result?;
                 (running, last_busy) = (running - 1, Instant::now());
             }
@@ -194,9 +197,12 @@ impl Work {
             match consume::next(queue, 1, wait, interrupt)? {
                 Next::Claims(claims) => {
                     for claim in claims {
-                        let finished = finished.clone();
-                        let job = move || drop(finished.send(runner.run(queue, claim)));
-                        thread::Builder::new().spawn_scoped(scope, job).cannot("start a job")?;
+                        let main = main.clone();
+                        let job = move || {
+                            let result = runner.run(queue, claim, &main);
+                            let _ = main.send(Report::Finished(result));
+                        };
+                        Interrupt::spawn_deaf(scope, job).cannot("start a job")?;
                         running += 1;
                     }
                 }

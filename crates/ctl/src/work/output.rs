@@ -200,7 +200,7 @@ fn may_bring_more(pipe: &PipeReader) -> bool {
 }
 
 /// A process that the command has left running may outlive us, and would die of a closed pipe. So
-/// its output is left to a process too, which ends with it.
+/// its output is left to a process too, which ends with it and, like this thread, takes no SIGTERM.
 fn relay_for_good(pipe: PipeReader, file: OwnedFd) -> io::Result<()> {
     let mut cat = Command::new("cat");
     let mut cat = cat.stdin(pipe).stdout(file).stderr(Stdio::null()).process_group(0).spawn()?;
