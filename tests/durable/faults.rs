@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use brokerd_client::ErrorKind;
+use brokerd_client::{ErrorKind, Placement};
 
 use crate::kit::{State, durable, jobs, limit_files, stop, texts};
 use crate::support::{fails, mentions, wait_until};
@@ -180,4 +180,40 @@ fn a_purge_that_is_tried_again_succeeds_only_once_it_is_synced() {
     drop(daemon);
     let (_daemon, client) = state.start();
     assert!(jobs(&client).is_empty().unwrap());
+}
+
+#[test]
+fn a_power_cut_at_the_end_of_a_restore_leaves_the_old_queues_or_the_new() {
+    let state = State::new();
+    let (daemon, client) = state.start();
+    let names = ["a", "b", "c"];
+    // Older than the queues that they replace, so that their numbers are the lower ones.
+    let drafts = names.map(|_| client.draft(&durable()).unwrap());
+    for (name, draft) in names.into_iter().zip(&drafts) {
+        draft.put("new").unwrap();
+        client.queue_with(name, &durable()).unwrap().put("old").unwrap();
+    }
+    let end_of = |bytes: &[u8]| bytes.iter().rposition(|&byte| byte != 0).unwrap() + 1;
+    let start = end_of(&fs::read(state.first_segment()).unwrap());
+    let placements = names.into_iter().zip(&drafts).map(|(name, draft)| Placement {
+        draft: draft.handle(),
+        name,
+        topic: None,
+        settings: durable().max_items(9).into(),
+        shut_down: false,
+    });
+    client.install(placements.collect(), true).unwrap();
+    drop(daemon);
+
+    let (files, whole) = (state.files(), fs::read(state.first_segment()).unwrap());
+    let mut outcomes = Vec::new();
+    for end in (start..end_of(&whole) + 40).step_by(40) {
+        state.files().into_keys().for_each(|path| fs::remove_file(path).unwrap());
+        files.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        fs::write(state.first_segment(), &whole[..end]).unwrap();
+        let (_daemon, client) = state.start();
+        outcomes.push(names.map(|name| texts(&client.existing_queue(name).unwrap()).concat()));
+    }
+    outcomes.dedup();
+    assert_eq!(outcomes, [["old"; 3], ["new"; 3]]);
 }

@@ -16,6 +16,8 @@ pub enum Phase {
 }
 
 /// Something that the disk must know. Making a run of changes twice is the same as making it once.
+///
+/// Of definitions and deletions that follow each other in one commit, a power cut keeps all or none.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     /// A queue has been made, or its settings or its phase have changed.

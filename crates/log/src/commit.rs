@@ -49,12 +49,10 @@ impl<F: Folder> Log<F> {
         if changes.is_empty() {
             return Ok(());
         }
-        let both_finish = |a: &_, b: &_| matches!((a, b), (Change::Finish(_), Change::Finish(_)));
         self.append(|catalog, writer, written| {
-            for run in changes.chunk_by(both_finish) {
+            for run in changes.chunk_by(share_a_record) {
                 let (record, extent) = match &run[0] {
-                    Change::Define(definition) => (Record::Define((**definition).clone()), None),
-                    Change::Forget(number) => (Record::Forget(*number), None),
+                    Change::Define(_) | Change::Forget(_) => (record_of_queues(run), None),
                     Change::Put(arrival) => match &arrival.contents {
                         Contents::Bytes(bytes) => {
                             (Record::Put(arrival.metadata.clone(), bytes), None)
@@ -78,6 +76,20 @@ impl<F: Folder> Log<F> {
             Ok(())
         })
     }
+}
+
+fn share_a_record(first: &Change, next: &Change) -> bool {
+    use Change::{Define, Finish, Forget};
+    matches!((first, next), (Finish(_), Finish(_)) | (Define(_) | Forget(_), Define(_) | Forget(_)))
+}
+
+fn record_of_queues(changes: &[Change]) -> Record<'static> {
+    let parts = changes.iter().filter_map(|change| match change {
+        Change::Define(definition) => Some(Record::Define((**definition).clone())),
+        Change::Forget(number) => Some(Record::Forget(*number)),
+        _ => None,
+    });
+    <[_; 1]>::try_from(Vec::from_iter(parts)).map_or_else(Record::Together, |[only]| only)
 }
 
 fn finished_by(changes: &[Change]) -> impl Iterator<Item = u64> {

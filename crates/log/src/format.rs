@@ -27,6 +27,7 @@ const MOVE: u8 = 5;
 const FINISH: u8 = 6;
 /// Its metadata has a checksum of its own, and so can be read without its payload.
 const LARGE_PUT: u8 = 7;
+const TOGETHER: u8 = 8;
 
 const PHASES: [Phase; 3] = [Phase::Open, Phase::Draining, Phase::Closed];
 
@@ -79,6 +80,8 @@ pub enum Record<'a> {
     Put(Metadata, &'a [u8]),
     Move(Metadata),
     Finish(Vec<u64>),
+    /// Definitions and deletions that share a checksum, so that a power cut keeps all or none.
+    Together(Vec<Record<'a>>),
 }
 
 /// A stretch of a segment, which is a record unless it is torn, damaged or unused.
@@ -202,6 +205,14 @@ impl<'a> Input<'a> {
             }
             MOVE => Record::Move(self.metadata()?),
             FINISH => Record::Finish(std::iter::from_fn(|| self.u64()).collect()),
+            TOGETHER => {
+                let mut parts = Vec::new();
+                while !self.0.is_empty() {
+                    let part = self.counted().filter(|it| matches!(it, [DEFINE | FORGET, ..]))?;
+                    parts.push(Input(part).record()?);
+                }
+                Record::Together(parts)
+            }
             _ => return None,
         };
         self.0.is_empty().then_some(record)
@@ -321,6 +332,15 @@ impl<'a> Record<'a> {
         Input(body).record()
     }
 
+    /// The numbers of the queues that it defines.
+    pub fn defined(&self) -> Vec<u64> {
+        match self {
+            Self::Define(definition) => vec![definition.number],
+            Self::Together(parts) => parts.iter().flat_map(Self::defined).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Writes its body, but for the payload that ends a put's.
     pub fn encode_fields(&self, payload_len: u64, out: &mut Vec<u8>) {
         match self {
@@ -355,6 +375,14 @@ impl<'a> Record<'a> {
             Self::Finish(keys) => {
                 out.push(FINISH);
                 out.extend(keys.iter().flat_map(|key| key.to_le_bytes()));
+            }
+            Self::Together(parts) => {
+                out.push(TOGETHER);
+                for part in parts {
+                    let mut body = Vec::new();
+                    part.encode_fields(0, &mut body);
+                    encode_counted(&body, out);
+                }
             }
         }
     }

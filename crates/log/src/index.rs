@@ -53,6 +53,7 @@ impl Index {
             }
             Record::Move(_) => {}
             Record::Finish(keys) => keys.into_iter().for_each(|key| self.finish(key)),
+            Record::Together(parts) => parts.into_iter().for_each(|it| self.apply(it, location)),
         }
     }
 

@@ -186,8 +186,7 @@ impl<F: Folder> Catalog<F> {
         {
             match &record {
                 Record::Seal => self.sealed = location.offset,
-                Record::Define(definition) => drop(defined.insert(definition.number)),
-                _ => {}
+                other => defined.extend(other.defined()),
             }
             self.index.apply(record, location);
             end = location.offset + location.len;

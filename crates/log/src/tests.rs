@@ -117,6 +117,27 @@ fn check_losses_are_noticed(folder: &Simulated) {
 }
 
 #[test]
+fn a_torn_write_keeps_all_of_a_run_of_definitions_and_deletions_or_none() {
+    let numbered = |number| {
+        let Change::Define(first) = define() else { unreachable!() };
+        Change::Define(Box::new(Definition { number, ..*first }))
+    };
+    let folder = Simulated::default();
+    let mut log = open(&folder);
+    commit(&mut log, vec![define()]).unwrap();
+    let start = log.catalog.segments[0].len as usize;
+    commit(&mut log, vec![Change::Forget(1), numbered(2), numbered(3), numbered(4)]).unwrap();
+    let outcomes = (start..=log.catalog.segments[0].len as usize).map(|end| {
+        let mut files = files_of(&folder);
+        files.get_mut(&name_of(1)).unwrap().truncate(end);
+        Vec::from_iter(Catalog::read(folder_of(files)).unwrap().index.queues.into_keys())
+    });
+    let mut outcomes = Vec::from_iter(outcomes);
+    outcomes.dedup();
+    assert_eq!(outcomes, [vec![1], vec![2, 3, 4]]);
+}
+
+#[test]
 fn a_power_cut_at_any_step_keeps_all_that_was_confirmed() {
     let (groups, mut below) = (busy_groups(), dice());
     for fuse in 0.. {

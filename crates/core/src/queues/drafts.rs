@@ -50,10 +50,18 @@ impl Queues {
         if ids.len().min(places.len()) < moves.len() {
             return Err(error!(Invalid, "a draft or a name is given twice; give each once"));
         }
-        // The disk hears of the new queues before it forgets the old ones.
-        for &Move { draft, name, topic, ref rules, phase, .. } in &moves {
+        for &Move { draft, topic, ref rules, replaced, .. } in &moves {
             self.set_rules(cx, draft, rules.clone());
             topic.inspect(|&topic| self.take_back_credit_on(cx, topic));
+            replaced.inspect(|&old| self.close_ring(cx, old));
+        }
+        // With no other change between them, the disk keeps all of these or none.
+        for &Move { draft, name, topic, phase, replaced, .. } in &moves {
+            if let Some(old) = replaced {
+                self.store_deletion(cx, old);
+                // So that closing it does not define it again.
+                self.table[old].phase = Phase::Closed;
+            }
             let queue = &mut self.table[draft];
             match topic {
                 Some(topic) => queue.role = Role::Subscription { topic, group: Some(name.into()) },
