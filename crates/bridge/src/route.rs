@@ -78,10 +78,11 @@ async fn run_share(config: &Config, share: &Share, stop: &Stop) {
 }
 
 async fn meet(site: &Site<'_>, retry: &Retry) -> Result<()> {
-    let (places, roster) = Default::default();
+    let (ids, places, roster) = Default::default();
     match (site.share.kind, site.share.role) {
         (Kind::Service, Role::Offer) => {
-            site.meet(retry, async |to, from| services::offer::session(site, to, from).await).await
+            let session = async |to, from| services::offer::session(site, &ids, to, from).await;
+            site.meet(retry, session).await
         }
         (Kind::Service, Role::Use) => {
             let session = async |to, from| services::proxy::session(site, &places, to, from).await;

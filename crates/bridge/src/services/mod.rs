@@ -6,6 +6,7 @@
 
 pub mod offer;
 pub mod proxy;
+mod sequences;
 
 use std::time::Duration;
 
@@ -24,6 +25,8 @@ pub enum Order {
     /// So much more of a call's responses has been passed on.
     Read(u64, Amount),
     Cancel(u64),
+    /// This sequence has had no request for too long.
+    Expire(String),
 }
 
 /// From the offering bridge. Each call gets one `End`, even if it was cancelled.

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::pin::pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,6 +14,7 @@ use tokio::sync::{Notify, watch};
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
+use super::sequences::{LocalId, SequenceIds};
 use super::{Amount, Ending, Order, Report, Supply, Terms, WINDOW};
 use crate::peers::{Body, Inbox, Label, Outbox, Site};
 
@@ -34,6 +36,7 @@ type End = (Ending, Bytes);
 
 pub async fn session(
     site: &Site<'_>,
+    ids: &SequenceIds,
     outbox: Outbox<Report>,
     mut inbox: Inbox<Order>,
 ) -> Result<()> {
@@ -43,6 +46,7 @@ pub async fn session(
     let mut reports = pin!(offer.report_supply());
     // By call: how much has been passed on at the other end. Dropping an entry cancels the call.
     let mut read = HashMap::<u64, watch::Sender<Amount>>::new();
+    let mut sequences = HashMap::<String, Rc<LocalId<'_>>>::new();
     let mut calls = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -52,8 +56,15 @@ pub async fn session(
                 Order::Call(call, terms) => {
                     let (sender, receiver) = watch::channel(Amount::default());
                     read.insert(call, sender);
-                    calls.push(offer.run(call, terms, body, receiver));
+                    let id = terms.step.as_ref().and_then(|(sequence, start, end)| {
+                        if *start && !sequences.contains_key(sequence) {
+                            sequences.insert(sequence.clone(), Rc::new(ids.take(sequence)));
+                        }
+                        if *end { sequences.remove(sequence) } else { sequences.get(sequence).cloned() }
+                    });
+                    calls.push(offer.run(call, terms, id, body, receiver));
                 }
+                Order::Expire(sequence) => drop(sequences.remove(&sequence)),
                 Order::Read(call, amount) => {
                     if let Some(read) = read.get(&call) {
                         read.send_modify(|read| {
@@ -98,10 +109,17 @@ impl Offer<'_> {
         }
     }
 
-    async fn run(&self, call: u64, terms: Terms, body: Body, read: watch::Receiver<Amount>) -> u64 {
+    async fn run(
+        &self,
+        call: u64,
+        terms: Terms,
+        id: Option<Rc<LocalId<'_>>>,
+        body: Body,
+        read: watch::Receiver<Amount>,
+    ) -> u64 {
         let (mut cancelled, is_begun) = (read.clone(), Cell::new(false));
         let work = async {
-            let stream = self.begin(terms, body).await?;
+            let stream = self.begin(terms, id.as_deref(), body).await?;
             is_begun.set(true);
             self.begun.set(self.begun.get() + 1);
             self.has_begun.notify_one();
@@ -117,7 +135,12 @@ impl Offer<'_> {
         call
     }
 
-    async fn begin(&self, terms: Terms, body: Body) -> Result<Stream, End> {
+    async fn begin(
+        &self,
+        terms: Terms,
+        id: Option<&LocalId<'_>>,
+        body: Body,
+    ) -> Result<Stream, End> {
         let request = self.site.gate.admit(terms.label, body).await.map_err(|why| {
             failure(format!("the machine that has the service refuses the request: {why}"))
         })?;
@@ -131,8 +154,9 @@ impl Offer<'_> {
         if let Some(time_left) = terms.time_left {
             service = service.deadline(time_left);
         }
-        if let Some((sequence, start, end)) = &terms.step {
-            service = service.sequence(sequence, *start, *end);
+        if let Some((_, start, end)) = terms.step {
+            let id = id.ok_or((Ending::Lost, Bytes::new()))?;
+            service = service.sequence(&id.text, start, end);
         }
         service.stream_async(request).await.map_err(|error| ending(&error, &[]))
     }

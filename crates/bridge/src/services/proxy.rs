@@ -143,17 +143,22 @@ impl Proxy<'_> {
     }
 
     fn free_handler(&mut self) -> Option<Rc<Handler>> {
+        self.forget_expired();
         let (places, handler) = (self.places()?, self.handlers.last()?);
-        while !self.sequences.is_empty()
-            && let Some(expired) = handler.take_expired()
-        {
-            self.sequences.remove(&expired);
-        }
         // Other callers could keep the machine busy for ever. A request that has nowhere else to go
         // therefore waits there, where callers take turns.
         let must_queue =
             (self.has_backlog && *self.all_places.borrow() == 0) || !self.sequences.is_empty();
         (self.calls.len() < places.max(must_queue.into())).then(|| Rc::clone(handler))
+    }
+
+    fn forget_expired(&mut self) {
+        while !self.sequences.is_empty()
+            && let Some(expired) = self.handlers.last().and_then(|it| it.take_expired())
+        {
+            self.sequences.remove(&expired);
+            self.outbox.send(&Order::Expire(expired));
+        }
     }
 
     fn forget_retired(&mut self) {
@@ -224,6 +229,8 @@ impl Proxy<'_> {
         let (label, bytes) = Label::split(request)
             .map_err(|why| responder.fail(&format!("the request cannot leave its machine: {why}")))
             .ok()?;
+        // An earlier sequence with this id must not end the new one.
+        self.forget_expired();
         let step = responder.step().map(|step| (step.sequence.clone(), step.start, step.end));
         match &step {
             Some((sequence, _, true)) => drop(self.sequences.remove(sequence)),

@@ -12,6 +12,7 @@ tests! { WithNats:
     a_call_crosses_with_its_terms_and_ends_once,
     a_stream_keeps_its_order_and_pauses_for_its_caller,
     requests_go_where_a_handler_is_free_and_sequences_stay,
+    two_machines_may_choose_the_same_sequence_id,
     a_lost_part_ends_its_calls_and_the_rest_goes_on,
     what_cannot_cross_is_refused_with_the_reason,
     a_handler_that_goes_fails_no_call_that_it_had_not_begun,
@@ -175,6 +176,25 @@ fn requests_go_where_a_handler_is_free_and_sequences_stay(nats: &Nats) {
         admitted.extend(handlers[busy].admit(2 - admitted.len()).unwrap());
         admitted.len() == 2
     });
+}
+
+fn two_machines_may_choose_the_same_sequence_id(nats: &Nats) {
+    let server = nats.start("");
+    let [a, b, far] = [USE, USE, OFFER].map(|route| Machine::start(&[&server], route));
+    let handler = service(&far).handler().unwrap();
+    let [a, b] = [&a, &b].map(service);
+    [&a, &b].into_iter().for_each(|it| await_machines(it, 1));
+    let id_there = |service: &Service, start, end| {
+        let stream = service.clone().sequence("s", start, end).stream("step").unwrap();
+        let (_, responder) = accept(&handler);
+        let id = responder.step().unwrap().sequence.clone();
+        responder.reply("done").unwrap();
+        assert_eq!(stream.map(Result::unwrap).count(), 1);
+        id
+    };
+    assert_eq!([id_there(&a, true, false), id_there(&b, true, false)], ["s", "s~2"]);
+    assert_eq!([id_there(&a, false, true), id_there(&b, false, false)], ["s", "s~2"]);
+    assert_eq!([id_there(&b, false, true), id_there(&b, true, true)], ["s~2", "s"]);
 }
 
 fn a_lost_part_ends_its_calls_and_the_rest_goes_on(nats: &Nats) {
