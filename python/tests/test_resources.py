@@ -181,3 +181,42 @@ def test_a_part_of_a_gpu_that_only_an_actor_s_end_would_free_lets_others_pass(mo
         holders = [Holder.options(num_gpus=0.6).remote() for _ in range(3)]
         assert get(remote(num_gpus=0.25)(lambda: 1).remote()) == 1
         assert len(holders) - 2 == waiting_for("GPU")
+
+
+@pytest.mark.parametrize("needs", [{"resources": {"db": 1}}, {"num_gpus": 1}])
+def test_a_task_that_needs_what_its_waiting_parent_holds_fails(needs, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    child = remote(**needs)(lambda *_: "ran")
+
+    def wait():
+        return brokerd.get(child.remote())
+
+    def wait_behind_an_argument():
+        return brokerd.get(child.remote(remote(time.sleep).remote(0.1)))
+
+    @remote(**needs)
+    class Parent:
+        def method(self):
+            return wait()
+
+    with Workers(2, resources={"db": 1}):
+        for parent in wait, wait_behind_an_argument:
+            with pytest.raises(ValueError, match="whose holders wait for it"):
+                get(remote(**needs)(parent).remote())
+        assert get(remote(**needs)(lambda: child.remote()).remote()) == "ran"
+        with pytest.raises(ValueError, match="whose holders wait for it"):
+            get(Parent.remote().method.remote())
+
+
+def test_a_task_waits_for_a_resource_that_another_holder_will_free():
+    begun, gate = brokerd.Queue(), brokerd.Queue()
+    one = {"resources": {"db": 1}}
+    child = remote(**one)(lambda: "ran")
+    with Workers(3, resources={"db": 2}):
+        hold.options(**one).remote(begun, gate, 1)
+        begun.get(timeout=DEADLINE)
+        parent = remote(**one)(lambda: brokerd.get(child.remote())).remote()
+        wait_until(lambda: waiting_for("db") == 1)
+        assert brokerd.wait([parent], timeout=0.3)[0] == []
+        gate.put(None)
+        assert get(parent) == "ran"

@@ -1,5 +1,5 @@
-//! Ends the waits that could never end: of tasks for their own results, or for a worker that only
-//! their own end would free.
+//! Ends the waits that could never end: of tasks for their own results, or for a worker or a
+//! resource that only their own end would free.
 //!
 //! Searching at each alias or wait could cost a whole graph each time, so one search serves many.
 
@@ -12,6 +12,7 @@ use brokerd_protocol::error;
 use brokerd_protocol::limits::MAX_SLOTS;
 
 use super::actors::CONSTRUCTOR_RANK;
+use super::resources::Holder;
 use super::{Scheduler, Stage, Worker};
 use crate::ids::{RefId, TaskId, TaskQueueId, WaitId};
 use crate::objects::{Context, Objects, Owner};
@@ -31,6 +32,10 @@ enum Party {
     Slot(TaskQueueId),
     /// The same in the worker of an actor, for which no other can stand in.
     Turn(TaskQueueId),
+    /// The resources that a task or an actor is yet to be granted.
+    Grant(Holder),
+    /// An actor's end, which comes after that of the calls that it has begun.
+    End(RefId),
 }
 
 struct Node {
@@ -76,7 +81,7 @@ impl Graph {
         }
     }
 
-    /// One member of each cycle of stuck parties that has nothing to do with slots.
+    /// One member of each cycle of stuck parties that has nothing to do with slots or resources.
     fn in_cycles(&self) -> Vec<Party> {
         // Depth first. For each node seen: whether it is on the path.
         let mut on_path = vec![None; self.nodes.len()];
@@ -91,7 +96,9 @@ impl Graph {
             let node = &self.nodes[next];
             match on_path[next] {
                 Some(true) => found.push(node.party),
-                None if self.is_stuck(next) && !matches!(node.party, Party::Slot(_)) => {
+                None if self.is_stuck(next)
+                    && !matches!(node.party, Party::Slot(_) | Party::Grant(_)) =>
+                {
                     on_path[next] = Some(true);
                     path.push((Some(next), node.awaited.clone()));
                 }
@@ -99,6 +106,15 @@ impl Graph {
             }
         }
         found
+    }
+
+    fn waits_for_itself(&self, start: usize) -> bool {
+        let (mut seen, mut due) = (BTreeSet::new(), vec![start]);
+        while let Some(place) = due.pop() {
+            let awaited = self.nodes[place].awaited.iter();
+            due.extend(awaited.filter(|&&it| self.is_stuck(it) && seen.insert(it)));
+        }
+        seen.contains(&start)
     }
 
     fn stuck_tasks(&self) -> impl Iterator<Item = (TaskId, &Node)> {
@@ -130,7 +146,12 @@ impl Scheduler {
         }
         let may_be_stuck = self.tasks.get(id).is_some_and(|task| match task.stage {
             Stage::Waiting { .. } => true,
-            Stage::Queued => self.waits_may_fill_a_worker(),
+            Stage::Queued => {
+                let actor =
+                    self.task_queues[task.queue].actor.filter(|_| !self.task_waits.is_empty());
+                self.waits_may_fill_a_worker()
+                    || actor.is_some_and(|it| self.in_the_way_of(Holder::Actor(it)).is_some())
+            }
             Stage::Assigned(_) => self.waits_of(id).next().is_some(),
         });
         if may_be_stuck {
@@ -175,6 +196,19 @@ impl Scheduler {
                     .flat_map(|it| &it.assigned);
                 (begun.copied().map(Party::Task).collect(), 1)
             }
+            Party::Grant(waiter) => {
+                let (_, holders, must_all_end) = self.in_the_way_of(waiter).unwrap_or_default();
+                let ends = holders.into_iter().map(|holder| match holder {
+                    Holder::Task(id) => Party::Task(id),
+                    Holder::Actor(id) => Party::End(id),
+                });
+                (ends.collect(), if must_all_end { usize::MAX } else { 1 })
+            }
+            Party::End(id) => {
+                let worker = self.worker_of_actor(self.actors[&id].queue);
+                let begun = worker.into_iter().flat_map(|it| &it.assigned);
+                (begun.copied().map(Party::Task).collect(), usize::MAX)
+            }
             Party::Slot(id) => {
                 let workers = self.task_queues[id]
                     .workers
@@ -203,12 +237,13 @@ impl Scheduler {
             Stage::Waiting { .. } => {
                 let inputs = task.inputs(objects);
                 let before = self.call_before(id).map(Party::Task);
-                owing(objects, &inputs).into_iter().chain(before).collect()
+                let grant = task.needs.is_some().then_some(Party::Grant(Holder::Task(id)));
+                owing(objects, &inputs).into_iter().chain(before).chain(grant).collect()
             }
-            Stage::Queued if self.task_queues[task.queue].actor.is_some() => {
-                vec![Party::Turn(task.queue)]
-            }
-            Stage::Queued => vec![Party::Slot(task.queue)],
+            Stage::Queued => match self.task_queues[task.queue].actor {
+                Some(actor) => vec![Party::Turn(task.queue), Party::Grant(Holder::Actor(actor))],
+                None => vec![Party::Slot(task.queue)],
+            },
             // The waits of an earlier attempt may not have ended yet.
             Stage::Assigned(by) => self
                 .waits_of(id)
@@ -252,7 +287,7 @@ impl Scheduler {
         let suspects = mem::take(&mut self.suspects);
         let graph = self.explore(cx, &suspects, false);
         let in_cycles = graph.in_cycles();
-        if in_cycles.is_empty() {
+        if in_cycles.is_empty() && !self.fail_task_without_grant(cx, &graph) {
             return self.fail_task_without_slot(cx, &suspects);
         }
         in_cycles.into_iter().for_each(|party| self.fail_in_cycle(cx, party));
@@ -265,7 +300,10 @@ impl Scheduler {
             Party::Task(id) => Some(id),
             Party::Wait(id) => self.waits.get(id).and_then(|wait| wait.task),
             Party::Turn(queue) => self.first_begun_by_actor(queue),
-            Party::Slot(_) => None,
+            Party::End(actor) => {
+                self.actors.get(&actor).and_then(|it| self.first_begun_by_actor(it.queue))
+            }
+            Party::Slot(_) | Party::Grant(_) => None,
         };
         let Some((id, task)) = id.and_then(|id| Some((id, self.tasks.get(id)?))) else { return };
         let error = |what| {
@@ -280,6 +318,25 @@ impl Scheduler {
                 self.fail_task(cx.objects, id, &error("can never run: its inputs wait for"))
             }
         }
+    }
+
+    /// Fails one task whose resources are held by those who wait for it, if there is any.
+    fn fail_task_without_grant(&mut self, cx: &mut Context, graph: &Graph) -> bool {
+        let found = graph.stuck_tasks().find_map(|(id, node)| {
+            let &place = node.awaited.last().filter(|&&it| graph.is_stuck(it))?;
+            let Party::Grant(waiter) = graph.nodes[place].party else { return None };
+            let (resource, ..) = self.in_the_way_of(waiter)?;
+            graph.waits_for_itself(place).then_some((id, resource))
+        });
+        let Some((id, resource)) = found else { return false };
+        let error = error!(
+            Invalid,
+            "the task {:?} can never run: it needs {resource:?}, whose holders wait for it, in a \
+             cycle; return its reference instead of waiting for it, or ask for less",
+            self.tasks[id].function()
+        );
+        self.fail_task(cx.objects, id, &error);
+        true
     }
 
     /// Fails the queued task that would have run first, of those that stuck ones wait for.

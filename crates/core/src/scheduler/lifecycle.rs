@@ -254,7 +254,10 @@ impl Scheduler {
     fn queue_or_await_resources(&mut self, clock: &mut Clock, id: TaskId) {
         match self.tasks[id].needs {
             Some(_) if self.grant_of(Holder::Task(id)).is_none() => {
-                self.await_resources(Holder::Task(id))
+                self.await_resources(Holder::Task(id));
+                if !self.task_waits.is_empty() {
+                    self.suspect(clock, id);
+                }
             }
             _ => self.queue_task(clock, id),
         }

@@ -361,6 +361,23 @@ impl Scheduler {
         turn
     }
 
+    /// Whose grants are in the way of one who waits for its own, and whether all of them must end
+    /// first or at least one. Processors are left out, since a task that waits lends those.
+    pub(super) fn in_the_way_of(&self, waiter: Holder) -> Option<(&str, Vec<Holder>, bool)> {
+        let (pool, needs) = self.needs_of(waiter).filter(|_| self.grant_of(waiter).is_none())?;
+        let supply = self.task_queues[pool].supply.as_ref()?;
+        needs.0.iter().filter(|it| it.0 != CPU).find_map(|(name, &amount)| {
+            let share = |it: &Holder| self.needs_of(*it).map_or(0, |it| it.1.of(name));
+            let spare = supply.totals.of(name).saturating_sub(amount);
+            let mut holders =
+                Vec::from_iter(supply.grants.keys().copied().filter(|it| share(it) > 0));
+            let is_lacking = holders.iter().map(share).sum::<u64>() > spare;
+            let must_all_end = holders.iter().any(|it| share(it) > spare);
+            holders.retain(|it| !must_all_end || share(it) > spare);
+            is_lacking.then_some((name.as_str(), holders, must_all_end))
+        })
+    }
+
     /// Whether the next plain task of a pool may have a processor.
     pub(super) fn has_processor_for_plain(&self, pool: TaskQueueId) -> bool {
         self.turn_in(pool).is_plain
