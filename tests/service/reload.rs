@@ -58,6 +58,8 @@ fn a_reload_raises_and_lowers_the_budget_under_a_client() {
     large.put(vec![3; 9 * MIB]).unwrap();
     mentions(daemon.reload(&config(8)), &["keeps its budget", "9.0 MiB could not be read"]);
     large.purge().unwrap();
+    // If another test has forked meanwhile, its child holds the payload for a moment.
+    wait_until("it is freed", || client.status().unwrap().arena.live_bytes < 31 * MIB as u64);
     daemon.reload(&config(8));
     wait_until("it has shrunk", || client.status().unwrap().arena.resident_bytes <= 9 * MIB as u64);
     fails(TooLarge, queue.put(vec![2; 40 * MIB]));
