@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brokerd_client::{Array, CopyOnWrite, Encoding, Error, ErrorKind, Message};
+use brokerd_client::{Array, CopyOnWrite, Encoding, Error, ErrorKind, Message, Queue};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
@@ -14,6 +14,7 @@ use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
 use crate::memory::{Memory, Span};
 use crate::refs::ContainedHolds;
+use crate::wait::blocking;
 use crate::{msgpack, pickled};
 
 /// A view keeps its whole payload in the arena, and programs often keep only a small part of an
@@ -30,7 +31,29 @@ pub fn decode<'py>(
     message: Message,
     writable: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    decode_as(py, client, message, if writable { Access::Owned } else { Access::Shared })
+    decode_as(py, client, message, Access::of(writable), |_, _| {})
+}
+
+/// Deserializes a message that has left `queue` for good. If that fails, it becomes a dead letter.
+#[inline]
+pub fn decode_got<'py>(
+    py: Python<'py>,
+    client: &Py<Client>,
+    queue: &Queue,
+    message: Message,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (envelope, access) = (message.envelope(), Access::of(!queue.is_subscription()));
+    decode_as(py, client.get(), message, access, |payload, error| {
+        let reason = error.to_string();
+        let note =
+            match blocking(client.bind(py), queue.put_dead_letter(envelope, payload, &reason)) {
+                Ok(()) => "The item is in the queue's dead letters now.".into(),
+                Err(cause) => {
+                    format!("The item is gone, since it could not become a dead letter: {cause}")
+                }
+            };
+        let _ = error.add_note(py, note);
+    })
 }
 
 /// A fetched value as an object, or a failure as its exception.
@@ -40,7 +63,7 @@ pub fn value_of<'py>(
     value: Message,
 ) -> PyResult<Bound<'py, PyAny>> {
     let failure = value.failure();
-    let object = decode_as(py, client, value, Access::Stored);
+    let object = decode_as(py, client, value, Access::Stored, |_, _| {});
     let Some(error) = failure else { return object };
     let revive = imported!(py, "brokerd._failures", "revive")?;
     Err(PyErr::from_value(call(revive, (error.kind().code(), error.message(), object.ok()))?))
@@ -56,17 +79,27 @@ enum Access {
     Stored,
 }
 
+impl Access {
+    fn of(writable: bool) -> Self {
+        if writable { Self::Owned } else { Self::Shared }
+    }
+}
+
+/// A failure is shown to `on_failure` with the payload, before that is let go.
 #[inline]
 fn decode_as<'py>(
     py: Python<'py>,
     client: &Client,
     message: Message,
     access: Access,
+    on_failure: impl FnOnce(&[u8], &PyErr),
 ) -> PyResult<Bound<'py, PyAny>> {
     match message.encoding() {
-        Encoding::PICKLE => unpickle(py, client, message, access),
-        Encoding::ARRAY => array(py, client, message, access),
-        Encoding::MSGPACK => msgpack::decode(py, &message),
+        Encoding::PICKLE => unpickle(py, client, message, access, on_failure),
+        Encoding::ARRAY => array(py, client, message, access, on_failure),
+        Encoding::MSGPACK => {
+            msgpack::decode(py, &message).inspect_err(|error| on_failure(&message, error))
+        }
         _ => Ok(PyBytes::new(py, &message).into_any()),
     }
 }
@@ -76,12 +109,17 @@ fn array<'py>(
     client: &Client,
     message: Message,
     access: Access,
+    on_failure: impl FnOnce(&[u8], &PyErr),
 ) -> PyResult<Bound<'py, PyAny>> {
-    let array = message.array().map_err(|error| exception(py, &error))?;
+    let array = match message.array() {
+        Ok(array) => array,
+        Err(error) => return Err(exception(py, &error)).inspect_err(|it| on_failure(&message, it)),
+    };
     let (shape, dtype) = (PyTuple::new(py, array.shape())?, array.dtype().into_pyobject(py)?);
     let data = message.len() - array.data().len()..message.len();
-    let memory = split_into_views(client, message, &[data], access)?.1.pop();
-    call(imported!(py, "numpy", "ndarray")?, (shape, dtype, memory))
+    let (payload, memory) = split_into_views(client, message, &[data], access);
+    let build = || call(imported!(py, "numpy", "ndarray")?, (shape, dtype, memory?.pop()));
+    build().inspect_err(|error| on_failure(payload.bytes(), error))
 }
 
 fn unpickle<'py>(
@@ -89,17 +127,23 @@ fn unpickle<'py>(
     client: &Client,
     mut message: Message,
     access: Access,
+    on_failure: impl FnOnce(&[u8], &PyErr),
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (pickle, buffers) = parts_of(py, &message)?;
+    let (pickle, buffers) = match parts_of(py, &message) {
+        Ok(parts) => parts,
+        Err(error) => return Err(error).inspect_err(|it| on_failure(&message, it)),
+    };
     // The queues and references in the item take their own holds as they are unpickled. The
     // message's holds end then, so that an array which keeps the payload does not keep those too.
     let _contained = ContainedHolds::new(client, message.take_contained());
     if buffers.is_empty() && pickle.len() < SMALL_BUFFER_BYTES {
-        return call(imported!(py, "pickle", "loads")?, (PyBytes::new(py, &message[pickle]),));
+        let item = call(imported!(py, "pickle", "loads")?, (PyBytes::new(py, &message[pickle]),));
+        return item.inspect_err(|error| on_failure(&message, error));
     }
-    let (payload, buffers) = split_into_views(client, message, &buffers, access)?;
+    let (payload, buffers) = split_into_views(client, message, &buffers, access);
     let pickle = Memory::new(payload.slice(pickle), false);
-    call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers))
+    let join = || call(imported!(py, "brokerd._codec", "join")?, (pickle, buffers?));
+    join().inspect_err(|error| on_failure(payload.bytes(), error))
 }
 
 /// Deserializes a payload that has come in pieces.
@@ -157,7 +201,7 @@ fn split_into_views(
     message: Message,
     buffers: &[Range<usize>],
     access: Access,
-) -> PyResult<(Span, Vec<Memory>)> {
+) -> (Span, PyResult<Vec<Memory>>) {
     let largest = buffers.iter().map(Range::len).max().unwrap_or(0);
     let (writable, is_stored) = (access == Access::Owned, access == Access::Stored);
     let small = SMALL_BUFFER_BYTES.max(if is_stored { 0 } else { largest / SMALL_BUFFER_RATIO });
@@ -183,8 +227,8 @@ fn split_into_views(
         };
         Ok(Memory::new(span, writable))
     };
-    let buffers = buffers.iter().map(memory).collect::<PyResult<_>>()?;
-    Ok((payload, buffers))
+    let buffers = buffers.iter().map(memory).collect();
+    (payload, buffers)
 }
 
 /// Counts a payload among those that Python objects keep in the arena.

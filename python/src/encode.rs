@@ -1,5 +1,6 @@
 //! From a Python object to a payload, which is copied once.
 
+use std::hash::Hasher;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
+use twox_hash::XxHash3_64;
 
 use crate::client::Client;
 use crate::handle::Handle;
@@ -236,6 +238,19 @@ impl Item {
 
     pub fn encoding(&self) -> Encoding {
         self.encoding
+    }
+
+    /// A hash of its bytes that goes on from `seed`.
+    pub fn checksum(&self, seed: u64) -> u64 {
+        let mut hasher = XxHash3_64::with_seed(seed);
+        match &self.body {
+            Body::Bytes(bytes) => hasher.write(bytes),
+            Body::Parts(Parts { head, rest, .. }) => {
+                hasher.write(head);
+                rest.iter().for_each(|(_, source)| source.hash(&mut hasher));
+            }
+        }
+        hasher.finish()
     }
 
     /// Copies the bytes out of the object, which may then change or be freed.

@@ -29,12 +29,6 @@ impl Handle {
         let inner = &client.get().inner;
         Ok(Self { queue: ask(client.py(), || open(inner))?, client: client.clone().unbind() })
     }
-
-    /// Whether a `get` gives the consumer the payload for its own.
-    #[inline]
-    pub fn gives_ownership(&self) -> bool {
-        !self.queue.is_subscription()
-    }
 }
 
 #[pymethods]

@@ -61,12 +61,16 @@ mod _native {
         loan::Loan,
         memory::Memory,
         message::{Claim, Message},
-        objects::{Promise, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store},
+        objects::{
+            Promise, delete_name, fetch, find_ready, ref_by_handle, ref_by_name, store,
+            store_and_sum,
+        },
         pending::{Notifier, Pending},
         pipe::{HandoffSlots, PipeTransport},
         private::{connect_private, default_socket, digest, run_private},
         process::{open_process, raise_in},
         refs::{Ref, arrived, client_of},
+        source::checksum,
         tasks::{
             Function, Task, Worker, count_finished, has_tasks, list_scheduled, summarize_scheduler,
         },

@@ -3,14 +3,14 @@
 use std::mem;
 use std::sync::Mutex;
 
-use brokerd_client::{Lease, Outcome};
+use brokerd_client::{Lease, Outcome, Queue};
 use pyo3::exceptions::PyValueError;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::client::Client;
-use crate::decode::decode;
+use crate::decode::{decode, decode_got};
 use crate::handle::Handle;
 use crate::interpreter::{ask, call, imported};
 use crate::lock::lock;
@@ -31,7 +31,8 @@ enum Contents {
 pub struct Message {
     contents: Mutex<Contents>,
     client: Py<Client>,
-    writable: bool,
+    /// The queue that it has left for good, unless it is claimed or only looked at.
+    got_from: Option<Queue>,
     headers: Vec<(String, String)>,
     /// The priority that it was put with.
     #[pyo3(get)]
@@ -46,11 +47,11 @@ impl Message {
         py: Python<'_>,
         from: &Handle,
         message: brokerd_client::Message,
-        writable: bool,
+        got_from: Option<Queue>,
     ) -> Self {
         Self {
             client: from.client.clone_ref(py),
-            writable,
+            got_from,
             headers: message.headers().map(|(name, value)| (name.into(), value.into())).collect(),
             priority: message.priority(),
             attempt: message.attempt(),
@@ -84,7 +85,11 @@ impl Message {
             drop(contents);
             call(imported!(py, "time", "sleep")?, (PAUSE_SECONDS,))?;
         };
-        let item = decode(py, self.client.get(), message, self.writable).map(Bound::unbind);
+        let item = match &self.got_from {
+            Some(queue) => decode_got(py, &self.client, queue, message),
+            None => decode(py, self.client.get(), message, false),
+        };
+        let item = item.map(Bound::unbind);
         *lock(&self.contents) =
             item.as_ref().map_or(Contents::Unreadable, |item| Contents::Item(item.clone_ref(py)));
         item
@@ -125,7 +130,7 @@ impl Claim {
         claim: brokerd_client::Claim,
     ) -> PyResult<Py<Self>> {
         let (message, lease) = claim.into_parts();
-        let base = PyClassInitializer::from(Message::new(py, from, message, false));
+        let base = PyClassInitializer::from(Message::new(py, from, message, None));
         Py::new(py, base.add_subclass(Self { lease: Mutex::new(Some(lease)) }))
     }
 

@@ -110,6 +110,19 @@ pub fn store(
         .run(client, stored, |py, (inner, client)| Ref::new(inner, client.bind(py)).into_py_any(py))
 }
 
+/// Stores a value, and gives its checksum too, which goes on from `seed`.
+#[pyfunction]
+pub fn store_and_sum(
+    client: &Bound<'_, Client>,
+    value: &Bound<'_, PyAny>,
+    seed: u64,
+) -> PyResult<(Ref, u64)> {
+    let item = Item::encode_as(value, Pickling::ByValue, client.as_unbound())?;
+    let checksum = item.checksum(seed);
+    let stored = blocking(client, client.get().inner.put_async(item, None))?;
+    Ok((Ref::new(stored, client), checksum))
+}
+
 #[pyfunction]
 pub fn ref_by_handle(client: &Bound<'_, Client>, handle: u64) -> PyResult<Ref> {
     let hold = || ask(client.py(), || client.get().inner.reference(Handle(handle)));

@@ -1,12 +1,14 @@
 //! Memory of Python's that is about to be copied into a payload.
 #![allow(unsafe_code)]
 
+use std::hash::Hasher;
 use std::{ptr, slice};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
+use twox_hash::XxHash3_64;
 
 /// An array's elements, wherever they lie, to be gathered in row-major order.
 pub struct Source {
@@ -107,6 +109,17 @@ impl Source {
         matches!(self.owner, Owner::Blank)
     }
 
+    /// Gives `hasher` the bytes that [`write_to`](Self::write_to) would write.
+    pub fn hash(&self, hasher: &mut impl Hasher) {
+        if self.len > 0 && !self.is_blank() && self.dimensions.is_empty() {
+            // SAFETY: the owner holds these bytes, which are one run.
+            return hasher.write(unsafe { slice::from_raw_parts(self.start, self.len) });
+        }
+        let mut gathered = vec![0; self.len];
+        self.write_to(&mut gathered);
+        hasher.write(&gathered);
+    }
+
     /// Fills the start of `out`, unless this is a blank.
     pub fn write_to(&self, out: &mut [u8]) {
         if self.len > 0 && !self.is_blank() {
@@ -116,7 +129,17 @@ impl Source {
     }
 }
 
-/// # Safety `run` bytes must be readable at each place that `dimensions` leads to from `start`, and
+/// A hash of a buffer's bytes that goes on from `seed`. It tells changes, and is not for secrets.
+#[pyfunction]
+#[pyo3(signature = (buffer, seed=0))]
+pub fn checksum(buffer: &Bound<'_, PyAny>, seed: u64) -> PyResult<u64> {
+    let mut hasher = XxHash3_64::with_seed(seed);
+    Source::new(buffer)?.hash(&mut hasher);
+    Ok(hasher.finish())
+}
+
+/// # Safety
+/// `run` bytes must be readable at each place that `dimensions` leads to from `start`, and
 /// `out` must be as long as all of them, and not empty.
 unsafe fn gather(start: *const u8, run: usize, dimensions: &[(usize, isize)], out: &mut [u8]) {
     // SAFETY: each call below covers part of what the caller vouched for.

@@ -2,7 +2,6 @@
 
 use std::ptr;
 
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::sync::critical_section::with_critical_section;
@@ -10,11 +9,7 @@ use pyo3::types::{PyDict, PyInt, PyList, PyString};
 use pyo3::{ffi, intern};
 
 use crate::process::WorkingDirectory;
-
-/// A buffer that is not compared whole is sampled in this many evenly spaced pieces of this many
-/// bytes.
-const PIECES: usize = 64;
-const PIECE_BYTES: usize = 64;
+use crate::source::checksum;
 
 /// How something was when the watch was made. Objects are compared by identity, and are kept, so
 /// that no other can take their address.
@@ -26,8 +21,8 @@ enum Observation {
     List(Py<PyList>, Snapshot),
     Items(Py<PyAny>, Snapshot),
     Length(Py<PyAny>, usize),
-    /// Whether all of a buffer counts, and its length and those bytes.
-    Bytes(Py<PyAny>, bool, Option<(usize, Vec<u8>)>),
+    /// A buffer and its checksum.
+    Bytes(Py<PyAny>, u64),
     Directory(WorkingDirectory),
     Other(Py<Watch>),
 }
@@ -56,8 +51,7 @@ pub struct Watch(Vec<Observation>);
 #[pymethods]
 impl Watch {
     /// `entries` and `attributes` may be absent. `contents` are containers, of which every item
-    /// counts. Each of `buffers` says whether all of its bytes do. `directory` is for the working
-    /// directory.
+    /// counts. `directory` is for the working directory.
     #[new]
     #[pyo3(signature = (*, entries, attributes, contents, lengths, buffers, directory))]
     fn new(
@@ -65,7 +59,7 @@ impl Watch {
         attributes: Vec<(Bound<'_, PyAny>, Bound<'_, PyString>)>,
         contents: Vec<Bound<'_, PyAny>>,
         lengths: Vec<Bound<'_, PyAny>>,
-        buffers: Vec<(Bound<'_, PyAny>, bool)>,
+        buffers: Vec<Bound<'_, PyAny>>,
         directory: bool,
     ) -> PyResult<Self> {
         let mut observations = Vec::new();
@@ -84,9 +78,9 @@ impl Watch {
             let len = container.len()?;
             observations.push(Observation::Length(container.unbind(), len));
         }
-        for (exporter, is_whole) in buffers {
-            let sample = with_sample(&exporter, is_whole, |len, bytes| (len, bytes.to_vec()));
-            observations.push(Observation::Bytes(exporter.unbind(), is_whole, sample));
+        for exporter in buffers {
+            let sum = checksum(&exporter, 0)?;
+            observations.push(Observation::Bytes(exporter.unbind(), sum));
         }
         observations.extend(directory.then(|| Observation::Directory(WorkingDirectory::now())));
         Ok(Self(observations))
@@ -139,11 +133,8 @@ impl Observation {
                     && now.next().is_none()
             }),
             Self::Length(container, then) => container.bind(py).len().is_ok_and(|it| it == *then),
-            Self::Bytes(exporter, is_whole, then) => {
-                let is_same = |len, bytes: &[u8]| {
-                    then.as_ref().is_some_and(|it| it.0 == len && it.1 == bytes)
-                };
-                with_sample(exporter.bind(py), *is_whole, is_same).unwrap_or(then.is_none())
+            Self::Bytes(exporter, then) => {
+                checksum(exporter.bind(py), 0).is_ok_and(|it| it == *then)
             }
             Self::Directory(then) => then.is_current(),
             Self::Other(watch) => watch.get().is_unchanged(py),
@@ -211,27 +202,4 @@ fn has_items(list: &Bound<'_, PyList>, then: &[Address]) -> bool {
         let item = |index| unsafe { ffi::PyList_GetItem(list, index as isize) } as Address;
         len == then.len() && (0..len).all(|index| item(index) == then[index])
     })
-}
-
-/// Shows `look` the length of a contiguous buffer, and all of its bytes or pieces of them.
-#[allow(unsafe_code)]
-fn with_sample<T>(
-    exporter: &Bound<'_, PyAny>,
-    is_whole: bool,
-    look: impl FnOnce(usize, &[u8]) -> T,
-) -> Option<T> {
-    let buffer = PyUntypedBuffer::get(exporter).ok()?;
-    let len = buffer.len_bytes();
-    if len == 0 || !(buffer.is_c_contiguous() || buffer.is_fortran_contiguous()) {
-        return None;
-    }
-    // SAFETY: the export keeps these bytes in place. As with any buffer, Python code that shares
-    // them between threads must order its own accesses.
-    let bytes = unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast::<u8>(), len) };
-    if is_whole || len <= PIECES * PIECE_BYTES {
-        return Some(look(len, bytes));
-    }
-    let start = |piece| piece * (len - PIECE_BYTES) / (PIECES - 1);
-    let pieces: [_; PIECES] = std::array::from_fn(|piece| &bytes[start(piece)..][..PIECE_BYTES]);
-    Some(look(len, &pieces.concat()))
 }

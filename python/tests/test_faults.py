@@ -1,5 +1,6 @@
 """Signals, forks, deaths and consumers that never let go."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import brokerd
+import brokerd.aio
 import numpy as np
 import pytest
 from support import DEADLINE, MIB, assert_drains, finish, in_arena, live_bytes, wait_until
@@ -232,19 +234,48 @@ def test_a_backlog_does_not_make_a_tidy_consumer_copy(start):
     assert all(in_arena(array) for array in q)
 
 
+class Later:
+    pass
+
+
 class Unreadable:
     def __reduce__(self):
         return int, ("not a number",)
 
 
-def test_an_item_that_fails_to_unpickle_raises_and_is_freed():
+def test_an_item_that_fails_to_unpickle_raises_and_is_a_dead_letter():
     q = brokerd.Queue()
     q.put_many([(np.ones(MIB), Unreadable()), "next"])
     with pytest.raises(ValueError, match="not a number") as kept:
         q.get()
     assert q.get() == "next"
+    assert "not a number" in q.dead_letters().get_message().headers["brokerd-reason"]
     assert_drains()
     assert kept.tb is not None
+
+
+@pytest.mark.parametrize("size", [1, MIB])
+@pytest.mark.parametrize(
+    "get",
+    [
+        lambda q: q.get(),
+        lambda q: q.get_many(2),
+        lambda q: q.get_message().item,
+        lambda q: brokerd.get_any([q]),
+        lambda q: asyncio.run(brokerd.aio.Queue.wrap(q).get()),
+    ],
+)
+def test_an_item_whose_class_is_missing_can_be_requeued_whole(get, size, monkeypatch):
+    q = brokerd.Queue(name="jobs")
+    q.put((Later(), np.arange(size), brokerd.put("inside")), headers={"user": "ada"})
+    with monkeypatch.context() as missing, pytest.raises(AttributeError, match="dead letters now"):
+        missing.delitem(globals(), "Later")
+        get(q)
+    assert q.requeue() == 1
+    message = q.get_message(timeout=0)
+    later, array, ref = message.item
+    assert type(later) is Later and brokerd.get(ref) == "inside"
+    assert (array == np.arange(size)).all() and message.headers == {"user": "ada"}
 
 
 def test_an_unreadable_item_takes_no_others_with_it():
@@ -255,7 +286,8 @@ def test_an_unreadable_item_takes_no_others_with_it():
     assert failure.value.items == [1, 2]
     with pytest.raises(ValueError, match="not a number"), q.claim():
         pass
-    assert "not a number" in q.dead_letters().get_message().headers["brokerd-reason"]
+    for _ in range(2):
+        assert "not a number" in q.dead_letters().get_message(timeout=0).headers["brokerd-reason"]
 
 
 def test_a_dead_daemon_raises_and_connect_revives_named_things(daemon):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import brokerd
@@ -67,6 +68,20 @@ CHANGES = [
     ),
     ("X = 1\n@functools.lru_cache(0)\ndef g(n): return g(n - 1) if n else X", "g(2)", "X = 2"),
     ("X = 1\nclass A:\n @functools.cached_property\n def x(self): return X", "A().x", "X = 2"),
+    ("W = np.ones(1 << 20)", "W[12345]", "W[12345] = 2"),
+    ("W = np.ones((1000, 1000))[::2, ::3]", "W[77, 55]", "W[77, 55] = 2"),
+    ("B = np.ones(9); W = B[:]; W.flags.writeable = False", "W[4]", "B[4] = 2"),
+    ("W = np.ones(9); W.flags.writeable = False", "W[4]", "W.flags.writeable = True; W[4] = 2"),
+    ("W = np.ones(9, 'datetime64[s]')", "W[4].astype(int)", "W[4] += 1"),
+    ("W = np.array([{'a': 1}])", "W[0]['a']", "W[0]['a'] = 2"),
+    ("W = np.ma.array([1, 1], mask=[0, 1])", "W.count()", "W.mask[1] = False"),
+    ("L = [1] * 100_000", "L[54321]", "L[54321] = 2"),
+    ("L = [{'a': [1]} for _ in range(20_000)]", "L[-7]['a'][0]", "L[-7]['a'][0] = 2"),
+    ("L = [np.ones(1) for _ in range(2000)]", "L[-7][0]", "L[-7][0] = 2"),
+    ("import array\nA = array.array('i', [1])", "A[0]", "A[0] = 2"),
+    ("import io\nB = io.BytesIO(b'a')", "len(B.getvalue())", "B.write(b'ab')"),
+    ("import collections\nD = collections.defaultdict(list, a=[1])", "D['a'][0]", "D['a'][0] = 2"),
+    ("import polars\nF = polars.DataFrame({'a': [1] * 300_000})", "F[9, 'a']", "F[9, 'a'] = 2"),
 ]
 
 
@@ -80,6 +95,14 @@ def test_a_change_reaches_the_next_call_and_not_the_last():
         assert get(f.remote()) == f() == 2, (setup, change)
         gate.fulfil(0)
         assert get(earlier) == 1, (setup, change)
+
+
+def test_much_data_in_a_global_is_warned_of_unless_it_cannot_change():
+    source = "W = np.ones(3 << 20); W.flags.writeable = {}\n@remote\ndef f(): return W[0]"
+    with pytest.warns(RuntimeWarning, match="brokerd.put"):
+        assert get(notebook(source.format(True))["f"].remote()) == 1
+    with warnings.catch_warnings(action="error"):
+        assert get(notebook(source.format(False))["f"].remote()) == 1
 
 
 def test_a_rebound_global_of_an_imported_module_reaches_the_next_call(tmp_path, monkeypatch):
@@ -178,6 +201,12 @@ def test_a_step_of_training_reaches_the_next_call():
         model(torch.ones(2)).sum().backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
         model.zero_grad()
+    assert get(total.remote()) == total()
+    model[-1].weight.data.add_(1)
+    assert get(total.remote()) == total()
+    model[-1].weight.data = torch.zeros(2, 2)
+    assert get(total.remote()) == total()
+    model.bfloat16()
     assert get(total.remote()) == total()
     model[-1].weight.data.add_(1)
     assert get(total.remote()) == total()

@@ -113,6 +113,27 @@ def test_a_generator_that_is_tried_again_repeats_nothing(tmp_path):
             get(last)
 
 
+@pytest.mark.parametrize("second", ["ba", "bac", "abxd", "ab", ""])
+def test_attempts_that_differ_are_not_joined(second):
+    @remote
+    def shuffled(attempts, go):
+        is_first = attempts.get()
+        yield from (np.full(1000, ord(it)) for it in ("abc" if is_first else second))
+        if is_first:
+            go.get()
+            die()
+
+    attempts, go = brokerd.Queue(), brokerd.Queue()
+    attempts.put_many([True, False])
+    with Workers(1):
+        stream = shuffled.remote(attempts, go)
+        assert [chr(get(next(stream))[0]) for _ in "abc"] == [*"abc"]
+        go.put(None)
+        [last] = stream
+        with pytest.raises(brokerd.WorkerLost, match="did not begin with the 3 values"):
+            get(last)
+
+
 @pytest.mark.parametrize(
     ("retried", "runs"), [(True, 3), ([LookupError], 3), ([OSError], 1), (False, 1)]
 )

@@ -3,6 +3,7 @@
 use std::sync::Barrier;
 
 use brokerd_client::Outcome;
+use brokerd_client::layout;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,7 @@ struct Frame {
     number: u64,
     pixels: [u8; 100_000],
 }
+layout!(Frame { number, pixels });
 
 fn any() -> Settings {
     Settings::new()
@@ -75,6 +77,7 @@ fn small_plain_data_is_aligned_in_a_stream() {
     #[derive(Clone, Copy, Pod, Zeroable)]
     #[repr(C, align(64))]
     struct Line([u32; 16]);
+    layout!(Line { 0 });
 
     let daemon = Daemon::start();
     let open = || daemon.client().plain_queue::<Line>("q", &any().max_items(64)).unwrap();
@@ -113,11 +116,12 @@ fn another_type_is_an_error_that_names_both() {
         #[derive(Clone, Copy, Pod, Zeroable)]
         #[repr(C)]
         struct Frame(u64);
+        layout!(Frame { 0 });
 
         client.typed_queue::<Job>("q", &any()).unwrap();
         mentions(
             fails(Conflict, client.plain_topic::<Frame>("q")),
-            &["100008 bytes", "of 8 bytes"],
+            &["pixels: [u8; 100000] at 8", "{0: u64 at 0}"],
         );
     }
 
@@ -125,6 +129,33 @@ fn another_type_is_an_error_that_names_both() {
     client.typed_queue::<String>("q", &any()).unwrap();
     fails(Conflict, client.typed_queue::<Job>("q", &any()));
     assert_eq!(client.named_objects().unwrap().len(), 2);
+}
+
+#[test]
+fn plain_data_of_one_name_and_size_must_have_the_same_fields() {
+    let daemon = Daemon::start();
+    let client = daemon.client();
+    macro_rules! open {
+        ($($field:ident: $type:ty),*) => {{
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            #[repr(C)]
+            struct Size { $($field: $type),* }
+            layout!(Size { $($field),* });
+            #[derive(Clone, Copy, Pod, Zeroable)]
+            #[repr(C)]
+            struct Picture { sizes: [Size; 2] }
+            layout!(Picture { sizes });
+            client.plain_queue::<Picture>("q", &any()).map(drop)
+        }};
+    }
+    open!(width: u32, height: u32).unwrap();
+    open!(width: u32, height: u32).unwrap();
+    mentions(
+        fails(Conflict, open!(height: u32, width: u32)),
+        &["width: u32 at 0", "height: u32 at 0"],
+    );
+    fails(Conflict, open!(width: f32, height: u32));
+    fails(Conflict, open!(width: i32, height: u32));
 }
 
 #[test]
@@ -152,7 +183,7 @@ fn a_queue_that_fills_the_arena_can_still_be_opened() {
 }
 
 #[test]
-fn a_claimed_message_of_no_such_type_becomes_a_dead_letter() {
+fn a_message_of_no_such_type_becomes_a_dead_letter() {
     let daemon = Daemon::start();
     let numbers = daemon.client().plain_queue::<u64>("q", &any()).unwrap();
     numbers.untyped().put_many(["abc", "abc"]).unwrap();
@@ -160,8 +191,11 @@ fn a_claimed_message_of_no_such_type_becomes_a_dead_letter() {
     mentions(fails(Encoding, numbers.get()), &["3 bytes", "u64"]);
     fails(Encoding, numbers.claim());
     assert_eq!(*numbers.claim().unwrap(), 7);
-    let letter = numbers.untyped().dead_letters().unwrap().try_get().unwrap();
-    mentions(letter.header("brokerd-reason").unwrap(), &["u64"]);
+    for _ in 0..2 {
+        let letter = numbers.untyped().dead_letters().unwrap().try_get().unwrap();
+        assert_eq!(&*letter, b"abc");
+        mentions(letter.header("brokerd-reason").unwrap(), &["u64"]);
+    }
 }
 
 #[tokio::test]

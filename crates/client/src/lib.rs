@@ -123,7 +123,9 @@ pub use reference::Ref;
 pub use resources::Resources;
 pub use select::Select;
 pub use topic::Topic;
-pub use typed::{Format, InPlace, Plain, Serde, TypedClaim, TypedLoan, TypedQueue, TypedTopic};
+pub use typed::{
+    Format, InPlace, Layout, Plain, Serde, TypedClaim, TypedLoan, TypedQueue, TypedTopic,
+};
 pub use worker::{Duty, Returned, Task, Worker, WorkerOptions};
 
 /// The result of a call to the daemon.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::connection::{Connection, Contents, Extras, Parcel, has_extras};
 use crate::hold::Hold;
 use crate::view::View;
-use crate::{CopyOnWrite, Result, bytes_of};
+use crate::{CopyOnWrite, Envelope, Result, bytes_of};
 
 fn adopt_extras(connection: &Arc<Connection>, extras: Extras<Handle>) -> Box<Extras<Hold>> {
     let Extras { headers, refs, priority, ttl, claim } = extras;
@@ -199,6 +199,14 @@ impl Message {
     /// The value of one header.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers().find_map(|(other, value)| (other == name).then_some(value))
+    }
+
+    /// An envelope to put it again with: its encoding, headers, priority and what it contains.
+    pub fn envelope(&self) -> Envelope {
+        let envelope = Envelope::new().encoding(self.encoding());
+        let Some(extras) = &self.extras else { return envelope };
+        let envelope = envelope.headers(self.headers()).priority(extras.priority);
+        extras.refs.iter().map(Hold::handle).fold(envelope, Envelope::containing)
     }
 
     /// The objects and queues that the message [contains](crate::Envelope::containing).

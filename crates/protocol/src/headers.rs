@@ -3,6 +3,11 @@
 use crate::Error;
 use crate::wire::{Field, expected};
 
+/// Why a message has become a dead letter.
+pub const REASON_HEADER: &str = "brokerd-reason";
+/// How many attempts a dead letter has had.
+pub const ATTEMPTS_HEADER: &str = "brokerd-attempts";
+
 /// A checked MessagePack map from strings to strings, or no bytes for no headers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Headers<'a>(&'a [u8]);

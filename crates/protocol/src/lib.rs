@@ -25,7 +25,7 @@ pub use error::{Error, ErrorKind};
 pub use event::{Delivery, DirectAccess, Event};
 pub use extent::Extent;
 pub use fate::Fate;
-pub use headers::Headers;
+pub use headers::{ATTEMPTS_HEADER, Headers, REASON_HEADER};
 pub use histogram::{Histogram, Timings};
 pub use payload::{Block, Encoding, Handle, Payload};
 pub use post::Post;

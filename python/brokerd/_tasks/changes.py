@@ -1,7 +1,7 @@
 """Finds what travels with a function that is sent by value, so that a change to it is noticed.
 
-The watch is consulted before every task, so its cost must be bounded. It
-covers every variable that the code reads, and as much of the data behind those as a budget allows.
+The watch is consulted before every task. It covers every variable that the code reads, and all the
+data behind those that can change.
 """
 
 import collections
@@ -10,38 +10,26 @@ import dis
 import functools
 import gc
 import itertools
-import math
+import logging
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from types import SimpleNamespace as Namespace
 from typing import Any
 
 from .._by_value import CACHED, is_importable
-from .._native import Watch
+from .._native import Watch, checksum
 
-# How many items of containers and attributes of objects are watched, the nearest first.
-_MAX_ITEMS = 16_384
-_MAX_ARRAYS = 1024
-
-# How many bytes of arrays, frames and generators are compared whole.
-_MAX_BYTES = 2 << 20
-
-# How many items are searched for code and arrays: in all, and in one container.
-_MAX_VISITS = 4096
-_MAX_VISITS_EACH = 256
-
-# The packages with objects that change in place, and show it only in their pickles.
-_OPAQUE = {
-    "numpy": ["Generator", "RandomState"],
-    "pandas": ["DataFrame", "Series"],
-    "polars": ["DataFrame", "Series"],
-    "random": ["Random"],
-}
+# Comparing so many bytes takes about a millisecond. An item of a container counts as some.
+_MUCH = 16 << 20
+_ITEM_BYTES = 64
 
 # The types whose values never change, and lead to no other object.
 ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
+
+_FROZEN, _MUTABLE = (tuple, frozenset), (dict, list, set, collections.deque)
 
 
 class Carrier:
@@ -51,7 +39,7 @@ class Carrier:
         raise NotImplementedError
 
 
-_CODE = (FunctionType, type, MethodType, functools.partial, Carrier)
+_CODE = (FunctionType, type, ModuleType)
 
 
 class _Fingerprint:
@@ -62,81 +50,93 @@ class _Fingerprint:
 
     @property
     def value(self) -> object:
-        now = self._take()
-        return self._value if now == self._value else now
+        with contextlib.suppress(Exception):
+            if self._take() == self._value:
+                return self._value
+        return object()
 
 
-def watch(function: object) -> Watch:
-    return _Search(function).watch()
+class _Summer(pickle.Pickler):
+    """Takes the checksum of a pickle. What must not be pickled for that is only `left_out`."""
+
+    def __init__(self, value: object) -> None:
+        self.sum = self.size = 0
+        self.left_out: list[object] = []
+        super().__init__(Namespace(write=self._add), 5, buffer_callback=self._add)
+        self.dump(value)
+
+    def _add(self, data: Any) -> None:
+        self.sum, self.size = checksum(data, self.sum), self.size + memoryview(data).nbytes
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if not (_is_ours(kind) or (issubclass(kind, _CODE) and not is_importable(value))):
+            return NotImplemented
+        self.left_out.append(value)
+        return int, (id(value),)
+
+
+def watch(function: object, name: str | None = None) -> Watch:
+    """Given the function's `name`, it warns if the watch is costly."""
+    search = _Search(function)
+    if name is not None and search.size > _MUCH:
+        warnings.warn(
+            f"{name} takes along much data from its globals or its closure, which every `.remote` "
+            "looks through for changes; store that once with `brokerd.put`, and pass the reference",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return search.watch()
 
 
 class _Search:
+    """It visits all objects of a type at once, so that a large container costs little."""
+
     def __init__(self, root: object) -> None:
+        self.size = 0
         self._entries: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._attributes: list[tuple[object, str]] = []
         self._contents: list[Collection[Any]] = []
-        self._lengths: list[Collection[Any]] = []
-        self._buffers: list[tuple[object, bool]] = []
-        self._items_left, self._arrays_left = _MAX_ITEMS, _MAX_ARRAYS
-        self._visits_left, self._bytes_left = _MAX_VISITS, _MAX_BYTES
-        self._due = collections.deque([root])
-        self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", bytearray)
-        self._tensor = getattr(sys.modules.get("torch"), "Tensor", bytearray)
+        self._buffers: list[object] = []
+        self._seen: dict[int, object] = {}
+        self._due: dict[type, list[Any]] = collections.defaultdict(list)
+        self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        self._follow([root])
+        while self._due:
+            self._visit(*self._due.popitem())
 
     def watch(self) -> Watch:
-        seen: dict[int, object] = {}
-        while self._due:
-            if id(value := self._due.popleft()) not in seen:
-                seen[id(value)] = value
-                self._visit(value)
         return Watch(
             entries=list(self._entries.values()),
             attributes=self._attributes,
             contents=self._contents,
-            lengths=self._lengths,
+            lengths=[],
             buffers=self._buffers,
             directory=False,
         )
 
     def _follow(self, values: Iterable[object]) -> None:
-        self._due.extend(it for it in values if type(it) not in ATOMS)
+        for value in values:
+            if type(value) not in ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._due[type(value)].append(value)
 
-    def _follow_items(self, items: Iterable[object]) -> None:
-        """Of many, only the first are searched. But their classes are, and the functions."""
-        listed = list(items)
-        kinds = set(map(type, listed)) - ATOMS
-        count = min(len(listed), _MAX_VISITS_EACH, self._visits_left) if kinds else 0
-        self._visits_left -= count
-        self._follow([*kinds, *listed[:count]])
-        if code := {kind for kind in kinds if issubclass(kind, _CODE)}:
-            self._follow(it for it in listed[count:] if type(it) in code)
-
-    def _visit(self, value: Any) -> None:
+    def _visit(self, kind: type, values: list[Any]) -> None:
         # Unlike `isinstance`, this runs none of a proxy's code.
-        kind = type(value)
-        if issubclass(kind, (FunctionType, type, ModuleType)):
-            if not is_importable(value):
+        if issubclass(kind, _CODE):
+            for value in itertools.filterfalse(is_importable, values):
                 self._visit_code(value)
         elif issubclass(kind, Carrier):
-            self._follow([value._carried()])
-        elif issubclass(kind, MethodType):
-            self._follow([value.__func__, value.__self__])
-        elif issubclass(kind, staticmethod | classmethod):
-            self._follow([value.__func__])
-        elif issubclass(kind, property):
-            self._follow([value.fget, value.fset, value.fdel])
-        elif issubclass(kind, functools.partial):
-            self._follow([value.func, value.args, value.keywords])
-        elif kind is functools.cached_property:
-            self._follow([value.func])
-        elif kind is CACHED:
-            self._follow([value.__wrapped__])
-        elif kind.__name__ in _OPAQUE.get(str(kind.__module__).partition(".")[0], ()):
-            self._visit_opaque(value)
+            self._follow(it._carried() for it in values)
+        elif parts := next((it for base, it in _WRAPPERS if issubclass(kind, base)), None):
+            self._follow(getattr(it, part) for it in values for part in parts)
         elif issubclass(kind, (self._ndarray, self._tensor, bytearray)):
-            self._visit_array(value)
+            for value in values:
+                self._visit_array(value)
         else:
-            self._visit_data(value)
+            self._follow([kind])
+            self._visit_data(kind, values)
 
     def _visit_code(self, value: FunctionType | type | ModuleType) -> None:
         if isinstance(value, FunctionType):
@@ -157,69 +157,72 @@ class _Search:
         if isinstance(value, type):
             self._follow([type(value), *value.__bases__])
 
-    def _visit_array(self, array: Any) -> None:
-        if self._arrays_left == 0:
-            return
-        self._arrays_left -= 1
-        if not isinstance(array, (self._ndarray, bytearray)):
-            # torch counts the writes to a tensor, but for those through `data` or NumPy.
-            self._attributes.append((array, "_version"))
+    def _visit_array(self, value: Any) -> None:
+        array = value
+        if isinstance(value, self._tensor):
             try:
-                array = array.detach().numpy()
+                array = value.detach().numpy()
             except Exception:
-                return
-        self._buffers.append((array, self._affords(getattr(array, "nbytes", None) or len(array))))
+                return self._visit_opaque([value])
+            # Assigning to its `data` gives it other memory.
+            self._watch_result(value.data_ptr)
+        if isinstance(array, self._ndarray):
+            if array.dtype.hasobject or getattr(array, "__dict__", None):
+                return self._visit_opaque([value])
+            if _is_read_only(array):
+                return self._watch_result(lambda: _is_read_only(array))
+        self._buffers.append(array)
+        self.size += getattr(array, "nbytes", None) or len(array)
 
-    def _visit_opaque(self, value: Any) -> None:
-        # A frame's cells take about a word each.
-        if self._affords(8 * math.prod(getattr(value, "shape", ()))):
-            with contextlib.suppress(Exception):
-                self._attributes.append((_Fingerprint(lambda: pickle.dumps(value)), "value"))
-        else:
-            self._attributes.append((_Fingerprint(lambda: value.shape), "value"))
-
-    def _affords(self, size: int) -> bool:
-        if size > self._bytes_left:
-            return False
-        self._bytes_left -= size
-        return True
-
-    def _visit_data(self, value: Any) -> None:
-        kind = type(value)
-        self._follow([kind])
-        if issubclass(kind, dict):
-            self._watch_items(value)
-            self._follow_items(dict.keys(value))
-            self._follow_items(dict.values(value))
-        elif kind in (list, set, collections.deque):
-            self._watch_items(value)
-            self._follow_items(value)
-        elif issubclass(kind, tuple | frozenset | list | set):
-            self._follow_items(value)
+    def _visit_data(self, kind: type, values: list[Any]) -> None:
+        if issubclass(kind, _MUTABLE):
+            self._contents += values
+            self.size += _ITEM_BYTES * (len(values) + sum(map(len, values)))
+        if issubclass(kind, _MUTABLE + _FROZEN):
+            self._follow(gc.get_referents(*values))
         elif kind is not Namespace and _pickles_itself(kind):
-            # Its attributes need not be what it sends: a logger's lead to all other loggers.
+            # What has a hash of its own, as a date or a path has, does not change.
+            if kind.__hash__ in (None, object.__hash__) and not _is_ours(kind):
+                self._visit_opaque([it for it in values if not _goes_by_name(it)])
             return
+        elif kind.__getstate__ is not object.__getstate__ and not _is_ours(kind):
+            self._visit_opaque([it for it in values if not _is_its_attributes(it)])
+            values = list(filter(_is_its_attributes, values))
         if kind.__dictoffset__:
-            self._follow([object.__getattribute__(value, "__dict__")])
-        for name in _slots_of(kind):
-            self._items_left -= 1
-            self._watch_attribute(value, name, self._items_left >= 0)
+            self._follow(object.__getattribute__(it, "__dict__") for it in values)
+        for name, value in itertools.product(_slots_of(kind), values):
+            self.size += _ITEM_BYTES
+            self._watch_attribute(value, name)
 
-    def _watch_items(self, container: Collection[Any]) -> None:
-        if len(container) < self._items_left:
-            self._items_left -= 1 + len(container)
-            self._contents.append(container)
-        elif self._items_left > 0:
-            self._items_left -= 1
-            self._lengths.append(container)
+    def _visit_opaque(self, values: list[Any]) -> None:
+        """These show a change only in their pickles. One that has none does not travel."""
+        for value in values:
+            with contextlib.suppress(Exception):
+                first = _Summer(value)
+                self._follow(first.left_out)
+                self._watch_result(functools.partial(_sum_of, value))
+                self.size += first.size + 64 * _ITEM_BYTES
 
-    def _watch_attribute(self, owner: object, name: str, is_affordable: bool = True) -> None:
-        if is_affordable:
-            self._attributes.append((owner, name))
+    def _watch_result(self, take: Callable[[], object]) -> None:
+        self._attributes.append((_Fingerprint(take), "value"))
+
+    def _watch_attribute(self, owner: object, name: str) -> None:
+        self._attributes.append((owner, name))
         # An empty cell raises the latter.
         with contextlib.suppress(AttributeError, ValueError):
             self._follow([getattr(owner, name)])
 
+
+# The types that only wrap functions, and where they have those.
+_WRAPPERS = [
+    (MethodType, ["__func__", "__self__"]),
+    (staticmethod, ["__func__"]),
+    (classmethod, ["__func__"]),
+    (property, ["fget", "fset", "fdel"]),
+    (functools.partial, ["func", "args", "keywords"]),
+    (functools.cached_property, ["func"]),
+    (CACHED, ["__wrapped__"]),
+]
 
 # The members of a class or a module that only describe it.
 _DESCRIPTIONS = {
@@ -237,6 +240,43 @@ def _pickles_itself(kind: Any) -> bool:
     return (
         kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
     )
+
+
+def _sum_of(value: object) -> int:
+    return _Summer(value).sum
+
+
+def _is_ours(kind: type) -> bool:
+    """A queue, a reference and the like are the same thing for as long as they live."""
+    return str(kind.__module__).partition(".")[0] == "brokerd"
+
+
+def _goes_by_name(value: object) -> bool:
+    return issubclass(type(value), logging.Logger) or is_importable(value)
+
+
+def _is_its_attributes(value: Any) -> bool:
+    """Whether the state that it gives to pickle has nothing else that could change."""
+    try:
+        state, attributes = value.__getstate__(), vars(value)
+    except Exception:
+        return False
+    return type(state) is dict and all(
+        it is attributes.get(name) or it is None or (name not in attributes and type(it) is str)
+        for name, it in state.items()
+    )
+
+
+def _is_read_only(array: Any) -> bool:
+    """Whether neither it nor what it is a view of can be written to."""
+    while hasattr(array, "flags"):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    try:
+        return array is None or memoryview(array).readonly
+    except TypeError:
+        return False
 
 
 def _slots_of(kind: type) -> list[str]:

@@ -124,7 +124,7 @@ class Remote(changes.Carrier, Generic[P, T]):
         old = self._version
         if old is not None and old.watch.is_unchanged():
             return old
-        watch = changes.watch(self._carried()).joined(reloads.watch())
+        watch = changes.watch(self._carried(), self.name).joined(reloads.watch())
         new = self._version = _Version(os.urandom(16), watch)
         _by_identity[new.identity] = self
         if old is not None:

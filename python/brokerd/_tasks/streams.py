@@ -1,7 +1,8 @@
 """The references that a generator yields, on their way from its worker to its caller.
 
-They travel on a queue, which the daemon shuts down when the task ends. Each has its position, since
-a task that is tried again begins anew.
+They travel on a queue, which the daemon shuts down when the task ends. A task that is tried
+again begins anew. So each has its position, and checksums that show whether it follows on from what
+the reader has had.
 """
 
 import contextlib
@@ -11,16 +12,18 @@ import threading
 import warnings
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from .. import _native, _objects
-from .._errors import BrokerError, ShutDown
+from .._errors import BrokerError, ShutDown, WorkerLost
 from .._native import Client, Ref
 from .._queue import Queue
 
 T = TypeVar("T")
 
-Channel = Queue[tuple[int, Ref[Any]]]
+# A position, the checksums of all values before it and up to it, and its reference or, at the end,
+# nothing.
+Channel = Queue[tuple[int, int, int, Ref[Any] | None]]
 
 # After so many, a generator waits until its reader has them all.
 _WINDOW = 16
@@ -47,8 +50,12 @@ class RefStream(Generic[T]):
 
     def __init__(self, channel: Channel, completed: Ref[None]) -> None:
         self._channel, self._completed = channel, completed
-        self._arrived: dict[int, Ref[T]] = {}
-        self._position, self._is_over = 0, False
+        self._arrived: dict[int, tuple[int, int, Ref[T]]] = {}
+        self._position, self._checksum, self._is_over = 0, 0, False
+        # The checksums of the attempts that have yielded all.
+        self._ends: set[int] = set()
+        # Whether the generator has ended, and the reader is yet to learn how.
+        self._owes_end = False
         # Held while a reference is between the queue and `_arrived` in another thread.
         self._draining = threading.Lock()
         self._stop = weakref.finalize(self, _stop, channel, os.getpid())
@@ -61,7 +68,7 @@ class RefStream(Generic[T]):
 
     def close(self) -> None:
         """Stop the generator at its next `yield`."""
-        self._is_over = True
+        self._is_over, self._owes_end = True, False
         self._arrived.clear()
         self._stop()
 
@@ -129,23 +136,42 @@ class RefStream(Generic[T]):
         try:
             yield
         except ShutDown:
-            has_failed = not self._is_over and self._completed.info()["state"] == "failed"
             with self._draining:
-                if has_failed:
-                    last = max(self._arrived, default=self._position - 1)
-                    self._keep(last + 1, self._completed)
-                self._is_over = True
+                self._is_over, self._owes_end = True, not self._is_over
             self._stop.detach()
 
-    def _keep(self, position: int, ref: Ref[Any]) -> None:
-        if position >= self._position:
-            self._arrived.setdefault(position, ref)
+    def _keep(self, position: int, before: int, after: int, ref: Ref[Any] | None) -> None:
+        if ref is None:
+            self._ends.add(before)
+        elif position >= self._position:
+            self._arrived[position] = before, after, ref
 
     def _take(self, end: type[Exception]) -> Ref[T]:
-        if (ref := self._arrived.pop(self._position, None)) is None:
-            raise end
-        self._position += 1
-        return ref
+        if arrived := self._arrived.pop(self._position, None):
+            before, after, ref = arrived
+            if before != self._checksum:
+                return self._break_off()
+            self._position, self._checksum = self._position + 1, after
+            return ref
+        if self._owes_end:
+            self._owes_end = False
+            if self._completed.info()["state"] == "failed":
+                return cast(Ref[T], self._completed)
+            if self._checksum not in self._ends:
+                return self._break_off()
+        raise end
+
+    def _break_off(self) -> Ref[T]:
+        """The last reference, where going on would join two attempts that differ."""
+        self.close()
+        promise: _native.Promise[T] = _native.Promise()
+        promise.fail(
+            WorkerLost(
+                f"the generator was tried again, and did not begin with the {self._position} "
+                "values that had been read; call it again, or have it yield the same each time"
+            )
+        )
+        return promise.ref
 
     def _drain(self) -> None:
         with self._draining, contextlib.suppress(queue.Empty, BrokerError):
@@ -177,7 +203,7 @@ class Outlet:
         self, channel: Channel, check: Callable[[object], None], is_in_the_way: Callable[[], bool]
     ) -> None:
         self._channel, self._check, self._is_in_the_way = channel, check, is_in_the_way
-        self._count = 0
+        self._count, self._checksum = 0, 0
         # How many more bytes it may yield without waiting, and whether it may be allowed that.
         self._leeway, self._may_run_ahead = 0, True
 
@@ -191,6 +217,7 @@ class Outlet:
                     with self._waiting():
                         self._channel.join(_PATIENCE)
                         break
+        self._send(None, self._checksum)
 
     async def pour_async(self, values: Any) -> None:
         from ..aio import Queue
@@ -204,19 +231,26 @@ class Outlet:
                     with self._waiting():
                         await Queue.wrap(self._channel).join(_PATIENCE)
                         break
+        self._send(None, self._checksum)
 
     def _put(self, value: object) -> bool:
         """False if nobody reads any more."""
-        if not isinstance(value, Ref):
+        if isinstance(value, Ref):
+            ref, checksum = value, _native.checksum(value.handle.to_bytes(8), self._checksum)
+        else:
             self._check(value)
-            value = _native.store(self._channel._handle().client, value, True, None)
+            client = self._channel._handle().client
+            ref, checksum = _native.store_and_sum(client, value, self._checksum)
+        if self._leeway > 0:
+            self._leeway -= max(ref.info()["bytes"], _LEAST_COST)
+        return self._send(ref, checksum)
+
+    def _send(self, ref: Ref[Any] | None, checksum: int) -> bool:
         try:
-            self._channel.put((self._count, value))
+            self._channel.put((self._count, self._checksum, checksum, ref))
         except ShutDown:
             return False
-        self._count += 1
-        if self._leeway > 0:
-            self._leeway -= max(value.info()["bytes"], _LEAST_COST)
+        self._count, self._checksum = self._count + 1, checksum
         return True
 
     def _is_ahead(self) -> bool:

@@ -12,14 +12,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use brokerd_protocol::limits::MAX_REASON_BYTES;
 use brokerd_protocol::shared::direct::{DirectRing, Seat};
-use brokerd_protocol::{Handle, Request, Settings, error};
+use brokerd_protocol::{ATTEMPTS_HEADER, Handle, REASON_HEADER, Request, Settings, error};
 
 pub use self::batch::Batch;
 use crate::connection::{Connection, Opened, Reply};
 use crate::hold::Hold;
 use crate::view::View;
-use crate::{Client, Producer, QueueInfo, Result, blocking_forms};
+use crate::{Client, Envelope, Producer, QueueInfo, Result, blocking_forms};
 
 /// A handle on a queue, which any number of producers and competing consumers share.
 ///
@@ -81,7 +82,11 @@ impl Client {
 
 impl Queue {
     pub(crate) fn open(connection: &Arc<Connection>, request: &Request<'_>) -> Result<Self> {
-        let opened = match connection.call(request)? {
+        Self::opened(connection, connection.call(request)?)
+    }
+
+    fn opened(connection: &Arc<Connection>, reply: Reply) -> Result<Self> {
+        let opened = match reply {
             Reply::Blocks(blocks) if blocks.len() == 1 => {
                 let handle = View::shared(connection, blocks[0]).block().handle;
                 return Err(error!(Invalid, "handle {handle} is an object; get it with `object`"));
@@ -280,6 +285,23 @@ impl Queue {
     /// Each has the headers `brokerd-reason` and `brokerd-attempts`.
     pub fn dead_letters(&self) -> Result<Self> {
         Self::open(self.connection(), &Request::DeadLetters { queue: self.handle() })
+    }
+
+    /// Makes a dead letter of a message that has been got and cannot be read. It waits up to a second
+    /// for room.
+    pub async fn put_dead_letter(
+        &self,
+        envelope: Envelope,
+        payload: &[u8],
+        reason: &str,
+    ) -> Result<()> {
+        let (connection, timeout) = (self.connection(), Some(Duration::from_secs(1)));
+        let request = Request::DeadLetters { queue: self.handle() };
+        let id = connection.with(|session| session.ask_within(&request, timeout))?;
+        let dead_letters = Self::opened(connection, connection.pending(id).finish().await?)?;
+        let reason = (0..=MAX_REASON_BYTES).rev().find_map(|end| reason.get(..end)).unwrap_or("");
+        let envelope = envelope.header(REASON_HEADER, reason).header(ATTEMPTS_HEADER, "1");
+        dead_letters.put_async(envelope.wrap(payload), timeout).await
     }
 
     /// Moves the oldest `count` dead letters, or all, back with fresh attempts. Returns how many.

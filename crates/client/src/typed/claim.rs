@@ -24,7 +24,7 @@ impl<T, F: Format<T>> TypedClaim<T, F> {
         let (attempt, (message, lease)) = (claim.attempt(), claim.into_parts());
         match F::decode(message) {
             Ok(value) => Ok(Self { value, lease, attempt }),
-            Err(error) => Err((error, lease)),
+            Err((error, _)) => Err((error, lease)),
         }
     }
 

@@ -6,7 +6,7 @@ use std::borrow::Borrow;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Envelope, Message, Outgoing, Result};
+use crate::{Envelope, Error, Message, Outgoing, Result};
 
 /// A way to carry values of type `T`: [`Serde`] or [`Plain`](super::Plain).
 pub trait Format<T>: Sealed {
@@ -21,7 +21,7 @@ pub trait Format<T>: Sealed {
     fn encode(value: &T) -> Result<impl Outgoing>;
 
     #[doc(hidden)]
-    fn decode(message: Message) -> Result<Self::Received>;
+    fn decode(message: Message) -> Result<Self::Received, (Error, Message)>;
 }
 
 pub trait Sealed {}
@@ -43,8 +43,8 @@ impl<T: Serialize + DeserializeOwned> Format<T> for Serde {
         Envelope::new().wrap_value(value)
     }
 
-    fn decode(message: Message) -> Result<T> {
-        message.value()
+    fn decode(message: Message) -> Result<T, (Error, Message)> {
+        message.value().map_err(|error| (error, message))
     }
 }
 

@@ -9,8 +9,9 @@ use std::time::Duration;
 use brokerd_protocol::error;
 use bytemuck::Pod;
 
+use super::Layout;
 use super::format::{Format, Sealed, name_of};
-use crate::{Envelope, Loan, Message, Outgoing, Result};
+use crate::{Envelope, Error, Loan, Message, Outgoing, Result};
 
 /// Every block of the arena begins at a multiple of this.
 const BLOCK_ALIGNMENT: usize = 64;
@@ -21,12 +22,12 @@ pub enum Plain {}
 
 impl Sealed for Plain {}
 
-impl<T: Pod> Format<T> for Plain {
+impl<T: Layout> Format<T> for Plain {
     type Received = InPlace<T>;
 
     fn describe() -> String {
         const { assert!(align_of::<T>() <= BLOCK_ALIGNMENT, "plain data is aligned to at most 64") };
-        format!("{} (plain data of {} bytes)", name_of::<T>(), size_of::<T>())
+        format!("{} (plain data: {})", name_of::<T>(), T::layout())
     }
 
     #[inline]
@@ -35,13 +36,14 @@ impl<T: Pod> Format<T> for Plain {
     }
 
     #[inline]
-    fn decode(message: Message) -> Result<InPlace<T>> {
+    fn decode(message: Message) -> Result<InPlace<T>, (Error, Message)> {
         if message.len() != size_of::<T>() || message.encoding() != crate::Encoding::RAW {
             let (len, wanted) = (message.len(), <Self as Format<T>>::describe());
-            return Err(error!(
+            let error = error!(
                 Encoding,
                 "the payload of {len} bytes is no {wanted}; have its producer open it with that type"
-            ));
+            );
+            return Err((error, message));
         }
         let aligned = bytemuck::try_from_bytes::<T>(&message).is_err().then(|| {
             let mut copy = bytemuck::zeroed_box::<T>();

@@ -4,13 +4,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Format, Plain, Serde, TypedClaim, TypedLoan, record};
+use super::{Format, Layout, Plain, Serde, TypedClaim, TypedLoan, record};
 use crate::connection::Connection;
-use crate::{Client, Outcome, Queue, Result, Settings, blocking_forms};
+use crate::{Client, Error, Message, Outcome, Queue, Result, Settings, blocking_forms};
 
 /// A [`Queue`] of values of type `T`.
 ///
@@ -32,7 +31,7 @@ impl Client {
     }
 
     /// Opens or creates a queue of plain data, which is loaned and read in place.
-    pub fn plain_queue<T: Pod>(
+    pub fn plain_queue<T: Layout>(
         &self,
         name: &str,
         settings: &Settings,
@@ -83,19 +82,34 @@ impl<T, F: Format<T>> TypedQueue<T, F> {
     }
 
     blocking_forms! {
-        /// See [`Queue::get`]. A message that is no `T` is dropped, and gives
+        /// See [`Queue::get`]. A message that is no `T` becomes a dead letter, and gives
         /// [`Encoding`](crate::ErrorKind::Encoding).
         get, try_get, get_timeout = get_async() -> F::Received, at once get_at_once
     }
 
     #[inline]
     fn get_at_once(&self, _: Option<Duration>) -> Option<Result<F::Received>> {
-        self.queue.get_direct().map(F::decode)
+        let decoded = F::decode(self.queue.get_direct()?);
+        Some(decoded.or_else(|it| self.connection().complete(self.refuse(it))))
     }
 
     /// [`get`](Self::get) as a future.
     pub async fn get_async(&self, timeout: Option<Duration>) -> Result<F::Received> {
-        F::decode(self.queue.get_async(timeout).await?)
+        let failure = match F::decode(self.queue.get_async(timeout).await?) {
+            Ok(value) => return Ok(value),
+            Err(failure) => failure,
+        };
+        self.refuse(failure).await
+    }
+
+    #[cold]
+    async fn refuse<R>(&self, (error, message): (Error, Message)) -> Result<R> {
+        let reason = error.message();
+        let outcome = match self.queue.put_dead_letter(message.envelope(), &message, reason).await {
+            Ok(()) => "it is a dead letter now".into(),
+            Err(cause) => format!("it is gone, since it could not become a dead letter: {cause}"),
+        };
+        Err(Error::new(error.kind(), format!("{reason}; {outcome}")))
     }
 
     blocking_forms! {
@@ -121,7 +135,7 @@ impl<T, F: Format<T>> TypedQueue<T, F> {
     }
 }
 
-impl<T: Pod> TypedQueue<T, Plain> {
+impl<T: Layout> TypedQueue<T, Plain> {
     blocking_forms! {
         /// Borrows a `T` of the arena, to write in place.
         loan, try_loan, loan_timeout = loan_async() -> TypedLoan<T>

@@ -4,11 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-use bytemuck::Pod;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Format, Plain, Serde, TypedLoan, TypedQueue, record};
+use super::{Format, Layout, Plain, Serde, TypedLoan, TypedQueue, record};
 use crate::connection::Connection;
 use crate::{Client, Result, Settings, Topic, blocking_forms};
 
@@ -28,7 +27,7 @@ impl Client {
     }
 
     /// Opens a topic of plain data, which is loaned and read in place.
-    pub fn plain_topic<T: Pod>(&self, name: &str) -> Result<TypedTopic<T, Plain>> {
+    pub fn plain_topic<T: Layout>(&self, name: &str) -> Result<TypedTopic<T, Plain>> {
         TypedTopic::open(self, name)
     }
 }
@@ -70,7 +69,7 @@ impl<T, F: Format<T>> TypedTopic<T, F> {
     }
 }
 
-impl<T: Pod> TypedTopic<T, Plain> {
+impl<T: Layout> TypedTopic<T, Plain> {
     blocking_forms! {
         /// Borrows a `T` of the arena. Sending the loan publishes it.
         loan, try_loan, loan_timeout = loan_async() -> TypedLoan<T>

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brokerd_protocol::{Fate, Headers, Order, error};
+use brokerd_protocol::{ATTEMPTS_HEADER, Fate, Headers, Order, REASON_HEADER, error};
 
 use super::messages::State;
 use super::waiting::Offer;
@@ -12,9 +12,6 @@ use crate::ids::{ClientId, QueueId};
 use crate::names::shorten;
 use crate::objects::{Context, Message};
 use crate::time::{Clock, Time, Timer};
-
-const REASON_HEADER: &str = "brokerd-reason";
-const ATTEMPTS_HEADER: &str = "brokerd-attempts";
 
 #[derive(Clone, Copy)]
 pub enum Outcome<'a> {
