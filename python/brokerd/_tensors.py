@@ -1,6 +1,6 @@
-"""CPU tensors by value. Each kind is taken apart into plain tensors, which `_storages` sends.
+"""Tensors by value. Each kind is taken apart into plain CPU tensors, which `_storages` sends.
 
-Tensors on other devices go through torch's own reducers.
+Where brokerd stands in for `multiprocessing`, a GPU's tensors are shared by torch's own reducers.
 """
 
 from __future__ import annotations
@@ -52,7 +52,8 @@ def reducers() -> dict[type, Reducer]:
 def _reduce(tensor: Any) -> Any:
     torch = _torch()
     # Where it stands in for multiprocessing, torch also refuses a tensor with a history.
-    if not tensor.is_cpu or (not tensor.is_leaf and _packing.current.get().may_share()):
+    is_special = not (tensor.is_cpu and tensor.is_leaf)
+    if tensor.is_meta or (is_special and _packing.current.get().may_share()):
         return torch.multiprocessing.reductions.reduce_tensor(tensor)
 
     names = getattr(tensor, "names", ())
@@ -62,6 +63,8 @@ def _reduce(tensor: Any) -> Any:
         details = (bare, names if any(names) else None, tensor.requires_grad, is_parameter)
         return _rebuild_details, details, vars(tensor) or None, None, None, _set_attributes
 
+    if not tensor.is_cpu:
+        return _to_device, (tensor.cpu(), tensor.device)
     if tensor.is_nested or tensor.layout is not torch.strided:
         return _reduce_other_layout(tensor)
     if tensor.is_quantized:
@@ -73,6 +76,10 @@ def _reduce(tensor: Any) -> Any:
     if _shared_storages.stays_shared(storage := tensor.untyped_storage()):
         return _view, (storage, tensor.dtype, *_geometry(tensor))
     return _storages.reduce(tensor)
+
+
+def _to_device(tensor: Any, device: Any) -> Any:
+    return tensor.to(device=device)
 
 
 def _rebuild_details(
@@ -100,8 +107,10 @@ def _view(storage: Any, dtype: Any, *geometry: object) -> Any:
 def _reduce_storage(storage: Any) -> Any:
     """A storage on its own, or one in the pickle that a subclass has made for itself."""
     torch = _torch()
-    if storage.device.type != "cpu":
+    if storage.device.type == "meta":
         return torch.multiprocessing.reductions.reduce_storage(storage)
+    if storage.device.type != "cpu":
+        return _to_device, (storage.cpu(), storage.device)
     if _shared_storages.stays_shared(storage):
         return _shared_storages.reduce(storage)
     return torch.Tensor.untyped_storage, (_view(storage, torch.uint8),)
