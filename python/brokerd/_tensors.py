@@ -64,7 +64,7 @@ def _reduce(tensor: Any) -> Any:
         return _rebuild_details, details, vars(tensor) or None, None, None, _set_attributes
 
     if not tensor.is_cpu:
-        return _to_device, (tensor.cpu(), tensor.device)
+        return _reduce_on_device(tensor)
     if tensor.is_nested or tensor.layout is not torch.strided:
         return _reduce_other_layout(tensor)
     if tensor.is_quantized:
@@ -78,8 +78,21 @@ def _reduce(tensor: Any) -> Any:
     return _storages.reduce(tensor)
 
 
-def _to_device(tensor: Any, device: Any) -> Any:
-    return tensor.to(device=device)
+def _reduce_on_device(tensor: Any) -> Any:
+    """A storage is pickled once for all views of the whole of it, such as tied weights."""
+    is_plain = tensor.layout is _torch().strided and not (
+        tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    )
+    if is_plain and tensor.nbytes >= (storage := tensor.untyped_storage()).nbytes():
+        return _view, (storage, tensor.dtype, *_geometry(tensor))
+    return _to_device, (tensor.cpu(), tensor.device)
+
+
+def _to_device(data: Any, device: Any) -> Any:
+    """A holder of GPUs sees only its own, which may be fewer than the sender's."""
+    if device.type == "cuda" and device.index >= _torch().cuda.device_count():
+        device = _torch().device("cuda")
+    return data.to(device=device)
 
 
 def _rebuild_details(
@@ -101,7 +114,7 @@ def _geometry(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
 
 
 def _view(storage: Any, dtype: Any, *geometry: object) -> Any:
-    return _torch().empty(0, dtype=dtype, device="cpu").set_(storage, *geometry)
+    return _torch().empty(0, dtype=dtype, device=storage.device).set_(storage, *geometry)
 
 
 def _reduce_storage(storage: Any) -> Any:

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brokerd_client::{Array, CopyOnWrite, Encoding, Error, ErrorKind, Message, Queue};
+use brokerd_client::{Array, CopyOnWrite, Encoding, Error, ErrorKind, Handle, Message, Queue};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
@@ -34,26 +34,39 @@ pub fn decode<'py>(
     decode_as(py, client, message, Access::of(writable), |_, _| {})
 }
 
-/// Deserializes a message that has left `queue` for good. If that fails, it becomes a dead letter.
-#[inline]
-pub fn decode_got<'py>(
-    py: Python<'py>,
-    client: &Py<Client>,
-    queue: &Queue,
-    message: Message,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (envelope, access) = (message.envelope(), Access::of(!queue.is_subscription()));
-    decode_as(py, client.get(), message, access, |payload, error| {
-        let reason = error.to_string();
-        let note =
-            match blocking(client.bind(py), queue.put_dead_letter(envelope, payload, &reason)) {
-                Ok(()) => "The item is in the queue's dead letters now.".into(),
-                Err(cause) => {
-                    format!("The item is gone, since it could not become a dead letter: {cause}")
-                }
-            };
-        let _ = error.add_note(py, note);
-    })
+/// The queue that a message has left for good. Knowing this does not keep the queue alive.
+#[derive(Clone, Copy)]
+pub struct GotFrom {
+    queue: Handle,
+    is_subscription: bool,
+    is_named: bool,
+}
+
+impl GotFrom {
+    #[inline]
+    pub fn of(queue: &Queue) -> Self {
+        let (is_subscription, is_named) = (queue.is_subscription(), queue.name().is_some());
+        Self { queue: queue.handle(), is_subscription, is_named }
+    }
+
+    /// Deserializes the message. If that fails it becomes a dead letter, but not on an anonymous
+    /// queue: that stands in for the standard one or serves a pool, and nobody would look there.
+    #[inline]
+    pub fn decode<'py>(
+        self,
+        client: &Bound<'py, Client>,
+        message: Message,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, access) = (client.py(), Access::of(!self.is_subscription));
+        let envelope = (self.is_named || self.is_subscription).then(|| message.envelope());
+        decode_as(py, client.get(), message, access, |payload, error| {
+            let (Some(envelope), reason) = (envelope, error.to_string()) else { return };
+            let put = client.get().inner.put_dead_letter(self.queue, envelope, payload, &reason);
+            let note = blocking(client, async { Ok(put.await) });
+            let _ = error
+                .add_note(py, note.unwrap_or_else(|it| format!("The message may be gone: {it}")));
+        })
+    }
 }
 
 /// A fetched value as an object, or a failure as its exception.

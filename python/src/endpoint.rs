@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 
-use crate::decode::decode_got;
+use crate::decode::GotFrom;
 use crate::encode::{Item, envelope};
 use crate::handle::Handle;
 use crate::interpreter::{ask, call, exception, imported};
@@ -125,7 +125,7 @@ impl Endpoint {
 
 #[inline]
 fn item_of(py: Python<'_>, from: &Handle, message: brokerd_client::Message) -> PyResult<Py<PyAny>> {
-    decode_got(py, &from.client, &from.queue, message).map(Bound::unbind)
+    GotFrom::of(&from.queue).decode(from.client.bind(py), message).map(Bound::unbind)
 }
 
 #[pymethods]
@@ -263,7 +263,7 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> PyResult<Py<PyAny>> {
         Self::take(slf, block, timeout, |py, from, message| {
-            Message::new(py, from, message, Some(from.queue.clone())).into_py_any(py)
+            Message::new(py, from, message, Some(GotFrom::of(&from.queue))).into_py_any(py)
         })
     }
 

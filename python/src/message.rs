@@ -3,14 +3,14 @@
 use std::mem;
 use std::sync::Mutex;
 
-use brokerd_client::{Lease, Outcome, Queue};
+use brokerd_client::{Lease, Outcome};
 use pyo3::exceptions::PyValueError;
 use pyo3::gc::{PyTraverseError, PyVisit};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::client::Client;
-use crate::decode::{decode, decode_got};
+use crate::decode::{GotFrom, decode};
 use crate::handle::Handle;
 use crate::interpreter::{ask, call, imported};
 use crate::lock::lock;
@@ -31,8 +31,8 @@ enum Contents {
 pub struct Message {
     contents: Mutex<Contents>,
     client: Py<Client>,
-    /// The queue that it has left for good, unless it is claimed or only looked at.
-    got_from: Option<Queue>,
+    /// `None` if it is claimed, or only looked at.
+    got_from: Option<GotFrom>,
     headers: Vec<(String, String)>,
     /// The priority that it was put with.
     #[pyo3(get)]
@@ -47,7 +47,7 @@ impl Message {
         py: Python<'_>,
         from: &Handle,
         message: brokerd_client::Message,
-        got_from: Option<Queue>,
+        got_from: Option<GotFrom>,
     ) -> Self {
         Self {
             client: from.client.clone_ref(py),
@@ -85,8 +85,8 @@ impl Message {
             drop(contents);
             call(imported!(py, "time", "sleep")?, (PAUSE_SECONDS,))?;
         };
-        let item = match &self.got_from {
-            Some(queue) => decode_got(py, &self.client, queue, message),
+        let item = match self.got_from {
+            Some(from) => from.decode(self.client.bind(py), message),
             None => decode(py, self.client.get(), message, false),
         };
         let item = item.map(Bound::unbind);

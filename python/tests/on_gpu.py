@@ -95,6 +95,12 @@ def test_a_stored_tensor_keeps_its_value(vary):
     assert type(get(ref)) is type(tensor) and torch.equal(get(ref), expected)
 
 
+def test_tied_weights_stay_tied():
+    weight = torch.rand(30, 20, device="cuda")
+    first, second = get(brokerd.put([weight.detach(), weight.t()]))
+    assert first.data_ptr() == second.data_ptr() and torch.equal(second, weight.t())
+
+
 def test_sparse_tensors_and_storages_are_stored():
     dense = torch.eye(4, device="cuda")
     sparse, storage = get(brokerd.put((dense.to_sparse(), dense.untyped_storage())))

@@ -243,13 +243,12 @@ class Unreadable:
         return int, ("not a number",)
 
 
-def test_an_item_that_fails_to_unpickle_raises_and_is_a_dead_letter():
+def test_an_item_that_fails_to_unpickle_raises_and_is_freed():
     q = brokerd.Queue()
     q.put_many([(np.ones(MIB), Unreadable()), "next"])
     with pytest.raises(ValueError, match="not a number") as kept:
         q.get()
     assert q.get() == "next"
-    assert "not a number" in q.dead_letters().get_message().headers["brokerd-reason"]
     assert_drains()
     assert kept.tb is not None
 
@@ -268,7 +267,7 @@ def test_an_item_that_fails_to_unpickle_raises_and_is_a_dead_letter():
 def test_an_item_whose_class_is_missing_can_be_requeued_whole(get, size, monkeypatch):
     q = brokerd.Queue(name="jobs")
     q.put((Later(), np.arange(size), brokerd.put("inside")), headers={"user": "ada"})
-    with monkeypatch.context() as missing, pytest.raises(AttributeError, match="dead letters now"):
+    with monkeypatch.context() as missing, pytest.raises(AttributeError, match=r"jobs\.dead"):
         missing.delitem(globals(), "Later")
         get(q)
     assert q.requeue() == 1
@@ -276,6 +275,16 @@ def test_an_item_whose_class_is_missing_can_be_requeued_whole(get, size, monkeyp
     later, array, ref = message.item
     assert type(later) is Later and brokerd.get(ref) == "inside"
     assert (array == np.arange(size)).all() and message.headers == {"user": "ada"}
+
+
+def test_a_message_does_not_keep_its_subscription_alive():
+    topic = brokerd.Topic("news")
+    with topic.subscribe(maxsize=1) as subscription:
+        topic.publish(1)
+        message = subscription.get_message()
+    for _ in range(3):
+        topic.publish(2, timeout=DEADLINE)
+    assert message.item == 1
 
 
 def test_an_unreadable_item_takes_no_others_with_it():
@@ -286,8 +295,7 @@ def test_an_unreadable_item_takes_no_others_with_it():
     assert failure.value.items == [1, 2]
     with pytest.raises(ValueError, match="not a number"), q.claim():
         pass
-    for _ in range(2):
-        assert "not a number" in q.dead_letters().get_message(timeout=0).headers["brokerd-reason"]
+    assert "not a number" in q.dead_letters().get_message().headers["brokerd-reason"]
 
 
 def test_a_dead_daemon_raises_and_connect_revives_named_things(daemon):

@@ -208,6 +208,35 @@ def test_a_task_that_needs_what_its_waiting_parent_holds_fails(needs, monkeypatc
             get(Parent.remote().method.remote())
 
 
+def test_a_task_that_needs_the_processors_of_a_waiting_actor_fails():
+    @remote(num_cpus=2)
+    class Parent:
+        def method(self):
+            return brokerd.get(remote(abs).remote(-1))
+
+    with Workers(2), pytest.raises(ValueError, match="whose holders wait for it"):
+        get(Parent.remote().method.remote())
+
+
+def test_parts_of_two_gpus_do_not_add_up_for_a_child(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    begun, gate = brokerd.Queue(), brokerd.Queue()
+
+    @remote(num_gpus=0.6)
+    def parent():
+        hold(begun, gate)
+        try:
+            return brokerd.get(remote(num_gpus=0.6)(lambda: "ran").remote())
+        except ValueError:
+            return "refused"
+
+    with Workers(4):
+        parents = [parent.remote(), parent.remote()]
+        assert {begun.get(timeout=DEADLINE) for _ in parents} == {"0", "1"}
+        gate.put_many([None, None])
+        assert sorted(get(parents)) == ["ran", "refused"]
+
+
 def test_a_task_waits_for_a_resource_that_another_holder_will_free():
     begun, gate = brokerd.Queue(), brokerd.Queue()
     one = {"resources": {"db": 1}}

@@ -75,6 +75,23 @@ CHANGES = [
     ("W = np.ones(9, 'datetime64[s]')", "W[4].astype(int)", "W[4] += 1"),
     ("W = np.array([{'a': 1}])", "W[0]['a']", "W[0]['a'] = 2"),
     ("W = np.ma.array([1, 1], mask=[0, 1])", "W.count()", "W.mask[1] = False"),
+    ("W = np.ones(9); B = W[:]; W.flags.writeable = False", "W[4]", "B[4] = 2"),
+    ("W = np.ones(4)", "W.ndim", "W.shape = (2, 2)"),
+    ("R = np.ones(1, 'i4,i4')[0]", "R[0]", "R[0] = 2"),
+    ("D = {0: 1}; g = D.get", "g(0)", "D[0] = 2"),
+    ("D = {0: 1}; P = types.MappingProxyType(D)", "P[0]", "D[0] = 2"),
+    ("from collections import *\nD = OrderedDict({1: 0, 2: 0})", "[*D][0]", "D.move_to_end(1)"),
+    (
+        "class C:\n def __getstate__(self): return {'xp': np, 'x': [*self.x]}\nc = C(); c.x = [1]",
+        "c.x[0]",
+        "c.x[0] = 2",
+    ),
+    (
+        "class C:\n def __init__(self, x): self.x = x\n def __hash__(self): return 0\n"
+        " def __reduce__(self): return C, (self.x,)\nc = C(1)",
+        "c.x",
+        "c.x = 2",
+    ),
     ("L = [1] * 100_000", "L[54321]", "L[54321] = 2"),
     ("L = [{'a': [1]} for _ in range(20_000)]", "L[-7]['a'][0]", "L[-7]['a'][0] = 2"),
     ("L = [np.ones(1) for _ in range(2000)]", "L[-7][0]", "L[-7][0] = 2"),
@@ -98,11 +115,34 @@ def test_a_change_reaches_the_next_call_and_not_the_last():
 
 
 def test_much_data_in_a_global_is_warned_of_unless_it_cannot_change():
-    source = "W = np.ones(3 << 20); W.flags.writeable = {}\n@remote\ndef f(): return W[0]"
+    source = "W = {}\n@remote\ndef f(): return W[0]"
     with pytest.warns(RuntimeWarning, match="brokerd.put"):
-        assert get(notebook(source.format(True))["f"].remote()) == 1
+        assert get(notebook(source.format("np.ones(3 << 20)"))["f"].remote()) == 1
     with warnings.catch_warnings(action="error"):
-        assert get(notebook(source.format(False))["f"].remote()) == 1
+        stored = "brokerd.get(brokerd.put(np.ones(3 << 20)))"
+        assert get(notebook(source.format(stored))["f"].remote()) == 1
+
+
+def test_a_global_that_cannot_be_pickled_is_named():
+    scope = notebook("import threading\nA, B = 1, [threading.Lock()]\ndef f(): return A, B")
+    with pytest.raises(TypeError, match="f takes the global B along"):
+        remote(scope["f"]).remote()
+
+
+def test_a_tensor_s_form_counts_and_a_generator_at_rest_does_not():
+    pytest.importorskip("torch")
+    scope = notebook(
+        "import torch\nclass C: pass\n"
+        "W, SAME, CALLS = torch.eye(2, 3), (torch.Generator(), C()), 0\n"
+        "@remote\ndef f():\n global CALLS; CALLS += 1; SAME\n"
+        " return CALLS, len(W), W.requires_grad"
+    )
+    f, tensor = scope["f"], scope["W"]
+    assert [get(f.remote())[0] for _ in range(3)] == [1, 2, 3]
+    tensor.t_()
+    assert get(f.remote()) == (1, 3, False)
+    tensor.requires_grad_()
+    assert get(f.remote()) == (1, 3, True)
 
 
 def test_a_rebound_global_of_an_imported_module_reaches_the_next_call(tmp_path, monkeypatch):

@@ -113,6 +113,19 @@ def test_a_generator_that_is_tried_again_repeats_nothing(tmp_path):
             get(last)
 
 
+def test_a_generator_of_sets_goes_on_in_another_worker(tmp_path):
+    @remote
+    def fragile():
+        yield set("abcdefghij")
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            die()
+        yield "rest"
+
+    with Workers(1):
+        assert get(list(fragile.remote())) == [set("abcdefghij"), "rest"]
+
+
 @pytest.mark.parametrize("second", ["ba", "bac", "abxd", "ab", ""])
 def test_attempts_that_differ_are_not_joined(second):
     @remote

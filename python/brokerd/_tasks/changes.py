@@ -6,21 +6,30 @@ data behind those that can change.
 
 import collections
 import contextlib
+import copyreg
 import dis
 import functools
 import gc
 import itertools
 import logging
-import pickle
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
 from types import SimpleNamespace as Namespace
 from typing import Any
 
-from .._by_value import CACHED, is_importable
-from .._native import Watch, checksum
+from .._by_value import CACHED, dumps, is_importable
+from .._native import Watch
+from . import pickling
 
 # Comparing so many bytes takes about a millisecond. An item of a container counts as some.
 _MUCH = 16 << 20
@@ -29,7 +38,15 @@ _ITEM_BYTES = 64
 # The types whose values never change, and lead to no other object.
 ATOMS = frozenset([NoneType, bool, int, float, complex, str, bytes])
 
-_FROZEN, _MUTABLE = (tuple, frozenset), (dict, list, set, collections.deque)
+_MUTABLE = (dict, list, set, collections.deque)
+_FROZEN: tuple[type, ...] = (
+    tuple,
+    frozenset,
+    MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 
 
 class Carrier:
@@ -37,9 +54,6 @@ class Carrier:
 
     def _carried(self) -> object:
         raise NotImplementedError
-
-
-_CODE = (FunctionType, type, ModuleType)
 
 
 class _Fingerprint:
@@ -56,24 +70,18 @@ class _Fingerprint:
         return object()
 
 
-class _Summer(pickle.Pickler):
-    """Takes the checksum of a pickle. What must not be pickled for that is only `left_out`."""
-
-    def __init__(self, value: object) -> None:
-        self.sum = self.size = 0
-        self.left_out: list[object] = []
-        super().__init__(Namespace(write=self._add), 5, buffer_callback=self._add)
-        self.dump(value)
-
-    def _add(self, data: Any) -> None:
-        self.sum, self.size = checksum(data, self.sum), self.size + memoryview(data).nbytes
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if not (_is_ours(kind) or (issubclass(kind, _CODE) and not is_importable(value))):
-            return NotImplemented
-        self.left_out.append(value)
-        return int, (id(value),)
+def blame(function: object, error: Exception) -> None:
+    """Note on the error of pickling a function which of its globals cannot be pickled."""
+    if isinstance(function, FunctionType) and not is_importable(function):
+        for name in sorted(global_names(function.__code__) & function.__globals__.keys()):
+            try:
+                dumps(function.__globals__[name])
+            except Exception as own:
+                if str(own) == str(error):
+                    error.add_note(
+                        f"{function.__qualname__} takes the global {name} along. Make that inside "
+                        "the task or in the pool's initializer, or move it to a module."
+                    )
 
 
 def watch(function: object, name: str | None = None) -> Watch:
@@ -124,7 +132,7 @@ class _Search:
 
     def _visit(self, kind: type, values: list[Any]) -> None:
         # Unlike `isinstance`, this runs none of a proxy's code.
-        if issubclass(kind, _CODE):
+        if issubclass(kind, pickling.CODE):
             for value in itertools.filterfalse(is_importable, values):
                 self._visit_code(value)
         elif issubclass(kind, Carrier):
@@ -150,6 +158,9 @@ class _Search:
                 self._watch_attribute(value, name)
             self._follow([vars(value)])
             return
+        if isinstance(value, type):
+            # The first pickle of an instance would add this note to the class.
+            vars(copyreg)["_slotnames"](value)
         # A class lends only a proxy of its dictionary.
         [members] = gc.get_referents(vars(value)) if isinstance(value, type) else [vars(value)]
         self._contents.append(members)
@@ -158,50 +169,69 @@ class _Search:
             self._follow([type(value), *value.__bases__])
 
     def _visit_array(self, value: Any) -> None:
-        array = value
+        array, form = value, pickling.form_of_array
         if isinstance(value, self._tensor):
+            self._follow([vars(value)])
             try:
-                array = value.detach().numpy()
+                array, form = value.detach().numpy(), pickling.form_of_tensor
             except Exception:
-                return self._visit_opaque([value])
-            # Assigning to its `data` gives it other memory.
-            self._watch_result(value.data_ptr)
-        if isinstance(array, self._ndarray):
+                self._visit_opaque([value])
+                return
+        if not isinstance(array, bytearray):
             if array.dtype.hasobject or getattr(array, "__dict__", None):
-                return self._visit_opaque([value])
-            if _is_read_only(array):
-                return self._watch_result(lambda: _is_read_only(array))
+                self._visit_opaque([value])
+                return
+            self._watch_result(functools.partial(form, value))
+            if pickling.is_constant(array):
+                return
         self._buffers.append(array)
         self.size += getattr(array, "nbytes", None) or len(array)
 
     def _visit_data(self, kind: type, values: list[Any]) -> None:
         if issubclass(kind, _MUTABLE):
-            self._contents += values
-            self.size += _ITEM_BYTES * (len(values) + sum(map(len, values)))
+            self._visit_containers(kind, values)
         if issubclass(kind, _MUTABLE + _FROZEN):
             self._follow(gc.get_referents(*values))
-        elif kind is not Namespace and _pickles_itself(kind):
-            # What has a hash of its own, as a date or a path has, does not change.
-            if kind.__hash__ in (None, object.__hash__) and not _is_ours(kind):
-                self._visit_opaque([it for it in values if not _goes_by_name(it)])
+        elif pickling.is_value_type(kind):
             return
-        elif kind.__getstate__ is not object.__getstate__ and not _is_ours(kind):
-            self._visit_opaque([it for it in values if not _is_its_attributes(it)])
-            values = list(filter(_is_its_attributes, values))
+        elif kind is not Namespace and pickling.pickles_itself(kind):
+            # Its attributes need not be what it sends: a logger's lead to all other loggers.
+            is_same_thing = pickling.is_ours(kind) or issubclass(kind, logging.Logger)
+            values = [] if is_same_thing else self._visit_opaque(values)
+        elif kind.__getstate__ is not object.__getstate__ and not pickling.is_ours(kind):
+            values = [
+                it for it in values if pickling.is_its_attributes(it) or self._visit_opaque([it])
+            ]
         if kind.__dictoffset__:
             self._follow(object.__getattribute__(it, "__dict__") for it in values)
-        for name, value in itertools.product(_slots_of(kind), values):
+        for name, value in itertools.product(pickling.slots_of(kind), values):
             self.size += _ITEM_BYTES
             self._watch_attribute(value, name)
 
-    def _visit_opaque(self, values: list[Any]) -> None:
-        """These show a change only in their pickles. One that has none does not travel."""
+    def _visit_containers(self, kind: type, values: list[Any]) -> None:
+        self._contents += values
+        self.size += _ITEM_BYTES * (len(values) + sum(map(len, values)))
+        if issubclass(kind, collections.defaultdict):
+            self._attributes += ((it, "default_factory") for it in values)
+        if issubclass(kind, collections.OrderedDict):
+            # It keeps its order apart from its entries.
+            for value in values:
+                if len(value) > 1:
+                    self._watch_result(functools.partial(list, value))
+
+    def _visit_opaque(self, values: list[Any]) -> list[Any]:
+        """These show a change only in their pickles. Returns those that have none."""
+        rest = []
         for value in values:
-            with contextlib.suppress(Exception):
-                first = _Summer(value)
+            try:
+                first = pickling.Summer(value)
+                self._watch_result(functools.partial(pickling.sum_of, value))
+            except Exception:
+                rest.append(value)
+            else:
                 self._follow(first.left_out)
-                self._watch_result(functools.partial(_sum_of, value))
                 self.size += first.size + 64 * _ITEM_BYTES
+        return rest
 
     def _watch_result(self, take: Callable[[], object]) -> None:
         self._attributes.append((_Fingerprint(take), "value"))
@@ -216,6 +246,7 @@ class _Search:
 # The types that only wrap functions, and where they have those.
 _WRAPPERS = [
     (MethodType, ["__func__", "__self__"]),
+    (BuiltinMethodType, ["__self__"]),
     (staticmethod, ["__func__"]),
     (classmethod, ["__func__"]),
     (property, ["fget", "fset", "fdel"]),
@@ -234,56 +265,6 @@ _DESCRIPTIONS = {
     "__loader__",
     "__spec__",
 }
-
-
-def _pickles_itself(kind: Any) -> bool:
-    return (
-        kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
-    )
-
-
-def _sum_of(value: object) -> int:
-    return _Summer(value).sum
-
-
-def _is_ours(kind: type) -> bool:
-    """A queue, a reference and the like are the same thing for as long as they live."""
-    return str(kind.__module__).partition(".")[0] == "brokerd"
-
-
-def _goes_by_name(value: object) -> bool:
-    return issubclass(type(value), logging.Logger) or is_importable(value)
-
-
-def _is_its_attributes(value: Any) -> bool:
-    """Whether the state that it gives to pickle has nothing else that could change."""
-    try:
-        state, attributes = value.__getstate__(), vars(value)
-    except Exception:
-        return False
-    return type(state) is dict and all(
-        it is attributes.get(name) or it is None or (name not in attributes and type(it) is str)
-        for name, it in state.items()
-    )
-
-
-def _is_read_only(array: Any) -> bool:
-    """Whether neither it nor what it is a view of can be written to."""
-    while hasattr(array, "flags"):
-        if array.flags.writeable:
-            return False
-        array = array.base
-    try:
-        return array is None or memoryview(array).readonly
-    except TypeError:
-        return False
-
-
-def _slots_of(kind: type) -> list[str]:
-    if not hasattr(kind, "__slots__"):
-        return []
-    members = itertools.chain.from_iterable(vars(base).items() for base in kind.__mro__)
-    return [name for name, member in members if type(member) is MemberDescriptorType]
 
 
 @functools.lru_cache(1024)

@@ -22,6 +22,9 @@ _COMMAND = (
     "brokerd_worker = pickle.load(sys.stdin.buffer); brokerd_worker[0](*brokerd_worker[1])"
 )
 
+# As if they were forked, all workers order a set alike. So a retry yields what the first try did.
+_HASH_SEED = {b"PYTHONHASHSEED": b"%d" % (int.from_bytes(os.urandom(4)) or 1)}
+
 
 class Interpreters:
     """As much of a multiprocessing context as a `Child` needs. Its workers get `environment`.
@@ -75,7 +78,7 @@ class _Interpreter:
     """As much of a multiprocessing process as a `Child` needs."""
 
     def __init__(self, environment: Environment, tracker: int | None, *work: object) -> None:
-        self._environment, self._work = environment, work
+        self._environment, self._work = _HASH_SEED | environment, work
         authkey = bytes(multiprocessing.current_process().authkey)
         self._heritage = _Heritage(authkey, _connection.chosen(), tracker)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pickle
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -116,7 +117,11 @@ class Remote(changes.Carrier, Generic[P, T]):
             rebound, watch = imported.rebound(self._function)
             watch = watch.joined(self._current_version().watch).joined(surroundings.watch())
             parts = surroundings.current(initial), reloads.SoFar(), self, rebound
-            ref = _native.store(client, parts, True, None)
+            try:
+                ref = _native.store(client, parts, True, None)
+            except (TypeError, pickle.PicklingError) as error:
+                changes.blame(self._function, error)
+                raise
             code = self._code = _Code(client, initial, ref, watch)
         return code
 

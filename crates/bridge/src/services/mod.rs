@@ -25,7 +25,7 @@ pub enum Order {
     /// So much more of a call's responses has been passed on.
     Read(u64, Amount),
     Cancel(u64),
-    /// This sequence has had no request for too long.
+    /// This sequence has had no request for too long, or has lost its handler.
     Expire(String),
 }
 

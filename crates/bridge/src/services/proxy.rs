@@ -208,7 +208,7 @@ impl Proxy<'_> {
             }
             _ => {
                 self.handlers.iter().for_each(|handler| handler.retire());
-                self.sequences.clear();
+                self.sequences.drain().for_each(|it| self.outbox.send(&Order::Expire(it)));
             }
         }
         (self.supply, self.loading) = (supply, loading);

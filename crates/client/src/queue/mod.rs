@@ -78,6 +78,33 @@ impl Client {
     pub fn queue_by_handle(&self, handle: Handle) -> Result<Queue> {
         Queue::open(self.connection(), &Request::Hold { handle })
     }
+
+    /// Makes a dead letter of a message that has been got from `queue` and cannot be read. It waits
+    /// up to a second for room, and says in a sentence what has become of the message.
+    pub async fn put_dead_letter(
+        &self,
+        queue: Handle,
+        envelope: Envelope,
+        payload: &[u8],
+        reason: &str,
+    ) -> String {
+        let (connection, timeout) = (self.connection(), Some(Duration::from_secs(1)));
+        let reason = (0..=MAX_REASON_BYTES).rev().find_map(|end| reason.get(..end)).unwrap_or("");
+        let envelope = envelope.header(REASON_HEADER, reason).header(ATTEMPTS_HEADER, "1");
+        let put = async {
+            let request = Request::DeadLetters { queue };
+            let id = connection.with(|session| session.ask_within(&request, timeout))?;
+            let dead_letters = Queue::opened(connection, connection.pending(id).finish().await?)?;
+            dead_letters.put_async(envelope.wrap(payload), timeout).await.map(|()| dead_letters)
+        };
+        match put.await.as_ref().map(Queue::name) {
+            Ok(Some(name)) => format!("The message is a dead letter now, in queue {name:?}."),
+            Ok(None) => "The message is a dead letter now.".into(),
+            Err(cause) => {
+                format!("The message is gone, since it could not become a dead letter: {cause}")
+            }
+        }
+    }
 }
 
 impl Queue {
@@ -285,23 +312,6 @@ impl Queue {
     /// Each has the headers `brokerd-reason` and `brokerd-attempts`.
     pub fn dead_letters(&self) -> Result<Self> {
         Self::open(self.connection(), &Request::DeadLetters { queue: self.handle() })
-    }
-
-    /// Makes a dead letter of a message that has been got and cannot be read. It waits up to a second
-    /// for room.
-    pub async fn put_dead_letter(
-        &self,
-        envelope: Envelope,
-        payload: &[u8],
-        reason: &str,
-    ) -> Result<()> {
-        let (connection, timeout) = (self.connection(), Some(Duration::from_secs(1)));
-        let request = Request::DeadLetters { queue: self.handle() };
-        let id = connection.with(|session| session.ask_within(&request, timeout))?;
-        let dead_letters = Self::opened(connection, connection.pending(id).finish().await?)?;
-        let reason = (0..=MAX_REASON_BYTES).rev().find_map(|end| reason.get(..end)).unwrap_or("");
-        let envelope = envelope.header(REASON_HEADER, reason).header(ATTEMPTS_HEADER, "1");
-        dead_letters.put_async(envelope.wrap(payload), timeout).await
     }
 
     /// Moves the oldest `count` dead letters, or all, back with fresh attempts. Returns how many.

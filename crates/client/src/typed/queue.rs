@@ -104,12 +104,9 @@ impl<T, F: Format<T>> TypedQueue<T, F> {
 
     #[cold]
     async fn refuse<R>(&self, (error, message): (Error, Message)) -> Result<R> {
-        let reason = error.message();
-        let outcome = match self.queue.put_dead_letter(message.envelope(), &message, reason).await {
-            Ok(()) => "it is a dead letter now".into(),
-            Err(cause) => format!("it is gone, since it could not become a dead letter: {cause}"),
-        };
-        Err(Error::new(error.kind(), format!("{reason}; {outcome}")))
+        let (client, queue, reason) = (self.queue.client(), self.queue.handle(), error.message());
+        let outcome = client.put_dead_letter(queue, message.envelope(), &message, reason).await;
+        Err(Error::new(error.kind(), format!("{reason}. {outcome}")))
     }
 
     blocking_forms! {

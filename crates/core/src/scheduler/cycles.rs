@@ -147,10 +147,10 @@ impl Scheduler {
         let may_be_stuck = self.tasks.get(id).is_some_and(|task| match task.stage {
             Stage::Waiting { .. } => true,
             Stage::Queued => {
-                let actor =
-                    self.task_queues[task.queue].actor.filter(|_| !self.task_waits.is_empty());
+                let waiter =
+                    self.task_queues[task.queue].actor.map_or(Holder::Task(id), Holder::Actor);
                 self.waits_may_fill_a_worker()
-                    || actor.is_some_and(|it| self.in_the_way_of(Holder::Actor(it)).is_some())
+                    || !self.task_waits.is_empty() && self.in_the_way_of(waiter).is_some()
             }
             Stage::Assigned(_) => self.waits_of(id).next().is_some(),
         });
@@ -242,7 +242,7 @@ impl Scheduler {
             }
             Stage::Queued => match self.task_queues[task.queue].actor {
                 Some(actor) => vec![Party::Turn(task.queue), Party::Grant(Holder::Actor(actor))],
-                None => vec![Party::Slot(task.queue)],
+                None => vec![Party::Slot(task.queue), Party::Grant(Holder::Task(id))],
             },
             // The waits of an earlier attempt may not have ended yet.
             Stage::Assigned(by) => self

@@ -361,20 +361,38 @@ impl Scheduler {
         turn
     }
 
-    /// Whose grants are in the way of one who waits for its own, and whether all of them must end
-    /// first or at least one. Processors are left out, since a task that waits lends those.
+    /// A resource that `waiter` lacks, whose grants are in its way, and whether all of those must end
+    /// first or at least one. The processors of tasks are not, since a task that waits lends them.
     pub(super) fn in_the_way_of(&self, waiter: Holder) -> Option<(&str, Vec<Holder>, bool)> {
-        let (pool, needs) = self.needs_of(waiter).filter(|_| self.grant_of(waiter).is_none())?;
+        let (pool, needs): (_, Vec<_>) = match (self.needs_of(waiter), waiter) {
+            (Some((pool, needs)), _) if self.grant_of(waiter).is_none() => {
+                (pool, needs.0.iter().map(|(name, &amount)| (name.as_str(), amount)).collect())
+            }
+            (None, Holder::Task(id)) => (self.tasks[id].queue, vec![(CPU, UNIT)]),
+            _ => return None,
+        };
         let supply = self.task_queues[pool].supply.as_ref()?;
-        needs.0.iter().filter(|it| it.0 != CPU).find_map(|(name, &amount)| {
-            let share = |it: &Holder| self.needs_of(*it).map_or(0, |it| it.1.of(name));
+        needs.into_iter().find_map(|(name, amount)| {
+            let share = |it: &Holder| match name {
+                CPU if !self.is_lasting(*it) => 0,
+                _ => self.needs_of(*it).map_or(0, |it| it.1.of(name)),
+            };
             let spare = supply.totals.of(name).saturating_sub(amount);
             let mut holders =
                 Vec::from_iter(supply.grants.keys().copied().filter(|it| share(it) > 0));
-            let is_lacking = holders.iter().map(share).sum::<u64>() > spare;
+            let mut is_lacking = holders.iter().map(share).sum::<u64>() > spare;
+            if name == GPU {
+                let mut in_use = BTreeMap::new();
+                for (holder, gpus) in &supply.grants {
+                    gpus.iter().for_each(|it| {
+                        *in_use.entry(it.clone()).or_default() += share(holder).min(UNIT)
+                    });
+                }
+                is_lacking = supply.choose_gpus(&in_use, amount).is_none();
+            }
             let must_all_end = holders.iter().any(|it| share(it) > spare);
             holders.retain(|it| !must_all_end || share(it) > spare);
-            is_lacking.then_some((name.as_str(), holders, must_all_end))
+            is_lacking.then_some((name, holders, must_all_end))
         })
     }
 
