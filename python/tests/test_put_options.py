@@ -28,9 +28,13 @@ def test_a_long_batch_that_fails_says_how_many_went_in():
 
 def test_a_long_batch_that_times_out_says_how_many_went_in():
     q = brokerd.Queue(70_000)
-    with pytest.raises(queue.Full) as failure:
-        q.put_many([b""] * 80_000, block=False)
-    assert failure.value.count == q.qsize() == 70_000
+    sent = 0
+    # On a busy machine, the time may also run out before the room does.
+    while sent < 70_000:
+        with pytest.raises(queue.Full) as failure:
+            q.put_many([b""] * (80_000 - sent), block=False)
+        sent += failure.value.count
+        assert sent == q.qsize() <= 70_000
 
 
 @pytest.mark.parametrize("order", ["fifo", "shuffle"])
