@@ -14,19 +14,19 @@ use crate::client::Client;
 use crate::interpreter::{call, exception, imported};
 use crate::pending::{Notifier, Pending};
 
-/// The main thread's longest sleep. The kernel may deliver a signal to another thread, and Python
-/// runs the handler only once the main thread wakes.
+/// The main thread's longest sleep at first. A signal usually ends it, but one that goes to another
+/// thread does not, and Python runs the handler only once the main thread wakes.
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// The longest sleep of other threads. They run no signal handlers, and there may be so many that
-/// frequent wake-ups would be costly.
+/// The longest sleep of other threads, and of a main thread that has been idle for a while. There may
+/// be so many that frequent wake-ups would be costly.
 const LONG_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Asking whether this is the main thread runs Python code, so a wait first sleeps this often.
 const SHORT_WAIT_SLEEPS: u32 = 3;
 
-/// The main thread counts the program's threads about once a second, as each other one does.
-const SLEEPS_PER_COUNT: u32 = 20;
+/// After so many sleeps, a main thread counts as idle.
+const LONG_WAIT_SLEEPS: u32 = 20;
 
 /// As the `block` of any operation, this makes it return a [`Pending`] for an event loop to drive.
 #[pyclass(frozen, module = "brokerd._native")]
@@ -188,16 +188,15 @@ fn wait<F: Future + ?Sized>(
         let longest = Block::Yes.limit(time_left()?)?.map_or(interval, |left| left.min(interval));
         py.detach(|| sleep(longest));
         sleeps = sleeps.saturating_add(1);
-        // Running Python code also raises an exception that another thread has sent to this one.
-        if (sleeps == SHORT_WAIT_SLEEPS || interval == LONG_CHECK_INTERVAL) && !is_main_thread(py)?
-        {
+        if sleeps == LONG_WAIT_SLEEPS || sleeps == SHORT_WAIT_SLEEPS && !is_main_thread(py)? {
             interval = LONG_CHECK_INTERVAL;
         }
         if let Some(warning) = (sleeps > SHORT_WAIT_SLEEPS).then(|| client.take_warning()).flatten()
         {
             call(imported!(py, "warnings", "warn")?, (warning, py.get_type::<PyRuntimeWarning>()))?;
         }
-        if interval == LONG_CHECK_INTERVAL || sleeps.is_multiple_of(SLEEPS_PER_COUNT) {
+        // Running Python code also raises an exception that another thread has sent to this one.
+        if interval == LONG_CHECK_INTERVAL {
             client.set_threads(call(imported!(py, "brokerd._threads", "count")?, ())?.extract()?);
         }
         Ok(py.check_signals()?)
