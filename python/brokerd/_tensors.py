@@ -88,11 +88,15 @@ def _reduce_on_device(tensor: Any) -> Any:
     return _to_device, (tensor.cpu(), tensor.device)
 
 
-def _to_device(data: Any, device: Any) -> Any:
+def _to_device(tensor: Any, device: Any) -> Any:
     """A holder of GPUs sees only its own, which may be fewer than the sender's."""
     if device.type == "cuda" and device.index >= _torch().cuda.device_count():
         device = _torch().device("cuda")
-    return data.to(device=device)
+    return tensor.to(device)
+
+
+def _storage_on_device(contents: Any, device: Any) -> Any:
+    return _to_device(contents, device).untyped_storage()
 
 
 def _rebuild_details(
@@ -123,7 +127,7 @@ def _reduce_storage(storage: Any) -> Any:
     if storage.device.type == "meta":
         return torch.multiprocessing.reductions.reduce_storage(storage)
     if storage.device.type != "cpu":
-        return _to_device, (storage.cpu(), storage.device)
+        return _storage_on_device, (_view(storage, torch.uint8).cpu(), storage.device)
     if _shared_storages.stays_shared(storage):
         return _shared_storages.reduce(storage)
     return torch.Tensor.untyped_storage, (_view(storage, torch.uint8),)
