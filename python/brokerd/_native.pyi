@@ -38,6 +38,7 @@ __all__ = [
     "actor_by_name",
     "actor_exited",
     "arrived",
+    "checksum",
     "client_of",
     "connect_private",
     "count_finished",
@@ -62,6 +63,7 @@ __all__ = [
     "ref_by_name",
     "run_private",
     "store",
+    "store_and_sum",
     "summarize_scheduler",
     "unbind_all",
 ]
