@@ -53,7 +53,8 @@ fn a_log_that_is_cut_short_after_a_clean_stop_is_refused() {
 
 #[test]
 fn damage_stops_the_start_until_the_rest_is_salvaged() {
-    let state = spoil(|bytes, find| bytes[find("second")] ^= 1);
+    // The payload and its checksum. These zeros are no padding.
+    let state = spoil(|bytes, find| bytes[find("second")..][..10].fill(0));
     let damaged = fs::read(state.first_segment()).unwrap();
     mentions(state.refusal(&[]), &["0000000000000001.log\" is damaged at offset ", "--salvage"]);
 
@@ -194,7 +195,8 @@ fn a_power_cut_at_the_end_of_a_restore_leaves_the_old_queues_or_the_new() {
         client.queue_with(name, &durable()).unwrap().put("old").unwrap();
     }
     let end_of = |bytes: &[u8]| bytes.iter().rposition(|&byte| byte != 0).unwrap() + 1;
-    let start = end_of(&fs::read(state.first_segment()).unwrap());
+    // The last checksum may end in zeros.
+    let start = end_of(&fs::read(state.first_segment()).unwrap()) + 4;
     let placements = names.into_iter().zip(&drafts).map(|(name, draft)| Placement {
         draft: draft.handle(),
         name,

@@ -117,9 +117,10 @@ impl<F: Folder> Catalog<F> {
                 let location @ Location { offset, len, .. } = piece.location(number);
                 match piece.record {
                     Some(record) => catalog.index.apply(record, location),
-                    None => {
-                        catalog.note_gap(number, offset, &bytes[offset as usize..][..len as usize])
+                    None if offset + len == bytes.len() as u64 => {
+                        catalog.note_tail(number, offset, &bytes[offset as usize..])
                     }
+                    None => catalog.gaps.push(Gap { path: catalog.path_of(number), offset, len }),
                 }
             }
             catalog.segments.push_back(Segment { header, len: bytes.len() as u64 });
@@ -201,13 +202,13 @@ impl<F: Folder> Catalog<F> {
         if self.index.queues.keys().any(|number| !defined.contains(number)) {
             return Err(self.damaged(segment, end, "a queue's definition is missing"));
         }
-        self.note_gap(segment, end, rest);
+        self.note_tail(segment, end, rest);
         self.segments.push_back(Segment { header, len: end });
         Ok(())
     }
 
     /// Trailing zeros are padding, and no loss.
-    fn note_gap(&mut self, segment: u64, offset: u64, bytes: &[u8]) {
+    fn note_tail(&mut self, segment: u64, offset: u64, bytes: &[u8]) {
         if let Some(last) = bytes.iter().rposition(|&byte| byte != 0) {
             self.gaps.push(Gap { path: self.path_of(segment), offset, len: last as u64 + 1 });
         }
