@@ -289,6 +289,7 @@ fn a_handler_that_goes_fails_no_call_that_it_had_not_begun(nats: &Nats) {
     old.retire();
     assert_eq!(answer(&local, waiting), [b"waits"]);
     drop((old, local));
+    await_machines(&echo, 0);
 
     // One that drains gets the steps of its sequence, and nothing else.
     let old = there.handler().unwrap();
