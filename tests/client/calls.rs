@@ -3,7 +3,6 @@
 use std::pin::pin;
 
 use brokerd_client::{Answer, Handler, Progress, Responder, Service, Stream};
-use rustix::process::Signal;
 
 use crate::kit::*;
 
@@ -276,7 +275,7 @@ fn a_killed_handler_loses_only_what_it_had_begun(daemon: &Daemon) {
     let begun = service.stream(item(0)).unwrap();
     let mut child = daemon.cast(doomed_handler);
     child.line.expect("free");
-    child.process.signal(Signal::STOP);
+    child.process.pause();
     // Without rings, a request is begun once it is sent.
     let offered = (!daemon.socket_only).then(|| service.stream(item(1)).unwrap());
     service.info().unwrap();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use super::{Process, wait_until};
 
@@ -34,6 +34,11 @@ impl Process {
 
     pub fn pause(&self) {
         self.signal(Signal::STOP);
-        wait_until("the process has stopped", || self.stat()[0] == "T");
+        // Its other threads go on until one has taken the signal.
+        let pid = Pid::from_child(&self.0);
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        wait_until("all its threads have stopped", || {
+            waitid(WaitId::Pid(pid), options).unwrap().is_some()
+        });
     }
 }

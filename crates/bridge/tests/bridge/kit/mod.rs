@@ -16,7 +16,7 @@ pub use std::{env, fs, thread};
 
 pub use brokerd_client::{Claim, Envelope, Queue, Settings};
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process};
+use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process, waitid};
 
 pub use self::harness::*;
 pub use self::machine::*;
@@ -74,6 +74,14 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+        if signal == Signal::STOP {
+            // Its other threads go on until one has taken the signal.
+            let pid = Pid::from_child(&self.child);
+            let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+            wait_until("all its threads have stopped", || {
+                waitid(WaitId::Pid(pid), options).unwrap().is_some()
+            });
+        }
     }
 
     pub fn kill(&mut self) {
