@@ -6,7 +6,7 @@ use std::{mem, ptr, thread};
 use brokerd_client::Error;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 use pyo3::{BoundObject, ffi};
 use rustix::io::Errno;
 
@@ -20,7 +20,7 @@ macro_rules! imported {
         // No lock is held across the import, which a fork in another thread would leave locked.
         match VALUE.get($py) {
             Some(value) => Ok(value.bind($py)),
-            None => $py.import($module).and_then(|module| module.getattr($name)).map(|value| {
+            None => $crate::interpreter::import($py, $module, $name).map(|value| {
                 // Unlike `get_or_init`, this does not let go of the GIL under its lock.
                 let _ = VALUE.set($py, value.unbind());
                 VALUE.get($py).expect("it has just been set").bind($py)
@@ -37,6 +37,8 @@ unsafe extern "C-unwind" {
         args: *mut ffi::PyObject,
         keywords: *mut ffi::PyObject,
     ) -> *mut ffi::PyObject;
+    fn PyObject_GetAttr(owner: *mut ffi::PyObject, name: *mut ffi::PyObject) -> *mut ffi::PyObject;
+    fn PyImport_Import(name: *mut ffi::PyObject) -> *mut ffi::PyObject;
 }
 
 struct HangOnUnwind;
@@ -66,6 +68,32 @@ where
     mem::forget(guard);
     // SAFETY: the call returned a new reference, or null with an exception set.
     unsafe { Bound::from_owned_ptr_or_err(py, result) }
+}
+
+/// Gets an attribute that may be a property, as safely as a [`call`].
+pub fn attribute<'py>(
+    owner: &Bound<'py, PyAny>,
+    name: &Bound<'py, PyString>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let guard = HangOnUnwind;
+    // SAFETY: the thread is attached, and both objects are alive.
+    let result = unsafe { PyObject_GetAttr(owner.as_ptr(), name.as_ptr()) };
+    mem::forget(guard);
+    // SAFETY: that returned a new reference, or null with an exception set.
+    unsafe { Bound::from_owned_ptr_or_err(owner.py(), result) }
+}
+
+/// Imports a name from a module, as safely as a [`call`].
+#[cold]
+pub fn import<'py>(py: Python<'py>, module: &str, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    let module = PyString::new(py, module);
+    let guard = HangOnUnwind;
+    // SAFETY: the thread is attached, and the string is alive.
+    let result = unsafe { PyImport_Import(module.as_ptr()) };
+    mem::forget(guard);
+    // SAFETY: that returned a new reference, or null with an exception set.
+    let module = unsafe { Bound::from_owned_ptr_or_err(py, result) }?;
+    attribute(&module, &PyString::new(py, name))
 }
 
 /// The exception for `error`. If a signal handler has interrupted the call by raising, it is that

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict};
 
 use crate::client::Client;
-use crate::interpreter::{call, exception, imported};
+use crate::interpreter::{attribute, call, exception, imported};
 use crate::pending::{Notifier, Pending};
 
 /// The main thread's longest sleep at first. A signal usually ends it, but one that goes to another
@@ -240,8 +240,8 @@ fn wait_as_greenlet<F: Future + ?Sized>(
 
 #[cold]
 fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
-    let main = call(imported!(py, "threading", "main_thread")?, ())?.getattr("ident")?;
-    main.eq(call(imported!(py, "threading", "get_ident")?, ())?)
+    let main = call(imported!(py, "threading", "main_thread")?, ())?;
+    attribute(&main, intern!(py, "ident"))?.eq(call(imported!(py, "threading", "get_ident")?, ())?)
 }
 
 /// The result of an operation that has none.

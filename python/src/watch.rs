@@ -8,6 +8,7 @@ use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::{PyDict, PyInt, PyList, PyString};
 use pyo3::{ffi, intern};
 
+use crate::interpreter::attribute;
 use crate::process::WorkingDirectory;
 use crate::source::checksum;
 
@@ -68,7 +69,7 @@ impl Watch {
             observations.push(Observation::Entry(dict.unbind(), key.unbind(), value));
         }
         for (owner, name) in attributes {
-            let value = owner.getattr(&name).ok().map(Bound::unbind);
+            let value = attribute(&owner, &name).ok().map(Bound::unbind);
             observations.push(Observation::Attribute(owner.unbind(), name.unbind(), value));
         }
         for container in contents {
@@ -122,7 +123,7 @@ impl Observation {
                 dict.bind(py).get_item(key).is_ok_and(|now| is_same(now, then.as_ref()))
             }
             Self::Attribute(owner, name, then) => {
-                is_same(owner.bind(py).getattr(name).ok(), then.as_ref())
+                is_same(attribute(owner.bind(py), name.bind(py)).ok(), then.as_ref())
             }
             Self::Entries(dict, then) => has_entries(dict.bind(py), &then.addresses),
             Self::List(list, then) => has_items(list.bind(py), &then.addresses),

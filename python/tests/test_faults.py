@@ -334,3 +334,22 @@ def test_disconnect_retries_claims_and_leaves_arrays_valid():
     brokerd.connect()
     q.get(timeout=DEADLINE)[:] = 0
     assert array.all()
+
+
+def test_daemon_threads_that_wake_as_the_program_ends_do_not_abort_it(programs):
+    source = """
+        import brokerd, sys, threading, time
+
+        sys.setswitchinterval(1e-6)
+        q = brokerd.Queue()
+        for _ in range(30):
+            threading.Thread(target=q.get, daemon=True).start()
+            time.sleep(0.002)
+        # About now, they ask whether they are the main thread.
+        end = time.monotonic() + 0.12
+        while time.monotonic() < end:
+            pass
+        print("done")
+    """
+    for _ in range(5):
+        assert programs.run(source).strip() == "done"
