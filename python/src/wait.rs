@@ -196,8 +196,10 @@ fn wait<F: Future + ?Sized>(
             call(imported!(py, "warnings", "warn")?, (warning, py.get_type::<PyRuntimeWarning>()))?;
         }
         // Running Python code also raises an exception that another thread has sent to this one.
-        if interval == LONG_CHECK_INTERVAL {
-            client.set_threads(call(imported!(py, "brokerd._threads", "count")?, ())?.extract()?);
+        if interval == LONG_CHECK_INTERVAL
+            && let Some(count) = call(imported!(py, "brokerd._threads", "count")?, ())?.extract()?
+        {
+            client.set_threads(count);
         }
         Ok(py.check_signals()?)
     });

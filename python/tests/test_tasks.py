@@ -103,6 +103,25 @@ def test_more_tasks_than_a_worker_has_threads_can_wait_for_something_else():
         assert sum(get(refs, timeout=DEADLINE)) == 1100
 
 
+def test_a_task_with_many_waits_needs_few_threads_and_lends_a_slot_for_each():
+    @remote
+    async def gather(box):
+        waits = [asyncio.create_task(brokerd.aio.get(box[0])) for _ in range(1000)]
+        await asyncio.sleep(0)
+        return threading.active_count(), sum(await asyncio.gather(*waits))
+
+    meet = remote(lambda queue: queue.get(timeout=DEADLINE))
+    with brokerd.Workers(1):
+        promise, queue = brokerd.Promise(), brokerd.Queue()
+        gathered, others = gather.remote([promise.ref]), [meet.remote(queue) for _ in range(5)]
+        wait_until(lambda: brokerd.scheduler_info()["running"] == 6)
+        promise.fulfil(1)
+        threads, total = get(gathered, timeout=DEADLINE)
+        assert threads < 20 and total == 1000
+        queue.put_many(range(5))
+        assert sorted(get(others, timeout=DEADLINE)) == list(range(5))
+
+
 @pytest.mark.parametrize("length", [1, 3])
 @pytest.mark.parametrize("how", ["get", "wait", "aio"])
 def test_running_tasks_that_wait_for_each_other_fail(pool, how, length):

@@ -61,7 +61,7 @@ class Worker:
         self._lock = threading.Lock()
         # Each lends a slot. With the handle of the task that waits, if it is a task's own thread.
         self._waits: dict[object, int | None] = {}
-        self._helpers = 0
+        self._helpers = self._idle_helpers = 0
         # The task that the main thread runs, while it may be interrupted.
         self._interruptible: int | None = None
         # The same for the helpers: each task's thread.
@@ -200,21 +200,42 @@ class Worker:
 
     def _adjust_slots(self) -> None:
         with self._lock:
-            slots = min(1 + len(self._waits), MAX_SLOTS)
-            while 1 + self._helpers < slots:
-                threading.Thread(target=self._help, name="brokerd-helper", daemon=True).start()
-                self._helpers += 1
-            self._inner.set_slots(slots)
+            self._keep_a_helper_idle()
+            self._inner.set_slots(1 + self._lent_slots())
+
+    def _lent_slots(self) -> int:
+        return min(len(self._waits), MAX_SLOTS - 1)
+
+    def _keep_a_helper_idle(self) -> None:
+        """One is enough for all free slots, since it starts the next as it takes a task."""
+        if self._idle_helpers <= 0 and self._helpers < self._lent_slots():
+            threading.Thread(target=self._help, name="brokerd-helper", daemon=True).start()
+            self._helpers += 1
+            self._idle_helpers += 1
 
     def _help(self) -> None:
         with contextlib.suppress(Disconnected, ShutDown):
             while True:
-                with contextlib.suppress(queue.Empty):
-                    self._run(self._inner.next_task(_LINGER), is_main=False)
+                has_helped = self._help_once()
                 with self._lock:
-                    if self._helpers > len(self._waits):
+                    is_spare = not has_helped and self._idle_helpers > 1
+                    if is_spare or self._helpers > self._lent_slots():
                         self._helpers -= 1
+                        self._idle_helpers -= 1
                         return
+
+    def _help_once(self) -> bool:
+        try:
+            task = self._inner.next_task(_LINGER)
+        except queue.Empty:
+            return False
+        with self._lock:
+            self._idle_helpers -= 1
+            self._keep_a_helper_idle()
+        self._run(task, is_main=False)
+        with self._lock:
+            self._idle_helpers += 1
+        return True
 
     def _watch(self) -> None:
         for handle in iter(self._cancellations.next, None):
