@@ -7,6 +7,7 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -57,14 +58,16 @@ class Child:
         shielded: bool = True,
     ) -> None:
         # A fork server that started now would hand the blocked signal to all its later children.
-        blocks = shielded and context.get_start_method() in ("fork", "spawn", None)
+        method = context.get_start_method()
+        blocks = shielded and method in ("fork", "spawn", None)
+        run = _run_under_gevent if method == "fork" and "gevent.monkey" in sys.modules else _run
         with _children_allowed(), _blocked([signal.SIGINT] if blocks else []):
             theirs, ours = multiprocessing.Pipe(duplex=False)
             _lifelines.add(ours)
             weakref.finalize(self, _cut, ours).atexit = False
             with theirs:
                 self.process = context.Process(
-                    target=_run, args=(theirs, shielded, target, args), name=name, daemon=daemonic
+                    target=run, args=(theirs, shielded, target, args), name=name, daemon=daemonic
                 )
                 self.process.start()
                 # A spawned child may spend seconds on imports before it can do this itself.
@@ -134,6 +137,13 @@ def _run(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     target(*args)
+
+
+def _run_under_gevent(*args: Any) -> None:
+    from ._greenlets import leave_parents_greenlets
+
+    leave_parents_greenlets()
+    _run(*args)
 
 
 def _cut(lifeline: Connection) -> None:

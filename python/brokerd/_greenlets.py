@@ -1,6 +1,6 @@
 """Waits in a program that gevent has patched, where blocking would stop all other greenlets.
 
-The extension imports this only in such a program.
+It is imported only in such a program.
 """
 
 import os
@@ -22,6 +22,7 @@ class Driver:
     def __init__(self, hub: Any, client: Client) -> None:
         self.client = client
         self.notifier = Notifier()
+        self.is_inherited = False
         self._sleepers: dict[int, Any] = {}
         self._watchers = [
             hub.loop.io(source.fileno(), _READABLE) for source in (client, self.notifier)
@@ -35,6 +36,9 @@ class Driver:
         woken = self._sleepers[key] = gevent.event.Event()
         try:
             woken.wait(timeout)
+            if self.is_inherited:
+                # It had news before the fork, or its time is up.
+                gevent.event.Event().wait()
         finally:
             del self._sleepers[key]
             if not self._sleepers:
@@ -76,11 +80,23 @@ def let_others_run() -> None:
     gevent.sleep(0.01)
 
 
+def leave_parents_greenlets() -> None:
+    """In a forked worker. They would all go on there, such as a server's, whenever it waits."""
+    hub = gevent.get_hub()
+    # The hub ends by switching to its parent, and the worker may be any greenlet.
+    worker, main = gevent.getcurrent(), hub.parent
+    if worker is not main:
+        worker.parent, hub.parent = main, worker
+    hub.destroy(destroy_loop=True)
+
+
 def _leave_parents_waits() -> None:
     """Like its threads, the parent's waiting greenlets never go on in a child."""
     for drivers in _drivers.values():
         for driver in drivers.values():
+            driver.is_inherited = True
             driver.stop()
+    _drivers.clear()
 
 
 os.register_at_fork(after_in_child=_leave_parents_waits)

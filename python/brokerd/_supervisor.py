@@ -122,6 +122,9 @@ class Supervisor:
                 if seen.get(number) is not child:
                     seen[number], living[_descriptor_of(child)] = child, number
             ended = living.keys() & wait([self._reports, *living])
+            if self._owner != os.getpid():
+                # Under gevent this is a greenlet, which a fork has copied. It must never go on.
+                threading.Event().wait()
             self._read_reports()
             for descriptor in ended:
                 os.close(descriptor)

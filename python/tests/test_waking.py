@@ -199,3 +199,52 @@ def test_pools_work_under_gevent(run_patched):
             print(brokerd.get(brokerd.remote(square).remote(7)))
     """
     assert run_patched(source) == "49"
+
+
+def test_a_programs_greenlets_do_not_go_on_in_its_workers(run_patched):
+    source = """
+        def tick():
+            while True:
+                seen.add(os.getpid())
+                gevent.sleep(0.001)
+
+        def has_ticked():
+            gevent.sleep(0.02)
+            gevent.subprocess.run(["true"], check=True)
+            gevent.socket.getaddrinfo("127.0.0.1", 80)
+            statistics.send(b"from the parent's socket")
+            return os.getpid() in seen
+
+        seen, (statistics, _) = set(), gevent.socket.socketpair()
+        gevent.spawn(tick)
+        assert has_ticked()
+        with brokerd.Executor(1) as pool:
+            print(pool.submit(has_ticked).result())
+            # From a greenlet, as a server's handler would start it.
+            with brokerd.Executor(1) as other:
+                print(gevent.spawn(other.submit, has_ticked).get().result())
+    """
+    assert run_patched(source).split() == ["False", "False"]
+
+
+def test_a_pools_greenlets_do_not_go_on_in_a_forked_child(run_patched):
+    source = """
+        from brokerd import _greenlets
+
+        ended, end = os.pipe()
+        with brokerd.Executor(1) as pool:
+            pool.submit(int).result()
+            gevent.idle()
+            # As if news had come for the pool just before the fork.
+            for driver in _greenlets._drivers[gevent.get_hub()].values():
+                for woken in driver._sleepers.values():
+                    woken.set()
+            if (child := os.fork()) == 0:
+                gevent.socket.wait_read(ended)
+                gevent.idle()
+                os._exit(0)
+            print(pool.submit(int, "7").result())
+        os.write(end, b".")
+        os.waitpid(child, 0)
+    """
+    assert run_patched(source) == "7"
