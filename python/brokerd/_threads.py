@@ -21,7 +21,7 @@ _latest: int | None = None
 
 
 def count() -> int | None:
-    """`None` while another thread counts. If all did, they would leave no time for anything else."""
+    """`None` while another thread counts. If all did, they would leave no time for their work."""
     global _expiry, _latest
     if time.monotonic() >= _expiry:
         _expiry, _latest = time.monotonic() + _LIFETIME, None
