@@ -1,6 +1,7 @@
 """Real daemons and programs for tests, and waits that have deadlines."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -64,6 +65,19 @@ def finish(*processes):
     for process in processes:
         process.join(DEADLINE)
         assert process.exitcode == 0
+
+
+def built_by_cargo(name, *command):
+    """The file `name` of a build. With the packages of ./test, that has compiled it already."""
+    options = ["--locked", "--workspace", "--exclude=brokerd-python", "--message-format=json"]
+    lines = subprocess.check_output(["cargo", *command, *options], cwd=ROOT, timeout=9 * DEADLINE)
+    reports = map(json.loads, lines.splitlines())
+    files = (Path(file) for report in reports for file in report.get("filenames", []))
+    return next(file for file in files if file.name == name)
+
+
+def run_rust_example(name):
+    subprocess.run([built_by_cargo(name, "build", "--example", name)], check=True, timeout=DEADLINE)
 
 
 class Daemon:

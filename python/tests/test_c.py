@@ -4,17 +4,15 @@ They run under the address and undefined-behaviour sanitizers, which see the pro
 all allocations, but not the library's own reads and writes.
 """
 
-import json
 import os
 import re
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import brokerd
 import pytest
-from support import DEADLINE, ROOT, assert_drains, in_arena
+from support import DEADLINE, ROOT, assert_drains, built_by_cargo, in_arena
 from test_docs import examples
 
 pytestmark = [
@@ -44,12 +42,7 @@ def run(*command, timeout=DEADLINE, cwd=None, **variables):
 
 class Installation:
     def __init__(self, directory):
-        # With the options of ./test, which has then built the libraries already.
-        build = "cargo test --locked --workspace --exclude brokerd-python --test abi --no-run"
-        lines = run(*build.split(), "--message-format=json", cwd=ROOT, timeout=800).splitlines()
-        files = (file for line in lines for file in json.loads(line).get("filenames", []))
-        self.built = next(Path(it).parent for it in files if it.endswith("/libbrokerd_c.so"))
-
+        self.built = built_by_cargo("libbrokerd_c.so", "test", "--test=abi", "--no-run").parent
         self._directory, self.prefix = directory, directory / "prefix"
         run(ROOT / "packaging/install-c", "before-a-move", cwd=directory, BUILT=self.built)
         (directory / "before-a-move").rename(self.prefix)

@@ -6,7 +6,7 @@ import subprocess
 import textwrap
 
 import pytest
-from support import COMMANDS, DEADLINE, ROOT, Daemon
+from support import COMMANDS, DEADLINE, ROOT, Daemon, run_rust_example
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -89,8 +89,7 @@ def test_the_shell_examples_print_what_their_comments_say(
 def test_the_readme_s_rust_program_runs():
     [program] = examples(ROOT / "README.md", "rust,no_run")
     assert (ROOT / "examples/first_job.rs").read_text().endswith(f"\n\n{program}")
-    command = ["cargo", "run", "--quiet", "--example", "first_job"]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=9 * DEADLINE)
+    run_rust_example("first_job")
 
 
 def test_every_rust_example_is_a_doctest():

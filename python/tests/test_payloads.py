@@ -12,13 +12,13 @@ import pyarrow as pa
 import pytest
 from support import (
     COMMANDS,
-    DEADLINE,
     MIB,
     ROOT,
     assert_drains,
     in_arena,
     live_bytes,
     place_in_arena,
+    run_rust_example,
 )
 
 pytestmark = pytest.mark.usefixtures("daemon")
@@ -242,7 +242,6 @@ def test_bytes_are_shared_with_the_shell():
 @pytest.mark.timeout(600)
 def test_the_example_exchanges_arrays_with_rust(programs):
     python = programs.start((ROOT / "examples/exchange_arrays.py").read_text())
-    command = ["cargo", "run", "--quiet", "--example", "exchange_arrays"]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=9 * DEADLINE)
+    run_rust_example("exchange_arrays")
     expected = "sums of ones [3, 1000] array([1000., 1000., 1000.], dtype=float32)"
     assert programs.output_of(python) == expected
