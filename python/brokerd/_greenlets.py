@@ -3,6 +3,7 @@
 It is imported only in such a program.
 """
 
+import gc
 import os
 import weakref
 from typing import Any
@@ -82,12 +83,19 @@ def let_others_run() -> None:
 
 def leave_parents_greenlets() -> None:
     """In a forked worker. They would all go on there, such as a server's, whenever it waits."""
-    hub = gevent.get_hub()
-    # The hub ends by switching to its parent, and the worker may be any greenlet.
-    worker, main = gevent.getcurrent(), hub.parent
-    if worker is not main:
-        worker.parent, hub.parent = main, worker
-    hub.destroy(destroy_loop=True)
+    if not can_switch():
+        return
+    # A new hub would break the queues, events and sockets that the worker has inherited. So this
+    # one stays, without anything that would wake them. It has no list of its watchers.
+    gevent.reinit()
+    loop = gevent.get_hub().loop
+    fork = type(loop.fork())
+    watcher = fork.__mro__[-2]
+    for it in gc.get_objects():
+        if issubclass(type(it), watcher) and type(it) is not fork and it.loop is loop:
+            it.stop()
+    for callback in list(loop._callbacks):
+        callback.stop()
 
 
 def _leave_parents_waits() -> None:

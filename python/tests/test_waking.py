@@ -212,12 +212,15 @@ def test_a_programs_greenlets_do_not_go_on_in_its_workers(run_patched):
             gevent.sleep(0.02)
             gevent.subprocess.run(["true"], check=True)
             gevent.socket.getaddrinfo("127.0.0.1", 80)
-            statistics.send(b"from the parent's socket")
+            gevent.spawn_later(0.001, inherited.put, "still works")
+            assert inherited.get() == "still works"
+            connection.close()
             return os.getpid() in seen
 
-        seen, (statistics, _) = set(), gevent.socket.socketpair()
+        seen, inherited, (connection, _) = set(), queue.Queue(), gevent.socket.socketpair()
         gevent.spawn(tick)
         assert has_ticked()
+        connection, _ = gevent.socket.socketpair()
         with brokerd.Executor(1) as pool:
             print(pool.submit(has_ticked).result())
             # From a greenlet, as a server's handler would start it.
