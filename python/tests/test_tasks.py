@@ -360,8 +360,9 @@ def test_cancelling_interrupts_a_task_and_fails_its_dependents():
         assert waits[waiting.handle] == [running.handle]
         assert brokerd.cancel(queued) and brokerd.cancel(running)
         for ref in [running, queued, waiting]:
+            assert ref.info()["state"] == "failed"
             with pytest.raises(brokerd.Cancelled):
-                get(ref, timeout=0)
+                get(ref)
         assert [get(remote(os.getpid).remote(), timeout=DEADLINE)] == pids
         assert_drains()
 
@@ -387,6 +388,50 @@ def test_cancelling_reaches_a_task_in_an_extra_thread(busy_with):
             wait_until(lambda: len(brokerd.scheduler_info()["tasks"]) == 1)
             wait_until(lambda: brokerd.scheduler_info()["workers"][0]["slots"] == 2)
         pool.terminate()
+
+
+@pytest.mark.parametrize("in_extra_thread", [False, True])
+def test_a_cancelled_task_first_finishes_its_import(in_extra_thread, tmp_path, monkeypatch):
+    source = """if True:
+        import brokerd, time
+        brokerd.Queue(name="news").put("importing")
+        brokerd.Queue(name="go on").get()
+        for _ in range(50):
+            time.sleep(0.002)
+    """
+    (tmp_path / "slow_module.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @remote
+    def begin():
+        __import__("slow_module")
+        brokerd.Queue().get()
+
+    with brokerd.Workers(1) as pool:
+        never = brokerd.Promise()
+        others = [remote(lambda box: get(box[0])).remote([never.ref])] if in_extra_thread else []
+        task = begin.remote()
+        assert brokerd.Queue(name="news").get(timeout=DEADLINE) and brokerd.cancel(task)
+        brokerd.Queue(name="go on").put(None)
+        wait_until(lambda: len(brokerd.scheduler_info()["tasks"]) == len(others))
+        assert get(remote(lambda: "slow_module" in sys.modules).remote(), timeout=DEADLINE)
+        pool.terminate()
+
+
+def test_a_cancellation_whose_signal_is_missed_is_repeated():
+    @remote
+    def miss_one(news):
+        signals = [brokerd._tasks.worker._INTERRUPT]
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        news.put("begun")
+        signal.sigwait(signals)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+        time.sleep(3600)
+
+    with brokerd.Workers(1) as pool:
+        task = miss_one.remote(news := brokerd.Queue())
+        assert news.get(timeout=DEADLINE) and brokerd.cancel(task)
+        assert [get(remote(os.getpid).remote(), timeout=DEADLINE)] == pool.pids
 
 
 def test_terminating_a_pool_ends_its_workers_and_fails_its_tasks():

@@ -13,6 +13,7 @@ import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from types import CoroutineType
@@ -22,13 +23,27 @@ from .. import _connection, _native, _objects
 from .._errors import Disconnected, NotFound, ShutDown, TaskError, TooLarge
 from .._native import Ref, Task
 from .._supervisor import report_ready
-from . import initializer, keeper, loaded, pool, reloads, remote, streams, surroundings, terms
+from . import (
+    importing,
+    initializer,
+    keeper,
+    loaded,
+    pool,
+    reloads,
+    remote,
+    streams,
+    surroundings,
+    terms,
+)
 from .checks import Checks
 from .options import MAX_SLOTS
 from .remote import Remote
 
 # How long a helper that is not needed waits before it ends, in seconds.
 _LINGER = 0.05
+
+# The first and the longest pause between tries to interrupt a task, in seconds.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 
 _INTERRUPT = signal.SIGRTMIN + 4
 
@@ -67,6 +82,9 @@ class Worker:
         # The same for the helpers: each task's thread.
         self._helped: dict[int, int] = {}
         self._thread = threading.local()
+        self._main = threading.main_thread().ident or 0
+        # A worker may itself run inside an import.
+        self._outer_imports = importing.modules_of(self._main)
 
     def run(self) -> None:
         """Returns only by raising: `Disconnected` without a daemon, or `ShutDown` when done."""
@@ -231,7 +249,9 @@ class Worker:
             return False
         with self._lock:
             self._idle_helpers -= 1
-            self._keep_a_helper_idle()
+            # If there is no thread to be had, this one takes the next task too.
+            with contextlib.suppress(RuntimeError):
+                self._keep_a_helper_idle()
         self._run(task, is_main=False)
         with self._lock:
             self._idle_helpers += 1
@@ -249,14 +269,35 @@ class Worker:
     def _cancel(self, handle: int) -> None:
         with self._lock:
             self._note_cancelled(handle)
-            if (helper := self._helped.pop(handle, None)) is not None:
-                _native.raise_in(helper, Interrupted)
-                # Only the main thread can be woken from a call such as `time.sleep`.
-                self._waits[object()] = handle
-        if helper is not None:
-            self._adjust_slots()
-        elif self._interruptible == handle:
-            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+        if not self._try_to_interrupt(handle):
+            name = "brokerd-interrupter"
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=self._insist, args=[handle], name=name, daemon=True).start()
+
+    def _insist(self, handle: int) -> None:
+        time.sleep(pause := _FIRST_PAUSE)
+        while not self._try_to_interrupt(handle):
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+
+    def _try_to_interrupt(self, handle: int) -> bool:
+        """False if that may have to be tried again."""
+        with self._lock:
+            helper = self._helped.get(handle)
+            if helper is None and self._interruptible != handle:
+                return True
+            # A package that is left half imported would fail the worker's later tasks.
+            if importing.modules_of(helper or self._main) - self._outer_imports:
+                return False
+            if helper is None:
+                # A signal that comes just before a call such as `time.sleep` does not end it.
+                signal.pthread_kill(self._main, _INTERRUPT)
+                return False
+            del self._helped[handle]
+            _native.raise_in(helper, Interrupted)
+            # Only the main thread can be woken from such a call.
+            self._waits[object()] = handle
+        self._adjust_slots()
+        return True
 
     def _interrupt(self, *_: object) -> None:
         if self._interruptible in self._cancelled:
