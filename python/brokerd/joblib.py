@@ -20,7 +20,7 @@ import joblib
 from joblib._memmapping_reducer import _get_backing_memmap, _reduce_memmap_backed
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, SequentialBackend
 
-from . import _by_value, _connection, _native, _objects
+from . import _by_value, _connection, _native, _objects, _slices
 from ._tasks import launch, script, surroundings
 from ._tasks.dispatcher import Dispatcher, Piece
 from ._tasks.runner import BY_VALUE, IN_PARTS, Deaths, Setup
@@ -263,8 +263,11 @@ class _Pool(Dispatcher):
             self._progress.notify_all()
 
     def wait_for_batches(self, unless: Callable[[], bool]) -> None:
+        def is_over() -> bool:
+            return self._batches == 0 or unless()
+
         with self._progress:
-            self._progress.wait_for(lambda: self._batches == 0 or unless())
+            _slices.wait(functools.partial(self._progress.wait_for, is_over))
 
 
 _lock = threading.RLock()

@@ -1,13 +1,15 @@
 """Durable queues, with a daemon that is killed and started again."""
 
 import asyncio
+import itertools
 import resource
 
 import brokerd
 import brokerd.aio
 import numpy as np
 import pytest
-from support import Daemon
+from support import DEADLINE, Daemon, wait_until
+from test_stopped import stopped
 
 
 @pytest.fixture
@@ -47,6 +49,24 @@ def test_a_queue_in_use_becomes_durable_with_its_items(keeper):
     jobs = brokerd.Queue(name="jobs", durable=True)
     assert jobs.get_nowait() == "first"
     assert np.array_equal(jobs.get_nowait(), np.arange(10_000))
+
+
+def test_producers_outlast_a_slow_daemon_and_put_nothing_twice(keeper):
+    jobs = brokerd.Queue(name="jobs", durable=True)
+    # With so many, some are in the middle of a sync when the daemon stops.
+    sources = [lambda it=it: zip(itertools.repeat(it), itertools.count()) for it in range(8)]
+    with brokerd.Producers(jobs, sources) as producers:
+        wait_until(lambda: jobs.qsize() > 100)
+        # That is long enough for a put with a short timeout to give up.
+        with stopped(keeper), pytest.raises(TimeoutError, match="still running"):
+            producers.join(2)
+        enough = jobs.qsize() + 100
+        wait_until(lambda: jobs.qsize() > enough)
+    producers.join(DEADLINE)
+    items = list(jobs)
+    for source in range(8):
+        numbers = [number for it, number in items if it == source]
+        assert numbers == list(range(len(numbers)))
 
 
 def test_what_cannot_be_kept_raises(keeper):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NamedTuple, Self, Unpack
 
-from .. import _connection, _native
+from .. import _connection, _native, _slices
 from .caller import CallOptions, Service, find
 
 
@@ -104,7 +104,7 @@ class Channel(BaseChannel):
             self.cancel()
         if threading.current_thread() is not self._reader:
             try:
-                self._reader.join()
+                _slices.join(self._reader)
             finally:
                 # Only an interrupted wait leaves any.
                 self.cancel()

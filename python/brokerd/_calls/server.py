@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from .. import _native
+from .. import _native, _slices
 from . import signals
 from .caller import Service, find, identity
 from .models import Tensors, declare
@@ -204,7 +204,7 @@ def wait_for_all() -> None:
     with _lock:
         servers = list(_servers)
     for server in servers:
-        server._is_idle.wait()
+        _slices.wait(server._is_idle.wait)
 
 
 def _forget_parents_servers() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator
 from contextvars import Context, copy_context
 from typing import Any, NamedTuple, TypeVar
 
+from .. import _slices
 from .._native import Call, Handler
 from .jobs import Job, Jobs
 
@@ -54,7 +55,7 @@ class Threads(Jobs):
         finally:
             self.stop()
             for thread in others:
-                thread.join()
+                _slices.join(thread)
             while self._paused:
                 _, (job, context, calls) = self._paused.popitem()
                 context.run(job.close)

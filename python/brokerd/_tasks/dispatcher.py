@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
-from .. import _failures, _native
+from .. import _failures, _native, _slices
 from .._errors import BrokerError, ShutDown, TaskError, WorkerLost
 from .._native import Encoded, Function, Ref
 from .._queue import Queue
@@ -174,7 +174,7 @@ class Dispatcher:
     def join(self) -> None:
         collector = self.collector
         if collector and threading.current_thread() not in (collector, self.callbacks.thread):
-            collector.join()
+            _slices.join(collector)
             # The exception of a pool that has failed may keep this object for long.
             self.collector = None
 
@@ -291,9 +291,9 @@ class Dispatcher:
                 self._awaiting.release()
                 self.forget(call)
         else:
-            call.gate = threading.Event()
+            call.gate = _slices.Gate()
             self.submit(call, route, args, kwargs)
-            call.gate.wait()
+            _slices.wait(call.gate.wait)
         assert call.outcome is not None
         is_success, value = call.outcome
         if is_success:
@@ -423,7 +423,7 @@ class Terminated(WorkerLost):
 
 class _Awaited(Call):
     outcome: tuple[bool, Any] | None = None
-    gate: threading.Event | None = None
+    gate: _slices.Gate | None = None
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
@@ -431,7 +431,7 @@ class _Awaited(Call):
     def settle(self, is_success: bool, value: Any) -> None:
         self.outcome = is_success, value
         if self.gate is not None:
-            self.gate.set()
+            self.gate.open()
         elif not is_success and threading.current_thread() is self._dispatcher.collector:
             with contextlib.suppress(BrokerError):
                 self._dispatcher._replies.put((runner.LOOK, 0, None))

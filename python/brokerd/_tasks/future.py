@@ -11,7 +11,7 @@ from concurrent.futures import Future, InvalidStateError
 from concurrent.futures._base import FINISHED, PENDING
 from typing import Any, TypeVar
 
-from .. import _opening
+from .. import _opening, _slices
 from .._errors import Disconnected
 from .dispatcher import Call, Dispatcher
 
@@ -21,26 +21,20 @@ T = TypeVar("T")
 class _Condition(_thread.RLock):  # type: ignore[misc]
     """As much of `threading.Condition` as a future needs: it is notified once, of its end."""
 
-    _gate: _thread.LockType | None = None
+    _gate: _slices.Gate | None = None
 
     def wait(self, timeout: float | None = None) -> None:
         if (gate := self._gate) is None:
-            gate = _thread.allocate_lock()
-            gate.acquire()
-            self._gate = gate
+            gate = self._gate = _slices.Gate()
         held = self._release_save()  # type: ignore[attr-defined]
         try:
-            if timeout is None:
-                with gate:
-                    pass
-            elif gate.acquire(True, max(timeout, 0)):
-                gate.release()
+            _slices.wait(gate.wait, timeout)
         finally:
             self._acquire_restore(held)  # type: ignore[attr-defined]
 
     def notify_all(self) -> None:
         if self._gate is not None:
-            self._gate.release()
+            self._gate.open()
 
 
 class CallFuture(Future[T], Call):

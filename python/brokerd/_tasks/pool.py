@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from .. import _connection, _native, _promises
+from .. import _connection, _native, _promises, _slices
 from .._errors import Disconnected, WorkerLost
 from .._native import Client
 from .._supervisor import Supervisor
@@ -62,7 +62,7 @@ class Workers:
         self._start(n, _connection.client(), is_automatic=False)
         try:
             self._staff()
-            self._supervisor.started.wait()
+            _slices.wait(self._supervisor.started.wait)
             if self._failure is not None:
                 raise WorkerLost(self._failure)
         except BaseException:

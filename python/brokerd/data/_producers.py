@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
-from .. import _children
+from .. import _children, _slices
 from .._children import Child
 from .._errors import BrokerError, ProducerLost, ShutDown, WorkerLost
 from .._failures import Failure, as_reason
-from .._native import Producer
+from .._native import Later, Notifier, Pending, Producer
 from .._queue import Queue
 from . import _libraries
 from ._words import SharedWords
@@ -49,6 +49,7 @@ class _Job:
     epochs: int | None
     headers: dict[str, str] | None
     stop: SharedWords
+    is_durable: bool
 
     def run(self, source: Source, end_epoch: Callable[[], object]) -> None:
         with contextlib.suppress(_Stopped):
@@ -57,20 +58,39 @@ class _Job:
                     end_epoch()
                 self._check_stop()
                 for example in source():
-                    self.persist(self.queue.put, example, headers=self.headers)
+                    self.persist(self.queue.put, self.is_durable, example, headers=self.headers)
 
-    def persist(self, operation: Callable[..., None], *args: Any, **options: Any) -> None:
-        """Wait for an operation on the queue, unless there is a reason to stop."""
+    def persist(
+        self, operation: Callable[..., Any], is_final: bool, *args: Any, **options: Any
+    ) -> None:
+        """Wait for an operation on the queue, unless there is a reason to stop.
+
+        One that `is_final` may take effect after its timeout, so it gets none and is sent once.
+        """
         while True:
             self._check_stop()
             started = time.monotonic()
             try:
-                return operation(*args, timeout=_STOP_INTERVAL_SECONDS, **options)
+                if is_final:
+                    self._see_through(operation(*args, block=Later(), **options))
+                else:
+                    operation(*args, timeout=_STOP_INTERVAL_SECONDS, **options)
+                return
             except ShutDown:
                 raise _Stopped from None
-            except (standard.Full, TimeoutError):
+            except standard.Full:
                 # A queue with when_full="refuse" does not wait.
                 time.sleep(max(0, started + _STOP_INTERVAL_SECONDS / 2 - time.monotonic()))
+
+    def _see_through(self, pending: Pending) -> None:
+        try:
+            notifier = Notifier()
+            while pending.poll(notifier) is None:
+                self._check_stop()
+                wait([pending.client.fileno(), notifier.fileno()], _STOP_INTERVAL_SECONDS)
+                notifier.drain(pending.client)
+        finally:
+            pending.cancel()
 
     def _check_stop(self) -> None:
         if self.stop.words[0]:
@@ -105,7 +125,7 @@ class Producers:
             # A queue's attributes travel with it, and headers reach those who open it by name.
             vars(queue)[_SIZE_HEADER] = num_examples
             headers = {_SIZE_HEADER: str(num_examples)}
-        self._job = _Job(queue, epochs, headers, SharedWords(1))
+        self._job = _Job(queue, epochs, headers, SharedWords(1), queue.info()["durable"])
         self._errors: list[BaseException] = []
         self._children: list[Child] = []
         self._threads: list[threading.Thread] = []
@@ -152,7 +172,7 @@ class Producers:
     def _wait(self, timeout: float | None) -> bool:
         started = time.monotonic()
         for thread in self._threads:
-            thread.join(None if timeout is None else max(0, started + timeout - time.monotonic()))
+            _slices.join(thread, None if timeout is None else started + timeout - time.monotonic())
         return not any(thread.is_alive() for thread in self._threads)
 
     def _prepare(self, source: Source, context: Any) -> Callable[[Callable[[], None]], None]:
@@ -167,7 +187,7 @@ class Producers:
 
     def _attend(self, run: Callable[[Callable[[], None]], None], producer: Producer) -> None:
         try:
-            run(lambda: self._job.persist(producer.end_epoch))
+            run(lambda: self._job.persist(producer.end_epoch, is_final=True))
             producer.finish()
         except BaseException as error:
             self._errors.append(error)

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from .. import _slices
 from .._tasks.dispatcher import Call, Dispatcher, Piece
 from .._tasks.runner import IN_PARTS
 from ._results import Gatherer
@@ -103,7 +104,7 @@ class Job(Call):
                 self._wake_at = self._sent - ahead // 2
                 must_wait = self._settled < self._wake_at
             if must_wait:
-                self._alarm.get()
+                _slices.get(self._alarm)
         return not self._is_sent
 
     def settle(self, is_success: bool, value: Any) -> None:

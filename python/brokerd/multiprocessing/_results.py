@@ -1,12 +1,12 @@
 """What a pool's methods return. Each is a subclass of the standard one, and shares no code."""
 
 import queue
-import threading
 from collections.abc import Callable
 from multiprocessing import TimeoutError
 from multiprocessing import pool as standard
 from typing import Any, Self
 
+from .. import _slices
 from .._tasks.callbacks import Callbacks
 from .._tasks.dispatcher import Call, Terminated
 
@@ -22,9 +22,7 @@ class ApplyResult(standard.ApplyResult[Any], Call):
         self._pool, self._callbacks = pool, callbacks
         self._on_success, self._on_error = callback, error_callback
         self._outcome: tuple[bool, Any] | None = None
-        # Held until it is ready. An event would cost more than the whole call.
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._gate = _slices.Gate()
 
     def ready(self) -> bool:
         return self._outcome is not None
@@ -35,13 +33,8 @@ class ApplyResult(standard.ApplyResult[Any], Call):
         return self._outcome[0]
 
     def wait(self, timeout: float | None = None) -> None:
-        if self._outcome is not None:
-            return
-        if timeout is None:
-            with self._gate:
-                pass
-        elif self._gate.acquire(True, max(timeout, 0)):
-            self._gate.release()
+        if self._outcome is None:
+            _slices.wait(self._gate.wait, timeout)
 
     def get(self, timeout: float | None = None) -> Any:
         self.wait(timeout)
@@ -67,7 +60,7 @@ class ApplyResult(standard.ApplyResult[Any], Call):
                 callback(value)
         finally:
             self._outcome = is_success, value
-            self._gate.release()
+            self._gate.open()
             self._pool = self._on_success = self._on_error = None
 
 
@@ -118,7 +111,7 @@ class IMapIterator(standard.IMapIterator, Gatherer):  # type: ignore[type-arg]
 
     def next(self, timeout: float | None = None) -> Any:
         try:
-            outcome = self._ready.get(True, timeout and max(timeout, 0))
+            outcome = _slices.get(self._ready, timeout)
         except queue.Empty:
             raise TimeoutError from None
         if outcome is None:
