@@ -196,7 +196,7 @@ fn wait<F: Future + ?Sized>(
             call(imported!(py, "warnings", "warn")?, (warning, py.get_type::<PyRuntimeWarning>()))?;
         }
         // Running Python code also raises an exception that another thread has sent to this one.
-        if interval == LONG_CHECK_INTERVAL
+        if sleeps >= SHORT_WAIT_SLEEPS
             && let Some(count) = call(imported!(py, "brokerd._threads", "count")?, ())?.extract()?
         {
             client.set_threads(count);
