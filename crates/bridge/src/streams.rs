@@ -131,9 +131,12 @@ impl Room {
         Self { stream, bounds, left: Load::default(), pause, next_look }
     }
 
-    /// Waits until a message of `bytes` fits, beside what is `on_its_way`.
-    pub async fn take(&mut self, bytes: u64, on_its_way: impl Fn() -> Load) -> Result<()> {
+    /// Waits until a message of `bytes` fits, beside what is `on_its_way`. True if it has had to
+    /// look at the stream.
+    pub async fn take(&mut self, bytes: u64, on_its_way: impl Fn() -> Load) -> Result<bool> {
+        let mut has_looked = false;
         while self.left.messages == 0 || self.left.bytes < bytes {
+            has_looked = true;
             if self.next_look > Instant::now() {
                 sleep_until(self.next_look).await;
             }
@@ -147,7 +150,7 @@ impl Room {
         }
         self.left.messages -= 1;
         self.left.bytes -= bytes;
-        Ok(())
+        Ok(has_looked)
     }
 
     async fn look(&self, on_its_way: Load) -> Result<Load> {

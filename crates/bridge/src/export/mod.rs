@@ -38,8 +38,8 @@ const DURABILITY_INTERVAL: Duration = Duration::from_millis(10);
 struct Batch {
     claimed: SystemTime,
     is_durable: bool,
-    /// When the daemon last said whether they are durable.
-    looked: Instant,
+    /// When the daemon last said whether they are durable, unless they have waited for room since.
+    looked: Option<Instant>,
 }
 
 /// Exports until something fails, or until it is told to stop.
@@ -140,7 +140,7 @@ impl<'a> Exporter<'a> {
             largest = claims.iter().map(|claim| claim.len() as u64).max().unwrap_or(largest);
             let is_durable = claims.iter().any(Claim::is_durable);
             let mut batch =
-                Batch { claimed: SystemTime::now(), is_durable, looked: Instant::now() };
+                Batch { claimed: SystemTime::now(), is_durable, looked: Some(Instant::now()) };
             let admit = |claim: Claim| {
                 let (id, (message, lease)) = (claim.id(), claim.into_parts());
                 (self.window.borrow_mut().add(lease, message.len() as u64), id, message)
@@ -203,7 +203,9 @@ impl<'a> Exporter<'a> {
             object_name = Some(object);
         }
         bytes += self.overhead();
-        room.take(bytes, || self.window.borrow().unconfirmed).await?;
+        if room.take(bytes, || self.window.borrow().unconfirmed).await? {
+            batch.looked = None;
+        }
         self.check_durability(batch, object_name.is_some()).await?;
         // The object is stored only now, since a sweep collects one whose message is long in
         // coming.
@@ -224,8 +226,8 @@ impl<'a> Exporter<'a> {
 
     /// A queue can become durable while it is exported, and even while a batch waits for room.
     async fn check_durability(&self, batch: &mut Batch, has_object: bool) -> Result<()> {
-        if !batch.is_durable && batch.looked.elapsed() > DURABILITY_INTERVAL {
-            (batch.is_durable, batch.looked) = (self.queue.info()?.durable, Instant::now());
+        if !batch.is_durable && batch.looked.is_none_or(|it| it.elapsed() > DURABILITY_INTERVAL) {
+            (batch.is_durable, batch.looked) = (self.queue.info()?.durable, Some(Instant::now()));
         }
         if batch.is_durable {
             durability::check(&self.stream.cached_info().config, &self.config.nats, self.link)?;
