@@ -218,6 +218,8 @@ impl Queue {
                 {
                     continue;
                 }
+                // The time has run out just now.
+                Err(Miss::Empty(Gate::Open)) if deadline.has_passed() => continue,
                 Err(_) => {}
             }
             get.timeout = deadline.remaining();
