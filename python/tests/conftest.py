@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import brokerd
+import cloudpickle
 import pytest
 from support import Daemon, Programs
 
@@ -92,9 +93,18 @@ def programs(tmp_path):
     programs.end()
 
 
+@pytest.fixture
+def python_with_tests(_python_with_tests, tmp_path):
+    """An interpreter for CPython's tests. What its programs import is put beside them."""
+    for package in [brokerd, cloudpickle]:
+        (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+    shutil.copy(Path(__file__).with_name("cpython_runner.py"), tmp_path)
+    return _python_with_tests
+
+
 @pytest.fixture(scope="session")
-def python_with_tests():
-    """An interpreter that has CPython's test suite, which most distributions package apart."""
+def _python_with_tests():
+    """One that has CPython's test suite, which most distributions package apart."""
     probe = (
         "import sys, test._test_multiprocessing, test.test_concurrent_futures; "
         "assert sys.version_info >= (3, 11)"

@@ -24,7 +24,7 @@ def in_a_loop(test):
 
 @in_a_loop
 async def test_tasks_exchange_items_without_a_thread(daemon, start):
-    q, threads = aio.Queue(2), threading.active_count()
+    q, threads = aio.Queue(2), set(threading.enumerate())
 
     async def consume():
         return [item async for item in q]
@@ -36,7 +36,7 @@ async def test_tasks_exchange_items_without_a_thread(daemon, start):
     q.shutdown()
     first, second = await consumers
     assert sorted(first + second) == list(range(300))
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
 
 
 @in_a_loop
@@ -135,10 +135,12 @@ def test_loops_leave_no_descriptors():
     q = aio.Queue()
 
     def count_after_a_loop():
-        # It must really wait, or the client's own descriptors would come with a later loop.
         with pytest.raises(queue.Empty):
             asyncio.run(q.get(timeout=0.05))
         gc.collect()
         return len(os.listdir("/proc/self/fd"))
 
-    assert len({count_after_a_loop() for _ in range(3)}) == 1
+    # The client makes its own descriptors on first use, and those of earlier tests may yet close.
+    brokerd._connection.client().fileno()
+    first, *later = (count_after_a_loop() for _ in range(3))
+    assert max(later) <= first

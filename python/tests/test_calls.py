@@ -150,8 +150,14 @@ def test_cancelling_closes_the_generator_and_frees_the_buffers(way, start):
     if way == "death":
         start(lambda: (stream := brokerd.stream("s", MIB), next(stream), die())).join()
     else:
-        stream = brokerd.stream("s", MIB, timeout=1 if way == "deadline" else None)
-        next(stream)
+        # The deadline must come after the first response.
+        for timeout in (1, 4, 16) if way == "deadline" else [None]:
+            stream = brokerd.stream("s", MIB, timeout=timeout)
+            with contextlib.suppress(TimeoutError):
+                next(stream)
+                break
+        else:
+            pytest.fail("no response came in time")
     if way == "drop":
         del stream
     elif way == "with":

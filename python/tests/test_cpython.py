@@ -1,13 +1,10 @@
 """CPython's own tests of multiprocessing's queues and connections, run on ours."""
 
-from pathlib import Path
-
-import brokerd
 import pytest
 from support import DEADLINE
 
 SUITE = """
-    import multiprocessing, sys, unittest
+    import multiprocessing, sys, unittest, cpython_runner
     from test import _test_multiprocessing as cpython
     import brokerd
 
@@ -21,14 +18,12 @@ SUITE = """
 
     if __name__ == "__main__":
         multiprocessing.set_start_method(sys.argv.pop(), force=True)
-        result = unittest.main(exit=False).result
-        print(result.wasSuccessful() and not result.skipped, result.testsRun)
+        cpython_runner.run(cpython_runner.load(sys.modules[__name__]))
 """
 
 
 @pytest.mark.usefixtures("daemon")
-def test_cpythons_queue_tests_pass(python_with_tests, context, programs, tmp_path):
-    (tmp_path / "brokerd").symlink_to(Path(brokerd.__file__).parent)
+def test_cpythons_queue_tests_pass(python_with_tests, context, programs):
     suite = programs.start(SUITE, context.get_start_method(), python=python_with_tests)
     output, report = suite.communicate(timeout=DEADLINE)
     passed, count = output.split() or (None, 0)
@@ -36,7 +31,7 @@ def test_cpythons_queue_tests_pass(python_with_tests, context, programs, tmp_pat
 
 
 CONNECTIONS = """
-    import multiprocessing, sys, unittest
+    import multiprocessing, sys, unittest, cpython_runner
     from test import _test_multiprocessing as cpython
     import brokerd.multiprocessing as ours
 
@@ -67,14 +62,12 @@ CONNECTIONS = """
 
     if __name__ == "__main__":
         multiprocessing.set_start_method(sys.argv.pop(), force=True)
-        result = unittest.main(exit=False).result
-        print(result.wasSuccessful() and not result.skipped, result.testsRun)
+        cpython_runner.run(cpython_runner.load(sys.modules[__name__]))
 """
 
 
 @pytest.mark.usefixtures("daemon")
-def test_cpythons_connection_tests_pass(python_with_tests, programs, tmp_path):
-    (tmp_path / "brokerd").symlink_to(Path(brokerd.__file__).parent)
+def test_cpythons_connection_tests_pass(python_with_tests, programs):
     # They mostly sleep, so the three run side by side.
     methods = ["fork", "spawn", "forkserver"]
     for suite in [programs.start(CONNECTIONS, it, python=python_with_tests) for it in methods]:

@@ -294,6 +294,8 @@ def test_a_program_s_servers_work_side_by_side_unless_one_replaces_them():
     assert info()["handlers"] == 3
     servers.append(server(4, replace=True))
     assert [it["handlers"] for it in brokerd.status()["services"]] == [1, 1]
+    for it in servers:
+        it.stop()
 
 
 def test_a_bad_grace_period_is_refused():

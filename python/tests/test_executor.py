@@ -7,10 +7,8 @@ import signal
 import time
 import weakref
 from concurrent import futures
-from pathlib import Path
 
 import brokerd
-import cloudpickle
 import numpy as np
 import pytest
 from support import DEADLINE, MIB, assert_drains, in_arena, wait_until
@@ -18,7 +16,7 @@ from support import DEADLINE, MIB, assert_drains, in_arena, wait_until
 pytestmark = pytest.mark.usefixtures("daemon")
 
 SUITE = """
-    import concurrent.futures, os, sys, types, unittest
+    import concurrent.futures, os, sys, types, cpython_runner
     from concurrent.futures import BrokenExecutor
     from test import support
     from test.support import script_helper
@@ -39,24 +37,18 @@ SUITE = """
     # These replace the standard pool's private parts.
     NOT_OURS = ["gh105829", "python_finalization_error"]
 
-    def flatten(suite):
-        return [suite] if isinstance(suite, unittest.TestCase) else sum(map(flatten, suite), [])
-
     if __name__ == "__main__":
         support.use_resources = []
         from test import test_concurrent_futures as cpython
-        tests = flatten(unittest.defaultTestLoader.loadTestsFromModule(cpython))
+        tests = cpython_runner.load(cpython)
         tests = [it for it in tests if getattr(it, "ctx", None) == sys.argv[1]]
         tests = [it for it in tests if not any(name in it.id() for name in NOT_OURS)]
-        result = unittest.TextTestRunner().run(unittest.TestSuite(tests))
-        print(result.wasSuccessful(), result.testsRun - len(result.skipped))
+        cpython_runner.run(tests, may_skip=True)
 """
 
 
 @pytest.mark.timeout(300)
-def test_cpythons_executor_tests_pass(python_with_tests, programs, tmp_path):
-    for package in [brokerd, cloudpickle]:
-        (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+def test_cpythons_executor_tests_pass(python_with_tests, programs):
     # They mostly sleep, so they run side by side.
     methods = ["fork", "spawn", "forkserver"]
     for suite in [programs.start(SUITE, method, python=python_with_tests) for method in methods]:
@@ -146,7 +138,9 @@ def test_ending_the_workers_breaks_running_calls_and_cancels_the_others(how, num
     calls = [executor.submit(time.sleep, 3600) for _ in range(5)]
     wait_until(lambda: calls[0].running() and calls[1].running())
     processes = executor._processes.values()
-    getattr(executor, f"{how}_workers")()
+    # Or the pool, which the first death breaks, could end the second worker in its own way.
+    with executor._pool._lock:
+        getattr(executor, f"{how}_workers")()
     for call in calls[:2]:
         assert isinstance(call.exception(DEADLINE), futures.BrokenExecutor)
     assert all(call.cancelled() for call in calls[2:])

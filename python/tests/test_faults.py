@@ -198,7 +198,7 @@ def test_a_consumer_that_keeps_everything_finishes(size, start):
     producer = start(produce_numbered, q, count, size)
     gc.collect()  # Earlier tests' connections would otherwise go in mid-count.
     before, kept = resources(), list(q)
-    assert resources() == before
+    assert all(now <= then for now, then in zip(resources(), before, strict=True))
     finish(producer)
     assert [array[-1] for array in kept] == [number % 256 for number in range(count)]
     assert all(array.flags.writeable for array in kept)

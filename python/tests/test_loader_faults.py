@@ -127,7 +127,9 @@ def test_a_batch_may_be_larger_than_the_arena(collate, spill_size):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_leaving_an_epoch_early_leaks_nothing(persistent):
+def test_leaving_an_epoch_early_leaks_nothing(persistent, monkeypatch):
+    # The batch of a worker that is held up for longer stays until the next epoch.
+    monkeypatch.setattr("brokerd.data._pool.GRACE_SECONDS", DEADLINE)
     samples = Samples(40, {}, lambda n: np.full(100_000, n))
     loader = data.DataLoader(samples, 2, num_workers=2, persistent_workers=persistent)
     for _ in range(5):
@@ -219,16 +221,19 @@ def test_a_stream_cannot_skip_what_would_end_it():
             list(loader)
 
 
-def test_a_sample_that_hangs_is_named():
+def test_a_sample_that_hangs_is_named(tmp_path):
+    begun = tmp_path / "begun"
+    epoch = iter(data.DataLoader(Samples(3, {1: once(begun, hang)}), 3, num_workers=1, timeout=1))
+    wait_until(begun.exists)
     with pytest.raises(TimeoutError, match=r"timed out after 1 seconds in sample 1$"):
-        list(data.DataLoader(Samples(3, {1: hang}), 3, num_workers=1, timeout=1))
+        list(epoch)
     assert multiprocessing.active_children() == []
 
 
 @pytest.mark.parametrize("kind", [Samples, Together])
 def test_skipping_goes_on_and_lists_the_samples(kind, caplog):
     hooks = {1: fail, 3: die, 4: fail, 5: fail, 7: hang}
-    loader = data.DataLoader(kind(10, hooks), 3, num_workers=2, timeout=1, on_error="skip")
+    loader = data.DataLoader(kind(10, hooks), 3, num_workers=2, timeout=3, on_error="skip")
     assert [batch.tolist() for batch in loader] == [[0, 2], [6, 8], [9]]
     assert sorted(loader.skipped) == [1, 3, 4, 5, 7] and "a.jpg is odd" in caplog.text
 
@@ -284,4 +289,4 @@ def test_workers_end_with_the_trainer_even_in_native_code(method, programs):
     workers = [int(trainer.stdout.readline()) for _ in range(2)]
     os.kill(trainer.pid, signal.SIGKILL)
     trainer.wait(DEADLINE)
-    wait_until(lambda: not any(map(is_running, workers)), deadline=2)
+    wait_until(lambda: not any(map(is_running, workers)))

@@ -10,10 +10,8 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import brokerd
-import cloudpickle
 import numpy as np
 import pytest
 from brokerd.multiprocessing import pool as module
@@ -23,7 +21,7 @@ from support import DEADLINE, MIB, assert_drains, die, in_arena, is_running, wai
 pytestmark = pytest.mark.usefixtures("daemon")
 
 SUITE = """
-    import multiprocessing, os, sys, unittest
+    import multiprocessing, os, sys, unittest, cpython_runner
     from test import _test_multiprocessing as cpython
     from test.support import script_helper
     from brokerd.multiprocessing import pool
@@ -51,15 +49,12 @@ SUITE = """
 
     if __name__ == "__main__":
         multiprocessing.set_start_method(sys.argv.pop(), force=True)
-        result = unittest.main(exit=False).result
-        print(result.wasSuccessful() and not result.skipped, result.testsRun)
+        cpython_runner.run(cpython_runner.load(sys.modules[__name__]))
 """
 
 
 @pytest.mark.timeout(300)
-def test_cpythons_pool_tests_pass(python_with_tests, programs, tmp_path):
-    for package in [brokerd, cloudpickle]:
-        (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+def test_cpythons_pool_tests_pass(python_with_tests, programs):
     # They mostly sleep, so they run side by side.
     methods = ["fork", "spawn", "forkserver"]
     for suite in [programs.start(SUITE, method, python=python_with_tests) for method in methods]:
@@ -117,7 +112,7 @@ def test_a_result_that_can_neither_fit_nor_spill_is_an_error(pool):
         pool.apply(np.ones, [4 * MIB])
 
 
-@pytest.mark.arena("16MiB")
+@pytest.mark.arena("16MiB", "--spill-size", "0")
 def test_a_worker_can_join_while_the_program_waits_for_memory():
     def start_late():
         wait_until(lambda: brokerd.status()["arena"]["waiting"] > 0)
@@ -305,9 +300,10 @@ def test_all_callbacks_run_in_one_thread_that_is_not_the_caller_s(pool):
 
 @pytest.mark.parametrize("ender", ["program", "callback", "exception"])
 def test_no_callback_runs_once_terminate_has_returned(ender):
-    seen, all_due = [], threading.Event()
+    seen, begun, all_due = [], threading.Event(), threading.Event()
 
     def first(value):
+        begun.set()
         all_due.wait(DEADLINE)
         if ender == "callback":
             pool.terminate()
@@ -318,6 +314,7 @@ def test_no_callback_runs_once_terminate_has_returned(ender):
         pool.apply_async(abs, [0], callback=first)
         later = [pool.apply_async(abs, [it], callback=seen.append) for it in range(1, 9)]
         worker = pool.apply_async(os.getpid).get(DEADLINE)
+        assert begun.wait(DEADLINE)
         all_due.set()
         if ender == "callback":
             later[-1].wait(DEADLINE)
@@ -364,6 +361,34 @@ def test_the_daemon_s_death_fails_the_tasks(daemon, pool):
     daemon.kill()
     with pytest.raises(brokerd.Disconnected):
         result.get(DEADLINE)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "Pool(1).map(nap, [0])",
+        "next(Pool(1).imap(nap, [0]))",
+        "brokerd.Executor(1).submit(nap, 0).result(3600)",
+    ],
+)
+def test_a_signal_that_goes_to_another_thread_ends_a_wait(programs, use):
+    source = """
+        import os, signal, sys, threading, time, brokerd
+        from brokerd.multiprocessing import Pool
+        def nap(_):
+            os.write(1, b"napping\\n")
+            time.sleep(3600)
+        def take_the_signal():
+            os.read(0, 1)
+            signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        if __name__ == "__main__":
+            signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+            threading.Thread(target=take_the_signal).start()
+            exec(sys.argv[1])
+    """
+    program = programs.start(source, use, PYTHONWARNINGS="ignore")
+    assert program.stdout.readline() == "napping\n"
+    assert programs.output_of(program) == ""
 
 
 @pytest.mark.parametrize("use", ["pool.apply(nap, [0])", "with pool: pool.map(nap, range(99))"])

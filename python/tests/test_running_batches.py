@@ -65,7 +65,12 @@ def endless(**options):
 def test_requests_take_the_free_places_of_a_running_batch(handler):
     with serving(handler, batch_size=3):
         long, batch = endless()
-        streams = {n: brokerd.stream("s", n, request_id=n) for n in range(1, 9)}
+        # While another holds the first free place, a call must take the second.
+        holder, _ = endless()
+        streams = {1: brokerd.stream("s", 1, request_id=1)}
+        assert streams[1].poll(DEADLINE)
+        holder.cancel()
+        streams |= {n: brokerd.stream("s", n, request_id=n) for n in range(2, 9)}
         places = set()
         for n, stream in streams.items():
             responses = list(stream)

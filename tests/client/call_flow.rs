@@ -113,6 +113,7 @@ fn floods_of_requests_leave_memory_for_the_responses() {
         let daemon = Daemon::with_arena("16MiB");
         let handler = daemon.handler();
         let clients = [(); 4].map(|()| daemon.client());
+        clients.iter().for_each(|client| client.set_threads(9));
         let channels = clients.each_ref().map(|client| client.channel().unwrap());
         thread::scope(|scope| {
             for (client, channel) in clients.iter().zip(&channels) {

@@ -196,9 +196,21 @@ fn queued_work_that_is_cancelled_never_starts(daemon: &Daemon) {
 fn a_running_call_hears_of_each_kind_of_cancellation(daemon: &Daemon) {
     let handler = daemon.handler();
     for way in ["cancel", "drop", "deadline"] {
-        let deadline = if way == "deadline" { Duration::from_millis(500) } else { NEVER };
-        let stream = daemon.service().deadline(deadline).stream(item(1)).unwrap();
-        let responder = accept(&handler, 1);
+        let mut deadline = if way == "deadline" { Duration::from_millis(500) } else { NEVER };
+        // On a busy machine the deadline can pass before the call begins; then try a longer one.
+        let (stream, responder) = loop {
+            let stream = daemon.service().deadline(deadline).stream(item(1)).unwrap();
+            match handler.accept_timeout(deadline.min(DEADLINE)) {
+                Ok((request, responder)) => {
+                    assert_eq!(number(request), 1);
+                    break (stream, responder);
+                }
+                late => drop(fails(Empty, late)),
+            }
+            assert!(deadline < DEADLINE, "the request never came");
+            fails(TimedOut, stream.get());
+            deadline *= 2;
+        };
         thread::scope(|scope| {
             let sender = scope.spawn(|| (0..).find_map(|_| responder.send(item(4)).err()).unwrap());
             assert!(stream.poll(DEADLINE));

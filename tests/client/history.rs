@@ -3,7 +3,7 @@
 use crate::kit::*;
 
 fn rest(queue: &Queue) -> Vec<u8> {
-    std::iter::from_fn(|| Some(queue.try_get().ok()?[0])).collect()
+    backlog(queue).map(|message| message[0]).collect()
 }
 
 #[test]

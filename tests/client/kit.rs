@@ -8,7 +8,7 @@ pub use brokerd_client::ErrorKind::*;
 pub use brokerd_client::{Batch, Client, Envelope, Queue, Settings, WhenFull};
 
 pub use crate::support::role::play;
-pub use crate::support::{DEADLINE, Daemon, fails, mentions, wait_until};
+pub use crate::support::{DEADLINE, Daemon, backlog, fails, mentions, wait_until};
 
 /// A timeout that is meant to run out.
 pub const BRIEF: Duration = Duration::from_millis(20);
@@ -88,6 +88,7 @@ pub fn drain(queue: &Queue) -> Vec<u32> {
     loop {
         match queue.try_get() {
             Ok(message) => taken.push(number(message)),
+            Err(error) if error.is_unanswered() => drop(queue.info().unwrap()),
             Err(error) if error.kind() == Empty => return taken,
             Err(error) => panic!("after {taken:?}: {error}"),
         }

@@ -87,10 +87,12 @@ fn a_batch_that_is_dropped_or_stands_still_lets_others_in() {
         // One round trip at a time, until the first part is in.
         while other.is_empty().unwrap() {
             let mut polls = 0;
+            daemon.process.pause();
             let once = queue.client().block_on_with(pin!(putting.as_mut()), |_| {
                 polls += 1;
                 Err(())
             });
+            daemon.process.signal(rustix::process::Signal::CONT);
             assert!(once.is_err() && polls == 1);
         }
         let putting = (!is_dropped).then_some(putting);

@@ -201,6 +201,7 @@ fn cycles_of_containment_are_collected_once_nothing_leads_to_them() {
 fn small_values_fill_the_budget_and_no_more() {
     let daemon = Daemon::with_arena("1MiB");
     let client = daemon.client();
+    client.set_threads(2);
     let mut kept: Vec<Ref> = std::iter::from_fn(|| client.try_put([7; 500]).ok()).collect();
     fails(Full, client.put_timeout([7; 500], BRIEF));
     let arena = client.status().unwrap().arena;

@@ -163,11 +163,13 @@ fn a_batch_that_is_cut_off_says_how_much_went_in() {
     let count = loop {
         let started = Instant::now();
         let mut putting = pin!(queue.put_many_async(&batch, Some(timeout)));
-        assert!(queue.client().block_on_timeout(putting.as_mut(), Duration::ZERO).is_none());
+        let early = queue.client().block_on_timeout(putting.as_mut(), Duration::ZERO);
+        assert!(early.is_none() || started.elapsed() >= timeout);
         wait_until("a part is in", || other.len().unwrap() == 3);
         daemon.process.pause();
         let is_in_time = started.elapsed() < timeout;
-        let count = queue.client().block_on_timeout(putting, DEADLINE).unwrap().unwrap();
+        let outcome = early.or_else(|| queue.client().block_on_timeout(putting, DEADLINE));
+        let count = outcome.unwrap().unwrap();
         resume(&daemon);
         assert_eq!(drain(&other), range(0..3));
         if is_in_time {
@@ -213,8 +215,10 @@ fn puts_arrive_exactly_if_they_say_so_wherever_the_daemon_stops() {
     let daemon = Daemon::start();
     let (consumer, done) = (daemon.queue(), std::sync::atomic::AtomicU32::new(0));
     let order = std::sync::atomic::Ordering::Relaxed;
+    let opened = std::sync::atomic::AtomicU32::new(0);
     let produce = |base: u32| {
         let queue = daemon.queue();
+        opened.fetch_add(1, order);
         let mut next = base;
         // A batch is never sent on credit.
         while queue.try_put_many([next.to_le_bytes()]).unwrap() == 1 {
@@ -227,8 +231,7 @@ fn puts_arrive_exactly_if_they_say_so_wherever_the_daemon_stops() {
         let producers: Vec<_> =
             (0..PRODUCERS).map(|index| scope.spawn(move || produce(index << 24))).collect();
         wait_until("all are at work", || {
-            consumer.client().status().unwrap().clients > PRODUCERS.into()
-                && consumer.info().unwrap().totals.put > 2000
+            opened.load(order) == PRODUCERS && consumer.info().unwrap().totals.put > 2000
         });
         daemon.process.pause();
         wait_until("all have given up", || done.load(order) == PRODUCERS);

@@ -341,8 +341,9 @@ fn a_function_that_no_worker_has_is_reported() {
 
 #[test]
 fn arguments_leave_room_for_results() {
-    let daemon = Daemon::with_arena("8MiB");
+    let daemon = Daemon::without_spilling("8MiB");
     let client = daemon.client();
+    client.set_threads(2);
     let worker = daemon.client().worker(&["f"]).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {

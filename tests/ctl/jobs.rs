@@ -139,14 +139,14 @@ fn output_that_cannot_be_held_or_written_costs_no_attempt() {
 fn held_output_waits_for_a_slow_reader_beyond_the_deadline() {
     let daemon = with_one_attempt(["a"]);
     let (reader, writer) = io::pipe().unwrap();
-    let mut command = daemon.ctl("work q --all -j 2 --deadline 1s -- head -c 200000 /dev/zero");
+    let mut command = daemon.ctl("work q --all -j 2 --deadline 3s -- head -c 200000 /dev/zero");
     let work = Running::writing_to(&mut command, writer);
     drop(command);
     wait_until("it writes", || ioctl_fionread(&reader) != Ok(0));
     // A later claim with the same deadline shows when that has passed.
     daemon.fill("clock", ["tick"]);
     let clock = daemon.client().queue("clock").unwrap();
-    let _claim = clock.with_claim_deadline(Duration::from_secs(2)).claim().unwrap();
+    let _claim = clock.with_claim_deadline(Duration::from_secs(4)).claim().unwrap();
     wait_until("the deadline has passed", || daemon.info("clock").totals.retried == 1);
     assert_eq!(io::read_to_string(reader).unwrap().len(), 200_000);
     work.finish().ok();

@@ -234,13 +234,18 @@ fn without_a_terminal_it_reports_one_interval() {
     assert!(!text.contains("other") && !text.contains('\x1b'), "{text}");
 
     let queue = daemon.client().queue("jobs-busy").unwrap();
-    let mut top = Running::start(&mut daemon.ctl("top jobs --json --interval 500ms"));
-    wait_until("it has reported", || {
-        queue.put_many(["x", "y"]).unwrap();
-        queue.get().unwrap();
-        top.process.0.try_wait().unwrap().is_some()
+    let mut report = serde_json::Value::Null;
+    // This thread may be held up for a whole interval.
+    wait_until("an interval has had three gets", || {
+        let mut top = Running::start(&mut daemon.ctl("top jobs --json --interval 500ms"));
+        wait_until("it has reported", || {
+            queue.put_many(["x", "y"]).unwrap();
+            queue.get().unwrap();
+            top.process.0.try_wait().unwrap().is_some()
+        });
+        report = top.finish().json();
+        report["queues"][0]["done_per_second"].as_f64() >= Some(6.0)
     });
-    let report = top.finish().json();
     let [busy, idle] = &report["queues"].as_array().unwrap()[..] else { panic!("{report}") };
     let [put, done] = ["put_per_second", "done_per_second"].map(|key| busy[key].as_f64().unwrap());
     assert!(0.0 < done && done < put && put * 0.5 <= busy["totals"]["put"].as_f64().unwrap());

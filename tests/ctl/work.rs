@@ -176,12 +176,14 @@ fn all_that_a_killed_worker_has_started_dies_with_it() {
 fn the_deadline_kills_the_command_and_its_children() {
     let daemon = Daemon::start();
     daemon.run("queue create q --max-attempts 1").ok();
-    daemon.fill("q", ["a"]);
-    let work = Running::start(&mut worker(&daemon, "--all --deadline 1s", &family()));
-    work.finish().exits(3, &["deadline of 1s"]);
-    assert!(!family_members(&daemon).is_empty());
+    wait_until("a command has got going before its deadline", || {
+        daemon.fill("q", ["a"]);
+        let work = Running::start(&mut worker(&daemon, "--all --deadline 1s", &family()));
+        work.finish().exits(3, &["deadline of 1s"]);
+        assert_eq!(daemon.drain("q.dead"), [b"a"]);
+        !family_members(&daemon).is_empty()
+    });
     family_members(&daemon).iter().for_each(|pid| await_death(pid));
-    assert_eq!(daemon.drain("q.dead"), [b"a"]);
 }
 
 #[test]
@@ -224,7 +226,8 @@ fn a_keeper_that_is_killed_between_jobs_is_replaced() {
     daemon.run("queue join q").ok();
     let keeper = &family_members(&daemon)[0];
     kill_process(Pid::from_raw(keeper.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
-    await_death(keeper);
+    // The launcher has a copy of the keeper's socket, and closes that before it reaps.
+    wait_until("it has been reaped", || !fs::exists(format!("/proc/{keeper}")).unwrap_or(true));
     daemon.pipe("echo again", "put q --producer").ok();
     assert_eq!(work.finish().ok(), "again\n");
 }

@@ -104,8 +104,13 @@ fn a_backlog_that_filled_the_arena_fits_again() {
         let daemon = state.launch(&["--arena-size", "256KiB"]);
         let (queue, mut claims) = (jobs(&daemon.client()), Vec::new());
         // A queue whose messages are all claimed may use the whole budget.
-        while queue.try_put(vec![1; size]).is_ok() {
-            claims.push(queue.claim().unwrap());
+        loop {
+            match queue.try_put(vec![1; size]).map_err(|it| (it.kind(), it.is_unanswered())) {
+                // A put whose sync is slow still arrives.
+                Ok(()) | Err((ErrorKind::OutcomeUnknown, _)) => claims.push(queue.claim().unwrap()),
+                Err((_, true)) => {}
+                Err((_, false)) => break,
+            }
         }
         drop(daemon);
         let daemon = state.launch(&["--arena-size", "256KiB"]);

@@ -13,8 +13,12 @@ fn small_daemon() -> Daemon {
 /// Puts payloads of `len` bytes until the queue takes no more, and says how many went in.
 fn flood(queue: &Queue, len: usize) -> usize {
     let payload = vec![1; len];
-    let full =
-        |_: &usize| queue.try_put(&payload).map_err(|it| assert_eq!(it.kind(), Full)).is_err();
+    let full = |_: &usize| loop {
+        match queue.try_put(&payload) {
+            Err(error) if error.is_unanswered() => {}
+            put => break put.map_err(|it| assert_eq!(it.kind(), Full)).is_err(),
+        }
+    };
     (0..=BUDGET).find(full).expect("the queue took more than the budget")
 }
 

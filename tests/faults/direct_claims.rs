@@ -42,7 +42,7 @@ fn without_daemon<T>(daemon: &Daemon, work: impl FnOnce() -> T) -> T {
 }
 
 fn rest_of(queue: &Queue) -> Vec<(u32, u32)> {
-    std::iter::from_fn(|| queue.try_get().ok()).map(|it| (number(&it), it.attempt())).collect()
+    backlog(queue).map(|it| (number(&it), it.attempt())).collect()
 }
 
 #[test]
@@ -136,9 +136,21 @@ fn a_reader_that_keeps_every_view_never_runs_the_ring_out_of_blocks() {
 #[test]
 fn attempts_deadlines_and_dead_letters_hold() {
     let daemon = Daemon::with_arena("2GiB");
-    let [producer, consumer] = warmed(&daemon, "q", Settings::new().max_attempts(2));
-    let ends = [producer, consumer.with_claim_deadline(25 * BRIEF)];
-    pass(&ends, 0..10);
+    // A claim that lasts a sixteenth of its deadline may close the ring; then try a longer one.
+    let mut deadline = 25 * BRIEF;
+    let ends = loop {
+        let name = format!("q{}", deadline.as_millis());
+        let [producer, consumer] = warmed(&daemon, &name, Settings::new().max_attempts(2));
+        let consumer = consumer.with_claim_deadline(deadline);
+        send(&producer, 0);
+        let began = Instant::now();
+        let acked = consumer.claim().unwrap().ack();
+        if began.elapsed() < deadline / 16 {
+            acked.unwrap();
+            break [producer, consumer];
+        }
+        deadline *= 2;
+    };
     let [producer, consumer] = &ends;
     let (started, late) = without_daemon(&daemon, || {
         pass(&ends, 0..10);
@@ -146,7 +158,7 @@ fn attempts_deadlines_and_dead_letters_hold() {
         (Instant::now(), consumer.claim().unwrap())
     });
     let again = producer.claim().unwrap();
-    assert!(started.elapsed() >= 25 * BRIEF);
+    assert!(started.elapsed() >= deadline);
     assert_eq!((number(&again), again.attempt()), (3, 2));
     fails(ClaimExpired, late.ack());
     again.retry().unwrap();

@@ -45,7 +45,7 @@ fn fill(queue: &Queue, numbers: std::ops::Range<u32>) {
 }
 
 fn rest_of(queue: &Queue) -> Vec<u32> {
-    std::iter::from_fn(|| queue.try_get().ok()).map(|message| read(&message)).collect()
+    backlog(queue).map(|message| read(&message)).collect()
 }
 
 #[test]

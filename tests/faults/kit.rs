@@ -10,7 +10,7 @@ pub use brokerd_client::{Client, Queue, Settings};
 pub use rustix::process::Signal;
 
 pub use crate::support::role::{Child, play};
-pub use crate::support::{DEADLINE, Daemon, Process, fails, mentions, wait_until};
+pub use crate::support::{DEADLINE, Daemon, Process, backlog, fails, mentions, wait_until};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -109,8 +109,9 @@ fn a_full_namespace_does_not_disturb_another() {
         let bob = daemon.join_as(BOB, &[TEAM], "berries").unwrap();
         let queue = bob.queue("jobs").unwrap();
         for round in 0..8 {
-            queue.try_put(vec![round; 6 * MIB]).unwrap();
-            assert_eq!(queue.try_get().unwrap()[6 * MIB - 1], round);
+            // If another test has forked meanwhile, its child holds the last payload for a moment.
+            queue.put_timeout(vec![round; 6 * MIB], DEADLINE).unwrap();
+            assert_eq!(queue.get_timeout(DEADLINE).unwrap()[6 * MIB - 1], round);
         }
         assert!(!blocked.is_finished());
         drop(hoard);

@@ -12,7 +12,7 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use brokerd_client::{Client, Error, ErrorKind};
+use brokerd_client::{Client, Error, ErrorKind, Message, Queue};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use tempfile::TempDir;
 
@@ -175,4 +175,16 @@ impl Drop for Daemon {
             assert!(!log.contains("panicked"), "the daemon panicked:\n{log}");
         }
     }
+}
+
+/// Takes what is queued. A daemon that is slow to answer does not pass for an empty queue.
+pub fn backlog(queue: &Queue) -> impl Iterator<Item = Message> {
+    std::iter::from_fn(|| {
+        loop {
+            match queue.try_get() {
+                Err(error) if error.is_unanswered() => drop(queue.info().unwrap()),
+                outcome => return outcome.ok(),
+            }
+        }
+    })
 }

@@ -1,5 +1,6 @@
 """Streams, sequences, cancellation and slow clients."""
 
+import contextlib
 import threading
 
 import brokerd
@@ -145,9 +146,15 @@ def test_sequences(gateway, serve):
 def test_the_end_of_a_stream_cancels_its_requests(gateway, serve, how):
     serve("endless", endless := Endless())
     gateway.infer("echo", {})
-    stream = gateway.stream(stream_timeout=2 if how == "timeout" else None)
-    stream.send("endless", {})
-    stream.get()
+    # The timeout must come after the handler has begun.
+    for seconds in (2, 8, 32):
+        stream = gateway.stream(stream_timeout=seconds if how == "timeout" else None)
+        with contextlib.suppress(triton.InferenceServerException):
+            stream.send("endless", {})
+        stream.get()
+        if endless.begun.is_set():
+            break
+        gateway.client.stop_stream()
     if how == "cancel":
         gateway.client.stop_stream(cancel_requests=True)
     assert endless.closed.wait(DEADLINE)

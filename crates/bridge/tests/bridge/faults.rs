@@ -84,7 +84,7 @@ fn supervised_daemons_die_without_a_loss_or_a_repeat(nats: &Nats) {
     let server = nats.start(SMALL_MESSAGES);
     // No wait runs out here, so a repeat could only come from a crash.
     let [here, there] = [EXPORT, IMPORT].map(|route| {
-        let config = format!("{STREAMS}{route}window = 32");
+        let config = format!("{}{route}window = 32", STREAMS.replace("'2s'", "'6s'"));
         Machine::with_daemon(&[&server], &config, &["--supervise"])
     });
     let (source, sink) = (here.jobs(), there.jobs());

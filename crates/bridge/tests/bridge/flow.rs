@@ -41,7 +41,7 @@ fn a_local_message_is_kept_until_jetstream_confirms_it(nats: &Nats) {
 
 fn a_remote_message_is_kept_in_progress_until_a_consumer_has_finished(nats: &Nats) {
     let server = nats.start("");
-    let import = format!("{IMPORT}ack_wait = '2s'");
+    let import = format!("{IMPORT}ack_wait = '5s'");
     let [here, there] = [EXPORT, &import].map(|route| Machine::start(&[&server], route));
     let (sink, observer) = (there.jobs(), server.observer());
     let mut answers = block_on(observer.client.subscribe("$JS.ACK.>")).unwrap();

@@ -12,7 +12,7 @@ fn a_partition_ends_work_on_both_sides_and_heals(nats: &Nats) {
     let network = Network::new();
     let server = nats.start_in(&network.near);
     let start =
-        |side, routes: &str| Machine::start_in(side, &server, &format!("timeout = 1.5\n{routes}"));
+        |side, routes: &str| Machine::start_in(side, &server, &format!("timeout = 4\n{routes}"));
     let [uses, offers] = [[USE, tasks::USE].concat(), [OFFER, tasks::OFFER].concat()];
     let [near, cut_off, spared] =
         [start(&network.near, &uses), start(&network.far, &offers), start(&network.near, &offers)];

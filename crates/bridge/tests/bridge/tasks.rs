@@ -81,6 +81,9 @@ fn a_lost_part_costs_an_attempt_and_the_task_runs_elsewhere(nats: &Nats) {
     drop(next_task(&on_a));
     assert_eq!(once.get_timeout(DEADLINE).unwrap_err().kind(), ErrorKind::WorkerLost);
 
+    // It takes nothing, and keeps the task from failing for want of a worker while bridges reconnect.
+    let idle = worker(&near);
+    idle.set_slots(0).unwrap();
     let result = run.max_attempts(9).submit("job", &[]).unwrap();
     let await_cancellation = |task: Task| wait_until("it is cancelled", || task.is_cancelled());
     let task = next_task(&on_a);

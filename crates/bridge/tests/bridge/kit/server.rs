@@ -140,7 +140,7 @@ impl Server {
         block_on(async {
             let client = async_nats::connect(self.url()).await.unwrap();
             let mut jetstream = jetstream::new(client.clone());
-            jetstream.set_timeout(Duration::from_secs(2));
+            jetstream.set_timeout(DEADLINE);
             Observer { client, jetstream }
         })
     }
@@ -157,6 +157,11 @@ fn spawn(mut server: Command, directory: &TempDir) -> Process {
     process
 }
 
+/// One try of several. A cluster without a leader may never answer.
+fn briefly<T, E>(request: impl Future<Output = Result<T, E>>) -> Option<T> {
+    block_on(async { tokio::time::timeout(Duration::from_secs(2), request).await.ok()?.ok() })
+}
+
 pub struct Observer {
     pub client: async_nats::Client,
     pub jetstream: Context,
@@ -168,7 +173,7 @@ impl Observer {
     pub fn stream(&self, name: &str) -> stream::Stream {
         let mut found = None;
         wait_until("the stream answers", || {
-            found = block_on(self.jetstream.get_stream(name)).ok();
+            found = briefly(self.jetstream.get_stream(name));
             found.is_some()
         });
         found.unwrap()
@@ -197,7 +202,7 @@ impl Observer {
     pub fn consumer(&self) -> jetstream::consumer::Info {
         let (stream, mut found) = (self.stream(STREAM), None);
         wait_until("the consumer exists", || {
-            found = block_on(stream.consumer_info(STREAM)).ok();
+            found = briefly(stream.consumer_info(STREAM));
             found.is_some()
         });
         found.unwrap()
