@@ -107,6 +107,14 @@ def _blocked(signals: list[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def duplex_pipe() -> tuple[Connection, Connection]:
+    """A `multiprocessing.Pipe` whose ends block, even under gevent or a default socket timeout."""
+    ends = multiprocessing.Pipe()
+    for end in ends:
+        os.set_blocking(end.fileno(), True)
+    return ends
+
+
 def reap(children: Iterable[Child]) -> None:
     """Wait briefly for children that were told to stop, and kill the rest."""
     deadline = time.monotonic() + GRACE_SECONDS

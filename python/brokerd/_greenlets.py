@@ -91,9 +91,13 @@ def leave_parents_greenlets() -> None:
     loop = gevent.get_hub().loop
     fork = type(loop.fork())
     watcher = fork.__mro__[-2]
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
     for it in gc.get_objects():
         if issubclass(type(it), watcher) and type(it) is not fork and it.loop is loop:
             it.stop()
+    if was_frozen:
+        gc.freeze()
     for callback in list(loop._callbacks):
         callback.stop()
 

@@ -4,9 +4,9 @@ Such a wait misses a signal that comes just before it sleeps, or that goes to an
 handler runs only once the main thread wakes, so these wake every second.
 """
 
+import math
 import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,15 +17,12 @@ _SLICE = 1.0
 
 def wait(attempt: Callable[[float], bool], timeout: float | None = None) -> bool:
     """Call `attempt` with a timeout until it succeeds, as `Event.wait` may. False if time is up."""
-    if timeout is None:
-        while not attempt(_SLICE):
-            pass
-        return True
-    deadline = time.monotonic() + timeout
-    while (left := deadline - time.monotonic()) > _SLICE:
+    left = math.inf if timeout is None else timeout
+    while left > _SLICE:
         if attempt(_SLICE):
             return True
-    return attempt(max(left, 0))
+        left -= _SLICE
+    return attempt(max(0, left))
 
 
 def join(thread: threading.Thread, timeout: float | None = None) -> bool:
@@ -37,13 +34,13 @@ def join(thread: threading.Thread, timeout: float | None = None) -> bool:
 
 
 def get(items: queue.SimpleQueue[T], timeout: float | None = None) -> T:
-    deadline = None if timeout is None else time.monotonic() + timeout
-    while deadline is None or deadline - time.monotonic() > _SLICE:
+    left = math.inf if timeout is None else timeout
+    while left > _SLICE:
         try:
             return items.get(True, _SLICE)
         except queue.Empty:
-            pass
-    return items.get(True, max(deadline - time.monotonic(), 0))
+            left -= _SLICE
+    return items.get(True, max(0, left))
 
 
 class Gate:

@@ -69,6 +69,16 @@ def test_producers_outlast_a_slow_daemon_and_put_nothing_twice(keeper):
         assert numbers == list(range(len(numbers)))
 
 
+def test_producers_use_a_subclass_s_put(keeper):
+    class Doubling(brokerd.Queue):
+        def put(self, item, **options):
+            super().put(2 * item, **options)
+
+    jobs = Doubling(name="jobs", durable=True)
+    with brokerd.Producers(jobs, [lambda: [1]]):
+        assert jobs.get(timeout=DEADLINE) == 2
+
+
 def test_what_cannot_be_kept_raises(keeper):
     with pytest.raises(ValueError, match="only a named queue"):
         brokerd.Queue(durable=True)

@@ -126,7 +126,7 @@ def run_patched(programs):
     pytest.importorskip("gevent")
     preamble = """
         from gevent import monkey; monkey.patch_all()
-        import gevent, os, queue, signal, sys, brokerd
+        import gc, gevent, os, queue, signal, sys, brokerd
     """
     return lambda source, *args: programs.run(preamble + source, *args)
 
@@ -201,6 +201,27 @@ def test_pools_work_under_gevent(run_patched):
     assert run_patched(source) == "49"
 
 
+def test_producers_and_detached_actors_work_under_gevent(run_patched):
+    source = """
+        q = brokerd.Queue()
+        with brokerd.Producers(q, [lambda: range(2)], epochs=2, processes=True) as producers:
+            producers.join()
+        assert q.qsize() == 4
+
+        @brokerd.remote
+        class Seven:
+            def get(self):
+                return 7
+
+        actor = Seven.options(name="seven", lifetime="detached").remote()
+        try:
+            print(brokerd.get(actor.get.remote()))
+        finally:
+            brokerd.kill(actor)
+    """
+    assert run_patched(source) == "7"
+
+
 def test_a_programs_greenlets_do_not_go_on_in_its_workers(run_patched):
     source = """
         def tick():
@@ -223,7 +244,8 @@ def test_a_programs_greenlets_do_not_go_on_in_its_workers(run_patched):
         connection, _ = gevent.socket.socketpair()
         with brokerd.Executor(1) as pool:
             print(pool.submit(has_ticked).result())
-            # From a greenlet, as a server's handler would start it.
+            # As a server would start it: after a freeze, and from a handler's greenlet.
+            gc.freeze()
             with brokerd.Executor(1) as other:
                 print(gevent.spawn(other.submit, has_ticked).get().result())
     """

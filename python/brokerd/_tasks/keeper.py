@@ -5,7 +5,6 @@ that need a process of their own.
 """
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import threading
@@ -13,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from .. import _connection, _native, _private
+from .. import _children, _connection, _native, _private
 from .._errors import ActorDied, BrokerError, Disconnected, NotFound
 from .._native import Client, Ref
 from .._queue import Queue
@@ -219,13 +218,15 @@ def create(client: Client, design: Design) -> Ref[Any]:
     # On a private daemon, nobody could find it once the program has ended.
     if design.plan.settings.lifetime != "detached" or _private.is_private(client):
         return _keeper_for(client).create(design)
-    ours, theirs = multiprocessing.Pipe()
+    ours, theirs = _children.duplex_pipe()
     with ours:
         with theirs:
             launch.detach(
                 design.plan.environment, _keep_detached, theirs, client.origin, pickle.dumps(design)
             )
         try:
+            # Under gevent, this lets other greenlets run.
+            ours.poll(None)
             outcome = ours.recv()
         except EOFError:
             raise ActorDied(f"the keeper of the {design.label} actor died as it started") from None

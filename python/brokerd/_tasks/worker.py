@@ -42,8 +42,8 @@ from .remote import Remote
 # How long a helper that is not needed waits before it ends, in seconds.
 _LINGER = 0.05
 
-# The first and the longest pause between tries to interrupt a task, in seconds.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
+# The pause between tries to interrupt a task, in seconds.
+_PAUSE = 0.02
 
 _INTERRUPT = signal.SIGRTMIN + 4
 
@@ -275,9 +275,9 @@ class Worker:
                 threading.Thread(target=self._insist, args=[handle], name=name, daemon=True).start()
 
     def _insist(self, handle: int) -> None:
-        time.sleep(pause := _FIRST_PAUSE)
+        time.sleep(_PAUSE)
         while not self._try_to_interrupt(handle):
-            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+            time.sleep(_PAUSE)
 
     def _try_to_interrupt(self, handle: int) -> bool:
         """False if that may have to be tried again."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import multiprocessing
 import operator
 import queue as standard
 import threading
@@ -49,7 +48,7 @@ class _Job:
     epochs: int | None
     headers: dict[str, str] | None
     stop: SharedWords
-    is_durable: bool
+    has_final_puts: bool
 
     def run(self, source: Source, end_epoch: Callable[[], object]) -> None:
         with contextlib.suppress(_Stopped):
@@ -58,7 +57,7 @@ class _Job:
                     end_epoch()
                 self._check_stop()
                 for example in source():
-                    self.persist(self.queue.put, self.is_durable, example, headers=self.headers)
+                    self.persist(self.queue.put, self.has_final_puts, example, headers=self.headers)
 
     def persist(
         self, operation: Callable[..., Any], is_final: bool, *args: Any, **options: Any
@@ -125,7 +124,9 @@ class Producers:
             # A queue's attributes travel with it, and headers reach those who open it by name.
             vars(queue)[_SIZE_HEADER] = num_examples
             headers = {_SIZE_HEADER: str(num_examples)}
-        self._job = _Job(queue, epochs, headers, SharedWords(1), queue.info()["durable"])
+        # A subclass's own `put` need not hand back an operation that has only begun.
+        has_final_puts = type(queue).put is Queue.put and queue.info()["durable"]
+        self._job = _Job(queue, epochs, headers, SharedWords(1), has_final_puts)
         self._errors: list[BaseException] = []
         self._children: list[Child] = []
         self._threads: list[threading.Thread] = []
@@ -179,7 +180,7 @@ class Producers:
         """What a thread must do to see the source through, given the means to end an epoch."""
         if context is None:
             return lambda end_epoch: self._job.run(source, end_epoch)
-        ours, theirs = multiprocessing.Pipe()
+        ours, theirs = _children.duplex_pipe()
         with theirs:
             child = Child(context, "Producer", _produce, self._job, source, theirs)
         self._children.append(child)
