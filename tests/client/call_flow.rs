@@ -137,6 +137,7 @@ fn floods_of_requests_leave_memory_for_the_responses() {
             for _ in 0..4 * count {
                 let (request, responder) = handler.accept_timeout(DEADLINE).unwrap();
                 responder.reply(&request).unwrap();
+                daemon.feed_watchdog();
             }
         });
     }

@@ -102,6 +102,7 @@ fn a_backlog_in_any_order_leaves_with_its_bookkeeping() {
             queue.put_many((start..start + 1000).map(ranked)).unwrap();
         }
         let take = |_| {
+            daemon.feed_watchdog();
             let message = queue.get().unwrap();
             let number = u32::from_le_bytes(*message.first_chunk().unwrap());
             assert!(*message == payload(number));
@@ -161,6 +162,8 @@ fn a_backlog_that_is_retried_with_a_delay_stays_within_the_budget() {
     for _ in 0..40 {
         let claims = queue.claim_many(Batch::exactly(1000)).unwrap();
         claims.into_iter().for_each(|claim| claim.retry_after(HOUR).unwrap());
+        // On a busy machine, so many round trips can take minutes.
+        daemon.feed_watchdog();
     }
     wait_until("little stays in memory", || used(&client) < MIB as u64);
     assert_eq!(queue.info().unwrap().delayed, 40_000);
@@ -184,6 +187,7 @@ fn delayed_messages_fall_due_from_the_disk_and_none_early() {
     for _ in 0..60_000 {
         let number = number_of_small(&queue.get().unwrap());
         assert!(start.elapsed() >= delay(number));
+        daemon.feed_watchdog();
         assert_eq!(std::mem::replace(&mut next[number as usize % 3], number + 3), number);
     }
 }
@@ -218,6 +222,7 @@ fn dead_letters_and_a_slow_subscriber_hold_nobody_up() {
     for next in 0..5000 {
         queue.put(payload(next)).unwrap();
         queue.claim().unwrap().reject("no").unwrap();
+        daemon.feed_watchdog();
     }
     for next in 0..100 {
         topic.publish(large(next)).unwrap();
