@@ -394,13 +394,16 @@ def test_a_signal_that_goes_to_another_thread_ends_a_wait(programs, use):
 @pytest.mark.parametrize("use", ["pool.apply(nap, [0])", "with pool: pool.map(nap, range(99))"])
 def test_ctrl_c_ends_it_at_once_with_one_traceback(programs, use):
     source = """
-        import os, sys, time
+        import multiprocessing, os, sys, time
         from brokerd.multiprocessing.pool import Pool
         def nap(_):
             os.write(1, b"%d\\n" % os.getpid())
             time.sleep(3600)
         if __name__ == "__main__":
             pool = Pool(2)
+            # A fork server's child cannot be shielded until it has started.
+            if multiprocessing.get_start_method() == "forkserver":
+                pool._dispatcher.supervisor.started.wait()
             exec(sys.argv[1])
     """
     program = programs.start(source, use)
